@@ -1,0 +1,88 @@
+"""Run the CPU kernels on torch tensors, in place and on torch's number of threads."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from segloader.ops import _sample_numba as kernels
+
+POINTS_PER_THREAD = 1 << 18  # fewer do not repay starting a thread
+IDENTITY = np.array([0, 0, 0, 1, 1, 1], np.float32)
+
+
+def forward(
+    volume: torch.Tensor,
+    grid: torch.Tensor,
+    frame: torch.Tensor | None,
+    nearest: bool,
+    out: torch.Tensor,
+) -> None:
+    kernel = kernels.nearest if nearest else kernels.linear
+    for n in range(len(volume)):
+        rows = _rows(out[n])
+        job = partial(kernel, *_in_place(volume[n]), *_points(grid, frame, n), rows)
+        _share_out(job, rows.shape[1])
+
+
+def backward(
+    upstream: torch.Tensor,
+    volume: torch.Tensor,
+    grid: torch.Tensor,
+    frame: torch.Tensor | None,
+    nearest: bool,
+    to_volume: torch.Tensor | None,
+    to_grid: torch.Tensor | None,
+) -> None:
+    for n in range(len(volume)):
+        rows, points = _rows(upstream[n]), _points(grid, frame, n)
+        if to_grid is not None:
+            out = to_grid[n].numpy().reshape(-1)
+            job = partial(kernels.grid_gradient, *_in_place(volume[n]), *points, rows, out)
+            _share_out(job, rows.shape[1])
+        if to_volume is not None:  # one thread, as points share voxels
+            flat, _, shape, strides = _in_place(to_volume[n])
+            kernels.volume_gradient(shape, strides, *points, rows, nearest, flat)
+
+
+def _in_place(volume: torch.Tensor) -> tuple[np.ndarray, np.ndarray | None, Any, Any]:
+    """The memory that a (C, Z, Y, X) volume spans, the table for float16, shape and strides."""
+    shape, strides = tuple(volume.shape), volume.stride()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    flat = volume.detach().as_strided((span,), (1,)).numpy()
+    if volume.dtype == torch.float16:
+        return flat.view(np.uint16), _float16_values(), shape, strides
+    return flat, None, shape, strides
+
+
+@cache
+def _float16_values() -> np.ndarray:
+    return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+
+def _points(
+    grid: torch.Tensor, frame: torch.Tensor | None, n: int
+) -> tuple[np.ndarray, np.ndarray]:
+    return grid.detach().numpy()[n].reshape(-1), IDENTITY if frame is None else frame.numpy()[n]
+
+
+def _rows(values: torch.Tensor) -> np.ndarray:
+    return values.detach().numpy().reshape(len(values), -1)
+
+
+def _share_out(job: Callable[[int, int], None], count: int) -> None:
+    """Call job(start, stop) over range(count). No pool outlives the call, so forking is safe."""
+    threads = min(torch.get_num_threads(), count // POINTS_PER_THREAD)
+    if threads < 2:
+        job(0, count)
+        return
+    own, *parts = pairwise(count * i // threads for i in range(threads + 1))
+    with ThreadPoolExecutor(len(parts)) as pool:
+        results = [pool.submit(job, *part) for part in parts]
+        job(*own)
+        for result in results:
+            result.result()

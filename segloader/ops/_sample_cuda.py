@@ -1,0 +1,82 @@
+"""Launch the Triton kernels: on torch's current CUDA stream, or in Triton's interpreter."""
+
+import threading
+import warnings
+from typing import Any
+
+import torch
+
+try:
+    import triton.language as tl
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "grid_sample_3d needs Triton on a GPU. It comes with torch's CUDA builds for Linux; "
+        "otherwise run `pip install triton`.",
+        name="triton",
+    ) from error
+
+from segloader.ops import _sample_triton as kernels
+
+BLOCK = 256  # two points for each thread of four warps
+
+# The interpreter keeps its state in globals. On a GPU a launch only queues work, so is brief.
+_launching = threading.Lock()
+
+
+def forward(
+    volume: torch.Tensor,
+    grid: torch.Tensor,
+    frame: torch.Tensor | None,
+    nearest: bool,
+    out: torch.Tensor,
+) -> None:
+    _launch(kernels.forward, (volume, grid, frame, out), volume, grid, NEAREST=nearest)
+
+
+def backward(
+    upstream: torch.Tensor,
+    volume: torch.Tensor,
+    grid: torch.Tensor,
+    frame: torch.Tensor | None,
+    nearest: bool,
+    to_volume: torch.Tensor | None,
+    to_grid: torch.Tensor | None,
+) -> None:
+    if to_grid is not None:
+        _launch(kernels.grid_gradient, (volume, grid, frame, upstream, to_grid), volume, grid)
+    if to_volume is not None:
+        if volume.is_cuda and torch.are_deterministic_algorithms_enabled():
+            _not_deterministic()
+        tensors = (grid, frame, upstream, to_volume)
+        _launch(kernels.volume_gradient, tensors, to_volume, grid, NEAREST=nearest)
+
+
+def _not_deterministic() -> None:
+    message = (
+        "grid_sample_3d sums the volume's gradient in no fixed order on a GPU, but "
+        "torch.use_deterministic_algorithms is on. Detach the volume, or sample on the CPU."
+    )
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        raise RuntimeError(message)
+    warnings.warn(message, stacklevel=2)
+
+
+def _launch(
+    kernel: Any,
+    tensors: tuple[torch.Tensor | None, ...],
+    volume: torch.Tensor,
+    grid: torch.Tensor,
+    **constants: bool,
+) -> None:
+    """Run `kernel` over the points of `grid`, addressing voxels as they lie in `volume`."""
+    items, channels, nz, ny, nx = volume.shape
+    sn, sc, sz, sy, sx = volume.stride()
+    count = grid.numel() // (3 * items)
+    # A corner's index lies in [-2, size + 1], whether or not it is read.
+    reach = max((nz + 2) * sz + (ny + 2) * sy + (nx + 2) * sx, 2 * max(nz, ny, nx))
+    index = tl.int32 if reach < 2**31 else tl.int64
+    numbers = (count, channels, nz, ny, nx, sn, sc, sz, sy, sx)
+    programs = items * -(-count // BLOCK)
+    # Triton takes the current device and its current stream from torch.
+    with _launching, torch.cuda.device(volume.get_device()):
+        kernel[(programs,)](*tensors, *numbers, INDEX=index, BLOCK=BLOCK, **constants)

@@ -1,0 +1,38 @@
+"""Sample a volume at arbitrary points, in torch or in TensorFlow."""
+
+from typing import Any
+
+from segloader.ops import _checks, _sample_op
+
+
+def grid_sample_3d(
+    volume: Any, grid: Any, offset: Any = None, inv_scale: Any = None, *, mode: str = "linear"
+) -> Any:
+    """Sample `volume` at the voxel indices `(grid - offset) * inv_scale`.
+
+    The volume is read as it is stored, whatever its strides, and is never copied. Voxel centres
+    lie at whole indices, and the volume is surrounded by zeros. A point with a NaN or infinite
+    coordinate gives 0 and has no gradient. The result is differentiable, once, in `grid`,
+    `offset`, `inv_scale` and a float `volume`.
+
+    Args:
+        volume: A torch or TensorFlow tensor `(C, Z, Y, X)` or `(N, C, Z, Y, X)`, of uint8, int16,
+            uint16, float16 or float32, on the CPU or a CUDA device.
+        grid: The points `(D, H, W, 3)` or `(N, D, H, W, 3)`, float32, each in the order (x, y, z)
+            and in any unit. Same framework and device as `volume`.
+        offset: Where the centre of the first voxel lies, in the grid's unit: one number, three
+            (x, y, z), or `(N, 3)`. None is 0.
+        inv_scale: Voxels per unit of the grid, in the same forms. None is 1.
+        mode: "linear" is trilinear. "nearest" takes the nearest voxel; halves round up.
+
+    Returns:
+        A float32 tensor `(C, D, H, W)` or `(N, C, D, H, W)` of the same framework and device.
+    """
+    _checks.check_mode(mode)
+    if _checks.uses_tensorflow(
+        {"volume": volume, "grid": grid}, {"offset": offset, "inv_scale": inv_scale}
+    ):
+        from segloader.ops import _sample_tensorflow
+
+        return _sample_tensorflow.sample(volume, grid, offset, inv_scale, mode)
+    return _sample_op.sample(volume, grid, offset, inv_scale, mode)
