@@ -1,0 +1,123 @@
+"""Overlap, surface distances and volumes of one prediction."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from scipy import ndimage
+from scipy.spatial import KDTree
+
+MEASURES = ("dice", "hd95", "nsd", "volume", "label_volume")
+
+Box = tuple[slice, ...]
+
+
+def structure_name(classes: Sequence[int]) -> str:
+    """How a column names a class ("2") or a region ("1+2")."""
+    return "+".join(str(number) for number in sorted(classes))
+
+
+def score_arrays(
+    prediction: np.ndarray,
+    truth: np.ndarray | None,
+    spacing: Sequence[float],
+    structures: Iterable[Sequence[int]],
+    *,
+    tolerance: float | None = 1.0,
+    ignored: np.ndarray | None = None,
+) -> dict[str, float]:
+    """Return `{"dice_1": ..., ...}` for each structure, which is one class or several.
+
+    Args:
+        prediction: Class numbers.
+        truth: Class numbers on the same grid; with None, only volumes are measured.
+        spacing: Millimetres per voxel along each axis.
+        structures: The classes of each structure.
+        tolerance: The surface Dice's, in millimetres; None leaves out the surface distances.
+        ignored: True where the truth is unknown.
+    """
+    millilitres = math.prod(spacing) / 1000
+    found = [ndimage.find_objects(array) for array in (prediction, truth) if array is not None]
+    scores = {}
+    for classes in structures:
+        box = _box(found, classes, prediction.shape)
+        predicted = _mask(prediction[box], classes)
+        row = {"volume": np.count_nonzero(predicted) * millilitres}
+        if truth is not None:
+            true = _mask(truth[box], classes)
+            unknown = None if ignored is None else ignored[box]
+            if unknown is not None:
+                predicted &= ~unknown
+                true &= ~unknown
+            row["label_volume"] = np.count_nonzero(true) * millilitres
+            total = np.count_nonzero(predicted) + np.count_nonzero(true)
+            row["dice"] = 2 * np.count_nonzero(predicted & true) / total if total else math.nan
+            if tolerance is not None:
+                row["hd95"], row["nsd"] = _distances(predicted, true, unknown, spacing, tolerance)
+        scores.update({f"{key}_{structure_name(classes)}": float(row[key]) for key in row})
+    return scores
+
+
+def score_table(rows: Mapping[str, Mapping[str, float]]) -> pd.DataFrame:
+    """Join the cases' scores into a table with the index `id`, a measure's columns together."""
+    table = pd.DataFrame(list(rows.values()), index=pd.Index(list(rows), name="id"), dtype=float)
+    return table[sorted(table.columns, key=lambda name: MEASURES.index(name.rpartition("_")[0]))]
+
+
+def _mask(array: np.ndarray, classes: Sequence[int]) -> np.ndarray:
+    mask = array == classes[0]
+    for number in classes[1:]:
+        mask |= array == number
+    return mask
+
+
+def _box(found: list[list[Box | None]], classes: Sequence[int], shape: Sequence[int]) -> Box:
+    """The box round these classes in all the arrays, with a margin of one voxel."""
+    if 0 in classes:
+        return tuple(slice(0, size) for size in shape)
+    boxes = [box for each in found for c in classes if c <= len(each) and (box := each[c - 1])]
+    if not boxes:
+        return (slice(0, 0),) * len(shape)
+    return tuple(
+        slice(max(0, min(side.start for side in sides) - 1), max(side.stop for side in sides) + 1)
+        for sides in zip(*boxes, strict=True)
+    )
+
+
+def _surface(mask: np.ndarray, unknown: np.ndarray | None) -> np.ndarray:
+    """The voxels with a face on a known voxel outside the mask, or on the edge of the scan."""
+    solid = mask if unknown is None else mask | unknown
+    inner = mask.copy()
+    for axis, size in enumerate(mask.shape):
+        if size > 1:  # a single slice is a 2D image, whose surface is its outline
+            target, source = np.moveaxis(inner, axis, 0), np.moveaxis(solid, axis, 0)
+            target[1:] &= source[:-1]
+            target[:-1] &= source[1:]
+            target[[0, -1]] = False
+    return mask & ~inner
+
+
+def _distances(
+    predicted: np.ndarray,
+    true: np.ndarray,
+    unknown: np.ndarray | None,
+    spacing: Sequence[float],
+    tolerance: float,
+) -> tuple[float, float]:
+    """The 95% Hausdorff distance and the surface Dice."""
+    if predicted.any() != true.any():
+        return math.inf, 0.0
+    if not true.any():
+        return math.nan, math.nan
+    surfaces = _surface(predicted, unknown), _surface(true, unknown)
+    if not all(surface.any() for surface in surfaces):
+        return math.nan, math.nan
+    points = [np.argwhere(surface) * np.asarray(spacing, float) for surface in surfaces]
+    both_ways = [
+        KDTree(to, leafsize=32, balanced_tree=False).query(start)[0]
+        for start, to in (points, points[::-1])
+    ]
+    # Files keep spacing in float32: one voxel of 1.1 mm must still be within 1.1 mm.
+    close = np.concatenate(both_ways) <= tolerance * (1 + 1e-6)
+    return max(float(np.percentile(each, 95)) for each in both_ways), float(close.mean())

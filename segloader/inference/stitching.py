@@ -1,0 +1,166 @@
+"""Blend windows of scores, bring them to the file's grid, and decide, holding few at a time."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from segloader.inference import _kernels
+from segloader.inference.windows import Windows
+
+_LARGEST = np.finfo(np.float32).max
+_ROUNDING = 0.01  # by which a half-precision model's probabilities may pass 0 or 1
+
+
+class Stitcher:
+    """Takes a volume's windows in order, and fills `classes` on the output grid as they come.
+
+    A band is the windows that differ in x alone. After each band a block of the lattice's rows is
+    final: it is resampled at once, and its memory goes to the rows of later bands. So the scores
+    held are those of the overlap between two layers of windows, and of one band.
+
+    Args:
+        windows: The windows on the lattice.
+        channels: The number of scores per voxel.
+        matrix: 4×4, from an output voxel's index to its position on the lattice, both (z, y, x).
+        shape: The output's size, (z, y, x). Its voxels outside the lattice are background.
+        paint: For sigmoid channels, (channel, class) in the order in which they are painted.
+        probabilities: A float32 array of zeros, (*shape, channels), to fill with the scores.
+    """
+
+    def __init__(
+        self,
+        windows: Windows,
+        channels: int,
+        matrix: np.ndarray,
+        shape: Sequence[int],
+        *,
+        paint: Sequence[tuple[int, int]] = (),
+        probabilities: np.ndarray | None = None,
+    ) -> None:
+        self._windows = windows
+        self._channels = channels
+        self._paint = np.array(paint, np.int64).reshape(-1, 2)
+        self._weights = [windows.weights(axis) for axis in range(3)]
+        self._weights[2] = np.repeat(self._weights[2], channels, axis=1)
+        self._added = 0
+
+        top = max((number for _, number in paint), default=channels - 1)
+        self.classes = np.zeros(tuple(shape), np.min_scalar_type(top))
+        self._bounded = bool(paint) or probabilities is not None
+        if probabilities is None:
+            probabilities = np.empty((0, 0, 0, 0), np.float32)
+        elif not paint:
+            probabilities[..., 0] = 1
+        # Views with the axes in the lattice's order, so that the inner loop runs along its rows.
+        order = np.argsort(np.abs(matrix[:3, :3]).argmax(axis=0), kind="stable").tolist()
+        self._matrix = np.ascontiguousarray(_snapped(matrix)[:, [*order, 3]])
+        self._inverse = np.linalg.inv(self._matrix)
+        self._classes = self.classes.transpose(order)
+        self._probabilities = probabilities.transpose([*order, 3])
+
+        self._slots, self._opened, count = _assign_slots(windows)
+        self._pool = np.empty((count, windows.size[2], channels), np.float32)
+        self._flat_pool = self._pool.reshape(count, -1)
+        self._winners = np.empty(self._pool.shape[:2], self.classes.dtype)
+
+    @property
+    def missing(self) -> int:
+        """The number of windows still to come."""
+        return len(self._windows) - self._added
+
+    def add(self, scores: np.ndarray) -> None:
+        """Take the next window's scores, (*window shape, channels)."""
+        _, count_y, count_x = self._windows.counts
+        band, ix = divmod(self._added, count_x)
+        iz, iy = divmod(band, count_y)
+        if ix == 0:
+            _kernels.clear(self._flat_pool, self._opened[band])
+        starts, weights = self._windows.starts, self._weights
+        _kernels.accumulate(
+            self._flat_pool,
+            self._slots,
+            np.ascontiguousarray(scores, np.float32).reshape(*self._windows.shape[:2], -1),
+            (starts[0][iz], starts[1][iy], starts[2][ix] * self._channels),
+            weights[0][iz],
+            weights[1][iy],
+            weights[2][ix],
+        )
+        self._added += 1
+        if ix == count_x - 1:
+            self._finish(*_final(self._windows, 0)[iz : iz + 2], *_final(self._windows, 1)[iy:][:2])
+
+    def _finish(self, z0: int, z1: int, y0: int, y1: int) -> None:
+        rows = self._slots[z0:z1, y0:y1].ravel()
+        self._check(rows)
+        _kernels.decide_rows(self._pool, rows, self._paint, self._winners)
+        reach = itertools.product((z0 - 1, z1), (y0 - 1, y1), (-1, self._windows.size[2]), (1,))
+        corners = np.array(list(reach)) @ self._inverse[:3].T
+        box = np.array([np.floor(corners.min(axis=0)), np.ceil(corners.max(axis=0)) + 1])
+        _kernels.resample_block(
+            self._pool,
+            self._slots,
+            self._winners,
+            self._paint,
+            (z0, z1, y0, y1),
+            self._matrix,
+            np.clip(box, 0, self._classes.shape).astype(np.int64),
+            self._classes,
+            self._probabilities,
+        )
+
+    def _check(self, rows: np.ndarray) -> None:
+        low, high = (-_ROUNDING, 1 + _ROUNDING) if self._bounded else (-_LARGEST, _LARGEST)
+        if not _kernels.count_outside(self._flat_pool, rows, np.float32(low), np.float32(high)):
+            return
+        if _kernels.count_outside(self._flat_pool, rows, -_LARGEST, _LARGEST):
+            raise ScoreError("The model's output holds NaN or infinity. Did its training diverge?")
+        raise ScoreError(
+            "The model's output is not between 0 and 1, and probabilities are needed here. "
+            "If it gives logits, pass from_logits=True."
+        )
+
+
+class ScoreError(ValueError):
+    """A model's output cannot be used."""
+
+
+def _snapped(matrix: np.ndarray) -> np.ndarray:
+    """Remove the rounding of a product of affines, so that equal grids are copied exactly."""
+    whole = np.round(matrix)
+    return np.where(np.abs(matrix - whole) < 1e-9, whole, matrix).astype(np.float64)
+
+
+def _final(windows: Windows, axis: int) -> tuple[int, ...]:
+    """Edges such that no window after number i touches the voxels before edge i + 1."""
+    return (0, *windows.starts[axis][1:], windows.size[axis])
+
+
+def _assign_slots(windows: Windows) -> tuple[np.ndarray, list[np.ndarray], int]:
+    """Give each row of the lattice a place in the pool that is its own while it is needed.
+
+    Returns the places (z, y), those that each band is the first to touch, and their number.
+    """
+    first, last = [], []
+    for axis in (0, 1):
+        starts, voxels = np.array(windows.starts[axis]), np.arange(windows.size[axis])
+        first.append(np.searchsorted(starts + windows.shape[axis], voxels, side="right"))
+        # A row is interpolated with the next one, so it stays until that one is final.
+        last.append(np.searchsorted(starts, voxels + 1, side="right") - 1)
+    count_z, count_y, _ = windows.counts
+
+    def rows_by_band(z: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
+        bands = (z[:, None] * count_y + y).ravel()
+        ends = np.cumsum(np.bincount(bands, minlength=count_z * count_y))
+        return np.split(np.argsort(bands, kind="stable"), ends[:-1])
+
+    slots = np.empty(windows.size[0] * windows.size[1], np.int64)
+    free, count, opened = np.empty(0, np.int64), 0, []
+    for new, done in zip(rows_by_band(*first), rows_by_band(*last), strict=True):
+        lacking = max(0, len(new) - len(free))
+        free = np.concatenate([free, np.arange(count, count + lacking)])
+        count += lacking
+        slots[new] = free[: len(new)]
+        opened.append(slots[new])
+        free = np.concatenate([free[len(new) :], slots[done]])
+    return slots.reshape(windows.size[:2]), opened, count

@@ -1,0 +1,90 @@
+"""The Dice plus cross-entropy loss."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from segloader.training._targets import as_regions, flatten
+
+_SMOOTH = 1e-5
+_TINY = 1e-7
+
+
+@keras.saving.register_keras_serializable(package="segloader")
+class DiceCrossEntropy(keras.losses.Loss):
+    """One minus the mean soft Dice of the foreground classes, plus the cross-entropy.
+
+    Labels may be one-hot or sparse, in 2D or 3D. Sample weights, per voxel or per patch, count in
+    both terms, so a voxel of weight 0 has no effect on the loss or its gradient. An output of one
+    channel is the sigmoid of class 1.
+
+    Args:
+        from_logits: Whether the model ends without its softmax or sigmoid.
+        regions: The spec's `regions`, if it has any. Each channel is then a sigmoid of its own.
+        dice_weight: The factor of the Dice term.
+        cross_entropy_weight: The factor of the cross-entropy term.
+        batch_dice: Take each class's Dice over the whole batch, which is steadier when many
+            patches lack the class. False takes it in each patch.
+        name: The loss's name.
+    """
+
+    def __init__(
+        self,
+        *,
+        from_logits: bool = False,
+        regions: Sequence[Sequence[int]] | None = None,
+        dice_weight: float = 1.0,
+        cross_entropy_weight: float = 1.0,
+        batch_dice: bool = True,
+        name: str = "dice_cross_entropy",
+    ) -> None:
+        super().__init__(name=name, dtype="float32")
+        if not (dice_weight >= 0 and cross_entropy_weight >= 0):
+            raise ValueError("dice_weight and cross_entropy_weight must be 0 or more")
+        self.from_logits = from_logits
+        self.regions = as_regions(regions)
+        self.dice_weight = float(dice_weight)
+        self.cross_entropy_weight = float(cross_entropy_weight)
+        self.batch_dice = batch_dice
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        # Keras would only multiply the result by the weights, but Dice needs them in its sums.
+        # Its reduction still runs, as that is what scales a loss under tf.distribute.
+        true, output, weights = flatten(y_true, y_pred, sample_weight, self.regions)
+        return super().__call__((true, weights), output)
+
+    def call(self, y_true: Any, y_pred: Any) -> Any:
+        """Return a loss for each patch; their mean is the batch's loss."""
+        true, weights = y_true
+        sigmoid = self.regions is not None or y_pred.shape[-1] == 1
+        if sigmoid:
+            predicted = ops.sigmoid(y_pred) if self.from_logits else y_pred
+            entropy = ops.binary_crossentropy(true, y_pred, from_logits=self.from_logits)
+            entropy = ops.mean(entropy, axis=-1, keepdims=True)
+        else:
+            logs = ops.log_softmax(y_pred) if self.from_logits else ops.log(y_pred + _TINY)
+            predicted = ops.exp(logs) if self.from_logits else y_pred
+            entropy = -ops.sum(true * logs, axis=-1, keepdims=True)
+        entropy = ops.divide_no_nan(
+            ops.mean(entropy * weights, axis=(1, 2)), ops.mean(weights, axis=None)
+        )
+
+        axes = (0, 1) if self.batch_dice else (1,)
+        shared = ops.sum(weights * true * predicted, axis=axes)
+        total = ops.sum(weights * (true + predicted), axis=axes)
+        dice = (2 * shared + _SMOOTH) / (total + _SMOOTH)
+        dice = ops.mean(dice if sigmoid else dice[..., 1:], axis=-1)
+        return self.dice_weight * (1 - dice) + self.cross_entropy_weight * entropy
+
+    def get_config(self) -> dict[str, Any]:
+        """The arguments, for saving with a model."""
+        return {
+            "from_logits": self.from_logits,
+            "regions": self.regions and [list(region) for region in self.regions],
+            "dice_weight": self.dice_weight,
+            "cross_entropy_weight": self.cross_entropy_weight,
+            "batch_dice": self.batch_dice,
+            "name": self.name,
+        }
