@@ -1,0 +1,153 @@
+"""Reading a block of voxels, raw or compressed, and verifying it on the way."""
+
+import bz2
+import io
+import os
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from isal import igzip, isal_zlib
+
+from segloader.errors import DataError
+from segloader.io.scan import Source
+
+GZIP = b"\x1f\x8b"
+_CHUNK = 1 << 20
+_BEST_RATIO = {"gzip": 1032, "zlib": 1032}  # what deflate cannot exceed
+
+
+def read_voxels(
+    source: Source,
+    path: Path,
+    count: int,
+    dtype: np.dtype,
+    *,
+    start: int = 0,
+    skip: int = 0,
+    encoding: str = "raw",
+    exact: bool = True,
+) -> np.ndarray:
+    """Read `count` voxels, as a flat array in native byte order.
+
+    The data starts at byte `start` of the file, and the voxels `skip` bytes into the decoded
+    data; at its end if `skip` is -1. With `exact`, data after the voxels is suspect.
+    """
+    need = count * dtype.itemsize
+    subject = "" if path == source.path else f"keeps its voxels in {path}, which "
+
+    def short(have: int) -> DataError:
+        share = max(have - max(skip, 0), 0) * 100 // need
+        return source.error(f"{subject}ends after {share}% of its voxels. Copy the file again.")
+
+    with open(path, "rb") as file:
+        held = os.fstat(file.fileno()).st_size - start
+        try:
+            if encoding != "raw":
+                if need > held * _BEST_RATIO.get(encoding, need):
+                    raise source.error(
+                        f"{subject}is too short for the {count:,} voxels that its header "
+                        "claims. Copy the file again."
+                    )
+                source.check_size(count)
+                if skip >= 0 and _is_plausible(file, encoding, skip + need, held):
+                    held = skip + need
+                else:  # find out first, with no memory taken
+                    held, whole = _measure(_decoded(file, start, encoding))
+                    if not whole and held >= max(skip, 0) + need:
+                        raise EOFError
+            if held < max(skip, 0) + need:
+                raise short(held)
+            source.check_size(count)
+            stream = _decoded(file, start, encoding)
+            stream.seek(held - need if skip < 0 else skip, os.SEEK_CUR)
+            data = np.empty(need, np.uint8)
+            filled = 0
+            while filled < need:
+                if not (got := stream.readinto(data[filled : filled + 16 * _CHUNK].data)):
+                    raise short(max(skip, 0) + filled)
+                filled += got
+            extra = held - skip - need if skip >= 0 else 0
+            if encoding != "raw":
+                extra, whole = _measure(stream)  # the checksum is at the very end
+                if not whole:
+                    raise EOFError
+        except EOFError:
+            have = _measure(_decoded(file, start, encoding))[0]
+            if have < max(skip, 0) + need:
+                raise short(have) from None
+            raise source.error(
+                f"{subject}ends before its checksum: it is truncated or damaged. "
+                "Copy the file again."
+            ) from None
+        except (OSError, isal_zlib.error) as error:
+            if getattr(error, "errno", None):
+                raise
+            raise source.error(
+                f"{subject}is damaged: its compressed data or checksum is wrong ({error}). "
+                "Copy the file again."
+            ) from None
+    if extra > (2 if exact else 4096):  # a line end, or padding
+        source.doubt(
+            f"{subject}holds {extra:,} bytes more than its header describes. "
+            "Check the size and voxel type in the header."
+        )
+    voxels = data.view(dtype)
+    if not dtype.isnative:
+        voxels = voxels.byteswap(inplace=True).view(dtype.newbyteorder("="))
+    return voxels
+
+
+def _is_plausible(file: BinaryIO, encoding: str, length: int, held: int) -> bool:
+    """Whether there is good reason to think that the data decodes to `length` bytes."""
+    if encoding != "gzip":
+        return length <= max(16 * held, 16 * _CHUNK)
+    file.seek(-4, os.SEEK_END)
+    return int.from_bytes(file.read(4), "little") == length % 2**32
+
+
+def _measure(stream: Any) -> tuple[int, bool]:
+    """The number of bytes left in a stream, and whether it ends properly."""
+    length = 0
+    try:
+        while chunk := stream.read1(1 << 13 if length < _CHUNK else _CHUNK // 8):
+            length += len(chunk)
+    except EOFError:
+        return length, False
+    return length, True
+
+
+def _decoded(file: BinaryIO, start: int, encoding: str) -> Any:
+    file.seek(start)
+    if encoding == "gzip":
+        return igzip.IGzipFile(fileobj=file, mode="rb")
+    if encoding == "bzip2":
+        return bz2.BZ2File(file)
+    return _Zlib(file) if encoding == "zlib" else file
+
+
+class _Zlib(io.BufferedIOBase):
+    """A zlib stream as a file that is read forwards."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._inflater = isal_zlib.decompressobj()
+
+    def read1(self, size: int = _CHUNK, /) -> bytes:
+        while size and not self._inflater.eof:
+            data = self._inflater.unconsumed_tail or self._file.read(_CHUNK // 4)
+            if chunk := self._inflater.decompress(data, min(size, _CHUNK)):
+                return chunk
+            if not data and not self._inflater.eof:
+                raise EOFError
+        return b""
+
+    def readinto(self, buffer: Any, /) -> int:
+        chunk = self.read1(len(buffer))
+        buffer[: len(chunk)] = chunk
+        return len(chunk)
+
+    def seek(self, offset: int, whence: int = os.SEEK_CUR, /) -> int:
+        while chunk := self.read1(offset):
+            offset -= len(chunk)
+        return 0

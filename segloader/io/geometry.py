@@ -1,0 +1,180 @@
+"""Swapping and flipping axes, and putting one file on another's grid."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+from segloader.io.grid import Grid
+from segloader.io.scan import Scan, Source
+
+ROUNDING = 0.05  # voxels by which two grids may differ in silence
+NEARLY = 0.3  # and with a warning: the nearest voxel is then still the same one
+SQUARE = 0.25  # degrees of shear that are put down to rounding
+_LETTERS = {"S": (0, 1), "I": (0, -1), "P": (1, 1), "A": (1, -1), "L": (2, 1), "R": (2, -1)}
+
+Turn = list[tuple[int, bool]]  # for each new axis: the old axis, and whether it is reversed
+
+
+def axes_of(orientation: str) -> np.ndarray:
+    """The direction matrix of a code such as "LPS", which names where x, y and z point."""
+    code = orientation.upper() if isinstance(orientation, str) else ""
+    if sorted(_LETTERS.get(letter, (3, 0))[0] for letter in code) != [0, 1, 2]:
+        raise ValueError(
+            "orientation must be None or three letters, one each of L/R, P/A and S/I "
+            f'(such as "LPS"), not {orientation!r}'
+        )
+    axes = np.zeros((3, 3))
+    for column, letter in enumerate(code[::-1]):
+        row, sign = _LETTERS[letter]
+        axes[row, column] = sign
+    return axes
+
+
+def orientation_of(grid: Grid) -> str:
+    """The code nearest to a grid's axes."""
+    letters = {place: letter for letter, place in _LETTERS.items()}
+    turn = _nearest(np.eye(3), np.array(grid.direction))
+    return "".join(letters[axis, -1 if flip else 1] for axis, flip in turn[::-1])
+
+
+def oriented(scan: Scan, orientation: str | None) -> Scan:
+    """A view of the scan in that orientation. A single slice stays in its plane."""
+    if orientation is None:
+        return scan
+    turn = _nearest(np.array(scan.grid.direction), axes_of(orientation))
+    if scan.grid.shape[0] == 1:
+        turn = [(0, False), *(step for step in turn if step[0] != 0)]
+    return _turned(scan, turn)
+
+
+def placed(source: Source, voxels: np.ndarray, affine: np.ndarray, ndim: int = 3) -> Scan:
+    """Make a scan from a header's affine: index (x, y, z, 1) to LPS (x, y, z) in mm."""
+    steps, origin = affine[2::-1, 2::-1], affine[2::-1, 3]
+    sane = (np.abs(affine) < 1e12).all()
+    spacing = np.linalg.norm(steps, axis=0) if sane else np.zeros(3)
+    if spacing.min() < 1e-9 or abs(np.linalg.det(steps / spacing)) < 0.05:
+        raise source.error(
+            "has an impossible geometry: a spacing is zero or not finite, or two axes "
+            "coincide. Repair its header."
+        )
+    direction = steps / spacing
+    shear = np.degrees(np.arcsin(np.abs(direction.T @ direction - np.eye(3)).max()))
+    if shear > SQUARE:
+        source.doubt(
+            f"has axes {shear:.1f}° from a right angle (a tilted gantry, or a sheared affine), "
+            "so patches will be slanted. Resample it onto a square grid."
+        )
+    elif shear > 1e-6:
+        left, _, right = np.linalg.svd(direction)
+        direction = left @ right
+    scan = Scan(voxels, Grid(voxels.shape[1:], spacing, origin + 0.0, direction + 0.0))
+    return _flattened(scan) if ndim == 2 else scan
+
+
+def fitted(scan: Scan, source: Source, onto: Scan, name: object, *, resample: bool) -> Scan:
+    """The scan on the grid of `onto`, the file called `name`; or a DataError."""
+    target = onto.grid
+    if not (scan.placed and onto.placed):  # a picture covers whatever its partner covers
+        ratio = np.divide(target.shape, scan.grid.shape)
+        origin = target.affine @ [*((ratio - 1) / 2), 1]
+        grid = Grid(scan.grid.shape, ratio * target.spacing, origin[:3], target.direction)
+        scan = replace(scan, grid=grid)
+    elif scan.ndim != onto.ndim and scan.grid.shape[0] == target.shape[0] == 1:
+        scan, target = _flattened(scan), _flattened(onto).grid
+    if scan.grid == target:
+        return replace(onto, voxels=scan.voxels)
+    scan = _turned(scan, _nearest(np.array(scan.grid.direction), np.array(target.direction)))
+    if scan.cropped and source.is_label:
+        scan = _padded(scan, target)
+    apart = _apart(scan.grid, target) if scan.grid.shape == target.shape else np.inf
+    if apart <= (ROUNDING if resample else NEARLY):
+        if apart > ROUNDING:
+            source.doubt(f"is up to {apart:.2f} voxels off the grid of {name}; that is ignored.")
+        return replace(onto, voxels=scan.voxels)
+    if not resample:
+        raise source.error(
+            f"is not on the grid of {name}: {_difference(scan.grid, target)}. Check that they "
+            "belong together; if both headers are right, pass resample=True."
+        )
+    from segloader.io.resampling import onto_grid
+
+    voxels = onto_grid(scan, target, label=source.is_label)
+    if voxels is None:
+        raise source.error(f"does not overlap {name} in space. Check that they belong together.")
+    return replace(onto, voxels=voxels)
+
+
+def sizes(values: object) -> str:
+    return "×".join(f"{value:.5g}" for value in np.ravel(np.asarray(values)))
+
+
+def _nearest(have: np.ndarray, want: np.ndarray) -> Turn:
+    """Pair off the columns of two direction matrices, the most nearly parallel first."""
+    cosines = want.T @ have
+    left = np.abs(cosines).round(9)
+    turn = [(0, False)] * 3
+    for _ in range(3):
+        new, old = divmod(int(left.argmax()), 3)
+        turn[new] = (old, bool(cosines[new, old] < 0))
+        left[new, :] = left[:, old] = -1
+    return turn
+
+
+def _turned(scan: Scan, turn: Turn) -> Scan:
+    grid = scan.grid
+    order = [old for old, _ in turn]
+    signs = [-1 if flip else 1 for _, flip in turn]
+    first = [(size - 1) * ((axis, True) in turn) for axis, size in enumerate(grid.shape)]
+    voxels = scan.voxels.transpose(0, *(old + 1 for old in order))
+    voxels = voxels[:, :: signs[0], :: signs[1], :: signs[2]]
+    origin = (grid.affine @ [*first, 1])[:3]
+    direction = np.array(grid.direction)[:, order] * signs + 0.0
+    spacing = [grid.spacing[old] for old in order]
+    return replace(scan, voxels=voxels, grid=Grid(voxels.shape[1:], spacing, origin, direction))
+
+
+def _flattened(scan: Scan) -> Scan:
+    """A single axial slice as a 2D image, which has no height in the patient."""
+    grid = scan.grid
+    if grid.shape[0] != 1 or abs(grid.direction[0][0]) < 1 - 1e-9:
+        return scan
+    direction = np.eye(3)
+    direction[1:, 1:] = np.array(grid.direction)[1:, 1:]
+    flat = Grid(grid.shape, (1, *grid.spacing[1:]), (0, *grid.origin[1:]), direction)
+    return replace(scan, grid=flat, ndim=2)
+
+
+def _padded(scan: Scan, target: Grid) -> Scan:
+    """Put back the empty margins of a label that was saved cropped."""
+    start = np.rint(np.linalg.solve(target.affine, [*scan.grid.origin, 1])[:3]).astype(int)
+    after = target.shape - start - scan.grid.shape
+    if min(*start, *after) < 0:
+        return scan
+    origin = (scan.grid.affine @ [*-start, 1])[:3]
+    grid = Grid(target.shape, scan.grid.spacing, origin, scan.grid.direction)
+    if _apart(grid, target) > NEARLY:
+        return scan
+    margins = [(0, 0), *zip(start, after, strict=True)]
+    return replace(scan, voxels=np.pad(scan.voxels, margins), grid=grid)
+
+
+def _apart(grid: Grid, target: Grid) -> float:
+    """The furthest that a voxel lies from its namesake, in voxels along an axis."""
+    corners = np.array(list(itertools.product(*((0, n - 1) for n in grid.shape), [1]))).T
+    return float(np.abs(np.linalg.solve(target.affine, grid.affine @ corners) - corners).max())
+
+
+def _difference(grid: Grid, target: Grid) -> str:
+    found = []
+    if grid.shape != target.shape:
+        found.append(f"its size is {sizes(grid.shape)} (z, y, x), not {sizes(target.shape)}")
+    if not np.allclose(grid.spacing, target.spacing, rtol=1e-4, atol=0):
+        found.append(f"its spacing is {sizes(grid.spacing)} mm, not {sizes(target.spacing)}")
+    cosine = np.multiply(grid.direction, target.direction).sum(axis=0).min()
+    if (angle := np.degrees(np.arccos(min(cosine, 1.0)))) > 0.005:
+        found.append(f"its axes are rotated by {angle:.3g}°")
+    shift = np.linalg.norm(np.subtract(grid.origin, target.origin))
+    if shift > ROUNDING * min(target.spacing) or not found:
+        found.append(f"its origin is {shift:.3g} mm away")
+    return "; ".join(found)

@@ -1,0 +1,112 @@
+"""Checking, counting and sampling a label, through its runs of equal voxels.
+
+Labels are mostly flat, so one pass finds few runs, and all else is done on those.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from segloader.io.scan import Scan, Source
+
+LOCATIONS = 4096  # kept for each value
+_ALL_LOCATIONS = 2**19  # shared out when there are many values
+_WHOLE = 0.01  # how far from a whole number a float may be
+_CHUNK = 1 << 18
+
+
+def whole_numbers(scan: Scan, source: Source) -> Scan:
+    """The label as one channel of integers, or a DataError."""
+    voxels = scan.voxels
+    if len(voxels) > 1:
+        colours = voxels[: 1 if len(voxels) == 2 else 3]  # without alpha
+        if scan.placed or len(voxels) > 4:
+            raise source.error(
+                f"has {len(voxels)} layers or channels, which may overlap, but a label has one "
+                "class per voxel. Merge them into one label map."
+            )
+        if (colours != colours[0]).any():
+            raise source.error(
+                "is in colour, with channels that differ, but a label has one class per pixel. "
+                "Save it as a grey or palette image of class numbers."
+            )
+        voxels = voxels[:1]
+    if voxels.dtype == np.uint8:
+        return scan.holding(voxels)
+    low, high = float(voxels.min()), float(voxels.max())
+    if not -(2**53) <= low <= high <= 2**53:
+        raise source.error(
+            "holds NaN, infinite or huge values, which are no classes. Replace them."
+        )
+    types = (np.uint8, np.int16, np.uint16, np.int32, np.int64)
+    dtype = next(
+        t for t in types if np.iinfo(t).min <= round(low) <= round(high) <= np.iinfo(t).max
+    )
+    if voxels.dtype.kind != "f":
+        return scan.holding(voxels.astype(dtype, copy=False))
+    flat = voxels.reshape(-1)
+    whole = np.empty(flat.size, dtype)
+    for start in range(0, flat.size, _CHUNK):
+        part = flat[start : start + _CHUNK]
+        whole[start : start + _CHUNK] = rounded = np.rint(part)
+        if (off := np.abs(part - rounded)).max() > _WHOLE:
+            raise source.error(
+                f"holds fractions such as {part[off.argmax()]:.4g}, but classes are whole "
+                "numbers. If it was interpolated, resample it by nearest voxel; if it is a "
+                "scan or a map of probabilities, list the label instead."
+            )
+    return scan.holding(whole.reshape(voxels.shape))
+
+
+@dataclass(frozen=True)
+class Census:
+    """A label's sorted values, and for each the count and some flat indices of its voxels."""
+
+    values: np.ndarray
+    counts: list[int]
+    locations: list[np.ndarray]
+
+
+def census(label: np.ndarray) -> Census | None:
+    """Survey a C-contiguous label. None if it has too many values for 16 bits."""
+    flat = label.reshape(-1)
+    edges = [np.zeros(1, np.int64)]
+    for start in range(1, flat.size, _CHUNK):
+        part = flat[start - 1 : start + _CHUNK]
+        edges.append(np.flatnonzero(part[1:] != part[:-1]) + start)
+    starts = np.concatenate(edges)
+    order = np.argsort(flat[starts], kind="stable")
+    lengths = np.diff(starts, append=flat.size)[order]
+    starts = starts[order]
+    run_values = flat[starts]
+    firsts = np.flatnonzero(np.r_[True, run_values[1:] != run_values[:-1]])
+    if len(firsts) > 2**16:
+        return None
+    before = np.cumsum(lengths) - lengths  # each run's rank among voxels sorted by value
+    counts = np.add.reduceat(lengths, firsts).tolist()
+    most = min(LOCATIONS, max(_ALL_LOCATIONS // len(firsts), 16))
+    locations = []
+    for first, count in zip(firsts, counts, strict=True):
+        ranks = before[first] + _spread(count, most)
+        runs = np.searchsorted(before, ranks, side="right") - 1
+        locations.append(starts[runs] + ranks - before[runs])
+    return Census(run_values[firsts], counts, locations)
+
+
+# Fixed, scrambled fractions (SplitMix64). A regular stride would beat with the rows' length.
+def _fractions() -> np.ndarray:
+    state = np.arange(1, LOCATIONS + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+    return (state >> np.uint64(40)) / 2**24
+
+
+_FRACTIONS = _fractions()
+
+
+def _spread(count: int, most: int) -> np.ndarray:
+    """Distinct ranks below `count`: all of them, or one from each of `most` equal parts."""
+    if count <= most:
+        return np.arange(count)
+    bounds = np.arange(most + 1) * count // most
+    return bounds[:-1] + (np.diff(bounds) * _FRACTIONS[:most]).astype(np.int64)

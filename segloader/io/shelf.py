@@ -1,0 +1,234 @@
+"""Getting each case's voxels: from the cache if they are there, else from its files."""
+
+import contextlib
+import math
+import os
+import secrets
+import threading
+import time
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from segloader.errors import DataError
+from segloader.io import entry as entries
+from segloader.io.cache import Ledger, entry_name, stated_limit
+from segloader.io.case import Case, anchored
+from segloader.io.entry import BadEntry, Entry, Record
+from segloader.io.fingerprint import Opaque, fingerprint
+from segloader.io.mapping import Watch
+from segloader.io.preprocess import steps_of
+from segloader.io.stamps import settled_stamp, stamp
+from segloader.io.summary import Voxels, summarize
+from segloader.io.volume import Recipe, decode
+
+DECODER = 1  # raise it whenever the same files and settings would give another entry
+MAX_MAPS = 4096  # Linux allows a process 65,530
+
+
+class Shelf:
+    """The voxels of a list of cases. `folder` is the cache, or None for memory alone."""
+
+    def __init__(
+        self, cases: list[Case], folder: Path | None, recipe: Recipe, levels: tuple[float, ...]
+    ) -> None:
+        self.folder = folder
+        self.trouble: str | None = None  # why an entry could not be written
+        self.opaque: str | None = None  # why no entry can be used again
+        self._cases = [anchored(case) for case in cases]
+        self._recipe, self._levels = recipe, levels
+        self._records: dict[int, Record] = {}
+        self._entries: dict[int, Entry] = {}
+        self._paths: dict[int, str] = {}
+        self._names: set[str] = set()
+        self._salt = ""
+        if folder is not None:
+            stated_limit()  # a misspelt limit is reported now, not on the first write
+            try:
+                code = fingerprint(steps_of(recipe.preprocess))
+            except Opaque as error:
+                code, self.opaque = secrets.token_hex(), str(error)
+            orientation = recipe.orientation and recipe.orientation.upper()
+            settings = orientation, bool(recipe.resample), levels, code
+            self._salt = ascii((entries.VERSION, DECODER, *settings))
+        self._held: OrderedDict[int, Voxels] = OrderedDict()
+        self._held_size = 0
+        self._start()
+
+    def _start(self) -> None:
+        self._maps: OrderedDict[int, tuple[Voxels, Watch]] = OrderedDict()
+        self._lock = threading.Lock()
+        self._turns = [threading.Lock() for _ in range(64)]
+        self._ledger = None if self.folder is None else Ledger(self.folder, self._names)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("_maps", "_lock", "_turns", "_ledger")
+        return {name: value for name, value in vars(self).items() if name not in own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for voxels in self._held.values():
+            for array in (voxels.image, voxels.label, *voxels.locations.values()):
+                if array is not None:
+                    array.flags.writeable = False
+        self._start()
+
+    def find(self, index: int) -> Record | None:
+        """Look a case up in the cache, reading no voxels."""
+        if self.folder is None:
+            return None
+        self._name(index, [stamp(path) for path in self._files(index)])
+        try:
+            entry = entries.read_entry(self._paths[index])
+        except (OSError, BadEntry):
+            return None
+        if any(stamp(path) != seen for path, seen in entry.record.companions.items()):
+            return None
+        entry.touch()
+        self._records[index], self._entries[index] = entry.record, entry
+        return entry.record
+
+    def make(self, index: int, *, keep: bool = True) -> Record:
+        """Decode a case, unless another process has just done so."""
+        if (record := self.find(index)) is None:
+            record, voxels = self._decode(index)
+            self._records[index] = record
+            if keep:
+                self._keep(index, record, voxels)
+        return record
+
+    def settle(self) -> None:
+        if self._ledger is not None:
+            self._ledger.settle()
+
+    def open(self, index: int) -> Voxels:
+        found = self._maps.get(index)
+        if found is not None and not found[1].changed():
+            try:  # noqa: SIM105 (suppress would double the cost of a hit)
+                self._maps.move_to_end(index)
+            except KeyError:  # another thread has just dropped it
+                pass
+            return found[0]
+        return self._held.get(index) or self._map(index) or self._restore(index)
+
+    def _files(self, index: int) -> tuple[Path, ...]:
+        case = self._cases[index]
+        return case.images if case.label is None else (*case.images, case.label)
+
+    def _name(self, index: int, stamps: list[str]) -> None:
+        if self.folder is not None:
+            paths = [str(path) for path in self._files(index)]
+            key = ascii((self._salt, len(self._cases[index].images), paths, stamps))
+            name = entry_name(xxhash.xxh3_128_hexdigest(key.encode()))
+            self._names.add(name)
+            self._paths[index] = os.path.join(self.folder, name)
+
+    def _decode(self, index: int) -> tuple[Record, Voxels]:
+        case, files = self._cases[index], self._files(index)
+        stamps = {str(path): settled_stamp(path) for path in files}
+        start = time.perf_counter()
+        decoded = decode(case, self._recipe)
+        for path, seen in (stamps | decoded.companions).items():
+            if stamp(path) != seen:
+                raise DataError(f"{path} changed while it was read. Wait until it is written.")
+        self._name(index, [stamps[str(path)] for path in files])
+        summary, voxels = summarize(case, decoded, self._levels)
+        sums = entries.checksums(voxels)
+        counts = [len(found) for found in voxels.locations.values()]
+        seconds = time.perf_counter() - start
+        return Record(summary, decoded.doubts, decoded.companions, seconds, counts, *sums), voxels
+
+    def _keep(self, index: int, record: Record, voxels: Voxels) -> None:
+        if self._ledger is not None:
+            entry, header = entries.plan_entry(self._paths[index], record)
+            name = os.path.basename(entry.path)
+            try:
+                self._ledger.reserve(name, entry.size)
+                entries.write_entry(entry, header, voxels)
+                self._entries[index] = entry
+                return
+            except OSError as error:
+                self.trouble = error.strerror or str(error)
+            finally:
+                self._ledger.release(name)
+        self._hold(index, voxels)
+
+    def _hold(self, index: int, voxels: Voxels) -> None:
+        room = math.inf if self.folder is None else _memory() / 4
+        with self._lock:
+            self._held[index] = voxels
+            self._held_size += _size(voxels)
+            while self._held_size > room and len(self._held) > 1:
+                self._held_size -= _size(self._held.popitem(last=False)[1])
+
+    def _map(self, index: int) -> Voxels | None:
+        self._maps.pop(index, None)
+        if (entry := self._entries.get(index)) is None:
+            return None
+        watch = Watch(entry.path)
+        try:
+            try:
+                voxels = entry.map()
+            except MemoryError:  # out of address space, or of maps
+                self._maps.clear()
+                voxels = entry.map()
+        except (OSError, BadEntry, MemoryError):
+            return None
+        self._maps[index] = voxels, watch
+        if len(self._maps) > MAX_MAPS:
+            with contextlib.suppress(KeyError):
+                self._maps.popitem(last=False)
+        return voxels
+
+    def _restore(self, index: int) -> Voxels:
+        """The entry is gone or damaged: take another process's, or decode the case again."""
+        first = self._records[index]
+
+        def same(record: Record) -> bool:
+            return (record.checksum, record.summary) == (first.checksum, first.summary)
+
+        with self._turns[index % len(self._turns)]:
+            if voxels := self._held.get(index):
+                return voxels
+            with contextlib.suppress(OSError, BadEntry, MemoryError):
+                if same((entry := entries.read_entry(self._paths[index])).record):
+                    self._entries[index] = entry
+                    if voxels := self._map(index):
+                        return voxels
+                    self._hold(index, voxels := self._again(index, same)[1])  # it cannot be mapped
+                    return voxels
+            record, voxels = self._again(index, same)
+            self._keep(index, record, voxels)
+            return voxels
+
+    def _again(self, index: int, same: Any) -> tuple[Record, Voxels]:
+        try:
+            record, voxels = self._decode(index)
+            if same(record):
+                return record, voxels
+            files = " and ".join(map(str, self._files(index)))
+            cause = f"{files} now give other voxels: a file has changed"
+            cause += ", or preprocess is not repeatable." if self._recipe.preprocess else "."
+        except DataError as error:
+            cause = str(error)
+        raise DataError(
+            f"case {self._cases[index].id} has left the cache and cannot be restored. {cause} "
+            "Build the loader again."
+        )
+
+
+def _size(voxels: Voxels) -> int:
+    return voxels.image.nbytes + (0 if voxels.label is None else voxels.label.nbytes)
+
+
+def _memory() -> float:
+    """The bytes of memory that this process may use."""
+    try:
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        return 8e9
+    with contextlib.suppress(OSError, ValueError):  # a container's limit
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total

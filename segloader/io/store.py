@@ -1,0 +1,103 @@
+"""The checked and decoded cases behind a loader."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from segloader.errors import DataError, DataWarning
+from segloader.io.cache import cache_folder
+from segloader.io.case import StrPath
+from segloader.io.lists import Cases, case_list
+from segloader.io.preprocess import Preprocess
+from segloader.io.report import headline, listing
+from segloader.io.scan import MAX_VOXELS
+from segloader.io.shelf import Shelf
+from segloader.io.summary import Summary, Voxels
+from segloader.io.survey import Check, survey
+from segloader.io.volume import Recipe
+
+__all__ = ["MAX_VOXELS", "Cases", "Preprocess", "Store", "Summary", "Voxels"]
+
+
+class Store:
+    """Checks every case, decoding those that the cache lacks, and then serves their voxels.
+
+    `quantiles` are the levels for `Summary.quantiles`. `check` may return a sentence on what
+    else is wrong with a case; it is used only here, so a pickled store does not keep it.
+
+    Raises:
+        DataError: One for all the cases that cannot be used.
+    """
+
+    def __init__(
+        self,
+        cases: Cases,
+        *,
+        cache: bool | StrPath = True,
+        orientation: str | None = "LPS",
+        preprocess: Preprocess = None,
+        resample: bool = False,
+        max_voxels: int = MAX_VOXELS,
+        quantiles: Iterable[float] = (),
+        require_labels: bool = True,
+        check: Check | None = None,
+    ) -> None:
+        levels = tuple(map(float, quantiles))
+        if not all(0 <= level <= 1 for level in levels):
+            raise ValueError(f"quantiles must lie between 0 and 1, not {levels}")
+        recipe = Recipe(orientation, preprocess, resample, max_voxels)
+        folder = None if cache is False else cache_folder(cache)
+        listed = case_list(cases)
+        self._shelf = shelf = Shelf(listed.cases, folder, recipe, levels)
+        found = survey(listed, shelf, require_labels=require_labels, check=check)
+        if errors := found.errors():
+            raise listed.error(errors) from found.cause
+        if not listed.cases:
+            raise DataError("there are no cases. Pass at least one.")
+
+        for doubt in listed.doubts:
+            _warn(doubt)
+        if doubts := found.doubts():
+            title = headline(len(doubts), len(listed.cases), listed.name, "may need a look")
+            _warn(f"{title}\n{listing(doubts, listed.folder, most=40)}")
+        if shelf.trouble:
+            _warn(
+                f"the cache in {folder} cannot be written ({shelf.trouble}). Cases that it "
+                "lacks stay in memory, or are decoded again when needed, which is slow. Make "
+                "room, or set SEGLOADER_CACHE to another folder."
+            )
+        if shelf.opaque:
+            _warn(
+                f"preprocess uses {shelf.opaque}, whose changes cannot be seen, so every run "
+                "decodes the cases again. Create that object inside the function."
+            )
+
+        records = [found.records[index] for index in range(len(listed.cases))]
+        self.cases = listed.cases
+        self.summaries = [record.summary for record in records]
+        self.decode_seconds = [record.decode_seconds for record in records]
+        self.settings: dict[str, Any] = {
+            "cache": cache,
+            **vars(recipe),
+            "quantiles": levels,
+            "require_labels": require_labels,
+            "check": check,
+        }
+
+    def open(self, index: int) -> Voxels:
+        """The voxels of case number `index`. Any thread may call this, once for every patch."""
+        return self._shelf.open(index)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "settings": {**self.settings, "check": None}}
+
+
+def _warn(message: str) -> None:
+    """Warn at the first caller outside segloader."""
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DataWarning, stacklevel=level)

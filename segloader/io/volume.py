@@ -1,0 +1,189 @@
+"""From a case's files to its arrays: checked, on one grid, preprocessed and oriented."""
+
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from segloader.errors import DataError, DataWarning
+from segloader.io.case import Case
+from segloader.io.geometry import axes_of, fitted, oriented
+from segloader.io.grid import Grid, Triple
+from segloader.io.labels import whole_numbers
+from segloader.io.preprocess import Preprocess, preprocessed, steps_of
+from segloader.io.reading import read_scan
+from segloader.io.scan import MAX_VOXELS, Scan, Source
+
+_KEPT = tuple(map(np.dtype, (np.uint8, np.int16, np.uint16, np.float32)))
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """A case in memory. Index axes and world axes are both ordered (z, y, x).
+
+    Attributes:
+        image: (z, y, x, channels), in uint8, int16, uint16 or float32.
+        label: (z, y, x), holding the file's own values as integers; or None.
+        spacing: Millimetres between voxel centres.
+        origin: The first voxel's centre in ITK's world (LPS), in millimetres.
+        direction: Three rows; column j is the unit vector along which index j grows.
+    """
+
+    image: np.ndarray
+    label: np.ndarray | None
+    spacing: Triple
+    origin: Triple
+    direction: tuple[Triple, Triple, Triple]
+
+
+def load_case(
+    case: Case,
+    *,
+    orientation: str | None = "LPS",
+    preprocess: Preprocess = None,
+    resample: bool = False,
+    max_voxels: int = MAX_VOXELS,
+) -> Volume:
+    """Read and check a case's files, without the cache.
+
+    Args:
+        case: One of the cases that `read_cases` returns.
+        orientation: Where the x, y and z axes shall point, reached by swapping and flipping
+            them. None keeps the order of the first image file.
+        preprocess: A function or list of functions, `(image) -> image` for each channel or
+            `(image, label) -> (image, label)`, on SimpleITK images.
+        resample: Put channels and a label from another grid onto the first image's grid,
+            instead of refusing them.
+        max_voxels: Refuse a file that claims more voxels than this, over all its channels.
+
+    Raises:
+        DataError: A file is missing, damaged, ambiguous or off the first image's grid.
+    """
+    if not isinstance(case, Case):
+        raise TypeError(f"load_case takes a Case, such as read_cases returns, not {case!r}")
+    decoded = decode(case, Recipe(orientation, preprocess, resample, max_voxels))
+    for doubt in decoded.doubts:
+        warnings.warn(f"{case.id}: {doubt}", DataWarning, stacklevel=2)
+    grid = decoded.grid
+    image = np.ascontiguousarray(np.moveaxis(decoded.image, 0, -1))
+    return Volume(image, decoded.label, grid.spacing, grid.origin, grid.direction)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How files become arrays."""
+
+    orientation: str | None = "LPS"
+    preprocess: Preprocess = None
+    resample: bool = False
+    max_voxels: int = MAX_VOXELS
+
+    def __post_init__(self) -> None:
+        if self.orientation is not None:
+            axes_of(self.orientation)
+        steps_of(self.preprocess)
+        if not self.max_voxels >= 1:
+            raise ValueError(f"max_voxels must be at least 1, not {self.max_voxels!r}")
+
+
+@dataclass(frozen=True, eq=False)
+class Decoded:
+    """C-contiguous arrays, image (c, z, y, x) and label (z, y, x), and what was noticed."""
+
+    image: np.ndarray
+    label: np.ndarray | None
+    grid: Grid
+    file_grid: Grid
+    file_ndim: int
+    doubts: list[str]
+    companions: dict[str, str]
+
+
+def decode(case: Case, recipe: Recipe) -> Decoded:
+    """Read a case. A DataError has one line for each of its bad files."""
+    sources = [Source(path, recipe.max_voxels) for path in case.images]
+    if case.label is not None:
+        sources.append(Source(case.label, recipe.max_voxels, is_label=True))
+    scans = _read_all(sources, recipe.resample)
+    label = scans.pop() if case.label is not None else None
+    first = scans[0]
+    image = first if len(scans) == 1 else first.holding(_joined([s.voxels for s in scans]))
+    del scans
+    if steps := steps_of(recipe.preprocess):
+        sources.append(after := Source(Path(f"{case.images[0]}, after preprocess,")))
+        image, label = preprocessed(steps, image, label, sources[0])
+        image = _usable(image, after, warn_if_constant=not any(s.doubts for s in sources))
+    image = oriented(image, recipe.orientation)
+    voxels = None
+    if label is not None:
+        voxels = np.ascontiguousarray(oriented(label, recipe.orientation).voxels[0])
+        if _is_constant(voxels) and voxels.flat[0] == 0:
+            sources[len(case.images)].doubt("is empty: every voxel is 0. Check that it should be.")
+    return Decoded(
+        np.ascontiguousarray(image.voxels),
+        voxels,
+        image.grid,
+        first.grid,
+        first.ndim,
+        [doubt for source in sources for doubt in source.doubts],
+        {path: stamp for source in sources for path, stamp in source.companions.items()},
+    )
+
+
+def _read_all(sources: list[Source], resample: bool) -> list[Scan]:
+    scans: list[Scan] = []
+    problems = []
+    first = None
+    for source in sources:
+        try:
+            scan = read_scan(source)
+            scan = whole_numbers(scan, source) if source.is_label else _usable(scan, source)
+            if source is sources[0]:
+                first = scan
+            elif first is not None:
+                scan = fitted(scan, source, first, sources[0].path, resample=resample)
+            scans.append(scan)
+        except DataError as error:
+            problems.append(error)
+    if problems:
+        raise DataError("\n".join(map(str, problems))) from problems[0].__cause__
+    return scans
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    dtype = np.result_type(*parts)
+    return np.concatenate(parts, dtype=dtype if dtype in _KEPT else np.float32)
+
+
+def _usable(scan: Scan, source: Source, *, warn_if_constant: bool = True) -> Scan:
+    """The image in a type that the engines read, and finite."""
+    voxels = scan.voxels
+    if voxels.dtype.kind not in "biuf":
+        raise source.error(f"holds voxels of type {voxels.dtype}. Save it as integers or floats.")
+    if voxels.dtype not in _KEPT:
+        with np.errstate(over="ignore", invalid="ignore"):
+            voxels = voxels.astype(np.float32)
+    if scan.voxels.dtype.kind == "f" and not np.isfinite([voxels.min(), voxels.max()]).all():
+        voxels, count = voxels.copy(), 0
+        for channel in voxels:
+            finite = channel[np.isfinite(channel)]
+            count += channel.size - finite.size
+            low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
+            np.nan_to_num(channel, copy=False, nan=0, neginf=low, posinf=high)
+        source.doubt(
+            f"holds {count:,} voxels that are NaN or infinite. NaN becomes 0, and an infinity "
+            "the channel's lowest or highest finite value."
+        )
+    for index, channel in enumerate(voxels):
+        if warn_if_constant and _is_constant(channel):
+            where = f" in channel {index}" if len(voxels) > 1 else ""
+            source.doubt(
+                f"is constant{where}: every voxel is {channel.flat[0]:g}. Check the export."
+            )
+    return replace(scan, voxels=voxels)
+
+
+def _is_constant(voxels: np.ndarray) -> bool:
+    sample = voxels[::5, ::7, ::11]
+    return bool(sample.min() == sample.max() and voxels.min() == voxels.max())
