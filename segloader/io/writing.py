@@ -11,19 +11,8 @@ from isal import igzip
 from segloader.io.case import StrPath
 from segloader.io.formats.itk import utf8_name
 
-_ENDINGS = (
-    ".nii.gz",
-    ".nii",
-    ".mha",
-    ".mhd",
-    ".nrrd",
-    ".nhdr",
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".tif",
-    ".tiff",
-)
+_PICTURES = (".png", ".jpg", ".jpeg")
+_ENDINGS = (".nii.gz", ".nii", ".mha", ".mhd", ".nrrd", ".nhdr", ".tif", ".tiff", *_PICTURES)
 
 
 def write_image(image: sitk.Image, path: StrPath) -> None:
@@ -41,7 +30,7 @@ def write_image(image: sitk.Image, path: StrPath) -> None:
     ending = next((ending for ending in _ENDINGS if path.name.lower().endswith(ending)), None)
     if ending is None:
         raise ValueError(f"cannot write {path}: its ending must be one of {', '.join(_ENDINGS)}")
-    if ending in (".png", ".jpg", ".jpeg"):
+    if ending in _PICTURES:
         image = _as_picture(image, path, ending)
     path.parent.mkdir(parents=True, exist_ok=True)
     detached = ending in (".mhd", ".nhdr")
@@ -59,9 +48,12 @@ def write_image(image: sitk.Image, path: StrPath) -> None:
             if draft.stat().st_size < 352 + values * image.GetSizeOfPixelComponent():
                 raise OSError(f"cannot write all of {path}: the disk may be full")
         if ending == ".nii.gz":
-            with open(draft, "rb") as plain, open(draft := draft.with_suffix(".gz"), "wb") as file:
-                with igzip.IGzipFile("", "wb", 1, file, mtime=0) as packed:
-                    shutil.copyfileobj(plain, packed, 1 << 20)
+            with (
+                open(draft, "rb") as plain,
+                open(draft := draft.with_suffix(".gz"), "wb") as file,
+                igzip.IGzipFile("", "wb", 1, file, mtime=0) as packed,
+            ):
+                shutil.copyfileobj(plain, packed, 1 << 20)
         if detached:
             os.replace(draft.with_suffix(".raw"), path.with_name(f"{stem}.raw"))
         os.replace(draft, path)

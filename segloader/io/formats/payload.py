@@ -53,7 +53,7 @@ def read_voxels(
                 if skip >= 0 and _is_plausible(file, encoding, skip + need, held):
                     held = skip + need
                 else:  # find out first, with no memory taken
-                    held, whole = _measure(_decoded(file, start, encoding))
+                    held, whole = _measure(_decoded(file, start, encoding, to_the_byte=True))
                     if not whole and held >= max(skip, 0) + need:
                         raise EOFError
             if held < max(skip, 0) + need:
@@ -73,7 +73,7 @@ def read_voxels(
                 if not whole:
                     raise EOFError
         except EOFError:
-            have = _measure(_decoded(file, start, encoding))[0]
+            have = _measure(_decoded(file, start, encoding, to_the_byte=True))[0]
             if have < max(skip, 0) + need:
                 raise short(have) from None
             raise source.error(
@@ -110,37 +110,51 @@ def _measure(stream: Any) -> tuple[int, bool]:
     """The number of bytes left in a stream, and whether it ends properly."""
     length = 0
     try:
-        while chunk := stream.read1(1 << 13 if length < _CHUNK else _CHUNK // 8):
+        while chunk := stream.read1(_CHUNK):
             length += len(chunk)
     except EOFError:
         return length, False
     return length, True
 
 
-def _decoded(file: BinaryIO, start: int, encoding: str) -> Any:
+def _decoded(file: BinaryIO, start: int, encoding: str, *, to_the_byte: bool = False) -> Any:
+    """IGzipFile inflates straight into an array, but drops what it has if the file ends early."""
     file.seek(start)
     if encoding == "gzip":
-        return igzip.IGzipFile(fileobj=file, mode="rb")
+        return (
+            _Inflated(file, gzip=True) if to_the_byte else igzip.IGzipFile("", "rb", fileobj=file)
+        )
     if encoding == "bzip2":
         return bz2.BZ2File(file)
-    return _Zlib(file) if encoding == "zlib" else file
+    return _Inflated(file, gzip=False) if encoding == "zlib" else file
 
 
-class _Zlib(io.BufferedIOBase):
-    """A zlib stream as a file that is read forwards."""
+class _Inflated(io.BufferedIOBase):
+    """A zlib stream, or a series of gzip members, as a file that is read forwards."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._inflater = isal_zlib.decompressobj()
+    def __init__(self, file: BinaryIO, *, gzip: bool) -> None:
+        self._file, self._gzip = file, gzip
+        self._inflater = isal_zlib.decompressobj(31 if gzip else 15)
 
     def read1(self, size: int = _CHUNK, /) -> bytes:
-        while size and not self._inflater.eof:
-            data = self._inflater.unconsumed_tail or self._file.read(_CHUNK // 4)
+        while size:
+            if not self._inflater.eof:
+                data = self._inflater.unconsumed_tail or self._file.read(_CHUNK // 4)
+            elif self._gzip and (data := self._next_member()):
+                self._inflater = isal_zlib.decompressobj(31)
+            else:
+                break
             if chunk := self._inflater.decompress(data, min(size, _CHUNK)):
                 return chunk
             if not data and not self._inflater.eof:
                 raise EOFError
         return b""
+
+    def _next_member(self) -> bytes:
+        data = self._inflater.unused_data.lstrip(b"\0")
+        while not data and (more := self._file.read(_CHUNK // 4)):
+            data = more.lstrip(b"\0")
+        return data
 
     def readinto(self, buffer: Any, /) -> int:
         chunk = self.read1(len(buffer))

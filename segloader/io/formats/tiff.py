@@ -1,0 +1,145 @@
+"""TIFF, of one page or a stack of them.
+
+Pillow walks the pages first, because SimpleITK reads a truncated stack as a shorter one. Then
+SimpleITK reads the voxels, except for palettes and fewer than 8 bits.
+"""
+
+import io
+import math
+import os
+import re
+from typing import Any
+
+import numpy as np
+from isal import isal_zlib
+from PIL import TiffImagePlugin as tags
+
+from segloader.io.formats.itk import reader_of
+from segloader.io.formats.picture import as_picture, pixels_of
+from segloader.io.grid import Grid
+from segloader.io.scan import Scan, Source
+
+_PALETTE = 3
+_JPEG, _DEFLATE = (6, 7), (8, 32946)
+_SUBFILE_TYPE, _ORIENTATION = 254, 274
+_ALIKE = (
+    tags.IMAGEWIDTH,
+    tags.IMAGELENGTH,
+    tags.BITSPERSAMPLE,
+    tags.SAMPLESPERPIXEL,
+    tags.SAMPLEFORMAT,
+    tags.PHOTOMETRIC_INTERPRETATION,
+)
+
+
+def read(source: Source) -> Scan:
+    pages = _pages(source)
+    first = pages[0]
+    if any(page.get(tag) != first.get(tag) for page in pages for tag in _ALIKE):
+        raise source.error("has pages of different sizes or types. Save one image or stack.")
+    shape = len(pages), first[tags.IMAGELENGTH], first[tags.IMAGEWIDTH]
+    samples = first.get(tags.SAMPLESPERPIXEL, 1)
+    source.check_size(math.prod(shape) * samples)
+    _check_description(source, str(first.get(tags.IMAGEDESCRIPTION, "")), len(pages))
+    _verify(source, pages)
+    if source.is_label and first.get(tags.COMPRESSION) in _JPEG:
+        source.doubt("has JPEG compression, which changes class numbers. Save labels losslessly.")
+    if first.get(_ORIENTATION, 1) != 1:
+        source.doubt("is stored turned or mirrored. Check that image and label line up.")
+    bits = first.get(tags.BITSPERSAMPLE, (1,))[0]
+    if first.get(tags.PHOTOMETRIC_INTERPRETATION) == _PALETTE or bits < 8:
+        scan = _by_pillow(source, shape, bits)
+    else:
+        with reader_of(source.path, "TIFFImageIO") as reader:
+            scan = Scan.of(reader.Execute())
+    if scan.grid.shape != shape:
+        raise source.damaged(f"it has {len(pages)} pages, but reads as {scan.grid.shape}")
+    return as_picture(scan, has_alpha=len(scan.voxels) in (2, 4) and tags.EXTRASAMPLES in first)
+
+
+class _Whole(io.FileIO):
+    """A file whose short reads are errors. Pillow would only warn, and go on."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is not None and self.tell() + size > os.fstat(self.fileno()).st_size:
+            raise EOFError
+        return super().read(size)
+
+
+def _pages(source: Source) -> list[Any]:
+    pages, seen = [], set()
+    try:
+        with _Whole(source.path) as file:
+            head = file.read(8)
+            head += file.read(8) if b"+" in head[2:4] else b""
+            offset = tags.ImageFileDirectory_v2(head).next
+            while offset:
+                if offset in seen:
+                    raise source.damaged("its pages form a loop")
+                seen.add(offset)
+                page = tags.ImageFileDirectory_v2(head)
+                file.seek(offset)
+                page.load(file)
+                offset = page.next
+                if not page.get(_SUBFILE_TYPE, 0) & 1:  # not a thumbnail
+                    pages.append(page)
+    except EOFError:
+        raise source.error("ends before its last page does. Copy the file again.") from None
+    if not pages:
+        raise source.damaged("it has no page")
+    return pages
+
+
+def _check_description(source: Source, text: str, pages: int) -> None:
+    """Microscopy programs store channels and times as further pages, and say so only here."""
+    if text.startswith("ImageJ="):
+        found = {key: int(n) for key, n in re.findall(r"^(\w+)=(\d+)$", text, re.MULTILINE)}
+        if found.get("images", pages) != pages:
+            raise source.damaged(f"it claims {found['images']} pages and has {pages}")
+        mixed = (
+            found.get("channels", 1) > 1 or min(found.get("slices", 1), found.get("frames", 1)) > 1
+        )
+    else:
+        depth = re.search(r'<OME.*?\bSizeZ="(\d+)"', text, re.DOTALL)
+        mixed = depth is not None and int(depth[1]) != pages
+    if mixed and pages > 1:
+        raise source.error(
+            "is a hyperstack, whose pages mix slices with channels or times. "
+            "Save each channel as a stack of its own."
+        )
+
+
+def _verify(source: Source, pages: list[Any]) -> None:
+    size = source.path.stat().st_size
+    with open(source.path, "rb") as file:
+        for page in pages:
+            offsets = page.get(tags.STRIPOFFSETS) or page[tags.TILEOFFSETS]
+            counts = page.get(tags.STRIPBYTECOUNTS) or page[tags.TILEBYTECOUNTS]
+            bits = page[tags.IMAGEWIDTH] * page[tags.IMAGELENGTH]
+            bits *= page.get(tags.BITSPERSAMPLE, (1,))[0]
+            raw = page.get(tags.COMPRESSION, 1) == 1
+            parts = list(zip(offsets, counts, strict=True))
+            if max(map(sum, parts)) > size or (raw and sum(counts) * 8 < bits):
+                raise source.error("ends before its pixels do. Copy the file again.")
+            for offset, count in parts if page.get(tags.COMPRESSION) in _DEFLATE else ():
+                file.seek(offset)
+                inflater, data = isal_zlib.decompressobj(), file.read(count)
+                while not inflater.eof:  # libtiff stops short of the checksum
+                    if not inflater.decompress(data, 1 << 20) and not inflater.eof:
+                        raise source.damaged("a strip of its pixels ends early")
+                    data = inflater.unconsumed_tail
+
+
+def _by_pillow(source: Source, shape: tuple[int, int, int], bits: int) -> Scan:
+    planes = []
+    with tags.TiffImageFile(source.path) as picture:
+        for page in range(shape[0]):
+            picture.seek(page)
+            pixels = pixels_of(picture, source)
+            planes.append(pixels // (255 // (2**bits - 1)) if picture.mode == "L" else pixels)
+        per_inch = picture.info.get("dpi") if tags.X_RESOLUTION in picture.tag_v2 else None
+    spacing = [25.4 / float(n) if n > 0 else 1.0 for n in per_inch or (0, 0)]
+    voxels = np.stack(planes)
+    grid = Grid(voxels.shape[:3], (1.0, *spacing[::-1]))
+    voxels = np.moveaxis(voxels.reshape(*grid.shape, -1), -1, 0)
+    return Scan(voxels, grid, 2 if shape[0] == 1 else 3)
