@@ -38,14 +38,13 @@ class NewerEntry(DataError):
 
 @dataclass(frozen=True)
 class Record:
-    """What a decode found. `checksum` covers all arrays, and `image_checksum` the image."""
+    """What a decode found. `checksum` covers all arrays."""
 
     summary: Summary
     doubts: list[str]
     companions: dict[str, str]
     decode_seconds: float
     location_counts: list[int]
-    image_checksum: str
     checksum: str
 
 
@@ -96,18 +95,16 @@ class Entry:
         return voxels
 
     def verify(self, voxels: Voxels) -> None:
-        if checksums(voxels)[1] != self.record.checksum:
+        if checksum_of(voxels) != self.record.checksum:
             raise BadEntry("its voxels fail their checksum")
 
 
-def checksums(voxels: Voxels) -> tuple[str, str]:
-    """Of the image alone, and of all the arrays."""
+def checksum_of(voxels: Voxels) -> str:
     hasher = xxhash.xxh3_128(voxels.image.data)
-    of_image = hasher.hexdigest()
     if voxels.label is not None:
         for array in (voxels.label, *voxels.locations.values()):
             hasher.update(array.data)
-    return of_image, hasher.hexdigest()
+    return hasher.hexdigest()
 
 
 def plan_entry(path: str, record: Record) -> tuple[Entry, bytes]:
@@ -135,7 +132,7 @@ def plan_entry(path: str, record: Record) -> tuple[Entry, bytes]:
 
 def write_entry(entry: Entry, header: bytes, voxels: Voxels) -> None:
     """Write straight from the arrays, without the GIL, under another name; then rename."""
-    arrays = {
+    arrays: dict[str, list[Any]] = {
         "image": [voxels.image],
         "label": [voxels.label],
         "locations": list(voxels.locations.values()),
@@ -145,7 +142,7 @@ def write_entry(entry: Entry, header: bytes, voxels: Voxels) -> None:
         with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.write(header)
             for name, _, _ in _layout(entry.record):
-                file.writelines(array.data for array in arrays[name] if array is not None)
+                file.writelines(array.data for array in arrays[name])
         os.utime(partial, ns=(time.time_ns(), entry.seal))
         os.replace(partial, entry.path)
     except BaseException:

@@ -22,7 +22,7 @@ Cases: TypeAlias = "StrPath | pd.DataFrame | Iterable[Case]"
 
 
 def read_cases(
-    csv: StrPath | pd.DataFrame,
+    csv: Cases,
     *,
     images: str | Sequence[str] | None = None,
     label: str | None = None,

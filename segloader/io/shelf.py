@@ -7,6 +7,7 @@ import secrets
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from segloader.io.stamps import settled_stamp, stamp
 from segloader.io.summary import Voxels, summarize
 from segloader.io.volume import Recipe, decode
 
-DECODER = 1  # raise it whenever the same files and settings would give another entry
+DECODER = 2  # raise it whenever the same files and settings would give another entry
 MAX_MAPS = 4096  # Linux allows a process 65,530
 
 
@@ -135,10 +136,11 @@ class Shelf:
                 raise DataError(f"{path} changed while it was read. Wait until it is written.")
         self._name(index, [stamps[str(path)] for path in files])
         summary, voxels = summarize(case, decoded, self._levels)
-        sums = entries.checksums(voxels)
+        checksum = entries.checksum_of(voxels)
         counts = [len(found) for found in voxels.locations.values()]
         seconds = time.perf_counter() - start
-        return Record(summary, decoded.doubts, decoded.companions, seconds, counts, *sums), voxels
+        record = Record(summary, decoded.doubts, decoded.companions, seconds, counts, checksum)
+        return record, voxels
 
     def _keep(self, index: int, record: Record, voxels: Voxels) -> None:
         if self._ledger is not None:
@@ -197,19 +199,19 @@ class Shelf:
                     self._entries[index] = entry
                     if voxels := self._map(index):
                         return voxels
-                    self._hold(index, voxels := self._again(index, same)[1])  # it cannot be mapped
+                    voxels = self._again(index, same)[1]  # it is sound, but cannot be mapped
+                    self._hold(index, voxels)
                     return voxels
             record, voxels = self._again(index, same)
             self._keep(index, record, voxels)
             return voxels
 
-    def _again(self, index: int, same: Any) -> tuple[Record, Voxels]:
+    def _again(self, index: int, same: Callable[[Record], bool]) -> tuple[Record, Voxels]:
         try:
             record, voxels = self._decode(index)
             if same(record):
                 return record, voxels
-            files = " and ".join(map(str, self._files(index)))
-            cause = f"{files} now give other voxels: a file has changed"
+            cause = f"One of its files ({', '.join(map(str, self._files(index)))}) has changed"
             cause += ", or preprocess is not repeatable." if self._recipe.preprocess else "."
         except DataError as error:
             cause = str(error)

@@ -71,8 +71,8 @@ def survey(
                 f"{' + '.join(map(str, case.images))} has {channels} channel{'s' * (channels > 1)}"
                 f", but other cases have {usual}. Give every case the same channels.",
             )
-        if check is not None and (problem := check(case, record.summary)):
-            found.add(index, problem)
+        if check is not None and (remark := check(case, record.summary)):
+            found.add(index, remark)
     return found
 
 

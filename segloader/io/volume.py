@@ -147,7 +147,8 @@ def _read_all(sources: list[Source], resample: bool) -> list[Scan]:
         except DataError as error:
             problems.append(error)
     if problems:
-        raise DataError("\n".join(map(str, problems))) from problems[0].__cause__
+        doubts = [doubt for source in sources for doubt in source.doubts]  # they may explain it
+        raise DataError("\n".join([*map(str, problems), *doubts])) from problems[0].__cause__
     return scans
 
 

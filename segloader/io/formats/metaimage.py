@@ -63,7 +63,7 @@ def read(source: Source) -> Scan:
 
 def _fields(source: Source) -> tuple[dict[str, str], int]:
     """The header's `key = value` lines, of which ElementDataFile is the last, and its length."""
-    fields = {}
+    fields: dict[str, str] = {}
     with open(source.path, "rb") as file:
         while file.tell() < _HEADER_LIMIT and (line := file.readline(_HEADER_LIMIT)):
             key, equals, value = line.decode(errors="surrogateescape").partition("=")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from isal import igzip, isal_zlib
+from isal import igzip, igzip_lib, isal_zlib
 
 from segloader.errors import DataError
 from segloader.io.scan import Source
@@ -80,7 +80,7 @@ def read_voxels(
                 f"{subject}ends before its checksum: it is truncated or damaged. "
                 "Copy the file again."
             ) from None
-        except (OSError, isal_zlib.error) as error:
+        except (OSError, igzip_lib.IsalError) as error:
             if getattr(error, "errno", None):
                 raise
             raise source.error(

@@ -1,0 +1,86 @@
+"""Show, verify or clear the cache of decoded cases."""
+
+import argparse
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from segloader.errors import DataError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "action",
+        nargs="?",
+        default="show",
+        choices=["show", "verify", "clear"],
+        help="show its size (the default), test every entry's checksum and remove the damaged "
+        "ones, or remove all entries",
+    )
+    parser.add_argument("--folder", help="the cache (default: SEGLOADER_CACHE, or the user's)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from segloader.io.cache import cache_folder, own_files
+
+    folder = cache_folder(args.folder or True)
+    action = {"show": _show, "verify": _verify, "clear": _clear}[args.action]
+    try:
+        return action(folder, own_files(folder))
+    except OSError as error:
+        raise DataError(f"{error.filename}: {error.strerror}. Check the cache's folder.") from None
+
+
+def _show(folder: Path, files: dict[str, os.stat_result]) -> int:
+    from segloader.io.cache import format_size, size_limit
+
+    used = sum(status.st_size for status in files.values())
+    entries = [status for name, status in files.items() if not name.endswith(".part")]
+    print(f"folder      {folder}")
+    print(f"entries     {len(entries):,}")
+    if len(files) > len(entries):
+        print(f"unfinished  {len(files) - len(entries):,}")
+    print(f"size        {format_size(used)}")
+    print(f"limit       {format_size(size_limit(folder, used))}")
+    if entries:
+        days = [time.strftime("%Y-%m-%d", time.localtime(entries[i].st_atime)) for i in (0, -1)]
+        print(f"last used   {days[0]} to {days[1]}")
+    return 0
+
+
+def _verify(folder: Path, files: dict[str, os.stat_result]) -> int:
+    from tqdm import tqdm
+
+    from segloader.io.entry import BadEntry, NewerEntry, read_entry
+
+    sound = damaged = skipped = 0
+    names = [name for name in files if not name.endswith(".part")]
+    for name in tqdm(names, "Verifying", leave=False, unit="entry", delay=1):
+        try:
+            entry = read_entry(str(folder / name))
+            entry.verify(entry.map())
+            with contextlib.suppress(OSError):  # being verified is not being used
+                os.utime(entry.path, ns=(files[name].st_atime_ns, entry.seal))
+            sound += 1
+        except FileNotFoundError:
+            continue
+        except (NewerEntry, PermissionError) as error:
+            tqdm.write(f"skipped: {error}")
+            skipped += 1
+        except BadEntry as error:
+            (folder / name).unlink(missing_ok=True)
+            tqdm.write(f"removed {name}: {error}")
+            damaged += 1
+    print(f"{sound:,} sound, {damaged:,} damaged" + f", {skipped:,} skipped" * bool(skipped))
+    return 1 if damaged else 0
+
+
+def _clear(folder: Path, files: dict[str, os.stat_result]) -> int:
+    from segloader.io.cache import format_size
+
+    for name in files:
+        (folder / name).unlink(missing_ok=True)
+    size = format_size(sum(status.st_size for status in files.values()))
+    print(f"removed {len(files):,} file{'s' * (len(files) != 1)} ({size}) from {folder}")
+    return 0

@@ -1,0 +1,139 @@
+"""Find every problem in lists of cases, and describe the data."""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import os
+import re
+import statistics
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from segloader.errors import DataError
+
+if TYPE_CHECKING:
+    from segloader.io.audit import Row
+
+# What a spreadsheet would run as a formula, or turn into another number or a date.
+_NOT_TEXT = re.compile(
+    r"\s*[=+\-@].*|[\t\r].*|(?![1-9]\d{0,10}$|0$)[\d.,:/%\s-]+(e[-+]?\d+)?|true|false"
+    r"|(\d+[-/ ]?)?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}[-/ ]?\d+",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("lists", nargs="+", metavar="LIST", help="CSV files or dataset.json")
+    add("--num-classes", type=_positive, metavar="N", help="label values must lie below N")
+    add("-o", "--output", type=Path, metavar="CSV", help="write a table with a row for each case")
+    add("--image", action="append", metavar="COLUMN", help="an image column; repeat for more")
+    add("--label", metavar="COLUMN", help="the label column")
+    add("--resample", action="store_true", help="allow channels and labels on another grid")
+    add("--max-voxels", type=_positive, metavar="N", help="raise the limit on a file's voxels")
+    add("--no-cache", action="store_true", help="read every file, and leave the cache alone")
+
+
+def run(args: argparse.Namespace) -> int:
+    from segloader.io.audit import audit
+    from segloader.io.cache import cache_folder
+    from segloader.io.lists import case_list
+    from segloader.io.report import listing
+    from segloader.io.scan import MAX_VOXELS
+    from segloader.io.volume import Recipe
+
+    lists, errors = [], 0
+    for name in {os.path.realpath(name): name for name in args.lists}.values():
+        try:
+            lists.append(case_list(name, images=args.image, label=args.label))
+        except DataError as error:
+            print(f"Error: {error}\n")
+            errors += 1
+    if args.output and args.output.exists():
+        inputs = [p for one in lists for c in one.cases for p in (*c.images, c.label) if p]
+        if any(os.path.exists(path) and args.output.samefile(path) for path in args.lists + inputs):
+            raise DataError(f"{args.output} is one of the inputs. Write the table elsewhere.")
+
+    recipe = Recipe(resample=args.resample, max_voxels=args.max_voxels or MAX_VOXELS)
+    rows = audit(lists, recipe, None if args.no_cache else cache_folder(), args.num_classes)
+    for listed in lists:
+        own = [row for row in rows if row.listed is listed]
+        print(f"{listed.name}: {_count(len(own), 'case')}")
+        for doubt in listed.doubts:
+            print(f"Warning: {doubt}")
+        for kind in ("errors", "warnings", "outliers"):
+            if findings := [(row.id, text) for row in own for text in getattr(row, kind)]:
+                print(f"{kind.capitalize()}\n{listing(findings, listed.folder)}")
+        print()
+    _describe([row for row in rows if row.summary])
+    errors += sum(len(row.errors) for row in rows)
+    warnings = sum(len(row.warnings) for row in rows) + sum(len(one.doubts) for one in lists)
+    outliers = sum(bool(row.outliers) for row in rows)
+    print(
+        f"{_count(errors, 'error')}, {_count(warnings, 'warning')}, {_count(outliers, 'outlier')}"
+    )
+    if args.output:
+        try:
+            _write(rows, args.output)
+        except OSError as error:
+            raise DataError(f"{args.output} cannot be written ({error.strerror}).") from None
+    return 1 if errors else 0
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _measures(rows: list[Row]) -> list[str]:
+    names = dict.fromkeys(name for row in rows for name in row.measures)
+    return sorted(names, key=lambda name: name.startswith("share"))
+
+
+def _describe(rows: list[Row]) -> None:
+    if not rows:
+        return
+    print("Voxels and mm in LPS order, intensities by channel, shares by label value")
+    print(f"  {'':14}{'lowest':>12}{'median':>12}{'highest':>12}{'cases':>8}")
+    for name in _measures(rows):
+        values = [row.measures[name] for row in rows if name in row.measures]
+        is_share = name.startswith("share")
+        values = [value for value in values if value] if is_share else values
+        figures = min(values), statistics.median(values), max(values)
+        cells = [f"{100 * n:.3g}%" if is_share else f"{n:.5g}" for n in figures]
+        print(f"  {name:14}{''.join(f'{cell:>12}' for cell in cells)}{len(values):>8}")
+    for title, kinds in (
+        ("stored as", Counter(row.orientation or "2D" for row in rows)),
+        ("voxel type", Counter(row.summary.dtype.name for row in rows if row.summary)),
+    ):
+        print(f"  {title:14}{', '.join(f'{kind} ({n})' for kind, n in kinds.most_common())}")
+    print()
+
+
+def _write(rows: list[Row], path: Path) -> None:
+    names = _measures(rows)
+    texts = ["list", "id", "image", "label", "errors", "warnings", "outliers", "stored_as", "type"]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Without the byte order mark, Excel takes UTF-8 for a local code page.
+    with open(path, "w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(texts + names)
+        for row in rows:
+            cells = [
+                row.listed.name or "",
+                row.id,
+                " | ".join(map(str, row.case.images)) if row.case else "",
+                str(row.case.label or "") if row.case else "",
+                *(" | ".join(notes) for notes in (row.errors, row.warnings, row.outliers)),
+                row.orientation,
+                row.summary.dtype.name if row.summary else "",
+            ]
+            safe = [f"'{cell}" if _NOT_TEXT.fullmatch(cell) else cell for cell in cells]
+            writer.writerow([*safe, *(row.measures.get(name, "") for name in names)])
