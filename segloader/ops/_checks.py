@@ -57,11 +57,19 @@ def check_mode(mode: str) -> None:
         raise ValueError(f"mode must be 'linear' or 'nearest', not {mode!r}.")
 
 
-def check_dtypes(volume: str, grid: str) -> None:
-    if volume not in VOLUME_DTYPES:
-        raise TypeError(f"volume has dtype {volume}. Cast it to one of {', '.join(VOLUME_DTYPES)}.")
-    if grid != "float32":
-        raise TypeError(f"grid has dtype {grid}. Cast it to float32.")
+def dtype_name(tensor: Any) -> str:
+    """The dtype of a tensor of either framework, as NumPy names it."""
+    dtype = tensor.dtype
+    return getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
+
+
+def check_dtypes(volume: Any, grid: Any) -> None:
+    if dtype_name(volume) not in VOLUME_DTYPES:
+        raise TypeError(
+            f"volume has dtype {dtype_name(volume)}. Cast it to one of {', '.join(VOLUME_DTYPES)}."
+        )
+    if dtype_name(grid) != "float32":
+        raise TypeError(f"grid has dtype {dtype_name(grid)}. Cast it to float32.")
 
 
 def check_shapes(volume: Shape, grid: Shape) -> None:

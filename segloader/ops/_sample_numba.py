@@ -126,7 +126,7 @@ def linear(
     start: int,
     stop: int,
 ) -> None:
-    """Fill out[:, start:stop]. The arithmetic is kept apart from the reads so that it vectorises."""
+    """Fill out[:, start:stop]. The arithmetic is apart from the reads, so it vectorises."""
     first, sides = np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int32)
     fractions, corners = np.empty(3 * BLOCK, np.float32), np.empty(8 * BLOCK, flat.dtype)
     for low in range(start, stop, BLOCK):
@@ -193,7 +193,7 @@ def grid_gradient(
     start: int,
     stop: int,
 ) -> None:
-    """Write the linear sampler's gradient for points start to stop; `out` is laid out as `points`."""
+    """Write the gradient of the points start to stop into `out`, which is laid out as they are."""
     first, sides = np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int32)
     fractions, corners = np.empty(3 * BLOCK, np.float32), np.empty(8 * BLOCK, flat.dtype)
     sums = np.empty(3 * BLOCK, np.float32)

@@ -40,17 +40,13 @@ def sample(
     if not batched:
         volume, grid = volume[None], grid[None]
     if frame is not None and frame.requires_grad:  # leave these two gradients to autograd
-        _checks.check_dtypes(dtype_name(volume), dtype_name(grid))
+        _checks.check_dtypes(volume, grid)
         per_item = frame[:, None, None, None]
         finite = grid.isfinite()  # or 0 × NaN would reach the gradient of inv_scale
         moved = (grid.where(finite, 0) - per_item[..., :3]) * per_item[..., 3:]
         grid, frame = moved.where(finite, torch.nan), None
     out = forward_op(volume, grid, frame, mode == "nearest")
     return out if batched else out.squeeze(0)
-
-
-def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
 
 
 def make_frame(offset: Any, inv_scale: Any, grid: torch.Tensor) -> torch.Tensor | None:
@@ -60,14 +56,14 @@ def make_frame(offset: Any, inv_scale: Any, grid: torch.Tensor) -> torch.Tensor 
     halves = []
     for name, value, default in (("offset", offset, 0.0), ("inv_scale", inv_scale, 1.0)):
         if not isinstance(value, torch.Tensor):
-            value = _constant(name, default if value is None else value)
+            value = constant(name, default if value is None else value)
             value = value.to(grid.device, non_blocking=True)
         _checks.check_triple(name, value.shape, grid.shape)
         halves.append(value.float().expand(items, 3))
     return torch.cat(halves, dim=1)
 
 
-def _constant(name: str, value: Any) -> torch.Tensor:
+def constant(name: str, value: Any) -> torch.Tensor:
     try:
         value = value.tolist() if isinstance(value, np.ndarray) else value
         return torch.tensor(value, dtype=torch.float32, device="cpu")
@@ -91,7 +87,7 @@ def _result_shape(
     volume: torch.Tensor, grid: torch.Tensor, frame: torch.Tensor | None
 ) -> tuple[int, ...]:
     """Check all that the kernels rely on, since the ops can be called without `sample`."""
-    _checks.check_dtypes(dtype_name(volume), dtype_name(grid))
+    _checks.check_dtypes(volume, grid)
     _checks.check_shapes(volume.shape, grid.shape)
     _checks.check_one_device({"volume": volume, "grid": grid, "frame": frame})
     if volume.ndim != 5:

@@ -1,0 +1,76 @@
+"""A tf.data pipeline whose batches are made by torch, and stay on torch's device."""
+
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+import torch
+
+from segloader.ops._checks import dtype_name
+from segloader.ops._graph import call_torch
+from segloader.ops.bridge import tensorflow_device
+
+PREFETCH = 2  # batches; a fixed number, since tf.data tunes by the host's memory, not the GPU's
+
+
+def map_on_device(
+    steps: tf.data.Dataset,
+    make: Callable[[int], Sequence[torch.Tensor]],
+    specs: Sequence[tf.TensorSpec],
+    device: str,
+) -> tf.data.Dataset:
+    """Yield `tuple(make(step))` for each int64 of `steps`, in order, made ahead on one thread.
+
+    `make` returns tensors as `specs` describes them, on the torch device `device`, and must not
+    write to them afterwards. An iterator runs its functions on the device of the dataset's last
+    step, and few steps have GPU kernels: one added to the result brings the batches to the host.
+    """
+    place = torch.device(device)
+    target = tensorflow_device(place)
+
+    def checked(step: torch.Tensor) -> Sequence[torch.Tensor]:
+        tensors = make(int(step))
+        found = [tf.TensorSpec(tuple(each.shape), dtype_name(each)) for each in tensors]
+        if len(found) != len(specs) or not all(map(tf.TensorSpec.is_compatible_with, specs, found)):
+            raise ValueError(f"Step {int(step)} gave {found}, but {list(specs)} was declared.")
+        for tensor in tensors:
+            if tensorflow_device(tensor.device) != target:
+                raise ValueError(f"Step {int(step)} gave a tensor on {tensor.device}, not {place}.")
+        return tensors
+
+    @tf.autograph.experimental.do_not_convert
+    def batch(step: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        return tuple(call_torch(checked, [step], specs))
+
+    numbers = steps.apply(tf.data.experimental.copy_to_device(target))
+    return _Counted(_map(numbers, batch, target).prefetch(PREFETCH), steps.cardinality())
+
+
+def _map(
+    numbers: tf.data.Dataset, batch: Callable[[tf.Tensor], tuple[tf.Tensor, ...]], target: str
+) -> tf.data.Dataset:
+    """`Dataset.map` has a kernel for the CPU alone, and `map_on_gpu` for the GPU alone."""
+    with tf.device(target):
+        if "GPU" not in target:
+            return numbers.map(batch)
+        from tensorflow.python.data.experimental.ops.prefetching_ops import map_on_gpu
+
+        return numbers.apply(map_on_gpu(batch))
+
+
+class _Counted(tf.data.Dataset):
+    """A dataset with the length that `copy_to_device` loses. `assert_cardinality` is CPU-only."""
+
+    def __init__(self, dataset: tf.data.Dataset, cardinality: tf.Tensor) -> None:
+        self._dataset = dataset
+        self._cardinality = cardinality
+        super().__init__(dataset._variant_tensor)
+
+    def _inputs(self) -> list[tf.data.Dataset]:
+        return [self._dataset]
+
+    @property
+    def element_spec(self) -> tuple[tf.TensorSpec, ...]:
+        return self._dataset.element_spec
+
+    def cardinality(self) -> tf.Tensor:
+        return self._cardinality

@@ -1,0 +1,99 @@
+"""Call torch code on TensorFlow tensors, eagerly or from a graph."""
+
+import atexit
+import threading
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+import torch
+
+from segloader.ops.bridge import to_tensorflow, to_torch
+
+EXIT_WAIT = 30.0  # seconds
+
+
+class _Calls:
+    """The calls that TensorFlow's threads are making. Python hangs if it exits during one."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._running = 0
+        self._closed = False
+
+    def __enter__(self) -> None:
+        with self._changed:
+            if self._closed:
+                raise StopIteration  # TensorFlow takes it as the end of the data, and logs nothing
+            self._running += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._changed:
+            self._running -= 1
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.wait_for(lambda: not self._running, EXIT_WAIT)
+
+
+_calls = _Calls()
+atexit.register(_calls.close)
+
+
+def call_torch(
+    function: Callable[..., Sequence[torch.Tensor]],
+    inputs: Sequence[tf.Tensor],
+    specs: Sequence[tf.TensorSpec],
+) -> list[tf.Tensor]:
+    """Return `function(*inputs)`, whose results must be as `specs` says."""
+    if tf.executing_eagerly():
+        return [to_tensorflow(result) for result in function(*map(to_torch, inputs))]
+
+    # tf.py_function has no GPU kernel for int32, and would move the whole call to the CPU.
+    narrow = [tensor.dtype == tf.int32 for tensor in inputs]
+
+    def run(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        with _calls:
+            arguments = zip(map(to_torch, tensors), narrow, strict=True)
+            results = function(*(each.int() if cast else each for each, cast in arguments))
+            return [to_tensorflow(r.long() if r.dtype == torch.int32 else r) for r in results]
+
+    results = tf.py_function(
+        run,
+        [tf.cast(tensor, _carried(tensor.dtype)) for tensor in inputs],
+        [_carried(spec.dtype) for spec in specs],
+    )
+    for result, spec in zip(results, specs, strict=True):
+        result.set_shape(spec.shape)
+    return [tf.cast(result, spec.dtype) for result, spec in zip(results, specs, strict=True)]
+
+
+def _carried(dtype: tf.DType) -> tf.DType:
+    return tf.int64 if dtype == tf.int32 else dtype
+
+
+def torch_gradient(
+    function: Callable[..., torch.Tensor],
+    upstream: tf.Tensor,
+    inputs: Sequence[tf.Tensor],
+    like: tf.Tensor,
+) -> tf.Tensor:
+    """Return `function(upstream, *inputs)` as the gradient of `like`; it has none of its own."""
+
+    @tf.custom_gradient
+    def gradient(*tensors: tf.Tensor) -> tuple[tf.Tensor, Callable[..., None]]:
+        spec = tf.TensorSpec(like.shape, like.dtype)
+        return call_torch(lambda *each: [function(*each)], tensors, [spec])[0], _refuse
+
+    return gradient(tf.convert_to_tensor(upstream), *inputs)
+
+
+def _refuse(upstream: tf.Tensor) -> None:
+    raise NotImplementedError("segloader.ops has no second derivatives in TensorFlow.")
+
+
+def known_shape(name: str, tensor: tf.Tensor) -> tuple[int | None, ...]:
+    if tensor.shape.rank is None:
+        raise ValueError(f"The number of axes of {name} is unknown. Set it with tf.ensure_shape.")
+    return tuple(tensor.shape)
