@@ -1,15 +1,49 @@
 """Fast, repeatable tf.data loaders for medical image segmentation."""
 
+from typing import TYPE_CHECKING
+
 from segloader._lazy import lazy_attributes
 from segloader.errors import DataError, DataWarning
 
-__all__ = ["DataError", "DataWarning"]
+if TYPE_CHECKING:
+    from segloader import augment, inference, io, normalize, ops, profiling, targets, training
+    from segloader.io import Case, Volume, load_case, read_cases
+    from segloader.loaders import TestLoader, TrainLoader, ValidationLoader
+    from segloader.sampling import PatchPlan, PatchSpec
+
+__version__ = "0.1.0"
+__all__ = [
+    "Case",
+    "DataError",
+    "DataWarning",
+    "PatchPlan",
+    "PatchSpec",
+    "TestLoader",
+    "TrainLoader",
+    "ValidationLoader",
+    "Volume",
+    "augment",
+    "inference",
+    "io",
+    "load_case",
+    "normalize",
+    "ops",
+    "profiling",
+    "read_cases",
+    "targets",
+    "training",
+]
 __getattr__ = lazy_attributes(
     __name__,
     {
-        **dict.fromkeys(["augment", "io", "ops", "profiling", "training"]),
+        **dict.fromkeys(["augment", "inference", "io", "normalize", "ops"]),
+        **dict.fromkeys(["profiling", "targets", "training"]),
         **dict.fromkeys(["Case", "Volume", "load_case", "read_cases"], "io"),
-        **dict.fromkeys(["PatchPlan", "PatchSpec", "normalize"], "sampling"),
+        **dict.fromkeys(["PatchPlan", "PatchSpec"], "sampling"),
         **dict.fromkeys(["TestLoader", "TrainLoader", "ValidationLoader"], "loaders"),
     },
 )
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

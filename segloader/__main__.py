@@ -1,0 +1,3 @@
+from segloader.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,70 @@
+"""Explicit SIMD for numba kernels, whose loops LLVM does not vectorise well by itself.
+
+A vector has `LANES` lanes whatever the CPU: LLVM splits it into the registers that there are.
+Nothing here uses fast-math, so a kernel gives the same bits for the same input on one machine.
+
+Numba renews a cached kernel when the kernel's own file changes. After editing this package,
+delete the `*.nbi` files, or kernels keep the old code.
+"""
+
+from segloader._simd.compile import inlined, kernel
+from segloader._simd.maths import exp2, log2, normal_pair, uniforms
+from segloader._simd.memory import (
+    copy_pair,
+    load,
+    load_pairs,
+    pick,
+    pointer,
+    prefetch,
+    scratch,
+    store,
+)
+from segloader._simd.vector import (
+    LANES,
+    any_lane,
+    floats,
+    floor,
+    fma,
+    greatest,
+    ints,
+    lane_numbers,
+    least,
+    maximum,
+    minimum,
+    reverse,
+    select,
+    sqrt,
+    total,
+)
+
+__all__ = [
+    "LANES",
+    "any_lane",
+    "copy_pair",
+    "exp2",
+    "floats",
+    "floor",
+    "fma",
+    "greatest",
+    "inlined",
+    "ints",
+    "kernel",
+    "lane_numbers",
+    "least",
+    "load",
+    "load_pairs",
+    "log2",
+    "maximum",
+    "minimum",
+    "normal_pair",
+    "pick",
+    "pointer",
+    "prefetch",
+    "reverse",
+    "scratch",
+    "select",
+    "sqrt",
+    "store",
+    "total",
+    "uniforms",
+]

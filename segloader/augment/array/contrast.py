@@ -1,0 +1,26 @@
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from segloader.augment.array.base import ArrayStep, Shape
+from segloader.augment.step import Range, uniform
+
+
+@dataclass(frozen=True, repr=False)
+class Contrast(ArrayStep):
+    """Stretch intensities about the patch's mean by `factor`, within its minimum and maximum."""
+
+    factor: Range
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_range("factor", 0)
+
+    def _draw(self, rng: np.random.Generator, shape: Shape) -> float:
+        return float(uniform(self.factor, rng))
+
+    def _apply(self, x: Any, factor: float, backend: ModuleType) -> None:
+        mean = backend.moments(x)[0]
+        backend.rescale(x, mean, factor, mean, *backend.extremes(x))

@@ -1,0 +1,51 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from segloader._checks import entries, whole
+from segloader.augment.image.base import ImageStep
+from segloader.sampling.plan import PatchPlan
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Flip(ImageStep):
+    """Mirror each of `axes` with probability ½.
+
+    `swap` lists pairs of classes, such as the left and right kidney, that change places when
+    `swap_axis` is mirrored. In the default orientation, x runs from right to left.
+    """
+
+    axes: str = "zyx"
+    swap: Sequence[tuple[int, int]] = ()
+    swap_axis: str = "x"
+    p: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_axes()
+        pairs = tuple(
+            tuple(
+                whole("a class in Flip's swap", n) for n in entries("a pair in Flip's swap", pair)
+            )
+            for pair in entries("Flip's swap", self.swap)
+        )
+        classes = {number for pair in pairs for number in pair}
+        if any(len(pair) != 2 for pair in pairs) or len(classes) != 2 * len(pairs):
+            raise ValueError(f"Flip's swap must be pairs with no class twice, not {self.swap!r}")
+        if pairs and self.swap_axis not in tuple(self.axes):
+            raise ValueError(
+                f"Flip's swap_axis {self.swap_axis!r} is none of its axes {self.axes!r}"
+            )
+        self.__dict__["swap"] = pairs
+
+    def draw(self, rng: np.random.Generator) -> str:
+        """The axes to mirror."""
+        return "".join([axis for axis in self.axes if rng.random() < 0.5])
+
+    def apply(self, plan: PatchPlan, axes: str) -> PatchPlan:
+        present = "zyx"[-plan.ndim :]
+        matrix = plan.matrix * [-1.0 if axis in axes else 1.0 for axis in present]
+        if self.swap and self.swap_axis in axes and self.swap_axis in present:
+            return plan._with(matrix=matrix, _swaps=(*plan._swaps, *self.swap))
+        return plan._with(matrix=matrix)

@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from segloader.augment.image.base import PerAxis
+from segloader.augment.step import Range, uniform
+from segloader.sampling.plan import PatchPlan
+
+
+@dataclass(frozen=True, repr=False)
+class Scale(PerAxis):
+    """Zoom about the patch centre; a factor above 1 makes structures larger.
+
+    One `factor` is drawn for all axes. An axis named by `z`, `y` or `x` draws its own instead.
+    """
+
+    factor: Range | None = None
+
+    def __post_init__(self) -> None:
+        self._check_amounts("factor", positive=True)
+
+    def _check_fits(self, ndim: int) -> None:
+        self._need_in_2d(ndim, self.factor, self.y, self.x)
+
+    def draw(self, rng: np.random.Generator) -> tuple[float, ...]:
+        """Factors along z, y and x."""
+        shared = 1.0 if self.factor is None else uniform(self.factor, rng)
+        return tuple([shared if a is None else uniform(a, rng) for a in (self.z, self.y, self.x)])
+
+    def apply(self, plan: PatchPlan, factors: tuple[float, ...]) -> PatchPlan:
+        return plan._with(matrix=plan.matrix / factors[-plan.ndim :])

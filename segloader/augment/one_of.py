@@ -1,0 +1,50 @@
+from bisect import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from segloader._checks import entries, real
+from segloader.augment.step import Step, happens
+
+
+@dataclass(frozen=True, repr=False)
+class OneOf(Step):
+    """Pick one of `steps`, in proportion to `weights` if given. Its own `p` then still applies.
+
+    The steps are all image steps or all array steps, like the list that the `OneOf` stands in.
+    """
+
+    steps: Sequence[Any]
+    _: KW_ONLY
+    weights: Sequence[float] | None = None
+    p: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.__dict__["steps"] = entries("OneOf's steps", self.steps)
+        if not self.steps:
+            raise ValueError("OneOf needs at least one step")
+        if self.weights is not None:
+            weights = entries("OneOf's weights", self.weights)
+            if len(weights) != len(self.steps) or not sum(real("a weight", w, 0) for w in weights):
+                raise ValueError(f"OneOf needs a weight for each step, not all 0: {self.weights!r}")
+            self.__dict__["weights"] = weights
+
+
+def chosen(step: Any, rng: np.random.Generator) -> Any:
+    """The step that acts this time, or None. A user's own function always acts."""
+    if isinstance(step, Step) and step.p < 1 and not happens(step.p, rng):
+        return None
+    if not isinstance(step, OneOf):
+        return step
+    totals = list(accumulate(step.weights or [1.0] * len(step.steps)))
+    return chosen(step.steps[bisect(totals, rng.random() * totals[-1])], rng)
+
+
+def flattened(steps: Sequence[Any]) -> Iterator[Any]:
+    """Every step that could act."""
+    for step in steps:
+        yield from flattened(step.steps) if isinstance(step, OneOf) else [step]

@@ -1,0 +1,39 @@
+"""Whole recipes."""
+
+from segloader.augment.array.blur import Blur
+from segloader.augment.array.brightness import Brightness
+from segloader.augment.array.contrast import Contrast
+from segloader.augment.array.gamma import Gamma
+from segloader.augment.array.low_resolution import LowResolution
+from segloader.augment.array.noise import GaussianNoise
+from segloader.augment.augmentation import Augmentation
+from segloader.augment.image.flip import Flip
+from segloader.augment.image.rotate import Rotate
+from segloader.augment.image.scale import Scale
+from segloader.sampling.spec import PatchSpec
+
+
+def nnunet(spec: PatchSpec) -> Augmentation:
+    """nnU-Net's training augmentation for patches of this spec. Print it to see the steps.
+
+    As in nnU-Net, a 3D patch whose longest side is over three times its depth is turned, zoomed
+    and coarsened in plane alone, and a 2D patch with sides more unequal than 3:2 turns by ±15°.
+    """
+    shape, zoom = spec.shape, (0.7, 1.4)
+    thin = spec.ndim == 3 and max(shape) > 3 * shape[0]
+    if spec.ndim == 2:
+        rotate = Rotate(z=15 if max(shape) > 1.5 * min(shape) else 180, p=0.2)
+    else:
+        rotate = Rotate(z=180, p=0.2) if thin else Rotate(30, p=0.2)
+    return Augmentation(
+        image=[rotate, Scale(zoom, z=1 if thin else None, p=0.2), Flip()],
+        array=[
+            GaussianNoise((0, 0.1), p=0.1),
+            Blur((0.5, 1), p=0.2, p_channel=0.5),
+            Brightness((0.75, 1.25), p=0.15),
+            Contrast((0.75, 1.25), p=0.15),
+            LowResolution((0.5, 1), axes="yx" if thin else "zyx", p=0.25, p_channel=0.5),
+            Gamma((0.7, 1.5), invert=True, keep_stats=True, p=0.1),
+            Gamma((0.7, 1.5), keep_stats=True, p=0.3),
+        ],
+    )

@@ -1,0 +1,98 @@
+"""What image steps and array steps share: a probability, ranges, and printing as written."""
+
+import math
+import numbers
+from dataclasses import MISSING, fields, is_dataclass
+from typing import Any
+
+import numpy as np
+
+from segloader._checks import real, whole
+from segloader.sampling.seeding import below
+
+Range = float | tuple[float, float]
+"""A fixed value, or the ends of a uniform range."""
+
+
+def uniform(value: Range, rng: np.random.Generator) -> float:
+    if isinstance(value, tuple):
+        return value[0] + (value[1] - value[0]) * rng.random()
+    return value
+
+
+def either_way(value: Range, rng: np.random.Generator) -> float:
+    """Like `uniform`, but a number stands for the range from minus it to plus it."""
+    return uniform(value if isinstance(value, tuple) else (-value, value), rng)
+
+
+def count(value: int | tuple[int, int], rng: np.random.Generator) -> int:
+    """A fixed count, or one from a range with both its ends."""
+    return value[0] + below(value[1] - value[0] + 1, rng) if isinstance(value, tuple) else value
+
+
+def happens(p: float, rng: np.random.Generator) -> bool:
+    return p >= 1 or rng.random() < p
+
+
+def name_of(step: Any) -> str:
+    """What errors and the profiler call a step."""
+    step = getattr(step, "func", step)  # a functools.partial
+    return getattr(step, "__name__", type(step).__name__)
+
+
+def axis_numbers(axes: str, ndim: int) -> list[int]:
+    """Where the named axes lie in a patch's shape. A 2D patch has no z."""
+    return [number for number, axis in enumerate("zyx"[-ndim:]) if axis in axes]
+
+
+class Step:
+    p: float = 1.0
+
+    def __post_init__(self) -> None:
+        real(f"{name_of(self)}'s p", self.p, 0, 1)
+
+    def __repr__(self) -> str:
+        if not is_dataclass(self):
+            return f"{name_of(self)}()"
+        given = [
+            f for f in fields(self) if f.default is MISSING or getattr(self, f.name) != f.default
+        ]
+        given.sort(key=lambda f: (bool(f.kw_only), f.name in ("p", "p_channel")))
+        words = (f"{f.name}=" * bool(f.kw_only) + repr(getattr(self, f.name)) for f in given)
+        return f"{name_of(self)}({', '.join(words)})"
+
+    def _check_fits(self, ndim: int) -> None:
+        """Raise a ValueError if the step cannot act on patches with this many axes."""
+        if ndim == 2 and getattr(self, "axes", None) == "z":
+            raise ValueError(f"{self!r} acts along z, but 2D patches have only y and x")
+
+    def _check_range(
+        self, name: str, low: float = -math.inf, high: float = math.inf, *, positive: bool = False
+    ) -> None:
+        """Check the field of that name, unless it is None, and turn a list into a tuple."""
+        value, what = getattr(self, name), f"{name_of(self)}'s {name}"
+        if value is None:
+            return
+        if isinstance(value, numbers.Real):
+            real(what, value, low, high, positive=positive)
+        elif isinstance(value, tuple | list) and len(value) == 2:
+            first, second = (real(what, end, low, high, positive=positive) for end in value)
+            if first > second:
+                raise ValueError(f"{what} must be a range (low, high), not {value!r}")
+            self.__dict__[name] = tuple(value)
+        else:
+            raise ValueError(f"{what} must be a number or a range (low, high), not {value!r}")
+
+    def _check_count(self, name: str) -> None:
+        self._check_range(name)
+        value = getattr(self, name)
+        for end in value if isinstance(value, tuple) else [value]:
+            whole(f"{name_of(self)}'s {name}", end)
+
+    def _check_axes(self, least: int = 1) -> None:
+        axes = self.__dict__["axes"]
+        if not isinstance(axes, str) or len(set(axes) & set("zyx")) != max(len(axes), least):
+            raise ValueError(
+                f"{name_of(self)}'s axes must be {least} or more of the letters z, y and x, "
+                f"each once, not {axes!r}"
+            )

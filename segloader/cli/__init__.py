@@ -1,0 +1,30 @@
+"""The `segloader` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from segloader import DataError, __version__
+
+_COMMANDS = ("demo", "check", "cache")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="segloader", description="Medical images for Keras.")
+    parser.add_argument("--version", action="version", version=f"segloader {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in _COMMANDS:
+        module = import_module(f"{__name__}.{name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except DataError as error:
+        print(f"segloader: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,31 @@
+"""Engines turn a plan into arrays. All give the same patches, to rounding."""
+
+import re
+
+from segloader.engines.base import Engine
+
+__all__: list[str] = []
+
+
+def make_engine(name: str, gpu_memory: float | None = None) -> Engine:
+    if name == "numba":
+        from segloader.engines.compiled import NumbaEngine
+
+        return NumbaEngine()
+    if name == "sitk":
+        from segloader.engines.reference import SitkEngine
+
+        return SitkEngine()
+    if not isinstance(name, str) or not re.fullmatch(r"torch|cuda(:\d+)?", name):
+        raise ValueError(
+            f"engine must be 'numba', 'sitk', 'torch', 'cuda' or 'cuda:N', not {name!r}"
+        )
+    try:
+        from segloader.engines.device import TorchEngine
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise ImportError(
+            f"engine={name!r} needs torch: install segloader's torch extra"
+        ) from error
+    return TorchEngine("cpu" if name == "torch" else name, gpu_memory)

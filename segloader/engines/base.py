@@ -1,0 +1,121 @@
+"""What all engines share: a patch as a set of single-channel resamplings, and NumPy storage."""
+
+from abc import ABC, abstractmethod
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from segloader._buffers import BufferPool
+from segloader.augment.backends import compiled
+from segloader.engines.kernels import layout
+from segloader.io.store import Store
+from segloader.sampling.curve import Curve
+from segloader.sampling.mapping import VoxelMap
+from segloader.sampling.plan import PatchPlan
+
+Array = Any
+"""A NumPy array, or a tensor for the engines that use torch."""
+
+SPLINE_MARGIN = 12
+"""Voxels beyond which a value's weight in a cubic B-spline is below float32 rounding."""
+
+
+class Labels(NamedTuple):
+    """A label volume, the class of each number in it, and the patch that the classes go to."""
+
+    codes: Array
+    table: np.ndarray
+    out: Array
+
+
+class Engine(ABC):
+    """Every engine keeps ITK's meaning of edges.
+
+    A point is inside the volume from -0.5 up to, not including, size - 0.5. Outside, image and
+    label are 0. Between the outer voxels' centres and that edge, linear interpolation repeats
+    them and cubic mirrors about them. Labels take the nearest voxel, and halves round up.
+    """
+
+    backend: ModuleType = compiled
+    """What runs the array steps."""
+    device: str | None = None
+    """The torch device that batches stay on; None if they reach TensorFlow as NumPy arrays."""
+
+    def __init__(self) -> None:
+        self._pool = BufferPool()
+
+    def sample(
+        self,
+        plan: PatchPlan,
+        volume: Array,
+        curves: tuple[Curve, ...],
+        cubic: bool,
+        out: Array,
+        labels: Labels | None,
+    ) -> None:
+        """Fill `out`, (channels, z, y, x); for a 2D plan, z runs over the neighbouring slices."""
+        mapping = VoxelMap.of(plan)
+        if plan.ndim == 3:
+            for channel, curve in enumerate(curves):
+                self.resample(mapping, volume[channel], curve, cubic, out[channel], labels)
+                labels = None
+            return
+        middle, context = round(plan.centre[0]), out.shape[1] // 2
+        if labels is not None:
+            labels = Labels(labels.codes[middle : middle + 1], labels.table, labels.out[None])
+        for channel, curve in enumerate(curves):
+            for k, z in enumerate(range(middle - context, middle + context + 1)):
+                if 0 <= z < volume.shape[1]:
+                    wanted = labels if channel == 0 and z == middle else None
+                    source = volume[channel, z : z + 1]
+                    self.resample(mapping, source, curve, cubic, out[channel, k : k + 1], wanted)
+                else:
+                    out[channel, k] = 0
+
+    @abstractmethod
+    def resample(
+        self,
+        mapping: VoxelMap,
+        source: Array,
+        curve: Curve,
+        cubic: bool,
+        out: Array,
+        labels: Labels | None,
+    ) -> None:
+        """Normalise and interpolate one (z, y, x) channel, and the labels if they are given."""
+
+    def volumes(self, store: Store, case: int) -> tuple[Array, Array]:
+        """A case's image, (channels, z, y, x), and its label or None."""
+        voxels = store.open(case)
+        return voxels.image, voxels.label
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return self._pool.empty(shape, dtype)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return np.asarray(array)
+
+    def from_numpy(self, array: np.ndarray) -> Array:
+        return array
+
+    def channels_last(self, planes: Array) -> Array:
+        """(batch, channels, *shape) as a contiguous (batch, *shape, channels)."""
+        batch, channels, *shape = planes.shape
+        if channels == 1:
+            return planes.reshape(batch, *shape, 1)
+        out = self.empty((batch, *shape, channels), np.float32)
+        layout.interleave_channels(
+            planes.reshape(batch, channels, -1), out.reshape(batch, -1, channels)
+        )
+        return out
+
+    def look_up(self, classes: Array, table: np.ndarray) -> Array:
+        """`table[classes]`, for a table of float32 rows or values, or of classes."""
+        out = self.empty((*classes.shape, *table.shape[1:]), table.dtype)
+        if table.ndim == 1:
+            layout.look_up_values(classes.reshape(-1), table, out.reshape(-1))
+        else:
+            layout.encode_one_hot(classes.reshape(-1), table, out.reshape(-1))
+        return out

@@ -1,0 +1,82 @@
+"""The default engine: compiled kernels that read the scan as stored, without the GIL."""
+
+import numpy as np
+
+from segloader.augment.array.taps import unchanged
+from segloader.engines import spline
+from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
+from segloader.engines.kernels.copy import copy_patch
+from segloader.engines.kernels.cubic import interpolate_cubic
+from segloader.engines.kernels.histogram import map_histogram
+from segloader.engines.kernels.linear import interpolate_linear
+from segloader.sampling.curve import Curve
+from segloader.sampling.field import Field
+from segloader.sampling.mapping import VoxelMap
+
+_NO_LABELS = (None, None, None)
+_INT32 = 2**31 - 1
+
+
+class NumbaEngine(Engine):
+    def resample(
+        self,
+        mapping: VoxelMap,
+        source: np.ndarray,
+        curve: Curve,
+        cubic: bool,
+        out: np.ndarray,
+        labels: Labels | None,
+    ) -> None:
+        whole = mapping.keeps_voxels_whole()
+        cubic = cubic and not whole
+        if cubic or curve.knots or source.size > _INT32:
+            # These work on a copy of just the part that the patch reads.
+            box = mapping.box(out.shape, source.shape, SPLINE_MARGIN if cubic else 1)
+            mapping, source = mapping.within(box), _normalised(source[*box], curve)
+            labels = labels and labels._replace(codes=np.ascontiguousarray(labels.codes[*box]))
+            curve = Curve()
+            if source.size > _INT32 // 2:
+                raise ValueError(f"a patch spans {source.shape} voxels of its scan: too many")
+        shift, scale, low, high, keep_zero, _ = curve
+        numbers = shift, scale, low, high, shift if keep_zero else min(max(0.0, low), high)
+        if whole:
+            copy_patch(source, mapping.affine, numbers, out, *(labels or _NO_LABELS))
+            return
+        bend = self._bend(mapping.fields, out.shape) if mapping.fields else (None, None)
+        where = source.shape, mapping.affine, *bend
+        if labels or not cubic:
+            wide = _two_wide(source, labels) if source.shape[2] == 1 else (source, labels)
+            interpolate_linear(wide[0], *where, numbers, out, *(wide[1] or _NO_LABELS))
+        if cubic:
+            interpolate_cubic(spline.coefficients(source, self.backend), *where, out)
+
+    def _bend(self, fields: tuple[Field, ...], shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+        """The fields evaluated along z and x; the samplers do y as they go."""
+        z, y, x = map(np.arange, shape)
+        rows, weights = [], []
+        for field in fields:
+            control = np.ascontiguousarray(field.control.transpose(1, 2, 0, 3), np.float32)
+            depth, points, _, width = control.shape
+            flat = control.reshape(depth, points * 3, width)
+            mixed = self.backend.mix(
+                flat, field.taps(0, z), unchanged(points * 3), field.taps(2, x)
+            )
+            rows.append(mixed.reshape(len(z), points, 3, len(x)))
+            weights.append(field.basis(1, y))
+        joined = rows[0] if len(rows) == 1 else np.concatenate(rows, axis=1)
+        return joined, np.concatenate(weights, axis=1, dtype=np.float32)
+
+
+def _normalised(part: np.ndarray, curve: Curve) -> np.ndarray:
+    if curve.knots is None:
+        return curve(part)
+    values = part.astype(np.float32, order="C")
+    map_histogram(values, *curve.knots)
+    return values
+
+
+def _two_wide(source: np.ndarray, labels: Labels | None) -> tuple[np.ndarray, Labels | None]:
+    """The sampler reads voxels in pairs along x."""
+    return source.repeat(2, axis=2), labels and labels._replace(
+        codes=labels.codes.repeat(2, axis=2)
+    )

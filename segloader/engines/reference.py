@@ -1,0 +1,50 @@
+"""The reference engine: plain SimpleITK, on the part of the scan that a patch reads."""
+
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+
+from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
+from segloader.sampling.curve import Curve
+from segloader.sampling.mapping import VoxelMap
+
+_NUDGE = 1e-9  # voxels: rounding must not turn a half, which goes up, into a little less
+
+
+class SitkEngine(Engine):
+    def resample(
+        self,
+        mapping: VoxelMap,
+        source: np.ndarray,
+        curve: Curve,
+        cubic: bool,
+        out: np.ndarray,
+        labels: Labels | None,
+    ) -> None:
+        box = mapping.box(out.shape, source.shape, SPLINE_MARGIN if cubic else 1)
+        mapping = mapping.within(box)
+        resampler = sitk.ResampleImageFilter()
+        resampler.SetNumberOfThreads(1)
+        resampler.SetSize(out.shape[::-1])
+
+        def resampled(part: np.ndarray, interpolator: int) -> np.ndarray:
+            resampler.SetInterpolator(interpolator)
+            return sitk.GetArrayFromImage(resampler.Execute(sitk.GetImageFromArray(part)))
+
+        resampler.SetTransform(_transform(mapping, out.shape))
+        out[...] = resampled(curve(source[*box]), sitk.sitkBSpline if cubic else sitk.sitkLinear)
+        if labels is not None:
+            labels.out[...] = resampled(labels.table[labels.codes[*box]], sitk.sitkNearestNeighbor)
+
+
+def _transform(mapping: VoxelMap, shape: tuple[int, ...]) -> Any:
+    """Both images have unit spacing and origin 0, so points are voxel indices, in (x, y, z)."""
+    linear, offset = mapping.affine[:, :3], mapping.affine[:, 3] + _NUDGE
+    if not mapping.fields:
+        return sitk.AffineTransform(linear[::-1, ::-1].ravel().tolist(), offset[::-1].tolist())
+    voxels = np.indices(shape)
+    moves = np.einsum("ij,j...->i...", linear - np.eye(3), voxels) + offset[:, None, None, None]
+    moves += mapping.displacement(*map(np.arange, shape))
+    field = sitk.GetImageFromArray(np.moveaxis(moves[::-1], 0, -1), isVector=True)
+    return sitk.DisplacementFieldTransform(field)

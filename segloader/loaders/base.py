@@ -1,0 +1,131 @@
+"""What the three loaders share: checked cases, and turning plans into a batch of patches."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from segloader._probe import CONVERT, LOAD, SAMPLE, Probe
+from segloader.engines import make_engine
+from segloader.engines.base import Array, Labels
+from segloader.io.case import StrPath
+from segloader.io.store import Cases, Preprocess
+from segloader.sampling.curve import Curve
+from segloader.sampling.lattice import Lattice
+from segloader.sampling.plan import PatchPlan
+from segloader.sampling.spec import PatchSpec
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+AUTOTUNE = -1
+"""`tf.data.AUTOTUNE`, without importing TensorFlow."""
+
+
+class Loader:
+    _needs_labels = True
+
+    def __init__(
+        self,
+        cases: Cases,
+        spec: PatchSpec,
+        *,
+        cache: bool | StrPath,
+        engine: str,
+        preprocess: Preprocess,
+        resample: bool,
+        max_voxels: int,
+        gpu_memory: float | None,
+    ) -> None:
+        if not isinstance(spec, PatchSpec):
+            raise TypeError(f"a loader's second argument is a PatchSpec, not {spec!r}")
+        for normaliser in spec._listed_normalisers:
+            if normaliser is not None and not normaliser._is_fitted:
+                raise ValueError(
+                    f"{type(normaliser).__name__}() takes its values from the training cases. "
+                    "Give all loaders the spec that `spec.fit(training_cases)` returns."
+                )
+        self.spec = spec
+        self._engine = make_engine(engine, gpu_memory)
+        self._store = spec._store(
+            cases,
+            cache=cache,
+            preprocess=preprocess,
+            resample=resample,
+            max_voxels=max_voxels,
+            require_labels=self._needs_labels,
+        )
+        self.cases = tuple(self._store.cases)
+        self._numbers = {case.id: number for number, case in enumerate(self.cases)}
+        self._classes = spec._classes()
+        self._channels = len(spec._normalisers(self._store))
+        self._curves: dict[int, tuple[Curve, ...]] = {}
+        self._probe: Probe | None = None
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        """`(*shape, channels)`: the shape of one image, for `keras.Input`."""
+        return *self.spec.shape, self._channels * (2 * self.spec.context + 1)
+
+    def _lattice(self, case: int) -> Lattice:
+        return Lattice.of(self._store.summaries[case].grid, self.spec.spacing)
+
+    def _empty_planes(self, count: int, shape: tuple[int, ...]) -> Array:
+        """Room for patches as (patches, channels, z, y, x); in 2D, z holds the context."""
+        solid = (2 * self.spec.context + 1, *shape)[-3:]
+        return self._engine.empty((count, self._channels, *solid), np.float32)
+
+    def _sample(self, plan: PatchPlan, planes: Array, classes: Array | None = None) -> None:
+        """Interpolate one patch into `planes`, and its label into `classes`."""
+        case, probe = self._numbers[plan.case], self._probe
+        image, codes = self._engine.volumes(self._store, case)
+        curves = self._curves.get(case)
+        if curves is None:
+            curves = self._curves[case] = self.spec._curves(self._store, case)
+        if probe:
+            probe.lap(LOAD, "open case")
+        labels = None
+        if classes is not None:
+            table = self._classes.table(self._store.summaries[case])
+            for a, b in plan._swaps:
+                table = np.where(table == a, b, np.where(table == b, a, table))
+            labels = Labels(codes, table, classes)
+        cubic = self.spec.interpolation == "cubic"
+        self._engine.sample(plan, image, curves, cubic, planes, labels)
+        if probe:
+            probe.lap(SAMPLE, "interpolate")
+
+    def _image_batch(self, planes: Array) -> Array:
+        """Planes as (patches, *shape, channels). A channel's neighbouring slices lie together."""
+        shape = planes.shape[-self.spec.ndim :]
+        image = self._engine.channels_last(planes.reshape(len(planes), -1, *shape))
+        if self._probe:
+            self._probe.lap(CONVERT, "channels last")
+        return image
+
+    def _images(self, plans: Sequence[PatchPlan]) -> Array:
+        """The image batch for plans of one shape, without array steps."""
+        planes = self._empty_planes(len(plans), plans[0].shape)
+        for plan, patch in zip(plans, planes, strict=True):
+            self._sample(plan, patch)
+        return self._image_batch(planes)
+
+    def _pipeline(
+        self,
+        steps: "tf.data.Dataset",
+        make: Callable[[int], Sequence[Array]],
+        specs: Any,
+        read_threads: int,
+    ) -> "tf.data.Dataset":
+        """Yield a batch for each int64 of `steps`, in order.
+
+        `specs` is a structure of `tf.TensorSpec`; `make(step)` gives the engine's arrays for it,
+        in the order of `tf.nest.flatten`.
+        """
+        from segloader.loaders.pipeline import build
+
+        def batch(step: int) -> Sequence[Array]:
+            probe = self._probe
+            return probe.batch(make, step) if probe else make(step)
+
+        return build(steps, batch, specs, read_threads, self._engine)

@@ -1,0 +1,66 @@
+"""A fixed set of unaugmented patches."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from segloader._checks import whole
+from segloader.io.case import StrPath
+from segloader.io.store import MAX_VOXELS, Cases, Preprocess
+from segloader.loaders.base import AUTOTUNE
+from segloader.loaders.patches import PatchLoader, checked_shard
+from segloader.sampling.spec import PatchSpec
+from segloader.targets import Column, Image
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+
+class ValidationLoader(PatchLoader):
+    """The same unaugmented patches on every pass. The arguments are `TrainLoader`'s."""
+
+    def __init__(
+        self,
+        cases: Cases,
+        spec: PatchSpec,
+        *,
+        samples_per_volume: int = 8,
+        foreground_fraction: float = 1 / 3,
+        seed: int = 0,
+        cache: bool | StrPath = True,
+        engine: str = "numba",
+        class_weights: Mapping[int, float] | None = None,
+        targets: Mapping[str, Column | Image] | None = None,
+        preprocess: Preprocess = None,
+        resample: bool = False,
+        max_voxels: int = MAX_VOXELS,
+        gpu_memory: float | None = None,
+    ) -> None:
+        super().__init__(
+            cases,
+            spec,
+            samples_per_volume=samples_per_volume,
+            foreground_fraction=foreground_fraction,
+            seed=seed,
+            cache=cache,
+            engine=engine,
+            class_weights=class_weights,
+            targets=targets,
+            preprocess=preprocess,
+            resample=resample,
+            max_voxels=max_voxels,
+            gpu_memory=gpu_memory,
+        )
+
+    def dataset(
+        self, batch_size: int, *, read_threads: int = AUTOTUNE, shard: tuple[int, int] = (0, 1)
+    ) -> "tf.data.Dataset":
+        """Every patch once; the last batch may be short.
+
+        With `shard=(rank, count)`, every `count`th batch from number `rank` on.
+        """
+        import tensorflow as tf
+
+        batch_size, (rank, count) = whole("batch_size", batch_size), checked_shard(shard)
+        batches = -(-len(self) // batch_size)
+        steps = tf.data.Dataset.range(min(rank, batches), batches, count)
+        return self._batches(steps, batch_size, read_threads)

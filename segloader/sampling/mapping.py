@@ -1,0 +1,105 @@
+"""A plan in voxel indices, as the engines need it."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from segloader.sampling.field import Field
+from segloader.sampling.plan import PatchPlan
+
+
+class VoxelMap(NamedTuple):
+    """Patch voxel `v` shows the scan at index `affine @ (*v, 1)` plus every field at `v`.
+
+    Always 3D: a 2D patch has one slice, and its map is onto a one-slice scan.
+    """
+
+    affine: np.ndarray
+    fields: tuple[Field, ...]
+
+    @classmethod
+    def of(cls, plan: PatchPlan) -> "VoxelMap":
+        # Plain floats: NumPy's overhead on arrays this small would be most of a plan's cost.
+        if plan.ndim == 3:
+            sz, sy, sx = plan.spacing
+            hz, hy, hx = ((n - 1) / 2 for n in plan.shape)
+            numbers = []
+            rows = zip(plan.matrix.tolist(), plan._voxel_size, plan.centre, strict=True)
+            for (a, b, c), size, centre in rows:
+                a, b, c = a * sz / size, b * sy / size, c * sx / size
+                numbers += [a, b, c, centre - a * hz - b * hy - c * hx]
+        else:
+            sy, sx = plan.spacing
+            hy, hx = (plan.shape[0] - 1) / 2, (plan.shape[1] - 1) / 2
+            numbers = [0.0, 0.0, 0.0, 0.0]
+            rows = zip(plan.matrix.tolist(), plan._voxel_size, plan.centre[1:], strict=True)
+            for (b, c), size, centre in rows:
+                b, c = b * sy / size, c * sx / size
+                numbers += [0.0, b, c, centre - b * hy - c * hx]
+        if not math.isfinite(sum(numbers)):
+            raise ValueError("an image step gave a matrix or offset that is not finite")
+        fields = tuple(_in_voxels(field, plan) for field in plan._fields) if plan._fields else ()
+        return cls(np.array(numbers).reshape(3, 4), fields)
+
+    def keeps_voxels_whole(self) -> bool:
+        """Whether the patch is a plain crop, perhaps flipped or turned by quarters."""
+        numbers = self.affine.ravel().tolist()
+        for place in (10, 6, 9, 5, 11, 7, 0, 1, 2, 3, 4, 8):  # the likeliest to fail come first
+            number = numbers[place]
+            if abs(number - round(number)) > 1e-9 or (place % 4 < 3 and abs(number) > 1.5):
+                return False
+        return not self.fields
+
+    def displacement(self, *voxels: np.ndarray) -> np.ndarray:
+        """The fields' sum on the grid that these voxels of each axis span: (3, *grid)."""
+        return sum((field.on(*voxels) for field in self.fields), np.zeros((3, 1, 1, 1)))
+
+    def box(self, shape: tuple[int, ...], extent: tuple[int, ...], margin: int) -> list[slice]:
+        """A part of the scan, never empty, that holds all that a patch reads and a margin."""
+        spans = self.affine[:, :3] * (np.array(shape) - 1)
+        reach = margin + sum(np.abs(field.control).max(axis=(1, 2, 3)) for field in self.fields)
+        low = np.floor(self.affine[:, 3] + np.minimum(spans, 0).sum(axis=1) - reach)
+        high = np.ceil(self.affine[:, 3] + np.maximum(spans, 0).sum(axis=1) + reach)
+        low, high = (np.clip(end, 0, np.array(extent) - 1).astype(int) for end in (low, high))
+        return [slice(a, b + 1) for a, b in zip(low.tolist(), high.tolist(), strict=True)]
+
+    def within(self, box: list[slice]) -> "VoxelMap":
+        """The same map onto that part of the scan."""
+        affine = self.affine.copy()
+        affine[:, 3] -= [side.start for side in box]
+        return VoxelMap(affine, self.fields)
+
+
+def _in_voxels(field: Field, plan: PatchPlan) -> Field:
+    to_voxels = plan.matrix / np.array(plan._voxel_size)[:, None]
+    control = np.einsum("ij,j...->i...", to_voxels, field.control)
+    if plan.ndim == 3:
+        return Field(control, field.interval)
+    solid = np.zeros((3, 4, *control.shape[1:]))
+    solid[1:] = control[:, None]
+    return Field(solid, (1.0, *field.interval))
+
+
+def holding_foreground(plan: PatchPlan) -> PatchPlan:
+    """Move a plan as little as it takes for one of its voxels to show its foreground voxel.
+
+    Being within the patch's bounds is not enough: a rotated or coarser grid can step over it.
+    """
+    if plan.foreground is None:
+        return plan
+    n, mapping = plan.ndim, VoxelMap.of(plan)
+    linear, start = mapping.affine[-n:, -n - 1 : 3], mapping.affine[-n:, 3]
+    inverse, last = np.linalg.inv(linear), np.array(plan.shape) - 1
+    wanted = plan.foreground[-n:] - start
+    bend: np.ndarray | float = 0.0
+    for _ in range(3 if mapping.fields else 1):
+        voxel = np.minimum(np.maximum(np.rint(inverse.dot(wanted - bend)), 0), last)
+        if mapping.fields:
+            point = np.concatenate([np.zeros(3 - n), voxel])
+            bend = mapping.displacement(*point[:, None]).ravel()[-n:]
+    miss = wanted - bend - linear.dot(voxel)
+    # An exact half rounds up onto the voxel; anything else near a half is left to no rounding.
+    if all(abs(m) < 0.49 or abs(m - 0.5) < 1e-9 for m in miss.tolist()):
+        return plan
+    return plan._moved(miss)

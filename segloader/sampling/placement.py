@@ -1,0 +1,98 @@
+"""Where in its case a patch lies."""
+
+from bisect import bisect
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from segloader.io.store import Summary, Voxels
+from segloader.sampling.classes import Classes
+from segloader.sampling.lattice import Lattice, centred_corner
+from segloader.sampling.plan import PatchPlan
+from segloader.sampling.seeding import below
+
+
+class _Lottery(NamedTuple):
+    """Label values, each with a weight."""
+
+    values: Sequence[int]
+    running_total: Sequence[float]
+
+    @classmethod
+    def of(cls, weights: Mapping[int, float]) -> "_Lottery | None":
+        weights = {value: weight for value, weight in weights.items() if weight > 0}
+        return cls(list(weights), list(accumulate(weights.values()))) if weights else None
+
+    def draw(self, rng: np.random.Generator) -> int:
+        return self.values[bisect(self.running_total, rng.random() * self.running_total[-1])]
+
+
+class Placement:
+    """Draws unaugmented patches from one case."""
+
+    def __init__(
+        self,
+        case: str,
+        summary: Summary,
+        lattice: Lattice,
+        shape: tuple[int, ...],
+        classes: Classes,
+        class_weights: Mapping[int, float],
+    ) -> None:
+        self._case, self._lattice, self._shape = case, lattice, shape
+        self._extent = summary.grid.shape
+        self._window = (1, *shape)[-3:]
+        self._coarser = max(lattice.step) > 1
+        members: dict[int | None, dict[int, int]] = {}
+        for value, count in zip(summary.label_values, summary.label_counts, strict=True):
+            members.setdefault(classes.of(value), {})[value] = count
+        partly_labelled = members.pop(classes.count, None) is not None
+        self._foreground = _Lottery.of(
+            {
+                value: class_weights.get(number, 1.0) * count / sum(counts.values())
+                for number, counts in members.items()
+                for value, count in counts.items()
+                if number
+            }
+        )
+        # In a partly labelled scan, a patch from anywhere might have nothing to learn from.
+        labelled = {value: n for counts in members.values() for value, n in counts.items()}
+        self._labelled = _Lottery.of(labelled) if partly_labelled else None
+
+    def draw(self, voxels: Voxels, foreground: bool, rng: np.random.Generator) -> PatchPlan:
+        lattice = self._lattice
+        lottery = (foreground and self._foreground) or self._labelled
+        if lottery is None:
+            corner = [
+                below(size - window + 1, rng) if size >= window else centred_corner(size, window)
+                for size, window in zip(lattice.shape, self._window, strict=True)
+            ]
+            return lattice.plan(self._case, corner, self._shape)
+        voxel = self._voxel(voxels, lottery.draw(rng), rng)
+        corner = [
+            min(max(int((v + 0.5) / step) - window // 2, 0), size - window)
+            if size >= window
+            else centred_corner(size, window)
+            for v, step, size, window in zip(
+                voxel, lattice.step, lattice.shape, self._window, strict=True
+            )
+        ]
+        plan = lattice.plan(self._case, corner, self._shape)
+        return plan._with(foreground=voxel) if lottery is self._foreground else plan
+
+    def _voxel(self, voxels: Voxels, value: int, rng: np.random.Generator) -> tuple[int, ...]:
+        """A voxel of that value; on a coarser lattice, one that it shows if there is any."""
+        places = voxels.locations[value]
+        place = int(places[below(len(places), rng)])
+        rest, x = divmod(place, self._extent[2])
+        voxel = (*divmod(rest, self._extent[1]), x)
+        if self._coarser:
+            assert voxels.label is not None
+            for tried in ([place], places):
+                shown = self._lattice.shown(np.transpose(np.unravel_index(tried, self._extent)))
+                shown = shown[voxels.label[tuple(shown.T)] == voxels.label[voxel]]
+                if len(shown):
+                    return tuple(shown[below(len(shown), rng)].tolist())
+        return voxel
