@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import csv
+import io
 import os
 import re
 import statistics
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -50,6 +52,8 @@ def run(args: argparse.Namespace) -> int:
     from segloader.io.scan import MAX_VOXELS
     from segloader.io.volume import Recipe
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # ids need not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     lists, errors = [], 0
     for name in {os.path.realpath(name): name for name in args.lists}.values():
         try:

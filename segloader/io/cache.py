@@ -16,7 +16,7 @@ from segloader.io.case import StrPath
 
 _OURS = re.compile(r"segloader-[0-9a-f]{32}\.safetensors(\.[0-9a-f]{16}\.part)?")
 _ABANDONED = 3600  # seconds after which a partial file's writer is taken for dead
-_RECOUNT = 10  # seconds for which a count of the folder is trusted
+_RECOUNT = 20  # a count of the folder is trusted for this many times as long as it took
 
 
 def cache_folder(cache: bool | StrPath = True) -> Path:
@@ -76,7 +76,7 @@ class Ledger:
     def __init__(self, folder: Path, keep: Container[str]) -> None:
         self._folder, self._keep = folder, keep
         self._lock = threading.Lock()
-        self._counted: float | None = None
+        self._due: float | None = None
         self._kept: dict[str, int] = {}
         self._spare: list[tuple[str, int]] = []  # the least recently used last
         self._writing: dict[str, int] = {}
@@ -86,7 +86,7 @@ class Ledger:
         """Make room for an entry, or raise OSError. Call `release` once it is written."""
         with self._lock:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if self._counted is None or time.monotonic() > self._counted + _RECOUNT:
+            if self._due is None or time.monotonic() > self._due:
                 self._count()
             growth = size - self._kept.get(name, 0)
             if self._kept_size + growth > self._limit:
@@ -106,11 +106,12 @@ class Ledger:
     def settle(self) -> None:
         """After writing: allow for what other processes wrote meanwhile."""
         with self._lock, contextlib.suppress(OSError):
-            if self._counted is not None:
+            if self._due is not None:
                 self._count()
                 self._evict()
 
     def _count(self) -> None:
+        start = time.monotonic()
         self._kept, self._spare = dict(self._writing), []
         for name, status in reversed(own_files(self._folder).items()):
             if name.endswith(".part"):
@@ -123,7 +124,7 @@ class Ledger:
         self._kept_size = sum(self._kept.values())
         self._spare_size = sum(size for _, size in self._spare)
         self._limit = size_limit(self._folder, self._kept_size + self._spare_size)
-        self._counted = time.monotonic()
+        self._due = start + (time.monotonic() - start) * _RECOUNT
 
     def _evict(self) -> None:
         while self._spare and self._kept_size + self._spare_size > self._limit:

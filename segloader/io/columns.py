@@ -22,6 +22,7 @@ _OTHER_LABEL = re.compile(
 # In order of preference. A patient may have several scans, so those come last.
 _IDS = ("id", "case_id", "caseid", "case", "image_id", "scan_id", "name")
 _PERSON_IDS = ("subject_id", "subject", "patient_id", "patientid", "patient")
+_FOOTER = re.compile(r"((grand )?total|sum):?|```", re.IGNORECASE)
 _NOTHING = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-"}
 
 
@@ -63,18 +64,21 @@ def cases_of(header: list[str], rows: list[Row], listed: CaseList, wanted: Wante
     if label is None:
         label = table.label(images)
     key = table.id([*images, label])
+    taken = [*images, label, None if key is None or table.names[key] in _PERSON_IDS else key]
     others = [
         i
         for i, name in enumerate(table.names)
-        if i not in (*images, label) and name != "id" and not re.fullmatch(r"(unnamed:_\d+)?", name)
+        if i not in taken and not re.fullmatch(r"(unnamed:_\d+)?", name)
     ]
     found = []
     for where, cells in rows:
         name = where if key is None else cells[key]
         empty = [header[i] for i in images if cells[i].casefold() in _NOTHING]
+        if len(empty) == len(images) and _FOOTER.fullmatch(cells[0]):
+            continue
         if empty or not name:
             lack = f"nothing in the column {empty[0]!r}" if empty else "no id"
-            listed.bad_rows.append((name or where, f"{where} has {lack}. Fill it in or remove it."))
+            listed.bad_rows.append((name or "?", f"{where} has {lack}. Fill it in or remove it."))
             continue
         marked = label is not None and cells[label].casefold() not in _NOTHING
         found.append(
@@ -119,15 +123,14 @@ class _Table:
 
     def images(self, label: int | None) -> list[int]:
         whole = self._matching(_IMAGE, [label])
-        channels = [
-            i for i in self._matching(_CHANNEL, [label, *whole]) if self.names[i] != "image_id"
-        ]
-        # image_quality is no channel; but an empty image_t2 is one whose files are lacking
-        channels = [
-            i for i in channels if self._holds_paths(i) or not (whole or self._cells(i))
-        ] or ([] if whole else channels)
-        advice = "Name the channels with read_cases(..., images=[...])."
+        named = self._matching(_CHANNEL, [label, *whole])
+        # image_quality is no channel, while an empty image_t2 is one whose files are lacking.
+        named = [i for i in named if self.names[i] != "image_id"]
+        channels = [i for i in named if self._holds_paths(i) or not (whole or self._cells(i))]
+        if not channels and not whole:
+            channels = named
         whole = [i for i in whole if self._holds_paths(i)] or ([] if channels else whole)
+        advice = "Name the channels with read_cases(..., images=[...])."
         if channels and not whole:
             for i in channels:
                 self._only([j for j in channels if self.names[j] == self.names[i]], "Rename one.")

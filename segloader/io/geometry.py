@@ -11,6 +11,8 @@ from segloader.io.scan import Scan, Source
 ROUNDING = 0.05  # voxels by which two grids may differ in silence
 NEARLY = 0.3  # and with a warning: the nearest voxel is then still the same one
 SQUARE = 0.25  # degrees of shear that are put down to rounding
+_LARGE = 1 << 22  # voxels from which compiled code repays its loading
+_TILE = 64
 _LETTERS = {"S": (0, 1), "I": (0, -1), "P": (1, 1), "A": (1, -1), "L": (2, 1), "R": (2, -1)}
 
 Turn = list[tuple[int, bool]]  # for each new axis: the old axis, and whether it is reversed
@@ -46,6 +48,27 @@ def oriented(scan: Scan, orientation: str | None) -> Scan:
     if scan.grid.shape[0] == 1:
         turn = [(0, False), *(step for step in turn if step[0] != 0)]
     return _turned(scan, turn)
+
+
+def contiguous(voxels: np.ndarray) -> np.ndarray:
+    """A (c, z, y, x) view as a C-contiguous array. This may spoil the array that it views."""
+    if voxels.size < _LARGE or voxels.flags.c_contiguous:
+        return np.ascontiguousarray(voxels)
+    z, y, x = (stride < 0 for stride in voxels.strides[1:])
+    stored = voxels[:, :: -1 if z else 1, :: -1 if y else 1, :: -1 if x else 1]
+    if stored.flags.c_contiguous and stored.flags.writeable:
+        from segloader.io.flips import flip_in_place
+
+        for channel in stored:
+            flip_in_place(channel.view(f"u{channel.itemsize}"), z, y, x)
+        return stored
+    if abs(voxels.strides[3]) <= abs(voxels.strides[1]):
+        return np.ascontiguousarray(voxels)
+    result = np.empty(voxels.shape, voxels.dtype)
+    for corner in itertools.product(*(range(0, size, _TILE) for size in voxels.shape[1:])):
+        tile = (..., *(slice(start, start + _TILE) for start in corner))
+        result[tile] = voxels[tile].copy(order="K")  # axes are swapped within the CPU's cache
+    return result
 
 
 def placed(source: Source, voxels: np.ndarray, affine: np.ndarray, ndim: int = 3) -> Scan:

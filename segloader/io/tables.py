@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from segloader.errors import DataError
-from segloader.io.caselist import CaseList
+from segloader.io.caselist import IMAGE_ENDINGS, CaseList
 from segloader.io.columns import Row, Wanted, header_score
 
 _MARKS = (
@@ -76,6 +76,7 @@ def read_table(text: str, listed: CaseList, wanted: Wanted) -> tuple[list[str], 
     separator, position = _find_header(text, listed, wanted)
     reader = _reader(text, separator)
     header = list(map(_clean, next(itertools.islice(reader, position, None))))
+    lines = io.StringIO(text, newline=None).readlines()
     rows: list[Row] = []
     while True:
         line = reader.line_num + 1
@@ -85,8 +86,11 @@ def read_table(text: str, listed: CaseList, wanted: Wanted) -> tuple[list[str], 
             break
         except csv.Error as error:
             raise DataError(f"{listed.name}, line {line}: {error}. Check its quotes.") from None
-        if any("\n" in cell.strip() and cell.count(separator) >= len(header) - 1 for cell in raw):
-            _check_quotes(text, line, reader.line_num, separator, listed)
+        if reader.line_num > line and _runs_on(lines[line - 1 : reader.line_num], separator):
+            raise DataError(
+                f"{listed.name}, line {line}: a quote opens and runs on over the rows below. "
+                "Close or remove it."
+            )
         cells = list(map(_clean, raw))
         is_comment = bool(cells) and cells[0].startswith("#") and not any(cells[1:])
         if any(cells) and cells != header and not is_comment:
@@ -113,18 +117,20 @@ def read_table(text: str, listed: CaseList, wanted: Wanted) -> tuple[list[str], 
     return header, kept
 
 
-def _check_quotes(text: str, first: int, last: int, separator: str, listed: CaseList) -> None:
+def _runs_on(lines: list[str], separator: str) -> bool:
     """A value may span lines, but a quote left open must not swallow other cases."""
-    lines = io.StringIO(text, newline=None).readlines()[first - 1 : last]
     try:
-        list(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
-        if not re.search(r"\.(nii|nrrd|nhdr|mh[ad]|png|jpe?g|tiff?|dcm)\b", "".join(lines[1:-1])):
-            return
+        row = next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error:
-        pass
-    raise DataError(
-        f"{listed.name}, line {first}: a quote opens and runs on over the rows below. "
-        "Close or remove it."
+        return True
+    swallowed = [line.split(separator) for cell in row for line in cell.split("\n")[1:]]
+    return any(
+        len(cells) > 1
+        and any(
+            cell.lower().endswith(IMAGE_ENDINGS) or re.fullmatch(r"\S+[/\\]\S+", cell)
+            for cell in cells
+        )
+        for cells in swallowed
     )
 
 

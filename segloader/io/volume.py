@@ -8,7 +8,7 @@ import numpy as np
 
 from segloader.errors import DataError, DataWarning
 from segloader.io.case import Case
-from segloader.io.geometry import axes_of, fitted, oriented
+from segloader.io.geometry import axes_of, contiguous, fitted, oriented
 from segloader.io.grid import Grid, Triple
 from segloader.io.labels import whole_numbers
 from segloader.io.preprocess import Preprocess, preprocessed, steps_of
@@ -117,11 +117,11 @@ def decode(case: Case, recipe: Recipe) -> Decoded:
     image = oriented(image, recipe.orientation)
     voxels = None
     if label is not None:
-        voxels = np.ascontiguousarray(oriented(label, recipe.orientation).voxels[0])
+        voxels = contiguous(oriented(label, recipe.orientation).voxels)[0]
         if _is_constant(voxels) and voxels.flat[0] == 0:
             sources[len(case.images)].doubt("is empty: every voxel is 0. Check that it should be.")
     return Decoded(
-        np.ascontiguousarray(image.voxels),
+        contiguous(image.voxels),
         voxels,
         image.grid,
         first.grid,

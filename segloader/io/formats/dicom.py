@@ -5,7 +5,9 @@ whole. SimpleITK then decodes and rescales each slice by itself.
 """
 
 import os
+import tempfile
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,7 @@ class _Slice:
     axes: np.ndarray | None  # a row each for x and y
     position: np.ndarray | None
     thickness: float
+    is_rle: bool
 
 
 def read(source: Source) -> Scan:
@@ -76,7 +79,7 @@ def _slices(source: Source) -> list[_Slice]:
             if head[128:] == b"DICM" or bare:
                 if one := _describe(source, path):
                     slices.append(one)
-            elif path.suffix.lower() in (".dcm", ".ima") or not head.strip(b"\0"):
+            elif path.suffix.lower() in (".dcm", ".ima") or not head[:128].strip(b"\0"):
                 others.append(path)
         elif not path.exists():
             others.append(path)
@@ -102,6 +105,7 @@ def _describe(source: Source, path: Path) -> _Slice | None:
             kind = header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID")
             if not any(name in header for name in _PIXELS):
                 known = kind is not None and kind.type == "SOP Class"
+                known &= "Modality" in header or "DirectoryRecordSequence" in header
                 if known and "Image Storage" not in kind.name and "Rows" not in header:
                     return None
                 raise EOFError
@@ -171,6 +175,7 @@ def _slice(path: Path, header: Any) -> _Slice:
         None if axes is None else axes.reshape(2, 3),
         numbers(3, "ImagePositionPatient"),
         1.0 if thickness is None else abs(thickness[0]) or 1.0,
+        header.file_meta.get("TransferSyntaxUID") == pydicom.uid.RLELossless,
     )
 
 
@@ -222,17 +227,27 @@ def _step(source: Source, stack: list[_Slice], normal: np.ndarray) -> np.ndarray
     return step
 
 
+def _decoded(one: _Slice) -> sitk.Image:
+    path = one.path
+    with ExitStack() as stack:
+        if one.is_rle:  # SimpleITK fails on some valid run-length encodings
+            unpacked = pydicom.dcmread(path, force=True)
+            unpacked.decompress()
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "slice.dcm")
+            unpacked.save_as(path)
+        return stack.enter_context(reader_of(path, "GDCMImageIO")).Execute()
+
+
 def _voxels(source: Source, stack: list[_Slice]) -> np.ndarray:
     rows, columns, _ = stack[0].shape
     voxels = np.empty(0)
     for z, one in enumerate(stack):
         try:
-            with reader_of(one.path, "GDCMImageIO") as reader:
-                image = reader.Execute()
+            image = _decoded(one)
             pixels = np.moveaxis(
                 sitk.GetArrayViewFromImage(image).reshape(rows, columns, -1), -1, 0
             )
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError, AttributeError) as error:
             cause = "is damaged, or compressed in a way that SimpleITK cannot decode."
             raise _fault(source, one.path, f"{cause} Export it again.") from error
         dtype = np.dtype(np.float32) if pixels.dtype.kind == "f" else pixels.dtype

@@ -64,7 +64,7 @@ def read_voxels(
             data = np.empty(need, np.uint8)
             filled = 0
             while filled < need:
-                if not (got := stream.readinto(data[filled : filled + 16 * _CHUNK].data)):
+                if not (got := stream.readinto(data[filled : filled + _CHUNK // 2].data)):
                     raise short(max(skip, 0) + filled)
                 filled += got
             extra = held - skip - need if skip >= 0 else 0
@@ -118,7 +118,7 @@ def _measure(stream: Any) -> tuple[int, bool]:
 
 
 def _decoded(file: BinaryIO, start: int, encoding: str, *, to_the_byte: bool = False) -> Any:
-    """IGzipFile inflates straight into an array, but drops what it has if the file ends early."""
+    """IGzipFile is the faster, but drops what it has inflated if the file ends early."""
     file.seek(start)
     if encoding == "gzip":
         return (

@@ -32,14 +32,17 @@ def read(source: Source) -> Scan:
             file.seek(0)
             picture = kind(file)
         stored = picture.tile[0][3] if is_png else ""
-        deep = stored in ("RGB;16B", "RGBA;16B", "LA;16B")
-        pixels = None if deep else pixels_of(picture, source) // _STRETCHED.get(stored, 1)
+        pixels = pixels_of(picture, source) // _STRETCHED.get(stored, 1)
         if not is_png:
             _doubt_jpeg(source, picture)
-    with reader_of(source.path, "PNGImageIO" if is_png else "JPEGImageIO") as reader:
-        if pixels is None:
-            return as_picture(Scan.of(reader.Execute()), has_alpha="A" in stored)
-        grid = Grid.of(reader)
+    grid = Grid((1, picture.height, picture.width))
+    if stored == "LA;16B":
+        raise source.error("is 16-bit grey with alpha, which is not read. Save it without alpha.")
+    if stored != "LA":  # SimpleITK cannot open grey with alpha
+        with reader_of(source.path, "PNGImageIO" if is_png else "JPEGImageIO") as reader:
+            if stored in ("RGB;16B", "RGBA;16B"):
+                return as_picture(Scan.of(reader.Execute()), has_alpha="A" in stored)
+            grid = Grid.of(reader)
     voxels = np.moveaxis(pixels.reshape(*grid.shape, -1), -1, 0)
     return as_picture(Scan(voxels, grid, 2), has_alpha=picture.mode in ("RGBA", "LA"))
 

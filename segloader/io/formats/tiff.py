@@ -1,7 +1,8 @@
 """TIFF, of one page or a stack of them.
 
 Pillow walks the pages first, because SimpleITK reads a truncated stack as a shorter one. Then
-SimpleITK reads the voxels, except for palettes and fewer than 8 bits.
+SimpleITK reads the plain layouts. It turns the others (tiles, planes, palettes, odd depths) into
+8-bit colour without an error, so those go to Pillow.
 """
 
 import io
@@ -14,12 +15,13 @@ import numpy as np
 from isal import isal_zlib
 from PIL import TiffImagePlugin as tags
 
+from segloader.errors import DataError
 from segloader.io.formats.itk import reader_of
 from segloader.io.formats.picture import as_picture, pixels_of
 from segloader.io.grid import Grid
 from segloader.io.scan import Scan, Source
 
-_PALETTE = 3
+_WHITE_IS_ZERO, _GREY, _RGB = 0, 1, 2
 _JPEG, _DEFLATE = (6, 7), (8, 32946)
 _SUBFILE_TYPE, _ORIENTATION = 254, 274
 _ALIKE = (
@@ -47,8 +49,13 @@ def read(source: Source) -> Scan:
     if first.get(_ORIENTATION, 1) != 1:
         source.doubt("is stored turned or mirrored. Check that image and label line up.")
     bits = first.get(tags.BITSPERSAMPLE, (1,))[0]
-    if first.get(tags.PHOTOMETRIC_INTERPRETATION) == _PALETTE or bits < 8:
-        scan = _by_pillow(source, shape, bits)
+    colour = first.get(tags.PHOTOMETRIC_INTERPRETATION, _GREY)
+    planar = samples > 1 and first.get(tags.PLANAR_CONFIGURATION, 1) != 1
+    plain = colour in ((_WHITE_IS_ZERO, _GREY) if samples == 1 else (_RGB,)) and bits in (8, 16, 32)
+    if planar or not plain or tags.TILEOFFSETS in first:
+        if bits > (32 if samples == 1 else 8) or (planar and samples != 3):
+            raise _unread(source, samples, bits)
+        scan = _by_pillow(source, len(pages), samples, bits)
     else:
         with reader_of(source.path, "TIFFImageIO") as reader:
             scan = Scan.of(reader.Execute())
@@ -130,16 +137,36 @@ def _verify(source: Source, pages: list[Any]) -> None:
                     data = inflater.unconsumed_tail
 
 
-def _by_pillow(source: Source, shape: tuple[int, int, int], bits: int) -> Scan:
+def _unread(source: Source, samples: int, bits: int) -> DataError:
+    return source.error(
+        f"is a kind of TIFF that is not read ({samples} × {bits} bits a pixel, in this layout). "
+        "Save it as plain grey or RGB of up to 32 bits, without tiles, or as NRRD."
+    )
+
+
+def _by_pillow(source: Source, pages: int, samples: int, bits: int) -> Scan:
+    try:
+        picture = tags.TiffImageFile(source.path)
+    except SyntaxError:  # Pillow's word for a pixel type that it lacks
+        raise _unread(source, samples, bits) from None
     planes = []
-    with tags.TiffImageFile(source.path) as picture:
-        for page in range(shape[0]):
+    with picture:
+        if len(picture.getbands()) != samples:
+            raise _unread(source, samples, bits)
+        signed = picture.tag_v2.get(tags.SAMPLEFORMAT, (1,))[0] == 2
+        for page in range(pages):
             picture.seek(page)
             pixels = pixels_of(picture, source)
-            planes.append(pixels // (255 // (2**bits - 1)) if picture.mode == "L" else pixels)
+            if picture.mode == "L" and bits < 8:
+                pixels = pixels // (255 // (2**bits - 1))
+            if bits <= 8 and picture.tag_v2.get(tags.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
+                pixels = 2**bits - 1 - pixels  # back to the stored values
+            if pixels.dtype.kind in "iu":
+                pixels = pixels.astype(f"{'i' if signed else 'u'}{pixels.itemsize}")
+            planes.append(pixels)
         per_inch = picture.info.get("dpi") if tags.X_RESOLUTION in picture.tag_v2 else None
     spacing = [25.4 / float(n) if n > 0 else 1.0 for n in per_inch or (0, 0)]
     voxels = np.stack(planes)
     grid = Grid(voxels.shape[:3], (1.0, *spacing[::-1]))
     voxels = np.moveaxis(voxels.reshape(*grid.shape, -1), -1, 0)
-    return Scan(voxels, grid, 2 if shape[0] == 1 else 3)
+    return Scan(voxels, grid, 2 if pages == 1 else 3)
