@@ -17,9 +17,9 @@ def is_torch(value: object) -> bool:
 
 def is_tensorflow(value: object) -> bool:
     """Whether `value` is a dense TensorFlow tensor or variable. Never imports TensorFlow."""
-    if is_torch(value) or "tensorflow" not in sys.modules:
+    tf, keras = sys.modules.get("tensorflow"), sys.modules.get("keras")
+    if is_torch(value) or tf is None:
         return False
-    tf, keras = sys.modules["tensorflow"], sys.modules.get("keras")
     if keras is not None and isinstance(value, keras.Variable):
         value = value.value
     return isinstance(value, tf.Tensor | tf.Variable)

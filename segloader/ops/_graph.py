@@ -1,7 +1,9 @@
 """Call torch code on TensorFlow tensors, eagerly or from a graph."""
 
 import atexit
+import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -9,32 +11,38 @@ import torch
 
 from segloader.ops.bridge import to_tensorflow, to_torch
 
-EXIT_WAIT = 30.0  # seconds
+EXIT_WAIT = 30.0  # seconds that Python's exit may be held up
+QUIET = 0.3  # seconds without a call after which TensorFlow's threads are taken to be idle
 
 
 class _Calls:
     """The calls that TensorFlow's threads are making. Python hangs if it exits during one."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._running = 0
+        self._last = -math.inf
         self._closed = False
 
     def __enter__(self) -> None:
-        with self._changed:
+        with self._lock:
+            self._last = time.monotonic()
             if self._closed:
-                raise StopIteration  # TensorFlow takes it as the end of the data, and logs nothing
+                raise StopIteration  # the one exception that TensorFlow does not log
             self._running += 1
 
     def __exit__(self, *error: object) -> None:
-        with self._changed:
+        with self._lock:
+            self._last = time.monotonic()
             self._running -= 1
-            self._changed.notify_all()
 
     def close(self) -> None:
-        with self._changed:
+        """Refuse new calls, and wait those out too: prefetching goes on until a buffer fills."""
+        with self._lock:
             self._closed = True
-            self._changed.wait_for(lambda: not self._running, EXIT_WAIT)
+        deadline = time.monotonic() + EXIT_WAIT
+        while (now := time.monotonic()) < deadline and (self._running or now < self._last + QUIET):
+            time.sleep(0.02)
 
 
 _calls = _Calls()

@@ -28,7 +28,7 @@ class Loans:
 
     def lend(self, tensor: torch.Tensor, wait: Callable[[], object]) -> None:
         """Hold a torch tensor that was exported, and that nothing else in torch refers to."""
-        self._add(Loan(tensor._use_count, 1, wait))
+        self._add(Loan(tensor._use_count, 1, wait))  # type: ignore[attr-defined]
 
     def borrow(self, tensor: torch.Tensor, wait: Callable[[], object]) -> None:
         """Hold the memory of a torch tensor that was just imported, as long as any view of it."""

@@ -9,6 +9,9 @@ any strides; the other tensors are contiguous. A pointer that is None compiles i
 import triton
 import triton.language as tl
 
+# Triton would compile anew for each pattern of these that 16 divides, which cannot help a gather.
+LAYOUT = ("nz", "ny", "nx", "sn", "sc", "sz", "sy")
+
 
 @triton.jit
 def _program(count, BLOCK: tl.constexpr):
@@ -59,7 +62,7 @@ def _add_pair(at, step, row, left, right, value, fraction):
     tl.atomic_add(at + step, value * fraction, mask=row & right, sem="relaxed")
 
 
-@triton.jit
+@triton.jit(do_not_specialize=LAYOUT)
 def forward(
     volume, grid, frame, out,
     count, channels, nz, ny, nx, sn, sc, sz, sy, sx,
@@ -92,7 +95,7 @@ def forward(
         to += count
 
 
-@triton.jit
+@triton.jit(do_not_specialize=LAYOUT)
 def grid_gradient(
     volume, grid, frame, upstream, out,
     count, channels, nz, ny, nx, sn, sc, sz, sy, sx,
@@ -135,7 +138,7 @@ def grid_gradient(
     tl.store(to + 2, gz, mask=live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=LAYOUT)
 def volume_gradient(
     grid, frame, upstream, out,
     count, channels, nz, ny, nx, sn, sc, sz, sy, sx,
