@@ -21,6 +21,7 @@ from segloader._simd.memory import (
 )
 from segloader._simd.vector import (
     LANES,
+    all_lanes,
     any_lane,
     floats,
     floor,
@@ -39,6 +40,7 @@ from segloader._simd.vector import (
 
 __all__ = [
     "LANES",
+    "all_lanes",
     "any_lane",
     "copy_pair",
     "exp2",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import numba
+import numba.extending
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -12,6 +12,11 @@ def kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(function, nogil=True, error_model="numpy", cache=True)
     except RuntimeError:  # no folder can be written to: compile once per process instead
         return numba.njit(function, nogil=True, error_model="numpy")
+
+
+def intrinsic(function: Callable[..., Any]) -> Any:
+    """Define a function of LLVM instructions. Callers leave out its first argument."""
+    return numba.extending.intrinsic(prefer_literal=True)(function)
 
 
 def inlined(function: Callable[..., Any]) -> Any:

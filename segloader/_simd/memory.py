@@ -4,8 +4,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
+from segloader._simd.compile import intrinsic
 from segloader._simd.vector import (
     FLOATS,
     I32,
@@ -158,7 +158,7 @@ def load_pairs(_: Any, base: Any, slot: Any) -> Any:
     return types.UniTuple(FLOATS, 2)(base, types.int64), lower
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def scratch(_: Any, dtype: Any, count: Any) -> Any:
     """Room on the stack for a constant `count` of elements, aligned to a cache line."""
     if not isinstance(count, types.IntegerLiteral):

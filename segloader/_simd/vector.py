@@ -11,7 +11,9 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from segloader._simd.compile import intrinsic
 
 LANES = 16
 
@@ -197,13 +199,22 @@ def select(_: Any, mask: Any, a: Any, b: Any) -> Any:
     return _lanewise(_shared(a, b), (mask, a, b), lambda builder, *args: builder.select(*args))
 
 
-@intrinsic
-def any_lane(_: Any, mask: Any) -> Any:
+def _mask_test(sign: str, pattern: int) -> Any:
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         bits = ir.IntType(LANES)
-        return builder.icmp_unsigned("!=", builder.bitcast(args[0], bits), bits(0))
+        return builder.icmp_unsigned(sign, builder.bitcast(args[0], bits), bits(pattern))
 
-    return types.boolean(mask), lower
+    return types.boolean(MASK), lower
+
+
+@intrinsic
+def any_lane(_: Any, mask: Any) -> Any:
+    return _mask_test("!=", 0)
+
+
+@intrinsic
+def all_lanes(_: Any, mask: Any) -> Any:
+    return _mask_test("==", -1)
 
 
 def _reduction(emit: Callable[..., Any]) -> Any:

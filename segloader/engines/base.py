@@ -23,10 +23,13 @@ SPLINE_MARGIN = 12
 
 
 class Labels(NamedTuple):
-    """A label volume, the class of each number in it, and the patch that the classes go to."""
+    """A label volume, the class of each number in it, and the patch that the classes go to.
+
+    `table` is None if the numbers are the classes already.
+    """
 
     codes: Array
-    table: np.ndarray
+    table: np.ndarray | None
     out: Array
 
 

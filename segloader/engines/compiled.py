@@ -46,7 +46,8 @@ class NumbaEngine(Engine):
         where = source.shape, mapping.affine, *bend
         if labels or not cubic:
             wide = _two_wide(source, labels) if source.shape[2] == 1 else (source, labels)
-            interpolate_linear(wide[0], *where, numbers, out, *(wide[1] or _NO_LABELS))
+            solid = mapping.leaves_slice() or len(source) > 1 or None
+            interpolate_linear(wide[0], *where, solid, numbers, out, *(wide[1] or _NO_LABELS))
         if cubic:
             interpolate_cubic(spline.coefficients(source, self.backend), *where, out)
 

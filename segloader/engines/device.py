@@ -67,7 +67,8 @@ class TorchEngine(Engine):
         outside = ((grid < -0.5) | (grid >= last + 0.5)).any(dim=-1)
         if labels is not None:
             codes = grid_sample_3d(labels.codes[*box][None], grid, mode="nearest")[0]
-            labels.out[...] = self.look_up(codes, labels.table).masked_fill_(outside, 0)
+            classes = codes if labels.table is None else self.look_up(codes, labels.table)
+            labels.out[...] = classes.masked_fill_(outside, 0)
         if cubic or curve.knots or curve != Curve(curve.shift, curve.scale):
             source, curve = _normalised(source, curve), Curve()
         if cubic:

@@ -35,7 +35,9 @@ class SitkEngine(Engine):
         resampler.SetTransform(_transform(mapping, out.shape))
         out[...] = resampled(curve(source[*box]), sitk.sitkBSpline if cubic else sitk.sitkLinear)
         if labels is not None:
-            labels.out[...] = resampled(labels.table[labels.codes[*box]], sitk.sitkNearestNeighbor)
+            codes = labels.codes[*box]
+            classes = codes if labels.table is None else labels.table[codes]
+            labels.out[...] = resampled(classes, sitk.sitkNearestNeighbor)
 
 
 def _transform(mapping: VoxelMap, shape: tuple[int, ...]) -> Any:

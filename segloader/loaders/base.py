@@ -86,10 +86,12 @@ class Loader:
             probe.lap(LOAD, "open case")
         labels = None
         if classes is not None:
-            table = self._classes.table(self._store.summaries[case])
+            summary = self._store.summaries[case]
+            table = self._classes.table(summary)
             for a, b in plan._swaps:
                 table = np.where(table == a, b, np.where(table == b, a, table))
-            labels = Labels(codes, table, classes)
+            plain = not (plan._swaps or self._classes.renumbers or summary.label_is_indexed)
+            labels = Labels(codes, None if plain else table, classes)
         cubic = self.spec.interpolation == "cubic"
         self._engine.sample(plan, image, curves, cubic, planes, labels)
         if probe:

@@ -44,10 +44,11 @@ class Outputs:
         self.needs_clean_image = Image(clean=True) in self._targets.values()
 
         # Ignored voxels hold the extra class `count`. They are delivered as background.
-        delivered = np.arange(count + 1) % count
+        numbers = np.arange(max(count + 1, 256))  # no byte can index past the tables
+        delivered = np.where(numbers < count, numbers, 0)
         self._weights = None
         if spec.ignore_label is not None:
-            self._weights = (np.arange(count + 1) < count).astype(np.float32)
+            self._weights = (numbers < count).astype(np.float32)
         self._table: np.ndarray | None
         if spec.labels == "sparse":
             self._table = None if self._weights is None else delivered.astype(class_type)

@@ -17,6 +17,7 @@ class Classes:
         self._listed = dict(label_map or {})
         if ignore is not None:
             self._listed[ignore] = count
+        self.renumbers = bool(self._listed)
         self._taken = set(self._listed.values()) - {0}
         self._tables: dict[tuple[int, ...] | None, np.ndarray] = {}
 

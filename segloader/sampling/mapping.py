@@ -51,6 +51,10 @@ class VoxelMap(NamedTuple):
                 return False
         return not self.fields
 
+    def leaves_slice(self) -> bool:
+        """Whether any voxel may lie off the scan's first slice."""
+        return any(self.affine[0].tolist()) or any(f.control[0].any() for f in self.fields)
+
     def displacement(self, *voxels: np.ndarray) -> np.ndarray:
         """The fields' sum on the grid that these voxels of each axis span: (3, *grid)."""
         return sum((field.on(*voxels) for field in self.fields), np.zeros((3, 1, 1, 1)))

@@ -40,6 +40,8 @@ def copy_patch(
     step = round(matrix[2]) * strides[0] + round(matrix[6]) * strides[1] + round(matrix[10])
     onward = round(matrix[1]) * strides[0] + round(matrix[5]) * strides[1] + round(matrix[9])
     limit, run = has_limits(curve), scratch(source.dtype, LANES)
+    if codes is not None:
+        label_run = scratch(codes.dtype, LANES)
     for z in range(depth):
         for y in range(height):
             begin, first, last = 0, 0, width  # the row is inside the volume from first to last
@@ -68,15 +70,20 @@ def copy_patch(
                     value = limited(value, curve)
                 store(target, at + x, (value - curve[0]) * curve[1], last - x)
             if codes is not None:
-                labels, classes, into = pointer(codes), pointer(table), pointer(out_label)
+                labels, into = pointer(codes), pointer(out_label)
                 for x in range(first):
                     into[at + x] = 0
                 for x in range(last, width):
                     into[at + x] = 0
                 for x in range(first, last, 64):
                     prefetch(labels, begin + x * step + 4 * onward)
-                for x in range(first, last):
-                    into[at + x] = classes[labels[begin + x * step]]
+                if table is None:
+                    for x in range(first, last, LANES):
+                        found = _strided(labels, begin + x * step, step, last - x, label_run)
+                        store(into, at + x, found, last - x)
+                else:
+                    for x in range(first, last):
+                        into[at + x] = pointer(table)[labels[begin + x * step]]
 
 
 @inlined

@@ -30,7 +30,7 @@ def encode_one_hot(classes: np.ndarray, table: np.ndarray, out: np.ndarray) -> N
     rows, width = table.shape
     padded = np.zeros(rows * width + LANES, np.float32)
     for i in range(rows * width):
-        padded[i] = table[i // width, i % width]
+        padded[i] = pointer(table)[i]
     _copy_rows(classes, padded, width, out)
 
 

@@ -1,4 +1,9 @@
-"""Linear interpolation, with the nearest label in the same pass."""
+"""Linear interpolation, with the nearest label in the same pass.
+
+Each run of a row takes three passes: vectors find the indices, plain loads fetch neighbouring
+pairs of voxels, and vectors blend them. On current x86 CPUs plain loads beat the gather
+instructions, and they leave room to prefetch the slices that come next.
+"""
 
 from typing import Any
 
@@ -6,6 +11,7 @@ import numpy as np
 
 from segloader._simd import (
     LANES,
+    all_lanes,
     any_lane,
     copy_pair,
     floats,
@@ -34,29 +40,59 @@ from segloader.engines.kernels.common import (
 )
 
 _RUN = 128  # voxels of a row that are worked on at a time
-_PAIRS = 2 * _RUN
+_THREE_RUNS, _FOUR_RUNS_OF_PAIRS = 3 * _RUN, 8 * _RUN
 _AHEAD = 3  # how many slices, or in 2D rows, ahead the source is prefetched
 
 
 @inlined
-def _cell(position: Any, size: int) -> Any:
-    """The lower of the two voxels round a position, and the other's weight. Safe for any input."""
+def _is_interior(position: Any, size: int) -> Any:
+    return (position >= 0) & (position < size - 1)
+
+
+@inlined
+def _cell(position: Any) -> Any:
+    """The lower of the two voxels round an interior position, and the other's weight."""
+    low = ints(position)
+    return low, position - floats(low)
+
+
+@inlined
+def _edge_cell(position: Any, size: int) -> Any:
+    """The same for any position, even NaN."""
     position = minimum(maximum(position, 0), size - 1)
     low = minimum(ints(position), max(size - 2, 0))
     return low, position - floats(low)
 
 
 @inlined
-def _along_x(pairs: Any, k: int, share: Any, curve: Any, limit: bool) -> Any:
-    a, b = load_pairs(pairs, k)
-    if limit:
-        a, b = limited(a, curve), limited(b, curve)
-    return fma(b - a, share, a)
+def _four(indices: Any, k: int) -> Any:
+    return (
+        np.int64(indices[k]),
+        np.int64(indices[k + 1]),
+        np.int64(indices[k + 2]),
+        np.int64(indices[k + 3]),
+    )
+
+
+@inlined
+def _fetch_pairs(pairs: Any, k: int, data: Any, four: Any, offset: int) -> None:
+    copy_pair(pairs, k, data, four[0] + offset)
+    copy_pair(pairs, k + 1, data, four[1] + offset)
+    copy_pair(pairs, k + 2, data, four[2] + offset)
+    copy_pair(pairs, k + 3, data, four[3] + offset)
 
 
 @inlined
 def _between(a: Any, b: Any, share: Any) -> Any:
     return fma(b - a, share, a)
+
+
+@inlined
+def _in_plane(pairs: Any, k: int, fy: Any, fx: Any, curve: Any, limit: bool) -> Any:
+    (a, b), (c, d) = load_pairs(pairs, k), load_pairs(pairs, k + _RUN)
+    if limit:
+        a, b, c, d = limited(a, curve), limited(b, curve), limited(c, curve), limited(d, curve)
+    return _between(_between(a, b, fx), _between(c, d, fx), fy)
 
 
 @kernel
@@ -66,17 +102,16 @@ def interpolate_linear(
     affine: np.ndarray,
     bend: np.ndarray | None,
     bend_weights: np.ndarray | None,
+    solid: bool | None,
     curve: tuple[float, float, float, float, float],
     out: np.ndarray,
     codes: np.ndarray | None,
     table: np.ndarray | None,
     out_label: np.ndarray | None,
 ) -> None:
-    """Rows of `source` must be at least two long.
+    """Rows of `source` are at least two long. `solid` is None for a slice from a slice.
 
-    Each run of a row takes three passes: vectors find the
-    indices, plain loads fetch neighbouring pairs, and vectors blend them. On current x86 CPUs
-    plain loads beat the gather instructions.
+    Numba compiles a version for each set of arguments that are None, without their branches.
     """
     nz, ny, nx = extent
     depth, height, width = out.shape
@@ -91,11 +126,10 @@ def interpolate_linear(
         + round(matrix[4 + onward] * _AHEAD) * row_stride
         + round(matrix[8 + onward] * _AHEAD)
     )
-    corner, nearest = scratch(np.int32, _RUN), scratch(np.int32, _RUN)
-    share_z, share_y = scratch(np.float32, _RUN), scratch(np.float32, _RUN)
-    share_x, found = scratch(np.float32, _RUN), scratch(np.int32, _RUN)
-    near, near_next = scratch(source.dtype, _PAIRS), scratch(source.dtype, _PAIRS)
-    far, far_next = scratch(source.dtype, _PAIRS), scratch(source.dtype, _PAIRS)
+    # Few blocks with fixed offsets, since the fetching loop has no registers to spare.
+    indices = scratch(np.int32, _THREE_RUNS)  # lowest corners, nearest voxels, their labels
+    shares = scratch(np.float32, _THREE_RUNS)  # along z (negative outside), y and x
+    pairs = scratch(source.dtype, _FOUR_RUNS_OF_PAIRS)
 
     for y0 in range(0, height, TILE):
         for z in range(depth):
@@ -109,52 +143,65 @@ def interpolate_linear(
                         if bend is not None:
                             position = bent(position, bend, bend_weights, z, y, x0 + k)
                         pz, py, px = position
-                        inside = is_inside(pz, nz) & is_inside(py, ny) & is_inside(px, nx)
-                        if any_lane(inside):
+                        interior = _is_interior(py, ny) & _is_interior(px, nx)
+                        if solid is not None:
+                            interior &= _is_interior(pz, nz)
+                        if all_lanes(interior):
                             first, last = min(first, k), k + LANES
-                        (iz, fz), (iy, fy), (ix, fx) = _cell(pz, nz), _cell(py, ny), _cell(px, nx)
-                        index = iz * slice_stride + iy * row_stride + ix
-                        store(corner, k, index, LANES)
-                        store(share_z, k, select(inside, fz, -1), LANES)
-                        store(share_y, k, fy, LANES)
-                        store(share_x, k, fx, LANES)
+                            (iz, fz), (iy, fy), (ix, fx) = _cell(pz), _cell(py), _cell(px)
+                            if solid is None:
+                                fz = floats(0)
+                        else:
+                            inside = is_inside(pz, nz) & is_inside(py, ny) & is_inside(px, nx)
+                            if any_lane(inside):
+                                first, last = min(first, k), k + LANES
+                            iz, fz = _edge_cell(pz, nz)
+                            (iy, fy), (ix, fx) = _edge_cell(py, ny), _edge_cell(px, nx)
+                            fz = select(inside, fz, -1)
+                        index = iy * row_stride + ix
+                        if solid is not None:
+                            index += iz * slice_stride
+                        store(indices, k, index, LANES)
+                        store(shares, k, fz, LANES)
+                        store(shares, k + _RUN, fy, LANES)
+                        store(shares, k + 2 * _RUN, fx, LANES)
                         if codes is not None:
-                            index = select(fz >= 0.5, index + dz, index)
+                            if solid is not None:
+                                index = select(fz >= 0.5, index + dz, index)
                             index = select(fy >= 0.5, index + dy, index)
-                            store(nearest, k, select(fx >= 0.5, index + 1, index), LANES)
+                            store(indices, k + _RUN, select(fx >= 0.5, index + 1, index), LANES)
 
-                    for k0 in range(first, last, 4):
-                        prefetch(data, corner[k0] + ahead)
-                        prefetch(data, corner[k0 + 2] + ahead + dy + dz)
-                        for k in (k0, k0 + 1, k0 + 2, k0 + 3):
-                            copy_pair(near, k, data, corner[k])
-                            copy_pair(near_next, k, data, corner[k] + dy)
-                        if dz:
-                            prefetch(data, corner[k0 + 1] + ahead + dy)
-                            prefetch(data, corner[k0 + 3] + ahead + dz)
-                            for k in (k0, k0 + 1, k0 + 2, k0 + 3):
-                                copy_pair(far, k, data, corner[k] + dz)
-                                copy_pair(far_next, k, data, corner[k] + dz + dy)
+                    for k in range(first, last, 4):
+                        four = _four(indices, k)
+                        prefetch(data, four[0] + ahead)
+                        _fetch_pairs(pairs, k, data, four, 0)
+                        _fetch_pairs(pairs, k + _RUN, data, four, dy)
+                        if solid is not None:
+                            prefetch(data, four[2] + (ahead + dy + dz))
+                            _fetch_pairs(pairs, k + 2 * _RUN, data, four, dz)
+                            _fetch_pairs(pairs, k + 3 * _RUN, data, four, dy + dz)
                         if codes is not None:
-                            prefetch(pointer(codes), nearest[k0] + ahead)
-                            prefetch(pointer(codes), nearest[k0 + 2] + ahead)
-                            for k in (k0, k0 + 1, k0 + 2, k0 + 3):
-                                found[k] = pointer(table)[pointer(codes)[nearest[k]]]
+                            four = _four(indices, k + _RUN)
+                            prefetch(pointer(codes), four[0] + ahead)
+                            for j in range(4):
+                                found = pointer(codes)[four[j]]
+                                if table is None:
+                                    indices[2 * _RUN + k + j] = found
+                                else:
+                                    indices[2 * _RUN + k + j] = pointer(table)[found]
 
                     for k in range(0, count, LANES):
                         value, classes = floats(0), ints(0)
                         if first <= k < last:
-                            fz, fy = load(share_z, k, LANES), load(share_y, k, LANES)
-                            fx = load(share_x, k, LANES)
-                            a = _along_x(near, k, fx, curve, limit)
-                            value = _between(a, _along_x(near_next, k, fx, curve, limit), fy)
-                            if dz:
-                                a = _along_x(far, k, fx, curve, limit)
-                                b = _along_x(far_next, k, fx, curve, limit)
-                                value = _between(value, _between(a, b, fy), fz)
+                            fz, fy = load(shares, k, LANES), load(shares, k + _RUN, LANES)
+                            fx = load(shares, k + 2 * _RUN, LANES)
+                            value = _in_plane(pairs, k, fy, fx, curve, limit)
+                            if solid is not None:
+                                far = _in_plane(pairs, k + 2 * _RUN, fy, fx, curve, limit)
+                                value = _between(value, far, fz)
                             value = select(fz >= 0, (value - curve[0]) * curve[1], 0)
                             if codes is not None:
-                                classes = select(fz >= 0, load(found, k, LANES), 0)
+                                classes = select(fz >= 0, load(indices, k + 2 * _RUN, LANES), 0)
                         store(target, at + k, value, count - k)
                         if codes is not None:
                             store(pointer(out_label), at + k, classes, count - k)
