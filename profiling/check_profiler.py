@@ -1,0 +1,142 @@
+"""Check the profiler's figures against plain measurements of the same loaders.
+
+    python profiling/check_profiler.py [stages] [what-if]
+
+stages: the five stages must add up to the time per batch of an unwatched one-thread dataset
+within 15%, and timing must add under 3%. Both are medians over alternating rounds.
+
+what-if: each of `diagnose`'s what-ifs must be within 25% of a plain `model.fit`, without
+callbacks, on a loader that was built with that change.
+
+Exits with 1 if a limit is missed. SEGLOADER_QUICK=1 only checks that the script runs.
+"""
+
+import argparse
+import copy
+import os
+import sys
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import keras
+import numpy as np
+from scipy import ndimage
+
+import segloader as sl
+from segloader import augment, profiling
+from segloader._probe import STAGES
+from segloader.augment.step import name_of
+from segloader.profiling.recording import Stopwatch
+
+DATA = Path(__file__).resolve().parents[1] / "test_data"
+QUICK = os.environ.get("SEGLOADER_QUICK") == "1"
+BATCH = 4
+LARGE = sl.PatchSpec((16,) * 3 if QUICK else (64,) * 3, 3, spacing=(0.5,) * 3)
+SMALL = sl.PatchSpec((32, 48, 32), 3, spacing=(1, 1, 1))
+FLAT = sl.PatchSpec((256, 256), 3, spacing=(0.125, 0.125))
+
+
+def plain_seconds(loader) -> float:
+    """Per batch, on one thread, with no part of the profiler."""
+    came = [perf_counter() for _ in loader.dataset(BATCH, read_threads=1)]
+    return (came[-1] - came[0]) / (len(came) - 1)
+
+
+def overhead(loader, rounds: int) -> float:
+    """Each batch is made with and without the probe, back to back and in either order."""
+    watched, ratios = copy.copy(loader), []
+    for turn in range(rounds):
+        watched._probe = probe = Stopwatch()
+        numbers = range(turn % 16 * BATCH, (turn % 16 + 1) * BATCH)
+        loader._batch(numbers)
+        seconds = {}
+        for timed in (True, False) if turn // 16 % 2 else (False, True):
+            start = perf_counter()
+            probe.batch(watched._batch, numbers) if timed else loader._batch(numbers)
+            seconds[timed] = perf_counter() - start
+        ratios.append(seconds[True] / seconds[False])
+    return median(ratios) - 1
+
+
+def check_stages() -> bool:
+    print(f"{'nnU-Net recipe':16}{'batch ms':>10}{'stages ms':>11}{'apart':>8}{'timing adds':>13}")
+    met = True
+    for spec in (LARGE,) if QUICK else (LARGE, SMALL, FLAT):
+        recipe = augment.nnunet(spec)
+        loader = sl.TrainLoader(DATA / "train.csv", spec, samples_per_volume=24, augment=recipe)
+        plain, stages = [], []
+        for _ in range(1 if QUICK else 9):
+            row = profiling.time_loaders(loader, batch_size=BATCH, read_threads=1).iloc[0]
+            stages.append(row[list(STAGES)].sum())
+            plain.append(plain_seconds(loader))
+        apart = median(np.divide(stages, plain)) - 1
+        added = overhead(loader, 4 if QUICK else 192)
+        met &= abs(apart) <= 0.15 and added < 0.03
+        print(
+            f"{'×'.join(map(str, spec.shape)):16}{median(plain) * 1e3:10.2f}"
+            f"{median(stages) * 1e3:11.2f}{apart:+8.1%}{added:+13.1%}"
+        )
+    return met
+
+
+def scipy_smooth(image, label, rng):
+    return ndimage.gaussian_filter(image, (2, 2, 2, 0)), label
+
+
+def fit_seconds(model, loader, threads: int, steps: int) -> float:
+    """Per step. A short fit is taken off a long one, which cancels what starting costs."""
+    dataset, took = loader.dataset(BATCH, n_epochs=10_000, read_threads=threads), []
+    for count in (4, 4, 4 + steps):
+        start = perf_counter()
+        model.fit(dataset, steps_per_epoch=count, shuffle=False, verbose=0)
+        took.append(perf_counter() - start)
+    return (took[2] - took[1]) / steps
+
+
+def check_what_if() -> bool:
+    image = [augment.Rotate(30), augment.Elastic(4)]
+    array = [scipy_smooth, augment.Blur((0.5, 1)), augment.Gamma((0.7, 1.5))]
+
+    def loader(dropped: str = ""):
+        recipe = augment.Augmentation(
+            image=[step for step in image if name_of(step) != dropped],
+            array=[step for step in array if name_of(step) != dropped],
+        )
+        return sl.TrainLoader(DATA / "train.csv", SMALL, augment=recipe)
+
+    # The model must be lighter than the loader, as a real one is on a GPU.
+    inputs = keras.Input(loader().image_shape)
+    pooled = keras.layers.GlobalAveragePooling3D(keepdims=True)(inputs)
+    model = keras.Model(inputs, keras.layers.Dense(3)(pooled))
+    model.compile("adam", "mse")
+    seconds = 0.05 if QUICK else 2.0
+    found = profiling.diagnose(loader(), model, batch_size=BATCH, read_threads=1, seconds=seconds)
+    print(f"\n{found}\n\n{'what if':24}{'said ms':>10}{'fit ms':>10}{'apart':>8}")
+    met = found.input_bound
+    for change, said in found.what_if["step"].items():
+        threads = int(change.partition("=")[2] or 1)
+        steps = max(int(seconds / said), 4)
+        measured = fit_seconds(model, loader(change.removeprefix("without ")), threads, steps)
+        met &= abs(said / measured - 1) <= 0.25
+        print(f"{change:24}{said * 1e3:10.2f}{measured * 1e3:10.2f}{said / measured - 1:+8.1%}")
+    return met
+
+
+def main() -> int:
+    checks = {"stages": check_stages, "what-if": check_what_if}
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("checks", nargs="*", metavar="CHECK", help="stages or what-if")
+    names = parser.parse_args().checks or list(checks)
+    if not set(names) <= set(checks):
+        parser.error("the checks are stages and what-if")
+    missed = [name for name in names if not checks[name]()]
+    if QUICK:
+        print("\nToo short a run to judge.")
+        return 0
+    print(f"\nMissed: {', '.join(missed)}" if missed else "\nAll limits are met.")
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,178 @@
+"""Memory: each stage's peak, and what torch and TensorFlow hold."""
+
+import copy
+import gc
+import math
+import sys
+import threading
+import tracemalloc
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import pandas as pd
+
+from segloader._probe import STAGES
+from segloader.loaders.base import Loader
+from segloader.profiling.running import compiled_first, kind_of, waits, watched
+from segloader.profiling.support import extra
+
+T = TypeVar("T")
+MIB = 2**20
+
+
+def stage_memory(loader: Loader, *, batch_size: int, batches: int | None = 8) -> pd.DataFrame:
+    """Measure each stage's peak memory while batches are made on one thread.
+
+    This resets the peaks that `tracemalloc` and, with a CUDA engine, torch keep. `batches` is how
+    many to make, or None for one pass.
+
+    Returns:
+        A row for each stage, in MiB. `allocated` is the most that one of its steps took at once
+        from Python, NumPy and numba, on top of what was held before. `resident` is the whole
+        process's peak during the stage, which also covers SimpleITK, torch and the pages read
+        from the cache. With a CUDA engine, `device` is like `allocated` for the GPU.
+    """
+    process = extra("psutil", "measuring memory").Process()
+    twin = watched(loader, None)
+    # Compiling is very slow under tracemalloc, so it comes first.
+    compiled_first(lambda: waits(twin, batch_size, 1, batches), twin)
+    if not twin._engine.device:
+        twin._engine = copy.deepcopy(twin._engine)  # with no spare buffers to hide allocations
+    twin._probe = gauge = _Gauge(process, twin._engine.device)
+    with gauge.running():
+        waits(twin, batch_size, 1, batches)
+    columns = ["allocated", "resident", "device"]
+    table = pd.DataFrame(list(gauge.peaks.values()), pd.Index(STAGES, name="stage"), columns) / MIB
+    return table if twin._engine.device else table.drop(columns="device")
+
+
+class _Gauge:
+    """A probe for one worker. A second thread catches peaks of resident memory inside a step."""
+
+    def __init__(self, process: Any, device: str | None) -> None:
+        self.peaks = dict.fromkeys(STAGES, (0, 0, 0))
+        self._process, self._device = process, device
+        self._held = self._held_on_device = self._resident = 0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        stop = threading.Event()
+
+        def watch() -> None:
+            while not stop.wait(0.001):
+                now = self._process.memory_info().rss
+                self._resident = max(self._resident, now)
+
+        watcher, ours = threading.Thread(target=watch, daemon=True), not tracemalloc.is_tracing()
+        watcher.start()
+        try:
+            if ours:
+                tracemalloc.start()
+            yield
+        finally:
+            stop.set()
+            watcher.join()
+            if ours:
+                tracemalloc.stop()
+
+    def batch(self, make: Callable[..., T], *args: Any) -> T:
+        self._restart()
+        return make(*args)
+
+    def lap(self, stage: str, step: str) -> None:
+        allocated, on_device = tracemalloc.get_traced_memory()[1] - self._held, 0
+        if self._device:
+            peak = sys.modules["torch"].cuda.max_memory_allocated(self._device)
+            on_device = peak - self._held_on_device
+        resident = max(self._resident, self._process.memory_info().rss)
+        a, b, c = self.peaks[stage]
+        self.peaks[stage] = max(a, allocated), max(b, resident), max(c, on_device)
+        self._restart()
+
+    def _restart(self) -> None:
+        self._resident = 0
+        if self._device:
+            cuda = sys.modules["torch"].cuda
+            cuda.reset_peak_memory_stats(self._device)
+            self._held_on_device = cuda.memory_allocated(self._device)
+        tracemalloc.reset_peak()
+        self._held = tracemalloc.get_traced_memory()[0]
+
+
+def device_memory() -> pd.DataFrame:
+    """List what torch and TensorFlow hold on each device, if they have been imported.
+
+    Returns:
+        A row for each `(framework, device)`. `tensors` counts the tensors and variables that
+        Python refers to, and `live` is their MiB. For a GPU, `in use` and `peak` are the MiB that
+        the framework's allocator has handed out, and `cached` what torch keeps for reuse; a figure
+        that the framework does not give is NaN.
+    """
+    blocks: defaultdict[tuple[str, str], dict[int, int]] = defaultdict(dict)
+    torch, tf = sys.modules.get("torch"), sys.modules.get("tensorflow")
+    allocators: dict[tuple[str, str], tuple[float, ...]] = {}
+    objects = gc.get_objects()
+    if torch:
+        blocks["torch", "cpu"] = {}
+        for tensor in _instances(objects, torch.Tensor):
+            try:
+                storage = tensor.untyped_storage()
+                if address := storage.data_ptr():  # views share one
+                    blocks["torch", str(tensor.device)][address] = storage.nbytes()
+            except RuntimeError:  # sparse tensors and tracing's stand-ins have no storage
+                continue
+        for n in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+            used, peak = torch.cuda.memory_allocated(n), torch.cuda.max_memory_allocated(n)
+            allocators["torch", f"cuda:{n}"] = used, peak, torch.cuda.memory_reserved(n) - used
+    if tf:
+        blocks["tensorflow", "CPU:0"] = {}
+        for tensor in _instances(objects, (tf.__internal__.EagerTensor, tf.Variable)):
+            size = _tensorflow_bytes(tensor)
+            if size and (device := tensor.device.rpartition("device:")[2]):
+                blocks["tensorflow", device][id(tensor)] = size
+        # Asking about a GPU that TensorFlow has not started would make it take that GPU's memory.
+        if any(framework == "tensorflow" and found for (framework, _), found in blocks.items()):
+            for n, _ in enumerate(tf.config.list_logical_devices("GPU")):
+                info = tf.config.experimental.get_memory_info(f"GPU:{n}")
+                allocators["tensorflow", f"GPU:{n}"] = info["current"], info["peak"], math.nan
+    keys = sorted({*blocks, *allocators})
+    rows = [
+        (
+            len(blocks[key]),
+            *(n / MIB for n in (sum(blocks[key].values()), *allocators.get(key, [math.nan] * 3))),
+        )
+        for key in keys
+    ]
+    index = pd.MultiIndex.from_tuples(keys, names=["framework", "device"])
+    return pd.DataFrame(rows, index, ["tensors", "live", "in use", "peak", "cached"])
+
+
+def _instances(objects: list[Any], kinds: Any) -> list[Any]:
+    """By `type`, since `isinstance` wakes lazy modules and dead proxies."""
+    return [each for each in objects if issubclass(type(each), kinds)]
+
+
+def _tensorflow_bytes(tensor: Any) -> int:
+    try:
+        if hasattr(type(tensor), "values") or not (tensor.dtype.is_numeric or tensor.dtype.is_bool):
+            return 0  # a handle, text, or a distributed variable, whose parts are counted
+        return int(tensor.shape.num_elements() or 0) * int(tensor.dtype.size)
+    except AttributeError:  # left half-made by a failed constructor
+        return 0
+
+
+def release_memory(*loaders: Loader) -> None:
+    """Free unreachable tensors and the GPU memory that torch keeps for reuse.
+
+    Any loaders that are given also let go of their spare buffers and their volumes on the GPU,
+    and fetch them again when needed. TensorFlow never gives GPU memory back before it exits.
+    """
+    for loader in loaders:
+        kind_of(loader)
+        # A copy of an engine starts empty. Datasets hold the engine, so it is emptied in place.
+        vars(loader._engine).update(vars(copy.deepcopy(loader._engine)))
+    gc.collect()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

@@ -1,0 +1,171 @@
+"""A grid of patches with their labels drawn on, made with NumPy alone."""
+
+import colorsys
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from segloader._checks import one_of, whole
+from segloader.loaders.base import Loader
+from segloader.profiling.running import kind_of, watched
+
+IGNORED = -1
+TILE = 160  # pixels along a tile's longer side, unless the slice has more voxels
+GAP = 4
+_SAMPLES = 50_000  # voxels kept from each patch for the histograms
+_PALETTE = ["#e69f00", "#56b4e9", "#009e73", "#f0e442", "#cc79a7", "#d55e00", "#0072b2"]
+
+
+class Mosaic(NamedTuple):
+    pixels: np.ndarray
+    captions: list[tuple[int, int, str]]  # a tile's left and top, and its case
+    intensities: np.ndarray  # (voxels, channels)
+    shares: dict[int, float]  # of all voxels, by class or region; empty without labels
+
+
+class _Patch(NamedTuple):
+    case: str
+    spacing: tuple[float, ...]
+    image: np.ndarray
+    classes: np.ndarray | None
+    counts: dict[int, int]
+
+
+def preview_grid(
+    loader: Loader, *, count: int = 12, start: int = 0, channel: int = 0, axis: str = "z"
+) -> np.ndarray:
+    """Draw a loader's patches with their labels, as uint8 RGB `(height, width, 3)`.
+
+    This is the grid of `preview`, with the same arguments, and needs no matplotlib. For
+    TensorBoard, pass `grid[None]` to `tf.summary.image`.
+    """
+    return mosaic(loader, count, start, channel, axis).pixels
+
+
+def colour_of(number: int) -> tuple[float, ...]:
+    """RGB from 0 to 1. The first seven are Okabe and Ito's, which colour-blind eyes tell apart."""
+    if number < 1:
+        return (0.55, 0.35, 0.75) if number == IGNORED else (0.45, 0.45, 0.45)
+    if number <= len(_PALETTE):
+        return tuple(part / 255 for part in bytes.fromhex(_PALETTE[number - 1][1:]))
+    return colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.75, 1)
+
+
+def mosaic(loader: Loader, count: int, start: int, channel: int, axis: str) -> Mosaic:
+    kind, spec = kind_of(loader), loader.spec
+    count, start = whole("count", count), whole("start", start, 0)
+    one_of("axis", axis, ("z", "y", "x") if spec.ndim == 3 else ("z",))
+    slices = 2 * spec.context + 1
+    channels = loader.image_shape[-1] // slices
+    if whole("channel", channel, 0) >= channels:
+        raise ValueError(f"channel must be from 0 to {channels - 1}, not {channel}")
+
+    views, samples, cases, rng = [], [], [], np.random.default_rng(0)
+    counts: dict[int, int] = {}
+    source = _windows(loader, start) if kind == "test" else _labelled(loader, kind, start)
+    for patch in itertools.islice(source, count):
+        image = patch.image[..., spec.context :: slices]
+        voxels = image.reshape(-1, channels)
+        few = len(voxels) <= _SAMPLES
+        samples.append(voxels.copy() if few else voxels[rng.integers(len(voxels), size=_SAMPLES)])
+        views.append(_view(image[..., channel], patch.classes, patch.spacing, "zyx".index(axis)))
+        cases.append(patch.case)
+        for number, found in patch.counts.items():
+            counts[number] = counts.get(number, 0) + found
+    if not views:
+        raise ValueError(f"start is {start}, but the loader has no patch of that number")
+
+    intensities = np.concatenate(samples)
+    low, high = np.percentile(intensities[:, channel], [0.5, 99.5])
+    if low == high:
+        low, high = intensities[:, channel].min(), intensities[:, channel].max()
+    tiles = [_tile(*view, float(low), float(high)) for view in views]
+    height, width = (max(tile.shape[n] for tile in tiles) + GAP for n in (0, 1))
+    columns = math.ceil(math.sqrt(len(tiles)))
+    rows = -(-len(tiles) // columns)
+    pixels = np.full((rows * height - GAP, columns * width - GAP, 3), 255, np.uint8)
+    captions = []
+    for place, (tile, case) in enumerate(zip(tiles, cases, strict=True)):
+        top, left = place // columns * height, place % columns * width
+        pixels[top : top + tile.shape[0], left : left + tile.shape[1]] = tile
+        captions.append((left, top, case))
+    total = len(tiles) * math.prod(spec.shape)
+    return Mosaic(pixels, captions, intensities, {n: found / total for n, found in counts.items()})
+
+
+def _labelled(loader: Any, kind: str, start: int) -> Iterator[_Patch]:
+    spec = loader.spec
+    for number in itertools.count(start) if kind == "train" else range(start, len(loader)):
+        image, *rest = loader[number]
+        label, *weights = map(_finest, rest)
+        if spec.regions:  # later regions lie on top, as a tumour's core does on the whole
+            classes = (label * np.arange(1, label.shape[-1] + 1)).max(axis=-1).astype(np.int32)
+        else:
+            classes = (label if spec.labels == "sparse" else label.argmax(-1)).astype(np.int32)
+        if weights:
+            classes[weights[0] == 0] = IGNORED
+        found = np.bincount(classes.ravel() + 1, minlength=spec.num_classes + 1)
+        if spec.regions:
+            found = np.append(found[:2], np.count_nonzero(label.reshape(classes.size, -1), axis=0))
+        counts = {n: int(size) for n, size in enumerate(found, IGNORED) if weights or n != IGNORED}
+        plan = loader.plan(number)
+        yield _Patch(plan.case, plan.spacing, image, classes, counts)
+
+
+def _finest(y: Any) -> np.ndarray:
+    """The full-size label, or its weights, among a model's further outputs."""
+    return y["label"] if isinstance(y, Mapping) else y[0] if isinstance(y, tuple) else y
+
+
+def _windows(loader: Any, start: int) -> Iterator[_Patch]:
+    spec, twin = loader.spec, watched(loader, None)
+    for case, summary in zip(loader.cases, loader._store.summaries, strict=True):
+        dataset = twin.dataset(1, case=case.id, read_threads=1)
+        spacing = spec.spacing or summary.grid.spacing[-spec.ndim :]
+        if start < len(dataset):
+            for batch in dataset.skip(start):
+                yield _Patch(case.id, spacing, batch.numpy()[0], None, {})
+        start = max(start - len(dataset), 0)
+
+
+def _view(
+    image: np.ndarray, classes: np.ndarray | None, spacing: tuple[float, ...], axis: int
+) -> tuple[np.ndarray, np.ndarray, tuple[float, ...]]:
+    """The slice with the most classes, and of those the most foreground; else the middle one."""
+    if classes is None:
+        classes = np.zeros(image.shape, np.int32)
+    if image.ndim == 2:
+        return image.copy(), classes, spacing
+    image, classes = np.moveaxis(image, axis, 0), np.moveaxis(classes, axis, 0)
+
+    def interest(n: int) -> tuple[int, int, int]:
+        inside = classes[n][classes[n] > 0]
+        return len(np.unique(inside)), inside.size, -abs(n - len(image) // 2)
+
+    best, up = max(range(len(image)), key=interest), -1 if axis else 1  # z runs up the page
+    return (
+        image[best, ::up].copy(),
+        classes[best, ::up].copy(),
+        spacing[:axis] + spacing[axis + 1 :],
+    )
+
+
+def _tile(
+    image: np.ndarray, classes: np.ndarray, spacing: tuple[float, ...], low: float, high: float
+) -> np.ndarray:
+    """The slice in its true proportions, with each class tinted and outlined."""
+    extent = np.multiply(image.shape, spacing)
+    size = np.maximum(np.rint(extent / extent.max() * max(TILE, *image.shape)), 1).astype(int)
+    nearest = np.ix_(
+        *((2 * np.arange(n) + 1) * m // (2 * n) for n, m in zip(size, image.shape, strict=True))
+    )
+    grey, classes = np.clip((image[nearest] - low) / (high - low or 1), 0, 1), classes[nearest]
+    around = np.pad(classes, 1, mode="edge")
+    neighbours = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
+    edge = (np.stack(neighbours) != classes).any(axis=0)
+    opacity = (np.where(edge, 1, 0.25) * (classes != 0))[..., None]
+    colours = np.array([colour_of(n) for n in range(IGNORED, classes.max() + 1)])[classes + 1]
+    return np.rint(255 * (grey[..., None] * (1 - opacity) + colours * opacity)).astype(np.uint8)

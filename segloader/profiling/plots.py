@@ -1,0 +1,140 @@
+"""Figures, made without pyplot: they need no display and change none of matplotlib's settings."""
+
+import io
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from segloader._probe import STAGES
+from segloader.loaders.base import Loader
+from segloader.profiling.mosaic import IGNORED, colour_of, mosaic
+from segloader.profiling.support import extra
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_STAGE_COLOURS = ["#0072b2", "#56b4e9", "#009e73", "#e69f00", "#cc79a7"]
+_MOST_BARS = 16
+
+
+def plot_stages(table: pd.DataFrame) -> "Figure":
+    """Draw a table from `time_loaders` as stacked bars of milliseconds per batch."""
+    _check(table, STAGES, "time_loaders")
+    figure = _figure(7.5, 1.3 + 0.36 * len(table))
+    axes, rows, ends = figure.subplots(), np.arange(len(table)), np.zeros(len(table))
+    for stage, colour in zip(STAGES, _STAGE_COLOURS, strict=True):
+        widths = table[stage].to_numpy() * 1e3
+        axes.barh(rows, widths, left=ends, height=0.7, color=colour, label=stage)
+        ends = ends + widths
+    for row, end in enumerate(ends):
+        text = f"{end:,.0f}" if end >= 100 else f"{end:.3g}"
+        axes.annotate(text, (end, row), (4, 0), textcoords="offset points", va="center")
+    axes.set_yticks(rows, [_title(key) for key in table.index], parse_math=False)
+    axes.set(xlabel="milliseconds per batch", xlim=(0, 1.1 * ends.max()))
+    axes.invert_yaxis()
+    _open(axes)
+    figure.legend(loc="outside upper center", ncols=len(STAGES), frameon=False, handlelength=1)
+    return figure
+
+
+def plot_threads(table: pd.DataFrame) -> "Figure":
+    """Draw a table from `time_threads`: patches per second against threads, for each loader."""
+    _check(table, ["patches/s", "speedup"], "time_threads")
+    figure = _figure(6.5, 3.5)
+    axes, lines, titles = figure.subplots(), [], []
+    counts = table.index.get_level_values(-1)
+    owners = np.array([_title(key[:-1]) if isinstance(key, tuple) else "" for key in table.index])
+    for title in dict.fromkeys(owners):
+        own = owners == title
+        lines += axes.plot(counts[own], table["patches/s"].to_numpy()[own], marker="o")
+        titles.append(title)
+    axes.set(xlabel="read_threads", ylabel="patches per second", xticks=sorted(set(counts)))
+    axes.set_ylim(0, 1.1 * table["patches/s"].max())
+    _open(axes)
+    figure.legend(lines, titles, loc="outside right upper", frameon=False)
+    return figure
+
+
+def preview(
+    loader: Loader, *, count: int = 12, start: int = 0, channel: int = 0, axis: str = "z"
+) -> "Figure":
+    """Draw what a loader delivers: patches with their labels, and histograms of both.
+
+    A 3D patch shows its slice with the most classes. All patches share one grey scale, and the
+    histograms cover whole patches. A notebook shows the figure; elsewhere call its `savefig`.
+
+    Args:
+        loader: Any of the three. A test loader's windows have no labels.
+        count: How many patches to show, if the loader has them.
+        start: The number of the first.
+        channel: The channel to show.
+        axis: "z", "y" or "x": the axis that 3D patches are cut across.
+    """
+    figure = _figure(9, 4.8)
+    found = mosaic(loader, count, start, channel, axis)
+    layout = [["patches", "intensities"], *[["patches", "classes"]] * bool(found.shares)]
+    panels = figure.subplot_mosaic(layout, width_ratios=[2.2, 1])
+
+    axes = panels["patches"]
+    axes.imshow(found.pixels, interpolation="antialiased")
+    axes.set_axis_off()
+    backing = {"facecolor": "black", "alpha": 0.55, "pad": 1, "linewidth": 0}
+    for left, top, case in found.captions:
+        text = case if len(case) <= 18 else f"…{case[-17:]}"
+        style = {"color": "white", "size": 7, "va": "top", "bbox": backing, "parse_math": False}
+        axes.annotate(text, (left, top), (2, -2), textcoords="offset points", **style)
+
+    axes = panels["intensities"]
+    edges = np.histogram_bin_edges(found.intensities.astype(np.float64), 64)
+    for number, values in enumerate(found.intensities.T):
+        shares = np.histogram(values, edges)[0] / len(values)
+        colour = ("black", "#888888")[number] if number < 2 else None
+        axes.stairs(shares, edges, label=f"channel {number}", color=colour, linewidth=1.2)
+    axes.set(xlabel="intensity", ylabel="share of voxels", yscale="log")
+    if 1 < found.intensities.shape[1] <= 8:
+        axes.legend(frameon=False, fontsize=8, handlelength=1)
+    _open(axes)
+
+    if found.shares:
+        _class_bars(panels["classes"], found.shares, "region" if loader.spec.regions else "class")
+    return figure
+
+
+def _class_bars(axes: Any, shares: dict[int, float], noun: str) -> None:
+    numbers = sorted(shares)
+    bars = axes.bar(numbers, [shares[n] for n in numbers], color=[colour_of(n) for n in numbers])
+    least = min(share for share in shares.values() if share)
+    axes.set(xlabel=noun, ylabel="share of voxels", yscale="log", ylim=(least / 4, 3))
+    if len(numbers) <= _MOST_BARS:
+        axes.set_xticks(numbers, ["ignored" if n == IGNORED else str(n) for n in numbers])
+    if len(numbers) <= _MOST_BARS // 2:
+        axes.bar_label(bars, [f"{100 * shares[n]:.3g}%" for n in numbers], fontsize=8)
+    _open(axes)
+
+
+def _figure(width: float, height: float) -> "Figure":
+    make = extra("matplotlib.figure", "drawing").Figure
+    figure = make(figsize=(width, height), layout="constrained")
+    figure._repr_png_ = partial(_png, figure)  # notebooks show figures only once pyplot is in use
+    return figure
+
+
+def _png(figure: "Figure") -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
+    return buffer.getvalue()
+
+
+def _open(axes: Any) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _title(key: Any) -> str:
+    return " ".join(map(str, key)) if isinstance(key, tuple) else str(key)
+
+
+def _check(table: Any, columns: Any, maker: str) -> None:
+    if not isinstance(table, pd.DataFrame) or table.empty or not set(columns) <= set(table):
+        raise ValueError(f"expected a table from {maker}, with the columns {', '.join(columns)}")

@@ -1,0 +1,116 @@
+"""The probe that times every step, and the record that it leaves."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from threading import get_ident
+from time import perf_counter
+from typing import Any, NamedTuple, TypeVar
+
+import pandas as pd
+
+from segloader._probe import CONVERT, STAGES
+from segloader.loaders.base import Loader
+from segloader.profiling.running import compiled_first, waits, watched
+
+T = TypeVar("T")
+
+
+class Stopwatch:
+    """Notes only the time of each lap, in one flat list. All arithmetic waits for `laps`."""
+
+    def __init__(self) -> None:
+        self._log: list[Any] = []
+
+    def batch(self, make: Callable[..., T], *args: Any) -> T:
+        self.lap(None, None)
+        arrays: Any = make(*args)
+        self.lap(CONVERT, "clean up")
+        self.lap(None, len(arrays[0]))
+        return arrays
+
+    def lap(self, stage: str | None, step: Any) -> None:
+        """With no stage, a batch begins (no step) or ends (the step is its number of patches)."""
+        self._log.extend((get_ident(), stage, step, perf_counter()))
+
+    def laps(self, most: int | None = None) -> pd.DataFrame:
+        """A row for each lap of the first `most` batches, numbered in the order they began."""
+        rows, begun = [], 0
+        unfinished: dict[int, tuple[int, list[tuple[Any, Any, float]]]] = {}
+        log = iter(self._log)
+        for thread, stage, step, time in zip(log, log, log, log, strict=True):
+            if stage is None and step is None:
+                unfinished[thread] = begun, [(None, None, time)]
+                begun += 1
+            elif stage is None:
+                number, marks = unfinished.pop(thread)
+                if most is None or number < most:
+                    for (_, _, start), (*names, end) in pairwise(marks):
+                        rows.append((number, step, thread, *names, start, end - start))
+            elif thread in unfinished:
+                unfinished[thread][1].append((stage, step, time))
+        columns = ["batch", "patches", "thread", "stage", "step", "start", "seconds"]
+        return pd.DataFrame(rows, columns=columns)
+
+
+class DeviceStopwatch(Stopwatch):
+    """CUDA calls return before their work is done, so every lap waits for the device."""
+
+    def __init__(self, device: str) -> None:
+        import torch
+
+        super().__init__()
+        self._wait = lambda: torch.cuda.synchronize(device)
+
+    def lap(self, stage: str | None, step: Any) -> None:
+        self._wait()
+        super().lap(stage, step)
+
+
+def stopwatch_for(loader: Loader) -> Stopwatch:
+    device = loader._engine.device
+    return DeviceStopwatch(device) if device else Stopwatch()
+
+
+class Recording(NamedTuple):
+    """One timed run: the workers' laps, and when each batch was asked for and received."""
+
+    laps: pd.DataFrame
+    waits: list[tuple[float, float]]
+    compile_seconds: float
+
+    @property
+    def patches(self) -> int:
+        return int(self.laps.drop_duplicates("batch")["patches"].sum())
+
+    @property
+    def seconds(self) -> list[float]:
+        return [came - asked for asked, came in self.waits]
+
+    def stages(self) -> dict[str, float]:
+        """Seconds per batch."""
+        sums = self.laps.groupby("stage")["seconds"].sum() / len(self.waits)
+        return {stage: float(sums.get(stage, 0)) for stage in STAGES}
+
+    def steps(self) -> pd.DataFrame:
+        """A row for each (stage, step), dearest first, with the columns of `time_steps`."""
+        each = self.laps.groupby(["stage", "step", "batch"])["seconds"].sum()
+        steps = each.groupby(["stage", "step"])
+        columns = {
+            "mean": steps.sum() / len(self.waits),
+            "share": steps.sum() / each.sum(),
+            "median": steps.median(),
+            "p95": steps.quantile(0.95),
+            "batches": steps.size(),
+        }
+        return pd.DataFrame(columns).sort_values("mean", ascending=False)
+
+
+def record(loader: Loader, batch_size: int, read_threads: int, batches: int | None) -> Recording:
+    twin = watched(loader, None)
+
+    def run() -> tuple[Stopwatch, list[tuple[float, float]]]:
+        twin._probe = stopwatch = stopwatch_for(twin)
+        return stopwatch, waits(twin, batch_size, read_threads, batches)
+
+    (stopwatch, spans), compile_seconds = compiled_first(run, twin)
+    return Recording(stopwatch.laps(len(spans)), spans, compile_seconds)

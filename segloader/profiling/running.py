@@ -1,0 +1,124 @@
+"""Running a copy of a loader through its own tf.data pipeline, with a probe on the hook."""
+
+import copy
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from numba.core import event
+
+from segloader._checks import whole
+from segloader._probe import Probe
+from segloader.loaders.base import Loader
+from segloader.loaders.patches import PatchLoader
+from segloader.loaders.train import TrainLoader
+from segloader.profiling.recipes import distinctly_named
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+T = TypeVar("T")
+AnyLoader = TypeVar("AnyLoader", bound=Loader)
+
+
+def kind_of(loader: Any) -> str:
+    """Which of the three loaders this is, as the tables name it."""
+    if not isinstance(loader, Loader):
+        raise TypeError(
+            f"expected a TrainLoader, ValidationLoader or TestLoader, not {type(loader).__name__}. "
+            "Pass the loader itself, without calling its `dataset`."
+        )
+    if isinstance(loader, PatchLoader):
+        return "train" if isinstance(loader, TrainLoader) else "validation"
+    return "test"
+
+
+def watched(loader: AnyLoader, probe: Probe | None) -> AnyLoader:
+    """A copy that gives the same patches, so that the user's loader is never touched."""
+    kind_of(loader)
+    twin = copy.copy(loader)
+    twin._probe = probe
+    if isinstance(twin, PatchLoader) and twin._augment is not None:
+        twin._augment = distinctly_named(twin._augment)
+    return twin
+
+
+def datasets(
+    loader: Any, batch_size: int, read_threads: int, batches: int | None
+) -> Iterator[tuple["tf.data.Dataset", int]]:
+    """The datasets of one pass, or of that many batches, each with how many to take from it."""
+    kind, epochs = kind_of(loader), 1
+    left = None if batches is None else whole("batches", batches)
+    if left and kind == "train":
+        epochs = -(-left // max(len(loader) // whole("batch_size", batch_size), 1))
+    if kind == "test":
+        parts: list[dict[str, Any]] = [{"case": case.id} for case in loader.cases]
+    else:
+        parts = [{"n_epochs": epochs} if kind == "train" else {}]
+    for options in parts if left is None else itertools.cycle(parts):
+        dataset = loader.dataset(batch_size, read_threads=read_threads, **options)
+        count = int(dataset.cardinality())
+        if left is not None:
+            count = min(count, left)
+            left -= count
+        yield dataset, count
+        if left == 0:
+            return
+
+
+def waits(
+    loader: Loader, batch_size: int, read_threads: int, batches: int | None
+) -> list[tuple[float, float]]:
+    """Take batches as fast as they come. Return when each was asked for, and when it came."""
+    spans = []
+    for dataset, count in datasets(loader, batch_size, read_threads, batches):
+        asked = perf_counter()
+        for _ in itertools.islice(dataset, count):
+            spans.append((asked, asked := perf_counter()))
+    return spans
+
+
+def compiled_first(run: Callable[[], T], loader: Loader) -> tuple[T, float]:
+    """The result of a `run` in which nothing was compiled, and the seconds that compiling took.
+
+    A rare step may need its kernel at any point of a run. Patches repeat exactly, so a second
+    run needs none. Triton does not say when it compiles, so on a GPU there are always two.
+    """
+    with event.install_listener("numba:compiler_lock", _CompilerClock()) as clock:
+        result = run()
+    if clock.seconds or loader._engine.device:
+        result = run()
+    return result, clock.seconds
+
+
+class _CompilerClock(event.Listener):
+    """The time in which any thread compiles a kernel, or loads one from numba's cache."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._depth, self._since = 0, 0.0
+        self._lock = threading.Lock()
+
+    def on_start(self, _: Any) -> None:
+        with self._lock:
+            if self._depth == 0:
+                self._since = perf_counter()
+            self._depth += 1
+
+    def on_end(self, _: Any) -> None:
+        with self._lock:
+            if self._depth == 1:
+                self.seconds += perf_counter() - self._since
+            self._depth = max(self._depth - 1, 0)
+
+
+def thread_counts(loader: Loader) -> list[int]:
+    """1, 2, 4 and so on, up to the cores in reach. A GPU engine has one thread, whatever is set."""
+    if loader._engine.device:
+        return [1]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = max(cores or 1, 2)
+    return [*(2**n for n in range((cores - 1).bit_length())), cores]
