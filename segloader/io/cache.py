@@ -12,6 +12,7 @@ from pathlib import Path
 
 import platformdirs
 
+from segloader.errors import DataError
 from segloader.io.case import StrPath
 
 _OURS = re.compile(r"segloader-[0-9a-f]{32}\.safetensors(\.[0-9a-f]{16}\.part)?")
@@ -49,7 +50,7 @@ def stated_limit() -> int | None:
         return None
     match = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", text.lower())
     if not match:
-        raise ValueError(f"SEGLOADER_CACHE_LIMIT must be a size such as 200GB, not {text!r}")
+        raise DataError(f"SEGLOADER_CACHE_LIMIT must be a size such as 200GB, not {text!r}")
     power = " kmgt".index(match[2] or " ")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 

@@ -116,8 +116,11 @@ def fitted(scan: Scan, source: Source, onto: Scan, name: object, *, resample: bo
             source.doubt(f"is up to {apart:.2f} voxels off the grid of {name}; that is ignored.")
         return replace(onto, voxels=scan.voxels)
     if not resample:
+        grids = scan.grid, target
+        if not (scan.placed and onto.placed):
+            grids = Grid(scan.grid.shape), Grid(target.shape)
         raise source.error(
-            f"is not on the grid of {name}: {_difference(scan.grid, target)}. Check that they "
+            f"is not on the grid of {name}: {_difference(*grids)}. Check that they "
             "belong together; if both headers are right, pass resample=True."
         )
     from segloader.io.resampling import onto_grid

@@ -153,7 +153,9 @@ def _by_pillow(source: Source, pages: int, samples: int, bits: int) -> Scan:
     with picture:
         if len(picture.getbands()) != samples:
             raise _unread(source, samples, bits)
-        signed = picture.tag_v2.get(tags.SAMPLEFORMAT, (1,))[0] == 2
+        kind = picture.tag_v2.get(tags.SAMPLEFORMAT, (1,))[0]
+        if kind != 1 and picture.tag_v2.prefix == b"MM" and picture.info["compression"] != "raw":
+            raise _unread(source, samples, bits)  # Pillow would swap the bytes twice
         for page in range(pages):
             picture.seek(page)
             pixels = pixels_of(picture, source)
@@ -162,7 +164,7 @@ def _by_pillow(source: Source, pages: int, samples: int, bits: int) -> Scan:
             if bits <= 8 and picture.tag_v2.get(tags.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
                 pixels = 2**bits - 1 - pixels  # back to the stored values
             if pixels.dtype.kind in "iu":
-                pixels = pixels.astype(f"{'i' if signed else 'u'}{pixels.itemsize}")
+                pixels = pixels.astype(f"{'i' if kind == 2 else 'u'}{pixels.itemsize}")
             planes.append(pixels)
         per_inch = picture.info.get("dpi") if tags.X_RESOLUTION in picture.tag_v2 else None
     spacing = [25.4 / float(n) if n > 0 else 1.0 for n in per_inch or (0, 0)]
