@@ -81,6 +81,12 @@ def _step(corner: int, strides: Layout) -> int:
 
 
 @_kernel
+def _slot(corner: int, i: int) -> int:
+    """Where point i's corner is kept. Neighbours along x lie together, so they move as one."""
+    return (corner & 6) * BLOCK + 2 * i + (corner & 1)
+
+
+@_kernel
 def _gather(
     flat: np.ndarray,
     strides: Layout,
@@ -88,30 +94,34 @@ def _gather(
     sides: np.ndarray,
     corners: np.ndarray,
 ) -> None:
-    """Read the eight corners of each point, 0 where there is no voxel, into rows of BLOCK."""
+    """Read the eight corners of each point, 0 where there is no voxel, into `corners`."""
     for i in range(len(first)):
         at, present = first[i], sides[i]
-        if present == 63:
+        if present == 63 and strides[3] == 1:
+            for k in range(0, 8, 2):
+                row = np.uint64(at + _step(k, strides))
+                corners[_slot(k, i)], corners[_slot(k + 1, i)] = flat[row], flat[row + np.uint64(1)]
+        elif present == 63:
             for k in range(8):
-                corners[k * BLOCK + i] = flat[np.uint64(at + _step(k, strides))]
+                corners[_slot(k, i)] = flat[np.uint64(at + _step(k, strides))]
         else:
             for k in range(8):
-                corners[k * BLOCK + i] = 0
+                corners[_slot(k, i)] = 0
                 if present & _needs(k) == _needs(k):
-                    corners[k * BLOCK + i] = flat[np.uint64(at + _step(k, strides))]
+                    corners[_slot(k, i)] = flat[np.uint64(at + _step(k, strides))]
 
 
 @_kernel
 def _along_x(
     corners: np.ndarray, table: np.ndarray | None, k: int, i: int, fraction: np.float32
 ) -> np.float32:
-    low, high = _read(corners, k * BLOCK + i, table), _read(corners, (k + 1) * BLOCK + i, table)
+    low, high = _read(corners, _slot(k, i), table), _read(corners, _slot(k + 1, i), table)
     return _mix(low, high, fraction)
 
 
 @_kernel
 def _slope_x(corners: np.ndarray, table: np.ndarray | None, k: int, i: int) -> np.float32:
-    return _read(corners, (k + 1) * BLOCK + i, table) - _read(corners, k * BLOCK + i, table)
+    return _read(corners, _slot(k + 1, i), table) - _read(corners, _slot(k, i), table)
 
 
 @_kernel

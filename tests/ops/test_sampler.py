@@ -74,6 +74,11 @@ def test_any_layout_is_read_within_its_bounds(device, shape, points, order, step
     compare(volume, grid, mode)
 
 
+def test_a_channels_last_volume(device):
+    volume = random_volume((5, 6, 7, 2), torch.int16).to(device).movedim(-1, 0)
+    compare(volume, random_index((6, 6, 6), volume).to(device), "linear")
+
+
 def test_an_expanded_volume_serves_many_grids(device):
     volume = random_volume((1, 1, 4, 5, 6)).to(device).expand(3, 2, -1, -1, -1)
     compare(volume, random_index((3, 2, 3, 4), volume).to(device), "linear")
