@@ -88,7 +88,8 @@ class Stitcher:
         )
         self._added += 1
         if ix == count_x - 1:
-            self._finish(*_final(self._windows, 0)[iz : iz + 2], *_final(self._windows, 1)[iy:][:2])
+            along_z, along_y = _final(self._windows, 0), _final(self._windows, 1)
+            self._finish(along_z[iz], along_z[iz + 1], along_y[iy], along_y[iy + 1])
 
     def _finish(self, z0: int, z1: int, y0: int, y1: int) -> None:
         rows = self._slots[z0:z1, y0:y1].ravel()

@@ -1,11 +1,12 @@
 """Where the windows of a volume lie, and how much each counts where they overlap."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from segloader.sampling.lattice import centred_corner
 
 _SIGMA = 1 / 8  # of the window's size
 
@@ -38,9 +39,10 @@ class Windows:
     def __len__(self) -> int:
         return math.prod(self.counts)
 
-    def corners(self) -> list[tuple[int, ...]]:
-        """Each window's first voxel, in order."""
-        return list(itertools.product(*self.starts))
+    def corner(self, number: int) -> tuple[int, ...]:
+        """A window's first voxel."""
+        places = np.unravel_index(number, self.counts)
+        return tuple(starts[place] for starts, place in zip(self.starts, places, strict=True))
 
     def weights(self, axis: int) -> np.ndarray:
         """The Gaussian weights along one axis, (windows, width), summing to 1 at every voxel.
@@ -58,7 +60,7 @@ class Windows:
 
 def _starts(size: int, width: int, overlap: float) -> tuple[int, ...]:
     if size <= width:
-        return (-((width - size) // 2),)
+        return (centred_corner(size, width),)
     stride = max(1, math.floor(width * (1 - overlap) + 1e-9))
     steps = math.ceil((size - width) / stride)
     return tuple(step * (size - width) // steps for step in range(steps + 1))

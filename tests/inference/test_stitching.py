@@ -25,7 +25,7 @@ def blended(windows, outputs):
     bell, pad = np.exp(-squares / 2)[..., None], 8
     total = np.zeros([n + 2 * pad for n in windows.size] + [outputs.shape[-1]])
     weight = np.zeros_like(total)
-    for corner, output in zip(windows.corners(), outputs, strict=True):
+    for corner, output in zip(itertools.product(*windows.starts), outputs, strict=True):
         box = tuple(slice(c + pad, c + pad + n) for c, n in zip(corner, windows.shape, strict=True))
         total[box] += bell * output
         weight[box] += bell

@@ -1,0 +1,138 @@
+"""Predict a list of cases, with reading, the model, stitching and writing side by side."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from segloader.errors import DataError
+from segloader.inference import files
+from segloader.inference._threads import Background, read_ahead
+from segloader.inference.assembly import Assembly, Layout
+from segloader.inference.components import keep_largest_components
+from segloader.inference.decoding import Decoder, file_values
+from segloader.inference.metrics import score_table
+from segloader.inference.models import Predictor
+from segloader.inference.scoring import Scorer
+from segloader.inference.stitching import ScoreError
+from segloader.io.store import Store
+from segloader.io.volume import Recipe
+from segloader.sampling import PatchSpec
+
+Scores = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One call of `TestLoader.predict`. Cases go by their number in the store.
+
+    `read(case, step)` gives batch number `step` of a case's windows.
+    """
+
+    store: Store
+    spec: PatchSpec
+    layouts: Sequence[Layout]
+    read: Callable[[int, int], np.ndarray]
+    batch_size: int
+    predictor: Predictor
+    decoder: Decoder
+    scorer: Scorer
+    folder: Path | None
+    largest: Collection[int]
+    probabilities: bool
+
+    def run(self, skip_existing: bool, progress: bool) -> pd.DataFrame:
+        cases = self.store.cases
+        if self.folder is not None:
+            files.check_destinations(cases, self.folder, self.probabilities)
+            self.folder.mkdir(parents=True, exist_ok=True)
+        rows: dict[int, Scores] = {}
+        if skip_existing:
+            for case in tqdm(
+                range(len(cases)), "Scoring", delay=1, leave=False, disable=not progress
+            ):
+                if (scores := self._existing(case)) is not None:
+                    rows[case] = scores
+        self._predict([case for case in range(len(cases)) if case not in rows], rows, progress)
+        return score_table({case.id: rows[number] for number, case in enumerate(cases)})
+
+    def _predict(self, cases: list[int], rows: dict[int, Scores], progress: bool) -> None:
+        counts = {case: len(self.layouts[case].windows) for case in cases}
+        steps = [
+            (case, step) for case in cases for step in range(-(-counts[case] // self.batch_size))
+        ]
+        allocate = None
+        if self.probabilities and self.folder is not None:
+            allocate = partial(files.array_on_disk, self.folder)
+
+        def stitch(case: int, assembly: Assembly, scores: np.ndarray) -> None:
+            with self._naming(case):
+                assembly.add(scores)
+            if not assembly.missing:
+                writer.start(lambda: rows.update({case: self._finish(case, assembly)}))
+
+        total = sum(counts.values())
+        with (
+            tqdm(
+                desc="Predicting", total=total, unit="window", delay=1, disable=not progress
+            ) as bar,
+            closing(Background("write")) as writer,
+            closing(Background("stitch")) as stitcher,
+            closing(read_ahead(partial(self.read, *step) for step in steps)) as batches,
+        ):
+            for (case, step), images in zip(steps, batches, strict=True):
+                if step == 0:
+                    assembly = Assembly(self.layouts[case], self.decoder, allocate)
+                    bar.set_postfix_str(self.store.cases[case].id, refresh=False)
+                with self._naming(case):
+                    scores = self.predictor(images)
+                stitcher.start(stitch, case, assembly, scores)
+                if not self.predictor.owns_scores:
+                    stitcher.wait()
+                del scores
+                bar.update(len(images))
+            stitcher.wait()
+            writer.wait()
+
+    @contextmanager
+    def _naming(self, case: int) -> Iterator[None]:
+        name = self.store.cases[case].id
+        try:
+            yield
+        except ScoreError as error:
+            raise ValueError(f"{name}: {error}") from None
+        except Exception as error:
+            error.add_note(f"while predicting the case {name}")
+            raise
+
+    def _finish(self, number: int, assembly: Assembly) -> Scores:
+        case, summary = self.store.cases[number], self.store.summaries[number]
+        classes, grid = assembly.classes, summary.file_grid
+        if self.largest:
+            keep_largest_components(classes, self.largest)
+        if self.folder is not None:  # the label file comes last, as it marks the case as finished
+            if assembly.probabilities is not None:
+                path = files.probabilities_path(case, self.folder)
+                files.write_probabilities(assembly.probabilities, case, grid, path)
+            path = files.label_path(case, self.folder)
+            files.write_label(file_values(classes, self.spec), case, grid, summary.file_ndim, path)
+        return self.scorer.score(classes, self.scorer.truth(self.store, number), grid)
+
+    def _existing(self, number: int) -> Scores | None:
+        """The scores of a case's earlier prediction, if that is whole and fits the scan."""
+        assert self.folder is not None
+        case, summary = self.store.cases[number], self.store.summaries[number]
+        if self.probabilities and not files.probabilities_path(case, self.folder).exists():
+            return None
+        path, grid = files.label_path(case, self.folder), summary.file_grid
+        recipe = Recipe(max_voxels=self.store.settings["max_voxels"])
+        try:
+            classes = self.scorer.read(path, case, grid, summary.file_ndim, recipe)
+        except DataError:
+            return None
+        return self.scorer.score(classes, self.scorer.truth(self.store, number), grid)

@@ -1,0 +1,241 @@
+"""Sliding windows over whole scans, and the way back to a label file."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from segloader._checks import entries, real, whole
+from segloader._probe import PLAN
+from segloader.engines.base import Array
+from segloader.inference.assembly import IN_MEMORY, Assembly, Layout
+from segloader.inference.decoding import Decoder, file_values
+from segloader.inference.models import Model, Predictor, main_output
+from segloader.inference.windows import Windows
+from segloader.io.case import Case, StrPath
+from segloader.io.store import MAX_VOXELS, Cases, Preprocess
+from segloader.loaders.base import AUTOTUNE, Loader
+from segloader.sampling.spec import PatchSpec
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import SimpleITK as sitk
+    import tensorflow as tf
+
+
+class TestLoader(Loader):
+    """Covers whole scans with windows, and turns a model's scores into label files.
+
+    Args:
+        cases: A CSV or `dataset.json` path, a DataFrame, or `Case` objects. Labels are optional.
+        spec: The spec that the model was trained with. Its shape is the window's.
+        overlap: The least share of a window that its neighbour covers too, from 0 to below 1.
+        pad_to_multiple: Take each scan (in 2D, each slice) as one window, padded to a multiple of
+            this many voxels: one number, or one per axis. For fully convolutional models.
+        cache: As for `TrainLoader`, and so are `engine`, `resample`, `max_voxels` and `gpu_memory`.
+        preprocess: As for `TrainLoader`. It may crop or resample, but must not move the anatomy in
+            physical space, through which predictions find their way back to the file's grid.
+
+    Raises:
+        DataError: One for all the cases that cannot be used.
+    """
+
+    __test__ = False  # or pytest would collect it
+    _needs_labels = False
+
+    def __init__(
+        self,
+        cases: Cases,
+        spec: PatchSpec,
+        *,
+        overlap: float = 0.5,
+        pad_to_multiple: int | Sequence[int] | None = None,
+        cache: bool | StrPath = True,
+        engine: str = "numba",
+        preprocess: Preprocess = None,
+        resample: bool = False,
+        max_voxels: int = MAX_VOXELS,
+        gpu_memory: float | None = None,
+    ) -> None:
+        self._overlap = real("overlap", overlap)
+        if not 0 <= self._overlap < 1:
+            raise ValueError(f"overlap must be at least 0 and below 1, not {overlap!r}")
+        self._multiples = None
+        if pad_to_multiple is not None and isinstance(spec, PatchSpec):
+            each = pad_to_multiple if np.ndim(pad_to_multiple) else [pad_to_multiple] * spec.ndim
+            each = spec._per_axis("pad_to_multiple", each)
+            self._multiples = [whole("pad_to_multiple", number) for number in each]
+        super().__init__(
+            cases,
+            spec,
+            cache=cache,
+            engine=engine,
+            preprocess=preprocess,
+            resample=resample,
+            max_voxels=max_voxels,
+            gpu_memory=gpu_memory,
+        )
+        self._layouts = [self._layout(number) for number in range(len(self.cases))]
+
+    def dataset(
+        self, batch_size: int, *, case: str | Case, read_threads: int = AUTOTUNE
+    ) -> "tf.data.Dataset":
+        """The windows of the case with this id, as images alone. The last batch may be short."""
+        import tensorflow as tf
+
+        number, batch_size = self._number(case), whole("batch_size", batch_size)
+        count = len(self._layouts[number].windows)
+        size = None if count % batch_size else batch_size
+        return self._pipeline(
+            tf.data.Dataset.range(-(-count // batch_size)),
+            lambda step: [self._batch(number, step, batch_size)],
+            tf.TensorSpec((size, *self._window(number), self.image_shape[-1]), tf.float32),
+            read_threads,
+        )
+
+    def stitch(
+        self,
+        case: str | Case,
+        outputs: Any,
+        *,
+        probabilities: bool = False,
+        from_logits: bool = False,
+    ) -> "sitk.Image":
+        """Blend a model's outputs for `dataset`'s windows into an image on the file's own grid.
+
+        Args:
+            case: The case's id.
+            outputs: An array (windows, *shape, classes), or its batches in order. A generator of
+                batches keeps memory small. Of several outputs the first counts, or the "label".
+            probabilities: Return a float32 image with a component for each of the model's
+                channels, in place of the label file's values.
+            from_logits: Whether the model ends without its softmax or sigmoid.
+        """
+        number = self._number(case)
+        layout, decoder = self._layouts[number], Decoder(self.spec, from_logits)
+        assembly = Assembly(layout, decoder, IN_MEMORY if probabilities else None)
+        count, given = len(layout.windows), 0
+        for batch in _batches(outputs, count):
+            shape = (len(batch) if batch.ndim else 0, *self._window(number))
+            scores = decoder.scores(batch, shape)
+            if (given := given + len(scores)) > count:
+                break
+            if len(scores):
+                assembly.add(scores)
+        if given != count:
+            raise ValueError(
+                f"{self.cases[number].id} has {count} windows, but outputs holds "
+                f"{'more' if given > count else given}. Pass one for each window of that case."
+            )
+        voxels = assembly.probabilities
+        if voxels is None:
+            voxels = file_values(assembly.classes, self.spec)
+        return layout.summary.file_grid.to_image(voxels, layout.summary.file_ndim)
+
+    def predict(
+        self,
+        model: Model | Sequence[Model],
+        out_dir: StrPath | None,
+        *,
+        batch_size: int = 2,
+        mirror: bool | str = False,
+        largest_component: bool | Collection[int] = False,
+        probabilities: bool = False,
+        from_logits: bool = False,
+        skip_existing: bool = False,
+        tolerance: float | None = 1.0,
+        progress: bool = True,
+    ) -> "pd.DataFrame":
+        """Predict every case, write it to `out_dir` as `<id>` in its scan's format, and score it.
+
+        Args:
+            model: A Keras model, any callable on a NumPy batch, or a list of them to average.
+            out_dir: The folder for the predictions. With None they are only scored.
+            batch_size: Windows per call of the model.
+            mirror: Also predict the windows mirrored along these axes ("x", "yx"; True for all),
+                and average. This ruins a model that was not trained with those flips.
+            largest_component: Keep only the largest connected part of each class, or of these.
+            probabilities: Also write `probabilities/<id>.nii.gz`, with a volume for each channel.
+            from_logits: Whether the model ends without its softmax or sigmoid.
+            skip_existing: Score the predictions that `out_dir` has, and predict only the others.
+            tolerance: The surface Dice's, in millimetres. None leaves out both surface measures.
+            progress: Whether to show a progress bar.
+
+        Returns:
+            A row for each case, with the index `id`. For each class k above 0 the columns are
+            `dice_k`, `hd95_k` (mm), `nsd_k` (surface Dice), `volume_k` and `label_volume_k` (ml).
+            A case without a label has `volume_k` alone.
+
+        Raises:
+            DataError: A prediction would overwrite an input. Nothing has been written then.
+        """
+        from segloader.inference.prediction import Prediction
+        from segloader.inference.scoring import Scorer
+
+        spec, batch_size = self.spec, whole("batch_size", batch_size)
+        if out_dir is None and (probabilities or skip_existing):
+            raise ValueError("probabilities and skip_existing need an out_dir")
+        if isinstance(largest_component, bool):
+            largest_component = range(1, spec.num_classes) if largest_component else ()
+        largest = entries("largest_component", largest_component)
+        decoder = Decoder(spec, from_logits)
+        return Prediction(
+            store=self._store,
+            spec=spec,
+            layouts=self._layouts,
+            read=lambda case, step: self._read(case, step, batch_size),
+            batch_size=batch_size,
+            predictor=Predictor(model, spec.ndim, mirror, decoder.scores),
+            decoder=decoder,
+            scorer=Scorer(spec, tolerance),
+            folder=None if out_dir is None else Path(out_dir).expanduser().absolute(),
+            largest={spec._class_number("largest_component", number) for number in largest},
+            probabilities=bool(probabilities),
+        ).run(skip_existing, progress)
+
+    def _number(self, case: str | Case) -> int:
+        name = case.id if isinstance(case, Case) else str(case)
+        if name not in self._numbers:
+            ids = ", ".join(repr(each.id) for each in self.cases[:3])
+            raise ValueError(f"no case has the id {name!r}. The first ids are {ids}.")
+        return self._numbers[name]
+
+    def _layout(self, case: int) -> Layout:
+        lattice, shape = self._lattice(case), self.spec.shape
+        if self._multiples:
+            sizes = zip(lattice.shape[-len(shape) :], self._multiples, strict=True)
+            shape = tuple(-(-size // multiple) * multiple for size, multiple in sizes)
+        windows = Windows.covering(lattice.shape, (1, *shape)[-3:], self._overlap)
+        return Layout(self._store.summaries[case], lattice, windows)
+
+    def _window(self, case: int) -> tuple[int, ...]:
+        return self._layouts[case].windows.shape[-self.spec.ndim :]
+
+    def _batch(self, case: int, step: int, batch_size: int) -> Array:
+        layout, name, shape = self._layouts[case], self.cases[case].id, self._window(case)
+        numbers = range(len(layout.windows))[step * batch_size : (step + 1) * batch_size]
+        plans = [layout.lattice.plan(name, layout.windows.corner(n), shape) for n in numbers]
+        if self._probe:
+            self._probe.lap(PLAN, "place window")
+        return self._images(plans)
+
+    def _read(self, case: int, step: int, batch_size: int) -> np.ndarray:
+        probe, arguments = self._probe, (case, step, batch_size)
+        images = probe.batch(self._batch, *arguments) if probe else self._batch(*arguments)
+        return self._engine.to_numpy(images)
+
+
+def _batches(outputs: Any, count: int) -> Iterator[np.ndarray]:
+    """The batches in `stitch`'s `outputs`, for a case of `count` windows."""
+    if (
+        isinstance(outputs, Mapping)
+        or hasattr(outputs, "shape")
+        or not isinstance(outputs, Iterable)
+    ):
+        outputs = [outputs]
+    elif isinstance(outputs, list | tuple) and len(outputs) > 1:
+        first, second = (main_output(output).shape for output in outputs[:2])
+        if first[:1] == second[:1] == (count,) and first != second:  # one model's several outputs
+            outputs = outputs[:1]
+    return map(main_output, outputs)

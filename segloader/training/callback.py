@@ -1,0 +1,81 @@
+"""A callback that scores whole validation scans."""
+
+import math
+from typing import Any
+
+import keras
+
+from segloader._checks import whole
+from segloader.errors import DataError
+from segloader.inference.metrics import structure_name
+from segloader.loaders.test import TestLoader
+
+
+class VolumeDice(keras.callbacks.Callback):
+    """Predicts whole scans after an epoch, and logs their mean Dice as `val_volume_dice`.
+
+    Each class's mean over the cases is logged as `val_volume_dice_1` and so on, and the overall
+    figure is the mean of those. Where the spec has regions, they take the classes' place. List
+    this callback before those that monitor it, and give them `mode="max"`.
+
+    Args:
+        loader: The validation cases, with labels.
+        every: Score the first epoch, the last, and each whose number is a multiple of this. The
+            others log the latest score again, so a checkpoint sees no improvement in them.
+        batch_size: Windows per call of the model.
+        from_logits: Whether the model ends without its softmax or sigmoid.
+        name: The name in the logs.
+    """
+
+    def __init__(
+        self,
+        loader: TestLoader,
+        *,
+        every: int = 1,
+        batch_size: int = 2,
+        from_logits: bool = False,
+        name: str = "val_volume_dice",
+    ) -> None:
+        super().__init__()
+        if not isinstance(loader, TestLoader):
+            raise TypeError(
+                f"VolumeDice needs whole scans, not a {type(loader).__name__}. "
+                'Pass TestLoader("validation.csv", spec).'
+            )
+        if all(case.label is None for case in loader.cases):
+            raise DataError("VolumeDice needs labels, and no case has one. Add a label column.")
+        self._loader = loader
+        self._every = whole("every", every)
+        self._batch_size = whole("batch_size", batch_size)
+        self._from_logits = from_logits
+        self._name = name
+        self._latest: dict[str, float] = {}
+
+    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
+        """Forget the score of an earlier `fit`."""
+        self._latest = {}
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        """Add the scores to `logs`."""
+        last = epoch + 1 == (self.params or {}).get("epochs")
+        if last or not self._latest or (epoch + 1) % self._every == 0:
+            self._latest = self._score()
+        if logs is not None:
+            logs.update(self._latest)
+
+    def _score(self) -> dict[str, float]:
+        table = self._loader.predict(
+            self.model,
+            None,
+            batch_size=self._batch_size,
+            from_logits=self._from_logits,
+            tolerance=None,
+            progress=False,
+        )
+        spec = self._loader.spec
+        structures = spec.regions or [(number,) for number in range(1, spec.num_classes)]
+        names = dict.fromkeys(structure_name(classes) for classes in structures)
+        means = table[[f"dice_{name}" for name in names]].mean()
+        scores = {f"{self._name}_{name}": float(means[f"dice_{name}"]) for name in names}
+        # NaN would stay a checkpoint's best score for good; it means nothing to find, none found.
+        return {self._name: 1.0 if math.isnan(means.mean()) else float(means.mean()), **scores}
