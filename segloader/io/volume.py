@@ -15,6 +15,7 @@ from segloader.io.preprocess import Preprocess, preprocessed, steps_of
 from segloader.io.reading import read_scan
 from segloader.io.scan import MAX_VOXELS, Scan, Source
 
+_CHUNK = 1 << 18
 _KEPT = tuple(map(np.dtype, (np.uint8, np.int16, np.uint16, np.float32)))
 
 
@@ -165,7 +166,7 @@ def _usable(scan: Scan, source: Source, *, warn_if_constant: bool = True) -> Sca
     if voxels.dtype not in _KEPT:
         with np.errstate(over="ignore", invalid="ignore"):
             voxels = voxels.astype(np.float32)
-    if scan.voxels.dtype.kind == "f" and not np.isfinite([voxels.min(), voxels.max()]).all():
+    if scan.voxels.dtype.kind == "f" and not _is_finite(voxels):
         voxels, count = voxels.copy(), 0
         for channel in voxels:
             finite = channel[np.isfinite(channel)]
@@ -183,6 +184,11 @@ def _usable(scan: Scan, source: Source, *, warn_if_constant: bool = True) -> Sca
                 f"is constant{where}: every voxel is {channel.flat[0]:g}. Check the export."
             )
     return replace(scan, voxels=voxels)
+
+
+def _is_finite(voxels: np.ndarray) -> bool:
+    flat = voxels.ravel(order="K")
+    return all(np.isfinite(flat[i : i + _CHUNK]).all() for i in range(0, flat.size, _CHUNK))
 
 
 def _is_constant(voxels: np.ndarray) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from isal import igzip, igzip_lib, isal_zlib
+from isal import igzip_lib, isal_zlib
 
 from segloader.errors import DataError
 from segloader.io.scan import Source
@@ -64,7 +64,7 @@ def read_voxels(
             data = np.empty(need, np.uint8)
             filled = 0
             while filled < need:
-                if not (got := stream.readinto(data[filled : filled + _CHUNK // 2].data)):
+                if not (got := stream.readinto(data[filled : filled + 16 * _CHUNK].data)):
                     raise short(max(skip, 0) + filled)
                 filled += got
             extra = held - skip - need if skip >= 0 else 0
@@ -118,12 +118,13 @@ def _measure(stream: Any) -> tuple[int, bool]:
 
 
 def _decoded(file: BinaryIO, start: int, encoding: str, *, to_the_byte: bool = False) -> Any:
-    """IGzipFile is the faster, but drops what it has inflated if the file ends early."""
+    """isal's gzip reader is the faster, but drops what it has inflated if the file ends early."""
     file.seek(start)
     if encoding == "gzip":
-        return (
-            _Inflated(file, gzip=True) if to_the_byte else igzip.IGzipFile("", "rb", fileobj=file)
-        )
+        if to_the_byte:
+            return _Inflated(file, gzip=True)
+        # IGzipFile's own reader, which inflates straight into an array; IGzipFile would copy.
+        return io.BufferedReader(isal_zlib._GzipReader(file, _CHUNK // 4))  # type: ignore[type-var]
     if encoding == "bzip2":
         return bz2.BZ2File(file)
     return _Inflated(file, gzip=False) if encoding == "zlib" else file
