@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING
 
@@ -111,12 +112,15 @@ def diagnose(
 
     def together(source: TrainLoader, threads: int, number: int) -> "Trial":
         # Each run has its own patches, so that none profits from pages that another has read.
-        options = {"n_epochs": ENDLESS, "read_threads": threads, "start_step": number * ENDLESS}
+        data = partial(
+            source.dataset,
+            batch_size,
+            n_epochs=ENDLESS,
+            read_threads=threads,
+            start_step=number * ENDLESS,
+        )
         burst = most if threads == AUTOTUNE else threads
-        return compiled_first(
-            lambda: train_briefly(model, source.dataset(batch_size, **options), seconds, burst),
-            source,
-        )[0]
+        return compiled_first(lambda: train_briefly(model, data(), seconds, burst), source)[0]
 
     with preserved(model):
         fed = train_briefly(model, tf.data.Dataset.from_tensors(batch).repeat(), seconds, 1)

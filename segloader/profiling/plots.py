@@ -72,18 +72,18 @@ def preview(
         channel: The channel to show.
         axis: "z", "y" or "x": the axis that 3D patches are cut across.
     """
-    figure = _figure(9, 4.8)
+    figure = _figure(9, 4.4)
     found = mosaic(loader, count, start, channel, axis)
-    layout = [["patches", "intensities"], *[["patches", "classes"]] * bool(found.shares)]
+    layout: Any = [["patches", "intensities"], *[["patches", "classes"]] * bool(found.shares)]
     panels = figure.subplot_mosaic(layout, width_ratios=[2.2, 1])
 
     axes = panels["patches"]
     axes.imshow(found.pixels, interpolation="antialiased")
     axes.set_axis_off()
     backing = {"facecolor": "black", "alpha": 0.55, "pad": 1, "linewidth": 0}
+    style: Any = {"color": "white", "size": 7, "va": "top", "bbox": backing, "parse_math": False}
     for left, top, case in found.captions:
         text = case if len(case) <= 18 else f"…{case[-17:]}"
-        style = {"color": "white", "size": 7, "va": "top", "bbox": backing, "parse_math": False}
         axes.annotate(text, (left, top), (2, -2), textcoords="offset points", **style)
 
     axes = panels["intensities"]

@@ -1,0 +1,74 @@
+import sys
+import time
+import tracemalloc
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import segloader as sl
+from segloader import profiling
+from segloader._probe import STAGES
+from tests.profiling.helpers import train_loader
+
+
+def test_a_passing_allocation_is_charged_to_its_stage():
+    def greedy(image, label, rng):
+        block = np.ones(64 * 2**20, np.uint8)
+        time.sleep(0.05)
+        return image * block[0], label
+
+    spec = sl.PatchSpec((32, 64, 64), 3)
+    table = profiling.stage_memory(train_loader(greedy, spec=spec), batch_size=2, batches=2)
+    assert list(table.index) == list(STAGES)
+    assert 64 <= table.loc["augment np", "allocated"] < 68
+    one_hot = 2 * 32 * 64 * 64 * 3 * 4 / 2**20
+    assert one_hot <= table.loc["conv. img.", "allocated"] < one_hot + 1
+    assert table.loc["get sample", "allocated"] < 1
+    assert table.loc["augment np", "resident"] > table.loc["get sample", "resident"] + 32
+    assert not tracemalloc.is_tracing()
+
+
+def test_without_psutil_the_extra_is_named(train, monkeypatch):
+    monkeypatch.setitem(sys.modules, "psutil", None)
+    with pytest.raises(ImportError, match=r"psutil.*segloader\[profiling\]"):
+        profiling.stage_memory(train, batch_size=2)
+
+
+def live(key):
+    return profiling.device_memory().loc[key, "live"]
+
+
+def test_tensorflows_tensors_and_variables_are_counted():
+    profiling.release_memory()
+    before = live(("tensorflow", "CPU:0"))
+    with tf.device("CPU:0"):
+        held = [tf.ones(2**20), tf.Variable(np.ones(2**20, np.float64))]
+    assert live(("tensorflow", "CPU:0")) - before == pytest.approx(12, abs=0.1)
+    held.append(held)  # only the collector can free them now
+    del held
+    profiling.release_memory()
+    assert live(("tensorflow", "CPU:0")) == pytest.approx(before, abs=0.1)
+
+
+def test_torchs_views_are_counted_once():
+    torch = pytest.importorskip("torch")
+    profiling.release_memory()
+    before = live(("torch", "cpu"))
+    whole = torch.ones(2**20)
+    _held = whole[:10], whole.view(4, -1), torch.eye(2).to_sparse(), torch.ones(9, device="meta")
+    assert live(("torch", "cpu")) - before == pytest.approx(4, abs=0.1)
+
+
+def test_a_loader_gives_up_its_buffers_and_works_on():
+    loader = train_loader(spec=sl.PatchSpec((32, 64, 64), 3))
+    expected = train_loader(spec=loader.spec)[0]
+    tracemalloc.start()
+    try:
+        loader[0]
+        held = tracemalloc.get_traced_memory()[0]
+        profiling.release_memory(loader)
+        assert held - tracemalloc.get_traced_memory()[0] >= sum(a.nbytes for a in expected)
+    finally:
+        tracemalloc.stop()
+    assert all(map(np.array_equal, loader[0], expected))
