@@ -1,0 +1,133 @@
+"""Train a small U-Net on generated phantoms or on your scans, predict, and print the Dice."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from segloader.errors import DataError
+
+if TYPE_CHECKING:
+    import keras
+
+    from segloader.loaders import TestLoader, TrainLoader
+    from segloader.sampling import PatchSpec
+
+_BATCH = 2
+_EPOCHS = 5
+_MULTIPLE = 8  # the U-Net halves a patch three times
+_VOXELS = 32 * 48 * 32
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data",
+        type=Path,
+        metavar="FOLDER",
+        help="use this folder's train.csv, validation.csv and, if it has one, test.csv",
+    )
+    parser.add_argument(
+        "--steps",
+        type=_positive,
+        default=1000,
+        help="training steps (default: %(default)s, about a minute on two cores)",
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("runs/demo"),
+        metavar="FOLDER",
+        help="where the model, its spec and the predictions go (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    import segloader as sl
+    from segloader import augment
+    from segloader.cli._phantoms import write_phantoms
+
+    data = args.data or args.out / "phantoms"
+    for name in ("train.csv", "validation.csv"):
+        if args.data and not (data / name).is_file():
+            raise DataError(f"{data} has no {name}. Pass the folder that holds the lists of cases.")
+    try:
+        args.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise DataError(f"{args.out} cannot be made ({error.strerror}). Pass --out.") from None
+    if not args.data:
+        print(f"Writing phantoms to {data}")
+        write_phantoms(data, train=40, validation=6, test=6)
+
+    cache = bool(args.data)  # the phantoms are new each time, and would only litter it
+    spec = _spec(data / "train.csv", cache)
+    print(spec)
+    steps = augment.Augmentation(
+        image=[augment.Rotate(10, p=0.5), augment.Scale((0.9, 1.1), p=0.5)],
+        array=[augment.GaussianNoise(0.1, p=0.2)],
+    )
+    train = sl.TrainLoader(data / "train.csv", spec, augment=steps, cache=cache)
+    validation = sl.TestLoader(data / "validation.csv", spec, cache=cache)
+    test = None
+    if (data / "test.csv").is_file():
+        test = sl.TestLoader(data / "test.csv", spec, cache=cache)
+
+    model = _train(train, validation, args.steps)
+    model.save(args.out / "model.keras")
+    spec.save(args.out / "spec.json")
+    print(f"The model and its spec are in {args.out}")
+    _report("Validation", validation, model, args.out / "validation")
+    if test is not None:
+        _report("Test", test, model, args.out / "test")
+    return 0
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def _spec(cases: Path, cache: bool) -> "PatchSpec":
+    from segloader.sampling import PatchSpec
+
+    spec = PatchSpec.from_cases(cases, voxel_budget=_VOXELS, verbose=False, cache=cache)
+    if spec.num_classes < 2:
+        raise DataError(f"the labels in {cases} hold only background. List labelled cases.")
+    shape = tuple(max(1, size // _MULTIPLE) * _MULTIPLE for size in spec.shape)
+    return dataclasses.replace(spec, shape=shape, labels="sparse")
+
+
+def _train(train: "TrainLoader", validation: "TestLoader", steps: int) -> "keras.Model":
+    import keras
+
+    from segloader.cli._unet import small_unet
+    from segloader.training import DiceCrossEntropy, VolumeDice
+
+    scores = VolumeDice(validation)
+    epochs = min(_EPOCHS, steps)
+    model = small_unet(train.spec.shape, train.image_shape[-1], train.spec.num_classes)
+    warm_up = steps // 20
+    rate = keras.optimizers.schedules.CosineDecay(
+        5e-4, steps - warm_up, warmup_target=5e-3, warmup_steps=warm_up
+    )
+    model.compile(keras.optimizers.Adam(rate), DiceCrossEntropy())
+    batches = train.dataset(_BATCH, n_epochs=-(-steps // (len(train) // _BATCH)))
+    model.fit(
+        batches,
+        epochs=epochs,
+        steps_per_epoch=steps // epochs,
+        shuffle=False,
+        callbacks=[scores],
+        verbose=2,
+    )
+    return model
+
+
+def _report(title: str, loader: "TestLoader", model: "keras.Model", folder: Path) -> None:
+    scores = loader.predict(model, folder)
+    scores.to_csv(folder / "scores.csv")
+    print(f"\n{title} predictions and scores.csv are in {folder}")
+    dice = scores.filter(regex="^dice_")
+    if not dice.empty:
+        print(dice.to_string(float_format="{:.3f}".format, max_rows=10, max_cols=8))
+        print(f"{title} Dice: {dice.mean().mean():.3f}")
