@@ -6,12 +6,10 @@ the file, so its voxels need not be read to be trusted.
 """
 
 import contextlib
-import ctypes
 import json
 import math
 import os
 import secrets
-import sys
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -26,8 +24,6 @@ from segloader.io.summary import Summary, Voxels
 FORMAT = "segloader-cache"
 VERSION = 1
 _TYPES = {"uint8": "U8", "int16": "I16", "uint16": "U16", "float32": "F32", "int64": "I64"}
-_fallocate = getattr(ctypes.CDLL(None), "fallocate", None) if sys.platform == "linux" else None
-_KEEP_SIZE = 1
 _BLANK = "0" * 32
 _PREFIX = 128  # bytes at the start, which include the header's checksum
 
@@ -144,7 +140,6 @@ def write_entry(entry: Entry, header: bytes, voxels: Voxels) -> None:
     partial = f"{entry.path}.{secrets.token_hex(8)}.part"
     try:
         with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            _allocate(file.fileno(), entry.size)
             file.write(header)
             for name, _, _ in _layout(entry.record):
                 file.writelines(array.data for array in arrays[name])
@@ -154,12 +149,6 @@ def write_entry(entry: Entry, header: bytes, voxels: Voxels) -> None:
         with contextlib.suppress(OSError):
             os.unlink(partial)
         raise
-
-
-def _allocate(descriptor: int, size: int) -> None:
-    """Take the blocks in one step, which makes writing quicker. The file's size stays 0."""
-    if _fallocate is not None:  # if it fails, so will the write, or it was not needed
-        _fallocate(descriptor, _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def read_entry(path: str) -> Entry:
