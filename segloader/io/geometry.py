@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -66,7 +67,7 @@ def contiguous(voxels: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(voxels)
     result = np.empty(voxels.shape, voxels.dtype)
     for corner in itertools.product(*(range(0, size, _TILE) for size in voxels.shape[1:])):
-        tile = (..., *(slice(start, start + _TILE) for start in corner))
+        tile: Any = (..., *(slice(start, start + _TILE) for start in corner))
         result[tile] = voxels[tile].copy(order="K")  # axes are swapped within the CPU's cache
     return result
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from isal import igzip_lib, isal_zlib
+from isal import isal_zlib
 
 from segloader.errors import DataError
 from segloader.io.scan import Source
@@ -80,7 +80,7 @@ def read_voxels(
                 f"{subject}ends before its checksum: it is truncated or damaged. "
                 "Copy the file again."
             ) from None
-        except (OSError, igzip_lib.IsalError) as error:
+        except (OSError, isal_zlib.error) as error:  # type: ignore[misc]
             if getattr(error, "errno", None):
                 raise
             raise source.error(
@@ -124,7 +124,7 @@ def _decoded(file: BinaryIO, start: int, encoding: str, *, to_the_byte: bool = F
         if to_the_byte:
             return _Inflated(file, gzip=True)
         # IGzipFile's own reader, which inflates straight into an array; IGzipFile would copy.
-        return io.BufferedReader(isal_zlib._GzipReader(file, _CHUNK // 4))  # type: ignore[type-var]
+        return io.BufferedReader(isal_zlib._GzipReader(file, _CHUNK // 4))
     if encoding == "bzip2":
         return bz2.BZ2File(file)
     return _Inflated(file, gzip=False) if encoding == "zlib" else file
