@@ -6,7 +6,7 @@ stages: the five stages must add up to the time per batch of an unwatched one-th
 within 15%, and timing must add under 3%. Both are medians over alternating rounds.
 
 what-if: each of `diagnose`'s what-ifs must be within 25% of a plain `model.fit`, without
-callbacks, on a loader that was built with that change.
+callbacks, on a loader that was built with that change (the median of three).
 
 Exits with 1 if a limit is missed. SEGLOADER_QUICK=1 only checks that the script runs.
 """
@@ -87,11 +87,11 @@ def scipy_smooth(image, label, rng):
 def fit_seconds(model, loader, threads: int, steps: int) -> float:
     """Per step. A short fit is taken off a long one, which cancels what starting costs."""
     dataset, took = loader.dataset(BATCH, n_epochs=10_000, read_threads=threads), []
-    for count in (4, 4, 4 + steps):
+    for count in (4, 4 + steps):
         start = perf_counter()
         model.fit(dataset, steps_per_epoch=count, shuffle=False, verbose=0)
         took.append(perf_counter() - start)
-    return (took[2] - took[1]) / steps
+    return (took[1] - took[0]) / steps
 
 
 def check_what_if() -> bool:
@@ -114,10 +114,14 @@ def check_what_if() -> bool:
     found = profiling.diagnose(loader(), model, batch_size=BATCH, read_threads=1, seconds=seconds)
     print(f"\n{found}\n\n{'what if':24}{'said ms':>10}{'fit ms':>10}{'apart':>8}")
     met = found.input_bound
-    for change, said in found.what_if["step"].items():
+    fits = {change: [] for change in found.what_if.index}
+    for change in list(fits) * (1 if QUICK else 3):
         threads = int(change.partition("=")[2] or 1)
-        steps = max(int(seconds / said), 4)
-        measured = fit_seconds(model, loader(change.removeprefix("without ")), threads, steps)
+        steps = max(int(seconds / 2 / found.what_if.loc[change, "step"]), 4)
+        changed = loader(change.removeprefix("without "))
+        fits[change].append(fit_seconds(model, changed, threads, steps))
+    for change, said in found.what_if["step"].items():
+        measured = median(fits[change])
         met &= abs(said / measured - 1) <= 0.25
         print(f"{change:24}{said * 1e3:10.2f}{measured * 1e3:10.2f}{said / measured - 1:+8.1%}")
     return met

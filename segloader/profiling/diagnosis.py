@@ -1,5 +1,7 @@
 """Whether training waits for its data, and what would help."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from segloader._checks import real
+from segloader._checks import real, whole
 from segloader.loaders.base import AUTOTUNE
 from segloader.loaders.train import TrainLoader
 from segloader.profiling.recipes import step_names, without
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from segloader.profiling.trials import Trial
 
 BOUND = 0.1  # the share of waiting from which training counts as input-bound
+_ROUNDS = 3
 _DEAREST = 3  # how many steps are tried without
 
 
@@ -86,7 +89,7 @@ def diagnose(
         model: A compiled Keras model.
         batch_size: Patches in a batch.
         read_threads: As for `dataset`.
-        seconds: How long each run lasts, if four steps fit in. There are about a dozen runs.
+        seconds: How long each of about a dozen settings is timed, if four steps fit in.
     """
     import keras
     import tensorflow as tf
@@ -100,61 +103,73 @@ def diagnose(
     if not model.compiled:
         raise ValueError("diagnose trains the model for a moment: call `model.compile` first")
     seconds = real("seconds", seconds, positive=True)
-    twin, most = watched(loader, None), thread_counts(loader)[-1]
+    twin = watched(loader, None)
 
     single = _alone(twin, batch_size, 1, seconds)
     alone = single if read_threads == 1 else _alone(twin, batch_size, read_threads, seconds)
-    steps = single.steps()
+    steps = single[0].steps()
     batch = next(iter(twin.dataset(batch_size, read_threads=1)))
     if not model.built:
         with model.distribute_strategy.scope():
             model(batch[0])
 
-    def together(source: TrainLoader, threads: int, number: int) -> "Trial":
-        # Each run has its own patches, so that none profits from pages that another has read.
+    # Each run has its own patches, so that none profits from pages that another has read.
+    starts = itertools.count(ENDLESS, ENDLESS)
+
+    def together(source: TrainLoader, threads: int, length: float) -> "Trial":
         data = partial(
             source.dataset,
             batch_size,
             n_epochs=ENDLESS,
             read_threads=threads,
-            start_step=number * ENDLESS,
+            start_step=next(starts),
         )
-        burst = most if threads == AUTOTUNE else threads
-        return compiled_first(lambda: train_briefly(model, data(), seconds, burst), source)[0]
+        burst = _burst(source, threads)
+        return compiled_first(lambda: train_briefly(model, data(), length, burst), source)[0]
 
     with preserved(model):
         fed = train_briefly(model, tf.data.Dataset.from_tensors(batch).repeat(), seconds, 1)
-        now = together(twin, read_threads, 1)
-        bound = now.wait_fraction > BOUND
-        tried = {
-            name: together(source, threads, number)
-            for number, (name, source, threads) in enumerate(
-                _changes(twin, read_threads, steps, bound), 2
-            )
-        }
+        first = together(twin, read_threads, seconds / _ROUNDS)
+        changes = list(_changes(twin, read_threads, steps, first.wait_fraction > BOUND))
+        # Quick steps allow several turns each, whose median a passing disturbance does not move.
+        rounds = _ROUNDS if 8 * first.seconds <= seconds / _ROUNDS else 1
+        runs = defaultdict(list)
+        for name, source, threads in [("", twin, read_threads), *changes] * rounds:
+            runs[name].append(together(source, threads, seconds / rounds))
+    tried = {name: sorted(trials)[rounds // 2] for name, trials in runs.items()}
+    now = tried.pop("")
     what_if = pd.DataFrame(
         [(one.seconds, now.seconds / one.seconds, one.wait_fraction) for one in tried.values()],
         pd.Index(list(tried), name="change"),
         ["step", "speedup", "wait_fraction"],
     )
     return Diagnosis(
-        input_bound=bound,
+        input_bound=now.wait_fraction > BOUND,
         wait_fraction=now.wait_fraction,
         bottleneck=steps.index[0][1],
         what_if=what_if.sort_values("step"),
-        loader_seconds=fmean(alone.seconds),
+        loader_seconds=alone[1],
         model_seconds=fed.seconds,
         step_seconds=now.seconds,
         steps=steps,
     )
 
 
-def _alone(loader: TrainLoader, batch_size: int, threads: int, seconds: float) -> Recording:
-    """A few batches, to see how many fill the time; then that many, in whole rounds."""
-    few = 4 if threads == 1 else 2 * max(threads, thread_counts(loader)[-1])
-    run = record(loader, batch_size, threads, few)
-    rounds = int(seconds / sum(run.seconds))
-    return record(loader, batch_size, threads, rounds * few) if rounds > 1 else run
+def _burst(loader: TrainLoader, threads: int) -> int:
+    """How many batches are made at once, and so tend to arrive together."""
+    return thread_counts(loader)[-1] if threads == AUTOTUNE else whole("read_threads", threads)
+
+
+def _alone(
+    loader: TrainLoader, batch_size: int, threads: int, seconds: float
+) -> tuple[Recording, float]:
+    """A run of about that many seconds, and its seconds per batch once it is under way."""
+    burst = _burst(loader, threads)
+    run = record(loader, batch_size, threads, 4 * burst)
+    bursts = int(seconds / (fmean(run.seconds[burst:]) * burst))
+    if bursts > 4:
+        run = record(loader, batch_size, threads, bursts * burst)
+    return run, fmean(run.seconds[burst:])
 
 
 def _changes(

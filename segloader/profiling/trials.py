@@ -88,5 +88,5 @@ def _fresh(optimiser: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
         return keras.optimizers.LossScaleOptimizer(_fresh(optimiser.inner_optimizer))
     # A user's schedule may have no config, so the config comes from a twin with a fixed rate.
     twin = object.__new__(type(optimiser))
-    vars(twin).update(vars(optimiser), _learning_rate=tf.constant(float(optimiser.learning_rate)))
+    vars(twin).update(vars(optimiser), _learning_rate=tf.constant(1e-4))
     return type(optimiser).from_config(twin.get_config())

@@ -158,3 +158,13 @@ def test_the_callback_changes_no_weight(steps_per_execution):
     assert model.train_function is function
     assert len(shares) == 2
     assert 0.3 < shares[1] <= 1
+
+
+def test_an_unbuilt_model_and_sample_weights():
+    loader = sl.TrainLoader(DATA / "train.csv", sl.PatchSpec((16, 16), 3, ignore_label=2))
+    model = keras.Sequential([keras.layers.Dense(3, kernel_initializer="ones")])
+    model.compile("adam", "mse", metrics=["mae"])
+    found = profiling.diagnose(loader, model, batch_size=2, read_threads=1, seconds=0.3)
+    assert found.what_if.index.str.startswith("read_threads=").all()
+    assert (model.get_weights()[0] == 1).all()
+    assert not model.optimizer.built
