@@ -16,7 +16,7 @@ import copy
 import os
 import sys
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 from time import perf_counter
 
 import keras
@@ -45,18 +45,18 @@ def plain_seconds(loader) -> float:
 
 def overhead(loader, rounds: int) -> float:
     """Each batch is made with and without the probe, back to back and in either order."""
-    watched, ratios = copy.copy(loader), []
+    watched, ratios = copy.copy(loader), ([], [])
     for turn in range(rounds):
         watched._probe = probe = Stopwatch()
-        numbers = range(turn % 16 * BATCH, (turn % 16 + 1) * BATCH)
+        numbers = range(turn // 2 * BATCH, (turn // 2 + 1) * BATCH)
         loader._batch(numbers)
         seconds = {}
-        for timed in (True, False) if turn // 16 % 2 else (False, True):
+        for timed in (True, False) if turn % 2 else (False, True):
             start = perf_counter()
             probe.batch(watched._batch, numbers) if timed else loader._batch(numbers)
             seconds[timed] = perf_counter() - start
-        ratios.append(seconds[True] / seconds[False])
-    return median(ratios) - 1
+        ratios[turn % 2].append(seconds[True] / seconds[False])
+    return geometric_mean(map(median, ratios)) - 1  # which cancels the gain of going second
 
 
 def check_stages() -> bool:
