@@ -83,8 +83,8 @@ def volume(folder):
             [partial(time_fresh, loader, workload.batch, patches) for loader in loaders], 5
         )
         print(
-            f"{name}: {small:.3f} CPU ms a patch from {workload.volume}, {large:.3f} from {larger}: "
-            f"{large / small:.2f}×"
+            f"{name}: {small:.3f} CPU ms a patch from {workload.volume}, "
+            f"{large:.3f} from {larger}: {large / small:.2f}×"
         )
 
 

@@ -7,7 +7,7 @@ Numba renews a cached kernel when the kernel's own file changes. After editing t
 delete the `*.nbi` files, or kernels keep the old code.
 """
 
-from segloader._simd.compile import inlined, kernel
+from segloader._simd.compile import address, inlined, kernel
 from segloader._simd.maths import exp2, log2, normal_pair, uniforms
 from segloader._simd.memory import (
     copy_pair,
@@ -15,6 +15,7 @@ from segloader._simd.memory import (
     load_pairs,
     pick,
     pointer,
+    pointer_at,
     prefetch,
     scratch,
     store,
@@ -40,6 +41,7 @@ from segloader._simd.vector import (
 
 __all__ = [
     "LANES",
+    "address",
     "all_lanes",
     "any_lane",
     "copy_pair",
@@ -61,6 +63,7 @@ __all__ = [
     "normal_pair",
     "pick",
     "pointer",
+    "pointer_at",
     "prefetch",
     "reverse",
     "scratch",

@@ -6,12 +6,12 @@ from typing import Any
 import numba.extending
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], *, nogil: bool = True) -> Any:
     """Compile on first use, to run without the GIL, and keep the machine code on disk."""
     try:
-        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
+        return numba.njit(function, nogil=nogil, error_model="numpy", cache=True)
     except RuntimeError:  # no folder can be written to: compile once per process instead
-        return numba.njit(function, nogil=True, error_model="numpy")
+        return numba.njit(function, nogil=nogil, error_model="numpy")
 
 
 def intrinsic(function: Callable[..., Any]) -> Any:
@@ -28,3 +28,11 @@ def inlined(function: Callable[..., Any]) -> Any:
         no_cpython_wrapper=True,
         no_cfunc_wrapper=True,
     )
+
+
+def _address(array: Any) -> int:
+    return array.ctypes.data
+
+
+address = kernel(_address, nogil=False)
+"""Where an array's first element lies; several times quicker than asking `array.ctypes`."""

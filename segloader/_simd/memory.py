@@ -51,6 +51,16 @@ def pointer(_: Any, array: Any) -> Any:
 
 
 @intrinsic
+def pointer_at(_: Any, address: Any, like: Any) -> Any:
+    """An address as a pointer to elements of the array `like`'s type."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(like.dtype)(types.int64, like), lower
+
+
+@intrinsic
 def load(_: Any, base: Any, index: Any, count: Any) -> Any:
     """Read up to `count` elements from `index` on; further lanes are 0."""
 

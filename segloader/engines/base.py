@@ -89,6 +89,13 @@ class Engine(ABC):
     ) -> None:
         """Normalise and interpolate one (z, y, x) channel, and the labels if they are given."""
 
+    def for_one_batch(self) -> "Engine":
+        """An engine for one thread, which may put work off until `finish`."""
+        return self
+
+    def finish(self) -> None:  # noqa: B027
+        """Call this before touching arrays that `sample` or the backend was given."""
+
     def volumes(self, store: Store, case: int) -> tuple[Array, Array]:
         """A case's image, (channels, z, y, x), and its label or None."""
         voxels = store.open(case)

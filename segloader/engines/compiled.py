@@ -13,7 +13,9 @@ from segloader.sampling.curve import Curve
 from segloader.sampling.field import Field
 from segloader.sampling.mapping import VoxelMap
 
-_NO_LABELS = (None, None, None)
+_NO_LABELS = Labels(
+    np.frombuffer(b"", np.uint8).reshape(0, 0, 0), None, np.empty((0, 0, 0), np.uint8)
+)
 _INT32 = 2**31 - 1
 
 
@@ -39,17 +41,41 @@ class NumbaEngine(Engine):
                 raise ValueError(f"a patch spans {source.shape} voxels of its scan: too many")
         shift, scale, low, high, keep_zero, _ = curve
         numbers = shift, scale, low, high, shift if keep_zero else min(max(0.0, low), high)
-        if whole:
-            copy_patch(source, mapping.affine, numbers, out, *(labels or _NO_LABELS))
+        labels = labels or _NO_LABELS
+        solid = len(source) > 1 or mapping.leaves_slice() or None
+        if whole or not (cubic or mapping.fields or source.shape[2] == 1):
+            self._run(whole, solid, source, mapping.affine, numbers, out, labels)
             return
         bend = self._bend(mapping.fields, out.shape) if mapping.fields else (None, None)
         where = source.shape, mapping.affine, *bend
-        if labels or not cubic:
-            wide = _two_wide(source, labels) if source.shape[2] == 1 else (source, labels)
-            solid = mapping.leaves_slice() or len(source) > 1 or None
-            interpolate_linear(wide[0], *where, solid, numbers, out, *(wide[1] or _NO_LABELS))
+        if labels.codes.size or not cubic:
+            wide, codes = source, labels.codes
+            if source.shape[2] == 1:  # the sampler reads voxels in pairs along x
+                wide, codes = source.repeat(2, axis=2), codes.repeat(2, axis=2)
+            interpolate_linear(wide, *where, solid, numbers, out, codes, labels.table, labels.out)
         if cubic:
             interpolate_cubic(spline.coefficients(source, self.backend), *where, out)
+
+    def for_one_batch(self) -> "NumbaEngine":
+        from segloader.engines.queue import QueuedEngine
+
+        return QueuedEngine(self._pool)
+
+    def _run(
+        self,
+        whole: bool,
+        solid: bool | None,
+        source: np.ndarray,
+        affine: np.ndarray,
+        curve: tuple[float, ...],
+        out: np.ndarray,
+        labels: Labels,
+    ) -> None:
+        """Copy, or interpolate linearly with no field."""
+        if whole:
+            copy_patch(source, affine, curve, out, *labels)
+        else:
+            interpolate_linear(source, source.shape, affine, None, None, solid, curve, out, *labels)
 
     def _bend(self, fields: tuple[Field, ...], shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
         """The fields evaluated along z and x; the samplers do y as they go."""
@@ -74,10 +100,3 @@ def _normalised(part: np.ndarray, curve: Curve) -> np.ndarray:
     values = part.astype(np.float32, order="C")
     map_histogram(values, *curve.knots)
     return values
-
-
-def _two_wide(source: np.ndarray, labels: Labels | None) -> tuple[np.ndarray, Labels | None]:
-    """The sampler reads voxels in pairs along x."""
-    return source.repeat(2, axis=2), labels and labels._replace(
-        codes=labels.codes.repeat(2, axis=2)
-    )

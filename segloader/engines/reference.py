@@ -33,7 +33,9 @@ class SitkEngine(Engine):
             return sitk.GetArrayFromImage(resampler.Execute(sitk.GetImageFromArray(part)))
 
         resampler.SetTransform(_transform(mapping, out.shape))
-        out[...] = resampled(curve(source[*box]), sitk.sitkBSpline if cubic else sitk.sitkLinear)
+        smooth = sitk.sitkBSpline if cubic else sitk.sitkLinear
+        exact = mapping.keeps_voxels_whole()
+        out[...] = resampled(curve(source[*box]), sitk.sitkNearestNeighbor if exact else smooth)
         if labels is not None:
             codes = labels.codes[*box]
             classes = codes if labels.table is None else labels.table[codes]

@@ -1,6 +1,7 @@
 """A tf.data pipeline whose batches are made by torch, and stay on torch's device."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 import torch
@@ -15,15 +16,18 @@ PREFETCH = 2  # batches; a fixed number, since tf.data tunes by the host's memor
 def map_on_device(
     steps: tf.data.Dataset,
     make: Callable[[int], Sequence[torch.Tensor]],
-    specs: Sequence[tf.TensorSpec],
+    structure: Any,
     device: str,
 ) -> tf.data.Dataset:
-    """Yield `tuple(make(step))` for each int64 of `steps`, in order, made ahead on one thread.
+    """Yield `make(step)` for each int64 of `steps`, in order, made ahead on one thread.
 
-    `make` returns tensors as `specs` describes them, on the torch device `device`, and must not
-    write to them afterwards. An iterator runs its functions on the device of the dataset's last
+    `structure` is a nest of `tf.TensorSpec`. `make` returns its tensors as a flat list, on the
+    torch device `device`, and must not write to them afterwards.
+
+    An iterator runs its functions on the device of the dataset's last
     step, and few steps have GPU kernels: one added to the result brings the batches to the host.
     """
+    specs = tf.nest.flatten(structure)
     place = torch.device(device)
     target = tensorflow_device(place)
 
@@ -38,15 +42,15 @@ def map_on_device(
         return tensors
 
     @tf.autograph.experimental.do_not_convert
-    def batch(step: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        return tuple(call_torch(checked, [step], specs))
+    def batch(step: tf.Tensor) -> Any:
+        return tf.nest.pack_sequence_as(structure, call_torch(checked, [step], specs))
 
     numbers = steps.apply(tf.data.experimental.copy_to_device(target))
     return _Counted(_map(numbers, batch, target).prefetch(PREFETCH), steps.cardinality())
 
 
 def _map(
-    numbers: tf.data.Dataset, batch: Callable[[tf.Tensor], tuple[tf.Tensor, ...]], target: str
+    numbers: tf.data.Dataset, batch: Callable[[tf.Tensor], Any], target: str
 ) -> tf.data.Dataset:
     """`Dataset.map` has a kernel for the CPU alone, and `map_on_gpu` for the GPU alone."""
     with tf.device(target):
@@ -69,7 +73,7 @@ class _Counted(tf.data.Dataset):
         return [self._dataset]
 
     @property
-    def element_spec(self) -> tuple[tf.TensorSpec, ...]:
+    def element_spec(self) -> Any:
         return self._dataset.element_spec
 
     def cardinality(self) -> tf.Tensor:

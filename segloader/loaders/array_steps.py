@@ -46,6 +46,7 @@ def _run_users_step(
     highest: int,
     engine: Engine,
 ) -> None:
+    engine.finish()
     channels = planes.reshape(-1, *classes.shape)
     before = np.ascontiguousarray(np.moveaxis(engine.to_numpy(channels), 0, -1))
     result = step(before, engine.to_numpy(classes), rng)

@@ -7,7 +7,7 @@ import numpy as np
 
 from segloader._probe import CONVERT, LOAD, SAMPLE, Probe
 from segloader.engines import make_engine
-from segloader.engines.base import Array, Labels
+from segloader.engines.base import Array, Engine, Labels
 from segloader.io.case import StrPath
 from segloader.io.store import Cases, Preprocess
 from segloader.sampling.curve import Curve
@@ -75,10 +75,16 @@ class Loader:
         solid = (2 * self.spec.context + 1, *shape)[-3:]
         return self._engine.empty((count, self._channels, *solid), np.float32)
 
-    def _sample(self, plan: PatchPlan, planes: Array, classes: Array | None = None) -> None:
+    def _batch_engine(self) -> Engine:
+        """A probe times each kernel, so then none is put off to be run with others."""
+        return self._engine if self._probe else self._engine.for_one_batch()
+
+    def _sample(
+        self, engine: Engine, plan: PatchPlan, planes: Array, classes: Array | None = None
+    ) -> None:
         """Interpolate one patch into `planes`, and its label into `classes`."""
         case, probe = self._numbers[plan.case], self._probe
-        image, codes = self._engine.volumes(self._store, case)
+        image, codes = engine.volumes(self._store, case)
         curves = self._curves.get(case)
         if curves is None:
             curves = self._curves[case] = self.spec._curves(self._store, case)
@@ -93,7 +99,7 @@ class Loader:
             plain = not (plan._swaps or self._classes.renumbers or summary.label_is_indexed)
             labels = Labels(codes, None if plain else table, classes)
         cubic = self.spec.interpolation == "cubic"
-        self._engine.sample(plan, image, curves, cubic, planes, labels)
+        engine.sample(plan, image, curves, cubic, planes, labels)
         if probe:
             probe.lap(SAMPLE, "interpolate")
 
@@ -108,8 +114,10 @@ class Loader:
     def _images(self, plans: Sequence[PatchPlan]) -> Array:
         """The image batch for plans of one shape, without array steps."""
         planes = self._empty_planes(len(plans), plans[0].shape)
+        engine = self._batch_engine()
         for plan, patch in zip(plans, planes, strict=True):
-            self._sample(plan, patch)
+            self._sample(engine, plan, patch)
+        engine.finish()
         return self._image_batch(planes)
 
     def _pipeline(

@@ -12,7 +12,7 @@ from segloader.io.store import Cases
 from segloader.loaders.array_steps import run_array_steps
 from segloader.loaders.base import Loader
 from segloader.loaders.outputs import Outputs
-from segloader.sampling.mapping import holding_foreground
+from segloader.sampling.foreground import holding_foreground
 from segloader.sampling.order import Order
 from segloader.sampling.placement import Placement
 from segloader.sampling.plan import PatchPlan
@@ -109,7 +109,7 @@ class PatchLoader(Loader):
         return plan
 
     def _batch(self, numbers: Sequence[int]) -> list[Array]:
-        engine, spec, probe = self._engine, self.spec, self._probe
+        engine, spec, probe = self._batch_engine(), self.spec, self._probe
         plans = [self._plan(number) for number in numbers]
         planes = self._empty_planes(len(plans), spec.shape)
         clean = (
@@ -121,10 +121,12 @@ class PatchLoader(Loader):
             probe.lap(CONVERT, "allocate")
         for place, plan in enumerate(plans):
             patch, label = planes[place], classes[place]
-            self._sample(plan, patch, label)
+            self._sample(engine, plan, patch, label)
             if clean is not None:
+                engine.finish()
                 clean[place] = patch
             run_array_steps(plan, patch, label, highest, engine, probe)
+        engine.finish()
         arrays = self._outputs.arrays(
             self._image_batch(planes),
             None if clean is None else self._image_batch(clean),
@@ -142,6 +144,8 @@ class PatchLoader(Loader):
         """Step n is the patches from n × `batch_size` on."""
         import tensorflow as tf
 
+        batch_size = int(batch_size)
+
         def make(step: int) -> list[Array]:
             first, end = step * batch_size, (step + 1) * batch_size
             return self._batch(range(first, end if self._endless else min(end, len(self))))
@@ -156,6 +160,16 @@ def checked_shard(shard: Any) -> tuple[int, int]:
     if len(pair) != 2 or whole("a shard's rank", pair[0], 0) >= whole("the shard count", pair[1]):
         raise ValueError(f"shard must be (rank, count), with rank below count, not {shard!r}")
     return int(pair[0]), int(pair[1])
+
+
+def replica_batch_size(strategy: "tf.distribute.Strategy", batch_size: int) -> int:
+    size, rest = divmod(whole("batch_size", batch_size), strategy.num_replicas_in_sync)
+    if rest:
+        raise ValueError(
+            f"batch_size counts the patches of all {strategy.num_replicas_in_sync} replicas, so it "
+            f"must be a multiple of that, not {batch_size}"
+        )
+    return size
 
 
 def _checked_weights(weights: Any, num_classes: int) -> dict[int, float]:

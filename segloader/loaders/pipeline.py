@@ -1,8 +1,5 @@
 """Running a Python function for each batch on tf.data's threads."""
 
-import atexit
-import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,46 +7,18 @@ import numpy as np
 import tensorflow as tf
 
 from segloader._checks import whole
+from segloader._exit import calls
 from segloader.engines.base import Array, Engine
-
-
-class _Gate:
-    """Keeps tf.data's threads out of Python while the interpreter shuts down.
-
-    A thread that wants the GIL then is stopped for good, and the iterator that waits for it hangs
-    the process. So at exit new calls fail at once, which fills the prefetch buffers and leaves
-    the threads idle, and running calls are waited for.
-    """
-
-    def __init__(self) -> None:
-        self._running: set[int] = set()
-        self._closed = False
-        self._last_call = 0.0
-
-    def call(self, function: Callable[[int], Any], step: int) -> Any:
-        thread = threading.get_ident()
-        self._running.add(thread)
-        try:
-            if self._closed:
-                raise RuntimeError("the process is exiting")
-            return function(step)
-        finally:
-            self._last_call = time.monotonic()
-            self._running.discard(thread)
-
-    def close(self) -> None:
-        self._closed = True
-        while self._running or time.monotonic() - self._last_call < 0.2:
-            time.sleep(0.01)
-
-
-_GATE = _Gate()
-atexit.register(_GATE.close)
 
 
 def guarded(function: Callable[[int], Any]) -> Callable[[Any], Any]:
     """`function`, made safe for tf.data's threads to call with a step."""
-    return lambda step: _GATE.call(function, int(step))
+
+    def call(step: Any) -> Any:
+        with calls:
+            return function(int(step))
+
+    return call
 
 
 def build(
@@ -64,7 +33,7 @@ def build(
     if engine.device is not None:
         from segloader.loaders._device import map_on_device
 
-        return map_on_device(steps, guarded(make), specs, engine.device)
+        return map_on_device(steps, make, specs, engine.device)
     flat = tf.nest.flatten(specs)
 
     @guarded

@@ -16,24 +16,27 @@ class Stream:
         self.start, self.length = start, length
         self.seek(0)
 
-    def seek(self, passes: int) -> None:
-        """Make the next pass the one that follows that many others."""
-        self._passes = itertools.count(passes)
+    def seek(self, steps: int) -> None:
+        """Make the next pass begin that many steps after the first one did."""
+        self._starts = itertools.count(self.start + steps, self.length)
 
-    def steps(self, rank: int, count: int) -> tf.data.Dataset:
-        """The numbers of one shard's batches in the unsharded stream."""
+    def batches(self, rank: int, count: int, per_step: int) -> tf.data.Dataset:
+        """One shard's batch numbers in the unsharded stream; a step takes `per_step` of them."""
+        stride = count * per_step
 
         def next_start(_: int) -> np.int64:
-            return np.int64(self.start + next(self._passes) * self.length)
+            return np.int64(next(self._starts))
 
         # Keras makes iterators that it never reads, so a pass counts once a batch is asked for.
         @tf.autograph.experimental.do_not_convert
         def one_pass(zero: tf.Tensor) -> tf.data.Dataset:
             start = tf.ensure_shape(tf.numpy_function(guarded(next_start), [zero], tf.int64), ())
-            return tf.data.Dataset.range(start * count + rank, (start + self.length) * count, count)
+            return tf.data.Dataset.range(
+                start * stride + rank, (start + self.length) * stride, count
+            )
 
         steps = tf.data.Dataset.range(1).flat_map(one_pass)
-        return steps.apply(tf.data.experimental.assert_cardinality(self.length))
+        return steps.apply(tf.data.experimental.assert_cardinality(self.length * per_step))
 
     def attach(self, dataset: Any) -> Any:
         """Let `Stream.of` find this stream from the dataset."""

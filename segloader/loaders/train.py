@@ -8,12 +8,14 @@ from segloader.augment.augmentation import Augmentation
 from segloader.io.case import StrPath
 from segloader.io.store import MAX_VOXELS, Cases, Preprocess
 from segloader.loaders.base import AUTOTUNE
-from segloader.loaders.patches import PatchLoader, checked_shard
+from segloader.loaders.patches import PatchLoader, checked_shard, replica_batch_size
 from segloader.sampling.spec import PatchSpec
 from segloader.targets import Column, Image
 
 if TYPE_CHECKING:
     import tensorflow as tf
+
+    from segloader.loaders.stream import Stream
 
 
 class TrainLoader(PatchLoader):
@@ -100,15 +102,46 @@ class TrainLoader(PatchLoader):
             shard: `(rank, count)`: take every `count`th batch, from number `rank` on. A pass is
                 that much shorter, and `start_step` counts the shard's own batches.
         """
+        rank, count = checked_shard(shard)
+        stream = self._stream(whole("batch_size", batch_size), count, n_epochs, start_step)
+        return stream.attach(
+            self._batches(stream.batches(rank, count, 1), batch_size, read_threads)
+        )
+
+    def distribute(
+        self,
+        strategy: "tf.distribute.Strategy",
+        batch_size: int,
+        *,
+        n_epochs: int = 1,
+        read_threads: int = AUTOTUNE,
+        start_step: int = 0,
+    ) -> "tf.distribute.DistributedDataset":
+        """`dataset` for a `tf.distribute` strategy, with `batch_size` over all its replicas.
+
+        Each worker makes only its own patches, and all take the same number of steps. Together, a
+        step's patches are those of that step in `dataset(batch_size)`.
+        """
+        size = replica_batch_size(strategy, batch_size)
+        stream = self._stream(batch_size, 1, n_epochs, start_step)
+
+        def shard(context: "tf.distribute.InputContext") -> "tf.data.Dataset":
+            workers = context.num_input_pipelines
+            replicas = context.num_replicas_in_sync // workers
+            return self._batches(
+                stream.batches(context.input_pipeline_id, workers, replicas), size, read_threads
+            )
+
+        return stream.attach(strategy.distribute_datasets_from_function(shard))
+
+    def _stream(self, batch_size: int, shards: int, n_epochs: int, start_step: int) -> "Stream":
         from segloader.loaders.stream import Stream
 
-        batch_size, (rank, count) = whole("batch_size", batch_size), checked_shard(shard)
-        length = whole("n_epochs", n_epochs) * (len(self) // batch_size) // count
+        length = whole("n_epochs", n_epochs) * (len(self) // batch_size) // shards
         if length == 0:
             raise ValueError(
                 f"an epoch's {len(self)} patches are too few for a batch of {batch_size}"
-                + f" in each of {count} shards" * (count > 1)
+                + f" in each of {shards} shards" * (shards > 1)
                 + ". Raise samples_per_volume or lower batch_size."
             )
-        stream = Stream(whole("start_step", start_step, 0), length)
-        return stream.attach(self._batches(stream.steps(rank, count), batch_size, read_threads))
+        return Stream(whole("start_step", start_step, 0), length)

@@ -1,52 +1,12 @@
 """Call torch code on TensorFlow tensors, eagerly or from a graph."""
 
-import atexit
-import math
-import threading
-import time
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 import torch
 
+from segloader._exit import calls
 from segloader.ops.bridge import to_tensorflow, to_torch
-
-EXIT_WAIT = 30.0  # seconds that Python's exit may be held up
-QUIET = 0.3  # seconds without a call after which TensorFlow's threads are taken to be idle
-
-
-class _Calls:
-    """The calls that TensorFlow's threads are making. Python hangs if it exits during one."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._running = 0
-        self._last = -math.inf
-        self._closed = False
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._last = time.monotonic()
-            if self._closed:
-                raise StopIteration  # the one exception that TensorFlow does not log
-            self._running += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._last = time.monotonic()
-            self._running -= 1
-
-    def close(self) -> None:
-        """Refuse new calls, and wait those out too: prefetching goes on until a buffer fills."""
-        with self._lock:
-            self._closed = True
-        deadline = time.monotonic() + EXIT_WAIT
-        while (now := time.monotonic()) < deadline and (self._running or now < self._last + QUIET):
-            time.sleep(0.02)
-
-
-_calls = _Calls()
-atexit.register(_calls.close)
 
 
 def call_torch(
@@ -62,7 +22,7 @@ def call_torch(
     narrow = [tensor.dtype == tf.int32 for tensor in inputs]
 
     def run(*tensors: tf.Tensor) -> list[tf.Tensor]:
-        with _calls:
+        with calls:
             arguments = zip(map(to_torch, tensors), narrow, strict=True)
             results = function(*(each.int() if cast else each for each, cast in arguments))
             return [to_tensorflow(r.long() if r.dtype == torch.int32 else r) for r in results]

@@ -83,27 +83,3 @@ def _in_voxels(field: Field, plan: PatchPlan) -> Field:
     solid = np.zeros((3, 4, *control.shape[1:]))
     solid[1:] = control[:, None]
     return Field(solid, (1.0, *field.interval))
-
-
-def holding_foreground(plan: PatchPlan) -> PatchPlan:
-    """Move a plan as little as it takes for one of its voxels to show its foreground voxel.
-
-    Being within the patch's bounds is not enough: a rotated or coarser grid can step over it.
-    """
-    if plan.foreground is None:
-        return plan
-    n, mapping = plan.ndim, VoxelMap.of(plan)
-    linear, start = mapping.affine[-n:, -n - 1 : 3], mapping.affine[-n:, 3]
-    inverse, last = np.linalg.inv(linear), np.array(plan.shape) - 1
-    wanted = plan.foreground[-n:] - start
-    bend: np.ndarray | float = 0.0
-    for _ in range(3 if mapping.fields else 1):
-        voxel = np.minimum(np.maximum(np.rint(inverse.dot(wanted - bend)), 0), last)
-        if mapping.fields:
-            point = np.concatenate([np.zeros(3 - n), voxel])
-            bend = mapping.displacement(*point[:, None]).ravel()[-n:]
-    miss = wanted - bend - linear.dot(voxel)
-    # An exact half rounds up onto the voxel; anything else near a half is left to no rounding.
-    if all(abs(m) < 0.49 or abs(m - 0.5) < 1e-9 for m in miss.tolist()):
-        return plan
-    return plan._moved(miss)

@@ -1,13 +1,13 @@
 """Which case each patch of the stream comes from, and whether it is a foreground patch."""
 
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
 from segloader.sampling.seeding import generator
 
 CASES_IN_USE = 16
+_TURNS = 64  # that are shuffled at once
 
 
 class Order:
@@ -22,7 +22,8 @@ class Order:
         self._groups = -(-cases // CASES_IN_USE)
         share = Fraction(foreground_fraction).limit_denominator(10**6)
         self._hits, self._period = share.numerator, share.denominator
-        self._recent: dict[Any, np.ndarray] = {}
+        self._recent: dict[tuple[int, int, int], list[int]] = {}
+        self._shuffled = -1, np.empty(0, np.int64)
 
     def __len__(self) -> int:
         return self._cases * self._samples
@@ -34,17 +35,26 @@ class Order:
     def case(self, number: int) -> int:
         epoch, place = divmod(number, self._cases * self._samples)
         group = place // self._samples * self._groups // self._cases
-        first, end = (-(-g * self._cases // self._groups) for g in (group, group + 1))
-        turn, seat = divmod(place - first * self._samples, end - first)
-        turn += (epoch * self._groups + group) * self._samples
-        seats = self._shuffled(b"turn", turn, end - first)
-        return int(self._shuffled(b"epoch", epoch, self._cases)[first + seats[seat]])
-
-    def _shuffled(self, purpose: bytes, number: int, count: int) -> np.ndarray:
-        order = self._recent.get((purpose, number))
-        if order is None:
-            if len(self._recent) >= 256:
+        first = self._first(group)
+        size = self._first(group + 1) - first
+        block, seat = divmod(place - first * self._samples, size * _TURNS)
+        cases = self._recent.get((epoch, group, block))
+        if cases is None:
+            if len(self._recent) >= 64:
                 self._recent = {}
-            order = generator(self._seed, purpose, number).permutation(count)
-            self._recent[purpose, number] = order
-        return order
+            cases = self._recent[epoch, group, block] = self._block(epoch, group, block)
+        return cases[seat]
+
+    def _first(self, group: int) -> int:
+        return -(-group * self._cases // self._groups)
+
+    def _block(self, epoch: int, group: int, block: int) -> list[int]:
+        """The cases of a group's patches, for up to `_TURNS` turns."""
+        shuffled = self._shuffled
+        if shuffled[0] != epoch:
+            order = generator(self._seed, b"epoch", epoch).permutation(self._cases)
+            shuffled = self._shuffled = epoch, order
+        members = shuffled[1][self._first(group) : self._first(group + 1)]
+        turns = min(self._samples, _TURNS)
+        rng = generator(self._seed, b"epoch %d group %d" % (epoch, group), block)
+        return rng.permuted(np.tile(members, (turns, 1)), axis=1).ravel().tolist()

@@ -1,5 +1,6 @@
 """The map from a patch's voxels to its scan's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -58,7 +59,7 @@ class PatchPlan:
 
     def shifted(self, offset: ArrayLike) -> "PatchPlan":
         """The plan whose point `p` shows what this one shows at `p + offset`, in millimetres."""
-        return self._moved(self.matrix.dot(offset) / self._voxel_size)
+        return self._moved((self.matrix.dot(offset) / self._voxel_size).tolist())
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, PatchPlan):
@@ -71,8 +72,8 @@ class PatchPlan:
         plan.__dict__.update(self.__dict__, **changes)
         return plan
 
-    def _moved(self, voxels: np.ndarray) -> "PatchPlan":
-        move = [0.0] * (3 - self.ndim) + voxels.tolist()
+    def _moved(self, voxels: Sequence[float]) -> "PatchPlan":
+        move = (0.0, *voxels)[-3:]
         return self._with(centre=tuple(c + m for c, m in zip(self.centre, move, strict=True)))
 
 

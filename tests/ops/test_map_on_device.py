@@ -16,7 +16,7 @@ import keras  # noqa: E402
 from segloader.loaders._device import map_on_device  # noqa: E402
 from segloader.ops import to_torch  # noqa: E402
 
-SPECS = [tf.TensorSpec((2, 3), tf.float32), tf.TensorSpec((2,), tf.uint8)]
+SPECS = (tf.TensorSpec((2, 3), tf.float32), tf.TensorSpec((2,), tf.uint8))
 
 
 def maker(device, made=None):
@@ -32,7 +32,7 @@ def maker(device, made=None):
 def test_batches_come_in_order_in_torchs_own_memory(device):
     made = []
     dataset = map_on_device(tf.data.Dataset.range(5, 12), maker(device, made), SPECS, device)
-    assert dataset.element_spec == tuple(SPECS) and len(dataset) == 7
+    assert dataset.element_spec == SPECS and len(dataset) == 7
     batches = list(dataset)
     assert [float(image[0, 0]) for image, _ in batches] == list(range(5, 12))
     assert [to_torch(image).data_ptr() for image, _ in batches] == [m.data_ptr() for m in made]
@@ -43,7 +43,7 @@ def test_a_short_last_batch_int32_and_a_single_tensor(device):
         return [torch.full((2 - step,), 300, dtype=torch.int32, device=device)]
 
     dataset = map_on_device(
-        tf.data.Dataset.range(2), make, [tf.TensorSpec([None], "int32")], device
+        tf.data.Dataset.range(2), make, (tf.TensorSpec([None], "int32"),), device
     )
     assert dataset.element_spec == (tf.TensorSpec([None], "int32"),)
     assert [labels.numpy().tolist() for (labels,) in dataset] == [[300, 300], [300]]

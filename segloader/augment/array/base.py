@@ -44,6 +44,8 @@ class ArrayStep(Step):
         return np.ascontiguousarray(np.moveaxis(planes, 0, -1)), label
 
     def _draw_channels(self, rng: np.random.Generator, shape: Shape, channels: int) -> Draws:
+        if channels == 1 and self.p_channel == 1:
+            return ((0, self._draw(rng, shape)),)
         chosen = [channel for channel in range(channels) if happens(self.p_channel, rng)]
         if self._same_for_all_channels:
             parameters = self._draw(rng, shape)

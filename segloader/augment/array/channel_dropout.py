@@ -24,4 +24,4 @@ class ChannelDropout(ArrayStep):
         return None
 
     def _apply(self, x: Any, parameters: None, backend: ModuleType) -> None:
-        x[...] = 0
+        backend.clear(x)

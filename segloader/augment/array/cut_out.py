@@ -41,4 +41,4 @@ class CutOut(ArrayStep):
 
     def _apply(self, x: Any, boxes: tuple[Box, ...], backend: ModuleType) -> None:
         for box in boxes:
-            x[..., *box] = 0
+            backend.clear(x[..., *box])

@@ -39,6 +39,10 @@ def like(x: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(values, np.float32)
 
 
+def clear(x: np.ndarray) -> None:
+    x[...] = 0
+
+
 @kernel
 def extremes(x: np.ndarray) -> tuple[float, float]:
     data, size = pointer(x), x.size

@@ -15,6 +15,10 @@ def like(x: torch.Tensor, values: np.ndarray) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.float32, device=x.device)
 
 
+def clear(x: torch.Tensor) -> None:
+    x.zero_()
+
+
 def extremes(x: torch.Tensor) -> tuple[float, float]:
     low, high = torch.stack(torch.aminmax(x)).tolist()
     return low, high

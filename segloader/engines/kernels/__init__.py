@@ -5,5 +5,5 @@ None, hold its fields: the displacement of patch voxel (z, y, x) is the sum over
 `bend_weights[y, j] * bend[z, j, :, x]`. `extent` is the part of `source` that is the volume.
 Indices are int32, so `source` has fewer than 2³¹ voxels. `curve` is a `Curve`'s shift, scale,
 low and high, and the value that stands in for a 0. `codes`, `table` and `out_label` are
-`Labels`, or all None.
+`Labels`; empty `codes` mean that there are none.
 """

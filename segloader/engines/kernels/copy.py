@@ -28,9 +28,9 @@ def copy_patch(
     affine: np.ndarray,
     curve: tuple[float, float, float, float, float],
     out: np.ndarray,
-    codes: np.ndarray | None,
+    codes: np.ndarray,
     table: np.ndarray | None,
-    out_label: np.ndarray | None,
+    out_label: np.ndarray,
 ) -> None:
     """For a map that takes whole voxels to whole voxels: a crop, with flips and quarter turns."""
     depth, height, width = out.shape
@@ -40,8 +40,7 @@ def copy_patch(
     step = round(matrix[2]) * strides[0] + round(matrix[6]) * strides[1] + round(matrix[10])
     onward = round(matrix[1]) * strides[0] + round(matrix[5]) * strides[1] + round(matrix[9])
     limit, run = has_limits(curve), scratch(source.dtype, LANES)
-    if codes is not None:
-        label_run = scratch(codes.dtype, LANES)
+    labelled, label_run = codes.size > 0, scratch(codes.dtype, LANES)
     for z in range(depth):
         for y in range(height):
             begin, first, last = 0, 0, width  # the row is inside the volume from first to last
@@ -69,7 +68,7 @@ def copy_patch(
                 if limit:
                     value = limited(value, curve)
                 store(target, at + x, (value - curve[0]) * curve[1], last - x)
-            if codes is not None:
+            if labelled:
                 labels, into = pointer(codes), pointer(out_label)
                 for x in range(first):
                     into[at + x] = 0

@@ -105,9 +105,9 @@ def interpolate_linear(
     solid: bool | None,
     curve: tuple[float, float, float, float, float],
     out: np.ndarray,
-    codes: np.ndarray | None,
+    codes: np.ndarray,
     table: np.ndarray | None,
-    out_label: np.ndarray | None,
+    out_label: np.ndarray,
 ) -> None:
     """Rows of `source` are at least two long. `solid` is None for a slice from a slice.
 
@@ -119,7 +119,7 @@ def interpolate_linear(
     row_stride, slice_stride = source.shape[2], source.shape[1] * source.shape[2]
     dy, dz = row_stride * (ny > 1), slice_stride * (nz > 1)
     step = floats(matrix[2]), floats(matrix[6]), floats(matrix[10])
-    limit = has_limits(curve)
+    limit, labelled = has_limits(curve), codes.size > 0
     onward = 0 if depth > 1 else 1
     ahead = (
         round(matrix[onward] * _AHEAD) * slice_stride
@@ -165,7 +165,7 @@ def interpolate_linear(
                         store(shares, k, fz, LANES)
                         store(shares, k + _RUN, fy, LANES)
                         store(shares, k + 2 * _RUN, fx, LANES)
-                        if codes is not None:
+                        if labelled:
                             if solid is not None:
                                 index = select(fz >= 0.5, index + dz, index)
                             index = select(fy >= 0.5, index + dy, index)
@@ -180,7 +180,7 @@ def interpolate_linear(
                             prefetch(data, four[2] + (ahead + dy + dz))
                             _fetch_pairs(pairs, k + 2 * _RUN, data, four, dz)
                             _fetch_pairs(pairs, k + 3 * _RUN, data, four, dy + dz)
-                        if codes is not None:
+                        if labelled:
                             four = _four(indices, k + _RUN)
                             prefetch(pointer(codes), four[0] + ahead)
                             for j in range(4):
@@ -200,8 +200,8 @@ def interpolate_linear(
                                 far = _in_plane(pairs, k + 2 * _RUN, fy, fx, curve, limit)
                                 value = _between(value, far, fz)
                             value = select(fz >= 0, (value - curve[0]) * curve[1], 0)
-                            if codes is not None:
+                            if labelled:
                                 classes = select(fz >= 0, load(indices, k + 2 * _RUN, LANES), 0)
                         store(target, at + k, value, count - k)
-                        if codes is not None:
+                        if labelled:
                             store(pointer(out_label), at + k, classes, count - k)

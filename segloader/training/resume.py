@@ -1,0 +1,27 @@
+"""A callback that keeps the training stream in step with Keras's epoch number."""
+
+from typing import Any
+
+import keras
+
+from segloader.loaders.stream import Stream
+
+
+class ResumeStream(keras.callbacks.Callback):
+    """Make epoch n read the same batches, whichever epoch `fit` began with.
+
+    A new process starts its dataset from the beginning, so `fit(initial_epoch=...)` and
+    `BackupAndRestore` would replay the first epochs' patches. Use it in every run, not only in
+    resumed ones: under a `tf.distribute` strategy Keras reads a batch ahead of the first epoch,
+    which would count as a pass.
+
+    Args:
+        dataset: The one given to `fit`, from `TrainLoader.dataset` or `distribute`.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__()
+        self._stream = Stream.of(dataset)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._stream.seek(epoch * (self.params.get("steps") or self._stream.length))

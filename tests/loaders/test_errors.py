@@ -1,0 +1,143 @@
+"""Bad data is refused when a loader is built, and failures in `fit` end the process."""
+
+import json
+import signal
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import segloader as sl
+from tests.scans import noise_case, raw_spec, write_case
+
+
+@pytest.mark.parametrize("loader", ["TrainLoader", "ValidationLoader", "TestLoader"])
+def test_one_error_lists_every_bad_case(tmp_path, loader):
+    good, image = noise_case(tmp_path, "good"), np.indices((12, 20, 22)).sum(0).astype(np.float32)
+    (tmp_path / "junk.nii.gz").write_bytes(b"no image" * 100)
+    cases = [
+        good,
+        sl.Case("lost", tmp_path / "gone.nii.gz", good.label),
+        sl.Case("junk", tmp_path / "junk.nii.gz", good.label),
+        sl.Case("astray", good.images, noise_case(tmp_path, "wider", spacing=(2, 2, 2)).label),
+        write_case(tmp_path, "white", image, (image > 9).astype(np.uint8) * 255),
+    ]
+    with pytest.raises(sl.DataError) as error:
+        getattr(sl, loader)(cases, raw_spec((4, 4), 3))
+    title, *lines = str(error.value).splitlines()
+    assert title.startswith("4 of 5 cases")
+    for line, words in zip(
+        lines, ["gone.nii.gz", "junk.nii.gz", "wider_label.mha", "label_map={255: 1}"], strict=True
+    ):
+        assert words in line
+
+
+def test_an_unlisted_value_is_never_merged_with_a_listed_one(tmp_path):
+    label = np.array([[[0, 1, 2, 4]]], np.uint8)
+    case = write_case(tmp_path, "a", label.astype(np.float32), label)
+    _, classes = sl.TrainLoader([case], raw_spec((1, 4), 4, label_map={4: 3}))[0]
+    assert classes.tolist() == [[0, 1, 2, 3]]
+    with pytest.raises(sl.DataError, match="Add 2 to label_map"):
+        sl.TrainLoader([case], raw_spec((1, 4), 4, label_map={4: 2}))
+
+
+def test_every_odd_file_has_its_outcome_through_a_loader(shared):
+    folders, wrong = sorted((shared / "odd_files").glob("*/expected.json")), []
+    for path in folders:
+        expected = json.loads(path.read_text(encoding="utf-8"))
+        label_map = {int(value): number for value, number in expected.get("label_map", {}).items()}
+        arrays = dict(np.load(path.with_suffix(".npz"))) if expected["outcome"] == "reads" else {}
+        spec = raw_spec(
+            arrays["label"].shape if arrays else (4, 4),
+            expected["num_classes"],
+            label_map=label_map,
+        )
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                loader, refusal = (
+                    sl.ValidationLoader(path.with_name("cases.csv"), spec, samples_per_volume=1),
+                    "",
+                )
+            except sl.DataError as error:
+                refusal = str(error)
+        if arrays:
+            number = [loader.plan(n).case for n in range(len(loader))].index(expected["ids"][0])
+            image, label = loader[number]
+            classes = np.vectorize(lambda value, known=label_map: known.get(value, value))(
+                arrays["label"]
+            )
+            right = (
+                not refusal
+                and np.allclose(image, arrays["image"], atol=1e-3)
+                and (label == classes).all()
+            )
+        else:
+            doubts = [str(w.message) for w in caught if w.category is sl.DataWarning]
+            said = refusal if expected["outcome"] == "refused" else "\n".join([refusal, *doubts])
+            right = all(name in said for name in expected["names"]) and any(
+                word in said.lower() for word in expected["any_of"]
+            )
+        if not right:
+            wrong.append(path.parent.name)
+    assert len(folders) >= 75 and wrong == []
+
+
+FIT = """
+import sys, time
+import keras
+import segloader as sl
+
+def fragile(image, label, rng):
+    time.sleep(0.005)
+    if failure == "step" and started:
+        raise KeyError("no such atlas")
+    return image, label
+
+def after_batch(batch, logs):
+    started.append(batch)
+    print("training", flush=True)
+    if failure == "callback":
+        raise OSError("disk full")
+
+failure, started = sys.argv[2], []
+augment = sl.augment.Augmentation(image=[sl.augment.Rotate(30)], array=[fragile])
+train = sl.TrainLoader(sys.argv[1], sl.PatchSpec((8, 16, 16), 3), augment=augment)
+model = keras.Sequential([keras.Input(train.image_shape), keras.layers.Dense(3, "softmax")])
+model.compile("sgd", "categorical_crossentropy")
+callback = keras.callbacks.LambdaCallback(on_train_batch_end=after_batch)
+model.fit(train.dataset(2, read_threads=4), epochs=10**6, shuffle=False, verbose=0, callbacks=[callback])
+"""
+
+
+@pytest.mark.parametrize(
+    ("failure", "words"),
+    [
+        ("callback", ["disk full"]),
+        ("interrupt", ["KeyboardInterrupt"]),
+        ("step", ["the step fragile failed on case phantom_", "no such atlas"]),
+    ],
+)
+def test_a_failure_in_fit_ends_the_process(tmp_path, failure, words):
+    listed = Path(__file__).parents[2] / "test_data" / "train.csv"
+    with (
+        (tmp_path / "errors").open("w") as errors,
+        subprocess.Popen(
+            [sys.executable, "-c", FIT, listed, failure],
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+        ) as process,
+    ):
+        try:
+            assert process.stdout.readline() == b"training\n"
+            if failure == "interrupt":
+                process.send_signal(signal.SIGINT)
+            process.communicate(timeout=60)  # only a hang takes this long
+        finally:
+            process.kill()
+    assert process.returncode in (1, -signal.SIGINT)
+    assert all(word in (tmp_path / "errors").read_text() for word in words)
