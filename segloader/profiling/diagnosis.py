@@ -14,8 +14,8 @@ from segloader._checks import real, whole
 from segloader.loaders.base import AUTOTUNE
 from segloader.loaders.train import TrainLoader
 from segloader.profiling.recipes import step_names, without
-from segloader.profiling.recording import Recording, record
-from segloader.profiling.running import compiled_first, thread_counts, watched
+from segloader.profiling.recording import record
+from segloader.profiling.running import compiled_first, thread_counts, waits, watched
 
 if TYPE_CHECKING:
     import keras
@@ -105,9 +105,9 @@ def diagnose(
     seconds = real("seconds", seconds, positive=True)
     twin = watched(loader, None)
 
-    single = _alone(twin, batch_size, 1, seconds)
-    alone = single if read_threads == 1 else _alone(twin, batch_size, read_threads, seconds)
-    steps = single[0].steps()
+    alone = _alone(twin, batch_size, read_threads, seconds)
+    batches = max(int(seconds / (alone * _burst(twin, read_threads))), 4)
+    steps = record(twin, batch_size, 1, batches).steps()
     batch = next(iter(twin.dataset(batch_size, read_threads=1)))
     if not model.built:
         with model.distribute_strategy.scope():
@@ -125,7 +125,8 @@ def diagnose(
             start_step=next(starts),
         )
         burst = _burst(source, threads)
-        return compiled_first(lambda: train_briefly(model, data(), length, burst), source)[0]
+        trial, _ = compiled_first(lambda: train_briefly(model, data(), length, burst), source)
+        return trial.beyond(fed)
 
     with preserved(model):
         fed = train_briefly(model, tf.data.Dataset.from_tensors(batch).repeat(), seconds, 1)
@@ -148,7 +149,7 @@ def diagnose(
         wait_fraction=now.wait_fraction,
         bottleneck=steps.index[0][1],
         what_if=what_if.sort_values("step"),
-        loader_seconds=alone[1],
+        loader_seconds=alone,
         model_seconds=fed.seconds,
         step_seconds=now.seconds,
         steps=steps,
@@ -160,16 +161,17 @@ def _burst(loader: TrainLoader, threads: int) -> int:
     return thread_counts(loader)[-1] if threads == AUTOTUNE else whole("read_threads", threads)
 
 
-def _alone(
-    loader: TrainLoader, batch_size: int, threads: int, seconds: float
-) -> tuple[Recording, float]:
-    """A run of about that many seconds, and its seconds per batch once it is under way."""
+def _alone(loader: TrainLoader, batch_size: int, threads: int, seconds: float) -> float:
+    """The unwatched loader's seconds per batch once it is under way, over about that long."""
     burst = _burst(loader, threads)
-    run = record(loader, batch_size, threads, 4 * burst)
-    bursts = int(seconds / (fmean(run.seconds[burst:]) * burst))
-    if bursts > 4:
-        run = record(loader, batch_size, threads, bursts * burst)
-    return run, fmean(run.seconds[burst:])
+
+    def pace(bursts: int) -> float:
+        run = partial(waits, loader, batch_size, threads, bursts * burst)
+        return fmean(came - asked for asked, came in compiled_first(run, loader)[0][burst:])
+
+    rough = pace(4)
+    bursts = int(seconds / (rough * burst))
+    return pace(bursts) if bursts > 4 else rough
 
 
 def _changes(

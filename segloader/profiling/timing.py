@@ -17,7 +17,7 @@ from segloader.io.summary import summarize
 from segloader.io.volume import Recipe, decode
 from segloader.loaders.base import AUTOTUNE, Loader
 from segloader.profiling.recording import Recording, record
-from segloader.profiling.running import compiled_first, kind_of, thread_counts
+from segloader.profiling.running import compiled_first, kind_of, thread_counts, waits, watched
 
 Loaders = Loader | Iterable[Loader] | Mapping[Any, Loader]
 Key = tuple[Any, str]
@@ -87,9 +87,11 @@ def time_threads(
     counts = given and [whole("each entry of threads", count) for count in given]
     rows = {}
     for key, loader in named(loaders).items():
-        run, first = partial(record, loader, batch_size, batches=batches), None
+        counted, first = record(loader, batch_size, 1, batches), None
         for count in counts or thread_counts(loader):
-            pace = _pace(run(count))
+            # Unwatched, since kernels that are not timed one by one share threads better.
+            run = partial(waits, watched(loader, None), batch_size, count, batches)
+            pace = _pace(counted._replace(waits=compiled_first(run, loader)[0]))
             first = first or pace["patches/s"]
             rows[*key, count] = pace["step"], pace["patches/s"], pace["patches/s"] / first
     index = pd.MultiIndex.from_tuples(rows, names=[*_INDEX, "threads"])

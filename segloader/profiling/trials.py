@@ -18,6 +18,11 @@ class Trial(NamedTuple):
     seconds: float  # per step
     wait_fraction: float
 
+    def beyond(self, fed: "Trial") -> "Trial":
+        """Without the time that fetching takes even when, as in `fed`, a batch is always ready."""
+        fetching = fed.wait_fraction * fed.seconds / self.seconds
+        return Trial(self.seconds, max(self.wait_fraction - fetching, 0.0))
+
 
 class _Trial(WaitLogger):
     """Skips `settle` steps, and then times whole rounds of `burst` steps for `seconds`."""

@@ -8,6 +8,7 @@ import tensorflow as tf
 import segloader as sl
 from segloader import augment, profiling
 from segloader.profiling import waiting
+from segloader.profiling.trials import Trial
 from tests.profiling.helpers import DATA, SPEC, nap, train_loader
 
 
@@ -168,3 +169,9 @@ def test_an_unbuilt_model_and_sample_weights():
     assert found.what_if.index.str.startswith("read_threads=").all()
     assert (model.get_weights()[0] == 1).all()
     assert not model.optimizer.built
+
+
+def test_fetching_a_ready_batch_is_no_waiting():
+    fed = Trial(seconds=2, wait_fraction=0.5)
+    assert Trial(4, 0.75).beyond(fed) == (4, 0.5)
+    assert Trial(2, 0.4).beyond(fed) == (2, 0)
