@@ -8,7 +8,7 @@ Imports and compilation are left out, by a first run on a tiny scan.
 The model is one linear layer from the intensity to the classes, the same torch function for both,
 in the layout that each library takes. MONAI resamples in float32, not its slower default of
 float64, and takes the argmax with NumPy, which is faster at it than torch. At the default size it
-needs about 12 GB of memory.
+needs about 10 GB of memory.
 """
 
 import argparse

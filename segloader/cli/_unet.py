@@ -29,7 +29,9 @@ def small_unet(
 
 def _convolve(x: Any, width: int) -> Any:
     convolution = layers.Conv3D if len(x.shape) == 5 else layers.Conv2D
-    x = convolution(width, 3, padding="same", use_bias=False)(x)
+    # On a CPU, training is several times slower if a kernel is longer than its input's side.
+    kernel = tuple(3 if size >= 3 else 1 for size in x.shape[1:-1])
+    x = convolution(width, kernel, padding="same", use_bias=False)(x)
     return layers.ReLU()(layers.BatchNormalization(momentum=0.9)(x))
 
 

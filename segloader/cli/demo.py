@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--steps",
         type=_positive,
         default=1000,
-        help="training steps (default: %(default)s, about a minute on two cores)",
+        help="training steps (default: %(default)s, one or two minutes on two cores)",
     )
     parser.add_argument(
         "--out",

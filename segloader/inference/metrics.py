@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -43,7 +44,7 @@ def score_arrays(
     for classes in structures:
         box = _box(found, classes, prediction.shape)
         predicted = _mask(prediction[box], classes)
-        row = {"volume": np.count_nonzero(predicted) * millilitres}
+        row: dict[str, Any] = {"volume": np.count_nonzero(predicted) * millilitres}
         if truth is not None:
             true = _mask(truth[box], classes)
             unknown = None if ignored is None else ignored[box]

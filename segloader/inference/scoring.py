@@ -83,7 +83,7 @@ class Scorer:
         self._classes = spec._classes()
         self._ignores = spec.ignore_label is not None
         self._tolerance = None if tolerance is None else real("tolerance", tolerance, 0)
-        structures = [(number,) for number in range(1, spec.num_classes)]
+        structures: list[tuple[int, ...]] = [(number,) for number in range(1, spec.num_classes)]
         structures += [tuple(sorted(region)) for region in spec.regions or ()]
         self._structures = list(dict.fromkeys(structures))
 
@@ -91,8 +91,14 @@ class Scorer:
         self, prediction: np.ndarray, truth: np.ndarray | None, grid: Grid
     ) -> dict[str, float]:
         ignored = truth == self._classes.count if self._ignores and truth is not None else None
-        options = {"tolerance": self._tolerance, "ignored": ignored}
-        return score_arrays(prediction, truth, grid.spacing, self._structures, **options)
+        return score_arrays(
+            prediction,
+            truth,
+            grid.spacing,
+            self._structures,
+            tolerance=self._tolerance,
+            ignored=ignored,
+        )
 
     def classes(self, values: np.ndarray, path: Path | None) -> np.ndarray:
         """The class numbers of a file's values."""
