@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from segloader import augment, inference, io, normalize, ops, profiling, targets, training
     from segloader.io import Case, Volume, load_case, read_cases
     from segloader.loaders import TestLoader, TrainLoader, ValidationLoader
+    from segloader.profiling import preview
     from segloader.sampling import PatchPlan, PatchSpec
 
 __version__ = "0.1.0"
@@ -28,6 +29,7 @@ __all__ = [
     "load_case",
     "normalize",
     "ops",
+    "preview",
     "profiling",
     "read_cases",
     "targets",
@@ -41,6 +43,7 @@ __getattr__ = lazy_attributes(
         **dict.fromkeys(["Case", "Volume", "load_case", "read_cases"], "io"),
         **dict.fromkeys(["PatchPlan", "PatchSpec"], "sampling"),
         **dict.fromkeys(["TestLoader", "TrainLoader", "ValidationLoader"], "loaders"),
+        "preview": "profiling",
     },
 )
 

@@ -7,7 +7,7 @@ from importlib import import_module
 
 from segloader import DataError, __version__
 
-_COMMANDS = ("demo", "check", "cache")
+_COMMANDS = ("demo", "check", "preview", "profile", "cache")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
+from segloader.io.resampling import fit_for_spline
 from segloader.sampling.curve import Curve
 from segloader.sampling.mapping import VoxelMap
 
@@ -28,18 +29,26 @@ class SitkEngine(Engine):
         resampler.SetNumberOfThreads(1)
         resampler.SetSize(out.shape[::-1])
 
-        def resampled(part: np.ndarray, interpolator: int) -> np.ndarray:
-            resampler.SetInterpolator(interpolator)
-            return sitk.GetArrayFromImage(resampler.Execute(sitk.GetImageFromArray(part)))
-
         resampler.SetTransform(_transform(mapping, out.shape))
-        smooth = sitk.sitkBSpline if cubic else sitk.sitkLinear
-        exact = mapping.keeps_voxels_whole()
-        out[...] = resampled(curve(source[*box]), sitk.sitkNearestNeighbor if exact else smooth)
+
+        def resampled(part: np.ndarray, interpolator: int = sitk.sitkNearestNeighbor) -> np.ndarray:
+            image, spline = sitk.GetImageFromArray(part), interpolator == sitk.sitkBSpline
+            resampler.SetInterpolator(interpolator)
+            return sitk.GetArrayFromImage(
+                resampler.Execute(fit_for_spline(image) if spline else image)
+            )
+
+        values = curve(source[*box])
+        if mapping.keeps_voxels_whole():
+            out[...] = resampled(values)
+        elif cubic:
+            out[...] = resampled(values, sitk.sitkBSpline) * resampled(np.ones_like(values))
+        else:
+            out[...] = resampled(values, sitk.sitkLinear)
         if labels is not None:
             codes = labels.codes[*box]
             classes = codes if labels.table is None else labels.table[codes]
-            labels.out[...] = resampled(classes, sitk.sitkNearestNeighbor)
+            labels.out[...] = resampled(classes)
 
 
 def _transform(mapping: VoxelMap, shape: tuple[int, ...]) -> Any:

@@ -38,7 +38,7 @@ def resample(
         several = "vector" in image.GetPixelIDTypeAsString()
         pixel = sitk.sitkVectorFloat32 if several else sitk.sitkFloat32
     return sitk.Resample(
-        image,
+        image if label else fit_for_spline(image),
         size.astype(int).tolist(),
         sitk.Transform(ndim, sitk.sitkIdentity),
         sitk.sitkNearestNeighbor if label else sitk.sitkBSpline,
@@ -48,6 +48,23 @@ def resample(
         0.0,
         pixel,
     )
+
+
+def fit_for_spline(image: sitk.Image) -> sitk.Image:
+    """ITK's B-spline reads out of bounds on an axis of two voxels, so such an axis is doubled.
+
+    The spline mirrors the image at its ends, which makes (a, b) and (a, b, a, b) the same to it.
+    """
+    if 2 not in image.GetSize():
+        return image
+    voxels = sitk.GetArrayFromImage(image)
+    repeats = [1 + (size == 2) for size in image.GetSize()[::-1]]
+    several = voxels.ndim > len(repeats)
+    longer = sitk.GetImageFromArray(np.tile(voxels, repeats + [1] * several), isVector=several)
+    longer.SetSpacing(image.GetSpacing())
+    longer.SetOrigin(image.GetOrigin())
+    longer.SetDirection(image.GetDirection())
+    return longer
 
 
 def onto_grid(scan: Scan, target: Grid, *, label: bool) -> np.ndarray | None:

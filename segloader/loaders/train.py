@@ -132,7 +132,10 @@ class TrainLoader(PatchLoader):
                 stream.batches(context.input_pipeline_id, workers, replicas), size, read_threads
             )
 
-        return stream.attach(strategy.distribute_datasets_from_function(shard))
+        distributed = strategy.distribute_datasets_from_function(shard)
+        # TensorFlow counts a worker's batches, which Keras takes for steps; a step has one a replica.
+        distributed._cardinality = stream.length
+        return stream.attach(distributed)
 
     def _stream(self, batch_size: int, shards: int, n_epochs: int, start_step: int) -> "Stream":
         from segloader.loaders.stream import Stream

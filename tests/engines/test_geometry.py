@@ -116,7 +116,7 @@ def test_a_ramp_stays_that_ramp_and_a_sphere_keeps_its_size(tmp_path_factory, en
     loader = train_loader(case, spec, steps, engine=engine, seed=seed, foreground_fraction=0)
     (image, label), plan = loader[0], loader.plan(0)
 
-    # Each voxel's intensities are its place in the patient, which must be a rigid zoom of the patch.
+    # Each voxel's intensities are its place in the patient, so a rigid zoom of the patch.
     core = (image[..., 3] > 0.5) & (np.linalg.norm(image[..., :3], axis=-1) < 13)
     places = np.column_stack([np.argwhere(core) * plan.spacing, np.ones(core.sum())])
     fit = np.linalg.lstsq(places, image[core][:, :3], rcond=None)[0]
@@ -238,3 +238,13 @@ def test_putting_kernel_calls_off_changes_no_bit(tmp_path, shape):
     together = loader._batch(range(24))
     loader._batch_engine = lambda: loader._engine
     assert same_bits([together], [loader._batch(range(24))])
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 6), (5, 6, 2)])
+def test_whole_images_with_an_axis_of_two_resample_as_in_scipy(shape):
+    values = np.random.default_rng(0).random(shape)
+    finer = sitk.GetArrayFromImage(sl.io.resample(sitk.GetImageFromArray(values), 0.5))
+    points = (np.indices(finer.shape) + 0.5) / 2 - 0.5
+    np.testing.assert_allclose(
+        finer, ndimage.map_coordinates(values, points, mode="mirror"), atol=1e-6
+    )

@@ -16,7 +16,7 @@ else:
 
 import keras  # noqa: E402 (the strategy must come before any other use of TensorFlow)
 
-from segloader.training.resume import ResumeStream  # noqa: E402
+from segloader.training import ResumeStream  # noqa: E402
 from tests.loaders.test_distribute import BATCH, made, make_loader, make_model  # noqa: E402
 
 train = make_loader(folder / "cache")
@@ -48,5 +48,8 @@ else:
     dataset = train.distribute(strategy, BATCH)
     steps = [sum(step(batch) is None for batch in dataset) for _ in range(2)]
     first_run = list(made)
-    resumed = [image.numpy() for image, _ in train.distribute(strategy, BATCH, start_step=3)]
+    resumed = [
+        strategy.experimental_local_results(image)[0]
+        for image, _ in train.distribute(strategy, BATCH, start_step=3)
+    ]
     np.savez(output, *model.get_weights(), steps=steps, made=first_run, resumed=resumed)

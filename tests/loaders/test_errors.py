@@ -109,7 +109,8 @@ train = sl.TrainLoader(sys.argv[1], sl.PatchSpec((8, 16, 16), 3), augment=augmen
 model = keras.Sequential([keras.Input(train.image_shape), keras.layers.Dense(3, "softmax")])
 model.compile("sgd", "categorical_crossentropy")
 callback = keras.callbacks.LambdaCallback(on_train_batch_end=after_batch)
-model.fit(train.dataset(2, read_threads=4), epochs=10**6, shuffle=False, verbose=0, callbacks=[callback])
+dataset = train.dataset(2, read_threads=4)
+model.fit(dataset, epochs=10**6, shuffle=False, verbose=0, callbacks=[callback])
 """
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import segloader as sl
 from segloader import augment as a
-from segloader.training.resume import ResumeStream
+from segloader.training import ResumeStream
 from tests.scans import same_bits
 
 PHANTOMS = Path(__file__).parents[2] / "test_data" / "train.csv"

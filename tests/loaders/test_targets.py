@@ -14,9 +14,7 @@ SHAPE = (4, 8, 8)
 @pytest.fixture
 def scan(tmp_path):
     label = np.random.default_rng(0).choice(np.array([0, 1, 2, 255], np.uint8), SHAPE)
-    return write_case(
-        tmp_path, "a", label.astype(np.float32), label, Age="61.5", grade="high"
-    ), label
+    return write_case(tmp_path, "a", np.minimum(label, 3), label, Age="61.5", grade="high"), label
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 16, 17, 40])

@@ -9,6 +9,12 @@ from segloader._simd import LANES, kernel, load, pointer, store
 def interleave_channels(planes: np.ndarray, out: np.ndarray) -> None:
     batch, channels, size = planes.shape
     source, target = pointer(planes), pointer(out)
+    if channels == 2:  # with a constant stride, LLVM vectorises the loop
+        for b in range(batch):
+            for i in range(2 * b * size, (2 * b + 1) * size):
+                target[2 * (i - b * size)] = source[i]
+                target[2 * (i - b * size) + 1] = source[i + size]
+        return
     for b in range(batch):
         for start in range(0, size, 512):  # a block whose output stays in the first-level cache
             for c in range(channels):
