@@ -9,6 +9,7 @@ import numpy as np
 from segloader.inference.decoding import Decoder
 from segloader.inference.stitching import Stitcher
 from segloader.inference.windows import Windows
+from segloader.io.grid import Grid
 from segloader.io.summary import Summary
 from segloader.sampling.lattice import Lattice
 
@@ -18,11 +19,12 @@ IN_MEMORY: Allocate = partial(np.zeros, dtype=np.float32)
 
 @dataclass(frozen=True)
 class Layout:
-    """A case's windows on its lattice."""
+    """A case's windows on its lattice. `anchor` is where its file's voxels lie in that space."""
 
     summary: Summary
     lattice: Lattice
     windows: Windows
+    anchor: Grid
 
     @property
     def matrix(self) -> np.ndarray:
@@ -30,7 +32,7 @@ class Layout:
         step = np.array(self.lattice.step)
         to_lattice = np.diag([*(1 / step), 1])
         to_lattice[:3, 3] = 0.5 / step - 0.5
-        return to_lattice @ np.linalg.solve(self.summary.grid.affine, self.summary.file_grid.affine)
+        return to_lattice @ np.linalg.solve(self.summary.grid.affine, self.anchor.affine)
 
 
 class Assembly:

@@ -9,11 +9,13 @@ import numpy as np
 from segloader._checks import entries, real, whole
 from segloader._probe import PLAN
 from segloader.engines.base import Array
+from segloader.inference.anchoring import anchors
 from segloader.inference.assembly import IN_MEMORY, Assembly, Layout
 from segloader.inference.decoding import Decoder, file_values
 from segloader.inference.models import Model, Predictor, main_output
 from segloader.inference.windows import Windows
 from segloader.io.case import Case, StrPath
+from segloader.io.grid import Grid
 from segloader.io.store import MAX_VOXELS, Cases, Preprocess
 from segloader.loaders.base import AUTOTUNE, Loader
 from segloader.sampling.spec import PatchSpec
@@ -34,8 +36,8 @@ class TestLoader(Loader):
         pad_to_multiple: Take each scan (in 2D, each slice) as one window, padded to a multiple of
             this many voxels: one number, or one per axis. For fully convolutional models.
         cache: As for `TrainLoader`, and so are `engine`, `resample`, `max_voxels` and `gpu_memory`.
-        preprocess: As for `TrainLoader`. It may crop or resample, but must not move the anatomy in
-            physical space, through which predictions find their way back to the file's grid.
+        preprocess: As for `TrainLoader`. It may crop, pad and resample, or else set a new spacing,
+            origin or direction, but not both: predictions could not find their way back.
 
     Raises:
         DataError: One for all the cases that cannot be used.
@@ -76,7 +78,7 @@ class TestLoader(Loader):
             max_voxels=max_voxels,
             gpu_memory=gpu_memory,
         )
-        self._layouts = [self._layout(number) for number in range(len(self.cases))]
+        self._layouts = [self._layout(*pair) for pair in enumerate(anchors(self._store))]
 
     def dataset(
         self, batch_size: int, *, case: str | Case, read_threads: int = AUTOTUNE
@@ -201,13 +203,13 @@ class TestLoader(Loader):
             raise ValueError(f"no case has the id {name!r}. The first ids are {ids}.")
         return self._numbers[name]
 
-    def _layout(self, case: int) -> Layout:
+    def _layout(self, case: int, anchor: Grid) -> Layout:
         lattice, shape = self._lattice(case), self.spec.shape
         if self._multiples:
             sizes = zip(lattice.shape[-len(shape) :], self._multiples, strict=True)
             shape = tuple(-(-size // multiple) * multiple for size, multiple in sizes)
         windows = Windows.covering(lattice.shape, (1, *shape)[-3:], self._overlap)
-        return Layout(self._store.summaries[case], lattice, windows)
+        return Layout(self._store.summaries[case], lattice, windows, anchor)
 
     def _window(self, case: int) -> tuple[int, ...]:
         return self._layouts[case].windows.shape[-self.spec.ndim :]
