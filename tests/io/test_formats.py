@@ -322,3 +322,20 @@ def test_doubtful_jpegs(tmp_path):
     picture.save(path, exif=exif)
     with pytest.warns(DataWarning, match="EXIF"):
         read_image(path)
+
+
+@pytest.mark.parametrize("shape", [(5, 7, 9), (20, 64, 64)])
+def test_a_file_copied_as_text_is_refused(tmp_path, shape):
+    nifti(noise(shape)).to_filename(path := tmp_path / "x.nii")
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    with pytest.raises(DataError, match="copied as text"):
+        read_image(path)
+
+
+def test_a_little_more_data_than_described_is_doubted_unless_it_is_padding(tmp_path):
+    path = save(noise(), tmp_path / "x.nii")
+    data = path.read_bytes()
+    with pytest.warns(DataWarning, match="315 bytes more"):
+        read_image(patch_header(path, datatype=2, bitpix=8))
+    path.write_bytes(data.ljust(1024, b"\0"))
+    assert_same(read_image(path), as_image(noise()))

@@ -31,7 +31,7 @@ def read_voxels(
     """Read `count` voxels, as a flat array in native byte order.
 
     The data starts at byte `start` of the file, and the voxels `skip` bytes into the decoded
-    data; at its end if `skip` is -1. With `exact`, data after the voxels is suspect.
+    data; at its end if `skip` is -1. Data after the voxels is suspect; with `exact`, even padding.
     """
     need = count * dtype.itemsize
     subject = "" if path == source.path else f"keeps its voxels in {path}, which "
@@ -87,7 +87,13 @@ def read_voxels(
                 f"{subject}is damaged: its compressed data or checksum is wrong ({error}). "
                 "Copy the file again."
             ) from None
-    if extra > (2 if exact else 4096):  # a line end, or padding
+    if extra and encoding == "raw" and _has_windows_line_ends(data, extra):
+        raise source.error(
+            f"{subject}was copied as text, which put a carriage return before every line feed "
+            "among its voxels. Copy it again in binary mode; in Git, mark it as binary."
+        )
+    is_padding = extra < 4096 and (skip + need + extra) % 512 == 0  # up to a whole block
+    if extra > 2 and (exact or not is_padding):  # more than a line end
         source.doubt(
             f"{subject}holds {extra:,} bytes more than its header describes. "
             "Check the size and voxel type in the header."
@@ -96,6 +102,18 @@ def read_voxels(
     if not dtype.isnative:
         voxels = voxels.byteswap(inplace=True).view(dtype.newbyteorder("="))
     return voxels
+
+
+def _has_windows_line_ends(data: np.ndarray, extra: int) -> bool:
+    """Whether every line feed follows a carriage return, in a file that grew by as many bytes."""
+    count = 0
+    for start in range(0, data.size - 1, _CHUNK):
+        part = data[start : start + _CHUNK + 1]
+        before = part[:-1][part[1:] == 10]
+        if (before != 13).any():
+            return False
+        count += before.size
+    return 0 < count <= extra
 
 
 def _is_plausible(file: BinaryIO, encoding: str, length: int, held: int) -> bool:
