@@ -30,6 +30,11 @@ def whole_numbers(scan: Scan, source: Source) -> Scan:
                 "is in colour, with channels that differ, but a label has one class per pixel. "
                 "Save it as a grey or palette image of class numbers."
             )
+        if len(voxels) in (2, 4) and np.ptp(voxels[-1]) and not np.ptp(voxels[0]):
+            raise source.error(
+                "has one colour throughout, and its shapes only in its transparency (alpha). "
+                "Save it as a grey or palette image of class numbers."
+            )
         voxels = voxels[:1]
     if voxels.dtype == np.uint8:
         return scan.holding(voxels)

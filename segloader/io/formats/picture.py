@@ -38,7 +38,8 @@ def read(source: Source) -> Scan:
     grid = Grid((1, picture.height, picture.width))
     if stored == "LA;16B":
         raise source.error("is 16-bit grey with alpha, which is not read. Save it without alpha.")
-    if stored != "LA":  # SimpleITK cannot open grey with alpha
+    see_through = picture.mode in ("1", "L", "I", "I;16") and "transparency" in picture.info
+    if stored != "LA" and not see_through:  # SimpleITK cannot open grey with alpha
         with reader_of(source.path, "PNGImageIO" if is_png else "JPEGImageIO") as reader:
             if stored in ("RGB;16B", "RGBA;16B"):
                 return as_picture(Scan.of(reader.Execute()), has_alpha="A" in stored)
