@@ -95,3 +95,30 @@ def test_a_folder_of_folders(tmp_path):
     write_series(tmp_path / "series", noise())
     with pytest.raises(DataError, match="subfolders"):
         read_image(tmp_path)
+
+
+@pytest.mark.parametrize("start", [b"\xff" * 200, b"Access denied. " * 12])
+@pytest.mark.parametrize("end", [0, -1])
+def test_an_overwritten_end_slice_is_not_just_left_out(tmp_path, start, end):
+    path = write_series(tmp_path, noise())[end]
+    (tmp_path / "LICENSE").write_text("not a slice")
+    assert_same(read_image(tmp_path), as_image(noise()))
+    path.write_bytes(start + path.read_bytes()[len(start) :])
+    with pytest.raises(DataError, match=f"{path.name}, which is named like a slice"):
+        read_image(tmp_path)
+
+
+def test_values_that_differ_from_the_modalitys_are_doubted(tmp_path):
+    def invert(one, z):
+        one.PhotometricInterpretation = "MONOCHROME1"
+
+    def tabulate(one, z):
+        one.ModalityLUTSequence = [table := pydicom.Dataset()]
+        table.add_new("LUTDescriptor", "US", [256, 0, 16])
+        table.add_new("LUTData", "US", list(range(0, 2560, 10)))
+
+    stored = noise(dtype=np.uint16)
+    for edit, doubt, truth in ((invert, "inverted", ~stored), (tabulate, "not applied", stored)):
+        write_series(tmp_path, stored, edit=edit)
+        with pytest.warns(DataWarning, match=doubt):
+            assert_same(read_image(tmp_path), as_image(truth))

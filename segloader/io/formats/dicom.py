@@ -5,6 +5,7 @@ whole. SimpleITK then decodes and rescales each slice by itself.
 """
 
 import os
+import re
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
@@ -39,6 +40,8 @@ class _Slice:
     position: np.ndarray | None
     thickness: float
     is_rle: bool
+    is_inverted: bool
+    has_table: bool
 
 
 def read(source: Source) -> Scan:
@@ -54,6 +57,16 @@ def read(source: Source) -> Scan:
     source.check_size(len(stack) * rows * columns * samples)
     if first.spacing is None:
         source.doubt("gives no pixel spacing; 1 mm is assumed.")
+    if any(one.is_inverted for one in stack):
+        source.doubt(
+            "is MONOCHROME1 (low values are white), so its stored values are inverted, as "
+            "SimpleITK does. Check that they are what you expect."
+        )
+    if any(one.has_table for one in stack):
+        source.doubt(
+            "has a modality lookup table, which is not applied: its values are the stored ones. "
+            "Export it with the table applied."
+        )
     affine = np.diag([*((1, 1) if first.spacing is None else first.spacing), 1.0, 1.0])
     if first.axes is None or first.position is None:  # a radiograph or a screenshot
         return replace(placed(source, _voxels(source, stack), affine, 2), placed=False)
@@ -68,7 +81,7 @@ def read(source: Source) -> Scan:
 def _slices(source: Source) -> list[_Slice]:
     paths = sorted(path for path in source.path.iterdir() if not path.name.startswith("."))
     slices: list[_Slice] = []
-    others = []
+    others, foreign = [], []
     for path in paths:
         if path.is_file():
             with open(path, "rb") as file:
@@ -81,6 +94,8 @@ def _slices(source: Source) -> list[_Slice]:
                     slices.append(one)
             elif path.suffix.lower() in (".dcm", ".ima") or not head[:128].strip(b"\0"):
                 others.append(path)
+            else:
+                foreign.append(path)
         elif not path.exists():
             others.append(path)
     if not slices:
@@ -90,7 +105,17 @@ def _slices(source: Source) -> list[_Slice]:
     for path in others:
         if path.suffix.lower() in endings or path.suffix[1:].isdigit():
             raise _fault(source, path, "is empty or damaged. Copy it again, or remove it.")
+    patterns = {_pattern(one.path) for one in slices}
+    for path in foreign:  # a lost first or last slice leaves no gap to notice
+        if _pattern(path) in patterns:
+            cause = "is named like a slice but is not DICOM. Copy it again, or remove it."
+            raise _fault(source, path, cause)
     return slices
+
+
+def _pattern(path: Path) -> str:
+    """A file's name, whatever its numbers."""
+    return re.sub(r"[0-9a-fA-F]*\d[0-9a-fA-F]*", "0", path.name)
 
 
 def _fault(source: Source, path: Path, cause: str) -> DataError:
@@ -176,6 +201,8 @@ def _slice(path: Path, header: Any) -> _Slice:
         numbers(3, "ImagePositionPatient"),
         1.0 if thickness is None else abs(thickness[0]) or 1.0,
         header.file_meta.get("TransferSyntaxUID") == pydicom.uid.RLELossless,
+        header.get("PhotometricInterpretation") == "MONOCHROME1",
+        bool(header.get("ModalityLUTSequence")),
     )
 
 
