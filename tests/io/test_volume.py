@@ -1,5 +1,7 @@
 import itertools
+from contextlib import nullcontext
 
+import nrrd
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -147,3 +149,22 @@ def test_an_empty_label_and_a_constant_image(tmp_path):
         load_case(make_case(tmp_path, image=blank + 7))
     blank[1, 2, 3] = 1
     assert load_case(make_case(tmp_path, image=blank, label=blank)).label.sum() == 1
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        {"spacings": [np.nan, 0.7, 0.9, 2]},
+        {
+            "kinds": ["list", "domain", "domain", "domain"],
+            "space dimension": 4,
+            "space directions": np.roll(np.diag([0.7, 0.9, 2, 1]), 1, axis=0),
+        },
+    ],
+)
+def test_nrrd_channels_that_come_first(tmp_path, header):
+    nrrd.write(str(tmp_path / "x.nrrd"), noise((*SHAPE, 2)).T, header)
+    with pytest.warns(DataWarning, match="orientation") if "spacings" in header else nullcontext():
+        volume = load_case(Case("a", tmp_path / "x.nrrd"))
+    np.testing.assert_array_equal(volume.image, noise((*SHAPE, 2)))
+    assert volume.spacing == pytest.approx((2, 0.9, 0.7))

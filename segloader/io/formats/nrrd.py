@@ -81,7 +81,12 @@ def _space_axes(header: dict[str, Any], shape: list[int]) -> list[int]:
     else:
         kinds = header.get("kinds", ["domain"] * len(shape))
         axes = [i for i, kind in enumerate(kinds) if kind in ("domain", "space", "???", "none")]
-    return axes[:3]  # a fourth is time
+    if len(axes) > 3:  # which is not in space? If the header does not say, the last is time.
+        kinds, steps = header.get("kinds"), header.get("spacings")
+        named = [i for i in axes if kinds is not None and kinds[i] in ("domain", "space")]
+        spaced = [i for i in axes if steps is not None and not math.isnan(steps[i])]
+        axes = next((found for found in (named, spaced) if len(found) == 3), axes)
+    return axes[:3]
 
 
 def _affine(source: Source, header: dict[str, Any], space: list[int]) -> np.ndarray:
