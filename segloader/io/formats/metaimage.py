@@ -26,7 +26,7 @@ _NUMBERS = {
     **dict.fromkeys(["TransformMatrix", "Rotation", "Orientation"], 2),
     **dict.fromkeys(["ElementNumberOfChannels", "HeaderSize", "CompressedDataSize"], 0),
 }
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?0?\d{1,2})?", re.ASCII)
 
 
 def read(source: Source) -> Scan:
