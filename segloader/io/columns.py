@@ -17,7 +17,8 @@ _OTHER_IMAGE = re.compile(rf"(scan|volume){_OF_FILE}")
 _CHANNEL = re.compile(r"(image|img)(_[^./\\,;|\t]+|\d+)")
 _LABEL = re.compile(rf"label{_OF_FILE}")
 _OTHER_LABEL = re.compile(
-    rf"(mask|seg|segmentation|label_?map|annotation|gt|ground_?truth){_OF_FILE}"
+    r"((image|img)_label|((image|img)_)?"
+    rf"(mask|seg|segmentation|label_?map|annotation|gt|ground_?truth)){_OF_FILE}"
 )
 # In order of preference. A patient may have several scans, so those come last.
 _IDS = ("id", "case_id", "caseid", "case", "image_id", "scan_id", "name")
@@ -126,6 +127,7 @@ class _Table:
         named = self._matching(_CHANNEL, [label, *whole])
         # image_quality is no channel, while an empty image_t2 is one whose files are lacking.
         named = [i for i in named if self.names[i] != "image_id"]
+        named = [i for i in named if not _OTHER_LABEL.fullmatch(self.names[i])]  # image_mask
         channels = [i for i in named if self._holds_paths(i) or not (whole or self._cells(i))]
         if not channels and not whole:
             channels = named

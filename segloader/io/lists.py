@@ -87,8 +87,13 @@ def _from_frame(frame: pd.DataFrame, wanted: Wanted) -> CaseList:
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index()
     cells = frame.astype(object).where(frame.notna(), "").to_numpy()
-    rows = [(f"row {n}", [str(cell).strip() for cell in row]) for n, row in enumerate(cells)]
+    rows = [(f"row {n}", list(map(_text, row))) for n, row in enumerate(cells)]
     listed = CaseList("the DataFrame", Path.cwd())
     header = [str(name).strip() for name in frame.columns]
     cases_of(header, [row for row in rows if any(row[1])], listed, wanted)
     return listed
+
+
+def _text(cell: object) -> str:
+    """One empty cell makes pandas turn a column of whole numbers into floats."""
+    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell).strip()

@@ -93,7 +93,8 @@ def read_table(text: str, listed: CaseList, wanted: Wanted) -> tuple[list[str], 
             )
         cells = list(map(_clean, raw))
         is_comment = bool(cells) and cells[0].startswith("#") and not any(cells[1:])
-        if any(cells) and cells != header and not is_comment:
+        is_header = list(map(str.casefold, cells)) == list(map(str.casefold, header))
+        if any(cells) and not is_header and not is_comment:
             rows.append((f"line {line}", cells))
     width = len(header)
     if rows and all(

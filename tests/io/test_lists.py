@@ -38,6 +38,9 @@ def read(folder, text, name="cases.csv", **options):
         CLEAN.rstrip() + "\x1a",
         " ID ,Image Path,MASK\n" + BODY,
         "case_id,scan,seg\n" + BODY,
+        "id,image_t1,image_mask\n" + BODY,
+        "id,image,image_label\n" + BODY,
+        CLEAN.replace("NA,", "ID,Image,Label\nNA,"),
         ",id,image,label\n0,007,im/a.nii.gz,lb/a.nii.gz\n1,NA,im/b.nii.gz,lb/b.nii.gz\n",
         '"id" "image" "label"\n"1" 007 im/a.nii.gz lb/a.nii.gz\n"2" NA im/b.nii.gz lb/b.nii.gz\n',
         "label,id,image\nlb/a.nii.gz,007,im/a.nii.gz\nlb/b.nii.gz,NA,im/b.nii.gz",
@@ -110,6 +113,8 @@ def test_data_frames(tmp_path, monkeypatch):
     assert read_cases(frame) == read_cases(frame.set_index("id")) == expected(tmp_path)
     frame.loc[1, "label"] = None
     assert read_cases(frame)[1].label is None
+    gappy = pd.DataFrame({"id": [1, None, 2], "image": ["a.nii", None, "b.nii"]})
+    assert [case.id for case in read_cases(gappy)] == ["1", "2"]
 
 
 def test_decathlon_and_nnunet(tmp_path):
