@@ -80,8 +80,10 @@ def _apply(step: Step, image: Scan, label: Scan | None) -> tuple[Scan, Scan | No
         )
     advice = "Take (image, label) to treat all channels at once."
     voxels = [_on_grid(part, Source(Path("a channel")), parts[0], advice).voxels for part in parts]
-    image = replace(parts[0], voxels=np.concatenate(voxels))
+    before, image = image, replace(parts[0], voxels=np.concatenate(voxels))
     if label is not None:  # it follows a function that crops or resamples
+        if image.grid != before.grid and np.array_equal(image.voxels, before.voxels):
+            return image, image.holding(label.voxels)  # or that only repairs the header
         label = fitted(replace(label, placed=True), marks, image, "the result", resample=True)
     return image, label
 

@@ -113,3 +113,15 @@ def test_fingerprints_are_the_same_in_another_process():
     env = os.environ | {"PYTHONHASHSEED": "5", "PYTHONPATH": os.pathsep.join(sys.path)}
     other = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
     assert other.strip() == str([digest(source, 1) for source in SOURCES])
+
+
+def test_the_label_follows_a_repaired_header(tmp_path):
+    def repair(image):
+        image.SetOrigin((12, -18, 31))
+        image.SetSpacing((0.7, 0.9, 3))
+        return image
+
+    case = make_case(tmp_path)
+    volume = load_case(case, preprocess=repair)
+    assert (volume.origin, volume.spacing) == ((31, -18, 12), (3, 0.9, 0.7))
+    np.testing.assert_array_equal(volume.label, load_case(case).label)
