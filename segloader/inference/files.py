@@ -21,6 +21,10 @@ from segloader.io.writing import write_image
 
 ENDINGS = (".nii.gz", ".nii", ".mha", ".mhd", ".nrrd", ".nhdr", ".png", ".tif", ".tiff")
 _UNSAFE = re.compile(r'^\.|[/\\:*?"<>|\x00-\x1f]')
+_ATTACHED = {".mhd": ".mha", ".nhdr": ".nrrd"}
+_DATA_FILE = re.compile(
+    rb"^\s*(?:ElementDataFile\s*=|data ?file:)(.*)$", re.MULTILINE | re.IGNORECASE
+)
 _GEOMETRY = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
     *("sform_code", "srow_x", "srow_y", "srow_z"),
@@ -45,9 +49,8 @@ def probabilities_path(case: Case, folder: Path) -> Path:
 
 def check_destinations(cases: Sequence[Case], folder: Path, probabilities: bool) -> None:
     """Refuse a folder in which a prediction would replace an input, or another prediction."""
-    inputs = {
-        _identity(path): path for case in cases for path in (*case.images, case.label) if path
-    }
+    listed = [path for case in cases for path in (*case.images, case.label) if path]
+    inputs = {_identity(file): file for path in listed for file in (path, *_voxel_files(path))}
     inputs.pop(None, None)
     advice = "Choose another output folder."
     if _identity(folder) in inputs:
@@ -59,7 +62,11 @@ def check_destinations(cases: Sequence[Case], folder: Path, probabilities: bool)
             if source := inputs.get(_identity(target)):
                 raise DataError(f"The prediction of {case.id} would overwrite {source}. {advice}")
         raw = path.with_suffix(".raw")
-        if path.suffix in (".mhd", ".nhdr") and raw.exists() and not path.exists():
+        if (
+            path.suffix in _ATTACHED
+            and raw.exists()
+            and (not path.exists() or _identity(raw) in inputs)
+        ):
             raise DataError(f"The prediction of {case.id} would overwrite {raw}. {advice}")
         if len(os.fsencode(stem(case))) > 240:
             raise DataError(f"The id {case.id} is too long for a file name. Shorten it.")
@@ -91,6 +98,15 @@ def array_on_disk(folder: Path, shape: tuple[int, ...]) -> np.ndarray:
 def write_probabilities(probabilities: np.ndarray, case: Case, grid: Grid, path: Path) -> None:
     """Write (z, y, x, channels) as a 4D NIfTI file."""
     _write_nifti(probabilities.transpose(2, 1, 0, 3), case, grid, path)
+
+
+def _voxel_files(path: Path) -> list[Path]:
+    """The file that a detached header names for its voxels."""
+    if path.suffix.lower() not in _ATTACHED or not path.is_file():
+        return []
+    with open(path, "rb") as file:
+        found = _DATA_FILE.search(file.read(1 << 20))
+    return [path.parent / os.fsdecode(found[1].strip())] if found else []
 
 
 def _identity(path: Path) -> tuple[int, int] | None:

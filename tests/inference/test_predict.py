@@ -233,3 +233,16 @@ def test_score_folder_lists_every_bad_prediction(cases, tmp_path):
     message = r"(?s)3 of 3 cases.*holds the value 4.*not on the grid.*c\.nii\.gz does not exist"
     with pytest.raises(DataError, match=message):
         score_folder(cases, 3, tmp_path)
+
+
+@pytest.mark.parametrize("ending", [".mhd", ".nhdr"])
+def test_an_older_header_does_not_hide_whose_voxels_they_are(tmp_path, ending):
+    case = write_case(tmp_path, "a", random_label(), ending=ending)
+    header = tmp_path / f"images/scan{ending}"
+    header.write_bytes(case.images[0].read_bytes())
+    loader = TestLoader([Case("a", header)], WHOLE)
+    with pytest.raises(DataError, match=r"would overwrite .*a\.raw"):
+        loader.predict(lambda x: 1 - oracle(x), tmp_path / "images")
+    np.testing.assert_array_equal(voxels(header), random_label())
+    for _ in range(2):  # an earlier prediction's voxels may be replaced
+        loader.predict(oracle, tmp_path / "out")
