@@ -22,6 +22,8 @@ from segloader.io.writing import write_image
 ENDINGS = (".nii.gz", ".nii", ".mha", ".mhd", ".nrrd", ".nhdr", ".png", ".tif", ".tiff")
 _UNSAFE = re.compile(r'^\.|[/\\:*?"<>|\x00-\x1f]')
 _ATTACHED = {".mhd": ".mha", ".nhdr": ".nrrd"}
+# A header takes % for a pattern and LIST or LOCAL for a keyword, and drops what leads a name.
+_NOT_IN_A_HEADER = re.compile(r"%|^(\s|=|LIST|LOCAL)", re.IGNORECASE)
 _DATA_FILE = re.compile(
     rb"^\s*(?:ElementDataFile\s*=|data ?file:)(.*)$", re.MULTILINE | re.IGNORECASE
 )
@@ -40,6 +42,8 @@ def label_path(case: Case, folder: Path) -> Path:
     """`<id>` in the format of the case's first image; PNG for JPEG, and else NIfTI."""
     name = re.sub(r"\.jpe?g$", ".png", case.images[0].name.lower())
     ending = next((ending for ending in ENDINGS if name.endswith(ending)), ".nii.gz")
+    if _NOT_IN_A_HEADER.search(stem(case)):
+        ending = _ATTACHED.get(ending, ending)
     return folder / (stem(case) + (".nii.gz" if case.images[0].is_dir() else ending))
 
 

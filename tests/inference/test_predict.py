@@ -246,3 +246,15 @@ def test_an_older_header_does_not_hide_whose_voxels_they_are(tmp_path, ending):
     np.testing.assert_array_equal(voxels(header), random_label())
     for _ in range(2):  # an earlier prediction's voxels may be replaced
         loader.predict(oracle, tmp_path / "out")
+
+
+@pytest.mark.parametrize("ending", [".mhd", ".nhdr"])
+def test_any_id_suits_a_scan_with_a_detached_header(tmp_path, out, ending):
+    case = write_case(tmp_path, "a", random_label(), ending=ending)
+    ids = ["site/7", "50%", "a%d", " x", "=x", "LIST 1", "LISTER", "LOCAL", "ü 7"]
+    renamed = [Case(name, case.images, case.label) for name in ids]
+    scores = TestLoader(renamed, WHOLE).predict(oracle, out)
+    assert score_folder(renamed, 3, out).equals(scores)
+    for each in renamed:
+        assert_same_image(files.label_path(each, out), case.label)
+    assert f"ü 7{ending}" in names(out)
