@@ -70,6 +70,8 @@ def main_output(output: Any) -> np.ndarray:
             output = output["label"] if "label" in output else next(iter(output.values()))
         else:
             output = output[0] if output else None
+    if hasattr(output, "requires_grad"):  # NumPy refuses torch's gradients, GPUs and bfloat16
+        output = output.detach().cpu().float()
     return np.asarray(output)
 
 

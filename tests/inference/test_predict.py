@@ -258,3 +258,13 @@ def test_any_id_suits_a_scan_with_a_detached_header(tmp_path, out, ending):
     for each in renamed:
         assert_same_image(files.label_path(each, out), case.label)
     assert f"ü 7{ending}" in names(out)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_model_may_return_torch_tensors_with_gradients(cases, dtype):
+    torch = pytest.importorskip("torch")
+
+    def model(images):
+        return torch.tensor(oracle(images), dtype=getattr(torch, dtype), requires_grad=True)
+
+    assert (TestLoader(cases, WHOLE).predict(model, None)["dice_1"] == 1).all()
