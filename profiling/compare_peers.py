@@ -84,7 +84,7 @@ def contenders(name):
         ]
         others.append(("TorchIO, bare", peers.torchio(patch), 1))  # it cannot crop as it resamples
         others.append(("SimpleITK by hand, with margin", peers.simpleitk(patch), MARGIN))
-        return workload, RECIPE, others, (96, 6) if name == "3d" else (2048, 96)
+        return workload, RECIPE, others, (256, 12) if name == "3d" else (2048, 96)
     recipe = augment.nnunet(sl.PatchSpec(LARGE.patch, 3))
     if name == "elastic":
         recipe = augment.Augmentation(

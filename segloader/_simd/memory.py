@@ -30,7 +30,7 @@ def _kind(dtype: types.Type) -> Any:
     return FLOATS if dtype == types.float32 else INTS
 
 
-def _widen(builder: Any, value: Any, dtype: types.Type) -> Any:
+def _widen(builder: Any, value: Any, dtype: Any) -> Any:
     if dtype.bitwidth == 32:
         return value
     return (builder.sext if dtype.signed else builder.zext)(value, LLVM[INTS])

@@ -133,7 +133,7 @@ class TrainLoader(PatchLoader):
             )
 
         distributed = strategy.distribute_datasets_from_function(shard)
-        # TensorFlow counts a worker's batches, which Keras takes for steps; a step has one a replica.
+        # Keras takes this for the number of steps, but TensorFlow counts each replica's batch.
         distributed._cardinality = stream.length
         return stream.attach(distributed)
 

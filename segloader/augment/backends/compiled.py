@@ -22,6 +22,7 @@ from segloader._simd import (
     normal_pair,
     pick,
     pointer,
+    prefetch,
     select,
     sqrt,
     store,
@@ -31,6 +32,7 @@ from segloader._simd import (
 from segloader.sampling.field import Taps
 
 FEW_PHOTONS = 32  # below this mean, counts are drawn exactly; above it, from a corrected normal
+_AHEAD = 1024  # elements
 _LOG2_E = 1 / math.log(2)
 
 
@@ -90,12 +92,18 @@ def rescale(
 
 @kernel
 def apply_gamma(x: np.ndarray, gamma: float, invert: bool) -> None:
+    gamma_between(x, gamma, invert, *extremes(x))
+
+
+@kernel
+def gamma_between(x: np.ndarray, gamma: float, invert: bool, low: float, high: float) -> None:
+    """From the end backwards: that is the part which the pass before left in the CPU's cache."""
     data, size = pointer(x), x.size
-    low, high = extremes(x)
     if not high - low > 1e-20:
         return
     origin, span = (high, low - high) if invert else (low, high - low)
-    for i in range(0, size, LANES):
+    for i in range((size - 1) // LANES * LANES, -1, -LANES):
+        prefetch(data, i - _AHEAD)
         share = (load(data, i, size - i) - origin) * (1 / span)
         powered = select(share > 0, exp2(log2(share) * gamma), 0)
         store(data, i, fma(powered, span, origin), size - i)
@@ -110,13 +118,21 @@ def amplify(x: np.ndarray, origin: float, log_gain: np.ndarray) -> None:
 
 
 @kernel
-def add_noise(x: np.ndarray, sigma: float, seed: int) -> None:
+def add_noise(x: np.ndarray, sigma: float, seed: int) -> tuple[float, float]:
+    """Also gives the new `extremes`, which saves a gamma that follows a pass."""
     data, size = pointer(x), x.size
-    for i in range(0, size, 2 * LANES):
-        first, second = normal_pair(i, seed)
-        store(data, i, fma(first, sigma, load(data, i, size - i)), size - i)
-        j = i + LANES
-        store(data, j, fma(second, sigma, load(data, j, size - j)), size - j)
+    low, high = floats(np.inf), floats(-np.inf)
+    for start in range(0, size, 2 * LANES):
+        normals = normal_pair(start, seed)
+        for half in range(2):
+            i = start + half * LANES
+            prefetch(data, i + _AHEAD)
+            value = fma(normals[half], sigma, load(data, i, size - i))
+            store(data, i, value, size - i)
+            if size - i < LANES:
+                value = select(lane_numbers() < size - i, value, data[0])
+            low, high = minimum(value, low), maximum(value, high)
+    return least(low), greatest(high)
 
 
 @kernel

@@ -16,7 +16,7 @@ from segloader._simd import (
     select,
 )
 
-TILE = 24  # rows that go through all slices before the next ones start, to stay in the cache
+TILE = 32  # rows that go through all slices before the next ones start, to stay in the cache
 
 
 @inlined

@@ -64,6 +64,7 @@ def copy_patch(
                 target[at + x] = 0
             for x in range(first, last, LANES):
                 prefetch(data, begin + x * step + 4 * onward)
+                prefetch(target, at + x + 4 * width)
                 value = floats(_strided(data, begin + x * step, step, last - x, run))
                 if limit:
                     value = limited(value, curve)

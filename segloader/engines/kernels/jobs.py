@@ -15,7 +15,7 @@ import numba
 import numpy as np
 
 from segloader._simd import inlined, kernel, pointer_at
-from segloader.augment.backends.compiled import add_noise, apply_gamma
+from segloader.augment.backends.compiled import add_noise, extremes, gamma_between
 from segloader.engines.kernels.copy import copy_patch
 from segloader.engines.kernels.linear import interpolate_linear
 
@@ -39,13 +39,16 @@ def run_jobs(
     like_label: np.ndarray,
 ) -> None:
     """The `like` arguments give the types of the arrays at the jobs' addresses."""
+    known, low, high = 0.0, np.float32(0), np.float32(0)  # the last job's output, and its extremes
     for job in jobs:
         shape = int(job[2]), int(job[3]), int(job[4])
         out = _array(job[1], shape, like_out)
         if job[0] == NOISE:
-            add_noise(out, job[5], int(job[6]))
+            low, high = add_noise(out, job[5], int(job[6]))
         elif job[0] == GAMMA:
-            apply_gamma(out, job[5], job[6] != 0)
+            if job[1] != known:
+                low, high = extremes(out)
+            gamma_between(out, job[5], job[6] != 0, low, high)
         else:
             extent = int(job[6]), int(job[7]), int(job[8])
             source, affine = _array(job[5], extent, like_source), _array(job[9], (3, 4), jobs)
@@ -61,3 +64,4 @@ def run_jobs(
                 interpolate_linear(
                     source, extent, affine, None, None, solid, curve, out, codes, table, label
                 )
+        known = job[1] if job[0] == NOISE else 0.0

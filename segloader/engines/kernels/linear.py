@@ -41,7 +41,7 @@ from segloader.engines.kernels.common import (
 
 _RUN = 128  # voxels of a row that are worked on at a time
 _THREE_RUNS, _FOUR_RUNS_OF_PAIRS = 3 * _RUN, 8 * _RUN
-_AHEAD = 3  # how many slices, or in 2D rows, ahead the source is prefetched
+_AHEAD = 2  # how many slices, or in 2D rows, ahead the source is prefetched
 
 
 @inlined
@@ -126,6 +126,7 @@ def interpolate_linear(
         + round(matrix[4 + onward] * _AHEAD) * row_stride
         + round(matrix[8 + onward] * _AHEAD)
     )
+    next_out = height * width if depth > 1 else 4 * width
     # Few blocks with fixed offsets, since the fetching loop has no registers to spare.
     indices = scratch(np.int32, _THREE_RUNS)  # lowest corners, nearest voxels, their labels
     shares = scratch(np.float32, _THREE_RUNS)  # along z (negative outside), y and x
@@ -202,6 +203,7 @@ def interpolate_linear(
                             value = select(fz >= 0, (value - curve[0]) * curve[1], 0)
                             if labelled:
                                 classes = select(fz >= 0, load(indices, k + 2 * _RUN, LANES), 0)
+                        prefetch(target, at + k + next_out)
                         store(target, at + k, value, count - k)
                         if labelled:
                             store(pointer(out_label), at + k, classes, count - k)
