@@ -82,6 +82,15 @@ def check_destinations(cases: Sequence[Case], folder: Path, probabilities: bool)
             )
 
 
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise DataError(
+            f"{folder} cannot be made ({error.strerror}). Choose another output folder."
+        ) from None
+
+
 def write_label(values: np.ndarray, case: Case, grid: Grid, ndim: int, path: Path) -> None:
     """Write (z, y, x) values on the grid of the case's first image."""
     if path.name.endswith((".nii", ".nii.gz")):

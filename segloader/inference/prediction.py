@@ -50,7 +50,7 @@ class Prediction:
         cases = self.store.cases
         if self.folder is not None:
             files.check_destinations(cases, self.folder, self.probabilities)
-            self.folder.mkdir(parents=True, exist_ok=True)
+            files.make_folder(self.folder)
         rows: dict[int, Scores] = {}
         if skip_existing:
             for case in tqdm(

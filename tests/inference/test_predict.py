@@ -268,3 +268,11 @@ def test_a_model_may_return_torch_tensors_with_gradients(cases, dtype):
         return torch.tensor(oracle(images), dtype=getattr(torch, dtype), requires_grad=True)
 
     assert (TestLoader(cases, WHOLE).predict(model, None)["dice_1"] == 1).all()
+
+
+@pytest.mark.parametrize("folder", ["notes", "notes/out"])
+def test_a_file_in_the_folders_place_is_explained(cases, tmp_path, folder):
+    (tmp_path / "notes").write_text("kept")
+    with pytest.raises(DataError, match="Choose another output folder"):
+        TestLoader(cases, WHOLE).predict(oracle, tmp_path / folder)
+    assert (tmp_path / "notes").read_text() == "kept"
