@@ -102,7 +102,7 @@ class Scorer:
 
     def classes(self, values: np.ndarray, path: Path | None) -> np.ndarray:
         """The class numbers of a file's values."""
-        present = np.unique(np.concatenate([pd.unique(plane.ravel()) for plane in values]))
+        present = _values(values)
         numbers = [self._classes.of(value) for value in present.tolist()]
         if None in numbers:
             raise DataError(
@@ -134,8 +134,22 @@ class Scorer:
         except DataError:  # preprocess cropped or resampled it, so the file's own label is needed
             recipe = Recipe(None, None, store.settings["resample"], store.settings["max_voxels"])
             label = decode(case, recipe).label
-            return None if label is None else self.classes(label, case.label)
+            if label is None:
+                return None
+            present = _values(label).tolist()
+            made = set(summary.label_values) - {0, *present}  # 0 may be padding
+            if made or any(self._classes.of(value) is None for value in present):
+                raise DataError(
+                    f"{case.label} has other values than preprocess makes of it. As that also "
+                    "changes the grid, scores need the file's own label: renumber it with "
+                    "label_map or ignore_label instead."
+                ) from None
+            return self.classes(label, case.label)
         return looked_up(np.ascontiguousarray(label), self._classes.table(summary))
+
+
+def _values(label: np.ndarray) -> np.ndarray:
+    return np.unique(np.concatenate([pd.unique(plane.ravel()) for plane in label]))
 
 
 def _find(case: Case, folder: Path) -> Path:

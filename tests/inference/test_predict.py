@@ -276,3 +276,14 @@ def test_a_file_in_the_folders_place_is_explained(cases, tmp_path, folder):
     with pytest.raises(DataError, match="Choose another output folder"):
         TestLoader(cases, WHOLE).predict(oracle, tmp_path / folder)
     assert (tmp_path / "notes").read_text() == "kept"
+
+
+@pytest.mark.parametrize(("stored", "made"), [(1, 2), (100, 1)])
+def test_a_label_that_was_cropped_and_renumbered_is_not_scored_as_stored(tmp_path, stored, made):
+    def renumber(image, label):
+        return image[1:], (label // stored * made)[1:]
+
+    mask = random_label(classes=2)
+    case = write_case(tmp_path, "a", mask * stored, image=mask * made)
+    with pytest.raises(DataError, match="renumber it with label_map"):
+        TestLoader([case], WHOLE, preprocess=renumber).predict(oracle, None)
