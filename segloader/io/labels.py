@@ -74,12 +74,10 @@ class Census:
 
 def census(label: np.ndarray) -> Census | None:
     """Survey a C-contiguous label. None if it has too many values for 16 bits."""
+    from segloader.io.runs import run_starts  # a warm start does without numba
+
     flat = label.reshape(-1)
-    edges = [np.zeros(1, np.int64)]
-    for start in range(1, flat.size, _CHUNK):
-        part = flat[start - 1 : start + _CHUNK]
-        edges.append(np.flatnonzero(part[1:] != part[:-1]) + start)
-    starts = np.concatenate(edges)
+    starts = run_starts(flat)
     order = np.argsort(flat[starts], kind="stable")
     lengths = np.diff(starts, append=flat.size)[order]
     starts = starts[order]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from segloader.errors import DataError
+from segloader.io.buffers import Allocate, fresh
 from segloader.io.grid import Grid
 from segloader.io.stamps import settled_stamp
 
@@ -51,13 +52,18 @@ class Scan:
 
 @dataclass
 class Source:
-    """A file being read: what is asked of it, and what is noticed on the way."""
+    """A file being read: what is asked of it, and what is noticed on the way.
+
+    `finite` holds voxels that were seen to be finite while they were read.
+    """
 
     path: Path
     max_voxels: int = MAX_VOXELS
     is_label: bool = False
     doubts: list[str] = field(default_factory=list)
     companions: dict[str, str] = field(default_factory=dict)
+    allocate: Allocate = field(default_factory=lambda: fresh)
+    finite: np.ndarray | None = None
 
     def error(self, cause: str) -> DataError:
         return DataError(f"{self.path} {cause}")

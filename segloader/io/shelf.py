@@ -15,6 +15,7 @@ import xxhash
 
 from segloader.errors import DataError
 from segloader.io import entry as entries
+from segloader.io.buffers import Allocate, Pool, fresh
 from segloader.io.cache import Ledger, entry_name, stated_limit
 from segloader.io.case import Case, anchored
 from segloader.io.entry import BadEntry, Entry, Record
@@ -25,7 +26,7 @@ from segloader.io.stamps import settled_stamp, stamp
 from segloader.io.summary import Voxels, summarize
 from segloader.io.volume import Recipe, decode
 
-DECODER = 2  # raise it whenever the same files and settings would give another entry
+DECODER = 3  # raise it whenever the same files and settings would give another entry
 MAX_MAPS = 4096  # Linux allows a process 65,530
 
 
@@ -61,11 +62,12 @@ class Shelf:
     def _start(self) -> None:
         self._maps: OrderedDict[int, tuple[Voxels, Watch]] = OrderedDict()
         self._lock = threading.Lock()
+        self._pool = Pool()
         self._turns = [threading.Lock() for _ in range(64)]
         self._ledger = None if self.folder is None else Ledger(self.folder, self._names)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_maps", "_lock", "_turns", "_ledger")
+        own = ("_maps", "_lock", "_pool", "_turns", "_ledger")
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -94,13 +96,15 @@ class Shelf:
     def make(self, index: int, *, keep: bool = True) -> Record:
         """Decode a case, unless another process has just done so."""
         if (record := self.find(index)) is None:
-            record, voxels = self._decode(index)
+            stays = keep and (self.folder is None or self.trouble)  # in memory
+            record, voxels = self._decode(index, fresh if stays else self._pool.allocate)
             self._records[index] = record
             if keep:
                 self._keep(index, record, voxels)
         return record
 
     def settle(self) -> None:
+        self._pool.empty()
         if self._ledger is not None:
             self._ledger.settle()
 
@@ -126,11 +130,11 @@ class Shelf:
             self._names.add(name)
             self._paths[index] = os.path.join(self.folder, name)
 
-    def _decode(self, index: int) -> tuple[Record, Voxels]:
+    def _decode(self, index: int, allocate: Allocate = fresh) -> tuple[Record, Voxels]:
         case, files = self._cases[index], self._files(index)
         stamps = {str(path): settled_stamp(path) for path in files}
         start = time.perf_counter()
-        decoded = decode(case, self._recipe)
+        decoded = decode(case, self._recipe, allocate)
         for path, seen in (stamps | decoded.companions).items():
             if stamp(path) != seen:
                 raise DataError(f"{path} changed while it was read. Wait until it is written.")

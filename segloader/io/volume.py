@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from segloader.errors import DataError, DataWarning
+from segloader.io.buffers import Allocate, Channels, fresh
 from segloader.io.case import Case
 from segloader.io.geometry import axes_of, contiguous, fitted, oriented
 from segloader.io.grid import Grid, Triple
@@ -101,15 +102,16 @@ class Decoded:
     companions: dict[str, str]
 
 
-def decode(case: Case, recipe: Recipe) -> Decoded:
+def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
     """Read a case. A DataError has one line for each of its bad files."""
-    sources = [Source(path, recipe.max_voxels) for path in case.images]
+    channels = Channels(len(case.images), allocate)
+    sources = [Source(p, recipe.max_voxels, allocate=channels.allocate) for p in case.images]
     if case.label is not None:
-        sources.append(Source(case.label, recipe.max_voxels, is_label=True))
+        sources.append(Source(case.label, recipe.max_voxels, is_label=True, allocate=allocate))
     scans = _read_all(sources, recipe.resample)
     label = scans.pop() if case.label is not None else None
     first = scans[0]
-    image = first if len(scans) == 1 else first.holding(_joined([s.voxels for s in scans]))
+    image = first.holding(_joined([scan.voxels for scan in scans], channels))
     del scans
     if steps := steps_of(recipe.preprocess):
         sources.append(after := Source(Path(f"{case.images[0]}, after preprocess,")))
@@ -153,7 +155,9 @@ def _read_all(sources: list[Source], resample: bool) -> list[Scan]:
     return scans
 
 
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
+def _joined(parts: list[np.ndarray], channels: Channels) -> np.ndarray:
+    if (whole := parts[0] if len(parts) == 1 else channels.joined(parts)) is not None:
+        return whole
     dtype = np.result_type(*parts)
     return np.concatenate(parts, dtype=dtype if dtype in _KEPT else np.float32)
 
@@ -166,7 +170,9 @@ def _usable(scan: Scan, source: Source, *, warn_if_constant: bool = True) -> Sca
     if voxels.dtype not in _KEPT:
         with np.errstate(over="ignore", invalid="ignore"):
             voxels = voxels.astype(np.float32)
-    if scan.voxels.dtype.kind == "f" and not _is_finite(voxels):
+    seen = source.finite is not None and np.may_share_memory(voxels, source.finite)
+    source.finite = None
+    if scan.voxels.dtype.kind == "f" and not seen and not _is_finite(voxels):
         voxels, count = voxels.copy(), 0
         for channel in voxels:
             finite = channel[np.isfinite(channel)]
@@ -192,5 +198,6 @@ def _is_finite(voxels: np.ndarray) -> bool:
 
 
 def _is_constant(voxels: np.ndarray) -> bool:
-    sample = voxels[::5, ::7, ::11]
-    return bool(sample.min() == sample.max() and voxels.min() == voxels.max())
+    """Nearly always, the middle slice or a sparse sample settles it."""
+    parts = voxels[len(voxels) // 2], voxels[::5, ::7, ::11], voxels
+    return all(part.min() == part.max() for part in parts)

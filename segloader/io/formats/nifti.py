@@ -104,6 +104,7 @@ def _scaled(source: Source, header: Any, voxels: np.ndarray) -> np.ndarray:
         intercept = 0.0
     if (slope, intercept) == (1, 0):
         return voxels
+    source.finite = None
     scaled = np.empty(voxels.shape, np.float64 if source.is_label else np.float32)
     for start in range(0, voxels.size, 1 << 16):
         part = slice(start, start + (1 << 16))

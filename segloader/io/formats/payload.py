@@ -14,6 +14,7 @@ from segloader.io.scan import Source
 
 GZIP = b"\x1f\x8b"
 _CHUNK = 1 << 20
+_PIECE = 1 << 18  # read at a time, so that the checks find it still in the CPU's cache
 _BEST_RATIO = {"gzip": 1032, "zlib": 1032}  # what deflate cannot exceed
 
 
@@ -61,12 +62,15 @@ def read_voxels(
             source.check_size(count)
             stream = _decoded(file, start, encoding)
             stream.seek(held - need if skip < 0 else skip, os.SEEK_CUR)
-            data = np.empty(need, np.uint8)
-            filled = 0
-            while filled < need:
-                if not (got := stream.readinto(data[filled : filled + 16 * _CHUNK].data)):
-                    raise short(max(skip, 0) + filled)
-                filled += got
+            data = source.allocate(need)
+            filled, finite = 0, dtype == np.float32
+            for first in range(0, need, _PIECE):
+                end = min(first + _PIECE, need)
+                while filled < end:
+                    if not (got := stream.readinto(data[filled:end].data)):
+                        raise short(max(skip, 0) + filled)
+                    filled += got
+                finite = finite and bool(np.isfinite(data[first:end].view(dtype)).all())
             extra = held - skip - need if skip >= 0 else 0
             if encoding != "raw":
                 extra, whole = _measure(stream)  # the checksum is at the very end
@@ -101,6 +105,7 @@ def read_voxels(
     voxels = data.view(dtype)
     if not dtype.isnative:
         voxels = voxels.byteswap(inplace=True).view(dtype.newbyteorder("="))
+    source.finite = voxels if finite else None
     return voxels
 
 
