@@ -55,10 +55,20 @@ class Column:
         return np.eye(len(self.classes), dtype=np.float32)[numbers] if one_hot else numbers
 
     def _parse(self, text: str) -> float:
-        try:
-            return float(text) if self.classes is None else self.classes.index(text)
-        except ValueError:
-            return math.nan
+        if self.classes is None:
+            return _number(text)
+        if text in self.classes:
+            return self.classes.index(text)
+        # pandas turns a column of whole numbers with a gap into 0.0, 1.0 and so on.
+        same = (n for n, name in enumerate(self.classes) if _number(str(name)) == _number(text))
+        return next(same, math.nan)
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
 
 
 @dataclass(frozen=True, kw_only=True)

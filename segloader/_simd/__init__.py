@@ -2,9 +2,6 @@
 
 A vector has `LANES` lanes whatever the CPU: LLVM splits it into the registers that there are.
 Nothing here uses fast-math, so a kernel gives the same bits for the same input on one machine.
-
-Numba renews a cached kernel when the kernel's own file changes. After editing this package,
-delete the `*.nbi` files, or kernels keep the old code.
 """
 
 from segloader._simd.compile import address, inlined, kernel

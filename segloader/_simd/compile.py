@@ -1,17 +1,21 @@
 """How kernels are compiled."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import numba.extending
 
+from segloader._simd.code_cache import CodeCache
 
-def kernel(function: Callable[..., Any], *, nogil: bool = True) -> Any:
+
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile on first use, to run without the GIL, and keep the machine code on disk."""
-    try:
-        return numba.njit(function, nogil=nogil, error_model="numpy", cache=True)
-    except RuntimeError:  # no folder can be written to: compile once per process instead
-        return numba.njit(function, nogil=nogil, error_model="numpy")
+    defaults: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+    compiled: Any = numba.njit(function, **(defaults | options))
+    with contextlib.suppress(RuntimeError):  # no folder can be written to
+        compiled._cache = CodeCache(function)
+    return compiled
 
 
 def intrinsic(function: Callable[..., Any]) -> Any:

@@ -21,6 +21,7 @@ from segloader.augment.image.shear import Shear
 from segloader.augment.image.translate import Translate
 from segloader.augment.one_of import OneOf
 from segloader.augment.recipes import nnunet
+from segloader.augment.step import Range, uniform
 
 __all__ = [
     "Augmentation",
@@ -40,10 +41,12 @@ __all__ = [
     "OneOf",
     "PoissonNoise",
     "QuarterTurn",
+    "Range",
     "RicianNoise",
     "Rotate",
     "Scale",
     "Shear",
     "Translate",
     "nnunet",
+    "uniform",
 ]

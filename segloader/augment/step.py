@@ -15,7 +15,8 @@ Range = float | tuple[float, float]
 
 
 def uniform(value: Range, rng: np.random.Generator) -> float:
-    if isinstance(value, tuple):
+    """The number itself, or a uniform draw from the range `(low, high)`."""
+    if isinstance(value, (tuple, list)):
         return value[0] + (value[1] - value[0]) * rng.random()
     return value
 
@@ -69,10 +70,8 @@ class Step:
     def _check_range(
         self, name: str, low: float = -math.inf, high: float = math.inf, *, positive: bool = False
     ) -> None:
-        """Check the field of that name, unless it is None, and turn a list into a tuple."""
+        """Check the field of that name, and turn a list into a tuple."""
         value, what = getattr(self, name), f"{name_of(self)}'s {name}"
-        if value is None:
-            return
         if isinstance(value, numbers.Real):
             real(what, value, low, high, positive=positive)
         elif isinstance(value, tuple | list) and len(value) == 2:

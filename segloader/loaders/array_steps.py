@@ -52,7 +52,8 @@ def _run_users_step(
     result = step(before, engine.to_numpy(classes), rng)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"it must return (image, label), not {type(result).__name__}")
-    image, label = map(np.asarray, result)
+    with np.errstate(over="ignore"):
+        image, label = np.asarray(result[0], np.float32), np.asarray(result[1])
     if image.shape != before.shape or label.shape != before.shape[:-1]:
         raise ValueError(
             f"it must keep the shapes {before.shape} and {before.shape[:-1]}, but returned "

@@ -8,7 +8,7 @@ import numpy as np
 from segloader._probe import CONVERT, LOAD, SAMPLE, Probe
 from segloader.engines import make_engine
 from segloader.engines.base import Array, Engine, Labels
-from segloader.io.case import StrPath
+from segloader.io.case import Case, StrPath
 from segloader.io.store import Cases, Preprocess
 from segloader.sampling.curve import Curve
 from segloader.sampling.lattice import Lattice
@@ -45,7 +45,7 @@ class Loader:
                     f"{type(normaliser).__name__}() takes its values from the training cases. "
                     "Give all loaders the spec that `spec.fit(training_cases)` returns."
                 )
-        self.spec = spec
+        self._spec = spec
         self._engine = make_engine(engine, gpu_memory)
         self._store = spec._store(
             cases,
@@ -55,12 +55,22 @@ class Loader:
             max_voxels=max_voxels,
             require_labels=self._needs_labels,
         )
-        self.cases = tuple(self._store.cases)
+        self._cases = tuple(self._store.cases)
         self._numbers = {case.id: number for number, case in enumerate(self.cases)}
         self._classes = spec._classes()
         self._channels = len(spec._normalisers(self._store))
         self._curves: dict[int, tuple[Curve, ...]] = {}
         self._probe: Probe | None = None
+
+    @property
+    def spec(self) -> PatchSpec:
+        """What the patches are."""
+        return self._spec
+
+    @property
+    def cases(self) -> tuple[Case, ...]:
+        """The cases, in the list's order."""
+        return self._cases
 
     @property
     def image_shape(self) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from segloader._checks import whole
+from segloader._checks import entries, whole
 from segloader.errors import DataError
 from segloader.io.store import Store, Summary
 from segloader.sampling.lattice import Lattice
@@ -24,9 +24,12 @@ def propose(
     if ndim not in (2, 3):
         raise ValueError(f"ndim must be 2 or 3, not {ndim!r}")
     summaries, chosen, reasons = store.summaries, dict(given), []
-    if fixed := given.get("shape") or given.get("spacing"):
+    for name in ("shape", "spacing"):
+        if given.get(name) is not None:
+            chosen[name] = entries(name, given[name])
+    if fixed := chosen.get("shape") or chosen.get("spacing"):
         ndim = len(fixed)
-    elif all(summary.grid.shape[0] == 1 for summary in summaries):
+    elif given.get("context") or all(summary.grid.shape[0] == 1 for summary in summaries):
         ndim = 2
     if "num_classes" not in given:
         chosen["num_classes"], chosen["label_map"], why = _classes(store, given)
@@ -42,7 +45,9 @@ def propose(
         reasons += [f"normalize, channel {channel}: {why}" for channel, why in enumerate(whys)]
     if "shape" not in given:
         budget = {2: 512**2, 3: 128**3}[ndim] if budget is None else whole("voxel_budget", budget)
-        chosen["shape"], why = _shape(summaries, chosen["spacing"], ndim, budget)
+        chosen["shape"], why = _shape(
+            summaries, chosen["spacing"], _multiples(given.get("deep_supervision", 0), ndim), budget
+        )
         reasons.append(f"shape: {why}")
     return chosen, reasons
 
@@ -94,19 +99,33 @@ def _share_of_zeros(summary: Summary, channel: int) -> float:
 
 
 def _shape(
-    summaries: Sequence[Summary], spacing: Sequence[float] | None, ndim: int, budget: int
+    summaries: Sequence[Summary], spacing: Sequence[float] | None, multiples: list[int], budget: int
 ) -> tuple[tuple[int, ...], str]:
+    ndim = len(multiples)
     sizes = np.median([Lattice.of(s.grid, spacing).shape[-ndim:] for s in summaries], axis=0)
     millimetres = spacing or np.median([s.grid.spacing[-ndim:] for s in summaries], axis=0)
-    shape = [math.ceil(size / _stride(size)) * _stride(size) for size in sizes]
+    strides = [
+        math.lcm(_stride(size), multiple) for size, multiple in zip(sizes, multiples, strict=True)
+    ]
+    shape = [math.ceil(size / stride) * stride for size, stride in zip(sizes, strides, strict=True)]
     fate = "fits" if math.prod(shape) <= budget else "is cut, longest side in mm first, to fit"
-    while math.prod(shape) > budget:
-        axis = max(range(ndim), key=lambda a: (shape[a] > 1) * shape[a] * millimetres[a])
-        shape[axis] -= _stride(shape[axis])
+    while math.prod(shape) > budget and shape != multiples:
+        axis = max(range(ndim), key=lambda a: (shape[a] > multiples[a]) * shape[a] * millimetres[a])
+        step = math.lcm(_stride(shape[axis]), multiples[axis])
+        shape[axis] = max((shape[axis] - 1) // step * step, multiples[axis])
     median = "×".join(f"{size:.0f}" for size in sizes)
     return tuple(
         shape
     ), f"the median scan, {median}, rounded up for pooling, {fate} {budget:,} voxels"
+
+
+def _multiples(levels: Any, ndim: int) -> list[int]:
+    """What deep supervision needs each side to be a multiple of."""
+    if not isinstance(levels, Sequence):
+        return [2 ** whole("deep_supervision", levels, 0)] * ndim
+    if any(len(entries("a level of deep_supervision", level)) != ndim for level in levels):
+        raise ValueError(f"each level of deep_supervision needs {ndim} factors, not {levels!r}")
+    return [math.lcm(*(whole("a factor", level[a]) for level in levels)) for a in range(ndim)]
 
 
 def _stride(size: float) -> int:

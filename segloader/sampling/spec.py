@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from segloader._checks import entries, one_of, real, whole
 from segloader.errors import DataError
-from segloader.io.store import Store
+from segloader.io.case import StrPath
+from segloader.io.store import MAX_VOXELS, Cases, Preprocess, Store
 from segloader.sampling import spec_file
 from segloader.sampling.classes import Classes
 from segloader.sampling.curve import Curve
@@ -93,23 +94,38 @@ class PatchSpec:
         """2 or 3."""
         return len(self.shape)
 
-    def fit(self, cases: Any, **reading: Any) -> "PatchSpec":
+    def fit(
+        self,
+        cases: Cases,
+        *,
+        cache: bool | StrPath = True,
+        preprocess: Preprocess = None,
+        resample: bool = False,
+        max_voxels: int = MAX_VOXELS,
+    ) -> "PatchSpec":
         """A copy whose `CT` and `HistogramMatch` normalisers are fitted to the training cases.
 
-        Normalisers that already have their values keep them. `reading` takes a loader's `cache`,
-        `preprocess`, `resample` and `max_voxels`.
+        Normalisers that already have their values keep them. The options are a loader's.
         """
-        return self._fitted(self._store(cases, **reading))
+        return self._fitted(
+            self._store(
+                cases, cache=cache, preprocess=preprocess, resample=resample, max_voxels=max_voxels
+            )
+        )
 
     @classmethod
     def from_cases(
         cls,
-        cases: Any,
+        cases: Cases,
         *,
         ndim: int = 3,
         voxel_budget: int | None = None,
         verbose: bool = True,
-        **options: Any,
+        cache: bool | StrPath = True,
+        preprocess: Preprocess = None,
+        resample: bool = False,
+        max_voxels: int = MAX_VOXELS,
+        **given: Any,
     ) -> "PatchSpec":
         """Propose classes, spacing, normalisers and a shape for training cases, and print why.
 
@@ -118,18 +134,24 @@ class PatchSpec:
             ndim: 3, or 2 for slices. 2D files always give 2.
             voxel_budget: The most voxels in a patch: by default 128³, or 512² in 2D.
             verbose: Whether to print the reasons.
-            options: Any argument of `PatchSpec`, which then stands as given; and a loader's
-                `cache`, `preprocess`, `resample` and `max_voxels`.
+            cache, preprocess, resample, max_voxels: As for a loader.
+            given: Any argument of `PatchSpec`, which then stands as given.
         """
-        names = {f.name for f in fields(cls)}
-        given = {name: options.pop(name) for name in names & set(options)}
+        if unknown := set(given) - {f.name for f in fields(cls)}:
+            raise TypeError(f"from_cases and PatchSpec have no argument {unknown.pop()!r}")
+        reading: dict[str, Any] = {
+            "cache": cache,
+            "preprocess": preprocess,
+            "resample": resample,
+            "max_voxels": max_voxels,
+        }
         orientation = given.get("orientation", "LPS")
         store = Store(
-            cases, orientation=orientation and _checked_orientation(orientation), **options
+            cases, orientation=orientation and _checked_orientation(orientation), **reading
         )
         arguments, reasons = propose(store, given, ndim, voxel_budget)
         spec = cls(**arguments)
-        spec = spec._fitted(spec._store(store.cases, **options) if spec._levels else store)
+        spec = spec._fitted(spec._store(store.cases, **reading) if spec._levels else store)
         if verbose:
             print(spec, *(f"  {reason}" for reason in reasons), sep="\n")
         return spec

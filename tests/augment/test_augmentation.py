@@ -31,6 +31,7 @@ def test_steps_print_as_written(text):
         ("Rotate((30, -30))", "low, high"),
         ("Rotate((1, 2, 3))", "a range"),
         ("Scale(0)", "above 0"),
+        ("Gamma(None)", "a number or a range"),
         ("Scale(1, p=1.5)", "p must be from 0 to 1"),
         ("Gamma(float('nan'))", "finite"),
         ("GaussianNoise(-1)", "at least 0"),
@@ -93,6 +94,7 @@ def test_a_users_step_gets_the_patch_and_its_own_generator(tmp_path, shape):
         (lambda x, y, rng: x, r"must return \(image, label\)"),
         (lambda x, y, rng: (x[1:], y), "keep the shapes"),
         (lambda x, y, rng: (x * np.nan, y), "NaN"),
+        (lambda x, y, rng: (x + np.float64(1e60), y), "infinite"),
         (lambda x, y, rng: (x, y + 1), "from 0 to 2"),
         (lambda x, y, rng: (x, y / 2), "whole numbers"),
         (lambda x, y, rng: next(iter([])), "StopIteration"),
@@ -128,3 +130,16 @@ def test_the_nnunet_recipe_acts_as_often_as_nnunets(tmp_path):
     np.testing.assert_allclose(
         shares, [0.2, 0.2, 1, 0.1, 0.1, 0.15, 0.15, 0.125, 0.1, 0.3], atol=0.02
     )
+
+
+@pytest.mark.parametrize("matrix", [[1, 2], np.eye(3)[:2], np.eye(2) * np.nan, np.eye(2) * 1j])
+def test_a_users_bad_matrix_names_the_step_and_the_case(tmp_path, matrix):
+    class Warp(a.ImageStep):
+        def draw(self, rng):
+            return a.uniform([1, 2], rng)
+
+        def apply(self, plan, factor):
+            return plan.transformed(np.multiply(matrix, factor))
+
+    with pytest.raises(RuntimeError, match=r"Warp failed on case liver_7: .*2×2"):
+        train_loader(noise_case(tmp_path, "liver_7"), raw_spec((8, 8)), [Warp()])[0]

@@ -248,3 +248,19 @@ def test_whole_images_with_an_axis_of_two_resample_as_in_scipy(shape):
     np.testing.assert_allclose(
         finer, ndimage.map_coordinates(values, points, mode="mirror"), atol=1e-6
     )
+
+
+@pytest.mark.parametrize(("size", "resampled"), [(40, 30), (180, 50), (1500, 450), (14, 21)])
+def test_halves_round_up_wherever_a_flipped_patch_lies(tmp_path, engine, size, resampled):
+    values = (np.arange(size) % 200).astype(np.uint8)
+    label = np.broadcast_to(values, (1, 2, size))
+    case = write_case(tmp_path, "a", label.astype(np.float32), label, (1, 1, resampled / size))
+    wanted = values[(2 * np.arange(resampled) + 1) * size // (2 * resampled)]
+    spec = raw_spec((2, 16), 200, spacing=(1, 1))
+    loader = train_loader(case, spec, [a.Flip()], engine=engine, samples_per_volume=150)
+    for number, (_, classes) in enumerate(loader):
+        plan = loader.plan(number)
+        start = round((plan.centre[2] + 0.5) * resampled / size - 8)
+        np.testing.assert_array_equal(
+            classes[0], wanted[start : start + 16][:: int(plan.matrix[1, 1])]
+        )

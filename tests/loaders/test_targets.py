@@ -146,3 +146,13 @@ def test_each_kind_of_target_trains_with_a_stock_loss(scan, kind):
         values[-1] < values[0] for name, values in history.items() if name.startswith("val_")
     ]
     assert falling and all(falling)
+
+
+def test_classes_match_whole_numbers_that_pandas_made_floats(tmp_path):
+    targets = {"grade": Column("grade", classes=[0, 1])}
+    assert (
+        train_loader(noise_case(tmp_path, grade="1.0"), raw_spec(SHAPE), targets=targets)[0][1][
+            "grade"
+        ]
+        == 1
+    )

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import segloader as sl
 from segloader import normalize
-from tests.scans import write_case
+from tests.scans import noise_case, write_case
 
 FULL = sl.PatchSpec(
     (16, 32),
@@ -191,3 +191,20 @@ def test_proposals_for_real_scans(shared, listed, ndim, classes, kind):
     assert (spec.ndim, spec.num_classes) == (ndim, classes)
     assert kind in (spec.normalize, type(spec.normalize))
     assert sl.ValidationLoader(shared / "data" / listed, spec)[0][1][..., 1:].any()
+
+
+def test_a_proposal_respects_what_is_given(tmp_path):
+    cases = [noise_case(tmp_path, shape=(12, 20, 20))]
+    assert sl.PatchSpec.from_cases(cases, deep_supervision=3, spacing=np.ones(3)).shape == (
+        16,
+        24,
+        24,
+    )
+    assert sl.PatchSpec.from_cases(cases, deep_supervision=[(1, 8, 8)], voxel_budget=1).shape == (
+        1,
+        8,
+        8,
+    )
+    assert sl.PatchSpec.from_cases(cases, context=1).shape == (24, 24)
+    with pytest.raises(TypeError, match="no argument 'quantiles'"):
+        sl.PatchSpec.from_cases(cases, quantiles=[0.5])

@@ -42,7 +42,8 @@ class PerAxis(ImageStep):
         if all(getattr(self, name) is None for name in names):
             raise ValueError(f"{name_of(self)} needs its {main}, or one of z, y and x")
         for name in names:
-            self._check_range(name, low, high, positive=positive)
+            if getattr(self, name) is not None:
+                self._check_range(name, low, high, positive=positive)
 
     def _amounts(self, main: Range | None) -> list[Range | None]:
         return [main if own is None else own for own in (self.z, self.y, self.x)]

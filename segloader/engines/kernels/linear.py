@@ -65,6 +65,12 @@ def _edge_cell(position: Any, size: int) -> Any:
 
 
 @inlined
+def _half(size: int, run: float) -> Any:
+    """A half, less float32's error in a position, so that exact halves always round up."""
+    return floats(0.5 - min(2.0**-22 * (size + abs(run)), 0.005))
+
+
+@inlined
 def _four(indices: Any, k: int) -> Any:
     return (
         np.int64(indices[k]),
@@ -126,6 +132,8 @@ def interpolate_linear(
         + round(matrix[4 + onward] * _AHEAD) * row_stride
         + round(matrix[8 + onward] * _AHEAD)
     )
+    half_z, half_y = _half(nz, matrix[2] * width), _half(ny, matrix[6] * width)
+    half_x = _half(nx, matrix[10] * width)
     next_out = height * width if depth > 1 else 4 * width
     # Few blocks with fixed offsets, since the fetching loop has no registers to spare.
     indices = scratch(np.int32, _THREE_RUNS)  # lowest corners, nearest voxels, their labels
@@ -168,9 +176,9 @@ def interpolate_linear(
                         store(shares, k + 2 * _RUN, fx, LANES)
                         if labelled:
                             if solid is not None:
-                                index = select(fz >= 0.5, index + dz, index)
-                            index = select(fy >= 0.5, index + dy, index)
-                            store(indices, k + _RUN, select(fx >= 0.5, index + 1, index), LANES)
+                                index = select(fz >= half_z, index + dz, index)
+                            index = select(fy >= half_y, index + dy, index)
+                            store(indices, k + _RUN, select(fx >= half_x, index + 1, index), LANES)
 
                     for k in range(first, last, 4):
                         four = _four(indices, k)

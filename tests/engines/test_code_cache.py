@@ -1,0 +1,53 @@
+"""Machine code on disk is never stale, and trouble with it only costs a compilation."""
+
+import importlib.util
+import sys
+
+import pytest
+from numba.core.caching import IndexDataCacheFile
+
+from segloader._simd import code_cache, kernel
+
+
+@pytest.fixture
+def fresh(tmp_path, monkeypatch):
+    """Makes the same kernel anew, as a new process would, and calls it: (result, cache hits)."""
+    monkeypatch.setattr("numba.config.CACHE_DIR", "")
+    (tmp_path / "halving.py").write_text("def halve(x):\n    return x / 2\n")
+    found = importlib.util.spec_from_file_location("halving", tmp_path / "halving.py")
+    module = importlib.util.module_from_spec(found)
+    monkeypatch.setitem(sys.modules, "halving", module)
+    found.loader.exec_module(module)
+
+    def call(value=3):
+        halve = kernel(module.halve)
+        return halve(value), sum(halve.stats.cache_hits.values())
+
+    assert call() == (1.5, 0) and call() == (1.5, 1)
+    return call
+
+
+def test_a_change_to_a_called_kernels_file_renews_the_code(fresh, monkeypatch):
+    monkeypatch.setattr(code_cache, "_SOURCES", "after an upgrade")
+    assert fresh() == (1.5, 0)
+
+
+@pytest.mark.parametrize("ending", ["nbi", "nbc"])
+def test_a_damaged_file_is_replaced(fresh, tmp_path, ending):
+    next(tmp_path.rglob(f"*.{ending}")).write_bytes(b"")
+    assert fresh() == (1.5, 0) and fresh() == (1.5, 1)
+
+
+def test_code_filed_under_other_types_is_not_used(fresh, tmp_path):
+    fresh(2.5)
+    for_ints, for_floats = sorted(tmp_path.rglob("*.nbc"))
+    for_floats.write_bytes(for_ints.read_bytes())
+    assert fresh(2.5) == (1.25, 0)
+
+
+def test_a_full_disk_is_no_error(fresh, monkeypatch):
+    def full(*arguments):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(IndexDataCacheFile, "_open_for_write", full)
+    assert fresh(2.5) == (1.25, 0)
