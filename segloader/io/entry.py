@@ -11,8 +11,9 @@ import math
 import os
 import secrets
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -99,17 +100,19 @@ class Entry:
             raise BadEntry("its voxels fail their checksum")
 
 
-def checksum_of(voxels: Voxels) -> str:
-    hasher = xxhash.xxh3_128(voxels.image.data)
+def checksum_of(voxels: Voxels, hasher: xxhash.xxh3_128 | None = None) -> str:
+    """`hasher`, if given, has already seen the image."""
+    hasher = hasher or xxhash.xxh3_128(voxels.image.data)
     if voxels.label is not None:
         for array in (voxels.label, *voxels.locations.values()):
             hasher.update(array.data)
     return hasher.hexdigest()
 
 
-def plan_entry(path: str, record: Record) -> tuple[Entry, bytes]:
-    """The entry that `write_entry` will make, and its header."""
+def plan_entry(path: str, record: Record, like: Entry | None = None) -> tuple[Entry, bytes]:
+    """The entry that `write_entry` will make, and its header, with the seal and size of `like`."""
     seal = (int(time.time()) // 2 * 2 - 4) * 10**9  # in the past, and fit for any file system
+    seal = like.seal if like else seal
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
@@ -125,24 +128,38 @@ def plan_entry(path: str, record: Record) -> tuple[Entry, bytes]:
         fields[name] = {"dtype": _TYPES[dtype.name], "shape": shape, "data_offsets": offsets}
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % 64)
+    text = text.ljust(like.start - 8 if like else 0)
     text = text.replace(_BLANK.encode(), xxhash.xxh3_128_hexdigest(text).encode(), 1)
     header = len(text).to_bytes(8, "little") + text
     return Entry(record, path, len(header) + end, seal, header[:_PREFIX], len(header)), header
 
 
 def write_entry(entry: Entry, header: bytes, voxels: Voxels) -> None:
-    """Write straight from the arrays, without the GIL, under another name; then rename."""
-    arrays: dict[str, list[Any]] = {
-        "image": [voxels.image],
-        "label": [voxels.label],
-        "locations": list(voxels.locations.values()),
-    }
+    """Write straight from the arrays, without the GIL."""
+    with drafted(entry) as file:
+        file.write(header)
+        write_arrays(file, entry, voxels, lambda: file.write(voxels.image.data))
+
+
+def write_arrays(
+    file: BinaryIO, entry: Entry, voxels: Voxels, write_image: Callable[[], object]
+) -> None:
+    for name, _, _ in _layout(entry.record):
+        if name == "image":
+            write_image()
+        elif name == "locations":
+            file.writelines(array.data for array in voxels.locations.values())
+        elif voxels.label is not None:
+            file.write(voxels.label.data)
+
+
+@contextlib.contextmanager
+def drafted(entry: Entry) -> Iterator[BinaryIO]:
+    """A file under another name, which is sealed and renamed if all goes well."""
     partial = f"{entry.path}.{secrets.token_hex(8)}.part"
     try:
         with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(header)
-            for name, _, _ in _layout(entry.record):
-                file.writelines(array.data for array in arrays[name])
+            yield file
         os.utime(partial, ns=(time.time_ns(), entry.seal))
         os.replace(partial, entry.path)
     except BaseException:

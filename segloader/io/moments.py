@@ -8,26 +8,53 @@ import numpy as np
 _BLOCK = 4096
 
 
-def moments(channel: np.ndarray) -> tuple[float, float, float, float, float, float]:
+Moments = tuple[float, float, float, float, float, float]
+
+
+def moments(channel: np.ndarray) -> Moments:
     """Minimum, maximum, mean, SD, and the mean and SD of the non-zero voxels (0 if none)."""
-    flat = channel.reshape(-1).view()
-    flat.flags.writeable = False  # one compiled signature for each type
-    size = flat.size
-    if flat.dtype.kind == "f":
-        low, high, count, mean, scatter = _float_sums(flat, flat.view(np.int32))
-    else:
-        low, high, count, total, upper, lower = map(int, _integer_sums(flat))
-        mean = total / max(count, 1)
-        scatter = (((upper << 32) + lower) * count - total**2) / max(count, 1)
-    with_zeros = scatter + mean**2 * count * (size - count) / size
-    return (
-        float(low),
-        float(high),
-        mean * (count / size),
-        math.sqrt(with_zeros / size),
-        mean,
-        math.sqrt(scatter / max(count, 1)),
-    )
+    tally = Tally()
+    tally.add(channel)
+    return tally.moments()
+
+
+class Tally:
+    """The moments of a channel that arrives in slabs of whole slices, however it is cut."""
+
+    def __init__(self) -> None:
+        self._size = self._count = self._total = self._squares = 0
+        self._low, self._high = math.inf, -math.inf
+        self._mean = self._scatter = 0.0
+
+    def add(self, slab: np.ndarray) -> None:
+        slices = slab.reshape(-1, math.prod(slab.shape[-2:]))
+        slices.flags.writeable = False  # one compiled signature for each type
+        if slab.dtype.kind == "f":
+            low, high, self._count, self._mean, self._scatter = _float_sums(
+                slices, slices.view(np.int32), self._count, self._mean, self._scatter
+            )
+        else:
+            low, high, count, total, upper, lower = map(int, _integer_sums(slices.reshape(-1)))
+            self._count += count
+            self._total += total
+            self._squares += (upper << 32) + lower
+            self._mean = self._total / max(self._count, 1)
+            self._scatter = (self._squares * self._count - self._total**2) / max(self._count, 1)
+        self._size += slab.size
+        self._low, self._high = min(self._low, float(low)), max(self._high, float(high))
+
+    def moments(self) -> Moments:
+        """As the function. The means are not finite if a voxel is not."""
+        size, count, mean = self._size, self._count, self._mean
+        with_zeros = self._scatter + mean**2 * count * (size - count) / size
+        return (
+            self._low,
+            self._high,
+            mean * (count / size),
+            math.sqrt(with_zeros / size),
+            mean,
+            math.sqrt(self._scatter / max(count, 1)),
+        )
 
 
 @numba.njit(nogil=True, cache=True)
@@ -52,14 +79,17 @@ def _integer_sums(flat: np.ndarray) -> tuple:
 
 
 @numba.njit(nogil=True, cache=True, fastmath={"reassoc"})
-def _float_sums(flat: np.ndarray, bits: np.ndarray) -> tuple:
-    """The range; and the count, mean and squared deviations of the non-zero values."""
-    low = high = flat[0]
-    count, mean, scatter = 0, 0.0, 0.0
+def _float_sums(
+    slices: np.ndarray, bits: np.ndarray, count: int, mean: float, scatter: float
+) -> tuple:
+    """The range; and the non-zero values' count, mean and squared deviations, carried on."""
+    low = high = slices[0, 0]
+    blocks = (slices.shape[1] + _BLOCK - 1) // _BLOCK  # in a slice
     ends = np.empty(2, np.int32)
     values = ends.view(np.float32)
-    for start in range(0, flat.size, _BLOCK):
-        block, words = flat[start : start + _BLOCK], bits[start : start + _BLOCK]
+    for index in range(len(slices) * blocks):
+        z, start = index // blocks, index % blocks * _BLOCK
+        block, words = slices[z][start : start + _BLOCK], bits[z][start : start + _BLOCK]
         least = most = _ordered(words[0])
         found = np.int32(0)
         for i in range(words.size):  # a minimum of integers vectorises; one of floats does not

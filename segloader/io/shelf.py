@@ -23,6 +23,7 @@ from segloader.io.fingerprint import Opaque, fingerprint
 from segloader.io.mapping import Watch
 from segloader.io.preprocess import steps_of
 from segloader.io.stamps import settled_stamp, stamp
+from segloader.io.streaming import Stream, Unsuited, is_worth_trying
 from segloader.io.summary import Voxels, summarize
 from segloader.io.volume import Recipe, decode
 
@@ -95,7 +96,8 @@ class Shelf:
 
     def make(self, index: int, *, keep: bool = True) -> Record:
         """Decode a case, unless another process has just done so."""
-        if (record := self.find(index)) is None:
+        record = self.find(index) or (self._stream(index) if keep else None)
+        if record is None:
             stays = keep and (self.folder is None or self.trouble)  # in memory
             record, voxels = self._decode(index, fresh if stays else self._pool.allocate)
             self._records[index] = record
@@ -135,9 +137,7 @@ class Shelf:
         stamps = {str(path): settled_stamp(path) for path in files}
         start = time.perf_counter()
         decoded = decode(case, self._recipe, allocate)
-        for path, seen in (stamps | decoded.companions).items():
-            if stamp(path) != seen:
-                raise DataError(f"{path} changed while it was read. Wait until it is written.")
+        _check_unchanged(stamps | decoded.companions)
         self._name(index, [stamps[str(path)] for path in files])
         summary, voxels = summarize(case, decoded, self._levels)
         checksum = entries.checksum_of(voxels)
@@ -145,6 +145,31 @@ class Shelf:
         seconds = time.perf_counter() - start
         record = Record(summary, decoded.doubts, decoded.companions, seconds, counts, checksum)
         return record, voxels
+
+    def _stream(self, index: int) -> Record | None:
+        """Write the entry while decoding. On any failure, the ordinary way finds and names it."""
+        case, files = self._cases[index], self._files(index)
+        if (
+            self._ledger is None
+            or self.trouble
+            or self._levels
+            or not is_worth_trying(case, self._recipe)
+        ):
+            return None
+        stamps = {str(path): settled_stamp(path) for path in files}
+        self._name(index, [stamps[str(path)] for path in files])
+        name = os.path.basename(self._paths[index])
+        try:
+            stream = Stream(case, self._recipe, self._paths[index], self._pool.allocate)
+            stamps |= stream.planned.record.companions
+            self._ledger.reserve(name, stream.planned.size)
+            entry = stream.write(lambda: _check_unchanged(stamps))
+        except (Unsuited, DataError, OSError, MemoryError):
+            return None
+        finally:
+            self._ledger.release(name)
+        self._records[index], self._entries[index] = entry.record, entry
+        return entry.record
 
     def _keep(self, index: int, record: Record, voxels: Voxels) -> None:
         if self._ledger is not None:
@@ -223,6 +248,12 @@ class Shelf:
             f"case {self._cases[index].id} has left the cache and cannot be restored. {cause} "
             "Build the loader again."
         )
+
+
+def _check_unchanged(stamps: dict[str, str]) -> None:
+    for path, seen in stamps.items():
+        if stamp(path) != seen:
+            raise DataError(f"{path} changed while it was read. Wait until it is written.")
 
 
 def _size(voxels: Voxels) -> int:

@@ -1,5 +1,6 @@
 """A decoded case as the loaders use it: its voxels, and the facts about them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,7 +73,10 @@ class Summary:
         return cls(**fields)
 
 
-def summarize(case: Case, decoded: Decoded, levels: tuple[float, ...]) -> tuple[Summary, Voxels]:
+def summarize(
+    case: Case, decoded: Decoded, levels: tuple[float, ...], known: Sequence[tuple[float, ...]] = ()
+) -> tuple[Summary, Voxels]:
+    """`known` gives each channel's moments, if they are not to be taken from the image."""
     from segloader.io.moments import moments  # a warm start does without numba
 
     image, label = decoded.image, decoded.label
@@ -92,7 +96,9 @@ def summarize(case: Case, decoded: Decoded, levels: tuple[float, ...]) -> tuple[
     for array in (image, label, *locations.values()):
         if array is not None:
             array.flags.writeable = False
-    low, high, mean, std, nonzero_mean, nonzero_std = zip(*map(moments, image), strict=True)
+    low, high, mean, std, nonzero_mean, nonzero_std = zip(
+        *(known or map(moments, image)), strict=True
+    )
     summary = Summary(
         decoded.grid,
         decoded.file_grid,

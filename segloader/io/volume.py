@@ -17,7 +17,7 @@ from segloader.io.reading import read_scan
 from segloader.io.scan import MAX_VOXELS, Scan, Source
 
 _CHUNK = 1 << 18
-_KEPT = tuple(map(np.dtype, (np.uint8, np.int16, np.uint16, np.float32)))
+KEPT = tuple(map(np.dtype, (np.uint8, np.int16, np.uint16, np.float32)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,11 +118,7 @@ def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
         image, label = preprocessed(steps, image, label, sources[0])
         image = _usable(image, after, warn_if_constant=not any(s.doubts for s in sources))
     image = oriented(image, recipe.orientation)
-    voxels = None
-    if label is not None:
-        voxels = contiguous(oriented(label, recipe.orientation).voxels)[0]
-        if _is_constant(voxels) and voxels.flat[0] == 0:
-            sources[len(case.images)].doubt("is empty: every voxel is 0. Check that it should be.")
+    voxels = None if label is None else final_label(label, sources[len(case.images)], recipe)
     return Decoded(
         contiguous(image.voxels),
         voxels,
@@ -132,6 +128,13 @@ def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
         [doubt for source in sources for doubt in source.doubts],
         {path: stamp for source in sources for path, stamp in source.companions.items()},
     )
+
+
+def final_label(label: Scan, source: Source, recipe: Recipe) -> np.ndarray:
+    voxels = contiguous(oriented(label, recipe.orientation).voxels)[0]
+    if _is_constant(voxels) and voxels.flat[0] == 0:
+        source.doubt("is empty: every voxel is 0. Check that it should be.")
+    return voxels
 
 
 def _read_all(sources: list[Source], resample: bool) -> list[Scan]:
@@ -159,7 +162,7 @@ def _joined(parts: list[np.ndarray], channels: Channels) -> np.ndarray:
     if (whole := parts[0] if len(parts) == 1 else channels.joined(parts)) is not None:
         return whole
     dtype = np.result_type(*parts)
-    return np.concatenate(parts, dtype=dtype if dtype in _KEPT else np.float32)
+    return np.concatenate(parts, dtype=dtype if dtype in KEPT else np.float32)
 
 
 def _usable(scan: Scan, source: Source, *, warn_if_constant: bool = True) -> Scan:
@@ -167,7 +170,7 @@ def _usable(scan: Scan, source: Source, *, warn_if_constant: bool = True) -> Sca
     voxels = scan.voxels
     if voxels.dtype.kind not in "biuf":
         raise source.error(f"holds voxels of type {voxels.dtype}. Save it as integers or floats.")
-    if voxels.dtype not in _KEPT:
+    if voxels.dtype not in KEPT:
         with np.errstate(over="ignore", invalid="ignore"):
             voxels = voxels.astype(np.float32)
     seen = source.finite is not None and np.may_share_memory(voxels, source.finite)

@@ -8,6 +8,7 @@ aborts on scaled vectors.
 import gzip
 import itertools
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ _RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by unit code: metres and microns
 
 
-def read(source: Source) -> Scan:
+def read(source: Source, reader: Callable[..., np.ndarray] = read_voxels) -> Scan:
     header = _header(source)
     rank, *dims = (int(n) for n in header["dim"])
     if not 1 <= rank <= 7 or min(dims[:rank]) < 1:
@@ -35,7 +36,7 @@ def read(source: Source) -> Scan:
             f"has the shape {sizes(dims[:rank])}. Save it with two or three axes in space "
             "and at most one of channels."
         )
-    voxels = _voxels(source, header, math.prod(dims[:rank]))
+    voxels = _voxels(source, header, math.prod(dims[:rank]), reader)
     if voxels.dtype.names:  # RGB or RGBA, to which scaling does not apply
         colours = voxels.view(np.uint8).reshape(-1, z, y, x, voxels.itemsize)
         voxels = np.moveaxis(colours, -1, 1)
@@ -45,6 +46,16 @@ def read(source: Source) -> Scan:
     affine = _affine(source, header, (x, y, z))
     affine[:3] *= _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0)
     return placed(source, voxels.reshape(-1, z, y, x), affine, 2 if flat else 3)
+
+
+def is_plain(source: Source) -> bool:
+    """Whether the file is one compressed NIfTI whose stored values need no scaling."""
+    if _encoding(source.path) != "gzip":
+        return False
+    header = _header(source)
+    slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
+    unscaled = slope == 0 or not math.isfinite(slope) or (slope, intercept) == (1, 0)
+    return unscaled and header["magic"].item() == header.single_magic
 
 
 def _encoding(path: Path) -> str:
@@ -71,7 +82,9 @@ def _header(source: Source) -> Any:
     raise source.damaged("it does not start with a NIfTI header")
 
 
-def _voxels(source: Source, header: Any, count: int) -> np.ndarray:
+def _voxels(
+    source: Source, header: Any, count: int, reader: Callable[..., np.ndarray]
+) -> np.ndarray:
     try:
         dtype = header.get_data_dtype()
     except KeyError:
@@ -90,7 +103,7 @@ def _voxels(source: Source, header: Any, count: int) -> np.ndarray:
         path = source.companion(next((n for n in names if (path.parent / n).exists()), names[0]))
     else:
         offset = max(offset, header.single_vox_offset)
-    return read_voxels(
+    return reader(
         source, path, count, dtype, skip=int(offset), encoding=_encoding(path), exact=False
     )
 

@@ -3,6 +3,7 @@
 import bz2
 import io
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,11 +29,16 @@ def read_voxels(
     skip: int = 0,
     encoding: str = "raw",
     exact: bool = True,
+    sink: Callable[[np.ndarray], None] | None = None,
+    piece: int = _PIECE,
 ) -> np.ndarray:
     """Read `count` voxels, as a flat array in native byte order.
 
     The data starts at byte `start` of the file, and the voxels `skip` bytes into the decoded
     data; at its end if `skip` is -1. Data after the voxels is suspect; with `exact`, even padding.
+
+    With `sink`, compressed voxels are not kept: it gets each `piece` bytes in turn, as stored
+    and before the checksum is known.
     """
     need = count * dtype.itemsize
     subject = "" if path == source.path else f"keeps its voxels in {path}, which "
@@ -62,15 +68,17 @@ def read_voxels(
             source.check_size(count)
             stream = _decoded(file, start, encoding)
             stream.seek(held - need if skip < 0 else skip, os.SEEK_CUR)
-            data = source.allocate(need)
-            filled, finite = 0, dtype == np.float32
-            for first in range(0, need, _PIECE):
-                end = min(first + _PIECE, need)
-                while filled < end:
-                    if not (got := stream.readinto(data[filled:end].data)):
-                        raise short(max(skip, 0) + filled)
+            data = np.empty(piece, np.uint8) if sink else source.allocate(need)
+            finite = dtype == np.float32 and not sink
+            for first in range(0, need, piece):
+                part, filled = data[0 if sink else first :][: min(piece, need - first)], 0
+                while filled < part.size:
+                    if not (got := stream.readinto(part[filled:].data)):
+                        raise short(max(skip, 0) + first + filled)
                     filled += got
-                finite = finite and bool(np.isfinite(data[first:end].view(dtype)).all())
+                finite = finite and bool(np.isfinite(part.view(dtype)).all())
+                if sink:
+                    sink(part.view(dtype))
             extra = held - skip - need if skip >= 0 else 0
             if encoding != "raw":
                 extra, whole = _measure(stream)  # the checksum is at the very end
