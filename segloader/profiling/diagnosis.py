@@ -20,10 +20,8 @@ from segloader.profiling.running import compiled_first, thread_counts, waits, wa
 if TYPE_CHECKING:
     import keras
 
-    from segloader.profiling.trials import Trial
-
 BOUND = 0.1  # the share of waiting from which training counts as input-bound
-_ROUNDS = 3
+_ROUNDS = 6  # the most turns into which a setting's time is cut
 _DEAREST = 3  # how many steps are tried without
 
 
@@ -94,7 +92,7 @@ def diagnose(
     import keras
     import tensorflow as tf
 
-    from segloader.profiling.trials import ENDLESS, preserved, train_briefly
+    from segloader.profiling.trials import ENDLESS, Trial, preserved, train_briefly
 
     if not isinstance(loader, TrainLoader):
         raise TypeError(f"diagnose needs the TrainLoader itself, not {type(loader).__name__}")
@@ -116,7 +114,7 @@ def diagnose(
     # Each run has its own patches, so that none profits from pages that another has read.
     starts = itertools.count(ENDLESS, ENDLESS)
 
-    def together(source: TrainLoader, threads: int, length: float) -> "Trial":
+    def together(source: TrainLoader, threads: int, length: float) -> Trial:
         data = partial(
             source.dataset,
             batch_size,
@@ -132,12 +130,15 @@ def diagnose(
         fed = train_briefly(model, tf.data.Dataset.from_tensors(batch).repeat(), seconds, 1)
         first = together(twin, read_threads, seconds / _ROUNDS)
         changes = list(_changes(twin, read_threads, steps, first.wait_fraction > BOUND))
-        # Quick steps allow several turns each, whose median a passing disturbance does not move.
-        rounds = _ROUNDS if 8 * first.seconds <= seconds / _ROUNDS else 1
+        # Short turns, there and back, share out the machine's slow spells among the settings.
+        rounds = min(max(int(seconds / (8 * first.seconds)), 1), _ROUNDS)
+        settings = [("", twin, read_threads), *changes]
         runs = defaultdict(list)
-        for name, source, threads in [("", twin, read_threads), *changes] * rounds:
-            runs[name].append(together(source, threads, seconds / rounds))
-    tried = {name: sorted(trials)[rounds // 2] for name, trials in runs.items()}
+        for _ in range(rounds):
+            for name, source, threads in settings:
+                runs[name].append(together(source, threads, seconds / rounds))
+            settings.reverse()
+    tried = {name: Trial.pooled(trials) for name, trials in runs.items()}
     now = tried.pop("")
     what_if = pd.DataFrame(
         [(one.seconds, now.seconds / one.seconds, one.wait_fraction) for one in tried.values()],

@@ -1,6 +1,6 @@
 """Short, timed runs of `model.fit` that leave no mark on the model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -17,11 +17,20 @@ LEAST_STEPS = 4
 class Trial(NamedTuple):
     seconds: float  # per step
     wait_fraction: float
+    steps: int = 1
+
+    @classmethod
+    def pooled(cls, trials: Sequence["Trial"]) -> "Trial":
+        """Several turns as one run. Their median would leave out rare, dear steps."""
+        steps = sum(one.steps for one in trials)
+        elapsed = sum(one.steps * one.seconds for one in trials)
+        waited = sum(one.steps * one.seconds * one.wait_fraction for one in trials)
+        return cls(elapsed / steps, waited / elapsed, steps)
 
     def beyond(self, fed: "Trial") -> "Trial":
         """Without the time that fetching takes even when, as in `fed`, a batch is always ready."""
         fetching = fed.wait_fraction * fed.seconds / self.seconds
-        return Trial(self.seconds, max(self.wait_fraction - fetching, 0.0))
+        return self._replace(wait_fraction=max(self.wait_fraction - fetching, 0.0))
 
 
 class _Trial(WaitLogger):
@@ -41,7 +50,7 @@ class _Trial(WaitLogger):
                 self._settled = True
                 self.on_epoch_begin(0)
         elif elapsed >= self._seconds and steps >= LEAST_STEPS and steps % self._burst == 0:
-            self.result = Trial(elapsed / steps, self._waited / elapsed)
+            self.result = Trial(elapsed / steps, self._waited / elapsed, steps)
             self.model.stop_training = True
 
 

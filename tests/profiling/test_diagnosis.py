@@ -1,3 +1,4 @@
+import itertools
 import time
 
 import keras
@@ -7,7 +8,7 @@ import tensorflow as tf
 
 import segloader as sl
 from segloader import augment, profiling
-from segloader.profiling import waiting
+from segloader.profiling import diagnosis, trials, waiting
 from segloader.profiling.trials import Trial
 from tests.profiling.helpers import DATA, SPEC, nap, train_loader
 
@@ -173,5 +174,19 @@ def test_an_unbuilt_model_and_sample_weights():
 
 def test_fetching_a_ready_batch_is_no_waiting():
     fed = Trial(seconds=2, wait_fraction=0.5)
-    assert Trial(4, 0.75).beyond(fed) == (4, 0.5)
-    assert Trial(2, 0.4).beyond(fed) == (2, 0)
+    assert Trial(4, 0.75).beyond(fed) == Trial(4, 0.5)
+    assert Trial(2, 0.4).beyond(fed) == Trial(2, 0)
+
+
+def test_a_turn_with_a_rare_dear_step_counts_in_full():
+    turns = [Trial(0.01, 0, 100), Trial(0.01, 0, 100), Trial(0.1, 0.9, 20)]
+    assert Trial.pooled(turns) == pytest.approx((4 / 220, 1.8 / 4, 220))
+
+
+def test_a_machine_that_slows_down_favours_no_setting(train, monkeypatch):
+    pace = itertools.count(1e-4, 1e-5)
+    monkeypatch.setattr(trials, "train_briefly", lambda *_: Trial(next(pace), 0.5, 10))
+    monkeypatch.setattr(diagnosis, "compiled_first", lambda run, _: (run(), 0))
+    found = profiling.diagnose(train, tiny(), batch_size=2, read_threads=1, seconds=0.05)
+    assert len(found.what_if)
+    assert np.allclose(found.what_if["speedup"], 1)
