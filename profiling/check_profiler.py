@@ -5,8 +5,9 @@
 stages: the five stages must add up to the time per batch of an unwatched one-thread dataset
 within 15%, and timing must add under 3%. Both are medians over alternating rounds.
 
-what-if: each of `diagnose`'s what-ifs must be within 25% of a plain `model.fit`, without
-callbacks, on a loader that was built with that change (the median of three).
+what-if: each of `diagnose`'s what-ifs must be within 25% of a plain `model.fit` on a loader that
+was built with that change. A shared machine's speed drifts by more than that within a minute, so
+`diagnose` and the fits alternate, and the median of three rounds counts. All three are printed.
 
 Exits with 1 if a limit is missed. SEGLOADER_QUICK=1 only checks that the script runs.
 """
@@ -15,8 +16,9 @@ import argparse
 import copy
 import os
 import sys
+from collections import defaultdict
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import fmean, geometric_mean, median
 from time import perf_counter
 
 import keras
@@ -85,13 +87,15 @@ def scipy_smooth(image, label, rng):
 
 
 def fit_seconds(model, loader, threads: int, steps: int) -> float:
-    """Per step. A short fit is taken off a long one, which cancels what starting costs."""
-    dataset, took = loader.dataset(BATCH, n_epochs=10_000, read_threads=threads), []
-    for count in (4, 4 + steps):
-        start = perf_counter()
-        model.fit(dataset, steps_per_epoch=count, shuffle=False, verbose=0)
-        took.append(perf_counter() - start)
-    return (took[1] - took[0]) / steps
+    """Per step, from the end of one step to the end of a later one, so starting is left out."""
+    ends, skipped = [], 2 * threads + 4  # more batches than can be ready before the first step
+    steps += -steps % threads  # they arrive in groups of that many
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: ends.append(perf_counter())
+    )
+    dataset = loader.dataset(BATCH, n_epochs=10_000, read_threads=threads)
+    model.fit(dataset, steps_per_epoch=skipped + steps, shuffle=False, verbose=0, callbacks=[clock])
+    return (ends[-1] - ends[skipped - 1]) / steps
 
 
 def check_what_if() -> bool:
@@ -110,20 +114,30 @@ def check_what_if() -> bool:
     pooled = keras.layers.GlobalAveragePooling3D(keepdims=True)(inputs)
     model = keras.Model(inputs, keras.layers.Dense(3)(pooled))
     model.compile("adam", "mse")
-    seconds = 0.05 if QUICK else 2.0
-    found = profiling.diagnose(loader(), model, batch_size=BATCH, read_threads=1, seconds=seconds)
-    print(f"\n{found}\n\n{'what if':24}{'said ms':>10}{'fit ms':>10}{'apart':>8}")
-    met = found.input_bound
-    fits = {change: [] for change in found.what_if.index}
-    for change in list(fits) * (1 if QUICK else 3):
-        threads = int(change.partition("=")[2] or 1)
-        steps = max(int(seconds / 2 / found.what_if.loc[change, "step"]), 4)
-        changed = loader(change.removeprefix("without "))
-        fits[change].append(fit_seconds(model, changed, threads, steps))
-    for change, said in found.what_if["step"].items():
-        measured = median(fits[change])
-        met &= abs(said / measured - 1) <= 0.25
-        print(f"{change:24}{said * 1e3:10.2f}{measured * 1e3:10.2f}{said / measured - 1:+8.1%}")
+    seconds = 0.05 if QUICK else 1.5
+    met, rounds = True, defaultdict(list)
+    for _ in range(1 if QUICK else 3):
+        found = profiling.diagnose(
+            loader(), model, batch_size=BATCH, read_threads=1, seconds=seconds
+        )
+        met &= found.input_bound
+        said, fits = found.what_if["step"], defaultdict(list)
+        for change in [*said.index, *([] if QUICK else said.index[::-1])]:
+            threads = int(change.partition("=")[2] or 1)
+            steps = max(int(seconds / 2 / said[change]), 4)
+            changed = loader(change.removeprefix("without "))
+            fits[change].append(fit_seconds(model, changed, threads, steps))
+        for change, took in fits.items():
+            rounds[change].append((said[change], fmean(took)))
+    print(f"\n{found}\n\n{'what if':24}{'said ms':>10}{'fit ms':>10}{'apart':>8}  in each round")
+    for change, pairs in rounds.items():
+        said, measured = np.transpose(pairs)
+        apart = said / measured - 1
+        met &= abs(median(apart)) <= 0.25
+        print(
+            f"{change:24}{median(said) * 1e3:10.2f}{median(measured) * 1e3:10.2f}"
+            f"{median(apart):+8.1%}  {' '.join(f'{each:+.0%}' for each in apart)}"
+        )
     return met
 
 
