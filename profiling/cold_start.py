@@ -9,13 +9,18 @@ are in the page cache, imports and numba's compiled code are loaded beforehand, 
 is the median of alternating rounds. Exits with 1 if filling is the slower.
 
 --scaling times a warm start, and opening a case, with 1,000 and 10,000 small cases under a
-limit of 256 open files.
+limit of 256 open files. "start" is a new process that imports segloader.io and builds the store.
+"warm" is the building alone, in this process, and "in GC" the part of it that Python's garbage
+collector takes: its first full pass comes only after some thousand cases. Each is a median.
 """
 
 import argparse
+import gc
 import os
 import resource
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -83,21 +88,36 @@ def compare(cases: list[Case], folder: Path, rounds: int) -> bool:
     return faster
 
 
+def warm_start(path: Path, cache: Path) -> tuple[float, float, float]:
+    """Seconds for a new process, for building the store in this one, and of those in the GC."""
+    code = "import sys, segloader.io.store as s; s.Store(sys.argv[1], cache=sys.argv[2])"
+    process = timed(lambda: subprocess.run([sys.executable, "-c", code, path, cache], check=True))
+    marks = []
+    gc.collect()
+    gc.callbacks.append(lambda *_: marks.append(time.perf_counter()))
+    start = time.perf_counter()
+    store = Store(path, cache=cache)
+    seconds = time.perf_counter() - start
+    gc.callbacks.pop()
+    del store  # freeing it is no part of the start
+    return process[1], seconds, sum(marks[1::2]) - sum(marks[::2])
+
+
 def scaling(folder: Path) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     model = make_ct(folder, "model", (8, 16, 16), 0)
     for n in range(10_000):
         (folder / f"{n}.nii.gz").write_bytes(model.images[0].read_bytes())
     Store([model], cache=False)
-    print(f"{'cases':>8}{'cold s':>10}{'warm s':>10}{'first open µs':>16}{'next open µs':>16}")
+    titles = "".join(f"{title:>10}" for title in ("cold s", "start s", "warm s", "in GC s"))
+    print(f"{'cases':>8}{titles}{'first open µs':>16}{'next open µs':>16}")
     for count in (1000, 10_000):
         path, cache = folder / f"{count}.csv", folder / f"cache{count}"
         rows = (f"{n},{n}.nii.gz,{model.label.name}\n" for n in range(count))
         path.write_text("id,image,label\n" + "".join(rows))
         cold = timed(lambda: Store(path, cache=cache))[1]  # noqa: B023
-        start = time.perf_counter()
+        warm = np.median([warm_start(path, cache) for _ in range(3)], axis=0)
         store = Store(path, cache=cache)
-        warm = time.perf_counter() - start
         first, again = [], []
         for index in range(count):
             for times in (first, again):
@@ -105,7 +125,8 @@ def scaling(folder: Path) -> None:
                 store.open(index)
                 times.append((time.perf_counter() - start) * 1e6)
         opens = "".join(f"{statistics.median(times):16.1f}" for times in (first, again))
-        print(f"{count:8}{cold:10.2f}{warm:10.2f}{opens}")
+        print(f"{count:8}{''.join(f'{seconds:10.3f}' for seconds in (cold, *warm))}{opens}")
+        del store
 
 
 def main() -> int:

@@ -47,5 +47,7 @@ def _path(path: StrPath) -> Path:
 
 def anchored(case: Case) -> Case:
     """The case with absolute paths, which a later change of directory cannot redirect."""
+    if all(path.is_absolute() for path in (*case.images, case.label) if path is not None):
+        return case
     label = case.label and case.label.absolute()
     return Case(case.id, [path.absolute() for path in case.images], label, columns=case.columns)

@@ -49,7 +49,7 @@ class Record:
     checksum: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Entry:
     """A record, and the file in which its arrays lie."""
 
