@@ -7,7 +7,7 @@ Nothing here uses fast-math, so a kernel gives the same bits for the same input 
 from segloader._simd.compile import address, inlined, kernel
 from segloader._simd.maths import exp2, log2, normal_pair, uniforms
 from segloader._simd.memory import (
-    copy_pair,
+    copy_pairs,
     load,
     load_pairs,
     pick,
@@ -41,7 +41,7 @@ __all__ = [
     "address",
     "all_lanes",
     "any_lane",
-    "copy_pair",
+    "copy_pairs",
     "exp2",
     "floats",
     "floor",

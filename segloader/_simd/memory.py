@@ -133,16 +133,24 @@ def pick(_: Any, base: Any, index: Any) -> Any:
 
 
 @intrinsic
-def copy_pair(_: Any, target: Any, slot: Any, source: Any, index: Any) -> Any:
-    """Copy the elements at `index` and `index + 1` to pair number `slot`, as one word."""
+def copy_pairs(_: Any, target: Any, slot: Any, source: Any, indices: Any, offset: Any) -> Any:
+    """For each of a tuple of indices, copy the element at index + `offset` and the next one.
+
+    They become the pairs from number `slot` on: a load for each pair, and one store for all.
+    """
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        word = ir.IntType(2 * source.dtype.bitwidth).as_pointer()
-        pair = builder.load(builder.bitcast(builder.gep(args[2], [args[3]]), word), align=1)
-        builder.store(pair, builder.gep(builder.bitcast(args[0], word), [args[1]]), align=1)
+        word, base = ir.IntType(2 * source.dtype.bitwidth), builder.gep(args[2], [args[4]])
+        pairs = wide(word, len(indices))(None)
+        for lane in range(len(indices)):
+            place = builder.gep(base, [builder.extract_value(args[3], lane)])
+            pair = builder.load(builder.bitcast(place, word.as_pointer()), align=1)
+            pairs = builder.insert_element(pairs, pair, I32(lane))
+        first = builder.gep(builder.bitcast(args[0], word.as_pointer()), [args[1]])
+        builder.store(pairs, builder.bitcast(first, pairs.type.as_pointer()), align=1)
         return context.get_dummy_value()
 
-    return types.none(source, types.int64, source, types.int64), lower
+    return types.none(source, types.int64, source, indices, types.int64), lower
 
 
 @intrinsic

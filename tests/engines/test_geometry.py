@@ -257,7 +257,9 @@ def test_halves_round_up_wherever_a_flipped_patch_lies(tmp_path, engine, size, r
     case = write_case(tmp_path, "a", label.astype(np.float32), label, (1, 1, resampled / size))
     wanted = values[(2 * np.arange(resampled) + 1) * size // (2 * resampled)]
     spec = raw_spec((2, 16), 200, spacing=(1, 1))
-    loader = train_loader(case, spec, [a.Flip()], engine=engine, samples_per_volume=150)
+    loader = train_loader(
+        case, spec, [a.Flip()], engine=engine, samples_per_volume=150, foreground_fraction=0
+    )
     for number, (_, classes) in enumerate(loader):
         plan = loader.plan(number)
         start = round((plan.centre[2] + 0.5) * resampled / size - 8)

@@ -65,3 +65,13 @@ def limited(value: Any, curve: Any) -> Any:
 @inlined
 def has_limits(curve: Any) -> bool:
     return curve[2] > -np.inf or curve[3] < np.inf or curve[4] != 0
+
+
+@inlined
+def four_from(indices: Any, k: int) -> Any:
+    return (
+        np.int64(indices[k]),
+        np.int64(indices[k + 1]),
+        np.int64(indices[k + 2]),
+        np.int64(indices[k + 3]),
+    )

@@ -7,7 +7,7 @@ import numpy as np
 from segloader._simd import (
     LANES,
     any_lane,
-    copy_pair,
+    copy_pairs,
     floats,
     floor,
     fma,
@@ -25,6 +25,7 @@ from segloader._simd import (
 from segloader.engines.kernels.common import (
     TILE,
     bent,
+    four_from,
     is_inside,
     positions,
     row_start,
@@ -81,15 +82,16 @@ def interpolate_cubic(
                         store(corner, 0, iz * dz + iy * dy + ix, LANES)
                         for a in range(4 if dz else 1):
                             for b in range(4):
-                                for k in range(LANES):
-                                    index = corner[k] + a * dz + b * dy
-                                    copy_pair(pairs, 2 * b * LANES + k, data, index)
-                                    copy_pair(pairs, (2 * b + 1) * LANES + k, data, index + 2)
+                                row = a * dz + b * dy
+                                for k in range(0, LANES, 4):
+                                    four = four_from(corner, k)
+                                    copy_pairs(pairs, 2 * b * LANES + k, data, four, row)
+                                    copy_pairs(pairs, (2 * b + 1) * LANES + k, data, four, row + 2)
                             plane = floats(0)
                             for b in range(4):
                                 p, q = load_pairs(pairs, 2 * b * LANES)
                                 r, s = load_pairs(pairs, (2 * b + 1) * LANES)
-                                row = fma(p, wx[0], fma(q, wx[1], fma(r, wx[2], s * wx[3])))
-                                plane = fma(row, wy[b], plane)
+                                line = fma(p, wx[0], fma(q, wx[1], fma(r, wx[2], s * wx[3])))
+                                plane = fma(line, wy[b], plane)
                             value = fma(plane, wz[a], value) if dz else plane
                     store(target, (z * height + y) * width + x, select(inside, value, 0), width - x)

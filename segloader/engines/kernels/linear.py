@@ -13,7 +13,7 @@ from segloader._simd import (
     LANES,
     all_lanes,
     any_lane,
-    copy_pair,
+    copy_pairs,
     floats,
     fma,
     inlined,
@@ -32,6 +32,7 @@ from segloader._simd import (
 from segloader.engines.kernels.common import (
     TILE,
     bent,
+    four_from,
     has_limits,
     is_inside,
     limited,
@@ -68,24 +69,6 @@ def _edge_cell(position: Any, size: int) -> Any:
 def _half(size: int, run: float) -> Any:
     """A half, less float32's error in a position, so that exact halves always round up."""
     return floats(0.5 - min(2.0**-22 * (size + abs(run)), 0.005))
-
-
-@inlined
-def _four(indices: Any, k: int) -> Any:
-    return (
-        np.int64(indices[k]),
-        np.int64(indices[k + 1]),
-        np.int64(indices[k + 2]),
-        np.int64(indices[k + 3]),
-    )
-
-
-@inlined
-def _fetch_pairs(pairs: Any, k: int, data: Any, four: Any, offset: int) -> None:
-    copy_pair(pairs, k, data, four[0] + offset)
-    copy_pair(pairs, k + 1, data, four[1] + offset)
-    copy_pair(pairs, k + 2, data, four[2] + offset)
-    copy_pair(pairs, k + 3, data, four[3] + offset)
 
 
 @inlined
@@ -181,23 +164,23 @@ def interpolate_linear(
                             store(indices, k + _RUN, select(fx >= half_x, index + 1, index), LANES)
 
                     for k in range(first, last, 4):
-                        four = _four(indices, k)
+                        four = four_from(indices, k)
                         prefetch(data, four[0] + ahead)
-                        _fetch_pairs(pairs, k, data, four, 0)
-                        _fetch_pairs(pairs, k + _RUN, data, four, dy)
+                        copy_pairs(pairs, k, data, four, 0)
+                        copy_pairs(pairs, k + _RUN, data, four, dy)
                         if solid is not None:
                             prefetch(data, four[2] + (ahead + dy + dz))
-                            _fetch_pairs(pairs, k + 2 * _RUN, data, four, dz)
-                            _fetch_pairs(pairs, k + 3 * _RUN, data, four, dy + dz)
-                        if labelled:
-                            four = _four(indices, k + _RUN)
-                            prefetch(pointer(codes), four[0] + ahead)
-                            for j in range(4):
-                                found = pointer(codes)[four[j]]
-                                if table is None:
-                                    indices[2 * _RUN + k + j] = found
-                                else:
-                                    indices[2 * _RUN + k + j] = pointer(table)[found]
+                            copy_pairs(pairs, k + 2 * _RUN, data, four, dz)
+                            copy_pairs(pairs, k + 3 * _RUN, data, four, dy + dz)
+                    for k in range(first, last if labelled else first, 8):
+                        prefetch(pointer(codes), indices[_RUN + k] + ahead)
+                        prefetch(pointer(codes), indices[_RUN + k + 4] + ahead)
+                        for j in range(8):
+                            found = pointer(codes)[indices[_RUN + k + j]]
+                            if table is None:
+                                indices[2 * _RUN + k + j] = found
+                            else:
+                                indices[2 * _RUN + k + j] = pointer(table)[found]
 
                     for k in range(0, count, LANES):
                         value, classes = floats(0), ints(0)
