@@ -6,14 +6,17 @@ class) for each sigmoid channel, and the last one above one half decides.
 """
 
 import math
+from functools import partial
 
 import numba
 import numpy as np
 
+from segloader._simd import kernel
+
 _EDGE = 0.5 + 1e-4  # how far a grid reaches past its outer voxels' centres, with room for rounding
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"contract"})
+@partial(kernel, fastmath={"contract"})
 def accumulate(
     pool: np.ndarray,
     slots: np.ndarray,
@@ -36,7 +39,7 @@ def accumulate(
                 target[i] += weight * along[i] * source[i]
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def clear(pool: np.ndarray, rows: np.ndarray) -> None:
     """Set these rows to zero."""
     for row in rows:
@@ -45,7 +48,7 @@ def clear(pool: np.ndarray, rows: np.ndarray) -> None:
             target[i] = 0
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"reassoc"})
+@partial(kernel, fastmath={"reassoc"})
 def count_outside(pool: np.ndarray, rows: np.ndarray, low: np.float32, high: np.float32) -> int:
     """Count the scores in these rows that are NaN or outside [low, high]."""
     count = 0
@@ -71,7 +74,7 @@ def _decide(scores: np.ndarray, at: int, paint: np.ndarray) -> int:
     return winner
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def decide_rows(pool: np.ndarray, rows: np.ndarray, paint: np.ndarray, winners: np.ndarray) -> None:
     """Note the class of every lattice voxel in these rows."""
     for row in rows:
@@ -88,7 +91,7 @@ def _between(position: float, size: int) -> tuple[int, int, np.float32]:
     return lower, lower + (position > lower), np.float32(position - lower)
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def resample_block(
     pool: np.ndarray,
     slots: np.ndarray,

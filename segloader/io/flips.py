@@ -3,8 +3,10 @@
 import numba
 import numpy as np
 
+from segloader._simd import kernel
 
-@numba.njit(nogil=True, cache=True)
+
+@kernel
 def flip_in_place(volume: np.ndarray, flip_z: bool, flip_y: bool, flip_x: bool) -> None:
     depth, height, width = volume.shape
     spare, theirs = np.empty(width, volume.dtype), np.empty(width, volume.dtype)

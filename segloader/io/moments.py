@@ -1,9 +1,12 @@
 """A channel's range, mean and standard deviation, in one compiled pass."""
 
 import math
+from functools import partial
 
 import numba
 import numpy as np
+
+from segloader._simd import kernel
 
 _BLOCK = 4096
 
@@ -57,7 +60,7 @@ class Tally:
         )
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _integer_sums(flat: np.ndarray) -> tuple:
     """Exact sums; that of the squares in two parts, since it can outgrow 64 bits."""
     low = high = flat[0]
@@ -78,7 +81,7 @@ def _integer_sums(flat: np.ndarray) -> tuple:
     return low, high, count, total, upper, lower
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"reassoc"})
+@partial(kernel, fastmath={"reassoc"})
 def _float_sums(
     slices: np.ndarray, bits: np.ndarray, count: int, mean: float, scatter: float
 ) -> tuple:

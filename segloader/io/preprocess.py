@@ -12,6 +12,7 @@ import numpy as np
 from segloader.errors import DataError
 from segloader.io.geometry import fitted
 from segloader.io.grid import Grid
+from segloader.io.headers import same_box, stayed_in_place
 from segloader.io.labels import whole_numbers
 from segloader.io.scan import Scan, Source
 
@@ -82,10 +83,22 @@ def _apply(step: Step, image: Scan, label: Scan | None) -> tuple[Scan, Scan | No
     voxels = [_on_grid(part, Source(Path("a channel")), parts[0], advice).voxels for part in parts]
     before, image = image, replace(parts[0], voxels=np.concatenate(voxels))
     if label is not None:  # it follows a function that crops or resamples
-        if image.grid != before.grid and np.array_equal(image.voxels, before.voxels):
-            return image, image.holding(label.voxels)  # or that only repairs the header
+        if image.grid != before.grid and _has_only_a_new_header(before, image):
+            return image, image.holding(label.voxels)
         label = fitted(replace(label, placed=True), marks, image, "the result", resample=True)
     return image, label
+
+
+def _has_only_a_new_header(before: Scan, after: Scan) -> bool:
+    if before.grid.shape != after.grid.shape:
+        return False
+    stayed = stayed_in_place(before.voxels[0], before.grid, after.voxels[0], after.grid)
+    if stayed is None and not same_box(after.grid, before.grid):
+        raise DataError(
+            "it changed the spacing, origin or direction, and the voxels do not show whether they "
+            "were resampled. Take (image, label), and treat both alike."
+        )
+    return bool(stayed)
 
 
 def _on_grid(scan: Scan, source: Source, image: Scan, advice: str) -> Scan:

@@ -1,7 +1,8 @@
 """Where a label's runs of equal voxels start, in one compiled pass."""
 
-import numba
 import numpy as np
+
+from segloader._simd import kernel
 
 _CHUNK = 1 << 20
 _BLOCK = 64  # bytes that are compared at once
@@ -20,7 +21,7 @@ def run_starts(flat: np.ndarray) -> np.ndarray:
     return np.concatenate(starts)
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _differences(now: np.ndarray, before: np.ndarray, found: np.ndarray) -> int:
     count = 0
     for start in range(0, now.size, _BLOCK):

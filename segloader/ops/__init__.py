@@ -10,7 +10,7 @@ from segloader._lazy import lazy_attributes
 
 if find_spec("torch") is None:
     raise ModuleNotFoundError(
-        "segloader.ops needs torch. Run `pip install 'segloader[torch]'`.", name="torch"
+        "segloader.ops needs torch. Install the extra segloader[torch].", name="torch"
     )
 
 from segloader.ops.bridge import to_tensorflow, to_torch

@@ -6,7 +6,8 @@ in place. numba has no float16: such a volume arrives as its bits, with a `table
 """
 
 import numpy as np
-from numba import njit
+
+from segloader._simd import kernel
 
 BLOCK = 512  # points located at a time; their scratch rows stay in the L1 cache
 ZERO, HALF, ONE = np.float32(0), np.float32(0.5), np.float32(1)
@@ -14,17 +15,15 @@ FAR = np.float32(2.0**62)  # beyond any axis, and still an int64
 
 Layout = tuple[int, int, int, int]  # (c, z, y, x)
 
-_kernel = njit(cache=True, nogil=True, error_model="numpy")
 
-
-@_kernel
+@kernel
 def _read(flat: np.ndarray, at: int | np.integer, table: np.ndarray | None) -> np.float32:
     if table is None:
         return np.float32(flat[np.uint64(at)])  # unsigned: no test for a negative index
     return table[flat[np.uint64(at)]]
 
 
-@_kernel
+@kernel
 def _split(point: np.float32, offset: np.float32, scale: np.float32) -> tuple[np.int64, np.float32]:
     """The voxel at or below a coordinate, and the fraction past it. NaN and far go to voxel -2."""
     index = (point - offset) * scale
@@ -33,23 +32,23 @@ def _split(point: np.float32, offset: np.float32, scale: np.float32) -> tuple[np
     return np.int64(below), index - below
 
 
-@_kernel
+@kernel
 def _within(index: int | np.integer, size: int) -> np.bool_:
     return np.uint64(index) < np.uint64(size)
 
 
-@_kernel
+@kernel
 def _mix(low: np.float32, high: np.float32, fraction: np.float32) -> np.float32:
     return low * (ONE - fraction) + high * fraction
 
 
-@_kernel
+@kernel
 def _sides(index: np.int64, size: int) -> np.int32:
     """Bit 0: the voxel `index` exists. Bit 1: the next one does."""
     return np.int32(_within(index, size)) | np.int32(_within(index + 1, size)) << 1
 
 
-@_kernel
+@kernel
 def _locate(
     points: np.ndarray,
     frame: np.ndarray,
@@ -69,24 +68,24 @@ def _locate(
         sides[i] = _sides(x, shape[3]) | _sides(y, shape[2]) << 2 | _sides(z, shape[1]) << 4
 
 
-@_kernel
+@kernel
 def _needs(corner: int) -> int:
     """The bits of `sides` that corner number zyx (in binary) needs."""
     return 1 << (corner & 1) | 4 << (corner >> 1 & 1) | 16 << (corner >> 2)
 
 
-@_kernel
+@kernel
 def _step(corner: int, strides: Layout) -> int:
     return (corner >> 2) * strides[1] + (corner >> 1 & 1) * strides[2] + (corner & 1) * strides[3]
 
 
-@_kernel
+@kernel
 def _slot(corner: int, i: int) -> int:
     """Where point i's corner is kept. Neighbours along x lie together, so they move as one."""
     return (corner & 6) * BLOCK + 2 * i + (corner & 1)
 
 
-@_kernel
+@kernel
 def _gather(
     flat: np.ndarray,
     strides: Layout,
@@ -111,7 +110,7 @@ def _gather(
                     corners[_slot(k, i)] = flat[np.uint64(at + _step(k, strides))]
 
 
-@_kernel
+@kernel
 def _along_x(
     corners: np.ndarray, table: np.ndarray | None, k: int, i: int, fraction: np.float32
 ) -> np.float32:
@@ -119,12 +118,12 @@ def _along_x(
     return _mix(low, high, fraction)
 
 
-@_kernel
+@kernel
 def _slope_x(corners: np.ndarray, table: np.ndarray | None, k: int, i: int) -> np.float32:
     return _read(corners, _slot(k + 1, i), table) - _read(corners, _slot(k, i), table)
 
 
-@_kernel
+@kernel
 def linear(
     flat: np.ndarray,
     table: np.ndarray | None,
@@ -152,7 +151,7 @@ def linear(
                 row[i] = _mix(_mix(v00, v01, fy), _mix(v10, v11, fy), fz)
 
 
-@_kernel
+@kernel
 def _locate_nearest(
     points: np.ndarray, frame: np.ndarray, shape: Layout, strides: Layout, at: np.ndarray
 ) -> None:
@@ -167,7 +166,7 @@ def _locate_nearest(
         at[i] = z * strides[1] + y * strides[2] + x * strides[3] if inside else -1
 
 
-@_kernel
+@kernel
 def nearest(
     flat: np.ndarray,
     table: np.ndarray | None,
@@ -190,7 +189,7 @@ def nearest(
                 row[i] = _read(flat, c * strides[0] + at[i], table) if at[i] >= 0 else ZERO
 
 
-@_kernel
+@kernel
 def grid_gradient(
     flat: np.ndarray,
     table: np.ndarray | None,
@@ -230,7 +229,7 @@ def grid_gradient(
                 block[3 * i + axis] = sums[axis * BLOCK + i] * frame[3 + axis] if touches else ZERO
 
 
-@_kernel
+@kernel
 def volume_gradient(
     shape: Layout,
     strides: Layout,

@@ -115,8 +115,10 @@ def test_fingerprints_are_the_same_in_another_process():
     assert other.strip() == str([digest(source, 1) for source in SOURCES])
 
 
-def test_the_label_follows_a_repaired_header(tmp_path):
+@pytest.mark.parametrize("gain", [1, 3])
+def test_the_label_follows_a_repaired_header(tmp_path, gain):
     def repair(image):
+        image = sitk.Cast(image, sitk.sitkFloat32) * gain
         image.SetOrigin((12, -18, 31))
         image.SetSpacing((0.7, 0.9, 3))
         return image
