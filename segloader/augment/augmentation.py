@@ -25,16 +25,6 @@ def step_failure(step: Any, case: str, error: BaseException) -> RuntimeError:
     )
 
 
-def _check_users_plan(plan: Any) -> None:
-    if type(plan) is not PatchPlan:
-        raise TypeError(f"apply must return a PatchPlan, not {plan!r}")
-    n, matrix = plan.ndim, plan.matrix
-    if matrix.shape != (n, n) or matrix.dtype.kind != "f" or not np.isfinite(matrix).all():
-        raise ValueError(f"its matrix must be {n}×{n} finite real numbers, but gave {matrix!r}")
-    if not np.isfinite(plan.centre).all():
-        raise ValueError(f"its offset must be finite, but moved the patch to {plan.centre}")
-
-
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
     """The steps that a training patch goes through, in order.
@@ -81,8 +71,8 @@ class Augmentation:
                 try:
                     parameters = step.draw(rng)
                     plan = step.apply(plan, parameters)
-                    if not type(step).__module__.startswith("segloader."):
-                        _check_users_plan(plan)
+                    if type(plan) is not PatchPlan:
+                        raise TypeError(f"apply must return a PatchPlan, not {plan!r}")
                 except Exception as error:
                     raise step_failure(step, case, error) from error
                 image_steps.append(Draw(step, parameters))

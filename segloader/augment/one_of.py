@@ -36,9 +36,9 @@ class OneOf(Step):
 
 def chosen(step: Any, rng: np.random.Generator) -> Any:
     """The step that acts this time, or None. A user's own function always acts."""
-    if isinstance(step, Step) and step.p < 1 and not happens(step.p, rng):
+    if getattr(step, "p", None) != 1 and isinstance(step, Step) and not happens(step.p, rng):
         return None
-    if not isinstance(step, OneOf):
+    if type(step) is not OneOf:
         return step
     totals = list(accumulate(step.weights or [1.0] * len(step.steps)))
     return chosen(step.steps[bisect(totals, rng.random() * totals[-1])], rng)

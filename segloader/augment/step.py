@@ -23,7 +23,7 @@ def uniform(value: Range, rng: np.random.Generator) -> float:
 
 def either_way(value: Range, rng: np.random.Generator) -> float:
     """Like `uniform`, but a number stands for the range from minus it to plus it."""
-    return uniform(value if isinstance(value, tuple) else (-value, value), rng)
+    return uniform(value, rng) if isinstance(value, tuple) else value * (2 * rng.random() - 1)
 
 
 def count(value: int | tuple[int, int], rng: np.random.Generator) -> int:

@@ -94,11 +94,12 @@ class PatchLoader(Loader):
             )
         if probe:
             probe.lap(PLAN, "choose case")
-        voxels = self._store.open(case)
+        foreground = self._order.is_foreground(number)
+        voxels = self._store.open(case) if placement.needs_voxels(foreground) else None
         if probe:
             probe.lap(LOAD, "open case")
         rng = generator(self._seed, b"patch", number)
-        plan = placement.draw(voxels, self._order.is_foreground(number), rng)
+        plan = placement.draw(voxels, foreground, rng)
         if probe:
             probe.lap(PLAN, "place patch")
         if self._augment is not None:

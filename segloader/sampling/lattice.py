@@ -9,7 +9,7 @@ import numpy as np
 from segloader.io.grid import Grid
 from segloader.sampling.plan import PatchPlan
 
-_IDENTITY = {n: np.broadcast_to(np.eye(n), (n, n)) for n in (2, 3)}
+_IDENTITY = {n: tuple(map(tuple, np.eye(n).tolist())) for n in (2, 3)}
 
 
 @dataclass(frozen=True)

@@ -21,22 +21,20 @@ class VoxelMap(NamedTuple):
     @classmethod
     def of(cls, plan: PatchPlan) -> "VoxelMap":
         # Plain floats: NumPy's overhead on arrays this small would be most of a plan's cost.
-        if plan.ndim == 3:
+        if len(plan.shape) == 3:
             sz, sy, sx = plan.spacing
             hz, hy, hx = ((n - 1) / 2 for n in plan.shape)
             numbers = []
-            rows = zip(plan.matrix.tolist(), plan._voxel_size, plan.centre, strict=True)
+            rows = zip(plan.matrix, plan._voxel_size, plan.centre, strict=True)
             for (a, b, c), size, centre in rows:
                 a, b, c = a * sz / size, b * sy / size, c * sx / size
                 numbers += [a, b, c, centre - a * hz - b * hy - c * hx]
         else:
             sy, sx = plan.spacing
             hy, hx = (plan.shape[0] - 1) / 2, (plan.shape[1] - 1) / 2
-            numbers = [0.0, 0.0, 0.0, 0.0]
-            rows = zip(plan.matrix.tolist(), plan._voxel_size, plan.centre[1:], strict=True)
-            for (b, c), size, centre in rows:
-                b, c = b * sy / size, c * sx / size
-                numbers += [0.0, b, c, centre - b * hy - c * hx]
+            ((a, b), (c, d)), (vy, vx), (_, y, x) = plan.matrix, plan._voxel_size, plan.centre
+            a, b, c, d = a * sy / vy, b * sx / vy, c * sy / vx, d * sx / vx
+            numbers = [0.0] * 5 + [a, b, y - a * hy - b * hx, 0.0, c, d, x - c * hy - d * hx]
         if not math.isfinite(sum(numbers)):
             raise ValueError("an image step gave a matrix or offset that is not finite")
         fields = tuple(_in_voxels(field, plan) for field in plan._fields) if plan._fields else ()
@@ -53,7 +51,9 @@ class VoxelMap(NamedTuple):
 
     def leaves_slice(self) -> bool:
         """Whether any voxel may lie off the scan's first slice."""
-        return any(self.affine[0].tolist()) or any(f.control[0].any() for f in self.fields)
+        if self.fields and any(field.control[0].any() for field in self.fields):
+            return True
+        return any(self.affine.tolist()[0])
 
     def displacement(self, *voxels: np.ndarray) -> np.ndarray:
         """The fields' sum on the grid that these voxels of each axis span: (3, *grid)."""
@@ -76,7 +76,7 @@ class VoxelMap(NamedTuple):
 
 
 def _in_voxels(field: Field, plan: PatchPlan) -> Field:
-    to_voxels = plan.matrix / np.array(plan._voxel_size)[:, None]
+    to_voxels = np.array(plan.matrix) / np.array(plan._voxel_size)[:, None]
     control = np.einsum("ij,j...->i...", to_voxels, field.control)
     if plan.ndim == 3:
         return Field(control, field.interval)

@@ -61,7 +61,10 @@ class Placement:
         labelled = {value: n for counts in members.values() for value, n in counts.items()}
         self._labelled = _Lottery.of(labelled) if partly_labelled else None
 
-    def draw(self, voxels: Voxels, foreground: bool, rng: np.random.Generator) -> PatchPlan:
+    def needs_voxels(self, foreground: bool) -> bool:
+        return bool((foreground and self._foreground) or self._labelled)
+
+    def draw(self, voxels: Voxels | None, foreground: bool, rng: np.random.Generator) -> PatchPlan:
         lattice = self._lattice
         lottery = (foreground and self._foreground) or self._labelled
         if lottery is None:
@@ -70,6 +73,7 @@ class Placement:
                 for size, window in zip(lattice.shape, self._window, strict=True)
             ]
             return lattice.plan(self._case, corner, self._shape)
+        assert voxels is not None
         voxel = self._voxel(voxels, lottery.draw(rng), rng)
         corner = [
             min(max(int((v + 0.5) / step) - window // 2, 0), size - window)

@@ -1,7 +1,7 @@
 """The map from a patch's voxels to its scan's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ class Draw(NamedTuple):
     parameters: Any
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class PatchPlan:
     """All that decides one patch. Loaders make plans; image steps return changed copies.
 
@@ -29,7 +29,7 @@ class PatchPlan:
         shape: The patch's size in voxels.
         spacing: The patch's voxel size in millimetres.
         centre: Where the patch's centre lies, as a (z, y, x) index into the scan's arrays.
-        matrix: From millimetres in the patch to millimetres in the scan.
+        matrix: From millimetres in the patch to millimetres in the scan, row by row.
         foreground: The (z, y, x) index of the scan voxel that the patch must hold, or None.
         image_steps: The image steps that act, each as `(step, parameters)`.
         array_steps: Likewise the array steps. Built-in ones have parameters for each channel,
@@ -40,7 +40,7 @@ class PatchPlan:
     shape: tuple[int, ...]
     spacing: tuple[float, ...]
     centre: tuple[float, ...]
-    matrix: np.ndarray
+    matrix: tuple[tuple[float, ...], ...]
     foreground: tuple[int, ...] | None = None
     image_steps: tuple[Draw, ...] = ()
     array_steps: tuple[Draw, ...] = ()
@@ -55,21 +55,41 @@ class PatchPlan:
 
     def transformed(self, matrix: ArrayLike) -> "PatchPlan":
         """The plan whose point `p` shows what this one shows at `matrix @ p`, in millimetres."""
-        return self._with(matrix=self.matrix.dot(matrix))
+        return self._times(_numbers("matrix", matrix, (self.ndim, self.ndim)).tolist())
 
     def shifted(self, offset: ArrayLike) -> "PatchPlan":
         """The plan whose point `p` shows what this one shows at `p + offset`, in millimetres."""
-        return self._moved((self.matrix.dot(offset) / self._voxel_size).tolist())
+        millimetres = (_numbers("offset", offset, (self.ndim,)) * self.matrix).sum(axis=1)
+        return self._moved((millimetres / self._voxel_size).tolist())
 
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, PatchPlan):
-            return NotImplemented
-        return all(_same(getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
+    # The methods below run under the GIL for every patch, so they work on plain floats. NumPy
+    # would take several times as long, and its matrix product gives the GIL away.
+
+    def _times(self, rows: Sequence[Sequence[float]]) -> "PatchPlan":
+        if len(rows) == 2:
+            (a, b), (c, d) = rows
+            (p, q), (r, s) = self.matrix
+            return self._with(
+                matrix=((p * a + q * c, p * b + q * d), (r * a + s * c, r * b + s * d))
+            )
+        (a, b, c), (d, e, f), (g, h, i) = rows
+        product = [
+            (p * a + q * d + r * g, p * b + q * e + r * h, p * c + q * f + r * i)
+            for p, q, r in self.matrix
+        ]
+        return self._with(matrix=tuple(product))
+
+    def _stretched(self, z: float, y: float, x: float) -> "PatchPlan":
+        """Times a diagonal matrix. A 2D plan has no use for `z`."""
+        if len(self.shape) == 2:
+            (p, q), (r, s) = self.matrix
+            return self._with(matrix=((p * y, q * x), (r * y, s * x)))
+        return self._with(matrix=tuple([(p * z, q * y, r * x) for p, q, r in self.matrix]))
 
     def _with(self, **changes: Any) -> "PatchPlan":
-        """`dataclasses.replace`, at a fifth of its cost: this runs under the GIL for every step."""
+        """`dataclasses.replace`, at a fifth of its cost."""
         plan = object.__new__(PatchPlan)
-        plan.__dict__.update(self.__dict__, **changes)
+        object.__setattr__(plan, "__dict__", self.__dict__ | changes)
         return plan
 
     def _moved(self, voxels: Sequence[float]) -> "PatchPlan":
@@ -77,9 +97,9 @@ class PatchPlan:
         return self._with(centre=tuple(c + m for c, m in zip(self.centre, move, strict=True)))
 
 
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
-        return len(a) == len(b) and all(map(_same, a, b))
-    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
-        return np.array_equal(a, b)
-    return bool(a == b)
+def _numbers(name: str, given: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    array = np.asarray(given)
+    if array.shape != shape or array.dtype.kind not in "iuf" or not np.isfinite(array).all():
+        size = "×".join(map(str, shape))
+        raise ValueError(f"the {name} must be {size} finite real numbers, not {given!r}")
+    return array.astype(np.float64)

@@ -32,7 +32,11 @@ def scan_indices(plan, spacing):
     offsets = [
         (np.arange(k) - (k - 1) / 2) * mm for k, mm in zip(plan.shape, plan.spacing, strict=True)
     ]
-    moved = np.stack(np.meshgrid(*offsets, indexing="ij"), -1) @ plan.matrix.T / spacing[-n:]
+    moved = (
+        np.stack(np.meshgrid(*offsets, indexing="ij"), -1)
+        @ np.transpose(plan.matrix)
+        / spacing[-n:]
+    )
     indices = np.broadcast_to(plan.centre, (*plan.shape, 3)).copy()
     indices[..., -n:] += moved
     return np.moveaxis(indices, -1, 0)
@@ -264,5 +268,5 @@ def test_halves_round_up_wherever_a_flipped_patch_lies(tmp_path, engine, size, r
         plan = loader.plan(number)
         start = round((plan.centre[2] + 0.5) * resampled / size - 8)
         np.testing.assert_array_equal(
-            classes[0], wanted[start : start + 16][:: int(plan.matrix[1, 1])]
+            classes[0], wanted[start : start + 16][:: int(plan.matrix[1][1])]
         )

@@ -44,8 +44,7 @@ class Flip(ImageStep):
         return "".join([axis for axis in self.axes if rng.random() < 0.5])
 
     def apply(self, plan: PatchPlan, axes: str) -> PatchPlan:
-        present = "zyx"[-plan.ndim :]
-        matrix = plan.matrix * [-1.0 if axis in axes else 1.0 for axis in present]
-        if self.swap and self.swap_axis in axes and self.swap_axis in present:
-            return plan._with(matrix=matrix, _swaps=(*plan._swaps, *self.swap))
-        return plan._with(matrix=matrix)
+        plan = plan._stretched(1 - 2 * ("z" in axes), 1 - 2 * ("y" in axes), 1 - 2 * ("x" in axes))
+        if self.swap and self.swap_axis in axes and self.swap_axis in "zyx"[-plan.ndim :]:
+            return plan._with(_swaps=(*plan._swaps, *self.swap))
+        return plan

@@ -34,10 +34,10 @@ class Rotate(PerAxis):
     def apply(self, plan: PatchPlan, degrees: tuple[float, ...]) -> PatchPlan:
         cz, sz = _cos_sin(degrees[0])
         if plan.ndim == 2:
-            return plan.transformed(((cz, sz), (-sz, cz)))
+            return plan._times(((cz, sz), (-sz, cz)))
         (cy, sy), (cx, sx) = _cos_sin(degrees[1]), _cos_sin(degrees[2])
         # The scan turns about z, then y, then x.
-        return plan.transformed(
+        return plan._times(
             (
                 (cy * cx, cy * sx, -sy),
                 (sz * sy * cx - cz * sx, sz * sy * sx + cz * cx, sz * cy),

@@ -28,4 +28,4 @@ class Scale(PerAxis):
         return tuple([shared if a is None else uniform(a, rng) for a in (self.z, self.y, self.x)])
 
     def apply(self, plan: PatchPlan, factors: tuple[float, ...]) -> PatchPlan:
-        return plan._with(matrix=plan.matrix / factors[-plan.ndim :])
+        return plan._stretched(1 / factors[0], 1 / factors[1], 1 / factors[2])
