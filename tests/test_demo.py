@@ -30,7 +30,7 @@ sys.exit(main())
 
 
 def test_demo_learns_the_phantoms_without_torch_or_matplotlib(tmp_path):
-    command = [sys.executable, "-c", WITHOUT_EXTRAS, "demo", "--steps", "100"]
+    command = [sys.executable, "-c", WITHOUT_EXTRAS, "demo", "--steps", "250"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert "Warning" not in done.stderr

@@ -97,18 +97,22 @@ def fragile(image, label, rng):
         raise KeyError("no such atlas")
     return image, label
 
-def after_batch(batch, logs):
-    started.append(batch)
-    print("training", flush=True)
-    if failure == "callback":
-        raise OSError("disk full")
+def before_batch(batch, logs):
+    if batch == 3:
+        started.append(batch)
+        print("training", flush=True)
+        if failure == "callback":
+            raise OSError("disk full")
+        # Ctrl-C lands here: inside its own get_next_as_optional, TensorFlow 2.22 may abort.
+        while failure == "interrupt":
+            time.sleep(0.001)
 
 failure, started = sys.argv[2], []
 augment = sl.augment.Augmentation(image=[sl.augment.Rotate(30)], array=[fragile])
 train = sl.TrainLoader(sys.argv[1], sl.PatchSpec((8, 16, 16), 3), augment=augment)
 model = keras.Sequential([keras.Input(train.image_shape), keras.layers.Dense(3, "softmax")])
 model.compile("sgd", "categorical_crossentropy")
-callback = keras.callbacks.LambdaCallback(on_train_batch_end=after_batch)
+callback = keras.callbacks.LambdaCallback(on_train_batch_begin=before_batch)
 dataset = train.dataset(2, read_threads=4)
 model.fit(dataset, epochs=10**6, shuffle=False, verbose=0, callbacks=[callback])
 """
