@@ -113,4 +113,20 @@ def record(loader: Loader, batch_size: int, read_threads: int, batches: int | No
         return stopwatch, waits(twin, batch_size, read_threads, batches)
 
     (stopwatch, spans), compile_seconds = compiled_first(run, twin)
-    return Recording(stopwatch.laps(len(spans)), spans, compile_seconds)
+    laps = stopwatch.laps(len(spans))
+    return Recording(_with_hand_over(laps) if read_threads == 1 else laps, spans, compile_seconds)
+
+
+def _with_hand_over(laps: pd.DataFrame) -> pd.DataFrame:
+    """With one thread and no model, the time between batches is what tf.data takes to pass one on.
+
+    Each gap counts for at most the median, so that starting a new dataset is not charged to it.
+    """
+    batches = laps.groupby("batch")
+    gaps = batches.last().reset_index()[:-1]
+    if gaps.empty:
+        return laps
+    gaps = gaps.assign(start=gaps["start"] + gaps["seconds"], stage=CONVERT, step="hand over")
+    seconds = batches["start"].first().to_numpy()[1:] - gaps["start"]
+    gaps = gaps.assign(seconds=seconds.clip(0, max(seconds.median(), 0)))
+    return pd.concat([laps, gaps]).sort_values("start", kind="stable", ignore_index=True)

@@ -5,6 +5,7 @@ import time
 
 import numba
 import numpy as np
+import pandas as pd
 import pytest
 
 import segloader as sl
@@ -12,6 +13,7 @@ from segloader import augment, profiling
 from segloader._probe import STAGES
 from segloader.profiling import recording
 from segloader.profiling.recipes import distinctly_named, without
+from segloader.profiling.recording import _with_hand_over
 from segloader.profiling.running import watched
 from tests.profiling.helpers import DATA, FLAT, SPEC, nap, train_loader
 
@@ -258,3 +260,11 @@ def test_a_failing_step_is_named():
 
     with pytest.raises(Exception, match="the step broken failed"):
         profiling.time_loaders(train_loader(broken), batch_size=2)
+
+
+def test_the_time_between_batches_is_charged_to_handing_them_over():
+    starts = [0, 1, 3, 4, 6, 7, 50, 51]  # two laps a batch; gaps of 1, 1 and a new dataset's 42
+    laps = pd.DataFrame({"batch": [0, 0, 1, 1, 2, 2, 3, 3], "start": starts, "seconds": 1.0})
+    laps = _with_hand_over(laps.assign(stage="augment np", step="Blur"))
+    gaps = laps.loc[laps["step"] == "hand over", ["batch", "start", "seconds"]]
+    assert gaps.to_numpy().tolist() == [[0, 2, 1], [1, 5, 1], [2, 8, 1]]
