@@ -25,12 +25,20 @@ SPLINE_MARGIN = 12
 class Labels(NamedTuple):
     """A label volume, the class of each number in it, and the patch that the classes go to.
 
-    `table` is None if the numbers are the classes already.
+    `table` is None if the numbers are the classes already. `box` is a start and a stop for z, y
+    and x, outside which all numbers are 0.
     """
 
     codes: Array
     table: np.ndarray | None
     out: Array
+    box: tuple[int, ...]
+
+    def within(self, z: slice, y: slice, x: slice) -> "Labels":
+        """For that part of the volume."""
+        starts = z.start, z.start, y.start, y.start, x.start, x.start
+        box = tuple([int(edge - start) for edge, start in zip(self.box, starts, strict=True)])
+        return self._replace(codes=np.ascontiguousarray(self.codes[z, y, x]), box=box)
 
 
 class Engine(ABC):
@@ -67,7 +75,9 @@ class Engine(ABC):
             return
         middle, context = round(plan.centre[0]), out.shape[1] // 2
         if labels is not None:
-            labels = Labels(labels.codes[middle : middle + 1], labels.table, labels.out[None])
+            codes, table, classes, box = labels
+            box = box[0] - middle, box[1] - middle, *box[2:]
+            labels = Labels(codes[middle : middle + 1], table, classes[None], box)
         for channel, curve in enumerate(curves):
             for k, z in enumerate(range(middle - context, middle + context + 1)):
                 if 0 <= z < volume.shape[1]:

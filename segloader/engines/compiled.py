@@ -14,7 +14,7 @@ from segloader.sampling.field import Field
 from segloader.sampling.mapping import VoxelMap
 
 _NO_LABELS = Labels(
-    np.frombuffer(b"", np.uint8).reshape(0, 0, 0), None, np.empty((0, 0, 0), np.uint8)
+    np.frombuffer(b"", np.uint8).reshape(0, 0, 0), None, np.empty((0, 0, 0), np.uint8), (0,) * 6
 )
 _INT32 = 2**31 - 1
 
@@ -35,7 +35,7 @@ class NumbaEngine(Engine):
             # These work on a copy of just the part that the patch reads.
             box = mapping.box(out.shape, source.shape, SPLINE_MARGIN if cubic else 1)
             mapping, source = mapping.within(box), _normalised(source[*box], curve)
-            labels = labels and labels._replace(codes=np.ascontiguousarray(labels.codes[*box]))
+            labels = labels and labels.within(*box)
             curve = Curve()
             if source.size > _INT32 // 2:
                 raise ValueError(f"a patch spans {source.shape} voxels of its scan: too many")
@@ -52,7 +52,7 @@ class NumbaEngine(Engine):
             wide, codes = source, labels.codes
             if source.shape[2] == 1:  # the sampler reads voxels in pairs along x
                 wide, codes = source.repeat(2, axis=2), codes.repeat(2, axis=2)
-            interpolate_linear(wide, *where, solid, numbers, out, codes, labels.table, labels.out)
+            interpolate_linear(wide, *where, solid, numbers, out, codes, *labels[1:])
         if cubic:
             interpolate_cubic(spline.coefficients(source, self.backend), *where, out)
 
@@ -73,7 +73,7 @@ class NumbaEngine(Engine):
     ) -> None:
         """Copy, or interpolate linearly with no field."""
         if whole:
-            copy_patch(source, affine, curve, out, *labels)
+            copy_patch(source, affine, curve, out, labels.codes, labels.table, labels.out)
         else:
             interpolate_linear(source, source.shape, affine, None, None, solid, curve, out, *labels)
 

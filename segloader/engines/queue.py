@@ -45,7 +45,7 @@ class QueuedEngine(NumbaEngine):
         out: np.ndarray,
         labels: Labels,
     ) -> None:
-        codes, table, label = labels
+        codes, table, label, box = labels
         if codes.size or self._types is None or self._types[:2] != (source.dtype, solid):
             types = source.dtype, solid, codes.dtype, table is None, label.dtype
             if types != self._types:
@@ -64,6 +64,7 @@ class QueuedEngine(NumbaEngine):
             codes.size and address(codes),
             0 if table is None else address(table),
             address(label),
+            *box,
         )
 
     def add_noise(self, x: np.ndarray, sigma: float, seed: int) -> None:

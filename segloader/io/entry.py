@@ -192,8 +192,11 @@ def read_entry(path: str) -> Entry:
         raise BadEntry("its header fails its checksum")
     if version != VERSION or metadata["name"] != os.path.basename(path):
         raise BadEntry("it was made for another case or version")
-    saved = json.loads(metadata["record"])
-    record = Record(**{**saved, "summary": Summary.from_json(saved["summary"])})
+    try:
+        saved = json.loads(metadata["record"])
+        record = Record(**{**saved, "summary": Summary.from_json(saved["summary"])})
+    except (ValueError, KeyError, TypeError):
+        raise BadEntry("its header does not describe a case") from None
     size = 8 + length + max(tensor["data_offsets"][1] for tensor in fields.values())
     entry = Entry(record, path, size, int(metadata["seal"]), (lead + text)[:_PREFIX], 8 + length)
     if not entry.is_sealed(status):

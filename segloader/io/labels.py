@@ -13,6 +13,7 @@ LOCATIONS = 4096  # kept for each value
 _ALL_LOCATIONS = 2**19  # shared out when there are many values
 _WHOLE = 0.01  # how far from a whole number a float may be
 _CHUNK = 1 << 18
+NO_BOX: tuple[int, ...] = (0,) * 6
 
 
 def whole_numbers(scan: Scan, source: Source) -> Scan:
@@ -65,11 +66,17 @@ def whole_numbers(scan: Scan, source: Source) -> Scan:
 
 @dataclass(frozen=True)
 class Census:
-    """A label's sorted values, and for each the count and some flat indices of its voxels."""
+    """A label's sorted values, and for each the count and some flat indices of its voxels.
+
+    `indexed` says that the values do not fit a byte, so that their ranks are stored instead.
+    `box` is a start and a stop for each axis, round the voxels that are not stored as 0.
+    """
 
     values: np.ndarray
     counts: list[int]
     locations: list[np.ndarray]
+    indexed: bool
+    box: tuple[int, ...]
 
 
 def census(label: np.ndarray) -> Census | None:
@@ -93,7 +100,23 @@ def census(label: np.ndarray) -> Census | None:
         ranks = before[first] + _spread(count, most)
         runs = np.searchsorted(before, ranks, side="right") - 1
         locations.append(starts[runs] + ranks - before[runs])
-    return Census(run_values[firsts], counts, locations)
+    values = run_values[firsts]
+    indexed = bool(values[0] < 0 or values[-1] > 255)
+    marked = run_values != (values[0] if indexed else 0)
+    box = _box(starts[marked], lengths[marked], label.shape)
+    return Census(values, counts, locations, indexed, box)
+
+
+def _box(starts: np.ndarray, lengths: np.ndarray, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if not len(starts):
+        return NO_BOX
+    box: tuple[int, ...] = ()
+    first, last = starts, starts + lengths - 1
+    for size in reversed(shape):
+        (first, low), (last, high) = np.divmod(first, size), np.divmod(last, size)
+        wraps = (first != last).any()  # a run goes on in the next row or slice
+        box = (0, size, *box) if wraps else (int(low.min()), int(high.max()) + 1, *box)
+    return box
 
 
 # Fixed, scrambled fractions (SplitMix64). A regular stride would beat with the rows' length.

@@ -9,7 +9,7 @@ import numpy as np
 from segloader.errors import DataError
 from segloader.io.case import Case
 from segloader.io.grid import Grid
-from segloader.io.labels import census
+from segloader.io.labels import NO_BOX, census
 from segloader.io.volume import Decoded
 
 PerChannel = tuple[float, ...]
@@ -38,7 +38,8 @@ class Summary:
 
     `grid` is that of the arrays; `file_grid` that of the first image file, before orientation
     and preprocessing. Statistics are over the whole volume, with the population SD, and
-    `quantiles[channel][level]` follows the levels that were asked for.
+    `quantiles[channel][level]` follows the levels that were asked for. `label_box` is a start and
+    a stop for z, y and x, outside which `Voxels.label` is 0.
     """
 
     grid: Grid
@@ -56,6 +57,7 @@ class Summary:
     label_values: tuple[int, ...]
     label_counts: tuple[int, ...]
     label_is_indexed: bool
+    label_box: tuple[int, ...]
 
     def to_json(self) -> dict[str, Any]:
         grids = {"grid": vars(self.grid), "file_grid": vars(self.file_grid)}
@@ -82,7 +84,7 @@ def summarize(
     image, label = decoded.image, decoded.label
     locations: dict[int, np.ndarray] = {}
     counts: list[int] = []
-    indexed = False
+    indexed, box = False, NO_BOX
     if label is not None:
         if (found := census(label)) is None:
             raise DataError(
@@ -90,8 +92,7 @@ def summarize(
                 "intensities rather than classes. List the label instead."
             )
         locations = dict(zip(found.values.tolist(), found.locations, strict=True))
-        counts = found.counts
-        indexed = bool(found.values[0] < 0 or found.values[-1] > 255)
+        counts, indexed, box = found.counts, found.indexed, found.box
         label = _indices(label, found.values) if indexed else label.astype(np.uint8, copy=False)
     for array in (image, label, *locations.values()):
         if array is not None:
@@ -115,6 +116,7 @@ def summarize(
         tuple(locations),
         tuple(counts),
         indexed,
+        box,
     )
     return summary, Voxels(image, label, locations)
 

@@ -107,7 +107,7 @@ class Loader:
             for a, b in plan._swaps:
                 table = np.where(table == a, b, np.where(table == b, a, table))
             plain = not (plan._swaps or self._classes.renumbers or summary.label_is_indexed)
-            labels = Labels(codes, None if plain else table, classes)
+            labels = Labels(codes, None if plain else table, classes, summary.label_box)
         cubic = self.spec.interpolation == "cubic"
         engine.sample(plan, image, curves, cubic, planes, labels)
         if probe:

@@ -103,6 +103,37 @@ def test_patches_equal_scipys_at_the_plans_points(tmp_path, engine, shape, order
         np.testing.assert_array_equal(label[clear], (classes * inside)[clear])
 
 
+@settings(max_examples=60)
+@given(
+    seed=st.integers(0, 10**6),
+    shape=st.sampled_from([(7, 12, 37), (5, 6, 150), (14, 37), (6, 280)]),
+    values=st.sampled_from([(0, 1, 2), (1, 0, 2), (2, 1, 1), (-5, 0, 300), (0, -5, 300)]),
+    steps=st.sampled_from([AFFINE, [a.Scale((0.5, 2))], [a.QuarterTurn(), a.Translate(0.5)]]),
+    interpolation=st.sampled_from(["linear", "cubic"]),
+)
+def test_no_voxel_of_a_small_structure_is_skipped(
+    tmp_path_factory, seed, shape, values, steps, interpolation
+):
+    """The first of `values` is the background, which need not be the file's 0 or class 0."""
+    rng = np.random.default_rng(seed)
+    classes = np.zeros((8, 30, 200), np.uint8)
+    corner = rng.integers(classes.shape)
+    part = classes[*map(slice, corner, corner + rng.integers(1, (4, 9, 40)))]
+    part[...] = rng.integers(1, 3, part.shape)
+    image = rng.random(classes.shape, np.float32)
+    case = write_case(tmp_path_factory.mktemp("scan"), "a", image, np.int16(values)[classes])
+    label_map = {value: number for number, value in enumerate(values)}
+    classes = np.uint8([label_map[value] for value in values])[classes]
+    spec = raw_spec(shape, label_map=label_map, interpolation=interpolation)
+    loader = train_loader(case, spec, steps, seed=seed, foreground_fraction=0.75)
+    for number in range(4):
+        points = scan_indices(loader.plan(number), np.ones(3))
+        exact = (points % 0.5 == 0) | (np.abs(points % 1 - 0.5) > 1e-3)
+        nearest = np.floor(points + 0.5)
+        wanted = ndimage.map_coordinates(classes, nearest, order=0, mode="constant")
+        np.testing.assert_array_equal(loader[number][1][exact.all(0)], wanted[exact.all(0)])
+
+
 @pytest.mark.filterwarnings("ignore::segloader.DataWarning")  # the constant channel
 @settings(max_examples=10)
 @given(seed=st.integers(0, 10**6))

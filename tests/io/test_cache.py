@@ -13,6 +13,7 @@ import pytest
 from segloader import DataError, DataWarning
 from segloader.io import Case, entry, mapping, shelf
 from segloader.io.store import Store
+from segloader.io.summary import Summary
 from tests.io.files import classes, flip_bit, make_case, noise, save, write_list, write_series
 
 SHAPE = (8, 30, 30)
@@ -78,6 +79,14 @@ def test_a_copied_cache_is_verified_and_used(cases, cache, tmp_path, monkeypatch
     shutil.copytree(cache, tmp_path / "copy", copy_function=shutil.copy)
     monkeypatch.setattr(shelf, "decode", None)
     assert_right(Store(cases, cache=tmp_path / "copy"))
+
+
+def test_an_entry_that_lacks_a_fact_is_made_again(cases, cache, monkeypatch):
+    whole = Summary.to_json
+    with monkeypatch.context() as patch:
+        patch.setattr(Summary, "to_json", lambda self: dict(list(whole(self).items())[:-1]))
+        Store(cases[:1], cache=cache)
+    assert_right(Store(cases[:1], cache=cache))
 
 
 def test_a_newer_format_is_refused(cases, cache):

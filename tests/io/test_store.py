@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 from safetensors.numpy import load_file
+from scipy import ndimage
 
 from segloader import DataError, DataWarning
 from segloader.io import Case, load_case, shelf
@@ -65,6 +67,13 @@ def test_locations_are_spread_evenly(runs):
         assert (label[some] == value).all()
         share = np.searchsorted(every, some) / count
         assert np.abs(share - np.arange(len(some)) / len(some)).max() <= 2 / len(some)
+
+
+@given(arrays(np.int16, array_shapes(min_dims=3, max_dims=3), elements=st.integers(-1, 2)))
+def test_the_box_is_the_smallest_round_what_is_not_stored_as_zero(label):
+    marked = np.uint8(label != min(label.min(), 0))
+    (parts,) = ndimage.find_objects(marked) or [[slice(0, 0)] * 3]
+    assert census(label).box == tuple(edge for part in parts for edge in (part.start, part.stop))
 
 
 def test_locations_do_not_beat_with_the_rows():

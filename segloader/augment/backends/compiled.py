@@ -23,6 +23,7 @@ from segloader._simd import (
     pick,
     pointer,
     prefetch,
+    scratch,
     select,
     sqrt,
     store,
@@ -32,7 +33,7 @@ from segloader._simd import (
 from segloader.sampling.field import Taps
 
 FEW_PHOTONS = 32  # below this mean, counts are drawn exactly; above it, from a corrected normal
-_AHEAD = 1024  # elements
+_AHEAD, _BLOCK = 1024, 256  # elements
 _LOG2_E = 1 / math.log(2)
 
 
@@ -97,16 +98,25 @@ def apply_gamma(x: np.ndarray, gamma: float, invert: bool) -> None:
 
 @kernel
 def gamma_between(x: np.ndarray, gamma: float, invert: bool, low: float, high: float) -> None:
-    """From the end backwards: that is the part which the pass before left in the CPU's cache."""
+    """From the end backwards: that is the part which the pass before left in the CPU's cache.
+
+    A block's logarithms come before its powers, since a CPU overlaps short chains of steps better.
+    """
     data, size = pointer(x), x.size
     if not high - low > 1e-20:
         return
     origin, span = (high, low - high) if invert else (low, high - low)
-    for i in range((size - 1) // LANES * LANES, -1, -LANES):
-        prefetch(data, i - _AHEAD)
-        share = (load(data, i, size - i) - origin) * (1 / span)
-        powered = select(share > 0, exp2(log2(share) * gamma), 0)
-        store(data, i, fma(powered, span, origin), size - i)
+    logs = scratch(np.float32, _BLOCK)
+    for start in range((size - 1) // _BLOCK * _BLOCK, -1, -_BLOCK):
+        count = min(_BLOCK, size - start)
+        for i in range(0, count, LANES):
+            share = (load(data, start + i, count - i) - origin) * (1 / span)
+            store(logs, i, select(share > 0, log2(share) * gamma, -np.inf), LANES)
+        for i in range(0, count, LANES):
+            prefetch(data, start + i - _AHEAD)
+            log = load(logs, i, LANES)
+            powered = select(log > -np.inf, exp2(log), 0)
+            store(data, start + i, fma(powered, span, origin), count - i)
 
 
 @kernel

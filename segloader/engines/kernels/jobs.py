@@ -6,7 +6,7 @@ A job is a row of `WIDTH` float64 numbers, which hold addresses and seeds exactl
     NOISE         sigma, seed
     GAMMA         gamma, invert
     COPY, LINEAR  source's address and shape, affine's address, curve, and the addresses of codes
-                  (0 without labels), table and out_label
+                  (0 without labels), table and out_label, and the label's box
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ from segloader.engines.kernels.copy import copy_patch
 from segloader.engines.kernels.linear import interpolate_linear
 
 NOISE, GAMMA, COPY, LINEAR = range(4)
-WIDTH = 18
+WIDTH = 24
 
 
 @inlined
@@ -61,7 +61,15 @@ def run_jobs(
             if job[0] == COPY:
                 copy_patch(source, affine, curve, out, codes, table, label)
             else:
+                box = (
+                    int(job[18]),
+                    int(job[19]),
+                    int(job[20]),
+                    int(job[21]),
+                    int(job[22]),
+                    int(job[23]),
+                )
                 interpolate_linear(
-                    source, extent, affine, None, None, solid, curve, out, codes, table, label
+                    source, extent, affine, None, None, solid, curve, out, codes, table, label, box
                 )
         known = job[1] if job[0] == NOISE else 0.0

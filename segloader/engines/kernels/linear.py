@@ -2,7 +2,8 @@
 
 Each run of a row takes three passes: vectors find the indices, plain loads fetch neighbouring
 pairs of voxels, and vectors blend them. On current x86 CPUs plain loads beat the gather
-instructions, and they leave room to prefetch the slices that come next.
+instructions, and they leave room to prefetch the slices that come next. Labels are fetched only
+near the box that holds all but their background.
 """
 
 from typing import Any
@@ -19,6 +20,7 @@ from segloader._simd import (
     inlined,
     ints,
     kernel,
+    lane_numbers,
     load,
     load_pairs,
     maximum,
@@ -42,12 +44,47 @@ from segloader.engines.kernels.common import (
 
 _RUN = 128  # voxels of a row that are worked on at a time
 _THREE_RUNS, _FOUR_RUNS_OF_PAIRS = 3 * _RUN, 8 * _RUN
-_AHEAD = 2  # how many slices, or in 2D rows, ahead the source is prefetched
+_AHEAD = 4  # how many slices, or in 2D rows, ahead the source is prefetched
 
 
 @inlined
-def _is_interior(position: Any, size: int) -> Any:
-    return (position >= 0) & (position < size - 1)
+def _are_interior(position: Any, extent: Any, solid: bool | None) -> Any:
+    """Whether every lane lies between voxel centres."""
+    (pz, py, px), (nz, ny, nx) = position, extent
+    interior = (py >= 0) & (py < ny - 1) & (px >= 0) & (px < nx - 1)
+    if solid is not None:
+        interior &= (pz >= 0) & (pz < nz - 1)
+    return all_lanes(interior)
+
+
+@inlined
+def _ends(start: Any, step: Any, first: int, last: int) -> Any:
+    """The position of a row's voxel `first` in lane 0, and that of `last` in the others."""
+    along = floats(select(lane_numbers() == 0, ints(first), last))
+    return (
+        fma(along, step[0], start[0]),
+        fma(along, step[1], start[1]),
+        fma(along, step[2], start[2]),
+    )
+
+
+@inlined
+def _inverse(step: float) -> float:
+    return 1 / step if abs(step) > 1e-9 else 1e9
+
+
+@inlined
+def _near_box(affine: Any, inverse: Any, box: Any, z: int, y: int, width: int) -> Any:
+    """The part of a row that passes within a voxel of the box's voxels, in whole vectors."""
+    low, high = 0.0, float(width)
+    for axis in range(3):
+        start = affine[4 * axis] * z + affine[4 * axis + 1] * y + affine[4 * axis + 3]
+        a = (box[2 * axis] - 1 - start) * inverse[axis]
+        b = (box[2 * axis + 1] - start) * inverse[axis]
+        low, high = max(low, min(a, b)), min(high, max(a, b))
+    if not low <= high:
+        return 0, 0
+    return int(low) & -LANES, (int(high) | (LANES - 1)) + 1
 
 
 @inlined
@@ -97,6 +134,7 @@ def interpolate_linear(
     codes: np.ndarray,
     table: np.ndarray | None,
     out_label: np.ndarray,
+    box: tuple[int, ...],
 ) -> None:
     """Rows of `source` are at least two long. `solid` is None for a slice from a slice.
 
@@ -117,6 +155,10 @@ def interpolate_linear(
     )
     half_z, half_y = _half(nz, matrix[2] * width), _half(ny, matrix[6] * width)
     half_x = _half(nx, matrix[10] * width)
+    inverse = _inverse(matrix[2]), _inverse(matrix[6]), _inverse(matrix[10])
+    background = 0
+    if table is not None:
+        background = table[0] if labelled else 0
     next_out = height * width if depth > 1 else 4 * width
     # Few blocks with fixed offsets, since the fetching loop has no registers to spare.
     indices = scratch(np.int32, _THREE_RUNS)  # lowest corners, nearest voxels, their labels
@@ -127,18 +169,22 @@ def interpolate_linear(
         for z in range(depth):
             for y in range(y0, min(y0 + TILE, height)):
                 start = row_start(matrix, z, y)
+                enters, leaves = 0, width + LANES if labelled else 0
+                if bend is None and labelled:
+                    enters, leaves = _near_box(matrix, inverse, box, z, y, width)
                 for x0 in range(0, width, _RUN):
                     count, at = min(_RUN, width - x0), (z * height + y) * width + x0
                     first, last = count, 0  # the vectors that touch the volume
+                    clear = False  # a straight run is interior if its ends are
+                    if bend is None:
+                        ends = _ends(start, step, x0, x0 + ((count - 1) | (LANES - 1)))
+                        clear = _are_interior(ends, extent, solid)
                     for k in range(0, count, LANES):
                         position = positions(start, step, x0 + k)
                         if bend is not None:
                             position = bent(position, bend, bend_weights, z, y, x0 + k)
                         pz, py, px = position
-                        interior = _is_interior(py, ny) & _is_interior(px, nx)
-                        if solid is not None:
-                            interior &= _is_interior(pz, nz)
-                        if all_lanes(interior):
+                        if clear or _are_interior(position, extent, solid):
                             first, last = min(first, k), k + LANES
                             (iz, fz), (iy, fy), (ix, fx) = _cell(pz), _cell(py), _cell(px)
                             if solid is None:
@@ -157,7 +203,7 @@ def interpolate_linear(
                         store(shares, k, fz, LANES)
                         store(shares, k + _RUN, fy, LANES)
                         store(shares, k + 2 * _RUN, fx, LANES)
-                        if labelled:
+                        if enters <= x0 + k < leaves:
                             if solid is not None:
                                 index = select(fz >= half_z, index + dz, index)
                             index = select(fy >= half_y, index + dy, index)
@@ -172,7 +218,7 @@ def interpolate_linear(
                             prefetch(data, four[2] + (ahead + dy + dz))
                             copy_pairs(pairs, k + 2 * _RUN, data, four, dz)
                             copy_pairs(pairs, k + 3 * _RUN, data, four, dy + dz)
-                    for k in range(first, last if labelled else first, 8):
+                    for k in range(max(first, enters - x0), min(last, leaves - x0), 8):
                         prefetch(pointer(codes), indices[_RUN + k] + ahead)
                         prefetch(pointer(codes), indices[_RUN + k + 4] + ahead)
                         for j in range(8):
@@ -192,8 +238,10 @@ def interpolate_linear(
                                 far = _in_plane(pairs, k + 2 * _RUN, fy, fx, curve, limit)
                                 value = _between(value, far, fz)
                             value = select(fz >= 0, (value - curve[0]) * curve[1], 0)
-                            if labelled:
-                                classes = select(fz >= 0, load(indices, k + 2 * _RUN, LANES), 0)
+                            classes = ints(background)
+                            if enters <= x0 + k < leaves:
+                                classes = load(indices, k + 2 * _RUN, LANES)
+                            classes = select(fz >= 0, classes, 0)
                         prefetch(target, at + k + next_out)
                         store(target, at + k, value, count - k)
                         if labelled:
