@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras import ops
 
 from segloader.training._targets import as_regions, flatten
 
 _SMOOTH = 1e-5
 _TINY = 1e-7
+_SLACK = 0.02  # more than bfloat16 rounds by
 
 
 @keras.saving.register_keras_serializable(package="segloader")
@@ -53,7 +55,25 @@ class DiceCrossEntropy(keras.losses.Loss):
         # Keras would only multiply the result by the weights, but Dice needs them in its sums.
         # Its reduction still runs, as that is what scales a loss under tf.distribute.
         true, output, weights = flatten(y_true, y_pred, sample_weight, self.regions)
+        if keras.backend.backend() == "tensorflow":
+            self._check_values(true, output, weights)
         return super().__call__((true, weights), output)
+
+    def _check_values(self, true: Any, output: Any, weights: Any) -> None:
+        """Mistakes that shapes do not show. XLA leaves such checks out."""
+        if not self.from_logits:
+            _refuse(
+                (output < -_SLACK) | (output > 1 + _SLACK),
+                "The model's output leaves 0 to 1. End it with a softmax or sigmoid, or pass "
+                "from_logits=True.",
+            )
+        if self.regions is None and output.shape[-1] > 1:
+            _refuse(
+                (ops.abs(ops.sum(true, axis=-1, keepdims=True) - 1) > _SLACK) & (weights > 0),
+                f"A voxel is not in exactly one of the model's {output.shape[-1]} classes. Give "
+                "the model a channel per class or, if the spec has regions, pass "
+                "regions=spec.regions.",
+            )
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
         """Return a loss for each patch; their mean is the batch's loss."""
@@ -88,3 +108,7 @@ class DiceCrossEntropy(keras.losses.Loss):
             "batch_dice": self.batch_dice,
             "name": self.name,
         }
+
+
+def _refuse(wrong: Any, message: str) -> None:
+    tf.debugging.Assert(~ops.any(wrong), [message])

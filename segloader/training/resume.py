@@ -22,6 +22,13 @@ class ResumeStream(keras.callbacks.Callback):
     def __init__(self, dataset: Any) -> None:
         super().__init__()
         self._stream = Stream.of(dataset)
+        self._placed = False
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._placed = False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._stream.seek(epoch * (self.params.get("steps") or self._stream.length))
+        # Once only: with `steps_per_epoch`, a pass can go on into the next epoch.
+        if not self._placed:
+            self._stream.seek(epoch * (self.params.get("steps") or self._stream.length))
+            self._placed = True

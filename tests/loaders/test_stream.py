@@ -192,6 +192,16 @@ def test_fit_resumes_at_initial_epoch():
         ResumeStream(tf.data.Dataset.range(3))
 
 
+@pytest.mark.parametrize("first", [0, 2])
+@pytest.mark.parametrize("steps", [4, 6, 9])  # a pass has 6
+def test_epochs_of_any_length_neither_repeat_nor_skip(first, steps):
+    train, model = make(), Recorder()
+    dataset = train.dataset(4).repeat().prefetch(2)
+    options = {"callbacks": [ResumeStream(dataset)], "shuffle": False, "verbose": 0}
+    model.fit(dataset, initial_epoch=first, epochs=5, steps_per_epoch=steps, **options)
+    assert model.seen.values == firsts(train, 4 * steps * first, 4 * steps * 5)
+
+
 def test_fit_resumes_from_a_backup(tmp_path):
     def crash(batch, logs):
         if len(first.seen.values) == 56:

@@ -143,3 +143,21 @@ def test_both_train_and_come_back_with_a_saved_model(tmp_path, regions):
     )
     assert scores == pytest.approx(model.evaluate(data, verbose=0, return_dict=True))
     assert scores["dice_2"] == 1
+
+
+@pytest.mark.parametrize("wrap", [lambda loss: loss, tf.function], ids=["eager", "graph"])
+def test_values_that_do_not_fit_the_loss_are_refused(batch, wrap):
+    labels, logits = batch
+    for true, output, advice in (
+        (members(labels), expit(logits[..., :2]), "regions=spec.regions"),
+        (labels, softmax(logits[..., :2], -1), "a channel per class"),
+        (labels, logits, "from_logits=True"),
+    ):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=advice):
+            wrap(DiceCrossEntropy())(true, output)
+
+
+def test_the_loss_runs_under_xla(batch):
+    labels, output, loss = batch[0], softmax(batch[1], -1), DiceCrossEntropy()
+    compiled = tf.function(loss, jit_compile=True)(labels, output)
+    assert float(compiled) == pytest.approx(float(loss(labels, output)), rel=1e-5)
