@@ -4,14 +4,24 @@ from dataclasses import replace
 
 from segloader.errors import DataError
 from segloader.io.grid import Grid
-from segloader.io.headers import corners_of, same_box, stayed_in_place
+from segloader.io.headers import (
+    corners_of,
+    needs_proof,
+    same_box,
+    shows_the_same_places,
+    stayed_in_place,
+)
 from segloader.io.report import headline, listing
-from segloader.io.store import Store
+from segloader.io.store import Store, warn
 from segloader.io.volume import Recipe, decode
 
 _WAY_OUT = (
     "so a prediction cannot be put back on it. Correct the header in the file itself, or use a "
     "function that keeps the anatomy where it is in physical space."
+)
+_MOVED = (
+    "does not show the same anatomy at the same place after preprocess, so its prediction may be "
+    "misplaced. If a function changes its header, correct that in the file itself."
 )
 
 
@@ -23,16 +33,31 @@ def anchors(store: Store) -> list[Grid]:
     """
     if not store.settings["preprocess"]:
         return [summary.file_grid for summary in store.summaries]
-    grids, problems = [], []
+    grids, problems, doubts = [], [], []
     for number, case in enumerate(store.cases):
         try:
             grids.append(_anchor(store, number))
         except DataError as error:
             problems.append((case.id, str(error)))
+            continue
+        if not _shows_the_file(store, number, grids[-1]):
+            doubts.append((case.id, f"{case.images[0]} {_MOVED}"))
     if problems:
         title = headline(len(problems), len(store.cases), None, "cannot be used")
         raise DataError(f"{title}\n{listing(problems, None)}")
+    if doubts:
+        title = headline(len(doubts), len(store.cases), None, "may need a look")
+        warn(f"{title}\n{listing(doubts, None, most=40)}")
     return grids
+
+
+def _shows_the_file(store: Store, number: int, anchor: Grid) -> bool:
+    grid, settings = store.summaries[number].grid, store.settings
+    if not needs_proof(anchor, grid):
+        return True
+    recipe = Recipe(None, None, settings["resample"], settings["max_voxels"])
+    before = decode(store.cases[number], recipe).image[0]
+    return shows_the_same_places(before, anchor, store.open(number).image[0], grid)
 
 
 def _anchor(store: Store, number: int) -> Grid:

@@ -12,7 +12,7 @@ import numpy as np
 from segloader.errors import DataError
 from segloader.io.geometry import fitted
 from segloader.io.grid import Grid
-from segloader.io.headers import same_box, stayed_in_place
+from segloader.io.headers import needs_proof, same_box, shows_the_same_places, stayed_in_place
 from segloader.io.labels import whole_numbers
 from segloader.io.scan import Scan, Source
 
@@ -41,6 +41,7 @@ def preprocessed(
 ) -> tuple[Scan, Scan | None]:
     for step in steps:
         name = getattr(getattr(step, "func", step), "__name__", type(step).__name__)
+        before = image
         try:
             with _one_at_a_time:
                 image, label = _apply(step, image, label)
@@ -48,6 +49,19 @@ def preprocessed(
             kind = "" if isinstance(error, DataError) else f"{type(error).__name__}: "
             cause = " ".join(str(error).split())
             raise source.error(f"fails in the preprocess function {name}: {kind}{cause}") from error
+        if (
+            label is not None
+            and _required(step) < 2
+            and needs_proof(before.grid, image.grid)
+            and not shows_the_same_places(
+                before.voxels[0], before.grid, image.voxels[0], image.grid
+            )
+        ):
+            source.doubt(
+                f"does not show the same anatomy at the same place after the preprocess function "
+                f"{name}, so its label may be misplaced. Change the header and the size in "
+                "separate functions, or take (image, label) and treat both alike."
+            )
     return image, label
 
 

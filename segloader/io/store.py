@@ -58,18 +58,18 @@ class Store:
             raise DataError("there are no cases. Pass at least one.")
 
         for doubt in listed.doubts:
-            _warn(doubt)
+            warn(doubt)
         if doubts := found.doubts():
             title = headline(len(doubts), len(listed.cases), listed.name, "may need a look")
-            _warn(f"{title}\n{listing(doubts, listed.folder, most=40)}")
+            warn(f"{title}\n{listing(doubts, listed.folder, most=40)}")
         if shelf.trouble:
-            _warn(
+            warn(
                 f"the cache in {folder} cannot be written ({shelf.trouble}). Cases that it "
                 "lacks stay in memory, or are decoded again when needed, which is slow. Make "
                 "room, or set SEGLOADER_CACHE to another folder."
             )
         if shelf.opaque:
-            _warn(
+            warn(
                 f"preprocess uses {shelf.opaque}, whose changes cannot be seen, so every run "
                 "decodes the cases again. Create that object inside the function."
             )
@@ -94,7 +94,7 @@ class Store:
         return {**vars(self), "settings": {**self.settings, "check": None}}
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     """Warn at the first caller outside segloader."""
     package = os.path.dirname(os.path.dirname(__file__)) + os.sep
     frame, level = sys._getframe(), 1

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from segloader import Case, DataError, TestLoader
+from segloader import Case, DataError, DataWarning, TestLoader
 from tests.inference.scans import (
     OBLIQUE,
     assert_same_image,
@@ -81,3 +81,10 @@ def test_what_cannot_be_undone_is_refused_for_all_cases(tmp_path, step, cause):
     cases = [write_case(tmp_path, name, random_label()) for name in "ab"]
     with pytest.raises(DataError, match=rf"(?s)2 .*a\.nii\.gz.*{cause}.*b\.nii\.gz.*{cause}"):
         TestLoader(cases, plain_spec(), preprocess=[step, rewriting("Origin", (0, 0, 0))])
+
+
+def test_a_new_header_and_size_get_a_warning(tmp_path):
+    case = write_case(tmp_path, "a", random_label())
+    steps = [rewriting("Spacing", (1.3, 1.3, 1.3)), lambda image: image[1:-1, 1:-1, :]]
+    with pytest.warns(DataWarning, match="prediction may be misplaced"):
+        TestLoader([case], plain_spec(), preprocess=steps)

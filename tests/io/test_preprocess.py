@@ -2,6 +2,7 @@ import functools
 import os
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -127,3 +128,31 @@ def test_the_label_follows_a_repaired_header(tmp_path, gain):
     volume = load_case(case, preprocess=repair)
     assert (volume.origin, volume.spacing) == ((31, -18, 12), (3, 0.9, 0.7))
     np.testing.assert_array_equal(volume.label, load_case(case).label)
+
+
+def widen(image):
+    image = sitk.Image(image)
+    image.SetSpacing([1.2 * size for size in image.GetSpacing()])
+    return image
+
+
+def trim(image):
+    return image[1:-1, 1:-1, :]
+
+
+def refine_and_window(image):
+    size = [round(1.3 * n) + 2 for n in image.GetSize()]
+    spacing = [size / 1.3 for size in image.GetSpacing()]
+    where = image.GetOrigin(), spacing, image.GetDirection()
+    finer = sitk.Resample(image, size, sitk.Transform(), sitk.sitkLinear, *where)
+    return sitk.Clamp(finer, upperBound=float(np.median(sitk.GetArrayViewFromImage(image))))
+
+
+def test_a_new_header_and_size_at_once_get_a_warning(tmp_path):
+    case = make_case(tmp_path)
+    with pytest.warns(DataWarning, match="label may be misplaced.*separate functions"):
+        load_case(case, preprocess=lambda image: trim(widen(image)))
+    with warnings.catch_warnings(action="error", category=DataWarning):
+        apart = load_case(case, preprocess=[widen, trim])
+        load_case(case, preprocess=refine_and_window)
+    np.testing.assert_array_equal(apart.label, classes()[:, 1:-1, 1:-1])
