@@ -27,6 +27,8 @@ def signature(name, thing):
         parameters = inspect.signature(thing).parameters.values()
     except ValueError:  # an exception class
         return name
+    if any(p.name.startswith("_") and p.default is p.empty for p in parameters):
+        return name  # only segloader makes these
     shown = [
         parameter.replace(annotation=parameter.empty)
         for parameter in parameters

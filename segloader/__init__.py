@@ -1,5 +1,6 @@
 """Fast, repeatable tf.data loaders for medical image segmentation."""
 
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from segloader._lazy import lazy_attributes
@@ -35,6 +36,8 @@ __all__ = [
     "targets",
     "training",
 ]
+if find_spec("torch") is None:  # or `help` and `import *` would fail
+    __all__.remove("ops")
 __getattr__ = lazy_attributes(
     __name__,
     {

@@ -24,6 +24,7 @@ class Finder(PathFinder):
         return None if name in ("torch", "matplotlib") else PathFinder.find_spec(name, *args)
 
 sys.meta_path[sys.meta_path.index(PathFinder)] = Finder
+from segloader import *
 from segloader.cli import main
 sys.exit(main())
 """
@@ -51,14 +52,14 @@ def test_demo_takes_a_folder_of_pictures_without_a_test_list(tmp_path, capsys):
         row = f"{name},images/{name}.png,labels/{name}.png"
         (tmp_path / f"{name}.csv").write_text(f"id,image,label\n{row}\n")
     out = tmp_path / "out"
-    assert main(["demo", "--data", str(tmp_path), "--steps", "2", "--out", str(out)]) == 0
+    assert main(["demo", "--data", str(tmp_path), "--steps", "2", "--output", str(out)]) == 0
     assert "Validation Dice" in capsys.readouterr().out
     assert list(pd.read_csv(out / "validation/scores.csv")["id"]) == ["validation"]
     assert (out / "validation/validation.png").exists()
 
 
 def test_demo_names_a_missing_list(tmp_path, capsys):
-    assert main(["demo", "--data", str(tmp_path), "--out", str(tmp_path / "out")]) == 1
+    assert main(["demo", "--data", str(tmp_path), "--output", str(tmp_path / "out")]) == 1
     assert "has no train.csv" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
 

@@ -11,13 +11,16 @@ _COMMANDS = ("demo", "check", "preview", "profile", "cache")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="segloader", description="Medical images for Keras.")
+    # An abbreviated flag would stop working once another flag began like it.
+    parser = argparse.ArgumentParser(
+        prog="segloader", description="Medical images for Keras.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"segloader {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _COMMANDS:
         module = import_module(f"{__name__}.{name}")
         summary = (module.__doc__ or "").partition("\n")[0]
-        command = commands.add_parser(name, help=summary, description=summary)
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)

@@ -11,7 +11,6 @@ import numpy as np
 import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
-NUM_CLASSES = 3
 _ORIENTATIONS = ("LPS", "RAS", "LPS", "LAI")
 
 

@@ -13,7 +13,9 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from segloader.cli._arguments import add_reading_arguments, at_least, reading_of
 from segloader.errors import DataError
+from segloader.io.case import user_path
 
 if TYPE_CHECKING:
     from segloader.io.audit import Row
@@ -26,22 +28,13 @@ _NOT_TEXT = re.compile(
 )
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("lists", nargs="+", metavar="LIST", help="CSV files or dataset.json")
-    add("--num-classes", type=_positive, metavar="N", help="label values must lie below N")
-    add("-o", "--output", type=Path, metavar="CSV", help="write a table with a row for each case")
-    add("--image", action="append", metavar="COLUMN", help="an image column; repeat for more")
-    add("--label", metavar="COLUMN", help="the label column")
-    add("--resample", action="store_true", help="allow channels and labels on another grid")
-    add("--max-voxels", type=_positive, metavar="N", help="raise the limit on a file's voxels")
-    add("--no-cache", action="store_true", help="read every file, and leave the cache alone")
+    either("--num-classes", type=at_least(1), metavar="N", help="label values must lie below N")
+    either("--spec", type=user_path, metavar="JSON", help="label values must fit this saved spec")
+    add("-o", "--output", type=user_path, metavar="CSV", help="write a row for each case")
+    add_reading_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -49,8 +42,9 @@ def run(args: argparse.Namespace) -> int:
     from segloader.io.cache import cache_folder
     from segloader.io.lists import case_list
     from segloader.io.report import listing
-    from segloader.io.scan import MAX_VOXELS
     from segloader.io.volume import Recipe
+    from segloader.sampling import PatchSpec
+    from segloader.sampling.classes import Classes
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # ids need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -63,11 +57,16 @@ def run(args: argparse.Namespace) -> int:
             errors += 1
     if args.output and args.output.exists():
         inputs = [p for one in lists for c in one.cases for p in (*c.images, c.label) if p]
-        if any(os.path.exists(path) and args.output.samefile(path) for path in args.lists + inputs):
+        inputs += map(user_path, filter(None, [*args.lists, args.spec]))
+        if any(os.path.exists(path) and args.output.samefile(path) for path in inputs):
             raise DataError(f"{args.output} is one of the inputs. Write the table elsewhere.")
 
-    recipe = Recipe(resample=args.resample, max_voxels=args.max_voxels or MAX_VOXELS)
-    rows = audit(lists, recipe, None if args.no_cache else cache_folder(), args.num_classes)
+    classes = Classes(args.num_classes, None, None) if args.num_classes else None
+    if args.spec:
+        classes = PatchSpec.load(args.spec)._classes()
+    reading = reading_of(args)
+    cache = cache_folder() if reading.pop("cache") else None
+    rows = audit(lists, Recipe(**reading), cache, classes.problem if classes else None)
     for listed in lists:
         own = [row for row in rows if row.listed is listed]
         print(f"{listed.name}: {_count(len(own), 'case')}")

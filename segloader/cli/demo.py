@@ -5,7 +5,9 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from segloader.cli._arguments import at_least
 from segloader.errors import DataError
+from segloader.io.case import user_path
 
 if TYPE_CHECKING:
     import keras
@@ -22,19 +24,20 @@ _VOXELS = 32 * 48 * 32
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--data",
-        type=Path,
+        type=user_path,
         metavar="FOLDER",
         help="use this folder's train.csv, validation.csv and, if it has one, test.csv",
     )
     parser.add_argument(
         "--steps",
-        type=_positive,
+        type=at_least(1),
         default=1000,
         help="training steps (default: %(default)s, one or two minutes on two cores)",
     )
     parser.add_argument(
-        "--out",
-        type=Path,
+        "-o",
+        "--output",
+        type=user_path,
         default=Path("runs/demo"),
         metavar="FOLDER",
         help="where the model, its spec and the predictions go (default: %(default)s)",
@@ -46,14 +49,16 @@ def run(args: argparse.Namespace) -> int:
     from segloader import augment
     from segloader.cli._phantoms import write_phantoms
 
-    data = args.data or args.out / "phantoms"
+    data = args.data or args.output / "phantoms"
     for name in ("train.csv", "validation.csv"):
         if args.data and not (data / name).is_file():
             raise DataError(f"{data} has no {name}. Pass the folder that holds the lists of cases.")
     try:
-        args.out.mkdir(parents=True, exist_ok=True)
+        args.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise DataError(f"{args.out} cannot be made ({error.strerror}). Pass --out.") from None
+        raise DataError(
+            f"{args.output} cannot be made ({error.strerror}). Pass --output."
+        ) from None
     if not args.data:
         print(f"Writing phantoms to {data}")
         write_phantoms(data, train=40, validation=6, test=6)
@@ -72,19 +77,13 @@ def run(args: argparse.Namespace) -> int:
         test = sl.TestLoader(data / "test.csv", spec, cache=cache)
 
     model = _train(train, validation, args.steps)
-    model.save(args.out / "model.keras")
-    spec.save(args.out / "spec.json")
-    print(f"The model and its spec are in {args.out}")
-    _report("Validation", validation, model, args.out / "validation")
+    model.save(args.output / "model.keras")
+    spec.save(args.output / "spec.json")
+    print(f"The model and its spec are in {args.output}")
+    _report("Validation", validation, model, args.output / "validation")
     if test is not None:
-        _report("Test", test, model, args.out / "test")
+        _report("Test", test, model, args.output / "test")
     return 0
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
-    return int(text)
 
 
 def _spec(cases: Path, cache: bool) -> "PatchSpec":

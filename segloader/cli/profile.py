@@ -3,14 +3,22 @@
 import argparse
 from pathlib import Path
 
-from segloader.cli.preview import add_loader_arguments, at_least, cases_of, recipe_of, spec_of
+from segloader.cli._arguments import (
+    add_loader_arguments,
+    at_least,
+    cases_of,
+    reading_of,
+    recipe_of,
+    spec_of,
+)
 from segloader.errors import DataError
+from segloader.io.case import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_loader_arguments(parser)
     add, number = parser.add_argument, at_least(1)
-    add("-o", "--output", type=Path, default=Path("profiles"), help="a folder (default: profiles)")
+    add("-o", "--output", type=user_path, default="profiles", help="a folder (default: profiles)")
     add("--batch-size", type=number, default=2, metavar="N", help="default: %(default)s")
     add("--batches", type=number, default=32, metavar="N", help="per run (default: %(default)s)")
     add("--threads", type=number, default=1, metavar="N", help="read_threads (default: 1)")
@@ -31,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     specs = [spec_of(args, cases)]
     if specs[0].ndim == 3 and not (args.spec or args.shape):
         specs.append(spec_of(args, cases, ndim=2))
-    options = {"engine": args.engine, "resample": args.resample}
+    options = {"engine": args.engine, **reading_of(args)}
     samples = max(8, args.batch_size)  # a whole batch, even from a single case
     loaders: list[Loader] = []
     for spec in specs:

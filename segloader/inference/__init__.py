@@ -9,3 +9,7 @@ if TYPE_CHECKING:
 
 __all__ = ["score_folder"]
 __getattr__ = lazy_attributes(__name__, {"score_folder": "scoring"})
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -12,7 +12,7 @@ from segloader.errors import DataError
 from segloader.inference import files
 from segloader.inference.decoding import looked_up
 from segloader.inference.metrics import score_arrays, score_table
-from segloader.io.case import Case, StrPath
+from segloader.io.case import Case, StrPath, user_path
 from segloader.io.geometry import fitted
 from segloader.io.grid import Grid
 from segloader.io.labels import whole_numbers
@@ -55,7 +55,7 @@ def score_folder(
         DataError: One for all the cases with a file that is missing, damaged or off its grid.
     """
     scorer = Scorer(spec if isinstance(spec, PatchSpec) else PatchSpec((1, 1, 1), spec), tolerance)
-    folder = Path(folder).expanduser()
+    folder = user_path(folder)
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder. Pass the folder that holds the predictions.")
     listed, recipe = case_list(cases), Recipe(None, None, resample, max_voxels)

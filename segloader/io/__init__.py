@@ -36,3 +36,7 @@ __getattr__ = lazy_attributes(
         "write_image": "writing",
     },
 )
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -13,7 +13,7 @@ from segloader.io.caselist import CaseList
 from segloader.io.geometry import orientation_of
 from segloader.io.shelf import Shelf
 from segloader.io.summary import Summary
-from segloader.io.survey import survey
+from segloader.io.survey import Check, survey
 from segloader.io.volume import Recipe, decode
 
 _MOST_CLASSES = 256  # more than these get no columns of their own
@@ -40,16 +40,9 @@ class Row:
 
 
 def audit(
-    lists: list[CaseList], recipe: Recipe, cache: Path | None, num_classes: int | None
+    lists: list[CaseList], recipe: Recipe, cache: Path | None, check: Check | None
 ) -> list[Row]:
     """Check every case, measure it, and compare it with the others of all the lists."""
-
-    def check(case: Case, summary: Summary) -> str | None:
-        stray = [v for v in summary.label_values if num_classes and not 0 <= v < num_classes]
-        if not stray:
-            return None
-        shown = ", ".join(map(str, stray[:5])) + (", ..." if len(stray) > 5 else "")
-        return f"{case.label} holds {shown}, but num_classes is {num_classes}. Use a label_map."
 
     rows = []
     for listed in lists:
@@ -67,10 +60,29 @@ def audit(
             if record := found.records.get(index):
                 row.summary, row.warnings = record.summary, list(record.doubts)
             rows.append(row)
+    _compare_channels(rows)
     _measure(rows)
     _mark_outliers([row for row in rows if row.measures])
     _mark_copies(rows, recipe)
     return rows
+
+
+def _compare_channels(rows: list[Row]) -> None:
+    """A model takes channels by position, so lists that are used together must agree."""
+    found = {id(row.listed): (row.listed, row.summary.channels) for row in rows if row.summary}
+    lists = list(found.values())
+    for (first, expected), (listed, count) in ((lists[0], other) for other in lists[1:]):
+        shared = set(first.channels) & set(listed.channels)
+        if count != expected:
+            listed.doubts.append(
+                f"{listed.name} has {count} channel{'s' * (count > 1)}, but {first.name} has "
+                f"{expected}. One model cannot take both."
+            )
+        elif any(first.channels.index(name) != listed.channels.index(name) for name in shared):
+            listed.doubts.append(
+                f"{listed.name} has the channels {', '.join(listed.channels)}, but {first.name} "
+                f"has {', '.join(first.channels)}. Put the columns in the same order."
+            )
 
 
 def _measure(rows: list[Row]) -> None:

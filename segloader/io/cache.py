@@ -13,7 +13,7 @@ from pathlib import Path
 import platformdirs
 
 from segloader.errors import DataError
-from segloader.io.case import StrPath
+from segloader.io.case import StrPath, user_path
 
 _OURS = re.compile(r"segloader-[0-9a-f]{32}\.safetensors(\.[0-9a-f]{16}\.part)?")
 _ABANDONED = 3600  # seconds after which a partial file's writer is taken for dead
@@ -25,7 +25,7 @@ def cache_folder(cache: bool | StrPath = True) -> Path:
         cache = os.environ.get("SEGLOADER_CACHE") or platformdirs.user_cache_dir("segloader")
     if not isinstance(cache, str | os.PathLike):
         raise TypeError(f"cache must be True, False or a folder, not {cache!r}")
-    return Path(cache).expanduser().absolute()
+    return user_path(cache).absolute()
 
 
 def entry_name(key: str) -> str:

@@ -36,12 +36,15 @@ class Case:
         if not paths:
             raise ValueError(f"case {id} needs at least one image")
         object.__setattr__(self, "id", str(id))
-        object.__setattr__(self, "images", tuple(map(_path, paths)))
-        object.__setattr__(self, "label", None if label is None else _path(label))
+        object.__setattr__(self, "images", tuple(map(user_path, paths)))
+        object.__setattr__(self, "label", None if label is None else user_path(label))
         object.__setattr__(self, "columns", {str(k): str(v) for k, v in (columns or {}).items()})
 
 
-def _path(path: StrPath) -> Path:
+def user_path(path: StrPath) -> Path:
+    """With a leading ~ expanded if it names a home, where `Path.expanduser` would insist."""
+    if os.fspath(path).startswith("~"):
+        return Path(os.path.expanduser(path))
     return path if isinstance(path, Path) else Path(path)
 
 

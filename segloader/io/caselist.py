@@ -23,6 +23,7 @@ class CaseList:
     cases: list[Case] = field(default_factory=list)
     bad_rows: list[Finding] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    channels: tuple[str, ...] = ()  # the image columns' names, if it has columns
 
     def duplicates(self) -> dict[int, str]:
         """The problem of each case whose id an earlier one has, by position."""

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from segloader.errors import DataError, DataWarning
-from segloader.io.case import Case, StrPath
-from segloader.io.caselist import CaseList
+from segloader.io.case import Case, StrPath, user_path
+from segloader.io.caselist import IMAGE_ENDINGS, CaseList
 from segloader.io.columns import Wanted, cases_of
 from segloader.io.datasets import read_dataset
 from segloader.io.tables import read_table, read_text
@@ -56,11 +56,13 @@ def case_list(
     """Read any kind of list. Bad rows are noted, to be reported together with bad files."""
     wanted = Wanted((images,) if isinstance(images, str) else tuple(images or ()), label)
     if isinstance(cases, str | os.PathLike):
-        path = Path(cases).expanduser()
+        path = user_path(cases)
         if os.path.isdir(path):
             if not (path / "dataset.json").exists():
                 raise DataError(f"{path} is a folder. Pass a CSV file that lists its cases.")
             path /= "dataset.json"
+        if path.name.lower().endswith(IMAGE_ENDINGS):
+            raise DataError(f"{path} is an image. Pass a CSV file that lists it, or a Case.")
         listed = CaseList(str(path), path.absolute().parent)
         text = read_text(path, listed)
         if path.suffix.lower() == ".json":

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from segloader.errors import DataError, DataWarning
-from segloader.io.case import StrPath
+from segloader.io.case import StrPath, user_path
 from segloader.io.scan import MAX_VOXELS, Scan, Source
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def read_image(path: StrPath, *, max_voxels: int = MAX_VOXELS) -> "sitk.Image":
     Raises:
         DataError: The file is missing, damaged or ambiguous.
     """
-    source = Source(Path(path), max_voxels)
+    source = Source(user_path(path), max_voxels)
     scan = read_scan(source)
     if scan.voxels.dtype.kind == "f" and not np.isfinite(scan.voxels).all():
         source.doubt("holds voxels that are NaN or infinite.")
@@ -138,4 +138,4 @@ def _hint(path: Path) -> str:
     for name in (path.name + ".gz", path.name.removesuffix(".gz"), path.name.lower()):
         if name and os.path.exists(path.parent / name):
             return f"Did you mean {name}?"
-    return "Correct the path; in a list, it is relative to the list's folder."
+    return "Correct the path; in a CSV file, it is relative to that file's folder."

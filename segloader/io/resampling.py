@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import SimpleITK as sitk
 
+from segloader.io.formats.itk import check_is_image
 from segloader.io.grid import Grid
 from segloader.io.scan import Scan
 
@@ -24,6 +25,7 @@ def resample(
         label: Take the nearest voxel and keep the type. Otherwise a cubic B-spline is used,
             and integers become float32, because a spline overshoots.
     """
+    check_is_image(image, "resample")
     ndim = image.GetDimension()
     if ndim > 3:
         raise ValueError("resample takes a 2D or 3D image; read_image gives a 4D file as one")

@@ -20,7 +20,7 @@ _CHUNK = 1 << 18
 KEPT = tuple(map(np.dtype, (np.uint8, np.int16, np.uint16, np.float32)))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Volume:
     """A case in memory. Index axes and world axes are both ordered (z, y, x).
 
@@ -69,7 +69,13 @@ def load_case(
         warnings.warn(f"{case.id}: {doubt}", DataWarning, stacklevel=2)
     grid = decoded.grid
     image = np.ascontiguousarray(np.moveaxis(decoded.image, 0, -1))
-    return Volume(image, decoded.label, grid.spacing, grid.origin, grid.direction)
+    return Volume(
+        image=image,
+        label=decoded.label,
+        spacing=grid.spacing,
+        origin=grid.origin,
+        direction=grid.direction,
+    )
 
 
 @dataclass(frozen=True)

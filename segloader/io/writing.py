@@ -8,8 +8,8 @@ from pathlib import Path
 import SimpleITK as sitk
 from isal import igzip
 
-from segloader.io.case import StrPath
-from segloader.io.formats.itk import utf8_name
+from segloader.io.case import StrPath, user_path
+from segloader.io.formats.itk import check_is_image, utf8_name
 
 _PICTURES = (".png", ".jpg", ".jpeg")
 _ENDINGS = (".nii.gz", ".nii", ".mha", ".mhd", ".nrrd", ".nhdr", ".tif", ".tiff", *_PICTURES)
@@ -26,7 +26,8 @@ def write_image(image: sitk.Image, path: StrPath) -> None:
             picture format cannot hold the image.
         OSError: The file cannot be written.
     """
-    path = Path(path)
+    check_is_image(image, "write_image")
+    path = user_path(path)
     ending = next((ending for ending in _ENDINGS if path.name.lower().endswith(ending)), None)
     if ending is None:
         raise ValueError(f"cannot write {path}: its ending must be one of {', '.join(_ENDINGS)}")

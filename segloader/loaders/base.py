@@ -9,7 +9,7 @@ from segloader._probe import CONVERT, LOAD, SAMPLE, Probe
 from segloader.engines import make_engine
 from segloader.engines.base import Array, Engine, Labels
 from segloader.io.case import Case, StrPath
-from segloader.io.store import Cases, Preprocess
+from segloader.io.store import Cases, Preprocess, warn
 from segloader.sampling.curve import Curve
 from segloader.sampling.lattice import Lattice
 from segloader.sampling.plan import PatchPlan
@@ -56,6 +56,12 @@ class Loader:
             require_labels=self._needs_labels,
         )
         self._cases = tuple(self._store.cases)
+        flat = all(summary.grid.shape[0] == 1 for summary in self._store.summaries)
+        if flat and spec.ndim == 3 and spec.shape[0] > 1:
+            warn(
+                f"{self.cases[0].images[0]} and all other cases have one slice, so patches of "
+                f"{spec.shape} are mostly padding. For 2D patches, give shape two entries."
+            )
         self._numbers = {case.id: number for number, case in enumerate(self.cases)}
         self._classes = spec._classes()
         self._channels = len(spec._normalisers(self._store))

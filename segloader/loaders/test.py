@@ -1,7 +1,6 @@
 """Sliding windows over whole scans, and the way back to a label file."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from segloader.inference.assembly import IN_MEMORY, Assembly, Layout
 from segloader.inference.decoding import Decoder, file_values
 from segloader.inference.models import Model, Predictor, main_output
 from segloader.inference.windows import Windows
-from segloader.io.case import Case, StrPath
+from segloader.io.case import Case, StrPath, user_path
 from segloader.io.grid import Grid
 from segloader.io.store import MAX_VOXELS, Cases, Preprocess
 from segloader.loaders.base import AUTOTUNE, Loader
@@ -191,7 +190,7 @@ class TestLoader(Loader):
             predictor=Predictor(model, spec.ndim, mirror, decoder.scores),
             decoder=decoder,
             scorer=Scorer(spec, tolerance),
-            folder=None if out_dir is None else Path(out_dir).expanduser().absolute(),
+            folder=None if out_dir is None else user_path(out_dir).absolute(),
             largest={spec._class_number("largest_component", number) for number in largest},
             probabilities=bool(probabilities),
         ).run(skip_existing, progress)

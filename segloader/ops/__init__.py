@@ -33,3 +33,7 @@ __all__ = [
     "to_torch",
 ]
 __getattr__ = lazy_attributes(__name__, {"GridSample3D": "layer"})
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import ModuleType
 
 from segloader.errors import DataError
-from segloader.io.case import StrPath
+from segloader.io.case import StrPath, user_path
 
 
 def extra(module: str, purpose: str) -> ModuleType:
@@ -23,7 +23,7 @@ def extra(module: str, purpose: str) -> ModuleType:
 
 def writable(path: StrPath) -> Path:
     """Make the file's folder, and fail now rather than after a long measurement."""
-    path = Path(path)
+    path = user_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         existed = path.exists()

@@ -24,7 +24,7 @@ def read_profile(path: _Path) -> pd.DataFrame:
     Raises:
         DataError: If the file is missing or is no profile.
     """
-    name = os.fspath(path)
+    name = os.path.expanduser(path)
     try:
         stats = vars(pstats.Stats(name))["stats"]
         rows = [

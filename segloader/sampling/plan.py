@@ -1,7 +1,7 @@
 """The map from a patch's voxels to its scan's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,9 +44,9 @@ class PatchPlan:
     foreground: tuple[int, ...] | None = None
     image_steps: tuple[Draw, ...] = ()
     array_steps: tuple[Draw, ...] = ()
-    _voxel_size: tuple[float, ...]  # the scan's, along the patch's axes
-    _fields: tuple[Field, ...] = ()  # displacements in the patch's millimetres
-    _swaps: tuple[tuple[int, int], ...] = ()  # classes to exchange, in order
+    _voxel_size: tuple[float, ...] = field(repr=False)  # the scan's, along the patch's axes
+    _fields: tuple[Field, ...] = field(default=(), repr=False)  # displacements in the patch's mm
+    _swaps: tuple[tuple[int, int], ...] = field(default=(), repr=False)  # classes to exchange
 
     @property
     def ndim(self) -> int:

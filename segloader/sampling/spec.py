@@ -151,7 +151,10 @@ class PatchSpec:
         )
         arguments, reasons = propose(store, given, ndim, voxel_budget)
         spec = cls(**arguments)
-        spec = spec._fitted(spec._store(store.cases, **reading) if spec._levels else store)
+        problems = map(spec._classes().problem, store.cases, store.summaries)
+        if spec._levels or any(problems):  # reading them as the spec needs lists the problems
+            store = spec._store(store.cases, **reading)
+        spec = spec._fitted(store)
         if verbose:
             print(spec, *(f"  {reason}" for reason in reasons), sep="\n")
         return spec

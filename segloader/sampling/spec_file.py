@@ -6,10 +6,10 @@ import uuid
 import zlib
 from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, TypeVar
 
 from segloader.errors import DataError
+from segloader.io.case import user_path
 from segloader.sampling import normalisers
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ def write(path: str | os.PathLike[str], arguments: dict[str, Any]) -> None:
     if spec["label_map"] is not None:
         spec["label_map"] = {str(value): number for value, number in spec["label_map"].items()}
     document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(spec), "spec": spec}
-    target = Path(path)
+    target = user_path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -34,7 +34,7 @@ def write(path: str | os.PathLike[str], arguments: dict[str, Any]) -> None:
 
 def read(path: str | os.PathLike[str], build: Callable[..., T]) -> T:
     try:
-        document = json.loads(Path(path).read_bytes())
+        document = json.loads(user_path(path).read_bytes())
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
     except (ValueError, RecursionError) as error:

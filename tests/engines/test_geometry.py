@@ -47,6 +47,7 @@ def random_direction(rng):
     return Rotation.from_rotvec(rng.uniform(-0.3, 0.3, 3)).as_matrix() @ swap
 
 
+@pytest.mark.filterwarnings("ignore:.*mostly padding")
 @pytest.mark.parametrize("engine", ENGINES[1:], indirect=True)
 @settings(max_examples=40)
 @given(

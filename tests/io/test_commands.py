@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from segloader import DataError
-from segloader.cli import cache, check
+from segloader import DataError, PatchSpec
+from segloader.cli import cache, check, main
 from segloader.io import Case
 from segloader.io.store import Store
 from tests.io.files import as_image, classes, flip_bit, make_case, noise, save, write_list
@@ -52,12 +52,41 @@ def test_check_reports_everything_in_one_pass(tmp_path, run):
     for text in (
         "gone.csv does not",
         "c0.nii.gz does not",
-        "holds 7, 14",
+        "holds the values 7, 14",
         "c2_label.nii.gz is empty",
     ):
         assert text in out
     with pytest.raises(DataError, match="one of the inputs"):
         run(check, listed, "-o", listed)
+
+
+def test_check_takes_classes_from_a_spec(tmp_path, run):
+    listed = write_list(tmp_path / "a.csv", [make_case(tmp_path, label=classes() * 7)])
+    for status, label_map in enumerate([{7: 1, 14: 2}, {7: 1}]):
+        PatchSpec((4, 4), 3, label_map=label_map).save(tmp_path / "spec.json")
+        assert run(check, listed, "--spec", tmp_path / "spec.json")[0] == status
+
+
+@pytest.mark.parametrize(
+    ("columns", "warning"),
+    [
+        (["Image_T1", "image_t2"], "0 warnings"),
+        (["image_t2", "image_t1"], "has the channels image_t2, image_t1, but"),
+        (["image"], "has 1 channel, but"),
+    ],
+)
+def test_check_compares_the_channels_of_lists(tmp_path, run, columns, warning):
+    for n, (name, header) in enumerate([("a", ["image_t1", "image_t2"]), ("b", columns)]):
+        files = [save(noise(seed=2 * n + c), tmp_path / f"{name}{c}.nii") for c in (0, 1)]
+        row = ",".join(path.name for path in files[: len(header)])
+        (tmp_path / f"{name}.csv").write_text(f"{','.join(header)}\n{row}\n")
+    assert warning in run(check, tmp_path / "a.csv", tmp_path / "b.csv")[1]
+
+
+def test_flags_cannot_be_abbreviated(capsys):
+    with pytest.raises(SystemExit):
+        main(["check", "a.csv", "--no-c"])
+    assert "unrecognized arguments: --no-c" in capsys.readouterr().err
 
 
 def test_check_finds_a_scan_in_two_lists_whatever_its_format(tmp_path, run, monkeypatch):

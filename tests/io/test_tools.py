@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from segloader import DataError
+from segloader import DataError, PatchSpec
 from segloader.io import Case, k_fold, read_image, resample, write_image
 from tests.io.files import OBLIQUE, as_image, assert_same, classes, noise
 
@@ -97,3 +97,22 @@ def test_impossible_folds():
         k_fold(CASES, 18, group="Patient")
     with pytest.raises(DataError, match=r"'site'.*Patient"):
         k_fold(CASES, 2, group="site")
+
+
+def test_a_tilde_is_the_home_folder_or_else_a_plain_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    image, spec = as_image(noise()), PatchSpec((4, 4), 2)
+    for folder in ("~", "~no one"):
+        write_image(image, f"{folder}/a.nii")
+        spec.save(f"{folder}/spec.json")
+        assert_same(read_image(f"{folder}/a.nii"), image)
+        assert Case("a", f"{folder}/a.nii").images[0].exists()
+        assert PatchSpec.load(f"{folder}/spec.json") == spec
+    assert sorted(os.listdir()) == ["home", "~no one"]
+
+
+def test_arrays_are_no_images(tmp_path):
+    for function, argument in ((write_image, tmp_path / "a.nii"), (resample, 1)):
+        with pytest.raises(TypeError, match=r"takes a SimpleITK image.*not ndarray"):
+            function(noise(), argument)

@@ -146,3 +146,19 @@ def test_a_failure_in_fit_ends_the_process(tmp_path, failure, words):
             process.kill()
     assert process.returncode in (1, -signal.SIGINT)
     assert all(word in (tmp_path / "errors").read_text() for word in words)
+
+
+def test_a_3d_spec_on_pictures_gets_a_warning(tmp_path):
+    case = noise_case(tmp_path, shape=(1, 9, 9))
+    with pytest.warns(sl.DataWarning, match="mostly padding"):
+        sl.TrainLoader([case], raw_spec((4, 8, 8)))
+
+
+def test_a_proposed_spec_must_fit_its_cases(tmp_path):
+    with pytest.raises(sl.DataError, match="holds the value 2, but num_classes is 2"):
+        sl.PatchSpec.from_cases([noise_case(tmp_path)], num_classes=2)
+
+
+def test_a_scan_is_no_list(tmp_path):
+    with pytest.raises(sl.DataError, match="is an image"):
+        sl.read_cases(noise_case(tmp_path).label)

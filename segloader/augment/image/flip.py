@@ -13,7 +13,9 @@ class Flip(ImageStep):
     """Mirror each of `axes` with probability ½.
 
     `swap` lists pairs of classes, such as the left and right kidney, that change places when
-    `swap_axis` is mirrored. In the default orientation, x runs from right to left.
+    `swap_axis` is mirrored. In the default orientation, x runs from right to left. With turns
+    past 90°, mirror that axis alone: after a half turn, another axis's flip gives the same
+    picture without the swap.
     """
 
     axes: str = "zyx"

@@ -14,6 +14,7 @@ class Shear(PerAxis):
 
     `Shear((-10, 10))` draws an angle for each plane, named by the axis across it: `z` slides x
     along with y, which is all that 2D patches get; `y` slides x, and `x` slides y, along with z.
+    A single number is a fixed angle, not a range as in `Rotate`.
     """
 
     degrees: Range | None = None

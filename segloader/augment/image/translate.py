@@ -12,6 +12,7 @@ class Translate(PerAxis):
     """Move structures by millimetres, towards higher indices if positive.
 
     `Translate((-10, 10))` draws a distance for each axis; `z`, `y` and `x` give an axis its own.
+    A single number is a fixed distance, not a range as in `Rotate`.
     """
 
     distance: Range | None = None

@@ -31,3 +31,10 @@ def utf8_name(path: Path) -> Iterator[str]:
         link = os.path.join(folder, path.name.encode("ascii", "replace").decode())
         os.symlink(path.absolute(), link)
         yield link
+
+
+def check_is_image(image: object, function: str) -> None:
+    if not isinstance(image, sitk.Image):
+        raise TypeError(
+            f"{function} takes a SimpleITK image, as read_image gives, not {type(image).__name__}"
+        )
