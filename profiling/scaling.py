@@ -10,6 +10,7 @@ import ctypes
 import os
 import resource
 import shutil
+import subprocess
 import sys
 import tempfile
 import threading
@@ -26,6 +27,10 @@ from workloads import SLICES, VOLUMES, Workload, make_loader, make_scan, time_lo
 import segloader as sl
 
 WORKLOADS = {"3D": (VOLUMES, 128), "2D": (SLICES, 2048)}  # with the patches in a round
+START = """
+import sys, segloader as sl
+sl.TrainLoader(sys.argv[1], sl.PatchSpec((32, 32, 32), 3), cache=sys.argv[2])
+"""
 
 
 def medians(timers, rounds=7):
@@ -121,7 +126,10 @@ def time_copy(scans, workload, patches):
 
 
 def cases(folder):
-    """Small cases, so that the cost of opening one is as large a share as it can be."""
+    """Small cases, so that the cost of opening one is as large a share as it can be.
+
+    A start is a new process, from its launch until it has a loader.
+    """
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     workload = Workload((40, 48, 48), (32, 32, 32), 4)
     listed = copies(
@@ -130,15 +138,19 @@ def cases(folder):
     make_loader(listed[:2], workload.patch, False)
     loaders, starts = [], []
     for count in (1000, 10_000):
-        build = partial(make_loader, listed[:count], workload.patch, folder / f"cache{count}")
-        starts.append([seconds(build), *medians([partial(seconds, build)], 3)])
+        table, cache = folder / f"{count}.csv", folder / f"cache{count}"
+        rows = (f"{case.images[0].name},{case.label.name}" for case in listed[:count])
+        table.write_text("\n".join(["image,label", *rows]))
+        start = partial(subprocess.run, [sys.executable, "-c", START, table, cache], check=True)
+        build = partial(make_loader, table, workload.patch, cache)
+        warm = [partial(seconds, start), partial(seconds, build)]
+        starts.append([seconds(start), *medians(warm, 3)])
         loaders.append(build())
     timers = [partial(time_fresh, loader, workload.batch, 8000) for loader in loaders]
-    figures = np.column_stack([starts, medians(timers, 5)[:, 0]])
-    for title, (few, many) in zip(
-        ("cold start, s", "warm start, s", "CPU ms a patch"), figures.T, strict=True
-    ):
-        print(f"{title:16}{few:8.3f} with 1,000 cases,{many:8.3f} with 10,000: {many / few:.2f}×")
+    figures = np.column_stack([starts, medians(timers, 3)[:, 0]])
+    titles = "cold start, s", "warm start, s", "of which the loader", "CPU ms a patch"
+    for title, (few, many) in zip(titles, figures.T, strict=True):
+        print(f"{title:20}{few:8.3f} with 1,000 cases,{many:8.3f} with 10,000: {many / few:.2f}×")
 
 
 def copies(case, count, folder):

@@ -118,8 +118,8 @@ def device_memory() -> pd.DataFrame:
         blocks["torch", "cpu"] = {}
         for tensor in _instances(objects, torch.Tensor):
             try:
-                storage = tensor.untyped_storage()
-                if address := storage.data_ptr():  # views share one
+                storage = tensor.untyped_storage()  # views share one
+                if storage.device.type != "meta" and (address := storage.data_ptr()):
                     blocks["torch", str(tensor.device)][address] = storage.nbytes()
             except RuntimeError:  # sparse tensors and tracing's stand-ins have no storage
                 continue
