@@ -51,8 +51,11 @@ def backward(
 
 def _in_place(volume: torch.Tensor) -> tuple[np.ndarray, np.ndarray | None, Any, Any]:
     """The memory that a (C, Z, Y, X) volume spans, the table for float16, shape and strides."""
-    shape, strides = tuple(volume.shape), volume.stride()
+    shape: Any = tuple(volume.shape)
+    strides = volume.stride()
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if max(shape) < 2**30:
+        shape = tuple(map(np.int32, shape))
     flat = volume.detach().as_strided((span,), (1,)).numpy()
     if volume.dtype == torch.float16:
         return flat.view(np.uint16), _float16_values(), shape, strides

@@ -3,7 +3,10 @@
 A volume arrives as the flat memory it spans, with its strides in elements, so any layout is read
 in place. numba has no float16: such a volume arrives as its bits, with a `table` of their values.
 `points` is a flat grid, and `frame` holds offset (x, y, z) and then inv_scale (x, y, z).
+`shape` is in int32 if that is ample: only AVX-512 turns vectors of floats into int64.
 """
+
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +14,7 @@ from segloader._simd import kernel
 
 BLOCK = 512  # points located at a time; their scratch rows stay in the L1 cache
 ZERO, HALF, ONE = np.float32(0), np.float32(0.5), np.float32(1)
-FAR = np.float32(2.0**62)  # beyond any axis, and still an int64
+NOWHERE = np.float32(-2)
 
 Layout = tuple[int, int, int, int]  # (c, z, y, x)
 
@@ -24,17 +27,17 @@ def _read(flat: np.ndarray, at: int | np.integer, table: np.ndarray | None) -> n
 
 
 @kernel
-def _split(point: np.float32, offset: np.float32, scale: np.float32) -> tuple[np.int64, np.float32]:
+def _split(point: np.float32, offset: np.float32, scale: np.float32, size: Any) -> tuple[Any, Any]:
     """The voxel at or below a coordinate, and the fraction past it. NaN and far go to voxel -2."""
     index = (point - offset) * scale
-    index = index if abs(index) < FAR else np.float32(-2)
+    index = index if (index > NOWHERE) & (index <= np.float32(size)) else NOWHERE
     below = np.floor(index)
-    return np.int64(below), index - below
+    return type(size)(below), index - below
 
 
 @kernel
-def _within(index: int | np.integer, size: int) -> np.bool_:
-    return np.uint64(index) < np.uint64(size)
+def _within(index: Any, size: int) -> np.bool_:
+    return (index >= 0) & (index < size)
 
 
 @kernel
@@ -45,7 +48,7 @@ def _mix(low: np.float32, high: np.float32, fraction: np.float32) -> np.float32:
 @kernel
 def _sides(index: np.int64, size: int) -> np.int32:
     """Bit 0: the voxel `index` exists. Bit 1: the next one does."""
-    return np.int32(_within(index, size)) | np.int32(_within(index + 1, size)) << 1
+    return np.int32(_within(index, size)) | np.int32(_within(type(size)(index + 1), size)) << 1
 
 
 @kernel
@@ -61,9 +64,9 @@ def _locate(
     """Find each point's first corner, the sides that exist (2 bits an axis) and the fractions."""
     ox, oy, oz, sx, sy, sz = frame[0], frame[1], frame[2], frame[3], frame[4], frame[5]
     for i in range(len(points) // 3):
-        x, fractions[i] = _split(points[3 * i], ox, sx)
-        y, fractions[BLOCK + i] = _split(points[3 * i + 1], oy, sy)
-        z, fractions[2 * BLOCK + i] = _split(points[3 * i + 2], oz, sz)
+        x, fractions[i] = _split(points[3 * i], ox, sx, shape[3])
+        y, fractions[BLOCK + i] = _split(points[3 * i + 1], oy, sy, shape[2])
+        z, fractions[2 * BLOCK + i] = _split(points[3 * i + 2], oz, sz, shape[1])
         first[i] = z * strides[1] + y * strides[2] + x * strides[3]
         sides[i] = _sides(x, shape[3]) | _sides(y, shape[2]) << 2 | _sides(z, shape[1]) << 4
 
@@ -158,9 +161,9 @@ def _locate_nearest(
     """Find each point's nearest voxel, or -1. floor(x + 0.5) would round 0.49999997 up."""
     ox, oy, oz, sx, sy, sz = frame[0], frame[1], frame[2], frame[3], frame[4], frame[5]
     for i in range(len(points) // 3):
-        x, fx = _split(points[3 * i], ox, sx)
-        y, fy = _split(points[3 * i + 1], oy, sy)
-        z, fz = _split(points[3 * i + 2], oz, sz)
+        x, fx = _split(points[3 * i], ox, sx, shape[3])
+        y, fy = _split(points[3 * i + 1], oy, sy, shape[2])
+        z, fz = _split(points[3 * i + 2], oz, sz, shape[1])
         x, y, z = x + (fx >= HALF), y + (fy >= HALF), z + (fz >= HALF)
         inside = _within(x, shape[3]) & _within(y, shape[2]) & _within(z, shape[1])
         at[i] = z * strides[1] + y * strides[2] + x * strides[3] if inside else -1
