@@ -1,26 +1,16 @@
 """Time filling the cache from CT-sized .nii.gz files, beside SimpleITK's plain read of them.
 
     python profiling/cold_start.py [--cases 4] [--slices 160] [--list cases.csv]
-    python profiling/cold_start.py --scaling
 
 Filling includes every check, reorienting, statistics, foreground locations, the checksum and
 writing the entry. The peer only calls sitk.ReadImage on the same images and labels. All files
 are in the page cache, imports and numba's compiled code are loaded beforehand, and each figure
-is the median of alternating rounds. Exits with 1 if filling is the slower.
-
---scaling times a warm start, and opening a case, with 1,000 and 10,000 small cases under a
-limit of 256 open files. "start" is a new process that imports segloader.io and builds the store.
-"warm" is the building alone, in this process, and "in GC" the part of it that Python's garbage
-collector takes: its first full pass comes only after some thousand cases. Each is a median.
+is the median of alternating rounds; ratios are taken within a round. Exits with 1 if filling is
+the slower.
 """
 
 import argparse
-import gc
 import os
-import resource
-import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -82,51 +72,11 @@ def compare(cases: list[Case], folder: Path, rounds: int) -> bool:
         theirs, ours = np.median(runs, axis=0) * 1000 / len(cases)
         print(f"{f'sitk.ReadImage, {count} core(s)':28}{theirs[0]:8.0f}{theirs[1]:8.0f}")
         print(f"{f'cache fill, {count} core(s)':28}{ours[0]:8.0f}{ours[1]:8.0f}")
-        print(f"{'  times faster':28}{theirs[0] / ours[0]:8.2f}{theirs[1] / ours[1]:8.2f}")
-        faster &= bool((ours < theirs).all())
+        ratios = np.median(runs[:, 0] / runs[:, 1], axis=0)
+        print(f"{'  times faster':28}{ratios[0]:8.2f}{ratios[1]:8.2f}")
+        faster &= bool((ratios > 1).all())
     os.sched_setaffinity(0, cores)
     return faster
-
-
-def warm_start(path: Path, cache: Path) -> tuple[float, float, float]:
-    """Seconds for a new process, for building the store in this one, and of those in the GC."""
-    code = "import sys, segloader.io.store as s; s.Store(sys.argv[1], cache=sys.argv[2])"
-    process = timed(lambda: subprocess.run([sys.executable, "-c", code, path, cache], check=True))
-    marks = []
-    gc.collect()
-    gc.callbacks.append(lambda *_: marks.append(time.perf_counter()))
-    start = time.perf_counter()
-    store = Store(path, cache=cache)
-    seconds = time.perf_counter() - start
-    gc.callbacks.pop()
-    del store  # freeing it is no part of the start
-    return process[1], seconds, sum(marks[1::2]) - sum(marks[::2])
-
-
-def scaling(folder: Path) -> None:
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    model = make_ct(folder, "model", (8, 16, 16), 0)
-    for n in range(10_000):
-        (folder / f"{n}.nii.gz").write_bytes(model.images[0].read_bytes())
-    Store([model], cache=False)
-    titles = "".join(f"{title:>10}" for title in ("cold s", "start s", "warm s", "in GC s"))
-    print(f"{'cases':>8}{titles}{'first open µs':>16}{'next open µs':>16}")
-    for count in (1000, 10_000):
-        path, cache = folder / f"{count}.csv", folder / f"cache{count}"
-        rows = (f"{n},{n}.nii.gz,{model.label.name}\n" for n in range(count))
-        path.write_text("id,image,label\n" + "".join(rows))
-        cold = timed(lambda: Store(path, cache=cache))[1]  # noqa: B023
-        warm = np.median([warm_start(path, cache) for _ in range(3)], axis=0)
-        store = Store(path, cache=cache)
-        first, again = [], []
-        for index in range(count):
-            for times in (first, again):
-                start = time.perf_counter()
-                store.open(index)
-                times.append((time.perf_counter() - start) * 1e6)
-        opens = "".join(f"{statistics.median(times):16.1f}" for times in (first, again))
-        print(f"{count:8}{''.join(f'{seconds:10.3f}' for seconds in (cold, *warm))}{opens}")
-        del store
 
 
 def main() -> int:
@@ -135,15 +85,11 @@ def main() -> int:
     )
     parser.add_argument("--cases", type=int, default=4)
     parser.add_argument("--slices", type=int, default=160, help="of 512×512 voxels")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--list", help="time the cases of this list instead")
-    parser.add_argument("--scaling", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        if args.scaling:
-            scaling(folder)
-            return 0
         if args.list:
             cases = read_cases(args.list)
         else:

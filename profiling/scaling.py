@@ -73,8 +73,11 @@ def threads(folder):
     for name, (workload, patches) in WORKLOADS.items():
         loader = loader_for(workload, folder)
         timers = [partial(time_loader, loader, workload.batch, patches, n) for n in (1, 2)]
-        (_, one), (_, two) = medians(timers)
-        print(f"{name}: {one:.3f} ms a patch on one thread, {two:.3f} on two: {one / two:.2f}×")
+        runs = np.array([[timer()[1] for timer in timers] for _ in range(22)])[1:]
+        one, two = np.median(runs, axis=0)
+        low, ratio, high = np.quantile(runs[:, 0] / runs[:, 1], (0.25, 0.5, 0.75))
+        print(f"{name}: {one:.3f} ms a patch on one thread, {two:.3f} on two")
+        print(f"{name}: {ratio:.2f}× within a round, with quartiles {low:.2f} and {high:.2f}")
         if sys.platform == "linux":
             share = gil_share(loader, workload.batch, 8 * patches)
             print(f"{name}: the GIL is held {share:.1%} of the time: at most {1 / share:.0f} cores")

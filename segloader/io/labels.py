@@ -85,10 +85,10 @@ def census(label: np.ndarray) -> Census | None:
 
     flat = label.reshape(-1)
     starts = run_starts(flat)
-    order = np.argsort(flat[starts], kind="stable")
-    lengths = np.diff(starts, append=flat.size)[order]
-    starts = starts[order]
     run_values = flat[starts]
+    order = np.argsort(run_values, kind="stable")
+    lengths = np.diff(starts, append=flat.size)[order]
+    starts, run_values = starts[order], run_values[order]
     firsts = np.flatnonzero(np.r_[True, run_values[1:] != run_values[:-1]])
     if len(firsts) > 2**16:
         return None
@@ -113,7 +113,8 @@ def _box(starts: np.ndarray, lengths: np.ndarray, shape: tuple[int, ...]) -> tup
     box: tuple[int, ...] = ()
     first, last = starts, starts + lengths - 1
     for size in reversed(shape):
-        (first, low), (last, high) = np.divmod(first, size), np.divmod(last, size)
+        low, high, first, last = first, last, first // size, last // size  # divmod is slower
+        low, high = low - first * size, high - last * size
         wraps = (first != last).any()  # a run goes on in the next row or slice
         box = (0, size, *box) if wraps else (int(low.min()), int(high.max()) + 1, *box)
     return box

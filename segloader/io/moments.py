@@ -40,7 +40,7 @@ class Tally:
             low, high, count, total, upper, lower = map(int, _integer_sums(slices.reshape(-1)))
             self._count += count
             self._total += total
-            self._squares += (upper << 32) + lower
+            self._squares += (upper << 16) + lower
             self._mean = self._total / max(self._count, 1)
             self._scatter = (self._squares * self._count - self._total**2) / max(self._count, 1)
         self._size += slab.size
@@ -67,17 +67,19 @@ def _integer_sums(flat: np.ndarray) -> tuple:
     count = total = upper = lower = 0
     for start in range(0, flat.size, _BLOCK):
         block = flat[start : start + _BLOCK]
-        found, summed, squares = np.int32(0), np.int32(0), np.int64(0)
-        for i in range(block.size):
+        zeros, summed, wrapped, tops = np.int16(0), np.int32(0), np.uint32(0), np.uint32(0)
+        for i in range(block.size):  # the narrower the sums, the more lanes a vector has
             low, high = min(low, block[i]), max(high, block[i])
+            zeros = np.int16(zeros + np.int16(block[i] == 0))
+        for i in range(block.size):
             value = np.int32(block[i])
-            found = np.int32(found + np.int32(value != 0))
-            summed = np.int32(summed + value)
-            squares += np.int64(np.uint32(value * value))
-        count += int(found)
+            square = np.uint32(value * value)
+            summed, wrapped = np.int32(summed + value), np.uint32(wrapped + square)
+            tops = np.uint32(tops + (square >> np.uint32(16)))
+        count += block.size - int(zeros)
         total += int(summed)
-        upper += int(squares >> 32)
-        lower += int(squares & 0xFFFFFFFF)
+        upper += int(np.int64(tops))
+        lower += int(np.int64(np.uint32(wrapped - (tops << np.uint32(16)))))
     return low, high, count, total, upper, lower
 
 
