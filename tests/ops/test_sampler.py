@@ -141,6 +141,15 @@ def test_wild_coordinates_give_zero_and_no_gradient(device, axis, mode):
 
 
 @each_mode
+@pytest.mark.parametrize("length", [2**30 - 1, 2**30, 2**33])
+def test_one_very_long_axis(length, mode):
+    volume = torch.tensor(7, dtype=torch.uint8).expand(1, 1, 1, length)
+    grid = torch.zeros(1, 1, 4, 3)
+    grid[..., 0] = torch.tensor([0, length - 1024, length + 1024, -length])
+    assert grid_sample_3d(volume, grid, mode=mode).ravel().tolist() == [7, 7, 0, 0]
+
+
+@each_mode
 @pytest.mark.parametrize("shape", [(1, 1300, 1300, 1300), (3, 1000, 1100, 1000)])
 def test_volumes_past_two_to_the_31_voxels(device, tmp_path, shape, mode):
     """On the CPU the volume is a sparse file, so only the corner that is written takes room."""
