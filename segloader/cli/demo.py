@@ -104,6 +104,7 @@ def _train(train: "TrainLoader", validation: "TestLoader", steps: int) -> "keras
 
     scores = VolumeDice(validation)
     epochs = min(_EPOCHS, steps)
+    keras.utils.set_random_seed(0)
     model = small_unet(train.spec.shape, train.image_shape[-1], train.spec.num_classes)
     warm_up = steps // 20
     rate = keras.optimizers.schedules.CosineDecay(
