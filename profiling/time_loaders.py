@@ -12,7 +12,7 @@ from pathlib import Path
 
 import segloader as sl
 from segloader import augment
-from segloader.cli.preview import at_least
+from segloader.cli._arguments import at_least
 from segloader.profiling.report import report
 
 DATA = Path(__file__).resolve().parents[1] / "test_data"

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from segloader.cli._arguments import add_reading_arguments, at_least, reading_of
 from segloader.errors import DataError
-from segloader.io.case import user_path
+from segloader.io.case import is_an_input, user_path
 
 if TYPE_CHECKING:
     from segloader.io.audit import Row
@@ -55,11 +55,9 @@ def run(args: argparse.Namespace) -> int:
         except DataError as error:
             print(f"Error: {error}\n")
             errors += 1
-    if args.output and args.output.exists():
-        inputs = [p for one in lists for c in one.cases for p in (*c.images, c.label) if p]
-        inputs += map(user_path, filter(None, [*args.lists, args.spec]))
-        if any(os.path.exists(path) and args.output.samefile(path) for path in inputs):
-            raise DataError(f"{args.output} is one of the inputs. Write the table elsewhere.")
+    cases = (case for listed in lists for case in listed.cases)
+    if args.output and is_an_input(args.output, cases, filter(None, [*args.lists, args.spec])):
+        raise DataError(f"{args.output} is one of the inputs. Write the table elsewhere.")
 
     classes = Classes(args.num_classes, None, None) if args.num_classes else None
     if args.spec:

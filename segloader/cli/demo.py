@@ -90,8 +90,6 @@ def _spec(cases: Path, cache: bool) -> "PatchSpec":
     from segloader.sampling import PatchSpec
 
     spec = PatchSpec.from_cases(cases, voxel_budget=_VOXELS, verbose=False, cache=cache)
-    if spec.num_classes < 2:
-        raise DataError(f"the labels in {cases} hold only background. List labelled cases.")
     shape = tuple(max(1, size // _MULTIPLE) * _MULTIPLE for size in spec.shape)
     return dataclasses.replace(spec, shape=shape, labels="sparse")
 

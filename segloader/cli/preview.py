@@ -11,7 +11,7 @@ from segloader.cli._arguments import (
     spec_of,
 )
 from segloader.errors import DataError
-from segloader.io.case import user_path
+from segloader.io.case import is_an_input, user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,8 +38,7 @@ def run(args: argparse.Namespace) -> int:
     cases = cases_of(args)
     spec = spec_of(args, cases)
     loader = TrainLoader(cases, spec, augment=recipe_of(args, spec), **reading_of(args))
-    inputs = (path for case in loader.cases for path in (*case.images, case.label) if path)
-    if args.output.exists() and any(map(args.output.samefile, inputs)):
+    if is_an_input(args.output, loader.cases):
         raise DataError(f"{args.output} is one of the inputs. Write the picture elsewhere.")
     try:
         figure = preview(

@@ -13,7 +13,7 @@ from segloader.io.headers import (
 )
 from segloader.io.report import headline, listing
 from segloader.io.store import Store, warn
-from segloader.io.volume import Recipe, decode
+from segloader.io.volume import decode
 
 _WAY_OUT = (
     "so a prediction cannot be put back on it. Correct the header in the file itself, or use a "
@@ -31,7 +31,7 @@ def anchors(store: Store) -> list[Grid]:
     Raises:
         DataError: One for all the cases that preprocess moved in a way that cannot be undone.
     """
-    if not store.settings["preprocess"]:
+    if not store.recipe.preprocess:
         return [summary.file_grid for summary in store.summaries]
     grids, problems, doubts = [], [], []
     for number, case in enumerate(store.cases):
@@ -52,24 +52,22 @@ def anchors(store: Store) -> list[Grid]:
 
 
 def _shows_the_file(store: Store, number: int, anchor: Grid) -> bool:
-    grid, settings = store.summaries[number].grid, store.settings
+    grid = store.summaries[number].grid
     if not needs_proof(anchor, grid):
         return True
-    recipe = Recipe(None, None, settings["resample"], settings["max_voxels"])
-    before = decode(store.cases[number], recipe).image[0]
+    before = store.as_in_file(number).image[0]
     return shows_the_same_places(before, anchor, store.open(number).image[0], grid)
 
 
 def _anchor(store: Store, number: int) -> Grid:
-    case, summary, settings = store.cases[number], store.summaries[number], store.settings
+    case, summary = store.cases[number], store.summaries[number]
     grid, file_grid = summary.grid, summary.file_grid
     if sorted(grid.shape) == sorted(file_grid.shape) and not same_box(grid, file_grid):
         # A new header, or resampled to the same size? Only the voxels can tell, and only in the
         # file's axis order, which the cache does not keep.
-        recipe = Recipe(None, settings["preprocess"], settings["resample"], settings["max_voxels"])
-        after = decode(case, recipe)
+        after = decode(case, replace(store.recipe, orientation=None))
         if after.grid.shape == file_grid.shape:
-            before = decode(case, replace(recipe, preprocess=None))
+            before = store.as_in_file(number)
             stayed = stayed_in_place(before.image[0], file_grid, after.image[0], after.grid)
             if stayed:
                 return after.grid

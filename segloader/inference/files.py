@@ -1,6 +1,5 @@
 """The names of prediction files, and writing them on their scans' grids."""
 
-import gzip
 import math
 import os
 import re
@@ -15,8 +14,10 @@ import numpy as np
 from isal import igzip
 
 from segloader.errors import DataError
-from segloader.io.case import Case
+from segloader.io.case import Case, files_of
+from segloader.io.formats.nifti import read_header
 from segloader.io.grid import Grid
+from segloader.io.scan import Source
 from segloader.io.writing import write_image
 
 ENDINGS = (".nii.gz", ".nii", ".mha", ".mhd", ".nrrd", ".nhdr", ".png", ".tif", ".tiff")
@@ -53,7 +54,7 @@ def probabilities_path(case: Case, folder: Path) -> Path:
 
 def check_destinations(cases: Sequence[Case], folder: Path, probabilities: bool) -> None:
     """Refuse a folder in which a prediction would replace an input, or another prediction."""
-    listed = [path for case in cases for path in (*case.images, case.label) if path]
+    listed = [path for case in cases for path in files_of(case)]
     inputs = {_identity(file): file for path in listed for file in (path, *_voxel_files(path))}
     inputs.pop(None, None)
     advice = "Choose another output folder."
@@ -166,15 +167,7 @@ def _write_nifti(voxels: np.ndarray, case: Case, grid: Grid, path: Path) -> None
 def _nifti_header(path: Path) -> Any:
     if path.is_dir():
         return None
-    with open(path, "rb") as file:
-        block = file.read(540)
-    if block.startswith(b"\x1f\x8b"):
-        with gzip.open(path) as unpacked:
-            block = unpacked.read(540)
-    for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header):
-        for order, code in (("little", "<"), ("big", ">")):
-            if int.from_bytes(block[:4], order) == kind.sizeof_hdr <= len(block):  # type: ignore[arg-type]
-                header = kind(block[: kind.sizeof_hdr], code, check=False)
-                if header["magic"].item() in (kind.single_magic, kind.pair_magic):
-                    return header
-    return None
+    try:
+        return read_header(Source(path))
+    except DataError:  # another format
+        return None

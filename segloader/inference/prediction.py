@@ -130,7 +130,7 @@ class Prediction:
         if self.probabilities and not files.probabilities_path(case, self.folder).exists():
             return None
         path, grid = files.label_path(case, self.folder), summary.file_grid
-        recipe = Recipe(max_voxels=self.store.settings["max_voxels"])
+        recipe = Recipe(max_voxels=self.store.recipe.max_voxels)
         try:
             classes = self.scorer.read(path, case, grid, summary.file_ndim, recipe)
         except DataError:

@@ -132,8 +132,7 @@ class Scorer:
             onto = replace(cached, grid=summary.file_grid)
             label = fitted(cached, Source(case.images[0]), onto, "", resample=False).voxels[0]
         except DataError:  # preprocess cropped or resampled it, so the file's own label is needed
-            recipe = Recipe(None, None, store.settings["resample"], store.settings["max_voxels"])
-            label = decode(case, recipe).label
+            label = store.as_in_file(index).label
             if label is None:
                 return None
             present = _values(label).tolist()

@@ -70,8 +70,10 @@ def audit(
 def _compare_channels(rows: list[Row]) -> None:
     """A model takes channels by position, so lists that are used together must agree."""
     found = {id(row.listed): (row.listed, row.summary.channels) for row in rows if row.summary}
-    lists = list(found.values())
-    for (first, expected), (listed, count) in ((lists[0], other) for other in lists[1:]):
+    if not found:
+        return
+    (first, expected), *others = found.values()
+    for listed, count in others:
         shared = set(first.channels) & set(listed.channels)
         if count != expected:
             listed.doubts.append(

@@ -48,9 +48,21 @@ def user_path(path: StrPath) -> Path:
     return path if isinstance(path, Path) else Path(path)
 
 
+def files_of(case: Case) -> tuple[Path, ...]:
+    return case.images if case.label is None else (*case.images, case.label)
+
+
+def is_an_input(path: Path, cases: Iterable[Case], others: Iterable[StrPath] = ()) -> bool:
+    """Whether writing to `path` would replace one of the cases' files, or one of `others`."""
+    if not path.exists():
+        return False
+    inputs = {*map(user_path, others), *(file for case in cases for file in files_of(case))}
+    return any(os.path.exists(file) and path.samefile(file) for file in inputs)
+
+
 def anchored(case: Case) -> Case:
     """The case with absolute paths, which a later change of directory cannot redirect."""
-    if all(path.is_absolute() for path in (*case.images, case.label) if path is not None):
+    if all(path.is_absolute() for path in files_of(case)):
         return case
     label = case.label and case.label.absolute()
     return Case(case.id, [path.absolute() for path in case.images], label, columns=case.columns)

@@ -17,7 +17,7 @@ from segloader.errors import DataError
 from segloader.io import entry as entries
 from segloader.io.buffers import Allocate, Pool, fresh
 from segloader.io.cache import Ledger, entry_name, stated_limit
-from segloader.io.case import Case, anchored
+from segloader.io.case import Case, anchored, files_of
 from segloader.io.entry import BadEntry, Entry, Record
 from segloader.io.fingerprint import Opaque, fingerprint
 from segloader.io.mapping import Watch
@@ -83,7 +83,7 @@ class Shelf:
         """Look a case up in the cache, reading no voxels."""
         if self.folder is None:
             return None
-        self._name(index, [stamp(path) for path in self._files(index)])
+        self._name(index, [stamp(path) for path in files_of(self._cases[index])])
         try:
             entry = entries.read_entry(self._paths[index])
         except (OSError, BadEntry):
@@ -120,20 +120,17 @@ class Shelf:
             return found[0]
         return self._held.get(index) or self._map(index) or self._restore(index)
 
-    def _files(self, index: int) -> tuple[Path, ...]:
-        case = self._cases[index]
-        return case.images if case.label is None else (*case.images, case.label)
-
     def _name(self, index: int, stamps: list[str]) -> None:
         if self.folder is not None:
-            paths = [str(path) for path in self._files(index)]
+            paths = [str(path) for path in files_of(self._cases[index])]
             key = ascii((self._salt, len(self._cases[index].images), paths, stamps))
             name = entry_name(xxhash.xxh3_128_hexdigest(key.encode()))
             self._names.add(name)
             self._paths[index] = os.path.join(self.folder, name)
 
     def _decode(self, index: int, allocate: Allocate = fresh) -> tuple[Record, Voxels]:
-        case, files = self._cases[index], self._files(index)
+        case = self._cases[index]
+        files = files_of(case)
         stamps = {str(path): settled_stamp(path) for path in files}
         start = time.perf_counter()
         decoded = decode(case, self._recipe, allocate)
@@ -148,7 +145,8 @@ class Shelf:
 
     def _stream(self, index: int) -> Record | None:
         """Write the entry while decoding. On any failure, the ordinary way finds and names it."""
-        case, files = self._cases[index], self._files(index)
+        case = self._cases[index]
+        files = files_of(case)
         if (
             self._ledger is None
             or self.trouble
@@ -240,7 +238,8 @@ class Shelf:
             record, voxels = self._decode(index)
             if same(record):
                 return record, voxels
-            cause = f"One of its files ({', '.join(map(str, self._files(index)))}) has changed"
+            names = ", ".join(map(str, files_of(self._cases[index])))
+            cause = f"One of its files ({names}) has changed"
             cause += ", or preprocess is not repeatable." if self._recipe.preprocess else "."
         except DataError as error:
             cause = str(error)

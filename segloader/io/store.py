@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable
+from dataclasses import fields, replace
 from typing import Any
 
 from segloader.errors import DataError, DataWarning
@@ -16,7 +17,7 @@ from segloader.io.scan import MAX_VOXELS
 from segloader.io.shelf import Shelf
 from segloader.io.summary import Summary, Voxels
 from segloader.io.survey import Check, survey
-from segloader.io.volume import Recipe
+from segloader.io.volume import Decoded, Recipe, decode
 
 __all__ = ["MAX_VOXELS", "Cases", "Preprocess", "Store", "Summary", "Voxels"]
 
@@ -85,6 +86,15 @@ class Store:
             "require_labels": require_labels,
             "check": check,
         }
+
+    @property
+    def recipe(self) -> Recipe:
+        """How the files became the arrays."""
+        return Recipe(**{field.name: self.settings[field.name] for field in fields(Recipe)})
+
+    def as_in_file(self, index: int) -> Decoded:
+        """Read a case again, in its file's axis order and without `preprocess`."""
+        return decode(self.cases[index], replace(self.recipe, orientation=None, preprocess=None))
 
     def open(self, index: int) -> Voxels:
         """The voxels of case number `index`. Any thread may call this, once for every patch."""

@@ -88,7 +88,7 @@ def _fetch(found: Survey, shelf: Shelf, keep: bool) -> None:
             found.add(index, str(error))
     if not cold:
         return
-    pool = ThreadPoolExecutor(min(_cores(), MAX_THREADS), "segloader-decode")
+    pool = ThreadPoolExecutor(min(usable_cores(), MAX_THREADS), "segloader-decode")
     try:
         jobs = {pool.submit(shelf.make, index, keep=keep): index for index in cold}
         title = f"Reading {os.path.basename(found.listed.name or 'cases')}"
@@ -103,5 +103,5 @@ def _fetch(found: Survey, shelf: Shelf, keep: bool) -> None:
     shelf.settle()
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

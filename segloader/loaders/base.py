@@ -108,12 +108,12 @@ class Loader:
             probe.lap(LOAD, "open case")
         labels = None
         if classes is not None:
-            summary = self._store.summaries[case]
-            table = self._classes.table(summary)
-            for a, b in plan._swaps:
-                table = np.where(table == a, b, np.where(table == b, a, table))
-            plain = not (plan._swaps or self._classes.renumbers or summary.label_is_indexed)
-            labels = Labels(codes, None if plain else table, classes, summary.label_box)
+            summary, table = self._store.summaries[case], None
+            if plan._swaps or self._classes.renumbers or summary.label_is_indexed:
+                table = self._classes.table(summary)
+                for a, b in plan._swaps:
+                    table = np.where(table == a, b, np.where(table == b, a, table))
+            labels = Labels(codes, table, classes, summary.label_box)
         cubic = self.spec.interpolation == "cubic"
         engine.sample(plan, image, curves, cubic, planes, labels)
         if probe:

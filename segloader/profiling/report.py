@@ -8,6 +8,7 @@ import pandas as pd
 
 from segloader._probe import STAGES
 from segloader.errors import DataError
+from segloader.io.case import is_an_input
 from segloader.loaders.base import Loader
 from segloader.profiling.calls import profile
 from segloader.profiling.memory import stage_memory
@@ -84,9 +85,8 @@ def _check_folder(folder: Path, loaders: Mapping[Key, Loader], inputs: Sequence[
     names += ["stages.png", "threads.png"]
     names += [f"{a}-{b}{end}" for a, b in loaders for end in (".csv", ".prof", ".trace.json")]
     cases = [case for loader in loaders.values() for case in loader.cases]
-    kept = {*inputs, *(path for case in cases for path in (*case.images, case.label) if path)}
     for path in (folder / name for name in names):
-        if path.exists() and any(map(path.samefile, kept)):
+        if is_an_input(path, cases, inputs):
             raise DataError(f"{path} is one of the inputs. Write the results to another folder.")
         writable(path)
 

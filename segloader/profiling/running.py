@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import os
 import threading
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -12,6 +11,7 @@ from numba.core import event
 
 from segloader._checks import whole
 from segloader._probe import Probe
+from segloader.io.survey import usable_cores
 from segloader.loaders.base import Loader
 from segloader.loaders.patches import PatchLoader
 from segloader.loaders.train import TrainLoader
@@ -119,6 +119,5 @@ def thread_counts(loader: Loader) -> list[int]:
     """1, 2, 4 and so on, up to the cores in reach. A GPU engine has one thread, whatever is set."""
     if loader._engine.device:
         return [1]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = max(cores or 1, 2)
+    cores = max(usable_cores(), 2)
     return [*(2**n for n in range((cores - 1).bit_length())), cores]

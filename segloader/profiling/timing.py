@@ -14,7 +14,7 @@ import pandas as pd
 from segloader._checks import entries, whole
 from segloader.errors import DataError
 from segloader.io.summary import summarize
-from segloader.io.volume import Recipe, decode
+from segloader.io.volume import decode
 from segloader.loaders.base import AUTOTUNE, Loader
 from segloader.profiling.recording import Recording, record
 from segloader.profiling.running import compiled_first, kind_of, thread_counts, waits, watched
@@ -143,14 +143,13 @@ def _decode_seconds(loader: Loader) -> float:
 
     They stand in if the files are gone, or if that would run the user's preprocessing again.
     """
-    store, settings = loader._store, loader._store.settings
-    recipe = Recipe(**{name: settings[name] for name in vars(Recipe())})
+    store, recipe = loader._store, loader._store.recipe
     sizes = [math.prod(summary.grid.shape) for summary in store.summaries]
     case = loader.cases[sizes.index(median_low(sizes))]
 
     def run() -> float:
         start = perf_counter()
-        summarize(case, decode(case, recipe), settings["quantiles"])
+        summarize(case, decode(case, recipe), store.settings["quantiles"])
         return perf_counter() - start
 
     if not recipe.preprocess:

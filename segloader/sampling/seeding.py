@@ -32,4 +32,4 @@ def below(count: int, rng: np.random.Generator) -> int:
 
 
 def new_seed(rng: np.random.Generator) -> int:
-    return int(rng.random() * 2**53)
+    return below(2**53, rng)

@@ -30,7 +30,12 @@ def row_start(affine: Any, z: int, y: int) -> Any:
 
 @inlined
 def positions(start: Any, step: Any, x: int) -> Any:
-    along = floats(lane_numbers() + x)
+    return positions_of(start, step, lane_numbers() + x)
+
+
+@inlined
+def positions_of(start: Any, step: Any, voxels: Any) -> Any:
+    along = floats(voxels)
     return (
         fma(along, step[0], start[0]),
         fma(along, step[1], start[1]),

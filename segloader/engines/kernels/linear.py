@@ -39,6 +39,7 @@ from segloader.engines.kernels.common import (
     is_inside,
     limited,
     positions,
+    positions_of,
     row_start,
 )
 
@@ -60,12 +61,7 @@ def _are_interior(position: Any, extent: Any, solid: bool | None) -> Any:
 @inlined
 def _ends(start: Any, step: Any, first: int, last: int) -> Any:
     """The position of a row's voxel `first` in lane 0, and that of `last` in the others."""
-    along = floats(select(lane_numbers() == 0, ints(first), last))
-    return (
-        fma(along, step[0], start[0]),
-        fma(along, step[1], start[1]),
-        fma(along, step[2], start[2]),
-    )
+    return positions_of(start, step, select(lane_numbers() == 0, ints(first), last))
 
 
 @inlined

@@ -26,7 +26,7 @@ _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by unit code: metres and microns
 
 
 def read(source: Source, reader: Callable[..., np.ndarray] = read_voxels) -> Scan:
-    header = _header(source)
+    header = read_header(source)
     rank, *dims = (int(n) for n in header["dim"])
     if not 1 <= rank <= 7 or min(dims[:rank]) < 1:
         raise source.damaged(f"its header gives the dimensions {[rank, *dims]}")
@@ -52,7 +52,7 @@ def is_plain(source: Source) -> bool:
     """Whether the file is one compressed NIfTI whose stored values need no scaling."""
     if _encoding(source.path) != "gzip":
         return False
-    header = _header(source)
+    header = read_header(source)
     slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
     unscaled = slope == 0 or not math.isfinite(slope) or (slope, intercept) == (1, 0)
     return unscaled and header["magic"].item() == header.single_magic
@@ -63,7 +63,7 @@ def _encoding(path: Path) -> str:
         return "gzip" if file.read(3) == GZIP + b"\x08" else "raw"
 
 
-def _header(source: Source) -> Any:
+def read_header(source: Source) -> Any:
     with (gzip.open if _encoding(source.path) == "gzip" else open)(source.path, "rb") as file:
         block = file.read(540)
     for kind, (order, name) in itertools.product(
