@@ -27,7 +27,7 @@ from scipy import ndimage
 
 import segloader as sl
 from segloader import augment, profiling
-from segloader._probe import STAGES
+from segloader._core.probe import STAGES
 from segloader.augment.step import name_of
 from segloader.profiling.recording import Stopwatch
 

@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
+from segloader.cache.store import Store
 from segloader.io import Case, read_cases
-from segloader.io.store import Store
 
 
 def make_ct(folder: Path, name: str, shape: tuple[int, int, int], seed: int) -> Case:

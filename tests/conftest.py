@@ -1,8 +1,11 @@
 import os
+import warnings
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from segloader import DataWarning
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -23,3 +26,10 @@ def shared():
     if not (folder / "data").is_dir():
         pytest.skip(f"no real scans in {folder}: set SEGLOADER_SHARED")
     return folder.resolve()
+
+
+@pytest.fixture
+def no_unexpected_doubts():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", DataWarning)
+        yield

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from segloader._checks import entries
-from segloader._probe import ARRAY, SAMPLE, Probe
+from segloader._core.checks import entries
+from segloader._core.probe import ARRAY, SAMPLE, Probe
 from segloader.augment.array.base import ArrayStep
 from segloader.augment.image.base import ImageStep
 from segloader.augment.image.flip import Flip
@@ -15,7 +15,7 @@ from segloader.augment.one_of import chosen, flattened
 from segloader.augment.step import Step, name_of
 from segloader.sampling.plan import Draw, PatchPlan
 from segloader.sampling.seeding import new_seed
-from segloader.sampling.spec import PatchSpec
+from segloader.spec.patch_spec import PatchSpec
 
 
 def step_failure(step: Any, case: str, error: BaseException) -> RuntimeError:

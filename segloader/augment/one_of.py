@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from segloader._checks import entries, real
+from segloader._core.checks import entries, real
 from segloader.augment.step import Step, happens
 
 

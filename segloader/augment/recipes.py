@@ -10,7 +10,7 @@ from segloader.augment.augmentation import Augmentation
 from segloader.augment.image.flip import Flip
 from segloader.augment.image.rotate import Rotate
 from segloader.augment.image.scale import Scale
-from segloader.sampling.spec import PatchSpec
+from segloader.spec.patch_spec import PatchSpec
 
 
 def nnunet(spec: PatchSpec) -> Augmentation:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from segloader._checks import real, whole
+from segloader._core.checks import real, whole
 from segloader.sampling.seeding import below
 
 Range = float | tuple[float, float]

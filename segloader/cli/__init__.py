@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from segloader import DataError, __version__
+from segloader import __version__
+from segloader.errors import DataError
 
 _COMMANDS = ("demo", "check", "preview", "profile", "cache")
 

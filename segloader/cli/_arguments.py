@@ -6,12 +6,12 @@ import argparse
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from segloader._core.paths import user_path
 from segloader.errors import DataError
-from segloader.io.case import user_path
 
 if TYPE_CHECKING:
     from segloader.augment import Augmentation
-    from segloader.sampling import PatchSpec
+    from segloader.spec.patch_spec import PatchSpec
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -34,7 +34,7 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
 
 def reading_of(args: argparse.Namespace) -> dict[str, Any]:
     """As a loader's keyword arguments."""
-    from segloader.io.scan import MAX_VOXELS
+    from segloader.images.scan import MAX_VOXELS
 
     limit = args.max_voxels or MAX_VOXELS
     return {"resample": args.resample, "max_voxels": limit, "cache": not args.no_cache}
@@ -50,7 +50,7 @@ def add_loader_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def cases_of(args: argparse.Namespace) -> Any:
-    from segloader.io import read_cases
+    from segloader.cases.reading import read_cases
 
     if args.shape and len(args.shape) not in (2, 3):
         raise DataError(f"--shape takes Z Y X or Y X, not {' '.join(map(str, args.shape))}.")
@@ -59,7 +59,7 @@ def cases_of(args: argparse.Namespace) -> Any:
 
 
 def spec_of(args: argparse.Namespace, cases: Any, ndim: int = 3) -> PatchSpec:
-    from segloader.sampling import PatchSpec
+    from segloader.spec.patch_spec import PatchSpec
 
     if args.spec:
         return PatchSpec.load(args.spec).fit(cases, **reading_of(args))

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from segloader.io.cache import cache_folder, own_files
+    from segloader.cache.folder import cache_folder, own_files
 
     folder = cache_folder(args.folder or True)
     action = {"show": _show, "verify": _verify, "clear": _clear}[args.action]
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _show(folder: Path, files: dict[str, os.stat_result]) -> int:
-    from segloader.io.cache import format_size, size_limit
+    from segloader.cache.folder import format_size, size_limit
 
     used = sum(status.st_size for status in files.values())
     entries = [status for name, status in files.items() if not name.endswith(".part")]
@@ -52,7 +52,7 @@ def _show(folder: Path, files: dict[str, os.stat_result]) -> int:
 def _verify(folder: Path, files: dict[str, os.stat_result]) -> int:
     from tqdm import tqdm
 
-    from segloader.io.entry import BadEntry, NewerEntry, read_entry
+    from segloader.cache.entry_file import BadEntry, NewerEntry, read_entry
 
     sound = damaged = skipped = 0
     names = [name for name in files if not name.endswith(".part")]
@@ -77,7 +77,7 @@ def _verify(folder: Path, files: dict[str, os.stat_result]) -> int:
 
 
 def _clear(folder: Path, files: dict[str, os.stat_result]) -> int:
-    from segloader.io.cache import format_size
+    from segloader.cache.folder import format_size
 
     for name in files:
         (folder / name).unlink(missing_ok=True)

@@ -13,12 +13,13 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from segloader._core.paths import user_path
+from segloader.cases.case import is_an_input
 from segloader.cli._arguments import add_reading_arguments, at_least, reading_of
 from segloader.errors import DataError
-from segloader.io.case import is_an_input, user_path
 
 if TYPE_CHECKING:
-    from segloader.io.audit import Row
+    from segloader.cli._check_findings import Row
 
 # What a spreadsheet would run as a formula, or turn into another number or a date.
 _NOT_TEXT = re.compile(
@@ -38,13 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from segloader.io.audit import audit
-    from segloader.io.cache import cache_folder
-    from segloader.io.lists import case_list
-    from segloader.io.report import listing
-    from segloader.io.volume import Recipe
-    from segloader.sampling import PatchSpec
-    from segloader.sampling.classes import Classes
+    from segloader._core.messages import listing
+    from segloader.cache.folder import cache_folder
+    from segloader.cases.reading import case_list
+    from segloader.cli._check_findings import audit
+    from segloader.decoding.decode import Recipe
+    from segloader.spec.classes import Classes, classes_of
+    from segloader.spec.patch_spec import PatchSpec
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # ids need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -61,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
 
     classes = Classes(args.num_classes, None, None) if args.num_classes else None
     if args.spec:
-        classes = PatchSpec.load(args.spec)._classes()
+        classes = classes_of(PatchSpec.load(args.spec))
     reading = reading_of(args)
     cache = cache_folder() if reading.pop("cache") else None
     rows = audit(lists, Recipe(**reading), cache, classes.problem if classes else None)

@@ -5,15 +5,15 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from segloader._core.paths import user_path
 from segloader.cli._arguments import at_least
 from segloader.errors import DataError
-from segloader.io.case import user_path
 
 if TYPE_CHECKING:
     import keras
 
     from segloader.loaders import TestLoader, TrainLoader
-    from segloader.sampling import PatchSpec
+    from segloader.spec.patch_spec import PatchSpec
 
 _BATCH = 2
 _EPOCHS = 5
@@ -87,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _spec(cases: Path, cache: bool) -> "PatchSpec":
-    from segloader.sampling import PatchSpec
+    from segloader.spec.patch_spec import PatchSpec
 
     spec = PatchSpec.from_cases(cases, voxel_budget=_VOXELS, verbose=False, cache=cache)
     shape = tuple(max(1, size // _MULTIPLE) * _MULTIPLE for size in spec.shape)

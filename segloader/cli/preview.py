@@ -2,6 +2,8 @@
 
 import argparse
 
+from segloader._core.paths import user_path
+from segloader.cases.case import is_an_input
 from segloader.cli._arguments import (
     add_loader_arguments,
     at_least,
@@ -11,7 +13,6 @@ from segloader.cli._arguments import (
     spec_of,
 )
 from segloader.errors import DataError
-from segloader.io.case import is_an_input, user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

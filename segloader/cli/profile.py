@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from segloader._core.paths import user_path
 from segloader.cli._arguments import (
     add_loader_arguments,
     at_least,
@@ -12,7 +13,6 @@ from segloader.cli._arguments import (
     spec_of,
 )
 from segloader.errors import DataError
-from segloader.io.case import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

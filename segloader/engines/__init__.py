@@ -9,11 +9,11 @@ __all__: list[str] = []
 
 def make_engine(name: str, gpu_memory: float | None = None) -> Engine:
     if name == "numba":
-        from segloader.engines.compiled import NumbaEngine
+        from segloader.engines.numba_engine import NumbaEngine
 
         return NumbaEngine()
     if name == "sitk":
-        from segloader.engines.reference import SitkEngine
+        from segloader.engines.sitk_engine import SitkEngine
 
         return SitkEngine()
     if not isinstance(name, str) or not re.fullmatch(r"torch|cuda(:\d+)?", name):
@@ -21,7 +21,7 @@ def make_engine(name: str, gpu_memory: float | None = None) -> Engine:
             f"engine must be 'numba', 'sitk', 'torch', 'cuda' or 'cuda:N', not {name!r}"
         )
     try:
-        from segloader.engines.device import TorchEngine
+        from segloader.engines.torch_engine import TorchEngine
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from segloader._buffers import BufferPool
-from segloader.augment.backends import compiled
-from segloader.engines.kernels import layout
-from segloader.io.store import Store
-from segloader.sampling.curve import Curve
-from segloader.sampling.mapping import VoxelMap
+from segloader._core.buffers import BufferPool
+from segloader._kernels import array_operations as compiled
+from segloader._kernels import batch_layout as layout
+from segloader.cache.store import Store
 from segloader.sampling.plan import PatchPlan
+from segloader.sampling.voxel_map import VoxelMap
+from segloader.spec.curve import Curve
 
 Array = Any
 """A NumPy array, or a tensor for the engines that use torch."""

@@ -5,8 +5,8 @@ from types import ModuleType
 
 import numpy as np
 
+from segloader._kernels.taps import Taps
 from segloader.engines.base import SPLINE_MARGIN, Array
-from segloader.sampling.field import Taps
 
 # The prefilter's impulse response, cut off where it falls below float32 rounding.
 _OFFSETS = np.arange(2 - SPLINE_MARGIN, SPLINE_MARGIN - 1)

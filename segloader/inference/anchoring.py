@@ -2,18 +2,18 @@
 
 from dataclasses import replace
 
-from segloader.errors import DataError
-from segloader.io.grid import Grid
-from segloader.io.headers import (
+from segloader._core.messages import headline, listing, warn
+from segloader.cache.store import Store
+from segloader.decoding.decode import decode
+from segloader.decoding.preprocess_geometry import (
     corners_of,
     needs_proof,
     same_box,
     shows_the_same_places,
     stayed_in_place,
 )
-from segloader.io.report import headline, listing
-from segloader.io.store import Store, warn
-from segloader.io.volume import decode
+from segloader.errors import DataError
+from segloader.images.grid import Grid
 
 _WAY_OUT = (
     "so a prediction cannot be put back on it. Correct the header in the file itself, or use a "

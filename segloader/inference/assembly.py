@@ -6,12 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from segloader.inference.decoding import Decoder
+from segloader.decoding.statistics import Summary
+from segloader.images.grid import Grid
+from segloader.inference.model_outputs import Decoder
 from segloader.inference.stitching import Stitcher
 from segloader.inference.windows import Windows
-from segloader.io.grid import Grid
-from segloader.io.summary import Summary
-from segloader.sampling.lattice import Lattice
+from segloader.spec.lattice import Lattice
 
 Allocate = Callable[[tuple[int, ...]], np.ndarray]
 IN_MEMORY: Allocate = partial(np.zeros, dtype=np.float32)

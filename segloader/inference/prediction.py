@@ -10,19 +10,19 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+from segloader.cache.store import Store
+from segloader.decoding.decode import Recipe
 from segloader.errors import DataError
-from segloader.inference import files
+from segloader.inference import prediction_files
 from segloader.inference._threads import Background, read_ahead
 from segloader.inference.assembly import Assembly, Layout
 from segloader.inference.components import keep_largest_components
-from segloader.inference.decoding import Decoder, file_values
 from segloader.inference.metrics import score_table
+from segloader.inference.model_outputs import Decoder, file_values
 from segloader.inference.models import Predictor
 from segloader.inference.scoring import Scorer
 from segloader.inference.stitching import ScoreError
-from segloader.io.store import Store
-from segloader.io.volume import Recipe
-from segloader.sampling import PatchSpec
+from segloader.spec.patch_spec import PatchSpec
 
 Scores = dict[str, float]
 
@@ -49,8 +49,8 @@ class Prediction:
     def run(self, skip_existing: bool, progress: bool) -> pd.DataFrame:
         cases = self.store.cases
         if self.folder is not None:
-            files.check_destinations(cases, self.folder, self.probabilities)
-            files.make_folder(self.folder)
+            prediction_files.check_destinations(cases, self.folder, self.probabilities)
+            prediction_files.make_folder(self.folder)
         rows: dict[int, Scores] = {}
         if skip_existing:
             for case in tqdm(
@@ -68,7 +68,7 @@ class Prediction:
         ]
         allocate = None
         if self.probabilities and self.folder is not None:
-            allocate = partial(files.array_on_disk, self.folder)
+            allocate = partial(prediction_files.array_on_disk, self.folder)
 
         def stitch(case: int, assembly: Assembly, scores: np.ndarray) -> None:
             with self._naming(case):
@@ -117,19 +117,24 @@ class Prediction:
             keep_largest_components(classes, self.largest)
         if self.folder is not None:  # the label file comes last, as it marks the case as finished
             if assembly.probabilities is not None:
-                path = files.probabilities_path(case, self.folder)
-                files.write_probabilities(assembly.probabilities, case, grid, path)
-            path = files.label_path(case, self.folder)
-            files.write_label(file_values(classes, self.spec), case, grid, summary.file_ndim, path)
+                path = prediction_files.probabilities_path(case, self.folder)
+                prediction_files.write_probabilities(assembly.probabilities, case, grid, path)
+            path = prediction_files.label_path(case, self.folder)
+            prediction_files.write_label(
+                file_values(classes, self.spec), case, grid, summary.file_ndim, path
+            )
         return self.scorer.score(classes, self.scorer.truth(self.store, number), grid)
 
     def _existing(self, number: int) -> Scores | None:
         """The scores of a case's earlier prediction, if that is whole and fits the scan."""
         assert self.folder is not None
         case, summary = self.store.cases[number], self.store.summaries[number]
-        if self.probabilities and not files.probabilities_path(case, self.folder).exists():
+        if (
+            self.probabilities
+            and not prediction_files.probabilities_path(case, self.folder).exists()
+        ):
             return None
-        path, grid = files.label_path(case, self.folder), summary.file_grid
+        path, grid = prediction_files.label_path(case, self.folder), summary.file_grid
         recipe = Recipe(max_voxels=self.store.recipe.max_voxels)
         try:
             classes = self.scorer.read(path, case, grid, summary.file_ndim, recipe)

@@ -7,21 +7,23 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from segloader._checks import real
+from segloader._core.checks import real
+from segloader._core.paths import StrPath, user_path
+from segloader.cache.store import Store
+from segloader.cases.case import Case
+from segloader.cases.reading import Cases, case_list
+from segloader.decoding.alignment import fitted
+from segloader.decoding.decode import Recipe, decode
+from segloader.decoding.labels import whole_numbers
 from segloader.errors import DataError
-from segloader.inference import files
-from segloader.inference.decoding import looked_up
+from segloader.images.grid import Grid
+from segloader.images.reading import read_scan
+from segloader.images.scan import MAX_VOXELS, Scan, Source
+from segloader.inference import prediction_files
 from segloader.inference.metrics import score_arrays, score_table
-from segloader.io.case import Case, StrPath, user_path
-from segloader.io.geometry import fitted
-from segloader.io.grid import Grid
-from segloader.io.labels import whole_numbers
-from segloader.io.lists import Cases, case_list
-from segloader.io.reading import read_scan
-from segloader.io.scan import MAX_VOXELS, Scan, Source
-from segloader.io.store import Store
-from segloader.io.volume import Recipe, decode
-from segloader.sampling import PatchSpec
+from segloader.inference.model_outputs import looked_up
+from segloader.spec.classes import classes_of
+from segloader.spec.patch_spec import PatchSpec
 
 
 def score_folder(
@@ -80,7 +82,7 @@ class Scorer:
     """Reads labels and predictions as class numbers under a spec, and compares them."""
 
     def __init__(self, spec: PatchSpec, tolerance: float | None) -> None:
-        self._classes = spec._classes()
+        self._classes = classes_of(spec)
         self._ignores = spec.ignore_label is not None
         self._tolerance = None if tolerance is None else real("tolerance", tolerance, 0)
         structures: list[tuple[int, ...]] = [(number,) for number in range(1, spec.num_classes)]
@@ -152,8 +154,10 @@ def _values(label: np.ndarray) -> np.ndarray:
 
 
 def _find(case: Case, folder: Path) -> Path:
-    usual = files.label_path(case, folder)
-    others = [folder / (files.stem(case) + ending) for ending in files.ENDINGS]
+    usual = prediction_files.label_path(case, folder)
+    others = [
+        folder / (prediction_files.stem(case) + ending) for ending in prediction_files.ENDINGS
+    ]
     if found := next((path for path in (usual, *others) if path.exists()), None):
         return found
     raise DataError(f"{usual} does not exist, in any format. Predict it, or take it off the list.")

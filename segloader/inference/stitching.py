@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segloader.inference import _kernels
+from segloader._kernels import stitching as kernels
 from segloader.inference.windows import Windows
 
 _LARGEST = np.finfo(np.float32).max
@@ -75,9 +75,9 @@ class Stitcher:
         band, ix = divmod(self._added, count_x)
         iz, iy = divmod(band, count_y)
         if ix == 0:
-            _kernels.clear(self._flat_pool, self._opened[band])
+            kernels.clear(self._flat_pool, self._opened[band])
         starts, weights = self._windows.starts, self._weights
-        _kernels.accumulate(
+        kernels.accumulate(
             self._flat_pool,
             self._slots,
             np.ascontiguousarray(scores, np.float32).reshape(*self._windows.shape[:2], -1),
@@ -94,11 +94,11 @@ class Stitcher:
     def _finish(self, z0: int, z1: int, y0: int, y1: int) -> None:
         rows = self._slots[z0:z1, y0:y1].ravel()
         self._check(rows)
-        _kernels.decide_rows(self._pool, rows, self._paint, self._winners)
+        kernels.decide_rows(self._pool, rows, self._paint, self._winners)
         reach = itertools.product((z0 - 1, z1), (y0 - 1, y1), (-1, self._windows.size[2]), (1,))
         corners = np.array(list(reach)) @ self._inverse[:3].T
         box = np.array([np.floor(corners.min(axis=0)), np.ceil(corners.max(axis=0)) + 1])
-        _kernels.resample_block(
+        kernels.resample_block(
             self._pool,
             self._slots,
             self._winners,
@@ -112,9 +112,9 @@ class Stitcher:
 
     def _check(self, rows: np.ndarray) -> None:
         low, high = (-_ROUNDING, 1 + _ROUNDING) if self._bounded else (-_LARGEST, _LARGEST)
-        if not _kernels.count_outside(self._flat_pool, rows, np.float32(low), np.float32(high)):
+        if not kernels.count_outside(self._flat_pool, rows, np.float32(low), np.float32(high)):
             return
-        if _kernels.count_outside(self._flat_pool, rows, -_LARGEST, _LARGEST):
+        if kernels.count_outside(self._flat_pool, rows, -_LARGEST, _LARGEST):
             raise ScoreError("The model's output holds NaN or infinity. Did its training diverge?")
         raise ScoreError(
             "The model's output is not between 0 and 1, and probabilities are needed here. "

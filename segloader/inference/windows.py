@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from segloader.sampling.lattice import centred_corner
+from segloader.spec.lattice import centred_corner
 
 _SIGMA = 1 / 8  # of the window's size
 

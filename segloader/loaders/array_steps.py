@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from segloader._probe import ARRAY, Probe
+from segloader._core.probe import ARRAY, Probe
 from segloader.augment.array.base import ArrayStep
 from segloader.augment.augmentation import step_failure
 from segloader.augment.step import name_of

@@ -5,15 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from segloader._probe import CONVERT, LOAD, SAMPLE, Probe
+from segloader._core.messages import warn
+from segloader._core.probe import CONVERT, LOAD, SAMPLE, Probe
+from segloader.cases.case import Case
+from segloader.cases.reading import Cases
 from segloader.engines import make_engine
 from segloader.engines.base import Array, Engine, Labels
-from segloader.io.case import Case, StrPath
-from segloader.io.store import Cases, Preprocess, warn
-from segloader.sampling.curve import Curve
-from segloader.sampling.lattice import Lattice
 from segloader.sampling.plan import PatchPlan
-from segloader.sampling.spec import PatchSpec
+from segloader.spec.classes import classes_of
+from segloader.spec.curve import Curve
+from segloader.spec.lattice import Lattice
+from segloader.spec.patch_spec import PatchSpec
+from segloader.spec.stores import (
+    Reading,
+    channel_normalisers,
+    check_is_fitted,
+    curves_of,
+    open_store,
+)
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -30,31 +39,16 @@ class Loader:
         cases: Cases,
         spec: PatchSpec,
         *,
-        cache: bool | StrPath,
+        reading: Reading,
         engine: str,
-        preprocess: Preprocess,
-        resample: bool,
-        max_voxels: int,
         gpu_memory: float | None,
     ) -> None:
         if not isinstance(spec, PatchSpec):
             raise TypeError(f"a loader's second argument is a PatchSpec, not {spec!r}")
-        for normaliser in spec._listed_normalisers:
-            if normaliser is not None and not normaliser._is_fitted:
-                raise ValueError(
-                    f"{type(normaliser).__name__}() takes its values from the training cases. "
-                    "Give all loaders the spec that `spec.fit(training_cases)` returns."
-                )
+        check_is_fitted(spec)
         self._spec = spec
         self._engine = make_engine(engine, gpu_memory)
-        self._store = spec._store(
-            cases,
-            cache=cache,
-            preprocess=preprocess,
-            resample=resample,
-            max_voxels=max_voxels,
-            require_labels=self._needs_labels,
-        )
+        self._store = open_store(spec, cases, reading, require_labels=self._needs_labels)
         self._cases = tuple(self._store.cases)
         flat = all(summary.grid.shape[0] == 1 for summary in self._store.summaries)
         if flat and spec.ndim == 3 and spec.shape[0] > 1:
@@ -63,8 +57,8 @@ class Loader:
                 f"{spec.shape} are mostly padding. For 2D patches, give shape two entries."
             )
         self._numbers = {case.id: number for number, case in enumerate(self.cases)}
-        self._classes = spec._classes()
-        self._channels = len(spec._normalisers(self._store))
+        self._classes = classes_of(spec)
+        self._channels = len(channel_normalisers(spec, self._store))
         self._curves: dict[int, tuple[Curve, ...]] = {}
         self._probe: Probe | None = None
 
@@ -103,7 +97,7 @@ class Loader:
         image, codes = engine.volumes(self._store, case)
         curves = self._curves.get(case)
         if curves is None:
-            curves = self._curves[case] = self.spec._curves(self._store, case)
+            curves = self._curves[case] = curves_of(self.spec, self._store, case)
         if probe:
             probe.lap(LOAD, "open case")
         labels = None
@@ -148,7 +142,7 @@ class Loader:
         `specs` is a structure of `tf.TensorSpec`; `make(step)` gives the engine's arrays for it,
         in the order of `tf.nest.flatten`.
         """
-        from segloader.loaders.pipeline import build
+        from segloader.loaders.feeds.tf_data import build
 
         def batch(step: int) -> Sequence[Array]:
             probe = self._probe

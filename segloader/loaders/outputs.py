@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from segloader.cases.case import Case
 from segloader.engines.base import Array, Engine
-from segloader.io.case import Case
-from segloader.sampling.spec import PatchSpec
-from segloader.targets import Column, Image
+from segloader.loaders.targets import Column, Image
+from segloader.spec.classes import classes_of
+from segloader.spec.patch_spec import PatchSpec, pyramid_of
 
 
 class Slot(NamedTuple):
@@ -32,8 +33,8 @@ class Outputs:
         cases: Sequence[Case],
         targets: Mapping[str, Column | Image] | None,
     ) -> None:
-        count, class_type = spec.num_classes, spec._classes().dtype
-        self._factors = [(1,) * spec.ndim, *spec._pyramid]
+        count, class_type = spec.num_classes, classes_of(spec).dtype
+        self._factors = [(1,) * spec.ndim, *pyramid_of(spec)]
         self._names = ["label", *(f"label_{level}" for level in range(1, len(self._factors)))]
         self._targets = _checked(targets, self._names)
         self._columns = {

@@ -5,19 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from segloader._checks import entries, real, whole
-from segloader._probe import PLAN
+from segloader._core.checks import entries, real, whole
+from segloader._core.paths import StrPath, user_path
+from segloader._core.probe import PLAN
+from segloader.cases.case import Case
+from segloader.cases.reading import Cases
+from segloader.decoding.preprocess import Preprocess
 from segloader.engines.base import Array
+from segloader.images.grid import Grid
+from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.inference.anchoring import anchors
 from segloader.inference.assembly import IN_MEMORY, Assembly, Layout
-from segloader.inference.decoding import Decoder, file_values
+from segloader.inference.model_outputs import Decoder, file_values
 from segloader.inference.models import Model, Predictor, main_output
 from segloader.inference.windows import Windows
-from segloader.io.case import Case, StrPath, user_path
-from segloader.io.grid import Grid
-from segloader.io.store import MAX_VOXELS, Cases, Preprocess
 from segloader.loaders.base import AUTOTUNE, Loader
-from segloader.sampling.spec import PatchSpec
+from segloader.sampling.plan import plan_on
+from segloader.spec.patch_spec import PatchSpec, class_number, per_axis
+from segloader.spec.stores import Reading
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,7 +39,8 @@ class TestLoader(Loader):
         overlap: The least share of a window that its neighbour covers too, from 0 to below 1.
         pad_to_multiple: Take each scan (in 2D, each slice) as one window, padded to a multiple of
             this many voxels: one number, or one per axis. For fully convolutional models.
-        cache: As for `TrainLoader`, and so are `engine`, `resample`, `max_voxels` and `gpu_memory`.
+        cache: As for `TrainLoader`, and so are `engine`, `reader`, `resample`, `max_voxels` and
+            `gpu_memory`.
         preprocess: As for `TrainLoader`. It may crop, pad and resample, or else set a new spacing,
             origin or direction, but not both: predictions could not find their way back.
 
@@ -54,6 +60,7 @@ class TestLoader(Loader):
         pad_to_multiple: int | Sequence[int] | None = None,
         cache: bool | StrPath = True,
         engine: str = "numba",
+        reader: Reader | None = None,
         preprocess: Preprocess = None,
         resample: bool = False,
         max_voxels: int = MAX_VOXELS,
@@ -65,16 +72,13 @@ class TestLoader(Loader):
         self._multiples = None
         if pad_to_multiple is not None and isinstance(spec, PatchSpec):
             each = pad_to_multiple if np.ndim(pad_to_multiple) else [pad_to_multiple] * spec.ndim
-            each = spec._per_axis("pad_to_multiple", each)
+            each = per_axis(spec, "pad_to_multiple", each)
             self._multiples = [whole("pad_to_multiple", number) for number in each]
         super().__init__(
             cases,
             spec,
-            cache=cache,
+            reading=Reading(cache, reader, preprocess, resample, max_voxels),
             engine=engine,
-            preprocess=preprocess,
-            resample=resample,
-            max_voxels=max_voxels,
             gpu_memory=gpu_memory,
         )
         self._layouts = [self._layout(*pair) for pair in enumerate(anchors(self._store))]
@@ -191,7 +195,7 @@ class TestLoader(Loader):
             decoder=decoder,
             scorer=Scorer(spec, tolerance),
             folder=None if out_dir is None else user_path(out_dir).absolute(),
-            largest={spec._class_number("largest_component", number) for number in largest},
+            largest={class_number(spec, "largest_component", number) for number in largest},
             probabilities=bool(probabilities),
         ).run(skip_existing, progress)
 
@@ -216,7 +220,7 @@ class TestLoader(Loader):
     def _batch(self, case: int, step: int, batch_size: int) -> Array:
         layout, name, shape = self._layouts[case], self.cases[case].id, self._window(case)
         numbers = range(len(layout.windows))[step * batch_size : (step + 1) * batch_size]
-        plans = [layout.lattice.plan(name, layout.windows.corner(n), shape) for n in numbers]
+        plans = [plan_on(layout.lattice, name, layout.windows.corner(n), shape) for n in numbers]
         if self._probe:
             self._probe.lap(PLAN, "place window")
         return self._images(plans)

@@ -3,19 +3,22 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from segloader._checks import whole
+from segloader._core.checks import whole
+from segloader._core.paths import StrPath
 from segloader.augment.augmentation import Augmentation
-from segloader.io.case import StrPath
-from segloader.io.store import MAX_VOXELS, Cases, Preprocess
+from segloader.cases.reading import Cases
+from segloader.decoding.preprocess import Preprocess
+from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.loaders.base import AUTOTUNE
-from segloader.loaders.patches import PatchLoader, checked_shard, replica_batch_size
-from segloader.sampling.spec import PatchSpec
-from segloader.targets import Column, Image
+from segloader.loaders.patch_loader import PatchLoader, checked_shard, replica_batch_size
+from segloader.loaders.targets import Column, Image
+from segloader.spec.patch_spec import PatchSpec
+from segloader.spec.stores import Reading
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
-    from segloader.loaders.stream import Stream
+    from segloader.loaders.batch_maker import Stream
 
 
 class TrainLoader(PatchLoader):
@@ -36,6 +39,8 @@ class TrainLoader(PatchLoader):
         class_weights: `{class: weight}`: how often each class is the one that a foreground patch
             is placed on. Unlisted classes weigh 1.
         targets: `{output name: target}` for a model's further heads; see `segloader.targets`.
+        reader: For formats of your own: a function that takes a file's path, and returns a
+            SimpleITK image, or None to leave the file to segloader.
         preprocess: SimpleITK functions to run once on each case, before the cache.
         resample: Whether to put channels and labels from other grids onto the first image's.
         max_voxels: Files that claim more voxels are refused.
@@ -61,6 +66,7 @@ class TrainLoader(PatchLoader):
         engine: str = "numba",
         class_weights: Mapping[int, float] | None = None,
         targets: Mapping[str, Column | Image] | None = None,
+        reader: Reader | None = None,
         preprocess: Preprocess = None,
         resample: bool = False,
         max_voxels: int = MAX_VOXELS,
@@ -73,13 +79,10 @@ class TrainLoader(PatchLoader):
             foreground_fraction=foreground_fraction,
             augment=augment,
             seed=seed,
-            cache=cache,
+            reading=Reading(cache, reader, preprocess, resample, max_voxels),
             engine=engine,
             class_weights=class_weights,
             targets=targets,
-            preprocess=preprocess,
-            resample=resample,
-            max_voxels=max_voxels,
             gpu_memory=gpu_memory,
         )
 
@@ -138,7 +141,7 @@ class TrainLoader(PatchLoader):
         return stream.attach(distributed)
 
     def _stream(self, batch_size: int, shards: int, n_epochs: int, start_step: int) -> "Stream":
-        from segloader.loaders.stream import Stream
+        from segloader.loaders.batch_maker import Stream
 
         length = whole("n_epochs", n_epochs) * (len(self) // batch_size) // shards
         if length == 0:

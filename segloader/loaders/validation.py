@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from segloader._checks import whole
-from segloader.io.case import StrPath
-from segloader.io.store import MAX_VOXELS, Cases, Preprocess
+from segloader._core.checks import whole
+from segloader._core.paths import StrPath
+from segloader.cases.reading import Cases
+from segloader.decoding.preprocess import Preprocess
+from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.loaders.base import AUTOTUNE
-from segloader.loaders.patches import PatchLoader, checked_shard
-from segloader.sampling.spec import PatchSpec
-from segloader.targets import Column, Image
+from segloader.loaders.patch_loader import PatchLoader, checked_shard
+from segloader.loaders.targets import Column, Image
+from segloader.spec.patch_spec import PatchSpec
+from segloader.spec.stores import Reading
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -30,6 +33,7 @@ class ValidationLoader(PatchLoader):
         engine: str = "numba",
         class_weights: Mapping[int, float] | None = None,
         targets: Mapping[str, Column | Image] | None = None,
+        reader: Reader | None = None,
         preprocess: Preprocess = None,
         resample: bool = False,
         max_voxels: int = MAX_VOXELS,
@@ -41,13 +45,10 @@ class ValidationLoader(PatchLoader):
             samples_per_volume=samples_per_volume,
             foreground_fraction=foreground_fraction,
             seed=seed,
-            cache=cache,
+            reading=Reading(cache, reader, preprocess, resample, max_voxels),
             engine=engine,
             class_weights=class_weights,
             targets=targets,
-            preprocess=preprocess,
-            resample=resample,
-            max_voxels=max_voxels,
             gpu_memory=gpu_memory,
         )
 

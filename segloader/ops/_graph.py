@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 import torch
 
-from segloader._exit import calls
+from segloader._core.shutdown import calls
 from segloader.ops.bridge import to_tensorflow, to_torch
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from segloader.ops import _sample_numba as kernels
+from segloader._kernels import grid_sample as kernels
 
 POINTS_PER_THREAD = 1 << 18  # fewer do not repay starting a thread
 IDENTITY = np.array([0, 0, 0, 1, 1, 1], np.float32)

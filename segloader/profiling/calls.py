@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from numba.core.dispatcher import Dispatcher
 
-from segloader.io.case import StrPath
+from segloader._core.paths import StrPath
 from segloader.loaders.base import Loader
 from segloader.profiling.running import compiled_first, datasets, watched
 from segloader.profiling.support import writable

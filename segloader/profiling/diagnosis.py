@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from segloader._checks import real, whole
+from segloader._core.checks import real, whole
 from segloader.loaders.base import AUTOTUNE
 from segloader.loaders.train import TrainLoader
 from segloader.profiling.recipes import step_names, without

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
-from segloader._probe import STAGES
+from segloader._core.probe import STAGES
 from segloader.loaders.base import Loader
 from segloader.profiling.running import compiled_first, kind_of, waits, watched
 from segloader.profiling.support import extra

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from segloader._checks import one_of, whole
+from segloader._core.checks import one_of, whole
 from segloader.loaders.base import Loader
 from segloader.profiling.running import kind_of, watched
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from segloader._probe import STAGES
+from segloader._core.probe import STAGES
 from segloader.loaders.base import Loader
 from segloader.profiling.mosaic import IGNORED, colour_of, mosaic
 from segloader.profiling.support import extra

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import pandas as pd
 
-from segloader._probe import CONVERT, STAGES
+from segloader._core.probe import CONVERT, STAGES
 from segloader.loaders.base import Loader
 from segloader.profiling.running import compiled_first, waits, watched
 

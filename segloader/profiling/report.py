@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from segloader._probe import STAGES
+from segloader._core.probe import STAGES
+from segloader.cases.case import is_an_input
 from segloader.errors import DataError
-from segloader.io.case import is_an_input
 from segloader.loaders.base import Loader
 from segloader.profiling.calls import profile
 from segloader.profiling.memory import stage_memory

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from numba.core import event
 
-from segloader._checks import whole
-from segloader._probe import Probe
-from segloader.io.survey import usable_cores
+from segloader._core.checks import whole
+from segloader._core.limits import usable_cores
+from segloader._core.probe import Probe
 from segloader.loaders.base import Loader
-from segloader.loaders.patches import PatchLoader
+from segloader.loaders.patch_loader import PatchLoader
 from segloader.loaders.train import TrainLoader
 from segloader.profiling.recipes import distinctly_named
 

@@ -4,8 +4,8 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+from segloader._core.paths import StrPath, user_path
 from segloader.errors import DataError
-from segloader.io.case import StrPath, user_path
 
 
 def extra(module: str, purpose: str) -> ModuleType:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from segloader.io.case import StrPath
+from segloader._core.paths import StrPath
 from segloader.loaders.base import AUTOTUNE, Loader
 from segloader.profiling.recording import Recording, record
 from segloader.profiling.support import writable

@@ -11,10 +11,10 @@ from typing import Any
 
 import pandas as pd
 
-from segloader._checks import entries, whole
+from segloader._core.checks import entries, whole
+from segloader.decoding.decode import decode
+from segloader.decoding.statistics import summarize
 from segloader.errors import DataError
-from segloader.io.summary import summarize
-from segloader.io.volume import decode
 from segloader.loaders.base import AUTOTUNE, Loader
 from segloader.profiling.recording import Recording, record
 from segloader.profiling.running import compiled_first, kind_of, thread_counts, waits, watched

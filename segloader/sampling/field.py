@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-Taps = tuple[np.ndarray, np.ndarray]
-"""A linear map along one axis: output i is the sum over t of weight[t, i] * input[index[t, i]]."""
+from segloader._kernels.taps import Taps
 
 
 @dataclass(frozen=True, eq=False)

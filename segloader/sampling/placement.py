@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from segloader.io.store import Summary, Voxels
-from segloader.sampling.classes import Classes
-from segloader.sampling.lattice import Lattice, centred_corner
-from segloader.sampling.plan import PatchPlan
+from segloader.decoding.statistics import Summary, Voxels
+from segloader.sampling.plan import PatchPlan, plan_on
 from segloader.sampling.seeding import below
+from segloader.spec.classes import Classes
+from segloader.spec.lattice import Lattice, centred_corner
 
 
 class _Lottery(NamedTuple):
@@ -72,7 +72,7 @@ class Placement:
                 below(size - window + 1, rng) if size >= window else centred_corner(size, window)
                 for size, window in zip(lattice.shape, self._window, strict=True)
             ]
-            return lattice.plan(self._case, corner, self._shape)
+            return plan_on(lattice, self._case, corner, self._shape)
         assert voxels is not None
         voxel = self._voxel(voxels, lottery.draw(rng), rng)
         corner = [
@@ -83,7 +83,7 @@ class Placement:
                 voxel, lattice.step, lattice.shape, self._window, strict=True
             )
         ]
-        plan = lattice.plan(self._case, corner, self._shape)
+        plan = plan_on(lattice, self._case, corner, self._shape)
         return plan._with(foreground=voxel) if lottery is self._foreground else plan
 
     def _voxel(self, voxels: Voxels, value: int, rng: np.random.Generator) -> tuple[int, ...]:

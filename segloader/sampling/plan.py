@@ -8,6 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from segloader.sampling.field import Field
+from segloader.spec.lattice import Lattice
+
+_IDENTITY = {n: tuple(map(tuple, np.eye(n).tolist())) for n in (2, 3)}
 
 
 class Draw(NamedTuple):
@@ -103,3 +106,24 @@ def _numbers(name: str, given: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
         size = "×".join(map(str, shape))
         raise ValueError(f"the {name} must be {size} finite real numbers, not {given!r}")
     return array.astype(np.float64)
+
+
+def plan_on(
+    lattice: Lattice, case: str, corner: Sequence[int], shape: tuple[int, ...]
+) -> PatchPlan:
+    """The patch whose first voxel is lattice voxel `corner` (z, y, x), maybe outside it."""
+    (z, y, x), (sz, sy, sx), (vz, vy, vx) = corner, lattice.step, lattice.voxel_size
+    ndim = len(shape)
+    depth = shape[0] if ndim == 3 else 1
+    return PatchPlan(
+        case=case,
+        shape=shape,
+        spacing=(sz * vz, sy * vy, sx * vx)[-ndim:],
+        centre=(
+            (z + depth / 2) * sz - 0.5,
+            (y + shape[-2] / 2) * sy - 0.5,
+            (x + shape[-1] / 2) * sx - 0.5,
+        ),
+        matrix=_IDENTITY[ndim],
+        _voxel_size=lattice.voxel_size[-ndim:],
+    )

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from segloader._checks import whole
+from segloader._core.checks import whole
 from segloader.errors import DataError
 from segloader.inference.metrics import structure_name
 from segloader.loaders.test import TestLoader

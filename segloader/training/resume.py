@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from segloader.loaders.stream import Stream
+from segloader.loaders.batch_maker import Stream
 
 
 class ResumeStream(keras.callbacks.Callback):

@@ -6,7 +6,8 @@ import sys
 import pytest
 from numba.core.caching import IndexDataCacheFile
 
-from segloader._simd import code_cache, kernel
+from segloader._kernels import code_cache
+from segloader._kernels.compiling import kernel
 
 
 @pytest.fixture

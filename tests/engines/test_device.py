@@ -26,7 +26,7 @@ def test_cuda_without_that_device_is_an_error(tmp_path):
 
 
 def test_volumes_stay_as_stored_within_the_budget(tmp_path):
-    from segloader.engines.device import Resident
+    from segloader.engines.torch_engine import Resident
 
     cases = [noise_case(tmp_path, str(n), (10, 10, 10), np.int16, seed=n) for n in range(4)]
     store = train_loader(cases, raw_spec((4, 4)))._store

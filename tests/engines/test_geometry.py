@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 import segloader as sl
 from segloader import augment as a
-from segloader.engines import compiled
+from segloader.engines import numba_engine
 from tests.scans import noise_case, raw_spec, same_bits, train_loader, write_case
 
 ENGINES = ["numba", "sitk", "torch", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -246,7 +246,7 @@ def test_hundreds_of_classes_with_wide_values(tmp_path, engine, steps):
 def test_volumes_past_the_index_range_go_through_a_crop(tmp_path, monkeypatch):
     loader = train_loader(noise_case(tmp_path, shape=(40, 40, 40)), raw_spec((6, 6, 6)), AFFINE)
     wanted = list(loader)
-    monkeypatch.setattr(compiled, "_INT32", 40**3 - 1)
+    monkeypatch.setattr(numba_engine, "_INT32", 40**3 - 1)
     for (image, label), (other_image, other_label) in zip(loader, wanted, strict=True):
         np.testing.assert_allclose(image, other_image, atol=0.01)
         np.testing.assert_array_equal(label, other_label)

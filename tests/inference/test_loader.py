@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from segloader import Case, PatchSpec, TestLoader, ValidationLoader, _probe
-from segloader.inference.decoding import painting_order
+from segloader import Case, PatchSpec, TestLoader, ValidationLoader
+from segloader._core import probe as _probe
+from segloader.inference.model_outputs import painting_order
 from tests.inference.scans import (
     assert_same_image,
     oracle,

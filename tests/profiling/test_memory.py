@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import segloader as sl
 from segloader import profiling
-from segloader._probe import STAGES
+from segloader._core.probe import STAGES
 from tests.profiling.helpers import train_loader
 
 

@@ -7,7 +7,7 @@ import SimpleITK as sitk
 
 import segloader as sl
 from segloader import profiling
-from segloader._probe import STAGES
+from segloader._core.probe import STAGES
 from segloader.profiling.mosaic import colour_of, mosaic
 from tests.profiling.helpers import FLAT, train_loader
 

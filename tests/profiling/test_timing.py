@@ -10,7 +10,7 @@ import pytest
 
 import segloader as sl
 from segloader import augment, profiling
-from segloader._probe import STAGES
+from segloader._core.probe import STAGES
 from segloader.profiling import recording
 from segloader.profiling.recipes import distinctly_named, without
 from segloader.profiling.recording import _with_hand_over

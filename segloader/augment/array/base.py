@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from segloader._checks import real
-from segloader.augment.backends import compiled
+from segloader._core.checks import real
+from segloader._kernels import array_operations as compiled
 from segloader.augment.step import Step, happens, name_of
 
 Shape = tuple[int, ...]

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from segloader._kernels.taps import unchanged
 from segloader.augment.array.base import ArrayStep, Shape
-from segloader.augment.array.taps import unchanged
 from segloader.augment.step import Range, axis_numbers, count, uniform
 from segloader.sampling.seeding import below
 

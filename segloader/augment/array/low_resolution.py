@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from segloader._kernels.taps import Taps, unchanged
 from segloader.augment.array.base import ArrayStep, Shape
-from segloader.augment.array.taps import unchanged
 from segloader.augment.step import Range, uniform
-from segloader.sampling.field import Taps
 
 
 @dataclass(frozen=True, repr=False)

@@ -2,7 +2,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from segloader._checks import real
+from segloader._core.checks import real
 from segloader.augment.image.base import ImageStep
 from segloader.augment.step import Range, axis_numbers, uniform
 from segloader.sampling.field import Field

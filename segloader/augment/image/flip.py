@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from segloader._checks import entries, whole
+from segloader._core.checks import entries, whole
 from segloader.augment.image.base import ImageStep
 from segloader.sampling.plan import PatchPlan
 

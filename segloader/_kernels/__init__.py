@@ -1,0 +1,1 @@
+"""All code that numba compiles. Importing this package alone does not import numba."""

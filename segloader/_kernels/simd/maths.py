@@ -1,0 +1,87 @@
+"""Logarithms, powers and normal variates on vectors, good to a few units of float32 rounding."""
+
+import math
+from typing import Any
+
+from segloader._kernels.compiling import inlined
+from segloader._kernels.simd.vector import (
+    LANES,
+    floats,
+    floor,
+    fma,
+    ints,
+    lane_numbers,
+    maximum,
+    minimum,
+    recast,
+    sqrt,
+)
+
+_LN2 = math.log(2)
+_ROOT_HALF_BITS = 0x3F3504F3  # float32 bits of the square root of 1/2
+
+# Taylor series, highest power first.
+_LOG = tuple(2 / (_LN2 * n) for n in (7, 5, 3, 1))  # log2((1 + s) / (1 - s)) / s, in s²
+_EXP = tuple(_LN2**n / math.factorial(n) for n in range(6, -1, -1))
+_SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(4, -1, -1))
+_COS = tuple((-1) ** n / math.factorial(2 * n) for n in range(5, -1, -1))
+
+# The counter hash: 2^32 / golden ratio, then the multipliers of Chris Wellons's "lowbias32".
+STRIDE, MIX_1, MIX_2 = 0x9E3779B1, 0x7FEB352D, 0x846CA68B
+
+
+@inlined
+def _polynomial(x: Any, coefficients: Any) -> Any:
+    value = floats(coefficients[0])
+    for k in range(1, len(coefficients)):
+        value = fma(value, x, coefficients[k])
+    return value
+
+
+@inlined
+def log2(x: Any) -> Any:
+    """For x >= 0. Zero gives -127."""
+    bits = recast(x) + (0x3F800000 - _ROOT_HALF_BITS)
+    mantissa = recast((bits & 0x7FFFFF) + _ROOT_HALF_BITS)
+    s = (mantissa - 1) / (mantissa + 1)
+    return fma(_polynomial(s * s, _LOG), s, floats((bits >> 23) - 127))
+
+
+@inlined
+def exp2(x: Any) -> Any:
+    x = minimum(maximum(x, -100), 100)  # far from subnormal numbers, which are slow
+    whole = floor(x + 0.5)
+    return recast(recast(_polynomial(x - whole, _EXP)) + (ints(whole) << 23))
+
+
+@inlined
+def _random_bits(start: int, seed: int) -> Any:
+    x = lane_numbers() * STRIDE + (start * STRIDE + seed)
+    x = ((x ^ (x >> 16)) * MIX_1) ^ (seed >> 32)
+    x = (x ^ (x >> 15)) * MIX_2
+    return x ^ (x >> 16)
+
+
+@inlined
+def _unit(bits: Any) -> Any:
+    return fma(floats(bits >> 1), 2.0**-31, 2.0**-32)
+
+
+@inlined
+def uniforms(start: int, seed: int) -> Any:
+    """Uniform variates in (0, 1], number `start` on. They share their bits with `normal_pair`."""
+    return _unit(_random_bits(start, seed))
+
+
+@inlined
+def normal_pair(start: int, seed: int) -> Any:
+    """Standard normal variates number `start` to `start + 2 * LANES` of a seed, by Box-Muller.
+
+    `start` is a multiple of `2 * LANES`. Counting, not state, makes them the same on any device.
+    """
+    first, second = _random_bits(start, seed), _random_bits(start + LANES, seed)
+    radius = sqrt(log2(_unit(first)) * (-2 * _LN2))
+    angle = floats(second) * (math.pi * 2.0**-32)  # half a turn; a spare bit picks which half
+    square = angle * angle
+    cosine = recast(recast(_polynomial(square, _COS)) ^ (first << 31))
+    return radius * cosine, radius * angle * _polynomial(square, _SIN)

@@ -1,0 +1,192 @@
+"""Vector loads and stores. Nothing is bounds-checked: indices are the kernel's duty."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from segloader._kernels.compiling import intrinsic
+from segloader._kernels.simd.vector import (
+    FLOATS,
+    I32,
+    INTS,
+    LANE_NUMBERS,
+    LANES,
+    LLVM,
+    MASK,
+    call,
+    repeat,
+    wide,
+)
+
+_I64 = ir.IntType(64)
+
+
+def _name(vector: ir.VectorType) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def _kind(dtype: types.Type) -> Any:
+    return FLOATS if dtype == types.float32 else INTS
+
+
+def _widen(builder: Any, value: Any, dtype: Any) -> Any:
+    if dtype.bitwidth == 32:
+        return value
+    return (builder.sext if dtype.signed else builder.zext)(value, LLVM[INTS])
+
+
+def _first(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", LANE_NUMBERS, repeat(builder, builder.trunc(count, I32)))
+
+
+@intrinsic
+def pointer(_: Any, array: Any) -> Any:
+    """The first element's address. It keeps nothing alive: take it from arguments alone."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.make_array(array)(context, builder, args[0]).data
+
+    return (types.CPointer(array.dtype)(array), lower) if array.layout == "C" else None
+
+
+@intrinsic
+def pointer_at(_: Any, address: Any, like: Any) -> Any:
+    """An address as a pointer to elements of the array `like`'s type."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(like.dtype)(types.int64, like), lower
+
+
+@intrinsic
+def load(_: Any, base: Any, index: Any, count: Any) -> Any:
+    """Read up to `count` elements from `index` on; further lanes are 0."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = wide(context.get_data_type(base.dtype))
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), vector.as_pointer())
+        whole = builder.icmp_signed(">=", args[2], _I64(LANES))
+        with builder.if_else(whole, likely=True) as (then, otherwise):
+            with then:
+                plain = builder.load(address, align=1), builder.block
+            with otherwise:
+                name = f"llvm.masked.load.{_name(vector)}.p0"
+                mask = _first(builder, args[2])
+                part = (
+                    call(builder, name, vector, address, I32(1), mask, vector(None)),
+                    builder.block,
+                )
+        value = builder.phi(vector)
+        value.add_incoming(*plain)
+        value.add_incoming(*part)
+        return _widen(builder, value, base.dtype)
+
+    return _kind(base.dtype)(base, types.int64, types.int64), lower
+
+
+@intrinsic
+def store(_: Any, base: Any, index: Any, value: Any, count: Any) -> Any:
+    """Write up to `count` lanes from `index` on; integers are cut to the element's width."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = wide(context.get_data_type(base.dtype))
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), vector.as_pointer())
+        lanes = args[2] if base.dtype.bitwidth == 32 else builder.trunc(args[2], vector)
+        whole = builder.icmp_signed(">=", args[3], _I64(LANES))
+        with builder.if_else(whole, likely=True) as (then, otherwise):
+            with then:
+                builder.store(lanes, address, align=1)
+            with otherwise:
+                name = f"llvm.masked.store.{_name(vector)}.p0"
+                call(builder, name, ir.VoidType(), lanes, address, I32(1), _first(builder, args[3]))
+        return context.get_dummy_value()
+
+    return types.none(base, types.int64, _kind(base.dtype), types.int64), lower
+
+
+@intrinsic
+def prefetch(_: Any, base: Any, index: Any) -> Any:
+    """Ask for an element's cache line to be brought into the second-level cache."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), ir.IntType(8).as_pointer())
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+        return context.get_dummy_value()
+
+    return types.none(base, types.int64), lower
+
+
+@intrinsic
+def pick(_: Any, base: Any, index: Any) -> Any:
+    """Read one float for each lane of `index`."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        addresses = builder.gep(args[0], [args[1]], source_etype=ir.FloatType())
+        addresses.type = wide(args[0].type)  # llvmlite does not know that vectors give vectors
+        every, zeros = ir.Constant(LLVM[MASK], [1] * LANES), LLVM[FLOATS](None)
+        name = f"llvm.masked.gather.v{LANES}f32.v{LANES}p0"
+        return call(builder, name, LLVM[FLOATS], addresses, I32(4), every, zeros)
+
+    return FLOATS(types.CPointer(types.float32), INTS), lower
+
+
+@intrinsic
+def copy_pairs(_: Any, target: Any, slot: Any, source: Any, indices: Any, offset: Any) -> Any:
+    """For each of a tuple of indices, copy the element at index + `offset` and the next one.
+
+    They become the pairs from number `slot` on: a load for each pair, and one store for all.
+    """
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word, base = ir.IntType(2 * source.dtype.bitwidth), builder.gep(args[2], [args[4]])
+        pairs = wide(word, len(indices))(None)
+        for lane in range(len(indices)):
+            place = builder.gep(base, [builder.extract_value(args[3], lane)])
+            pair = builder.load(builder.bitcast(place, word.as_pointer()), align=1)
+            pairs = builder.insert_element(pairs, pair, I32(lane))
+        first = builder.gep(builder.bitcast(args[0], word.as_pointer()), [args[1]])
+        builder.store(pairs, builder.bitcast(first, pairs.type.as_pointer()), align=1)
+        return context.get_dummy_value()
+
+    return types.none(source, types.int64, source, indices, types.int64), lower
+
+
+@intrinsic
+def load_pairs(_: Any, base: Any, slot: Any) -> Any:
+    """Read `LANES` pairs from number `slot` on: their first and second elements, as floats."""
+    dtype, bits = base.dtype, base.dtype.bitwidth
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start = builder.gep(args[0], [builder.shl(args[1], _I64(1))])
+        vector = wide(ir.FloatType(), 2 * LANES) if bits == 32 else wide(ir.IntType(2 * bits))
+        both = builder.load(builder.bitcast(start, vector.as_pointer()), align=1)
+        if bits == 32:
+            picks = [ir.Constant(LLVM[INTS], list(range(k, 2 * LANES, 2))) for k in (0, 1)]
+            pair = [builder.shuffle_vector(both, both, pick) for pick in picks]
+        else:  # little-endian halves of a word
+            both = builder.zext(both, LLVM[INTS])
+            down = builder.ashr if dtype.signed else builder.lshr
+            tops = [builder.shl(both, repeat(builder, I32(32 - bits * k))) for k in (1, 2)]
+            halves = [down(top, repeat(builder, I32(32 - bits))) for top in tops]
+            pair = [builder.sitofp(half, LLVM[FLOATS]) for half in halves]
+        return context.make_tuple(builder, signature.return_type, pair)
+
+    return types.UniTuple(FLOATS, 2)(base, types.int64), lower
+
+
+@intrinsic
+def scratch(_: Any, dtype: Any, count: Any) -> Any:
+    """Room on the stack for a constant `count` of elements, aligned to a cache line."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        element = context.get_data_type(dtype.dtype)
+        with builder.goto_entry_block():
+            room = builder.alloca(element, size=count.literal_value)
+        room.align = 64
+        return room
+
+    return types.CPointer(dtype.dtype)(dtype, count), lower

@@ -1,0 +1,1 @@
+"""Decoded cases on disk, and the store through which loaders read them."""

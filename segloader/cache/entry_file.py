@@ -1,0 +1,217 @@
+"""One cache entry: a safetensors file whose metadata describes the case.
+
+The header has a checksum of its own, and one of the arrays. An entry is *sealed* by giving it
+a modification time that the header records. While size and time match, nothing has written to
+the file, so its voxels need not be read to be trusted.
+"""
+
+import contextlib
+import json
+import math
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+
+from segloader.cache.memory_map import map_file
+from segloader.decoding.statistics import Summary, Voxels
+from segloader.errors import DataError
+
+FORMAT = "segloader-cache"
+VERSION = 1
+_TYPES = {"uint8": "U8", "int16": "I16", "uint16": "U16", "float32": "F32", "int64": "I64"}
+_BLANK = "0" * 32
+_PREFIX = 128  # bytes at the start, which include the header's checksum
+
+
+class BadEntry(Exception):
+    """The file is not a whole, unchanged entry."""
+
+
+class NewerEntry(DataError):
+    """The file is in a later format than this version knows."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a decode found. `checksum` covers all arrays."""
+
+    summary: Summary
+    doubts: list[str]
+    companions: dict[str, str]
+    decode_seconds: float
+    location_counts: list[int]
+    checksum: str
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A record, and the file in which its arrays lie."""
+
+    record: Record
+    path: str
+    size: int
+    seal: int
+    prefix: bytes
+    start: int
+
+    def is_sealed(self, status: os.stat_result) -> bool:
+        return status.st_size == self.size and status.st_mtime_ns == self.seal
+
+    def touch(self) -> None:
+        """Seal the file, and mark it as just used."""
+        with contextlib.suppress(OSError):
+            os.utime(self.path, ns=(time.time_ns(), self.seal))
+
+    def map(self) -> Voxels:
+        """The arrays, if the file is still this very entry."""
+        descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        try:
+            status = os.fstat(descriptor)
+            if status.st_size != self.size:
+                raise BadEntry(f"it has {status.st_size:,} bytes, not {self.size:,}")
+            data = map_file(descriptor, self.size)
+        finally:
+            os.close(descriptor)
+        if data[:_PREFIX].tobytes() != self.prefix:
+            raise BadEntry("it was replaced")
+        arrays, offset = {}, self.start
+        for name, dtype, shape in _layout(self.record):
+            arrays[name] = array = np.ndarray(shape, dtype, data, offset)
+            offset += array.nbytes
+        locations, offset = {}, 0
+        values = self.record.summary.label_values
+        for value, count in zip(values, self.record.location_counts, strict=True):
+            locations[value] = arrays["locations"][offset : offset + count]
+            offset += count
+        voxels = Voxels(arrays["image"], arrays.get("label"), locations)
+        if not self.is_sealed(status):  # copied, or written to
+            self.verify(voxels)
+            self.touch()
+        return voxels
+
+    def verify(self, voxels: Voxels) -> None:
+        if checksum_of(voxels) != self.record.checksum:
+            raise BadEntry("its voxels fail their checksum")
+
+
+def checksum_of(voxels: Voxels, hasher: xxhash.xxh3_128 | None = None) -> str:
+    """`hasher`, if given, has already seen the image."""
+    hasher = hasher or xxhash.xxh3_128(voxels.image.data)
+    if voxels.label is not None:
+        for array in (voxels.label, *voxels.locations.values()):
+            hasher.update(array.data)
+    return hasher.hexdigest()
+
+
+def plan_entry(path: str, record: Record, like: Entry | None = None) -> tuple[Entry, bytes]:
+    """The entry that `write_entry` will make, and its header, with the seal and size of `like`."""
+    seal = (int(time.time()) // 2 * 2 - 4) * 10**9  # in the past, and fit for any file system
+    seal = like.seal if like else seal
+    metadata = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        "header_checksum": _BLANK,
+        "name": os.path.basename(path),
+        "seal": str(seal),
+        "record": json.dumps({**vars(record), "summary": record.summary.to_json()}),
+    }
+    fields: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, dtype, shape in _layout(record):
+        offsets = [end, end := end + math.prod(shape) * dtype.itemsize]
+        fields[name] = {"dtype": _TYPES[dtype.name], "shape": shape, "data_offsets": offsets}
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    text = text.ljust(like.start - 8 if like else 0)
+    text = text.replace(_BLANK.encode(), xxhash.xxh3_128_hexdigest(text).encode(), 1)
+    header = len(text).to_bytes(8, "little") + text
+    return Entry(record, path, len(header) + end, seal, header[:_PREFIX], len(header)), header
+
+
+def write_entry(entry: Entry, header: bytes, voxels: Voxels) -> None:
+    """Write straight from the arrays, without the GIL."""
+    with drafted(entry) as file:
+        file.write(header)
+        write_arrays(file, entry, voxels, lambda: file.write(voxels.image.data))
+
+
+def write_arrays(
+    file: BinaryIO, entry: Entry, voxels: Voxels, write_image: Callable[[], object]
+) -> None:
+    for name, _, _ in _layout(entry.record):
+        if name == "image":
+            write_image()
+        elif name == "locations":
+            file.writelines(array.data for array in voxels.locations.values())
+        elif voxels.label is not None:
+            file.write(voxels.label.data)
+
+
+@contextlib.contextmanager
+def drafted(entry: Entry) -> Iterator[BinaryIO]:
+    """A file under another name, which is sealed and renamed if all goes well."""
+    partial = f"{entry.path}.{secrets.token_hex(8)}.part"
+    try:
+        with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            yield file
+        os.utime(partial, ns=(time.time_ns(), entry.seal))
+        os.replace(partial, entry.path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+        raise
+
+
+def read_entry(path: str) -> Entry:
+    """Read an entry's header; its voxels too only if the seal is broken."""
+    with open(path, "rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        lead = file.read(8)
+        length = int.from_bytes(lead, "little")
+        if not 0 < length <= min(status.st_size - 8, 100_000_000):
+            raise BadEntry("it ends inside its header")
+        text = file.read(length)
+    try:
+        fields = json.loads(text)
+        metadata = fields.pop("__metadata__")
+        version, checksum = int(metadata["version"]), metadata["header_checksum"].encode()
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise BadEntry("its header is damaged") from None
+    if metadata.get("format") == FORMAT and version > VERSION:
+        raise NewerEntry(
+            f"{path} is a cache entry of format {version}, and this segloader reads format "
+            f"{VERSION}. Upgrade segloader, or run `segloader cache clear`."
+        )
+    if xxhash.xxh3_128_hexdigest(text.replace(checksum, _BLANK.encode(), 1)).encode() != checksum:
+        raise BadEntry("its header fails its checksum")
+    if version != VERSION or metadata["name"] != os.path.basename(path):
+        raise BadEntry("it was made for another case or version")
+    try:
+        saved = json.loads(metadata["record"])
+        record = Record(**{**saved, "summary": Summary.from_json(saved["summary"])})
+    except (ValueError, KeyError, TypeError):
+        raise BadEntry("its header does not describe a case") from None
+    size = 8 + length + max(tensor["data_offsets"][1] for tensor in fields.values())
+    entry = Entry(record, path, size, int(metadata["seal"]), (lead + text)[:_PREFIX], 8 + length)
+    if not entry.is_sealed(status):
+        entry.map()
+    return entry
+
+
+def _layout(record: Record) -> list[tuple[str, np.dtype, tuple[int, ...]]]:
+    """The arrays in file order. With the widest type first, each is aligned without padding."""
+    summary = record.summary
+    image = ("image", summary.dtype, (summary.channels, *summary.grid.shape))
+    if not summary.label_values:
+        return [image]
+    locations = ("locations", np.dtype(np.int64), (sum(record.location_counts),))
+    if summary.label_is_indexed and summary.dtype.itemsize == 1:
+        return [locations, ("label", np.dtype(np.uint16), summary.grid.shape), image]
+    label_type = np.dtype(np.uint16 if summary.label_is_indexed else np.uint8)
+    return [locations, image, ("label", label_type, summary.grid.shape)]

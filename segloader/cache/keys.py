@@ -1,0 +1,35 @@
+"""The name of a case's entry: a digest of everything that decides its contents."""
+
+import secrets
+from collections.abc import Sequence
+
+import xxhash
+
+from segloader.cache import entry_file
+from segloader.cache.code_fingerprint import Opaque, fingerprint
+from segloader.cache.folder import entry_name
+from segloader.cases.case import Case, files_of
+from segloader.decoding.decode import Recipe
+from segloader.decoding.preprocess import steps_of
+
+DECODER = 3  # raise it whenever the same files and settings would give another entry
+
+
+class Keys:
+    """Names entries for one way of decoding. `opaque` says why none can be used again, if so."""
+
+    def __init__(self, recipe: Recipe, levels: tuple[float, ...]) -> None:
+        self.opaque: str | None = None
+        try:
+            code = fingerprint(steps_of(recipe.preprocess))
+        except Opaque as error:
+            code, self.opaque = secrets.token_hex(), str(error)
+        orientation = recipe.orientation and recipe.orientation.upper()
+        settings = orientation, bool(recipe.resample), levels, code
+        self._salt = ascii((entry_file.VERSION, DECODER, *settings))
+
+    def name(self, case: Case, stamps: Sequence[str]) -> str:
+        """`stamps` are those of the case's files."""
+        paths = [str(path) for path in files_of(case)]
+        key = ascii((self._salt, len(case.images), paths, list(stamps)))
+        return entry_name(xxhash.xxh3_128_hexdigest(key.encode()))

@@ -1,0 +1,100 @@
+"""The checked and decoded cases behind a loader."""
+
+from collections.abc import Iterable
+from dataclasses import fields, replace
+from typing import Any
+
+from segloader._core.messages import headline, listing, warn
+from segloader._core.paths import StrPath
+from segloader.cache.checking import Check, check_cases
+from segloader.cache.fetching import Fetcher
+from segloader.cache.folder import cache_folder
+from segloader.cases.reading import Cases, case_list
+from segloader.decoding.decode import Decoded, Recipe, decode
+from segloader.decoding.preprocess import Preprocess
+from segloader.decoding.statistics import Voxels
+from segloader.errors import DataError
+from segloader.images.scan import MAX_VOXELS, Reader
+
+
+class Store:
+    """Checks every case, decoding those that the cache lacks, and then serves their voxels.
+
+    `quantiles` are the levels for `Summary.quantiles`. `check` may return a sentence on what
+    else is wrong with a case; it is used only here, so a pickled store does not keep it.
+
+    Raises:
+        DataError: One for all the cases that cannot be used.
+    """
+
+    def __init__(
+        self,
+        cases: Cases,
+        *,
+        cache: bool | StrPath = True,
+        orientation: str | None = "LPS",
+        reader: Reader | None = None,
+        preprocess: Preprocess = None,
+        resample: bool = False,
+        max_voxels: int = MAX_VOXELS,
+        quantiles: Iterable[float] = (),
+        require_labels: bool = True,
+        check: Check | None = None,
+    ) -> None:
+        levels = tuple(map(float, quantiles))
+        if not all(0 <= level <= 1 for level in levels):
+            raise ValueError(f"quantiles must lie between 0 and 1, not {levels}")
+        recipe = Recipe(orientation, preprocess, resample, max_voxels, reader)
+        folder = None if cache is False else cache_folder(cache)
+        listed = case_list(cases)
+        self._fetcher = fetcher = Fetcher(listed.cases, folder, recipe, levels)
+        found = check_cases(listed, fetcher, require_labels=require_labels, check=check)
+        if errors := found.errors():
+            raise listed.error(errors) from found.cause
+        if not listed.cases:
+            raise DataError("there are no cases. Pass at least one.")
+
+        for doubt in listed.doubts:
+            warn(doubt)
+        if doubts := found.doubts():
+            title = headline(len(doubts), len(listed.cases), listed.name, "may need a look")
+            warn(f"{title}\n{listing(doubts, listed.folder, most=40)}")
+        if fetcher.trouble:
+            warn(
+                f"the cache in {folder} cannot be written ({fetcher.trouble}). Cases that it "
+                "lacks stay in memory, or are decoded again when needed, which is slow. Make "
+                "room, or set SEGLOADER_CACHE to another folder."
+            )
+        if fetcher.opaque:
+            warn(
+                f"preprocess uses {fetcher.opaque}, whose changes cannot be seen, so every run "
+                "decodes the cases again. Create that object inside the function."
+            )
+
+        records = [found.records[index] for index in range(len(listed.cases))]
+        self.cases = listed.cases
+        self.summaries = [record.summary for record in records]
+        self.decode_seconds = [record.decode_seconds for record in records]
+        self.settings: dict[str, Any] = {
+            "cache": cache,
+            **vars(recipe),
+            "quantiles": levels,
+            "require_labels": require_labels,
+            "check": check,
+        }
+
+    @property
+    def recipe(self) -> Recipe:
+        """How the files became the arrays."""
+        return Recipe(**{field.name: self.settings[field.name] for field in fields(Recipe)})
+
+    def as_in_file(self, index: int) -> Decoded:
+        """Read a case again, in its file's axis order and without `preprocess`."""
+        return decode(self.cases[index], replace(self.recipe, orientation=None, preprocess=None))
+
+    def open(self, index: int) -> Voxels:
+        """The voxels of case number `index`. Any thread may call this, once for every patch."""
+        return self._fetcher.open(index)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "settings": {**self.settings, "check": None}}

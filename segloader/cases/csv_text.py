@@ -1,0 +1,175 @@
+"""From a CSV file, however it was saved, to a header and rows of text."""
+
+import codecs
+import csv
+import io
+import itertools
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from segloader.cases.case_list import IMAGE_ENDINGS, CaseList
+from segloader.cases.columns import Row, Wanted, header_score
+from segloader.errors import DataError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+_LEGACY = ("cp1252", "mac_roman", "cp850", "cp1250", "cp1251", "cp932", "gbk", "cp949", "cp950")
+_SEPARATORS = ",;\t| "
+_TITLE_ROWS = 50
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u202a\u202c\u2060"))
+
+
+def read_text(path: Path, listed: CaseList) -> str:
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        raise DataError(f"{path} does not exist. Correct the path of the list.") from None
+    except OSError as error:
+        raise DataError(f"{path} cannot be read ({error.strerror}). Check the path.") from None
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise DataError(f"{path} is a workbook or an archive. Save the list as CSV.")
+    if data.startswith(b"version https://git-lfs"):
+        raise DataError(f"{path} is a Git LFS pointer, not the list. Run `git lfs pull`.")
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+    if encoding is None and data.count(0) > len(data) // 4:
+        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
+    try:
+        text: str | None = data.decode(encoding or "utf-8")
+    except UnicodeDecodeError:
+        text = None if encoding else _legacy_text(data, listed)
+    if text is not None:
+        text = text.rstrip("\x1a\0").translate(_INVISIBLE)
+    if text is None or re.search(r"[\0-\x08\x0e-\x1f]", text):
+        raise DataError(f"{path} is damaged or is not a text file. Save the list as CSV in UTF-8.")
+    return text
+
+
+def _legacy_text(data: bytes, listed: CaseList) -> str | None:
+    """Decode with the code page under which most of the listed files exist."""
+    best, most, chosen = None, -1, ""
+    for encoding in _LEGACY:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        cells = (cell.strip() for cell in re.split(r'[,;\t|"\r\n]', text) if not cell.isascii())
+        found = sum(os.path.exists(listed.path(cell)) for cell in itertools.islice(cells, 50))
+        if found > most:
+            best, most, chosen = text, found, encoding
+    if most == 0:
+        listed.doubts.append(
+            f"{listed.name} is not in UTF-8 and is read as {chosen}. If letters in its ids or "
+            "columns look wrong, save it as UTF-8."
+        )
+    return best
+
+
+def read_table(text: str, listed: CaseList, wanted: Wanted) -> tuple[list[str], list[Row]]:
+    """The header, and the rows below it that are not empty, each as long as the header."""
+    separator, position = _find_header(text, listed, wanted)
+    reader = _reader(text, separator)
+    header = list(map(_clean, next(itertools.islice(reader, position, None))))
+    lines = io.StringIO(text, newline=None).readlines()
+    rows: list[Row] = []
+    while True:
+        line = reader.line_num + 1
+        try:
+            raw = next(reader)
+        except StopIteration:
+            break
+        except csv.Error as error:
+            raise DataError(f"{listed.name}, line {line}: {error}. Check its quotes.") from None
+        if reader.line_num > line and _runs_on(lines[line - 1 : reader.line_num], separator):
+            raise DataError(
+                f"{listed.name}, line {line}: a quote opens and runs on over the rows below. "
+                "Close or remove it."
+            )
+        cells = list(map(_clean, raw))
+        is_comment = bool(cells) and cells[0].startswith("#") and not any(cells[1:])
+        is_header = list(map(str.casefold, cells)) == list(map(str.casefold, header))
+        if any(cells) and not is_header and not is_comment:
+            rows.append((f"line {line}", cells))
+    width = len(header)
+    if rows and all(
+        len(cells) == width + 1 and cells[0].isdigit() and cells[-1] for _, cells in rows
+    ):
+        numbers = [int(cells[0]) for _, cells in rows if cells[0].isascii()]
+        if len(rows) > 1 and numbers == list(range(1, len(rows) + 1)):  # R's row names
+            rows = [(where, cells[1:]) for where, cells in rows]
+    kept = []
+    for where, cells in rows:
+        if any(cells[width:]):
+            listed.bad_rows.append(
+                (
+                    where,
+                    f"has {len(cells)} fields, but the header has {width}. "
+                    f"Put quotes around a value that contains {separator!r}.",
+                )
+            )
+        else:
+            kept.append((where, (cells + [""] * width)[:width]))
+    return header, kept
+
+
+def _runs_on(lines: list[str], separator: str) -> bool:
+    """A value may span lines, but a quote left open must not swallow other cases."""
+    try:
+        row = next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return True
+    swallowed = [line.split(separator) for cell in row for line in cell.split("\n")[1:]]
+    return any(
+        len(cells) > 1
+        and any(
+            cell.lower().endswith(IMAGE_ENDINGS) or re.fullmatch(r"\S+[/\\]\S+", cell)
+            for cell in cells
+        )
+        for cells in swallowed
+    )
+
+
+def _reader(text: str, separator: str) -> Any:
+    return csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+
+
+def _find_header(text: str, listed: CaseList, wanted: Wanted) -> tuple[str, int]:
+    """The separator and the row that make the best header; of equals, the first."""
+    best, found = 0, None
+    for separator in _SEPARATORS:
+        if separator == " " and found:
+            break
+        try:
+            for position, row in enumerate(itertools.islice(_reader(text, separator), _TITLE_ROWS)):
+                score = header_score(list(map(_clean, row)), wanted)
+                if score > best and (separator != " " or len(row) > 1):
+                    best, found = score, (separator, position)
+        except csv.Error:
+            continue
+    if found:
+        return found
+    if not text.strip():
+        raise DataError(f"{listed.name} is empty. Start it with the header id,image,label.")
+    first = text.strip().splitlines()[0][:200]
+    if wanted.images:
+        raise DataError(
+            f"{listed.name} has no header with {', '.join(map(repr, wanted.images))}. "
+            f"It starts with {first!r}."
+        )
+    raise DataError(
+        f"{listed.name} has no header with an image column; it starts with {first!r}. Give it "
+        "the header id,image,label, or name its columns with read_cases(..., images=, label=)."
+    )
+
+
+def _clean(cell: str) -> str:
+    cell = cell.strip()
+    if len(cell) > 2 and cell.startswith('="') and cell.endswith('"'):  # a spreadsheet's ="007"
+        return cell[2:-1]
+    return cell

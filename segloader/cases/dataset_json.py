@@ -1,0 +1,89 @@
+"""The dataset.json of the Medical Segmentation Decathlon and of nnU-Net (versions 1 and 2)."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from segloader.cases.case import Case
+from segloader.cases.case_list import CaseList, stem
+from segloader.cases.columns import ids_from_paths
+from segloader.errors import DataError
+
+
+def read_dataset(text: str, listed: CaseList) -> None:
+    """Add the training cases to `listed`."""
+    try:
+        described = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{listed.name} is not valid JSON ({error}). Repair it.") from None
+    keys = described.keys() if isinstance(described, dict) else ()
+    try:
+        if "training" in keys:
+            _decathlon(described, listed)
+        elif "dataset" in keys:
+            for name, files in described["dataset"].items():
+                listed.cases.append(Case(name, *_files(files["images"], files, listed)))
+        elif "file_ending" in keys:
+            _nnunet(described, listed)
+        else:
+            raise DataError(
+                f"{listed.name} has neither 'training' (Decathlon) nor 'file_ending' (nnU-Net). "
+                "Pass such a dataset.json, or a CSV list."
+            )
+    except (KeyError, TypeError, AttributeError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise DataError(
+            f"{listed.name} is not laid out as a Decathlon or nnU-Net dataset.json ({cause}). "
+            "Repair it."
+        ) from None
+    stated = described.get("numTraining")
+    if isinstance(stated, int) and listed.cases and stated != len(listed.cases):
+        listed.doubts.append(
+            f"{listed.name} says numTraining is {stated}, but there are {len(listed.cases)} "
+            "cases. Check that the data set is whole."
+        )
+
+
+def _files(images: Any, item: Any, listed: CaseList) -> tuple[list[Path], Path | None]:
+    names = [images] if isinstance(images, str) else list(images)
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise TypeError(f"{images!r} names no image")
+    label = item.get("label")
+    return [listed.path(name) for name in names], listed.path(label) if label else None
+
+
+def _decathlon(described: dict[str, Any], listed: CaseList) -> None:
+    found = [_files(item["image"], item, listed) for item in described["training"]]
+    ids = ids_from_paths([images[0] for images, _ in found])
+    count = len(described.get("modality") or "?")
+    for name, (images, label) in zip(ids, found, strict=True):
+        first = images[0]
+        if len(images) == 1 and not os.path.exists(first):  # nnU-Net 1 leaves out the _0000
+            ending = first.name[len(stem(first)) :]
+            split = [first.parent / f"{stem(first)}_{n:04}{ending}" for n in range(count)]
+            images = split if os.path.exists(split[0]) else images
+        listed.cases.append(Case(name, images, label))
+
+
+def _nnunet(described: dict[str, Any], listed: CaseList) -> None:
+    ending = described["file_ending"]
+    count = max(len(described.get("channel_names") or described["modality"]), 1)
+    images, labels = listed.path("imagesTr"), listed.path("labelsTr")
+    if not images.is_dir():
+        raise DataError(f"{listed.name} has no folder imagesTr beside it. Copy that folder too.")
+    channels: dict[str, set[int]] = {}
+    for file in _visible(images):
+        if match := re.fullmatch(rf"(.+)_(\d{{4}}){re.escape(ending)}", file):
+            channels.setdefault(match[1], set()).add(int(match[2]))
+    labelled = {file.removesuffix(ending) for file in _visible(labels) if file.endswith(ending)}
+    for name in sorted(channels.keys() | labelled):
+        # One RGB picture holds three channels, so those are not looked for in three files.
+        in_one = ending.lower() in (".png", ".jpg", ".tif", ".tiff") and channels.get(name) == {0}
+        files = [images / f"{name}_{n:04}{ending}" for n in range(1 if in_one else count)]
+        listed.cases.append(Case(name, files, labels / f"{name}{ending}"))
+
+
+def _visible(folder: Path) -> list[str]:
+    return [name for name in os.listdir(folder) if name[0] != "."] if folder.is_dir() else []

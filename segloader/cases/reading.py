@@ -1,0 +1,102 @@
+"""Lists of cases: CSV files, DataFrames and dataset.json."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from segloader._core.paths import StrPath, user_path
+from segloader.cases.case import Case
+from segloader.cases.case_list import IMAGE_ENDINGS, CaseList
+from segloader.cases.columns import Wanted, cases_of
+from segloader.cases.csv_text import read_table, read_text
+from segloader.cases.dataset_json import read_dataset
+from segloader.errors import DataError, DataWarning
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Cases: TypeAlias = "StrPath | pd.DataFrame | Iterable[Case]"
+
+
+def read_cases(
+    csv: Cases,
+    *,
+    images: str | Sequence[str] | None = None,
+    label: str | None = None,
+) -> list[Case]:
+    """Read a list of cases, without opening their files.
+
+    The list has the columns `id`, `image` and `label`; several channels are `image_t1`,
+    `image_t2` and so on, in column order. Paths are relative to the list, and ids are text.
+
+    Args:
+        csv: A CSV file, a DataFrame (with paths relative to the working directory), or the
+            `dataset.json` of a Medical Segmentation Decathlon or nnU-Net data set.
+        images: The name of the image column, or those of several in channel order.
+        label: The name of the label column.
+
+    Raises:
+        DataError: The list is missing or ambiguous, a row has no image, or an id is repeated.
+    """
+    listed = case_list(csv, images=images, label=label)
+    repeats = [(listed.cases[index].id, text) for index, text in listed.duplicates().items()]
+    if problems := listed.bad_rows + repeats:
+        raise listed.error(problems)
+    for doubt in listed.doubts:
+        warnings.warn(doubt, DataWarning, stacklevel=2)
+    return listed.cases
+
+
+def case_list(
+    cases: Cases, *, images: str | Sequence[str] | None = None, label: str | None = None
+) -> CaseList:
+    """Read any kind of list. Bad rows are noted, to be reported together with bad files."""
+    wanted = Wanted((images,) if isinstance(images, str) else tuple(images or ()), label)
+    if isinstance(cases, str | os.PathLike):
+        path = user_path(cases)
+        if os.path.isdir(path):
+            if not (path / "dataset.json").exists():
+                raise DataError(f"{path} is a folder. Pass a CSV file that lists its cases.")
+            path /= "dataset.json"
+        if path.name.lower().endswith(IMAGE_ENDINGS):
+            raise DataError(f"{path} is an image. Pass a CSV file that lists it, or a Case.")
+        listed = CaseList(str(path), path.absolute().parent)
+        text = read_text(path, listed)
+        if path.suffix.lower() == ".json":
+            if wanted != Wanted():
+                raise ValueError("images= and label= name columns, which a dataset.json lacks")
+            read_dataset(text, listed)
+        else:
+            cases_of(*read_table(text, listed, wanted), listed, wanted)
+        if not listed.cases and not listed.bad_rows:
+            raise DataError(f"{path} lists no cases. Add at least one.")
+        return listed
+    if hasattr(cases, "columns") and hasattr(cases, "iloc"):
+        return _from_frame(cases, wanted)
+    items = [cases] if isinstance(cases, Case) else list(cases)
+    for item in items:
+        if not isinstance(item, Case):
+            raise TypeError(
+                f"cases must be a CSV path, a DataFrame or Cases, but it holds {item!r}"
+            )
+    return CaseList(cases=items)
+
+
+def _from_frame(frame: pd.DataFrame, wanted: Wanted) -> CaseList:
+    if any(name is not None and name not in frame.columns for name in frame.index.names):
+        frame = frame.reset_index()
+    cells = frame.astype(object).where(frame.notna(), "").to_numpy()
+    rows = [(f"row {n}", list(map(_text, row))) for n, row in enumerate(cells)]
+    listed = CaseList("the DataFrame", Path.cwd())
+    header = [str(name).strip() for name in frame.columns]
+    cases_of(header, [row for row in rows if any(row[1])], listed, wanted)
+    return listed
+
+
+def _text(cell: object) -> str:
+    """One empty cell makes pandas turn a column of whole numbers into floats."""
+    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell).strip()

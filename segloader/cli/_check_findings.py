@@ -1,0 +1,175 @@
+"""What `segloader check` finds out about lists of cases."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from segloader.cache.checking import Check, check_cases
+from segloader.cache.fetching import Fetcher
+from segloader.cases.case import Case
+from segloader.cases.case_list import CaseList
+from segloader.decoding.decode import Recipe, decode
+from segloader.decoding.statistics import Summary
+from segloader.images.geometry import orientation_of
+
+_MOST_CLASSES = 256  # more than these get no columns of their own
+_SIGMAS = 3.5
+
+
+@dataclass
+class Row:
+    """One row of a list. `case` is None if the row is bad, and `summary` if its files are."""
+
+    listed: CaseList
+    id: str
+    case: Case | None = None
+    summary: Summary | None = None
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    outliers: list[str] = field(default_factory=list)
+    measures: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def orientation(self) -> str:
+        known = self.summary is not None and self.summary.file_ndim == 3
+        return orientation_of(self.summary.file_grid) if self.summary and known else ""
+
+
+def audit(
+    lists: list[CaseList], recipe: Recipe, cache: Path | None, check: Check | None
+) -> list[Row]:
+    """Check every case, measure it, and compare it with the others of all the lists."""
+
+    rows = []
+    for listed in lists:
+        found = check_cases(
+            listed,
+            Fetcher(listed.cases, cache, recipe, ()),
+            require_labels=any(case.label for case in listed.cases),
+            check=check,
+            keep=cache is not None,
+        )
+        rows += [Row(listed, name, errors=[text]) for name, text in listed.bad_rows]
+        for index, case in enumerate(listed.cases):
+            row = Row(listed, case.id, case)
+            row.errors = "\n".join(found.problems.get(index, ())).splitlines()
+            if record := found.records.get(index):
+                row.summary, row.warnings = record.summary, list(record.doubts)
+            rows.append(row)
+    _compare_channels(rows)
+    _measure(rows)
+    _mark_outliers([row for row in rows if row.measures])
+    _mark_copies(rows, recipe)
+    return rows
+
+
+def _compare_channels(rows: list[Row]) -> None:
+    """A model takes channels by position, so lists that are used together must agree."""
+    found = {id(row.listed): (row.listed, row.summary.channels) for row in rows if row.summary}
+    if not found:
+        return
+    (first, expected), *others = found.values()
+    for listed, count in others:
+        shared = set(first.channels) & set(listed.channels)
+        if count != expected:
+            listed.doubts.append(
+                f"{listed.name} has {count} channel{'s' * (count > 1)}, but {first.name} has "
+                f"{expected}. One model cannot take both."
+            )
+        elif any(first.channels.index(name) != listed.channels.index(name) for name in shared):
+            listed.doubts.append(
+                f"{listed.name} has the channels {', '.join(listed.channels)}, but {first.name} "
+                f"has {', '.join(first.channels)}. Put the columns in the same order."
+            )
+
+
+def _measure(rows: list[Row]) -> None:
+    summaries = [row.summary for row in rows if row.summary]
+    few = [s.label_values for s in summaries if len(s.label_values) <= _MOST_CLASSES]
+    values = sorted({value for found in few for value in found})
+    for row in rows:
+        if (summary := row.summary) is None:
+            continue
+        for name, triple in (("size", summary.grid.shape), ("spacing", summary.grid.spacing)):
+            row.measures |= {f"{name}_{axis}": n for axis, n in zip("zyx", triple, strict=True)}
+        for channel in range(summary.channels):
+            for name in ("minimum", "maximum", "mean", "std"):
+                row.measures[f"{name}_{channel}"] = getattr(summary, name)[channel]
+        counts = dict(zip(summary.label_values, summary.label_counts, strict=True))
+        if len(counts) > _MOST_CLASSES and row.case:
+            row.warnings.append(
+                f"{row.case.label} holds {len(counts):,} different values, so it looks like "
+                "intensities rather than classes."
+            )
+        elif total := sum(counts.values()):
+            row.measures |= {f"share_{value}": counts.get(value, 0) / total for value in values}
+
+
+def _mark_outliers(rows: list[Row]) -> None:
+    """Far from the median by the spread of the others, and by enough to matter."""
+    for name in dict.fromkeys(name for row in rows for name in row.measures):
+        kind, _, which = name.partition("_")
+        having = [row for row in rows if name in row.measures]
+        if kind in ("minimum", "maximum") or name == "share_0" or len(having) < 4:
+            continue
+        values = np.array([row.measures[name] for row in having], np.float64)
+        if kind == "mean":
+            typical = np.median([row.measures[f"std_{which}"] for row in having])
+            odd = _far(values, float(typical))
+        else:  # these are compared by their ratios
+            positive = values > 0
+            odd = ~positive & (positive.mean() >= 0.9)
+            if positive.sum() >= 4:
+                factor = {"size": 1.5, "spacing": 1.5, "std": 2, "share": 3}[kind]
+                odd[positive] = _far(np.log(values[positive]), np.log(factor))
+        for index in np.flatnonzero(odd):
+            text = f"{name} is {values[index]:.4g} (median {np.median(values):.4g})"
+            having[index].outliers.append(text)
+
+
+def _far(values: np.ndarray, least: float) -> np.ndarray:
+    distances = np.abs(values - np.median(values))
+    return distances > max(_SIGMAS * 1.4826 * float(np.median(distances)), least)
+
+
+def _mark_copies(rows: list[Row], recipe: Recipe) -> None:
+    """The same voxels are an error in two lists, where they leak, and a warning in one."""
+    alike = defaultdict(list)
+    for row in rows:
+        if summary := row.summary:
+            for c in np.flatnonzero(summary.std):
+                key = summary.minimum[c], summary.maximum[c], np.float32(summary.std[c])
+                alike[summary.grid.shape, key].append((row, c))
+    for candidates in alike.values():
+        if len({id(row) for row, _ in candidates}) < 2:
+            continue
+        earlier: dict[str, list[Row]] = defaultdict(list)
+        for row, digest in _digests(candidates, recipe):
+            if others := [other for other in earlier[digest] if other is not row]:
+                other = next((o for o in others if o.listed is not row.listed), others[0])
+                if other.listed is row.listed:
+                    notes, text = row.warnings, f"is the same scan as {other.id}."
+                else:
+                    notes = row.errors
+                    text = (
+                        f"is the same scan as {other.id} in {other.listed.name}. "
+                        "Keep it in one list only."
+                    )
+                if text not in notes:
+                    notes.append(text)
+            earlier[digest].append(row)
+
+
+def _digests(candidates: list[tuple[Row, np.intp]], recipe: Recipe) -> Iterator[tuple[Row, str]]:
+    """Of the voxels' values in LPS, whatever the file's format, type and axis order."""
+    known: dict[object, str] = {}
+    for row, channel in candidates:
+        if row.case is not None:
+            if (key := (row.case.images, channel)) not in known:
+                voxels = decode(Case(row.id, row.case.images), recipe).image[channel]
+                known[key] = xxhash.xxh3_128_hexdigest((voxels + np.float32(0)).data)
+            yield row, known[key]

@@ -1,0 +1,1 @@
+"""From a case's files to checked arrays on one grid, with their statistics."""

@@ -1,0 +1,214 @@
+"""From a case's files to its arrays: checked, on one grid, preprocessed and oriented."""
+
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from segloader.cases.case import Case
+from segloader.decoding.alignment import fitted
+from segloader.decoding.labels import whole_numbers
+from segloader.decoding.preprocess import Preprocess, preprocessed, steps_of
+from segloader.errors import DataError, DataWarning
+from segloader.images.allocation import Allocate, Channels, fresh
+from segloader.images.geometry import axes_of, contiguous, oriented
+from segloader.images.grid import Grid, Triple
+from segloader.images.reading import read_scan
+from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
+
+_CHUNK = 1 << 18
+KEPT = tuple(map(np.dtype, (np.uint8, np.int16, np.uint16, np.float32)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Volume:
+    """A case in memory. Index axes and world axes are both ordered (z, y, x).
+
+    Attributes:
+        image: (z, y, x, channels), in uint8, int16, uint16 or float32.
+        label: (z, y, x), holding the file's own values as integers; or None.
+        spacing: Millimetres between voxel centres.
+        origin: The first voxel's centre in ITK's world (LPS), in millimetres.
+        direction: Three rows; column j is the unit vector along which index j grows.
+    """
+
+    image: np.ndarray
+    label: np.ndarray | None
+    spacing: Triple
+    origin: Triple
+    direction: tuple[Triple, Triple, Triple]
+
+
+def load_case(
+    case: Case,
+    *,
+    orientation: str | None = "LPS",
+    preprocess: Preprocess = None,
+    resample: bool = False,
+    max_voxels: int = MAX_VOXELS,
+) -> Volume:
+    """Read and check a case's files, without the cache.
+
+    Args:
+        case: One of the cases that `read_cases` returns.
+        orientation: Where the x, y and z axes shall point, reached by swapping and flipping
+            them. None keeps the order of the first image file.
+        preprocess: A function or list of functions, `(image) -> image` for each channel or
+            `(image, label) -> (image, label)`, on SimpleITK images.
+        resample: Put channels and a label from another grid onto the first image's grid,
+            instead of refusing them.
+        max_voxels: Refuse a file that claims more voxels than this, over all its channels.
+
+    Raises:
+        DataError: A file is missing, damaged, ambiguous or off the first image's grid.
+    """
+    if not isinstance(case, Case):
+        raise TypeError(f"load_case takes a Case, such as read_cases returns, not {case!r}")
+    decoded = decode(case, Recipe(orientation, preprocess, resample, max_voxels))
+    for doubt in decoded.doubts:
+        warnings.warn(f"{case.id}: {doubt}", DataWarning, stacklevel=2)
+    grid = decoded.grid
+    image = np.ascontiguousarray(np.moveaxis(decoded.image, 0, -1))
+    return Volume(
+        image=image,
+        label=decoded.label,
+        spacing=grid.spacing,
+        origin=grid.origin,
+        direction=grid.direction,
+    )
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How files become arrays."""
+
+    orientation: str | None = "LPS"
+    preprocess: Preprocess = None
+    resample: bool = False
+    max_voxels: int = MAX_VOXELS
+    reader: Reader | None = None
+
+    def __post_init__(self) -> None:
+        if self.orientation is not None:
+            axes_of(self.orientation)
+        steps_of(self.preprocess)
+        if not self.max_voxels >= 1:
+            raise ValueError(f"max_voxels must be at least 1, not {self.max_voxels!r}")
+
+
+@dataclass(frozen=True, eq=False)
+class Decoded:
+    """C-contiguous arrays, image (c, z, y, x) and label (z, y, x), and what was noticed."""
+
+    image: np.ndarray
+    label: np.ndarray | None
+    grid: Grid
+    file_grid: Grid
+    file_ndim: int
+    doubts: list[str]
+    companions: dict[str, str]
+
+
+def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
+    """Read a case. A DataError has one line for each of its bad files."""
+    channels = Channels(len(case.images), allocate)
+    sources = [Source(p, recipe.max_voxels, allocate=channels.allocate) for p in case.images]
+    if case.label is not None:
+        sources.append(Source(case.label, recipe.max_voxels, is_label=True, allocate=allocate))
+    scans = _read_all(sources, recipe.resample)
+    label = scans.pop() if case.label is not None else None
+    first = scans[0]
+    image = first.holding(_joined([scan.voxels for scan in scans], channels))
+    del scans
+    if steps := steps_of(recipe.preprocess):
+        sources.append(after := Source(Path(f"{case.images[0]}, after preprocess,")))
+        image, label = preprocessed(steps, image, label, sources[0])
+        image = _usable(image, after, warn_if_constant=not any(s.doubts for s in sources))
+    image = oriented(image, recipe.orientation)
+    voxels = None if label is None else final_label(label, sources[len(case.images)], recipe)
+    return Decoded(
+        contiguous(image.voxels),
+        voxels,
+        image.grid,
+        first.grid,
+        first.ndim,
+        [doubt for source in sources for doubt in source.doubts],
+        {path: stamp for source in sources for path, stamp in source.companions.items()},
+    )
+
+
+def final_label(label: Scan, source: Source, recipe: Recipe) -> np.ndarray:
+    voxels = contiguous(oriented(label, recipe.orientation).voxels)[0]
+    if _is_constant(voxels) and voxels.flat[0] == 0:
+        source.doubt("is empty: every voxel is 0. Check that it should be.")
+    return voxels
+
+
+def _read_all(sources: list[Source], resample: bool) -> list[Scan]:
+    scans: list[Scan] = []
+    problems = []
+    first = None
+    for source in sources:
+        try:
+            scan = read_scan(source)
+            scan = whole_numbers(scan, source) if source.is_label else _usable(scan, source)
+            if source is sources[0]:
+                first = scan
+            elif first is not None:
+                scan = fitted(scan, source, first, sources[0].path, resample=resample)
+            scans.append(scan)
+        except DataError as error:
+            problems.append(error)
+    if problems:
+        doubts = [doubt for source in sources for doubt in source.doubts]  # they may explain it
+        raise DataError("\n".join([*map(str, problems), *doubts])) from problems[0].__cause__
+    return scans
+
+
+def _joined(parts: list[np.ndarray], channels: Channels) -> np.ndarray:
+    if (whole := parts[0] if len(parts) == 1 else channels.joined(parts)) is not None:
+        return whole
+    dtype = np.result_type(*parts)
+    return np.concatenate(parts, dtype=dtype if dtype in KEPT else np.float32)
+
+
+def _usable(scan: Scan, source: Source, *, warn_if_constant: bool = True) -> Scan:
+    """The image in a type that the engines read, and finite."""
+    voxels = scan.voxels
+    if voxels.dtype.kind not in "biuf":
+        raise source.error(f"holds voxels of type {voxels.dtype}. Save it as integers or floats.")
+    if voxels.dtype not in KEPT:
+        with np.errstate(over="ignore", invalid="ignore"):
+            voxels = voxels.astype(np.float32)
+    seen = source.finite is not None and np.may_share_memory(voxels, source.finite)
+    source.finite = None
+    if scan.voxels.dtype.kind == "f" and not seen and not _is_finite(voxels):
+        voxels, count = voxels.copy(), 0
+        for channel in voxels:
+            finite = channel[np.isfinite(channel)]
+            count += channel.size - finite.size
+            low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
+            np.nan_to_num(channel, copy=False, nan=0, neginf=low, posinf=high)
+        source.doubt(
+            f"holds {count:,} voxels that are NaN or infinite. NaN becomes 0, and an infinity "
+            "the channel's lowest or highest finite value."
+        )
+    for index, channel in enumerate(voxels):
+        if warn_if_constant and _is_constant(channel):
+            where = f" in channel {index}" if len(voxels) > 1 else ""
+            source.doubt(
+                f"is constant{where}: every voxel is {channel.flat[0]:g}. Check the export."
+            )
+    return replace(scan, voxels=voxels)
+
+
+def _is_finite(voxels: np.ndarray) -> bool:
+    flat = voxels.ravel(order="K")
+    return all(np.isfinite(flat[i : i + _CHUNK]).all() for i in range(0, flat.size, _CHUNK))
+
+
+def _is_constant(voxels: np.ndarray) -> bool:
+    """Nearly always, the middle slice or a sparse sample settles it."""
+    parts = voxels[len(voxels) // 2], voxels[::5, ::7, ::11], voxels
+    return all(part.min() == part.max() for part in parts)

@@ -1,0 +1,142 @@
+"""A decoded case as the loaders use it: its voxels, and the facts about them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from segloader.cases.case import Case
+from segloader.decoding.decode import Decoded
+from segloader.decoding.labels import NO_BOX, census
+from segloader.errors import DataError
+from segloader.images.grid import Grid
+
+PerChannel = tuple[float, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Voxels:
+    """Read-only, aligned, C-contiguous arrays.
+
+    Attributes:
+        image: (c, z, y, x), finite, in uint8, int16, uint16 or float32.
+        label: (z, y, x) or None. uint8 holding the file's values if all lie in 0..255, else
+            uint16 holding indices into `Summary.label_values`.
+        locations: For each value in the file, sorted flat int64 indices into `label`, spread
+            evenly over that value's voxels.
+    """
+
+    image: np.ndarray
+    label: np.ndarray | None
+    locations: dict[int, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What is known of a case without its voxels.
+
+    `grid` is that of the arrays; `file_grid` that of the first image file, before orientation
+    and preprocessing. Statistics are over the whole volume, with the population SD, and
+    `quantiles[channel][level]` follows the levels that were asked for. `label_box` is a start and
+    a stop for z, y and x, outside which `Voxels.label` is 0.
+    """
+
+    grid: Grid
+    file_grid: Grid
+    file_ndim: int
+    channels: int
+    dtype: np.dtype
+    minimum: PerChannel
+    maximum: PerChannel
+    mean: PerChannel
+    std: PerChannel
+    nonzero_mean: PerChannel
+    nonzero_std: PerChannel
+    quantiles: tuple[tuple[float, ...], ...]
+    label_values: tuple[int, ...]
+    label_counts: tuple[int, ...]
+    label_is_indexed: bool
+    label_box: tuple[int, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        grids = {"grid": vars(self.grid), "file_grid": vars(self.file_grid)}
+        return {**vars(self), **grids, "dtype": self.dtype.name}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Summary":
+        fields: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in saved.items()}
+        fields.update(
+            grid=Grid(**saved["grid"]),
+            file_grid=Grid(**saved["file_grid"]),
+            dtype=np.dtype(saved["dtype"]),
+            quantiles=tuple(map(tuple, saved["quantiles"])),
+        )
+        return cls(**fields)
+
+
+def summarize(
+    case: Case, decoded: Decoded, levels: tuple[float, ...], known: Sequence[tuple[float, ...]] = ()
+) -> tuple[Summary, Voxels]:
+    """`known` gives each channel's moments, if they are not to be taken from the image."""
+    from segloader._kernels.moments import moments  # a warm start does without numba
+
+    image, label = decoded.image, decoded.label
+    locations: dict[int, np.ndarray] = {}
+    counts: list[int] = []
+    indexed, box = False, NO_BOX
+    if label is not None:
+        if (found := census(label)) is None:
+            raise DataError(
+                f"{case.label} holds more than 65,536 different values, so it looks like "
+                "intensities rather than classes. List the label instead."
+            )
+        locations = dict(zip(found.values.tolist(), found.locations, strict=True))
+        counts, indexed, box = found.counts, found.indexed, found.box
+        label = _indices(label, found.values) if indexed else label.astype(np.uint8, copy=False)
+    for array in (image, label, *locations.values()):
+        if array is not None:
+            array.flags.writeable = False
+    low, high, mean, std, nonzero_mean, nonzero_std = zip(
+        *(known or map(moments, image)), strict=True
+    )
+    summary = Summary(
+        decoded.grid,
+        decoded.file_grid,
+        decoded.file_ndim,
+        len(image),
+        image.dtype,
+        low,
+        high,
+        mean,
+        std,
+        nonzero_mean,
+        nonzero_std,
+        tuple(_quantiles(channel, levels) for channel in image),
+        tuple(locations),
+        tuple(counts),
+        indexed,
+        box,
+    )
+    return summary, Voxels(image, label, locations)
+
+
+def _indices(label: np.ndarray, values: np.ndarray) -> np.ndarray:
+    indices = np.empty(label.shape, np.uint16)
+    for z, plane in enumerate(label):
+        indices[z] = np.searchsorted(values, plane)
+    return indices
+
+
+def _quantiles(channel: np.ndarray, levels: tuple[float, ...]) -> tuple[float, ...]:
+    """np.quantile in float64. A vectorised sort is several times faster than its partition."""
+    if not levels:
+        return ()
+    ordered = channel.astype(np.float32).reshape(-1)
+    ordered.sort()
+    found = []
+    for level in levels:
+        below, fraction = divmod(level * (ordered.size - 1), 1)
+        pair = ordered[int(below) : int(below) + 2].astype(np.float64)
+        found.append(float(np.quantile(pair, fraction)))
+    return tuple(found)

@@ -1,0 +1,109 @@
+"""The array steps' operations on torch tensors, on whichever device they live."""
+
+import math
+
+import numpy as np
+import torch
+
+from segloader._kernels.array_operations import FEW_PHOTONS
+from segloader._kernels.simd import LANES
+from segloader._kernels.simd.maths import MIX_1, MIX_2, STRIDE
+from segloader._kernels.taps import Taps
+
+
+def like(x: torch.Tensor, values: np.ndarray) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=x.device)
+
+
+def clear(x: torch.Tensor) -> None:
+    x.zero_()
+
+
+def extremes(x: torch.Tensor) -> tuple[float, float]:
+    low, high = torch.stack(torch.aminmax(x)).tolist()
+    return low, high
+
+
+def moments(x: torch.Tensor) -> tuple[float, float]:
+    std, mean = torch.stack(torch.std_mean(x.double(), correction=0)).tolist()
+    return mean, std
+
+
+def rescale(
+    x: torch.Tensor, origin: float, scale: float, shift: float, low: float, high: float
+) -> None:
+    x.sub_(origin).mul_(scale).add_(shift).clamp_(low, high)
+
+
+def apply_gamma(x: torch.Tensor, gamma: float, invert: bool) -> None:
+    low, high = extremes(x)
+    if high - low > 1e-20:
+        origin, span = (high, low - high) if invert else (low, high - low)
+        x.sub_(origin).div_(span).abs_().pow_(gamma).mul_(span).add_(origin)
+
+
+def amplify(x: torch.Tensor, origin: float, log_gain: torch.Tensor) -> None:
+    x.sub_(origin).mul_(log_gain.exp()).add_(origin)
+
+
+def add_noise(x: torch.Tensor, sigma: float, seed: int) -> None:
+    normals = _variates(-(-x.numel() // 2), seed, x.device)[1:]
+    x.add_(_shaped(torch.stack(normals, dim=1), x), alpha=sigma)
+
+
+def add_rician_noise(x: torch.Tensor, origin: float, sigma: float, seed: int) -> None:
+    _, first, second = (_shaped(part, x) for part in _variates(x.numel(), seed, x.device))
+    torch.add(torch.hypot(x - origin + sigma * first, sigma * second), origin, out=x)
+
+
+def count_photons(x: torch.Tensor, origin: float, gain: float, seed: int) -> None:
+    uniform, z, _ = (_shaped(part, x) for part in _variates(x.numel(), seed, x.device))
+    mean = ((x - origin) * gain).clamp_(min=0)
+    many = (mean + mean.sqrt() * z + (z * z - 1) / 6 + 0.5).floor_().clamp_(min=0)
+    term, few, k = (-mean).exp(), torch.zeros_like(x), 0
+    rest = torch.where(mean < FEW_PHOTONS, uniform - term, 0)
+    going = rest > 0
+    while k % 8 or going.any():  # asking waits for the device, so it is done seldom
+        k += 1
+        few += going
+        term = torch.where(going, term * mean / k, 0)
+        rest -= term
+        going &= (rest > 0) & ((term > 1e-7) | (mean > k))
+    torch.add(torch.where(mean < FEW_PHOTONS, few, many) / gain, origin, out=x)
+
+
+def mix(x: torch.Tensor, *taps: Taps) -> torch.Tensor:
+    # Not as matrix products, whose precision on a GPU depends on a process-wide setting.
+    for axis, (index, weights) in enumerate(taps):
+        rows = torch.tensor(index, device=x.device)
+        shares = like(x, weights).reshape(*weights.shape, *[1] * (2 - axis))
+        mixed = x.index_select(axis, rows[0]) * shares[0]
+        for row, share in zip(rows[1:], shares[1:], strict=True):
+            mixed.addcmul_(x.index_select(axis, row), share)
+        x = mixed
+    return x
+
+
+def _shaped(values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return values.reshape(-1)[: x.numel()].view(x.shape)
+
+
+def _signed(value: int) -> int:
+    return (value + 2**31) % 2**32 - 2**31
+
+
+def _shifted(x: torch.Tensor, bits: int) -> torch.Tensor:
+    """An unsigned right shift of int32."""
+    return (x >> bits) & (2 ** (32 - bits) - 1)
+
+
+def _variates(pairs: int, seed: int, device: torch.device) -> tuple[torch.Tensor, ...]:
+    """The compiled kernels' `uniforms` and `normal_pair`, each (vectors, LANES)."""
+    x = torch.arange(-(-pairs // LANES) * 2 * LANES, dtype=torch.int32, device=device)
+    x = x * _signed(STRIDE) + _signed(seed)
+    x = ((x ^ _shifted(x, 16)) * _signed(MIX_1)) ^ (seed >> 32)
+    x = (x ^ _shifted(x, 15)) * _signed(MIX_2)
+    first, second = (x ^ _shifted(x, 16)).view(-1, 2, LANES).unbind(1)
+    uniform = _shifted(first, 1).float() * 2.0**-31 + 2.0**-32
+    radius, angle = (-2 * uniform.log()).sqrt(), second.float() * (math.pi * 2.0**-32)
+    return uniform, radius * angle.cos() * (1 - 2 * (first & 1)), radius * angle.sin()

@@ -1,0 +1,1 @@
+"""One file to and from voxels on a grid."""

@@ -1,0 +1,181 @@
+"""NIfTI-1 and NIfTI-2.
+
+nibabel parses the header. SimpleITK is not used: it reads no NIfTI-2, fills a truncated file
+with zeros, ignores the checksum, hides NaN, may take the voxels from a neighbouring file, and
+aborts on scaled vectors.
+"""
+
+import gzip
+import itertools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from nibabel.nifti1 import Nifti1Header
+from nibabel.nifti2 import Nifti2Header
+from nibabel.quaternions import quat2mat
+
+from segloader.images.geometry import placed, sizes
+from segloader.images.scan import Scan, Source
+from segloader.images.voxel_blocks import GZIP, read_voxels
+
+_RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+_MILLIMETRES = {1: 1000.0, 3: 0.001}  # by unit code: metres and microns
+
+
+def read(source: Source, reader: Callable[..., np.ndarray] = read_voxels) -> Scan:
+    header = read_header(source)
+    rank, *dims = (int(n) for n in header["dim"])
+    if not 1 <= rank <= 7 or min(dims[:rank]) < 1:
+        raise source.damaged(f"its header gives the dimensions {[rank, *dims]}")
+    x, y, z, *others = dims[:rank] + [1] * (7 - rank)
+    if rank == 1 or sum(n > 1 for n in others) > 1:
+        raise source.error(
+            f"has the shape {sizes(dims[:rank])}. Save it with two or three axes in space "
+            "and at most one of channels."
+        )
+    voxels = _voxels(source, header, math.prod(dims[:rank]), reader)
+    if voxels.dtype.names:  # RGB or RGBA, to which scaling does not apply
+        colours = voxels.view(np.uint8).reshape(-1, z, y, x, voxels.itemsize)
+        voxels = np.moveaxis(colours, -1, 1)
+    else:
+        voxels = _scaled(source, header, voxels)
+    flat = rank == 2 or (rank == 5 and z == others[0] == 1)
+    affine = _affine(source, header, (x, y, z))
+    affine[:3] *= _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0)
+    return placed(source, voxels.reshape(-1, z, y, x), affine, 2 if flat else 3)
+
+
+def is_plain(source: Source) -> bool:
+    """Whether the file is one compressed NIfTI whose stored values need no scaling."""
+    if _encoding(source.path) != "gzip":
+        return False
+    header = read_header(source)
+    slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
+    unscaled = slope == 0 or not math.isfinite(slope) or (slope, intercept) == (1, 0)
+    return unscaled and header["magic"].item() == header.single_magic
+
+
+def _encoding(path: Path) -> str:
+    with open(path, "rb") as file:
+        return "gzip" if file.read(3) == GZIP + b"\x08" else "raw"
+
+
+def read_header(source: Source) -> Any:
+    with (gzip.open if _encoding(source.path) == "gzip" else open)(source.path, "rb") as file:
+        block = file.read(540)
+    for kind, (order, name) in itertools.product(
+        (Nifti1Header, Nifti2Header), (("<", "little"), (">", "big"))
+    ):
+        if block[:4] == kind.sizeof_hdr.to_bytes(4, name):  # type: ignore[arg-type]
+            if len(block) < kind.sizeof_hdr:
+                raise source.error("ends before its header does. Copy the file again.")
+            header = kind(block[: kind.sizeof_hdr], order, check=False)
+            if header["magic"].item() not in (kind.single_magic, kind.pair_magic):
+                raise source.error(
+                    "lacks NIfTI's signature: it is damaged, or in the Analyze format, which "
+                    "does not tell left from right. Convert it to NIfTI."
+                )
+            return header
+    raise source.damaged("it does not start with a NIfTI header")
+
+
+def _voxels(
+    source: Source, header: Any, count: int, reader: Callable[..., np.ndarray]
+) -> np.ndarray:
+    try:
+        dtype = header.get_data_dtype()
+    except KeyError:
+        raise source.damaged(f"its voxel type, {header['datatype']}, is unknown") from None
+    if not dtype.names and (dtype.kind not in "iuf" or dtype.itemsize > 8):
+        raise source.error(f"holds voxels of type {dtype.name}. Save it as integers or floats.")
+    if header["bitpix"] not in (0, dtype.itemsize * 8):
+        source.doubt(f"says that a {dtype.name} has {header['bitpix']} bits. Check its header.")
+    offset = float(header["vox_offset"])
+    if not 0 <= offset < 2**40:
+        raise source.damaged(f"its voxels are said to start at byte {offset}")
+    path = source.path
+    if header["magic"].item() == header.pair_magic:
+        stem, ending = path.name[: path.name.lower().rfind(".hdr")], (".img", ".img.gz", ".IMG")
+        names = [stem + end for end in (ending[::-1] if path.suffix == ".gz" else ending)]
+        path = source.companion(next((n for n in names if (path.parent / n).exists()), names[0]))
+    else:
+        offset = max(offset, header.single_vox_offset)
+    return reader(
+        source, path, count, dtype, skip=int(offset), encoding=_encoding(path), exact=False
+    )
+
+
+def _scaled(source: Source, header: Any, voxels: np.ndarray) -> np.ndarray:
+    slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
+    if slope == 0 or not math.isfinite(slope):
+        return voxels
+    if not math.isfinite(intercept):
+        source.doubt(f"has a scaling intercept of {intercept}, which is taken as 0.")
+        intercept = 0.0
+    if (slope, intercept) == (1, 0):
+        return voxels
+    source.finite = None
+    scaled = np.empty(voxels.shape, np.float64 if source.is_label else np.float32)
+    for start in range(0, voxels.size, 1 << 16):
+        part = slice(start, start + (1 << 16))
+        scaled[part] = voxels[part].astype(np.float64) * slope + intercept
+    return scaled
+
+
+def _affine(source: Source, header: Any, size: tuple[int, int, int]) -> np.ndarray:
+    """Index to LPS: by the sform, else the qform, else the voxel sizes alone."""
+    pixdim = header["pixdim"][1:4].astype(np.float64)
+    matters = np.greater(size, 1)
+    broken = ~(np.isfinite(pixdim) & (pixdim > 0))
+    steps = np.where(np.isfinite(pixdim) & (pixdim != 0), np.abs(pixdim), 1.0)
+    qform = _qform(header, steps) if header["qform_code"] > 0 else None
+    if header["sform_code"] > 0:
+        sform = header.get_sform().astype(np.float64)
+        if size[2] == 1 and not sform[:3, 2].any():
+            normal = np.cross(sform[:3, 0], sform[:3, 1])
+            sform[:3, 2] = normal / np.linalg.norm(normal)
+        lengths = np.linalg.norm(sform[:3, :3], axis=0)
+        if (broken & matters).any():
+            pass  # nothing sound to compare the sform with
+        elif qform is not None:
+            corners = np.array(list(itertools.product(*((0, n - 1) for n in size), [1]))).T
+            apart = np.linalg.norm((sform - qform) @ corners, axis=0).max()
+            # A float32 quaternion near a half turn is good to only about 0.001 radians.
+            if not apart <= 0.1 * lengths.min() + 2e-3 * np.linalg.norm(lengths * size):
+                source.doubt(
+                    f"has a qform and an sform that disagree by up to {apart:.3g} mm. The sform "
+                    "is used, but other programs may use the qform: make them equal."
+                )
+        elif not np.allclose(lengths[matters], steps[matters], rtol=0.01, atol=0):
+            source.doubt(
+                f"has a spacing of {sizes(lengths[::-1])} by its sform, which is used, but "
+                f"{sizes(steps[::-1])} by its pixdim. Make them equal."
+            )
+        return _RAS_TO_LPS @ sform
+    if (broken & matters).any():
+        source.doubt(
+            f"gives its voxel size (pixdim) as {sizes(pixdim[::-1])}; a spacing of "
+            f"{sizes(steps[::-1])} is assumed. Repair its header."
+        )
+    if qform is not None:
+        return _RAS_TO_LPS @ qform
+    source.doubt(
+        "has neither a qform nor an sform, so its orientation is unknown and LPS is assumed. "
+        "Check left and right."
+    )
+    return np.diag([*steps, 1.0])
+
+
+def _qform(header: Any, steps: np.ndarray) -> np.ndarray:
+    """As nibabel's get_qform, which refuses voxel sizes and a qfac that others accept."""
+    vector = np.array([header[f"quatern_{name}"] for name in "bcd"], np.float64)
+    rest = 1 - vector @ vector
+    handedness = -1 if header["pixdim"][0] < 0 else 1
+    qform = np.eye(4)
+    qform[:3, :3] = quat2mat([math.sqrt(rest) if rest > 1e-7 else 0.0, *vector])
+    qform[:3, :3] *= steps * (1, 1, handedness)
+    qform[:3, 3] = [header[f"qoffset_{name}"] for name in "xyz"]
+    return qform

@@ -1,0 +1,141 @@
+"""Reading one image file, whose format is told by its contents."""
+
+import gzip
+import os
+import re
+import stat
+import warnings
+import zlib
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from segloader._core.paths import StrPath, user_path
+from segloader.errors import DataError, DataWarning
+from segloader.images.scan import MAX_VOXELS, Scan, Source
+
+if TYPE_CHECKING:
+    import SimpleITK as sitk
+
+ENDINGS = {
+    "nifti": (".nii.gz", ".nii", ".hdr.gz", ".hdr"),
+    "metaimage": (".mha", ".mhd"),
+    "nrrd": (".seg.nrrd", ".nrrd", ".nhdr"),
+    "picture": (".png", ".jpg", ".jpeg"),
+    "tiff": (".tif", ".tiff"),
+    "dicom": (".dcm", ".ima", ".dicom"),
+}
+_SIGNATURES = {
+    "dicom": rb".{128}DICM",
+    "nifti": rb"\x5c\x01\0\0|\0\0\x01\x5c|\x1c\x02\0\0|\0\0\x02\x1c",
+    "nrrd": rb"NRRD000",
+    "picture": rb"\x89PNG\r\n\x1a\n|\xff\xd8\xff",
+    "tiff": rb"II[*+]\0|MM\0[*+]",
+    "metaimage": rb"\s*(ObjectType|NDims|Comment)\s*=",
+}
+_READ = "NIfTI, MetaImage, NRRD, DICOM, PNG, JPEG or TIFF"
+
+
+def read_image(path: StrPath, *, max_voxels: int = MAX_VOXELS) -> "sitk.Image":
+    """Read an image file or a folder of DICOM slices, with every check of the loaders.
+
+    The image keeps the file's own axis order and values, with lengths in millimetres. Several
+    channels, such as the volumes of a 4D file, give a vector image.
+
+    Args:
+        path: The file or folder.
+        max_voxels: Refuse a file that claims more voxels than this, over all its channels.
+
+    Raises:
+        DataError: The file is missing, damaged or ambiguous.
+    """
+    source = Source(user_path(path), max_voxels)
+    scan = read_scan(source)
+    if scan.voxels.dtype.kind == "f" and not np.isfinite(scan.voxels).all():
+        source.doubt("holds voxels that are NaN or infinite.")
+    for doubt in source.doubts:
+        warnings.warn(doubt, DataWarning, stacklevel=2)
+    return scan.to_image()
+
+
+def read_scan(source: Source) -> Scan:
+    """Read a file. Whatever is wrong with it, the error is a DataError that names it."""
+    try:
+        name = _format(source)
+    except (FileNotFoundError, NotADirectoryError):
+        raise source.error(f"does not exist. {_hint(source.path)}") from None
+    except OSError as error:
+        raise _unreadable(source, error) from None
+    module = import_module(f"segloader.images.formats.{name}")
+    try:
+        with np.errstate(all="ignore"):
+            return module.read(source)
+    except DataError:
+        raise
+    except MemoryError:
+        raise source.error("does not fit in memory. Crop it or free some memory.") from None
+    except Exception as error:  # parsers raise all kinds of errors on damaged input
+        if isinstance(error, OSError) and error.errno:
+            raise _unreadable(source, error) from None
+        raise source.damaged(error) from error
+
+
+def _unreadable(source: Source, error: OSError) -> DataError:
+    return source.error(f"cannot be read ({error.strerror}). Check the path and its permissions.")
+
+
+def _format(source: Source) -> str:
+    if "\0" in str(source.path):
+        raise FileNotFoundError
+    mode = os.stat(source.path).st_mode
+    if stat.S_ISDIR(mode):
+        return "dicom"
+    if not stat.S_ISREG(mode):
+        raise source.error("is not an ordinary file. Correct the path.")
+    with open(source.path, "rb") as file:
+        head = file.read(512)
+    if not head:
+        raise source.error("is empty (0 bytes). Copy the file again.")
+    if head.startswith(b"version https://git-lfs"):
+        raise source.error("is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if re.match(rb"(\.\./)*(\.git)?/annex/objects/", head):
+        raise source.error("is a git-annex pointer, not the data. Run `git annex get`.")
+    if re.match(rb"\s*<(!doctype|html)", head, re.IGNORECASE):
+        raise source.error("is a web page, not an image. Download the file again.")
+    signatures = _SIGNATURES
+    if head.startswith(b"\x1f\x8b"):
+        signatures = {"nifti": _SIGNATURES["nifti"]}
+        try:
+            with gzip.open(source.path) as unpacked:
+                head = unpacked.read(4)
+        except EOFError:
+            raise source.error("ends before its header does. Copy the file again.") from None
+        except (gzip.BadGzipFile, zlib.error) as error:
+            raise source.damaged(error) from None
+        if head.startswith(b"\x1f\x8b"):
+            raise source.error("was compressed twice. Run gunzip on it once.")
+    for name, signature in signatures.items():
+        if re.match(signature, head, re.DOTALL):
+            return name
+    lower = source.path.name.lower()
+    for name, endings in ENDINGS.items():
+        if lower.endswith(endings):
+            if name in ("metaimage", "dicom"):  # these need no signature
+                return name
+            raise source.damaged("it does not start as a file with that ending must")
+    if lower.endswith((".img", ".img.gz", ".raw", ".zraw", ".raw.gz")):
+        raise source.error("holds bare voxels. List its header (.hdr, .mhd or .nhdr) instead.")
+    raise source.error(f"is in a format that segloader does not read. Convert it to {_READ}.")
+
+
+def _hint(path: Path) -> str:
+    if os.path.islink(path):
+        return f"It is a link to {os.readlink(path)}: fetch that file."
+    if os.name != "nt" and re.match(r"[A-Za-z]:/|//", path.as_posix()):
+        return "This is a Windows path: make it relative to the list's folder."
+    for name in (path.name + ".gz", path.name.removesuffix(".gz"), path.name.lower()):
+        if name and os.path.exists(path.parent / name):
+            return f"Did you mean {name}?"
+    return "Correct the path; in a CSV file, it is relative to that file's folder."

@@ -1,0 +1,95 @@
+"""The contents of one image file, whatever its format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from segloader._core.stamps import settled_stamp
+from segloader.errors import DataError
+from segloader.images.allocation import Allocate, fresh
+from segloader.images.grid import Grid
+
+if TYPE_CHECKING:
+    import SimpleITK as sitk
+
+MAX_VOXELS = 2**30
+Reader: TypeAlias = Callable[[Path], "sitk.Image | None"]
+"""A user's function that reads a file of their own format, or gives None for any other."""
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Voxels (c, z, y, x), of any type and strides, on a grid.
+
+    `placed` is False for pictures, which do not say where they lie. `cropped` is True for a
+    format that may leave out the empty margins of a label.
+    """
+
+    voxels: np.ndarray
+    grid: Grid
+    ndim: int = 3
+    placed: bool = True
+    cropped: bool = False
+
+    @classmethod
+    def of(cls, image: sitk.Image) -> Scan:
+        import SimpleITK as sitk
+
+        grid = Grid.of(image)
+        array = sitk.GetArrayFromImage(image)
+        if image.GetDimension() > 3:
+            return cls(array.reshape(-1, *grid.shape), grid)
+        return cls(np.moveaxis(array.reshape(*grid.shape, -1), -1, 0), grid, image.GetDimension())
+
+    def to_image(self) -> sitk.Image:
+        return self.grid.to_image(np.moveaxis(self.voxels, 0, -1), self.ndim)
+
+    def holding(self, voxels: np.ndarray) -> Scan:
+        return replace(self, voxels=voxels)
+
+
+@dataclass
+class Source:
+    """A file being read: what is asked of it, and what is noticed on the way.
+
+    `finite` holds voxels that were seen to be finite while they were read.
+    """
+
+    path: Path
+    max_voxels: int = MAX_VOXELS
+    is_label: bool = False
+    doubts: list[str] = field(default_factory=list)
+    companions: dict[str, str] = field(default_factory=dict)
+    allocate: Allocate = field(default_factory=lambda: fresh)
+    finite: np.ndarray | None = None
+
+    def error(self, cause: str) -> DataError:
+        return DataError(f"{self.path} {cause}")
+
+    def damaged(self, detail: object) -> DataError:
+        lines = str(detail).strip().splitlines() or [type(detail).__name__]
+        last = lines[-1].rpartition("): ")[2]  # ITK starts with its source file and an address
+        return self.error(f"is damaged ({last[:200].rstrip('. ')}). Copy or export it again.")
+
+    def doubt(self, cause: str) -> None:
+        self.doubts.append(f"{self.path} {cause}")
+
+    def check_size(self, voxels: int) -> None:
+        if voxels > self.max_voxels:
+            raise self.error(
+                f"claims {voxels:,} voxels, more than the limit of {self.max_voxels:,}. "
+                "If that is its true size, raise max_voxels."
+            )
+
+    def companion(self, name: str) -> Path:
+        """Find the file that holds a detached header's voxels, and note its state."""
+        path = self.path.parent / name
+        if not path.is_file():
+            raise self.error(f"keeps its voxels in {path}, which is missing. Copy that file too.")
+        self.companions[str(path)] = settled_stamp(path)
+        return path

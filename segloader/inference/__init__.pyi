@@ -1,0 +1,1 @@
+from .scoring import score_folder as score_folder

@@ -1,0 +1,1 @@
+"""Thin layers that hand a batch maker's batches to a framework."""

@@ -1,0 +1,195 @@
+"""The normalisers, each of which comes to a `Curve` for a channel of a case."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+
+from segloader._core.checks import entries, real
+from segloader.cache.store import Store
+from segloader.errors import DataError
+from segloader.spec.channel_statistics import ChannelStatistics, foreground_intensities
+from segloader.spec.classes import Classes
+from segloader.spec.curve import Curve
+
+__all__ = ["CT", "HistogramMatch", "Quantiles", "Window", "ZScore"]
+
+
+class Normaliser:
+    @property
+    def _levels(self) -> tuple[float, ...]:
+        """The quantiles that it needs of every case."""
+        return ()
+
+    @property
+    def _is_fitted(self) -> bool:
+        return True
+
+    def _fit(self, store: Store, channel: int, classes: Classes) -> Self:
+        return self
+
+    def _curve(self, statistics: ChannelStatistics) -> Curve:
+        raise NotImplementedError
+
+    def _keep(self, **checked: object) -> None:
+        self.__dict__.update(checked)
+
+
+def _inverse(spread: float) -> float:
+    """A constant channel is shifted and not scaled."""
+    return 1 / spread if spread > 1e-30 else 1.0
+
+
+def _ascending(name: str, low: float, high: float) -> None:
+    if low >= high:
+        raise ValueError(f"{name}'s low must be below its high, not {low:g} and {high:g}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ZScore(Normaliser):
+    """Subtract the volume's mean and divide by its standard deviation.
+
+    With `nonzero`, both come from the voxels that are not 0, and those that are stay 0: for
+    skull-stripped scans.
+    """
+
+    nonzero: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.nonzero, bool):
+            raise ValueError(f"ZScore's nonzero must be True or False, not {self.nonzero!r}")
+
+    def _curve(self, statistics: ChannelStatistics) -> Curve:
+        if self.nonzero:
+            return Curve(statistics.nonzero_mean, _inverse(statistics.nonzero_std), keep_zero=True)
+        return Curve(statistics.mean, _inverse(statistics.std))
+
+
+@dataclass(frozen=True)
+class Window(Normaliser):
+    """Clip to fixed values in the file's units (Hounsfield, say), and map them to 0 and 1."""
+
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        self._keep(low=real("Window's low", self.low), high=real("Window's high", self.high))
+        _ascending("Window", self.low, self.high)
+
+    def _curve(self, statistics: ChannelStatistics) -> Curve:
+        return Curve(self.low, _inverse(self.high - self.low), self.low, self.high)
+
+
+@dataclass(frozen=True)
+class Quantiles(Normaliser):
+    """Clip to two quantiles of the volume, given as shares from 0 to 1, and map them to 0 and 1."""
+
+    low: float = 0.005
+    high: float = 0.995
+
+    def __post_init__(self) -> None:
+        self._keep(**{k: real(f"Quantiles' {k}", getattr(self, k), 0, 1) for k in ("low", "high")})
+        _ascending("Quantiles", self.low, self.high)
+
+    @property
+    def _levels(self) -> tuple[float, ...]:
+        return self.low, self.high
+
+    def _curve(self, statistics: ChannelStatistics) -> Curve:
+        low, high = statistics.quantiles[self.low], statistics.quantiles[self.high]
+        if low == high:  # nearly all voxels are alike: clipping would erase the others
+            low, high = statistics.minimum, statistics.maximum
+        return Curve(low, _inverse(high - low), low, high)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CT(Normaliser):
+    """nnU-Net's scheme for CT: clip to `low` and `high`, then take off `mean` and divide by `std`.
+
+    `PatchSpec.fit` finds the four from the training cases' foreground: its 0.5 and 99.5
+    percentiles, mean and standard deviation, with every case counting equally.
+    """
+
+    low: float | None = None
+    high: float | None = None
+    mean: float | None = None
+    std: float | None = None
+
+    def __post_init__(self) -> None:
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        if given and len(given) < 4:
+            raise ValueError("CT needs all of low, high, mean and std, or none of them")
+        self._keep(**{k: real(f"CT's {k}", v, positive=k == "std") for k, v in given.items()})
+        if self.low is not None and self.high is not None:
+            _ascending("CT", self.low, self.high)
+
+    @property
+    def _is_fitted(self) -> bool:
+        return self.mean is not None
+
+    def _fit(self, store: Store, channel: int, classes: Classes) -> Self:
+        values = foreground_intensities(store, channel, classes)
+        low, high = np.percentile(values, [0.5, 99.5]) if len(values) else (0, 0)
+        if low == high:
+            raise DataError(
+                f"CT() cannot be fitted: channel {channel} has no foreground in these cases, or "
+                "it is constant there. Use Window(low, high)."
+            )
+        return replace(self, low=low, high=high, mean=values.mean(), std=values.std())
+
+    def _curve(self, statistics: ChannelStatistics) -> Curve:
+        assert self.low is not None and self.high is not None
+        assert self.mean is not None and self.std is not None
+        return Curve(self.mean, 1 / self.std, self.low, self.high)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistogramMatch(Normaliser):
+    """Map the volume's quantiles at `levels` onto `landmarks`, linearly in between.
+
+    This is Nyúl and Udupa's method. Values beyond the outer quantiles are clipped.
+    `PatchSpec.fit` sets the landmarks to the training cases' mean, on a scale from 0 to 1.
+    """
+
+    levels: tuple[float, ...] = (0.01, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.99)
+    landmarks: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        levels = tuple(real("a level", v, 0, 1) for v in entries("levels", self.levels))
+        if len(levels) < 2 or any(a >= b for a, b in pairwise(levels)):
+            raise ValueError(f"HistogramMatch needs two or more rising levels, not {levels}")
+        self._keep(levels=levels)
+        if self.landmarks is not None:
+            marks = tuple(real("a landmark", v) for v in entries("landmarks", self.landmarks))
+            if len(marks) != len(levels) or any(a > b for a, b in pairwise(marks)):
+                raise ValueError(f"HistogramMatch needs a rising landmark per level, not {marks}")
+            self._keep(landmarks=marks)
+
+    @property
+    def _levels(self) -> tuple[float, ...]:
+        return self.levels
+
+    @property
+    def _is_fitted(self) -> bool:
+        return self.landmarks is not None
+
+    def _fit(self, store: Store, channel: int, classes: Classes) -> Self:
+        cases = [ChannelStatistics.of(store, case, channel) for case in range(len(store.cases))]
+        marks = np.array([[case.quantiles[level] for level in self.levels] for case in cases])
+        marks = marks[marks[:, -1] > marks[:, 0]]
+        if not len(marks):
+            raise DataError(
+                f"HistogramMatch() cannot be fitted: channel {channel} is nearly constant in "
+                "every case. Use ZScore()."
+            )
+        scaled = (marks - marks[:, :1]) / (marks[:, -1:] - marks[:, :1])
+        return replace(self, landmarks=tuple(scaled.mean(axis=0)))
+
+    def _curve(self, statistics: ChannelStatistics) -> Curve:
+        # A value that fills several levels, as a background does, takes the first one's landmark.
+        quantiles = [statistics.quantiles[level] for level in self.levels]
+        knots, first = np.unique(quantiles, return_index=True)
+        if len(knots) == 1:
+            knots, first = np.array([statistics.minimum, statistics.maximum]), np.array([0, -1])
+        return Curve(knots=(knots, np.array(self.landmarks)[first]))

@@ -1,0 +1,235 @@
+"""What a model's patches are: the one thing that training and prediction must share."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from typing import Any, Literal
+
+from segloader._core.checks import entries, one_of, real, whole
+from segloader._core.paths import StrPath
+from segloader.cases.reading import Cases
+from segloader.decoding.preprocess import Preprocess
+from segloader.images.scan import MAX_VOXELS, Reader
+from segloader.spec import spec_file
+from segloader.spec.normalisers import Normaliser, ZScore
+from segloader.spec.proposal import proposed_spec
+from segloader.spec.stores import Reading, fitted_normalisers, open_store
+
+_Z_SCORE = ZScore()
+
+
+@dataclass(frozen=True, repr=False)
+class PatchSpec:
+    """The size, resolution, intensities and labels of patches. Save it beside the model.
+
+    Args:
+        shape: Voxels, as (z, y, x); or (y, x) for 2D patches.
+        num_classes: The number of classes, with the background, which is class 0.
+        spacing: Millimetres, one for each entry of `shape`. None keeps each file's own.
+        normalize: One normaliser for all channels, or a list with one for each. None keeps the
+            file's values.
+        orientation: The directions that x, y and z point to, reached by swapping and flipping
+            axes. None keeps the file's order.
+        labels: "one_hot" for float32 channels, or "sparse" for class numbers.
+        label_map: `{value in the file: class}`. Unlisted values keep their number.
+        ignore_label: A value in the file that marks unlabelled voxels. Batches then carry sample
+            weights, which are 0 there.
+        regions: Groups of classes that may overlap, such as `[(1, 2, 3), (2, 3), (3,)]`. The label
+            has a channel for each, in place of one for each class.
+        deep_supervision: Further labels at lower resolutions: how many halvings, or for each a
+            factor per axis, such as `[(1, 2, 2), (2, 4, 4)]`.
+        context: For 2D patches, how many slices on either side to add as channels.
+        interpolation: "linear", or "cubic" for B-splines. Labels take the nearest voxel.
+    """
+
+    shape: tuple[int, ...]
+    num_classes: int
+    _: KW_ONLY
+    spacing: tuple[float, ...] | None = None
+    normalize: Normaliser | Sequence[Normaliser | None] | None = _Z_SCORE
+    orientation: str | None = "LPS"
+    labels: Literal["one_hot", "sparse"] = "one_hot"
+    label_map: Mapping[int, int] | None = field(default=None, hash=False)
+    ignore_label: int | None = None
+    regions: Sequence[Sequence[int]] | None = None
+    deep_supervision: int | Sequence[Sequence[int]] = 0
+    context: int = 0
+    interpolation: Literal["linear", "cubic"] = "linear"
+
+    def __post_init__(self) -> None:
+        keep = self.__dict__.update
+        keep(shape=tuple(whole("each entry of shape", n) for n in entries("shape", self.shape)))
+        if self.ndim not in (2, 3):
+            raise ValueError(f"shape must be (z, y, x) or (y, x), not {self.shape}")
+        keep(num_classes=whole("num_classes, which counts the background,", self.num_classes))
+        keep(context=whole("context", self.context, 0))
+        if self.context and self.ndim == 3:
+            raise ValueError("context adds slices to 2D patches, but shape has three entries")
+        one_of("labels", self.labels, ("one_hot", "sparse"))
+        one_of("interpolation", self.interpolation, ("linear", "cubic"))
+        if self.spacing is not None:
+            spacing = per_axis(self, "spacing", self.spacing)
+            keep(spacing=tuple(real("each entry of spacing", v, positive=True) for v in spacing))
+        if self.orientation is not None:
+            keep(orientation=_checked_orientation(self.orientation))
+        if self.label_map is not None:
+            keep(label_map=self._checked_label_map(self.label_map))
+        if self.ignore_label is not None:
+            keep(ignore_label=whole("ignore_label", self.ignore_label, None))
+            if self.ignore_label in (self.label_map or ()):
+                raise ValueError(f"{self.ignore_label} is both the ignore_label and in label_map")
+        if self.regions is not None:
+            keep(regions=self._checked_regions(self.regions))
+        keep(normalize=_checked_normalisers(self.normalize))
+        keep(deep_supervision=self._checked_levels(self.deep_supervision))
+
+    def __repr__(self) -> str:
+        changed = [f for f in fields(self)[2:] if getattr(self, f.name) != f.default]
+        options = "".join(f", {f.name}={getattr(self, f.name)!r}" for f in changed)
+        return f"PatchSpec({self.shape}, num_classes={self.num_classes}{options})"
+
+    @property
+    def ndim(self) -> int:
+        """2 or 3."""
+        return len(self.shape)
+
+    def fit(
+        self,
+        cases: Cases,
+        *,
+        cache: bool | StrPath = True,
+        reader: Reader | None = None,
+        preprocess: Preprocess = None,
+        resample: bool = False,
+        max_voxels: int = MAX_VOXELS,
+    ) -> "PatchSpec":
+        """A copy whose `CT` and `HistogramMatch` normalisers are fitted to the training cases.
+
+        Normalisers that already have their values keep them. The options are a loader's.
+        """
+        reading = Reading(cache, reader, preprocess, resample, max_voxels)
+        return replace(self, normalize=fitted_normalisers(self, open_store(self, cases, reading)))
+
+    @classmethod
+    def from_cases(
+        cls,
+        cases: Cases,
+        *,
+        ndim: int = 3,
+        voxel_budget: int | None = None,
+        verbose: bool = True,
+        cache: bool | StrPath = True,
+        reader: Reader | None = None,
+        preprocess: Preprocess = None,
+        resample: bool = False,
+        max_voxels: int = MAX_VOXELS,
+        **given: Any,
+    ) -> "PatchSpec":
+        """Propose classes, spacing, normalisers and a shape for training cases, and print why.
+
+        Args:
+            cases: A CSV path, DataFrame or list of cases.
+            ndim: 3, or 2 for slices. 2D files always give 2.
+            voxel_budget: The most voxels in a patch: by default 128³, or 512² in 2D.
+            verbose: Whether to print the reasons.
+            cache, reader, preprocess, resample, max_voxels: As for a loader.
+            given: Any argument of `PatchSpec`, which then stands as given.
+        """
+        if unknown := set(given) - {f.name for f in fields(cls)}:
+            raise TypeError(f"from_cases and PatchSpec have no argument {unknown.pop()!r}")
+        if given.get("orientation") is not None:
+            given["orientation"] = _checked_orientation(given["orientation"])
+        reading = Reading(cache, reader, preprocess, resample, max_voxels)
+        spec, store, reasons = proposed_spec(cls, cases, reading, given, ndim, voxel_budget)
+        spec = replace(spec, normalize=fitted_normalisers(spec, store))
+        if verbose:
+            print(spec, *(f"  {reason}" for reason in reasons), sep="\n")
+        return spec
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the spec as JSON, with any fitted values."""
+        spec_file.write(path, {f.name: getattr(self, f.name) for f in fields(self)})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "PatchSpec":
+        """Read a spec that `save` wrote. A damaged file raises a `DataError`."""
+        return spec_file.read(path, cls)
+
+    def _checked_label_map(self, label_map: Any) -> dict[int, int]:
+        if not isinstance(label_map, Mapping):
+            raise ValueError(f"label_map must be a dict, such as {{255: 1}}, not {label_map!r}")
+        return {
+            whole("a value in label_map", value, None): class_number(self, "label_map", number)
+            for value, number in label_map.items()
+        }
+
+    def _checked_regions(self, regions: Any) -> tuple[tuple[int, ...], ...]:
+        if self.labels == "sparse":
+            raise ValueError('regions overlap, so they need a channel each: drop labels="sparse"')
+        checked = tuple(
+            tuple(class_number(self, "regions", number) for number in entries("a region", region))
+            for region in entries("regions", regions)
+        )
+        if not checked or not all(checked):
+            raise ValueError(f"regions must be groups of one class or more, not {regions!r}")
+        return checked
+
+    def _checked_levels(self, levels: Any) -> int | tuple[tuple[int, ...], ...]:
+        name = "deep_supervision"
+        if isinstance(levels, Sequence):
+            levels = factors = tuple(
+                tuple(
+                    whole(f"a factor in {name}", n)
+                    for n in per_axis(self, f"a level of {name}", level)
+                )
+                for level in levels
+            )
+        else:
+            levels = whole(name, levels, 0)
+            factors = ((2 ** min(levels, 62),) * self.ndim,)
+        for level in factors:
+            if any(size % factor for size, factor in zip(self.shape, level, strict=True)):
+                raise ValueError(f"{name} shrinks by {level}, which does not divide {self.shape}")
+        return levels
+
+
+def _checked_orientation(code: Any) -> str:
+    letters = code.upper() if isinstance(code, str) else ""
+    if len(letters) != 3 or not all(set(letters) & set(pair) for pair in ("LR", "PA", "SI")):
+        raise ValueError(
+            f"orientation needs one each of L or R, P or A, and S or I, such as 'LPS', not {code!r}"
+        )
+    return letters
+
+
+def _checked_normalisers(normalize: Any) -> Any:
+    several = isinstance(normalize, list | tuple)
+    for one in normalize if several else [normalize]:
+        if one is not None and not isinstance(one, Normaliser):
+            raise ValueError(
+                f"normalize takes normalisers such as segloader.normalize.ZScore(), not {one!r}"
+            )
+    return tuple(normalize) if several else normalize
+
+
+def pyramid_of(spec: PatchSpec) -> tuple[tuple[int, ...], ...]:
+    """The factors of each lower level of deep supervision."""
+    if isinstance(spec.deep_supervision, int):
+        return tuple((2**n,) * spec.ndim for n in range(1, spec.deep_supervision + 1))
+    return tuple(map(tuple, spec.deep_supervision))
+
+
+def per_axis(spec: PatchSpec, name: str, value: Any) -> tuple[Any, ...]:
+    """The entries of an argument that must have one for each axis of a patch."""
+    values = entries(name, value)
+    if len(values) != spec.ndim:
+        raise ValueError(f"{name} needs an entry for each axis of {spec.shape}, not {value!r}")
+    return values
+
+
+def class_number(spec: PatchSpec, where: str, value: Any) -> int:
+    """An argument that must be one of the spec's classes."""
+    number = whole(f"a class in {where}", value, 0)
+    if number >= spec.num_classes:
+        raise ValueError(f"{where} has class {number}, but num_classes is {spec.num_classes}")
+    return number

@@ -1,0 +1,96 @@
+"""Opening cases as a spec needs them, and fitting its normalisers to them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from segloader._core.paths import StrPath
+from segloader.cache.store import Store
+from segloader.cases.reading import Cases
+from segloader.decoding.preprocess import Preprocess
+from segloader.errors import DataError
+from segloader.images.scan import Reader
+from segloader.spec.channel_statistics import ChannelStatistics
+from segloader.spec.classes import Labelling, classes_of
+from segloader.spec.curve import Curve
+from segloader.spec.normalisers import Normaliser
+
+
+class Reading(NamedTuple):
+    """The arguments that say how files are read, which loaders, `fit` and `from_cases` share."""
+
+    cache: bool | StrPath
+    reader: Reader | None
+    preprocess: Preprocess
+    resample: bool
+    max_voxels: int
+
+
+class Described(Labelling, Protocol):
+    """The part of a spec that decides how its cases are stored."""
+
+    @property
+    def orientation(self) -> str | None: ...
+    @property
+    def normalize(self) -> Normaliser | Sequence[Normaliser | None] | None: ...
+
+
+def open_store(
+    spec: Described, cases: Cases, reading: Reading, *, require_labels: bool = True
+) -> Store:
+    return Store(
+        cases,
+        orientation=spec.orientation,
+        quantiles=quantile_levels(spec),
+        check=classes_of(spec).problem,
+        require_labels=require_labels,
+        **reading._asdict(),
+    )
+
+
+def quantile_levels(spec: Described) -> tuple[float, ...]:
+    """The quantiles that the spec's normalisers need of every case."""
+    return tuple(sorted({level for n in _listed(spec) if n for level in n._levels}))
+
+
+def check_is_fitted(spec: Described) -> None:
+    for normaliser in _listed(spec):
+        if normaliser is not None and not normaliser._is_fitted:
+            raise ValueError(
+                f"{type(normaliser).__name__}() takes its values from the training cases. "
+                "Give all loaders the spec that `spec.fit(training_cases)` returns."
+            )
+
+
+def channel_normalisers(spec: Described, store: Store) -> Sequence[Normaliser | None]:
+    """One for each of the store's channels."""
+    channels = store.summaries[0].channels
+    if not isinstance(spec.normalize, Sequence):
+        return [spec.normalize] * channels
+    if len(spec.normalize) != channels:
+        raise DataError(
+            f"normalize lists {len(spec.normalize)} normalisers, but case {store.cases[0].id} "
+            f"has {channels} channel{'s' * (channels > 1)}. List one for each."
+        )
+    return spec.normalize
+
+
+def fitted_normalisers(spec: Described, store: Store) -> Any:
+    """The spec's `normalize`, with the values that it takes from these cases."""
+    if all(n is None or n._is_fitted for n in _listed(spec)):
+        return spec.normalize
+    fitted = [
+        n if n is None or n._is_fitted else n._fit(store, channel, classes_of(spec))
+        for channel, n in enumerate(channel_normalisers(spec, store))
+    ]
+    return fitted if len(fitted) > 1 else fitted[0]
+
+
+def curves_of(spec: Described, store: Store, case: int) -> tuple[Curve, ...]:
+    return tuple(
+        n._curve(ChannelStatistics.of(store, case, channel)) if n else Curve()
+        for channel, n in enumerate(channel_normalisers(spec, store))
+    )
+
+
+def _listed(spec: Described) -> Sequence[Normaliser | None]:
+    return spec.normalize if isinstance(spec.normalize, Sequence) else [spec.normalize]

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def strict(no_unexpected_doubts):
+    """Here a DataWarning that no test expects is an error."""
