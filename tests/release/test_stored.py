@@ -1,0 +1,86 @@
+"""What users stored with the release still opens whole."""
+
+import json
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+
+import segloader as sl
+from segloader.cli import main
+from tests.release import interface, stored
+
+
+@pytest.mark.parametrize("name", stored.SPECS)
+def test_a_spec_loads_and_survives_another_saving(name, recorded, read, tmp_path):
+    assert read(f"spec_{name}.json")["version"] == 1
+    spec = sl.PatchSpec.load(recorded / f"spec_{name}.json")
+    assert spec == stored.SPECS[name]
+    spec.save(tmp_path / "spec.json")
+    assert sl.PatchSpec.load(tmp_path / "spec.json") == spec
+
+
+@pytest.fixture
+def entry(recorded, tmp_path):
+    """A copy of the entry. No loader looks it up, as its name depends on its source's inode."""
+    (path,) = shutil.copytree(recorded / "cache", tmp_path / "cache").iterdir()
+    return path
+
+
+def test_a_cache_entry_is_sound_and_holds_its_source(entry, capsys):
+    assert main(["cache", "verify", "--folder", str(entry.parent)]) == 0
+    assert "1 sound, 0 damaged" in capsys.readouterr().out
+    arrays = pytest.importorskip("safetensors.numpy").load_file(entry)
+    np.testing.assert_array_equal(arrays["image"], stored.IMAGE[None], strict=True)
+    np.testing.assert_array_equal(arrays["label"], stored.LABEL, strict=True)
+
+
+def test_a_changed_voxel_in_that_entry_is_found(entry, capsys):
+    content = bytearray(entry.read_bytes())
+    content[-1] ^= 1
+    entry.write_bytes(content)
+    assert main(["cache", "verify", "--folder", str(entry.parent)]) == 1
+    assert "0 sound, 1 damaged" in capsys.readouterr().out
+
+
+def test_a_profile_opens(recorded, read):
+    columns, rows, calls, seconds = read("results.json")["profile"]
+    table = sl.profiling.read_profile(recorded / "train.prof")
+    assert set(columns) <= set(table.columns)
+    assert (len(table), table.ncalls.sum()) == (rows, calls)
+    assert table.tottime.sum() == pytest.approx(seconds)
+
+
+def load_model(path, classes):
+    """Also checks that `classes` are where the file says, which Keras's registry would hide."""
+    import keras
+
+    found = {}
+
+    def note(item):
+        if str(item.get("module")).startswith("segloader"):
+            found[item["class_name"]] = interface.find(f"{item['module']}:{item['class_name']}")
+        return item
+
+    with zipfile.ZipFile(path) as archive:
+        json.loads(archive.read("config.json"), object_hook=note)
+    assert found == {kind.__name__: kind for kind in classes}
+    return keras.saving.load_model(path)
+
+
+def test_a_model_with_our_loss_and_metric_scores_the_same_and_trains_on(recorded, read):
+    classes = [sl.training.DiceCrossEntropy, sl.training.Dice]
+    model = load_model(recorded / "segmenter.keras", classes)
+    scores = model.evaluate(stored.PATCHES, stored.CLASSES, verbose=0, return_dict=True)
+    assert scores == pytest.approx(read("results.json")["segmenter"], abs=1e-4)
+    model.train_on_batch(stored.PATCHES, stored.CLASSES)
+    assert model.optimizer.iterations.numpy() == 2
+
+
+def test_a_model_with_a_grid_sampler_gives_the_same_samples(recorded, read):
+    pytest.importorskip("torch")
+    model = load_model(recorded / "warp.keras", [sl.ops.GridSample3D])
+    samples = model([stored.VOLUMES, stored.POINTS]).numpy()
+    assert samples.shape == (1, 1, 2, 3, 3)
+    np.testing.assert_allclose(samples.ravel(), read("results.json")["warp"], atol=1e-3)
