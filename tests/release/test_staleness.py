@@ -2,6 +2,7 @@
 
 import os
 import time
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -71,3 +72,27 @@ def test_a_file_rewritten_within_a_tick_of_the_clock_is_read_again(
     for value, content in scans.items():
         disk.write(tmp_path / "image.nii", content)
         assert served(case, tmp_path / "cache") == value
+
+
+@pytest.mark.filterwarnings("ignore::segloader.DataWarning")
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("segloader.cache.keys", "DECODER"), ("segloader.cache.entry_file", "VERSION")],
+)
+def test_another_version_makes_an_entry_of_its_own(module, name, case, tmp_path, monkeypatch):
+    """So it takes no other version's voxels, and two versions can share a folder."""
+    cache, module = tmp_path / "cache", import_module(module)
+
+    def entries():
+        assert served(case, cache) == 7
+        return {path.name: path.read_bytes() for path in cache.iterdir()}
+
+    before = entries()
+    assert len(before) == 1
+    assert entries() == before
+    with monkeypatch.context() as patch:
+        patch.setattr(module, name, getattr(module, name) + 1)
+        after = entries()
+    assert len(after) == 2
+    assert before.items() < after.items()
+    assert entries() == after
