@@ -10,6 +10,7 @@ import dis
 import functools
 import io
 import logging
+import os
 import re
 import site
 import sys
@@ -23,10 +24,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
+_LIBRARIES = tuple(
+    os.path.normcase(folder)
+    for folder in (
+        *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    )
+    if folder != sys.prefix  # Windows lists it, and a project may lie in it
 )
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...), range)
 _INERT = (
@@ -191,7 +196,7 @@ def _imported(name: str, function: types.FunctionType) -> object:
     for candidate in filter(None, (name, package and f"{package}.{name}".rstrip("."))):
         try:
             spec = util.find_spec(candidate.partition(".")[0])
-            if spec is not None and not (spec.origin or "").startswith(_LIBRARIES):
+            if spec is not None and not _is_installed(spec.origin or ""):
                 return import_module(candidate)
         except (ImportError, ValueError):
             continue
@@ -204,7 +209,11 @@ def _is_library(module: types.ModuleType | None) -> bool:
     file = getattr(module, "__file__", None)
     if file is None:
         return module.__name__.partition(".")[0] in sys.stdlib_module_names
-    return file.startswith(_LIBRARIES) or module.__name__.partition(".")[0] == "segloader"
+    return _is_installed(file) or module.__name__.partition(".")[0] == "segloader"
+
+
+def _is_installed(file: str) -> bool:
+    return os.path.normcase(file).startswith(_LIBRARIES)
 
 
 def _version(module: str) -> str:

@@ -49,6 +49,7 @@ def is_worth_trying(case: Case, recipe: Recipe) -> bool:
     try:
         return (
             not recipe.preprocess
+            and recipe.reader is None
             and not recipe.resample
             and all(path.name.lower().endswith(".nii.gz") for path in case.images)
             and os.path.getsize(case.images[0]) >= _LARGE

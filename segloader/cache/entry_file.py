@@ -9,15 +9,15 @@ import contextlib
 import json
 import math
 import os
-import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
 
+from segloader._core.atomic import drafted_privately
 from segloader.cache.memory_map import map_file
 from segloader.decoding.statistics import Summary, Voxels
 from segloader.errors import DataError
@@ -153,19 +153,9 @@ def write_arrays(
             file.write(voxels.label.data)
 
 
-@contextlib.contextmanager
-def drafted(entry: Entry) -> Iterator[BinaryIO]:
+def drafted(entry: Entry) -> contextlib.AbstractContextManager[BinaryIO]:
     """A file under another name, which is sealed and renamed if all goes well."""
-    partial = f"{entry.path}.{secrets.token_hex(8)}.part"
-    try:
-        with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            yield file
-        os.utime(partial, ns=(time.time_ns(), entry.seal))
-        os.replace(partial, entry.path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
-        raise
+    return drafted_privately(entry.path, entry.seal)
 
 
 def read_entry(path: str) -> Entry:

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 import threading
 import time
 from collections.abc import Container
@@ -74,8 +73,13 @@ class Ledger:
         while self._spare and self._kept_size + self._spare_size > self._limit:
             name, size = self._spare.pop()
             self._spare_size -= size
-            self._remove(name)
+            if not self._remove(name):  # it still takes room, so another must go
+                self._kept_size += size
 
-    def _remove(self, name: str) -> None:
-        with contextlib.suppress(OSError):
-            os.unlink(self._folder / name)
+    def _remove(self, name: str) -> bool:
+        """Whether the file is gone. Windows removes none that a loader has mapped."""
+        try:
+            (self._folder / name).unlink(missing_ok=True)
+        except OSError:
+            return False
+        return True

@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -169,10 +168,22 @@ class Fetcher:
                 self._entries[index] = entry
                 return
             except OSError as error:
+                if self._adopt(index, record):  # Windows replaces no file that a loader has mapped
+                    return
                 self.trouble = error.strerror or str(error)
             finally:
                 self._ledger.release(name)
         self._hold(index, voxels)
+
+    def _adopt(self, index: int, record: Record) -> bool:
+        """Take the entry that is in the cache, if it is sound and holds the very same case."""
+        try:
+            entry = entry_file.read_entry(self._paths[index])
+        except (OSError, BadEntry, MemoryError):
+            return False
+        if found := _is_same(entry.record, record):
+            self._entries[index] = entry
+        return found
 
     def _hold(self, index: int, voxels: Voxels) -> None:
         room = math.inf if self.folder is None else usable_memory() / 4
@@ -203,40 +214,38 @@ class Fetcher:
 
     def _restore(self, index: int) -> Voxels:
         """The entry is gone or damaged: take another process's, or decode the case again."""
-        first = self._records[index]
-
-        def same(record: Record) -> bool:
-            return (record.checksum, record.summary) == (first.checksum, first.summary)
-
         with self._turns[index % len(self._turns)]:
             if voxels := self._held.get(index):
                 return voxels
-            with contextlib.suppress(OSError, BadEntry, MemoryError):
-                if same((entry := entry_file.read_entry(self._paths[index])).record):
-                    self._entries[index] = entry
-                    if voxels := self._map(index):
-                        return voxels
-                    voxels = self._again(index, same)[1]  # it is sound, but cannot be mapped
-                    self._hold(index, voxels)
+            if self._adopt(index, self._records[index]):
+                if voxels := self._map(index):
                     return voxels
-            record, voxels = self._again(index, same)
+                voxels = self._again(index)[1]  # it is sound, but cannot be mapped
+                self._hold(index, voxels)
+                return voxels
+            record, voxels = self._again(index)
             self._keep(index, record, voxels)
             return voxels
 
-    def _again(self, index: int, same: Callable[[Record], bool]) -> tuple[Record, Voxels]:
+    def _again(self, index: int) -> tuple[Record, Voxels]:
         try:
             record, voxels = self._decode(index)
-            if same(record):
+            if _is_same(record, self._records[index]):
                 return record, voxels
             names = ", ".join(map(str, files_of(self._cases[index])))
             cause = f"One of its files ({names}) has changed"
-            cause += ", or preprocess is not repeatable." if self._recipe.preprocess else "."
+            own = " or ".join(n for n in ("reader", "preprocess") if getattr(self._recipe, n))
+            cause += f", or {own} is not repeatable." if own else "."
         except DataError as error:
             cause = str(error)
         raise DataError(
             f"case {self._cases[index].id} has left the cache and cannot be restored. {cause} "
             "Build the loader again."
         )
+
+
+def _is_same(record: Record, other: Record) -> bool:
+    return (record.checksum, record.summary) == (other.checksum, other.summary)
 
 
 def _check_unchanged(stamps: dict[str, str]) -> None:

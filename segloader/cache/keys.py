@@ -20,12 +20,11 @@ class Keys:
 
     def __init__(self, recipe: Recipe, levels: tuple[float, ...]) -> None:
         self.opaque: str | None = None
-        try:
-            code = fingerprint(steps_of(recipe.preprocess))
-        except Opaque as error:
-            code, self.opaque = secrets.token_hex(), str(error)
+        code = self._digest("preprocess", steps_of(recipe.preprocess))
         orientation = recipe.orientation and recipe.orientation.upper()
-        settings = orientation, bool(recipe.resample), levels, code
+        settings = [orientation, bool(recipe.resample), levels, code]
+        if recipe.reader is not None:
+            settings.append(self._digest("reader", recipe.reader))
         self._salt = ascii((entry_file.VERSION, DECODER, *settings))
 
     def name(self, case: Case, stamps: Sequence[str]) -> str:
@@ -33,3 +32,10 @@ class Keys:
         paths = [str(path) for path in files_of(case)]
         key = ascii((self._salt, len(case.images), paths, list(stamps)))
         return entry_name(xxhash.xxh3_128_hexdigest(key.encode()))
+
+    def _digest(self, argument: str, value: object) -> str:
+        try:
+            return fingerprint(value)
+        except Opaque as error:
+            self.opaque = f"{argument} uses {error}"
+            return secrets.token_hex()

@@ -9,6 +9,7 @@ from segloader._core.paths import StrPath
 from segloader.cache.checking import Check, check_cases
 from segloader.cache.fetching import Fetcher
 from segloader.cache.folder import cache_folder
+from segloader.cases.case import as_read
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.decode import Decoded, Recipe, decode
 from segloader.decoding.preprocess import Preprocess
@@ -67,12 +68,15 @@ class Store:
             )
         if fetcher.opaque:
             warn(
-                f"preprocess uses {fetcher.opaque}, whose changes cannot be seen, so every run "
+                f"{fetcher.opaque}, whose changes cannot be seen, so every run "
                 "decodes the cases again. Create that object inside the function."
             )
 
         records = [found.records[index] for index in range(len(listed.cases))]
-        self.cases = listed.cases
+        self.cases = [
+            as_read(case, by_reader=record.summary.by_reader)
+            for case, record in zip(listed.cases, records, strict=True)
+        ]
         self.summaries = [record.summary for record in records]
         self.decode_seconds = [record.decode_seconds for record in records]
         self.settings: dict[str, Any] = {

@@ -1,5 +1,6 @@
 """One row of a list of cases."""
 
+import copy
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ class Case:
     images: tuple[Path, ...]
     label: Path | None
     columns: Mapping[str, str] = field(hash=False)
+    _by_reader = False  # no field: it is learnt by reading the case, and is no part of the list
 
     def __init__(
         self,
@@ -59,3 +61,16 @@ def anchored(case: Case) -> Case:
         return case
     label = case.label and case.label.absolute()
     return Case(case.id, [path.absolute() for path in case.images], label, columns=case.columns)
+
+
+def as_read(case: Case, *, by_reader: bool) -> Case:
+    """An equal case, which remembers whether the user's `reader` read its first image."""
+    if by_reader != case._by_reader:
+        case = copy.copy(case)
+        object.__setattr__(case, "_by_reader", by_reader)
+    return case
+
+
+def is_by_reader(case: Case) -> bool:
+    """Whether the case's grid is a reader's, so that its file's ending and header say nothing."""
+    return case._by_reader

@@ -9,9 +9,9 @@ from pathlib import Path
 from segloader._core.messages import Finding, headline, listing
 from segloader.cases.case import Case
 from segloader.errors import DataError
-from segloader.images.reading import ENDINGS
+from segloader.images.formats import READ, ending_of
 
-IMAGE_ENDINGS = tuple(ending for endings in ENDINGS.values() for ending in endings)
+IMAGE_ENDINGS = tuple(READ)
 
 
 @dataclass
@@ -57,5 +57,5 @@ class CaseList:
 
 def stem(path: Path) -> str:
     """A file's name without the ending of its format."""
-    lower = path.name.lower()
-    return next((path.name[: -len(e)] for e in IMAGE_ENDINGS if lower.endswith(e)), path.name)
+    ending = ending_of(path.name)
+    return path.name[: -len(ending)] if ending else path.name

@@ -10,6 +10,7 @@ from segloader.cases.case import Case
 from segloader.cases.case_list import CaseList, stem
 from segloader.cases.columns import ids_from_paths
 from segloader.errors import DataError
+from segloader.images.formats import READ
 
 
 def read_dataset(text: str, listed: CaseList) -> None:
@@ -78,9 +79,10 @@ def _nnunet(described: dict[str, Any], listed: CaseList) -> None:
         if match := re.fullmatch(rf"(.+)_(\d{{4}}){re.escape(ending)}", file):
             channels.setdefault(match[1], set()).add(int(match[2]))
     labelled = {file.removesuffix(ending) for file in _visible(labels) if file.endswith(ending)}
+    is_picture = ending.lower() in READ and READ[ending.lower()].picture
     for name in sorted(channels.keys() | labelled):
         # One RGB picture holds three channels, so those are not looked for in three files.
-        in_one = ending.lower() in (".png", ".jpg", ".tif", ".tiff") and channels.get(name) == {0}
+        in_one = is_picture and channels.get(name) == {0}
         files = [images / f"{name}_{n:04}{ending}" for n in range(1 if in_one else count)]
         listed.cases.append(Case(name, files, labels / f"{name}{ending}"))
 

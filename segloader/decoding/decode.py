@@ -16,6 +16,7 @@ from segloader.images.geometry import axes_of, contiguous, oriented
 from segloader.images.grid import Grid, Triple
 from segloader.images.reading import read_scan
 from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
+from segloader.images.user_reader import check_reader
 
 _CHUNK = 1 << 18
 KEPT = tuple(map(np.dtype, (np.uint8, np.int16, np.uint16, np.float32)))
@@ -44,6 +45,7 @@ def load_case(
     case: Case,
     *,
     orientation: str | None = "LPS",
+    reader: Reader | None = None,
     preprocess: Preprocess = None,
     resample: bool = False,
     max_voxels: int = MAX_VOXELS,
@@ -54,6 +56,8 @@ def load_case(
         case: One of the cases that `read_cases` returns.
         orientation: Where the x, y and z axes shall point, reached by swapping and flipping
             them. None keeps the order of the first image file.
+        reader: For formats of your own: a function that takes a file's path, and returns a
+            SimpleITK image, or None to leave the file to segloader.
         preprocess: A function or list of functions, `(image) -> image` for each channel or
             `(image, label) -> (image, label)`, on SimpleITK images.
         resample: Put channels and a label from another grid onto the first image's grid,
@@ -65,7 +69,7 @@ def load_case(
     """
     if not isinstance(case, Case):
         raise TypeError(f"load_case takes a Case, such as read_cases returns, not {case!r}")
-    decoded = decode(case, Recipe(orientation, preprocess, resample, max_voxels))
+    decoded = decode(case, Recipe(orientation, preprocess, resample, max_voxels, reader))
     for doubt in decoded.doubts:
         warnings.warn(f"{case.id}: {doubt}", DataWarning, stacklevel=2)
     grid = decoded.grid
@@ -93,6 +97,7 @@ class Recipe:
         if self.orientation is not None:
             axes_of(self.orientation)
         steps_of(self.preprocess)
+        check_reader(self.reader)
         if not self.max_voxels >= 1:
             raise ValueError(f"max_voxels must be at least 1, not {self.max_voxels!r}")
 
@@ -108,6 +113,7 @@ class Decoded:
     file_ndim: int
     doubts: list[str]
     companions: dict[str, str]
+    by_reader: bool = False  # whether the user's reader read the first image
 
 
 def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
@@ -116,7 +122,7 @@ def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
     sources = [Source(p, recipe.max_voxels, allocate=channels.allocate) for p in case.images]
     if case.label is not None:
         sources.append(Source(case.label, recipe.max_voxels, is_label=True, allocate=allocate))
-    scans = _read_all(sources, recipe.resample)
+    scans = _read_all(sources, recipe)
     label = scans.pop() if case.label is not None else None
     first = scans[0]
     image = first.holding(_joined([scan.voxels for scan in scans], channels))
@@ -135,6 +141,7 @@ def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
         first.ndim,
         [doubt for source in sources for doubt in source.doubts],
         {path: stamp for source in sources for path, stamp in source.companions.items()},
+        sources[0].read_by is not None,
     )
 
 
@@ -145,18 +152,18 @@ def final_label(label: Scan, source: Source, recipe: Recipe) -> np.ndarray:
     return voxels
 
 
-def _read_all(sources: list[Source], resample: bool) -> list[Scan]:
+def _read_all(sources: list[Source], recipe: Recipe) -> list[Scan]:
     scans: list[Scan] = []
     problems = []
     first = None
     for source in sources:
         try:
-            scan = read_scan(source)
+            scan = read_scan(source, recipe.reader)
             scan = whole_numbers(scan, source) if source.is_label else _usable(scan, source)
             if source is sources[0]:
                 first = scan
             elif first is not None:
-                scan = fitted(scan, source, first, sources[0].path, resample=resample)
+                scan = fitted(scan, source, first, sources[0].title, resample=recipe.resample)
             scans.append(scan)
         except DataError as error:
             problems.append(error)

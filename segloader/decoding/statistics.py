@@ -39,7 +39,8 @@ class Summary:
     `grid` is that of the arrays; `file_grid` that of the first image file, before orientation
     and preprocessing. Statistics are over the whole volume, with the population SD, and
     `quantiles[channel][level]` follows the levels that were asked for. `label_box` is a start and
-    a stop for z, y and x, outside which `Voxels.label` is 0.
+    a stop for z, y and x, outside which `Voxels.label` is 0. `by_reader` says whether the user's
+    reader read the first image.
     """
 
     grid: Grid
@@ -58,10 +59,14 @@ class Summary:
     label_counts: tuple[int, ...]
     label_is_indexed: bool
     label_box: tuple[int, ...]
+    by_reader: bool = False
 
     def to_json(self) -> dict[str, Any]:
         grids = {"grid": vars(self.grid), "file_grid": vars(self.file_grid)}
-        return {**vars(self), **grids, "dtype": self.dtype.name}
+        saved = {**vars(self), **grids, "dtype": self.dtype.name}
+        if not self.by_reader:  # so that earlier versions can share the entry
+            del saved["by_reader"]
+        return saved
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Summary":
@@ -117,6 +122,7 @@ def summarize(
         tuple(counts),
         indexed,
         box,
+        decoded.by_reader,
     )
     return summary, Voxels(image, label, locations)
 

@@ -6,7 +6,6 @@ import re
 import stat
 import warnings
 import zlib
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,31 +13,17 @@ import numpy as np
 
 from segloader._core.paths import StrPath, user_path
 from segloader.errors import DataError, DataWarning
-from segloader.images.scan import MAX_VOXELS, Scan, Source
+from segloader.images.formats import DICOM, FORMATS, READ, Format, ending_of
+from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
+from segloader.images.user_reader import check_reader, read_by
 
 if TYPE_CHECKING:
     import SimpleITK as sitk
 
-ENDINGS = {
-    "nifti": (".nii.gz", ".nii", ".hdr.gz", ".hdr"),
-    "metaimage": (".mha", ".mhd"),
-    "nrrd": (".seg.nrrd", ".nrrd", ".nhdr"),
-    "picture": (".png", ".jpg", ".jpeg"),
-    "tiff": (".tif", ".tiff"),
-    "dicom": (".dcm", ".ima", ".dicom"),
-}
-_SIGNATURES = {
-    "dicom": rb".{128}DICM",
-    "nifti": rb"\x5c\x01\0\0|\0\0\x01\x5c|\x1c\x02\0\0|\0\0\x02\x1c",
-    "nrrd": rb"NRRD000",
-    "picture": rb"\x89PNG\r\n\x1a\n|\xff\xd8\xff",
-    "tiff": rb"II[*+]\0|MM\0[*+]",
-    "metaimage": rb"\s*(ObjectType|NDims|Comment)\s*=",
-}
-_READ = "NIfTI, MetaImage, NRRD, DICOM, PNG, JPEG or TIFF"
 
-
-def read_image(path: StrPath, *, max_voxels: int = MAX_VOXELS) -> "sitk.Image":
+def read_image(
+    path: StrPath, *, reader: Reader | None = None, max_voxels: int = MAX_VOXELS
+) -> "sitk.Image":
     """Read an image file or a folder of DICOM slices, with every check of the loaders.
 
     The image keeps the file's own axis order and values, with lengths in millimetres. Several
@@ -46,13 +31,16 @@ def read_image(path: StrPath, *, max_voxels: int = MAX_VOXELS) -> "sitk.Image":
 
     Args:
         path: The file or folder.
+        reader: For formats of your own: a function that takes the path, and returns a SimpleITK
+            image, or None to leave the file to segloader.
         max_voxels: Refuse a file that claims more voxels than this, over all its channels.
 
     Raises:
         DataError: The file is missing, damaged or ambiguous.
     """
+    check_reader(reader)
     source = Source(user_path(path), max_voxels)
-    scan = read_scan(source)
+    scan = read_scan(source, reader)
     if scan.voxels.dtype.kind == "f" and not np.isfinite(scan.voxels).all():
         source.doubt("holds voxels that are NaN or infinite.")
     for doubt in source.doubts:
@@ -60,15 +48,21 @@ def read_image(path: StrPath, *, max_voxels: int = MAX_VOXELS) -> "sitk.Image":
     return scan.to_image()
 
 
-def read_scan(source: Source) -> Scan:
+def read_scan(source: Source, reader: Reader | None = None) -> Scan:
     """Read a file. Whatever is wrong with it, the error is a DataError that names it."""
     try:
-        name = _format(source)
+        head = _head(source)
     except (FileNotFoundError, NotADirectoryError):
         raise source.error(f"does not exist. {_hint(source.path)}") from None
     except OSError as error:
         raise _unreadable(source, error) from None
-    module = import_module(f"segloader.images.formats.{name}")
+    try:
+        if reader is not None and (scan := read_by(reader, source)) is not None:
+            return scan
+        found = DICOM if head is None else _format(source, head, asked=reader is not None)
+    except OSError as error:
+        raise _unreadable(source, error) from None
+    module = found.load()
     try:
         with np.errstate(all="ignore"):
             return module.read(source)
@@ -86,12 +80,13 @@ def _unreadable(source: Source, error: OSError) -> DataError:
     return source.error(f"cannot be read ({error.strerror}). Check the path and its permissions.")
 
 
-def _format(source: Source) -> str:
+def _head(source: Source) -> bytes | None:
+    """The start of a file that may be an image; None for a folder."""
     if "\0" in str(source.path):
         raise FileNotFoundError
     mode = os.stat(source.path).st_mode
     if stat.S_ISDIR(mode):
-        return "dicom"
+        return None
     if not stat.S_ISREG(mode):
         raise source.error("is not an ordinary file. Correct the path.")
     with open(source.path, "rb") as file:
@@ -104,9 +99,14 @@ def _format(source: Source) -> str:
         raise source.error("is a git-annex pointer, not the data. Run `git annex get`.")
     if re.match(rb"\s*<(!doctype|html)", head, re.IGNORECASE):
         raise source.error("is a web page, not an image. Download the file again.")
-    signatures = _SIGNATURES
+    return head
+
+
+def _format(source: Source, head: bytes, *, asked: bool) -> Format:
+    """`asked` says that the user's reader has passed the file over."""
+    formats = list(FORMATS)
     if head.startswith(b"\x1f\x8b"):
-        signatures = {"nifti": _SIGNATURES["nifti"]}
+        formats = [one for one in FORMATS if one.gzipped]
         try:
             with gzip.open(source.path) as unpacked:
                 head = unpacked.read(4)
@@ -116,18 +116,21 @@ def _format(source: Source) -> str:
             raise source.damaged(error) from None
         if head.startswith(b"\x1f\x8b"):
             raise source.error("was compressed twice. Run gunzip on it once.")
-    for name, signature in signatures.items():
-        if re.match(signature, head, re.DOTALL):
-            return name
-    lower = source.path.name.lower()
-    for name, endings in ENDINGS.items():
-        if lower.endswith(endings):
-            if name in ("metaimage", "dicom"):  # these need no signature
-                return name
-            raise source.damaged("it does not start as a file with that ending must")
-    if lower.endswith((".img", ".img.gz", ".raw", ".zraw", ".raw.gz")):
+    for one in formats:
+        if re.match(one.signature, head, re.DOTALL):
+            return one
+    if ending := ending_of(source.path.name):
+        if READ[ending].unsigned:
+            return READ[ending]
+        raise source.damaged("it does not start as a file with that ending must")
+    if ending_of(source.path.name, (".img", ".img.gz", ".raw", ".zraw", ".raw.gz")):
         raise source.error("holds bare voxels. List its header (.hdr, .mhd or .nhdr) instead.")
-    raise source.error(f"is in a format that segloader does not read. Convert it to {_READ}.")
+    *names, last = (one.name for one in FORMATS)
+    own = "have your reader return an image for it, not None" if asked else "pass reader="
+    raise source.error(
+        f"is in a format that segloader does not read. Convert it to {', '.join(names)} or "
+        f"{last}, or {own}."
+    )
 
 
 def _hint(path: Path) -> str:

@@ -57,7 +57,8 @@ class Scan:
 class Source:
     """A file being read: what is asked of it, and what is noticed on the way.
 
-    `finite` holds voxels that were seen to be finite while they were read.
+    `finite` holds voxels that were seen to be finite while they were read. `read_by` is the
+    name of the user's function that read the file, if one did.
     """
 
     path: Path
@@ -67,9 +68,15 @@ class Source:
     companions: dict[str, str] = field(default_factory=dict)
     allocate: Allocate = field(default_factory=lambda: fresh)
     finite: np.ndarray | None = None
+    read_by: str | None = None
+
+    @property
+    def title(self) -> str:
+        """What messages call the file."""
+        return f"{self.path} (read by {self.read_by})" if self.read_by else str(self.path)
 
     def error(self, cause: str) -> DataError:
-        return DataError(f"{self.path} {cause}")
+        return DataError(f"{self.title} {cause}")
 
     def damaged(self, detail: object) -> DataError:
         lines = str(detail).strip().splitlines() or [type(detail).__name__]
@@ -77,7 +84,7 @@ class Source:
         return self.error(f"is damaged ({last[:200].rstrip('. ')}). Copy or export it again.")
 
     def doubt(self, cause: str) -> None:
-        self.doubts.append(f"{self.path} {cause}")
+        self.doubts.append(f"{self.title} {cause}")
 
     def check_size(self, voxels: int) -> None:
         if voxels > self.max_voxels:

@@ -1,7 +1,5 @@
 """Reading a block of voxels, raw or compressed, and verifying it on the way."""
 
-import bz2
-import io
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +9,7 @@ import numpy as np
 from isal import isal_zlib
 
 from segloader.errors import DataError
+from segloader.images.decompression import decoded
 from segloader.images.scan import Source
 
 GZIP = b"\x1f\x8b"
@@ -60,13 +59,13 @@ def read_voxels(
                 if skip >= 0 and _is_plausible(file, encoding, skip + need, held):
                     held = skip + need
                 else:  # find out first, with no memory taken
-                    held, whole = _measure(_decoded(file, start, encoding, to_the_byte=True))
+                    held, whole = _measure(decoded(file, start, encoding, to_the_byte=True))
                     if not whole and held >= max(skip, 0) + need:
                         raise EOFError
             if held < max(skip, 0) + need:
                 raise short(held)
             source.check_size(count)
-            stream = _decoded(file, start, encoding)
+            stream = decoded(file, start, encoding)
             stream.seek(held - need if skip < 0 else skip, os.SEEK_CUR)
             data = np.empty(piece, np.uint8) if sink else source.allocate(need)
             finite = dtype == np.float32 and not sink
@@ -85,7 +84,7 @@ def read_voxels(
                 if not whole:
                     raise EOFError
         except EOFError:
-            have = _measure(_decoded(file, start, encoding, to_the_byte=True))[0]
+            have = _measure(decoded(file, start, encoding, to_the_byte=True))[0]
             if have < max(skip, 0) + need:
                 raise short(have) from None
             raise source.error(
@@ -146,54 +145,3 @@ def _measure(stream: Any) -> tuple[int, bool]:
     except EOFError:
         return length, False
     return length, True
-
-
-def _decoded(file: BinaryIO, start: int, encoding: str, *, to_the_byte: bool = False) -> Any:
-    """isal's gzip reader is the faster, but drops what it has inflated if the file ends early."""
-    file.seek(start)
-    if encoding == "gzip":
-        if to_the_byte:
-            return _Inflated(file, gzip=True)
-        # IGzipFile's own reader, which inflates straight into an array; IGzipFile would copy.
-        return io.BufferedReader(isal_zlib._GzipReader(file, _CHUNK // 4))
-    if encoding == "bzip2":
-        return bz2.BZ2File(file)
-    return _Inflated(file, gzip=False) if encoding == "zlib" else file
-
-
-class _Inflated(io.BufferedIOBase):
-    """A zlib stream, or a series of gzip members, as a file that is read forwards."""
-
-    def __init__(self, file: BinaryIO, *, gzip: bool) -> None:
-        self._file, self._gzip = file, gzip
-        self._inflater = isal_zlib.decompressobj(31 if gzip else 15)
-
-    def read1(self, size: int = _CHUNK, /) -> bytes:
-        while size:
-            if not self._inflater.eof:
-                data = self._inflater.unconsumed_tail or self._file.read(_CHUNK // 4)
-            elif self._gzip and (data := self._next_member()):
-                self._inflater = isal_zlib.decompressobj(31)
-            else:
-                break
-            if chunk := self._inflater.decompress(data, min(size, _CHUNK)):
-                return chunk
-            if not data and not self._inflater.eof:
-                raise EOFError
-        return b""
-
-    def _next_member(self) -> bytes:
-        data = self._inflater.unused_data.lstrip(b"\0")
-        while not data and (more := self._file.read(_CHUNK // 4)):
-            data = more.lstrip(b"\0")
-        return data
-
-    def readinto(self, buffer: Any, /) -> int:
-        chunk = self.read1(len(buffer))
-        buffer[: len(chunk)] = chunk
-        return len(chunk)
-
-    def seek(self, offset: int, whence: int = os.SEEK_CUR, /) -> int:
-        while chunk := self.read1(offset):
-            offset -= len(chunk)
-        return 0

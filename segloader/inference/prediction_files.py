@@ -7,45 +7,36 @@ import tempfile
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import nibabel
 import numpy as np
-from isal import igzip
 
-from segloader.cases.case import Case, files_of
+from segloader.cases.case import Case, files_of, is_by_reader
 from segloader.errors import DataError
-from segloader.images.formats.nifti import read_header
+from segloader.images.detached import voxel_files
+from segloader.images.formats import DETACHED, NIFTI_GZ, nifti, prediction_ending
 from segloader.images.grid import Grid
-from segloader.images.scan import Source
 from segloader.images.writing import write_image
 
-ENDINGS = (".nii.gz", ".nii", ".mha", ".mhd", ".nrrd", ".nhdr", ".png", ".tif", ".tiff")
+WINDOWS = os.name == "nt"
 _UNSAFE = re.compile(r'^\.|[/\\:*?"<>|\x00-\x1f]')
-_ATTACHED = {".mhd": ".mha", ".nhdr": ".nrrd"}
+_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|$)", re.IGNORECASE)  # no file on Windows
 # A header takes % for a pattern and LIST or LOCAL for a keyword, and drops what leads a name.
 _NOT_IN_A_HEADER = re.compile(r"%|^(\s|=|LIST|LOCAL)", re.IGNORECASE)
-_DATA_FILE = re.compile(
-    rb"^\s*(?:ElementDataFile\s*=|data ?file:)(.*)$", re.MULTILINE | re.IGNORECASE
-)
-_GEOMETRY = (
-    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
-    *("sform_code", "srow_x", "srow_y", "srow_z"),
-)
 
 
 def stem(case: Case) -> str:
     """The id as a file name: a leading dot, slashes and the like become %2E, %2F and so on."""
-    return _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", case.id)
+    name = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", case.id)
+    return f"%{ord(name[0]):02X}{name[1:]}" if WINDOWS and _DEVICE.match(name) else name
 
 
 def label_path(case: Case, folder: Path) -> Path:
-    """`<id>` in the format of the case's first image; PNG for JPEG, and else NIfTI."""
-    name = re.sub(r"\.jpe?g$", ".png", case.images[0].name.lower())
-    ending = next((ending for ending in ENDINGS if name.endswith(ending)), ".nii.gz")
+    """`<id>` with the ending that the list of formats gives for the case's first image."""
+    scan = case.images[0]
+    ending = NIFTI_GZ if is_by_reader(case) or scan.is_dir() else prediction_ending(scan.name)
     if _NOT_IN_A_HEADER.search(stem(case)):
-        ending = _ATTACHED.get(ending, ending)
-    return folder / (stem(case) + (".nii.gz" if case.images[0].is_dir() else ending))
+        ending = DETACHED.get(ending, ending)
+    return folder / (stem(case) + ending)
 
 
 def probabilities_path(case: Case, folder: Path) -> Path:
@@ -55,7 +46,7 @@ def probabilities_path(case: Case, folder: Path) -> Path:
 def check_destinations(cases: Sequence[Case], folder: Path, probabilities: bool) -> None:
     """Refuse a folder in which a prediction would replace an input, or another prediction."""
     listed = [path for case in cases for path in files_of(case)]
-    inputs = {_identity(file): file for path in listed for file in (path, *_voxel_files(path))}
+    inputs = {_identity(file): file for path in listed for file in (path, *voxel_files(path))}
     inputs.pop(None, None)
     advice = "Choose another output folder."
     if _identity(folder) in inputs:
@@ -68,7 +59,7 @@ def check_destinations(cases: Sequence[Case], folder: Path, probabilities: bool)
                 raise DataError(f"The prediction of {case.id} would overwrite {source}. {advice}")
         raw = path.with_suffix(".raw")
         if (
-            path.suffix in _ATTACHED
+            path.suffix in DETACHED
             and raw.exists()
             and (not path.exists() or _identity(raw) in inputs)
         ):
@@ -114,60 +105,14 @@ def write_probabilities(probabilities: np.ndarray, case: Case, grid: Grid, path:
     _write_nifti(probabilities.transpose(2, 1, 0, 3), case, grid, path)
 
 
-def _voxel_files(path: Path) -> list[Path]:
-    """The file that a detached header names for its voxels."""
-    if path.suffix.lower() not in _ATTACHED or not path.is_file():
-        return []
-    with open(path, "rb") as file:
-        found = _DATA_FILE.search(file.read(1 << 20))
-    return [path.parent / os.fsdecode(found[1].strip())] if found else []
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
+def _identity(path: Path) -> tuple[int, int | str] | None:
     """What two names of one file share, through links and whatever the letters' case."""
     try:
-        status = os.stat(os.path.realpath(path))
+        status = os.stat(real := os.path.realpath(path))
     except OSError:
         return None
-    return status.st_dev, status.st_ino
+    return status.st_dev, status.st_ino or os.path.normcase(real)  # some drives number no files
 
 
 def _write_nifti(voxels: np.ndarray, case: Case, grid: Grid, path: Path) -> None:
-    """Write (x, y, ...) voxels. A NIfTI scan's own geometry fields are copied as they are.
-
-    Programs differ in what they make of shear, odd units, or a qform and sform that disagree.
-    With the same fields, each of them lays the prediction exactly on the scan.
-    """
-    scan = _nifti_header(case.images[0])
-    wide = isinstance(scan, nibabel.Nifti2Header) or max(voxels.shape) >= 2**15
-    image = (nibabel.Nifti2Image if wide else nibabel.Nifti1Image)(voxels, None, dtype=voxels.dtype)
-    header: Any = image.header
-    if scan is None:
-        order = [2, 1, 0, 3]
-        affine = np.diag([-1, -1, 1, 1]) @ grid.affine[order][:, order]
-        header.set_qform(affine, "scanner")
-        header.set_sform(affine, "scanner")
-        header.set_xyzt_units("mm")
-    else:
-        for field in _GEOMETRY:
-            header[field] = scan[field]
-        header["pixdim"][:4] = scan["pixdim"][:4]
-        header["xyzt_units"] = scan["xyzt_units"] & 7
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as folder:
-        with open(draft := Path(folder, "draft"), "wb") as file:
-            if path.suffix == ".gz":
-                with igzip.IGzipFile("", "wb", 1, file, mtime=0) as packed:
-                    image.to_stream(packed)
-            else:
-                image.to_stream(file)
-        os.replace(draft, path)
-
-
-def _nifti_header(path: Path) -> Any:
-    if path.is_dir():
-        return None
-    try:
-        return read_header(Source(path))
-    except DataError:  # another format
-        return None
+    nifti.write_array(voxels, grid, path, like=None if is_by_reader(case) else case.images[0])

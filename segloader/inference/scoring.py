@@ -10,15 +10,16 @@ from tqdm import tqdm
 from segloader._core.checks import real
 from segloader._core.paths import StrPath, user_path
 from segloader.cache.store import Store
-from segloader.cases.case import Case
+from segloader.cases.case import Case, as_read
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.alignment import fitted
 from segloader.decoding.decode import Recipe, decode
 from segloader.decoding.labels import whole_numbers
 from segloader.errors import DataError
+from segloader.images.formats import PREDICTED
 from segloader.images.grid import Grid
 from segloader.images.reading import read_scan
-from segloader.images.scan import MAX_VOXELS, Scan, Source
+from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
 from segloader.inference import prediction_files
 from segloader.inference.metrics import score_arrays, score_table
 from segloader.inference.model_outputs import looked_up
@@ -32,6 +33,7 @@ def score_folder(
     folder: StrPath,
     *,
     tolerance: float | None = 1.0,
+    reader: Reader | None = None,
     resample: bool = False,
     max_voxels: int = MAX_VOXELS,
     progress: bool = True,
@@ -45,6 +47,7 @@ def score_folder(
         folder: The predictions, which hold the label files' values and lie on their scans' grids,
             in any axis order.
         tolerance: The surface Dice's, in millimetres. None leaves out both surface measures.
+        reader: As for a loader. It reads the scans and labels, and not the predictions.
         resample: Put labels and predictions from another grid onto the scan's, by nearest voxel.
         max_voxels: Refuse a file that claims more voxels than this.
         progress: Whether to show a progress bar.
@@ -60,14 +63,15 @@ def score_folder(
     folder = user_path(folder)
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder. Pass the folder that holds the predictions.")
-    listed, recipe = case_list(cases), Recipe(None, None, resample, max_voxels)
+    listed, recipe = case_list(cases), Recipe(None, None, resample, max_voxels, reader)
     if not listed.cases and not listed.bad_rows:
         raise DataError("there are no cases. Pass at least one.")
     problems = listed.bad_rows + [(listed.cases[i].id, p) for i, p in listed.duplicates().items()]
     rows = {}
     for case in tqdm(listed.cases, "Scoring", unit="case", delay=1, disable=not progress):
         try:
-            path, decoded = _find(case, folder), decode(case, recipe)
+            decoded = decode(case, recipe)
+            path = _find(as_read(case, by_reader=decoded.by_reader), folder)
             prediction = scorer.read(path, case, decoded.file_grid, decoded.file_ndim, recipe)
             truth = None if decoded.label is None else scorer.classes(decoded.label, case.label)
             rows[case.id] = scorer.score(prediction, truth, decoded.file_grid)
@@ -155,9 +159,7 @@ def _values(label: np.ndarray) -> np.ndarray:
 
 def _find(case: Case, folder: Path) -> Path:
     usual = prediction_files.label_path(case, folder)
-    others = [
-        folder / (prediction_files.stem(case) + ending) for ending in prediction_files.ENDINGS
-    ]
+    others = [folder / (prediction_files.stem(case) + ending) for ending in PREDICTED]
     if found := next((path for path in (usual, *others) if path.exists()), None):
         return found
     raise DataError(f"{usual} does not exist, in any format. Predict it, or take it off the list.")

@@ -2,12 +2,12 @@
 
 import json
 import os
-import uuid
 import zlib
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, TypeVar
 
+from segloader._core.atomic import drafted
 from segloader._core.paths import user_path
 from segloader.errors import DataError
 from segloader.spec import normalisers
@@ -22,14 +22,8 @@ def write(path: str | os.PathLike[str], arguments: dict[str, Any]) -> None:
     if spec["label_map"] is not None:
         spec["label_map"] = {str(value): number for value, number in spec["label_map"].items()}
     document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(spec), "spec": spec}
-    target = user_path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
+    with drafted(user_path(path)) as draft:
         draft.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def read(path: str | os.PathLike[str], build: Callable[..., T]) -> T:

@@ -1,1 +1,115 @@
-"""One module for each family of formats. Each has `read(source: Source) -> Scan`."""
+"""The list of file formats. To add one, write its module and give it an entry here.
+
+A format's module has `read(source: Source) -> Scan` and, if the format is written,
+`write(image: sitk.Image, path: Path, ending: str)`. It is imported when first needed.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from types import ModuleType
+
+
+@dataclass(frozen=True)
+class Format:
+    """What is known of a format without importing its module.
+
+    Attributes:
+        name: What messages call it.
+        module: Its module in this package.
+        endings: In lower case, each before any shorter one that it ends with.
+        signature: A regular expression for the start of a file's first 512 bytes.
+        writes: The endings that can be written.
+        predicted_as: The ending of a scan's prediction, where that is not the scan's own. A scan
+            whose ending is neither here nor in `writes` gets NIfTI.
+        detached: For the ending of a header that names a file of voxels, that of the form which
+            holds both in one file.
+        gzipped: Whether a file may be gzipped as a whole. The signature then has four bytes.
+        unsigned: Whether its ending alone is enough, as some files lack the signature.
+        picture: Whether one file commonly holds three channels, as colours.
+    """
+
+    name: str
+    module: str
+    endings: tuple[str, ...]
+    signature: bytes
+    writes: tuple[str, ...] = ()
+    predicted_as: Mapping[str, str] = field(default_factory=dict, hash=False)
+    detached: Mapping[str, str] = field(default_factory=dict, hash=False)
+    gzipped: bool = False
+    unsigned: bool = False
+    picture: bool = False
+
+    def load(self) -> ModuleType:
+        return import_module(f"{__name__}.{self.module}")
+
+
+# The first signature that matches decides. DICOM leads, as its first 128 bytes may be anything.
+FORMATS = (
+    DICOM := Format("DICOM", "dicom", (".dcm", ".ima", ".dicom"), rb".{128}DICM", unsigned=True),
+    Format(
+        "NIfTI",
+        "nifti",
+        (".nii.gz", ".nii", ".hdr.gz", ".hdr"),
+        rb"\x5c\x01\0\0|\0\0\x01\x5c|\x1c\x02\0\0|\0\0\x02\x1c",
+        writes=(".nii.gz", ".nii"),
+        gzipped=True,
+    ),
+    Format(
+        "MetaImage",
+        "metaimage",
+        (".mha", ".mhd"),
+        rb"\s*(ObjectType|NDims|Comment)\s*=",
+        writes=(".mha", ".mhd"),
+        detached={".mhd": ".mha"},
+        unsigned=True,
+    ),
+    Format(
+        "NRRD",
+        "nrrd",
+        (".seg.nrrd", ".nrrd", ".nhdr"),
+        rb"NRRD000",
+        writes=(".nrrd", ".nhdr"),
+        predicted_as={".seg.nrrd": ".nrrd"},
+        detached={".nhdr": ".nrrd"},
+    ),
+    Format("PNG", "picture", (".png",), rb"\x89PNG\r\n\x1a\n", writes=(".png",), picture=True),
+    Format(
+        "JPEG",
+        "picture",
+        (".jpg", ".jpeg"),
+        rb"\xff\xd8\xff",
+        writes=(".jpg", ".jpeg"),
+        predicted_as={".jpg": ".png", ".jpeg": ".png"},
+        picture=True,
+    ),
+    Format(
+        "TIFF",
+        "tiff",
+        (".tif", ".tiff"),
+        rb"II[*+]\0|MM\0[*+]",
+        writes=(".tif", ".tiff"),
+        picture=True,
+    ),
+)
+
+NIFTI_GZ = ".nii.gz"  # holds any grid, so it serves wherever no other format does
+READ = {ending: one for one in FORMATS for ending in one.endings}
+WRITTEN = {ending: one for one in FORMATS for ending in one.writes}
+DETACHED = {header: whole for one in FORMATS for header, whole in one.detached.items()}
+
+
+def ending_of(name: str, endings: Iterable[str] = READ) -> str | None:
+    """The first of `endings` that a file's name has, in any case of letters."""
+    lower = name.lower()
+    return next((ending for ending in endings if lower.endswith(ending)), None)
+
+
+def prediction_ending(name: str) -> str:
+    """The ending of the prediction for a scan in a file of that name."""
+    if (ending := ending_of(name)) is None:
+        return NIFTI_GZ
+    return READ[ending].predicted_as.get(ending, ending if ending in WRITTEN else NIFTI_GZ)
+
+
+PREDICTED = tuple(dict.fromkeys(map(prediction_ending, READ)))

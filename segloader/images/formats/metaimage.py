@@ -6,13 +6,14 @@ a failed checksum.
 
 import math
 import re
+from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
 
 from segloader.images.geometry import placed
 from segloader.images.grid import Grid
-from segloader.images.itk_files import reader_of
+from segloader.images.itk_files import reader_of, write_by_itk
 from segloader.images.scan import Scan, Source
 from segloader.images.voxel_blocks import GZIP, read_voxels
 
@@ -59,6 +60,10 @@ def read(source: Source) -> Scan:
         raise source.error("has both a fourth axis and channels. Save it with only one of them.")
     xyz = [2, 1, 0, 3]
     return placed(source, voxels.reshape(-1, *grid.shape), grid.affine[xyz][:, xyz], len(size))
+
+
+def write(image: sitk.Image, path: Path, ending: str) -> None:
+    write_by_itk(image, path, ending, compress=ending == ".mha")
 
 
 def _fields(source: Source) -> tuple[dict[str, str], int]:

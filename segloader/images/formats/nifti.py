@@ -1,26 +1,39 @@
 """NIfTI-1 and NIfTI-2.
 
-nibabel parses the header. SimpleITK is not used: it reads no NIfTI-2, fills a truncated file
-with zeros, ignores the checksum, hides NaN, may take the voxels from a neighbouring file, and
-aborts on scaled vectors.
+nibabel parses the header. SimpleITK is not used for reading: it reads no NIfTI-2, fills a
+truncated file with zeros, ignores the checksum, hides NaN, may take the voxels from a neighbouring
+file, and aborts on scaled vectors.
 """
 
 import gzip
 import itertools
 import math
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from nibabel.nifti1 import Nifti1Header
-from nibabel.nifti2 import Nifti2Header
+from isal import igzip
+from nibabel.nifti1 import Nifti1Header, Nifti1Image
+from nibabel.nifti2 import Nifti2Header, Nifti2Image
 from nibabel.quaternions import quat2mat
 
+from segloader._core.atomic import drafted
+from segloader.errors import DataError
 from segloader.images.geometry import placed, sizes
+from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Source
 from segloader.images.voxel_blocks import GZIP, read_voxels
 
+if TYPE_CHECKING:
+    import SimpleITK as sitk
+
+_GEOMETRY = (
+    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+    *("sform_code", "srow_x", "srow_y", "srow_z"),
+)
 _RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by unit code: metres and microns
 
@@ -179,3 +192,61 @@ def _qform(header: Any, steps: np.ndarray) -> np.ndarray:
     qform[:3, :3] *= steps * (1, 1, handedness)
     qform[:3, 3] = [header[f"qoffset_{name}"] for name in "xyz"]
     return qform
+
+
+def write(image: "sitk.Image", path: Path, ending: str) -> None:
+    from segloader.images.itk_files import write_draft  # reading does without SimpleITK
+
+    with drafted(path, "image" + ending) as draft:
+        plain = draft.with_name("image.nii")
+        write_draft(image, plain, path)
+        values = image.GetNumberOfPixels() * image.GetNumberOfComponentsPerPixel()
+        if plain.stat().st_size < 352 + values * image.GetSizeOfPixelComponent():
+            raise OSError(f"cannot write all of {path}: the disk may be full")  # ITK does not say
+        if plain != draft:
+            with open(plain, "rb") as file, _opened(draft, gzipped=True) as packed:
+                shutil.copyfileobj(file, packed, 1 << 20)
+            plain.unlink()
+
+
+def write_array(voxels: np.ndarray, grid: Grid, path: Path, *, like: Path | None = None) -> None:
+    """Write (x, y, ...) voxels on a grid, without copying them.
+
+    `like` is the file that the grid came from. If it is a NIfTI, its geometry fields are copied
+    as they are. Programs differ in what they make of shear, odd units, or a qform and sform that
+    disagree; with the same fields, each of them lays the two files exactly on one another.
+    """
+    scan = None if like is None else _header_if_nifti(like)
+    wide = isinstance(scan, Nifti2Header) or max(voxels.shape) >= 2**15
+    image = (Nifti2Image if wide else Nifti1Image)(voxels, None, dtype=voxels.dtype)
+    header: Any = image.header
+    if scan is None:
+        order = [2, 1, 0, 3]
+        affine = _RAS_TO_LPS @ grid.affine[order][:, order]
+        header.set_qform(affine, "scanner")
+        header.set_sform(affine, "scanner")
+        header.set_xyzt_units("mm")
+    else:
+        for field in _GEOMETRY:
+            header[field] = scan[field]
+        header["pixdim"][:4] = scan["pixdim"][:4]
+        header["xyzt_units"] = scan["xyzt_units"] & 7
+    with drafted(path) as draft, _opened(draft, gzipped=path.suffix == ".gz") as file:
+        image.to_stream(file)
+
+
+def _header_if_nifti(path: Path) -> Any:
+    try:
+        return None if path.is_dir() else read_header(Source(path))
+    except DataError:
+        return None
+
+
+@contextmanager
+def _opened(path: Path, *, gzipped: bool) -> Iterator[Any]:
+    with open(path, "wb") as file:
+        if gzipped:
+            with igzip.IGzipFile("", "wb", 1, file, mtime=0) as packed:
+                yield packed
+        else:
+            yield file

@@ -4,19 +4,24 @@ pynrrd parses the header. SimpleITK is not used: it ignores units and a failed c
 reads no bzip2.
 """
 
+import io
 import math
 import os
 import re
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import nrrd
 import numpy as np
-from nrrd.reader import _determine_datatype
 
 from segloader.images.geometry import placed, sizes
 from segloader.images.scan import Scan, Source
 from segloader.images.voxel_blocks import read_voxels
 
+if TYPE_CHECKING:
+    import SimpleITK as sitk
+
+_TEXT = ("ascii", "text", "txt")
 _HEADER_LIMIT = 1 << 24
 _ENCODINGS = {"raw": "raw", "gzip": "gzip", "gz": "gzip", "bzip2": "bzip2", "bz2": "bzip2"}
 _TO_LPS = {
@@ -54,6 +59,12 @@ def read(source: Source) -> Scan:
     by_slicer = any(key.startswith(("Segment0_", "Segmentation_")) for key in header)
     cropped = by_slicer or source.path.name.lower().endswith(".seg.nrrd")
     return Scan(scan.voxels, scan.grid, scan.ndim, cropped=cropped)
+
+
+def write(image: "sitk.Image", path: Path, ending: str) -> None:
+    from segloader.images.itk_files import write_by_itk  # reading does without SimpleITK
+
+    write_by_itk(image, path, ending, compress=ending == ".nrrd")
 
 
 def _header(source: Source) -> tuple[dict[str, Any], int]:
@@ -128,10 +139,20 @@ def _unit(source: Source, unit: str) -> float:
     return _MILLIMETRES.get(name, 1.0)
 
 
+def _dtype(source: Source, header: dict[str, Any]) -> np.dtype:
+    """The voxel type, as pynrrd gives it for an array of no voxels."""
+    if header["type"] == "block":
+        raise source.error("holds voxels of type block. Save it as integers or floats.")
+    empty = {"type": header["type"], "dimension": 1, "sizes": np.array([0]), "encoding": "raw"}
+    if header["encoding"].lower() in _TEXT:
+        empty["endian"] = "little"
+    elif "endian" in header:
+        empty["endian"] = header["endian"]
+    return nrrd.read_data(empty, io.BytesIO()).dtype
+
+
 def _voxels(source: Source, header: dict[str, Any], start: int, count: int) -> np.ndarray:
-    path, dtype = source.path, _determine_datatype(header)
-    if dtype.kind not in "iuf":
-        raise source.error(f"holds voxels of type {header['type']}. Save it as integers or floats.")
+    path, dtype = source.path, _dtype(source, header)
     if "data file" in header:
         if re.match(r"LIST\b|.*%\d*d", header["data file"]):
             raise source.error("keeps each slice in a file of its own. Save it as one .nrrd.")
@@ -144,7 +165,7 @@ def _voxels(source: Source, header: dict[str, Any], start: int, count: int) -> n
         start, skip = file.tell(), header.get("byte skip", 0)
         if skip < -1:
             raise source.damaged(f"its byte skip is {skip}")
-        if header["encoding"].lower() in ("ascii", "text", "txt"):
+        if header["encoding"].lower() in _TEXT:
             source.check_size(count)
             words = file.read()[max(skip, 0) :].replace(b",", b" ").split()
             if len(words) != count:

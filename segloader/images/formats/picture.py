@@ -6,13 +6,15 @@ colour, which Pillow cuts to 8 bits.
 """
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import SimpleITK as sitk
 from PIL import JpegImagePlugin, PngImagePlugin
 
 from segloader.images.grid import Grid
-from segloader.images.itk_files import reader_of
+from segloader.images.itk_files import reader_of, write_by_itk
 from segloader.images.scan import Scan, Source
 
 _EXIF_ORIENTATION = 274
@@ -46,6 +48,19 @@ def read(source: Source) -> Scan:
             grid = Grid.of(reader)
     voxels = np.moveaxis(pixels.reshape(*grid.shape, -1), -1, 0)
     return as_picture(Scan(voxels, grid, 2), has_alpha=picture.mode in ("RGBA", "LA"))
+
+
+def write(image: sitk.Image, path: Path, ending: str) -> None:
+    if image.GetSize()[2:] == (1,):
+        image = image[:, :, 0]
+    types = ("uint8", "uint16") if ending == ".png" else ("uint8",)
+    dtype = sitk.GetArrayViewFromImage(image).dtype.name
+    if image.GetDimension() != 2 or dtype not in types:
+        raise ValueError(
+            f"cannot write {path}: {ending} holds a 2D image of {' or '.join(types)}, not a "
+            f"{image.GetDimension()}D one of {dtype}. Use .nii.gz."
+        )
+    write_by_itk(image, path, ending)
 
 
 def pixels_of(picture: Any, source: Source) -> np.ndarray:

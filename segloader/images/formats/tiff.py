@@ -9,16 +9,18 @@ import io
 import math
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import SimpleITK as sitk
 from isal import isal_zlib
 from PIL import TiffImagePlugin as tags
 
 from segloader.errors import DataError
 from segloader.images.formats.picture import as_picture, pixels_of
 from segloader.images.grid import Grid
-from segloader.images.itk_files import reader_of
+from segloader.images.itk_files import reader_of, write_by_itk
 from segloader.images.scan import Scan, Source
 
 _WHITE_IS_ZERO, _GREY, _RGB = 0, 1, 2
@@ -62,6 +64,10 @@ def read(source: Source) -> Scan:
     if scan.grid.shape != shape:
         raise source.damaged(f"it has {len(pages)} pages, but reads as {scan.grid.shape}")
     return as_picture(scan, has_alpha=len(scan.voxels) in (2, 4) and tags.EXTRASAMPLES in first)
+
+
+def write(image: sitk.Image, path: Path, ending: str) -> None:
+    write_by_itk(image, path, ending)
 
 
 class _Whole(io.FileIO):
