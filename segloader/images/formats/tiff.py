@@ -1,19 +1,19 @@
 """TIFF, of one page or a stack of them.
 
-Pillow walks the pages first, because SimpleITK reads a truncated stack as a shorter one. Then
-SimpleITK reads the plain layouts. It turns the others (tiles, planes, palettes, odd depths) into
-8-bit colour without an error, so those go to Pillow.
+tifffile lists the pages first, because SimpleITK reads a truncated stack as a shorter one. It does
+not decode them, as it needs imagecodecs for LZW, JPEG and more. SimpleITK reads the plain layouts.
+It turns the others (tiles, planes, palettes, odd depths) into 8-bit colour without an error, so
+those go to Pillow.
 """
 
-import io
 import math
-import os
 import re
+import struct
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
+import tifffile
 from isal import isal_zlib
 from PIL import TiffImagePlugin as tags
 
@@ -25,36 +25,35 @@ from segloader.images.scan import Scan, Source
 
 _WHITE_IS_ZERO, _GREY, _RGB = 0, 1, 2
 _JPEG, _DEFLATE = (6, 7), (8, 32946)
-_SUBFILE_TYPE, _ORIENTATION = 254, 274
-_ALIKE = (
-    tags.IMAGEWIDTH,
-    tags.IMAGELENGTH,
-    tags.BITSPERSAMPLE,
-    tags.SAMPLESPERPIXEL,
-    tags.SAMPLEFORMAT,
-    tags.PHOTOMETRIC_INTERPRETATION,
-)
+_CUT_SHORT = "ends before its last page does. Copy the file again."
 
 
 def read(source: Source) -> Scan:
-    pages = _pages(source)
-    first = pages[0]
-    if any(page.get(tag) != first.get(tag) for page in pages for tag in _ALIKE):
-        raise source.error("has pages of different sizes or types. Save one image or stack.")
-    shape = len(pages), first[tags.IMAGELENGTH], first[tags.IMAGEWIDTH]
-    samples = first.get(tags.SAMPLESPERPIXEL, 1)
-    source.check_size(math.prod(shape) * samples)
-    _check_description(source, str(first.get(tags.IMAGEDESCRIPTION, "")), len(pages))
-    _verify(source, pages)
-    if source.is_label and first.get(tags.COMPRESSION) in _JPEG:
-        source.doubt("has JPEG compression, which changes class numbers. Save labels losslessly.")
-    if first.get(_ORIENTATION, 1) != 1:
-        source.doubt("is stored turned or mirrored. Check that image and label line up.")
-    bits = first.get(tags.BITSPERSAMPLE, (1,))[0]
-    colour = first.get(tags.PHOTOMETRIC_INTERPRETATION, _GREY)
-    planar = samples > 1 and first.get(tags.PLANAR_CONFIGURATION, 1) != 1
+    # For these kinds of TIFF, tifffile would infer pages that it has not seen.
+    plainly = dict.fromkeys(("is_lsm", "is_ndpi", "is_scanimage"), False)
+    with open(source.path, "rb") as file:
+        try:
+            tiff = tifffile.TiffFile(file, **plainly)  # type: ignore[arg-type]
+            pages = _pages(source, tiff)
+        except (tifffile.TiffFileError, struct.error):
+            raise source.error(f"is damaged, or {_CUT_SHORT}") from None
+        first = pages[0]
+        if len(set(map(_kind, pages))) > 1:
+            raise source.error("has pages of different sizes or types. Save one image or stack.")
+        shape, samples = (len(pages), first.imagelength, first.imagewidth), first.samplesperpixel
+        source.check_size(math.prod(shape) * samples)
+        _check_description(source, first.description, len(pages))
+        _verify(source, tiff, pages)
+        if source.is_label and first.compression in _JPEG:
+            source.doubt(
+                "has JPEG compression, which changes class numbers. Save labels losslessly."
+            )
+        if first.tags.valueof("Orientation", 1) != 1:
+            source.doubt("is stored turned or mirrored. Check that image and label line up.")
+        bits, colour = _bits(first), first.tags.valueof("PhotometricInterpretation", _GREY)
+    planar = samples > 1 and first.planarconfig != 1
     plain = colour in ((_WHITE_IS_ZERO, _GREY) if samples == 1 else (_RGB,)) and bits in (8, 16, 32)
-    if planar or not plain or tags.TILEOFFSETS in first:
+    if planar or not plain or "TileOffsets" in first.tags:
         if bits > (32 if samples == 1 else 8) or (planar and samples != 3):
             raise _unread(source, samples, bits)
         scan = _by_pillow(source, len(pages), samples, bits)
@@ -63,44 +62,52 @@ def read(source: Source) -> Scan:
             scan = Scan.of(reader.Execute())
     if scan.grid.shape != shape:
         raise source.damaged(f"it has {len(pages)} pages, but reads as {scan.grid.shape}")
-    return as_picture(scan, has_alpha=len(scan.voxels) in (2, 4) and tags.EXTRASAMPLES in first)
+    return as_picture(scan, has_alpha=len(scan.voxels) in (2, 4) and "ExtraSamples" in first.tags)
 
 
 def write(image: sitk.Image, path: Path, ending: str) -> None:
     write_by_itk(image, path, ending)
 
 
-class _Whole(io.FileIO):
-    """A file whose short reads are errors. Pillow would only warn, and go on."""
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        if size is not None and self.tell() + size > os.fstat(self.fileno()).st_size:
-            raise EOFError
-        return super().read(size)
-
-
-def _pages(source: Source) -> list[Any]:
-    pages, seen = [], set()
-    try:
-        with _Whole(source.path) as file:
-            head = file.read(8)
-            head += file.read(8) if b"+" in head[2:4] else b""
-            offset = tags.ImageFileDirectory_v2(head).next
-            while offset:
-                if offset in seen:
-                    raise source.damaged("its pages form a loop")
-                seen.add(offset)
-                page = tags.ImageFileDirectory_v2(head)
-                file.seek(offset)
-                page.load(file)
-                offset = page.next
-                if not page.get(_SUBFILE_TYPE, 0) & 1:  # not a thumbnail
-                    pages.append(page)
-    except EOFError:
-        raise source.error("ends before its last page does. Copy the file again.") from None
-    if not pages:
+def _pages(source: Source, tiff: tifffile.TiffFile) -> list[tifffile.TiffPage]:
+    """All but thumbnails. At a page that is cut off, tifffile would only log it and stop."""
+    pages: dict[int, tifffile.TiffPage] = {}
+    following = None
+    for page in (one.aspage() for one in tiff.pages):
+        pages[page.offset] = page
+        if (following := _following(source, tiff, page)) in pages:
+            raise source.damaged("its pages form a loop")
+    if following != 0:
+        raise source.error(_CUT_SHORT)
+    kept = [page for page in pages.values() if not page.tags.valueof("NewSubfileType", 0) & 1]
+    if not kept:
         raise source.damaged("it has no page")
-    return pages
+    return kept
+
+
+def _following(source: Source, tiff: tifffile.TiffFile, page: tifffile.TiffPage) -> int:
+    """Where the next page is said to start, or 0, once this page's tags are known to be whole."""
+    file, form = tiff.filehandle, tiff.tiff
+    file.seek(page.offset)
+    (count,) = struct.unpack(form.tagnoformat, file.read(form.tagnosize))
+    entries = file.read(count * form.tagsize)
+    (following,) = struct.unpack(form.offsetformat, file.read(form.offsetsize))
+    if count != len(page.tags):  # tifffile drops those of unknown type, and those cut off
+        for _, kind, values, place in struct.iter_unpack(form.tagheaderformat, entries):
+            size = values * struct.calcsize(tifffile.TIFF.DATA_FORMATS.get(kind, ""))
+            (start,) = struct.unpack(form.offsetformat, place)
+            if size > form.offsetsize and start + size > file.size:
+                raise source.error(_CUT_SHORT)
+    return following
+
+
+def _kind(page: tifffile.TiffPage) -> tuple[object, ...]:
+    size = page.imagewidth, page.imagelength, page.samplesperpixel
+    return *size, page.bitspersample, page.sampleformat, page.photometric
+
+
+def _bits(page: tifffile.TiffPage) -> int:
+    return int(np.ravel(page.bitspersample)[0])
 
 
 def _check_description(source: Source, text: str, pages: int) -> None:
@@ -122,25 +129,23 @@ def _check_description(source: Source, text: str, pages: int) -> None:
         )
 
 
-def _verify(source: Source, pages: list[Any]) -> None:
-    size = source.path.stat().st_size
-    with open(source.path, "rb") as file:
-        for page in pages:
-            offsets = page.get(tags.STRIPOFFSETS) or page[tags.TILEOFFSETS]
-            counts = page.get(tags.STRIPBYTECOUNTS) or page[tags.TILEBYTECOUNTS]
-            bits = page[tags.IMAGEWIDTH] * page[tags.IMAGELENGTH]
-            bits *= page.get(tags.BITSPERSAMPLE, (1,))[0]
-            raw = page.get(tags.COMPRESSION, 1) == 1
-            parts = list(zip(offsets, counts, strict=True))
-            if max(map(sum, parts)) > size or (raw and sum(counts) * 8 < bits):
-                raise source.error("ends before its pixels do. Copy the file again.")
-            for offset, count in parts if page.get(tags.COMPRESSION) in _DEFLATE else ():
-                file.seek(offset)
-                inflater, data = isal_zlib.decompressobj(), file.read(count)
-                while not inflater.eof:  # libtiff stops short of the checksum
-                    if not inflater.decompress(data, 1 << 20) and not inflater.eof:
-                        raise source.damaged("a strip of its pixels ends early")
-                    data = inflater.unconsumed_tail
+def _verify(source: Source, tiff: tifffile.TiffFile, pages: list[tifffile.TiffPage]) -> None:
+    file = tiff.filehandle
+    for page in pages:
+        if "StripByteCounts" not in page.tags and "TileByteCounts" not in page.tags:
+            raise source.damaged("a page does not say how long its pixels are")
+        parts = list(zip(page.dataoffsets, page.databytecounts, strict=True))
+        bits = page.imagewidth * page.imagelength * _bits(page)
+        too_few = page.compression == 1 and sum(page.databytecounts) * 8 < bits
+        if max(map(sum, parts)) > file.size or too_few:
+            raise source.error("ends before its pixels do. Copy the file again.")
+        for offset, count in parts if page.compression in _DEFLATE else ():
+            file.seek(offset)
+            inflater, data = isal_zlib.decompressobj(), file.read(count)
+            while not inflater.eof:  # libtiff stops short of the checksum
+                if not inflater.decompress(data, 1 << 20) and not inflater.eof:
+                    raise source.damaged("a strip of its pixels ends early")
+                data = inflater.unconsumed_tail
 
 
 def _unread(source: Source, samples: int, bits: int) -> DataError:
