@@ -72,10 +72,22 @@ def check_dtypes(volume: Any, grid: Any) -> None:
         raise TypeError(f"grid has dtype {dtype_name(grid)}. Cast it to float32.")
 
 
-def check_shapes(volume: Shape, grid: Shape) -> None:
+def voxel_axes(volume: Shape, channels_last: bool) -> Shape:
+    """The sizes (Z, Y, X) in a volume's shape."""
+    return volume[-4:-1] if channels_last else volume[-3:]
+
+
+def sampled_shape(volume: Shape, grid: Shape, channels_last: bool) -> Shape:
+    if channels_last:
+        return (*volume[:-4], *grid[-4:-1], volume[-1])
+    return (*volume[:-3], *grid[-4:-1])
+
+
+def check_shapes(volume: Shape, grid: Shape, channels_last: bool = False) -> None:
     volume, grid = tuple(volume), tuple(grid)
     if len(volume) not in (4, 5):
-        raise ValueError(f"volume must be (C, Z, Y, X) or (N, C, Z, Y, X), not {volume}.")
+        axes = "Z, Y, X, C" if channels_last else "C, Z, Y, X"
+        raise ValueError(f"volume must be ({axes}) or (N, {axes}), not {volume}.")
     if len(grid) not in (4, 5) or grid[-1] not in (3, None):
         raise ValueError(f"grid must be (D, H, W, 3) or (N, D, H, W, 3), not {grid}.")
     if len(volume) != len(grid):
@@ -87,7 +99,7 @@ def check_shapes(volume: Shape, grid: Shape) -> None:
             f"volume has a batch of {volume[0]} but grid has a batch of {grid[0]}. "
             "Give one grid for each volume."
         )
-    if 0 in volume[-3:]:
+    if 0 in voxel_axes(volume, channels_last):
         raise ValueError(f"volume of shape {volume} has no voxels to sample.")
 
 

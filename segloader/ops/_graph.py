@@ -1,11 +1,13 @@
 """Call torch code on TensorFlow tensors, eagerly or from a graph."""
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 import torch
 
 from segloader._core.shutdown import calls
+from segloader.ops import _save_context
 from segloader.ops.bridge import to_tensorflow, to_torch
 
 
@@ -17,6 +19,15 @@ def call_torch(
     """Return `function(*inputs)`, whose results must be as `specs` says."""
     if tf.executing_eagerly():
         return [to_tensorflow(result) for result in function(*map(to_torch, inputs))]
+
+    if _save_context.is_saving():
+        warnings.warn(
+            "This SavedModel calls segloader through Python, so it will not run in another "
+            "process. If it holds a filter of segloader.ops, apply that outside the model. If it "
+            "holds grid_sample_3d in a concrete function that was traced before saving, save a "
+            "tf.function with an input_signature instead, or use model.export().",
+            stacklevel=2,
+        )
 
     # tf.py_function has no GPU kernel for int32, and would move the whole call to the CPU.
     narrow = [tensor.dtype == tf.int32 for tensor in inputs]

@@ -15,7 +15,7 @@ except ModuleNotFoundError as error:
         name="triton",
     ) from error
 
-from segloader.ops import _sample_triton as kernels
+from segloader.ops import _triton_kernels as kernels
 
 BLOCK = 256  # two points for each thread of four warps
 

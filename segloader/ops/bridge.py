@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from segloader.ops import _checks
-from segloader.ops._loans import Loans
+from segloader.ops._lent_memory import Loans
 
 ALIGNMENT = 64  # bytes; TensorFlow's kernels abort the process on less
 
@@ -43,10 +43,8 @@ def to_tensorflow(tensor: torch.Tensor) -> Any:
     _loans.settle()
     if source.is_cuda:
         torch.cuda.current_stream(source.device).synchronize()
-    result = tf.experimental.dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(source))
-    if source.is_cuda:
-        _loans.lend(source, partial(_wait_for_tensorflow, device))
-    return result
+        source = _loans.lend(source, partial(_wait_for_tensorflow, device))
+    return tf.experimental.dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(source))
 
 
 def to_torch(tensor: Any) -> torch.Tensor:
@@ -74,7 +72,7 @@ def to_torch(tensor: Any) -> torch.Tensor:
     # A capsule, because TensorFlow refuses the stream that torch passes to __dlpack__.
     result = torch.from_dlpack(tf.experimental.dlpack.to_dlpack(tensor))
     if result.is_cuda:
-        _loans.borrow(result, torch.cuda.current_stream(device).synchronize)
+        _loans.hold(tensor, result, torch.cuda.current_stream(device).synchronize)
     return result
 
 

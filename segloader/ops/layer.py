@@ -1,66 +1,137 @@
 """The sampler as a Keras layer."""
 
+import warnings
 from typing import Any
 
 import keras
 
-from segloader.ops import _checks, _sample_op
-from segloader.ops.sampler import grid_sample_3d
+from segloader.ops import _checks, _sample_torch
+
+
+class _Unstated(str):
+    """A default that can be told from the same word given by the caller."""
+
+
+_CHANNELS_FIRST = _Unstated("channels_first")
 
 
 @keras.saving.register_keras_serializable(package="segloader")
 class GridSample3D(keras.layers.Layer):
     """`grid_sample_3d` as a layer: `GridSample3D()(volume, grid)`.
 
-    It takes a volume `(N, C, Z, Y, X)` and a grid `(N, D, H, W, 3)`, and gives float32
-    `(N, C, D, H, W)` under any dtype policy. A model that holds it is not compiled by XLA.
-    Import this class before loading such a model.
+    It takes a volume `(N, C, Z, Y, X)` and a grid `(N, D, H, W, 3)` of points (x, y, z), and gives
+    float32 `(N, C, D, H, W)` under any dtype policy. A model that holds it is not compiled by XLA.
+    Import this class before loading such a model from a `.keras` file. The SavedModel that
+    `model.export()` writes needs TensorFlow alone.
 
     Args:
         offset: Where the centre of the first voxel lies, in the grid's unit: one number or three
             (x, y, z). None is 0.
         inv_scale: Voxels per unit of the grid, in the same forms. None is 1.
         mode: "linear" or "nearest".
+        data_format: "channels_last" takes `(N, Z, Y, X, C)`, as the loaders give, and returns
+            `(N, D, H, W, C)`. If it is not given, a volume that looks channels last gets a warning.
+        padding: What lies outside the volume: "zeros", or "border" for the value at its edge.
     """
 
     def __init__(
-        self, *, offset: Any = None, inv_scale: Any = None, mode: str = "linear", **kwargs: Any
+        self,
+        *,
+        offset: Any = None,
+        inv_scale: Any = None,
+        mode: str = "linear",
+        data_format: str = _CHANNELS_FIRST,
+        padding: str = "zeros",
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs | {"autocast": False})  # half precision would move the points
         _checks.check_mode(mode)
+        if data_format not in ("channels_first", "channels_last"):
+            raise ValueError(
+                f"data_format must be 'channels_first' or 'channels_last', not {data_format!r}."
+            )
+        if padding not in ("zeros", "border"):
+            raise ValueError(f"padding must be 'zeros' or 'border', not {padding!r}.")
         self.offset = _plain("offset", offset)
         self.inv_scale = _plain("inv_scale", inv_scale)
         self.mode = mode
+        self.data_format = str(data_format)
+        self.padding = padding
         self.supports_jit = False
+        self._format_stated = data_format is not _CHANNELS_FIRST
+        self._channels_last = data_format == "channels_last"
 
     def build(self, volume_shape: _checks.Shape, grid_shape: _checks.Shape) -> None:
-        _checks.check_shapes(volume_shape, grid_shape)
+        _checks.check_shapes(volume_shape, grid_shape, self._channels_last)
+        if not self._format_stated and _looks_channels_last(volume_shape, grid_shape):
+            warnings.warn(
+                f"{self.name} reads the volume {tuple(volume_shape)} as (C, Z, Y, X), with a "
+                f"width of {volume_shape[-1]}, so most points may miss it and give 0. If its "
+                "channels come last, as in the loaders' batches, pass data_format='channels_last' "
+                "to GridSample3D. If they do come first, pass data_format='channels_first'.",
+                stacklevel=2,
+            )
 
     def call(self, volume: Any, grid: Any) -> Any:
         if _checks.dtype_name(volume) == "bfloat16":
             volume = keras.ops.cast(volume, "float32")
         if _checks.dtype_name(grid) in ("float16", "bfloat16"):
             grid = keras.ops.cast(grid, "float32")
-        return grid_sample_3d(volume, grid, self.offset, self.inv_scale, mode=self.mode)
+        in_tensorflow = _checks.uses_tensorflow({"volume": volume, "grid": grid}, {})
+        offset, inv_scale = self.offset, self.inv_scale
+        if self.padding == "border":
+            grid, offset, inv_scale = self._clamped_index(volume, grid), None, None
+        arguments = (volume, grid, offset, inv_scale, self.mode, self._channels_last)
+        if in_tensorflow:
+            from segloader.ops import _sample_tensorflow
+
+            return _sample_tensorflow.sample(*arguments)
+        return _sample_torch.sample(*arguments)
+
+    def _clamped_index(self, volume: Any, grid: Any) -> Any:
+        """The points as voxel indices, moved onto the volume. NaN stays, and so gives 0."""
+        ops = keras.ops
+        _checks.check_dtypes(volume, grid)
+        _checks.check_shapes(volume.shape, grid.shape, self._channels_last)
+        index = grid
+        if self.offset is not None:
+            index = index - ops.convert_to_tensor(self.offset, "float32")
+        if self.inv_scale is not None:
+            index = index * ops.convert_to_tensor(self.inv_scale, "float32")
+        sizes = _checks.voxel_axes(ops.shape(volume), self._channels_last)
+        last = ops.stack([ops.cast(size, "float32") for size in reversed(sizes)]) - 1
+        # Not `clip`, which keeps a gradient on the edge itself. torch's sampler has none there.
+        return ops.where(index <= 0, 0.0, ops.where(index >= last, last, index))
 
     def compute_output_shape(
         self, volume_shape: _checks.Shape, grid_shape: _checks.Shape
     ) -> _checks.Shape:
-        _checks.check_shapes(volume_shape, grid_shape)
-        return (*volume_shape[:-3], *grid_shape[-4:-1])
+        _checks.check_shapes(volume_shape, grid_shape, self._channels_last)
+        return _checks.sampled_shape(volume_shape, grid_shape, self._channels_last)
 
     def compute_output_spec(self, volume: Any, grid: Any) -> keras.KerasTensor:
         return keras.KerasTensor(self.compute_output_shape(volume.shape, grid.shape), "float32")
 
     def get_config(self) -> dict[str, Any]:
-        own = {"offset": self.offset, "inv_scale": self.inv_scale, "mode": self.mode}
-        return super().get_config() | own
+        names = ("offset", "inv_scale", "mode", "data_format", "padding")
+        return super().get_config() | {name: getattr(self, name) for name in names}
 
 
 def _plain(name: str, value: Any) -> tuple[float, ...] | None:
     """Three numbers that a model's file can hold."""
     if value is None:
         return None
-    numbers = _sample_op.constant(name, value)
+    numbers = _sample_torch.constant(name, value)
     _checks.check_triple(name, numbers.shape, ())
     return tuple(numbers.expand(3).tolist())
+
+
+def _looks_channels_last(volume: _checks.Shape, grid: _checks.Shape) -> bool:
+    """Guess from the shapes. Either reading can be right, so this is no ground for an error."""
+    first, *middle, last = volume[-4:]
+    points = list(grid[-4:-1])
+    if last is None or points == [*middle, last]:
+        return False
+    if first is None or points == [first, *middle]:
+        return True
+    return last <= first and all(size is None or 2 * last <= size for size in middle)

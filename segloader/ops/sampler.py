@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from segloader.ops import _checks, _sample_op
+from segloader.ops import _checks, _sample_torch
 
 
 def grid_sample_3d(
@@ -35,4 +35,4 @@ def grid_sample_3d(
         from segloader.ops import _sample_tensorflow
 
         return _sample_tensorflow.sample(volume, grid, offset, inv_scale, mode)
-    return _sample_op.sample(volume, grid, offset, inv_scale, mode)
+    return _sample_torch.sample(volume, grid, offset, inv_scale, mode)

@@ -1,5 +1,7 @@
 """Tensors crossing between torch and TensorFlow."""
 
+import gc
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 import torch
 
 from segloader.ops import bridge, to_tensorflow, to_torch
-from segloader.ops._loans import Loans
+from segloader.ops._lent_memory import Loans
 
 tf = pytest.importorskip("tensorflow")
 
@@ -102,10 +104,11 @@ def test_lent_memory_is_held_until_tensorflow_lets_go_and_has_been_waited_for():
     def freed():
         events.append("freed")
 
-    source = torch.from_numpy(memory).detach()
+    source = loans.lend(torch.from_numpy(memory), lambda: events.append("waited"))
+    assert source.data_ptr() == memory.ctypes.data
     shared = tf.experimental.dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(source))
-    loans.lend(source, lambda: events.append("waited"))
     del memory, source
+    gc.collect()
     loans.settle()
     del shared
     assert events == []
@@ -115,16 +118,18 @@ def test_lent_memory_is_held_until_tensorflow_lets_go_and_has_been_waited_for():
 
 def test_borrowed_memory_is_held_while_torch_has_any_view_of_it():
     loans, events = Loans(), []
-    tensor = to_torch(tf.range(8.0))
-    loans.borrow(tensor, lambda: events.append("waited"))
+    owner = tf.range(8.0)
+    tensor, held = to_torch(owner), weakref.ref(owner)
+    loans.hold(owner, tensor, lambda: events.append(("waited", held() is not None)))
     view = tensor.detach()[2:]
-    del tensor
+    del tensor, owner
+    gc.collect()
     loans.settle()
     del view
     assert events == []
     loans.settle()
     loans.settle()
-    assert events == ["waited"]
+    assert events == [("waited", True)] and held() is None
 
 
 def slowly(tensor):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from segloader.ops import _sample_op, grid_sample_3d
+from segloader.ops import _sample_torch, grid_sample_3d
 from tests.ops.helpers import random_index, random_volume
 
 VOLUME, GRID = torch.zeros(1, 2, 3, 4), torch.zeros(2, 2, 2, 3)
@@ -45,7 +45,7 @@ def test_torch_accepts_the_registration(device):
     volume = random_volume((2, 2, 3, 4, 5)).to(device).requires_grad_()
     grid = random_index((2, 2, 3, 4), volume).to(device).requires_grad_()
     arguments = (volume, grid, torch.ones(2, 6, device=device), False)
-    assert set(torch.library.opcheck(_sample_op.forward_op, arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(_sample_torch.forward_op, arguments).values()) == {"SUCCESS"}
 
 
 def test_it_compiles_into_one_graph():

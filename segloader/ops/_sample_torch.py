@@ -28,10 +28,17 @@ backward_op = torch.ops.segloader.grid_sample_3d_backward.default
 
 
 def sample(
-    volume: torch.Tensor, grid: torch.Tensor, offset: Any, inv_scale: Any, mode: str
+    volume: torch.Tensor,
+    grid: torch.Tensor,
+    offset: Any,
+    inv_scale: Any,
+    mode: str,
+    channels_last: bool = False,
 ) -> torch.Tensor:
     """`grid_sample_3d` on torch tensors."""
-    _checks.check_shapes(volume.shape, grid.shape)
+    _checks.check_shapes(volume.shape, grid.shape, channels_last)
+    if channels_last:  # a view: the kernels read any strides
+        return sample(volume.movedim(-1, -4), grid, offset, inv_scale, mode).movedim(-4, -1)
     _checks.check_one_device(
         {"volume": volume, "grid": grid, "offset": offset, "inv_scale": inv_scale}
     )
