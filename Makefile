@@ -3,13 +3,27 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 
-.PHONY: demo test lint bench docs setup
+# test-lowest has a second environment, with the oldest versions allowed and without torch.
+LOWEST := .venv/lowest
+INSTALL_LOWEST := $(LOWEST)/bin/python -m pip install --quiet --no-compile
+QUICK_TESTS := \
+	"tests/test_examples.py::test_a_pages_examples_run[README.md]" tests/test_install.py \
+	tests/images tests/cases tests/decoding/test_volume.py tests/cache/test_cache.py \
+	tests/loaders/test_stream.py tests/release/test_patches.py tests/training \
+	--ignore tests/images/test_fuzz.py --ignore tests/images/test_tools.py
+# This one leaves out a checkpoint's mode="max", which needs Keras 3.13.
+NEEDS_NEWER := tests/training/test_loss_and_metric.py::test_both_train_and_come_back_with_a_saved_model
+
+.PHONY: demo test test-lowest lint bench docs setup setup-lowest
 
 demo: .venv/.base
 	$(BIN)/segloader demo
 
 test: .venv/.full
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-lowest: $(LOWEST)/.full
+	NUMBA_CACHE_DIR="$(CURDIR)/$(LOWEST)/numba" $(LOWEST)/bin/pytest $(QUICK_TESTS) --deselect $(NEEDS_NEWER)
 
 lint: .venv/.full
 	$(BIN)/ruff check .
@@ -26,6 +40,8 @@ docs: .venv/.full
 
 setup: .venv/.full
 
+setup-lowest: $(LOWEST)/.libraries
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -36,3 +52,14 @@ $(BIN)/python:
 .venv/.full: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e ".[torch,profiling,dev,bench]"
 	touch $@ .venv/.base
+
+# The libraries come first and alone, so that they can be installed beside `make setup`:
+# two builds of segloader at once would write to the same files.
+$(LOWEST)/.libraries: constraints-lowest.txt
+	$(PYTHON) -m venv $(LOWEST)
+	$(INSTALL_LOWEST) -r constraints-lowest.txt
+	touch $@
+
+$(LOWEST)/.full: pyproject.toml $(LOWEST)/.libraries
+	$(INSTALL_LOWEST) -c constraints-lowest.txt -e ".[profiling]"
+	touch $@
