@@ -64,7 +64,7 @@ def members(kind):
             or KERAS_HOOKS.match(name)
         ):
             continue
-        if name in ("draw", "apply") and kind.__name__ != "ImageStep":
+        if name in ("draw", "apply") and kind.__name__ not in ("ImageStep", "ArrayStep"):
             continue
         member = getattr(kind, name)
         if isinstance(member, property):

@@ -13,10 +13,10 @@ Exits with 1 if a limit is missed. SEGLOADER_QUICK=1 only checks that the script
 """
 
 import argparse
-import copy
 import os
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, geometric_mean, median
 from time import perf_counter
@@ -29,6 +29,7 @@ import segloader as sl
 from segloader import augment, profiling
 from segloader._core.probe import STAGES
 from segloader.augment.step import name_of
+from segloader.loaders.base import reader_of
 from segloader.profiling.recording import Stopwatch
 
 DATA = Path(__file__).resolve().parents[1] / "test_data"
@@ -47,15 +48,15 @@ def plain_seconds(loader) -> float:
 
 def overhead(loader, rounds: int) -> float:
     """Each batch is made with and without the probe, back to back and in either order."""
-    watched, ratios = copy.copy(loader), ([], [])
+    reader, ratios = reader_of(loader), ([], [])
     for turn in range(rounds):
-        watched._probe = probe = Stopwatch()
+        watched = replace(reader, probe=Stopwatch())
         numbers = range(turn // 2 * BATCH, (turn // 2 + 1) * BATCH)
-        loader._batch(numbers)
+        reader.read(numbers)
         seconds = {}
         for timed in (True, False) if turn % 2 else (False, True):
             start = perf_counter()
-            probe.batch(watched._batch, numbers) if timed else loader._batch(numbers)
+            (watched if timed else reader).read(numbers)
             seconds[timed] = perf_counter() - start
         ratios[turn % 2].append(seconds[True] / seconds[False])
     return geometric_mean(map(median, ratios)) - 1  # which cancels the gain of going second

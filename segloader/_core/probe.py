@@ -1,9 +1,9 @@
 """The one hook through which the profiler watches a loader at work.
 
-A loader's `_probe` is None unless it is being profiled, so the hook costs one test per step.
+A loader's probe is None unless it is being profiled, so the hook costs one test per step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -24,3 +24,9 @@ class Probe(Protocol):
 
     def lap(self, stage: str, step: str) -> None:
         """Charge to `step` the time since this thread's last lap, or since its batch began."""
+
+    def queued(self) -> None:
+        """The step that is under way has put off one kernel call."""
+
+    def run_queued(self, run: Callable[[], Sequence[tuple[Any, float]]]) -> None:
+        """Call `run`, which makes the calls put off, and gives each one's kernel and seconds."""

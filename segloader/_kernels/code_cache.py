@@ -1,4 +1,7 @@
-"""Numba's disk cache of machine code, made safe against upgrades and damage."""
+"""Numba's disk cache of machine code, made safe against upgrades and damage.
+
+Numba has no public way to do this. Without these classes, kernels are compiled in every run.
+"""
 
 import contextlib
 import hashlib
@@ -35,3 +38,8 @@ class CodeCache(FunctionCache):
         except Exception:
             with contextlib.suppress(OSError):
                 self.flush()  # the index may now name a file that holds older code
+
+
+def keep_on_disk(dispatcher: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # no folder can be written to
+        dispatcher._cache = CodeCache(dispatcher.py_func)

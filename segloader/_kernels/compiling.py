@@ -1,20 +1,29 @@
 """How kernels are compiled."""
 
-import contextlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numba.extending
 
-from segloader._kernels.code_cache import CodeCache
+try:
+    from segloader._kernels.code_cache import keep_on_disk
+except ImportError:  # it builds on classes that numba does not promise to keep
+    keep_on_disk = None  # type: ignore[assignment]
+    warnings.warn(
+        f"segloader cannot keep compiled code on disk with numba {numba.__version__}, so every run "
+        "compiles its kernels again. Upgrade segloader, or install an earlier numba.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile on first use, to run without the GIL, and keep the machine code on disk."""
     defaults: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
     compiled: Any = numba.njit(function, **(defaults | options))
-    with contextlib.suppress(RuntimeError):  # no folder can be written to
-        compiled._cache = CodeCache(function)
+    if keep_on_disk is not None:
+        keep_on_disk(compiled)
     return compiled
 
 

@@ -1,5 +1,6 @@
 """Augmentation: image steps change a patch's plan, and array steps the patch itself."""
 
+from segloader.augment.array.base import ArrayStep
 from segloader.augment.array.bias_field import BiasField
 from segloader.augment.array.blur import Blur
 from segloader.augment.array.brightness import Brightness
@@ -24,6 +25,7 @@ from segloader.augment.recipes import nnunet
 from segloader.augment.step import Range, uniform
 
 __all__ = [
+    "ArrayStep",
     "Augmentation",
     "BiasField",
     "Blur",

@@ -1,3 +1,5 @@
+"""A choice among steps."""
+
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -38,7 +40,7 @@ def chosen(step: Any, rng: np.random.Generator) -> Any:
     """The step that acts this time, or None. A user's own function always acts."""
     if getattr(step, "p", None) != 1 and isinstance(step, Step) and not happens(step.p, rng):
         return None
-    if type(step) is not OneOf:
+    if not isinstance(step, OneOf):
         return step
     totals = list(accumulate(step.weights or [1.0] * len(step.steps)))
     return chosen(step.steps[bisect(totals, rng.random() * totals[-1])], rng)

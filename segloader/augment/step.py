@@ -58,7 +58,7 @@ class Step:
         given = [
             f for f in fields(self) if f.default is MISSING or getattr(self, f.name) != f.default
         ]
-        given.sort(key=lambda f: (bool(f.kw_only), f.name in ("p", "p_channel")))
+        given.sort(key=lambda f: (bool(f.kw_only), f.name in ("p", "p_channel", "channels")))
         words = (f"{f.name}=" * bool(f.kw_only) + repr(getattr(self, f.name)) for f in given)
         return f"{name_of(self)}({', '.join(words)})"
 
@@ -95,3 +95,10 @@ class Step:
                 f"{name_of(self)}'s axes must be {least} or more of the letters z, y and x, "
                 f"each once, not {axes!r}"
             )
+
+
+def step_failure(step: Any, case: str, error: BaseException) -> RuntimeError:
+    """An error that still says what happened after tf.data has reduced it to text."""
+    return RuntimeError(
+        f"the step {name_of(step)} failed on case {case}: {type(error).__name__}: {error}"
+    )

@@ -54,7 +54,8 @@ def _verify(folder: Path, files: dict[str, os.stat_result]) -> int:
 
     from segloader.cache.entry_file import BadEntry, NewerEntry, read_entry
 
-    sound = damaged = skipped = 0
+    sound = skipped = 0
+    damaged: dict[str, str] = {}
     names = [name for name in files if not name.endswith(".part")]
     for name in tqdm(names, "Verifying", leave=False, unit="entry", delay=1):
         try:
@@ -69,18 +70,31 @@ def _verify(folder: Path, files: dict[str, os.stat_result]) -> int:
             tqdm.write(f"skipped: {error}")
             skipped += 1
         except BadEntry as error:
-            (folder / name).unlink(missing_ok=True)
-            tqdm.write(f"removed {name}: {error}")
-            damaged += 1
-    print(f"{sound:,} sound, {damaged:,} damaged" + f", {skipped:,} skipped" * bool(skipped))
+            damaged[name] = str(error)
+    for name, cause in damaged.items():  # by now no traceback holds its map
+        print(
+            f"{'removed' if _remove(folder / name) else 'in use, so not removed,'} {name}: {cause}"
+        )
+    print(f"{sound:,} sound, {len(damaged):,} damaged" + f", {skipped:,} skipped" * bool(skipped))
     return 1 if damaged else 0
 
 
 def _clear(folder: Path, files: dict[str, os.stat_result]) -> int:
     from segloader.cache.folder import format_size
 
-    for name in files:
-        (folder / name).unlink(missing_ok=True)
-    size = format_size(sum(status.st_size for status in files.values()))
-    print(f"removed {len(files):,} file{'s' * (len(files) != 1)} ({size}) from {folder}")
+    sizes = [status.st_size for name, status in files.items() if _remove(folder / name)]
+    size = format_size(sum(sizes))
+    print(f"removed {len(sizes):,} file{'s' * (len(sizes) != 1)} ({size}) from {folder}")
+    if len(sizes) < len(files):
+        print(f"kept {len(files) - len(sizes):,} that a running program uses")
     return 0
+
+
+def _remove(path: Path) -> bool:
+    try:
+        path.unlink(missing_ok=True)
+    except PermissionError:
+        if os.name != "nt":
+            raise
+        return False  # Windows keeps a file that is mapped
+    return True

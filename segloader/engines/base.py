@@ -1,17 +1,16 @@
 """What all engines share: a patch as a set of single-channel resamplings, and NumPy storage."""
 
 from abc import ABC, abstractmethod
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from segloader._core.buffers import BufferPool
-from segloader._kernels import array_operations as compiled
-from segloader._kernels import batch_layout as layout
-from segloader.cache.store import Store
-from segloader.sampling.plan import PatchPlan
+from segloader._core.probe import Probe
+from segloader._kernels import array_operations, batch_layout
+from segloader.augment.array.operations import Operations
+from segloader.decoding.statistics import Voxels
 from segloader.sampling.voxel_map import VoxelMap
 from segloader.spec.curve import Curve
 
@@ -49,31 +48,35 @@ class Engine(ABC):
     them and cubic mirrors about them. Labels take the nearest voxel, and halves round up.
     """
 
-    backend: ModuleType = compiled
+    backend: Operations = array_operations
     """What runs the array steps."""
     device: str | None = None
     """The torch device that batches stay on; None if they reach TensorFlow as NumPy arrays."""
 
-    def __init__(self) -> None:
-        self._pool = BufferPool()
+    def __init__(self, pool: BufferPool | None = None) -> None:
+        self._pool = pool or BufferPool()
+
+    def release(self) -> None:
+        """Let go of spare buffers, and of volumes on a device."""
+        self._pool.release()
 
     def sample(
         self,
-        plan: PatchPlan,
+        mapping: VoxelMap,
+        middle: int | None,
         volume: Array,
         curves: tuple[Curve, ...],
         cubic: bool,
         out: Array,
         labels: Labels | None,
     ) -> None:
-        """Fill `out`, (channels, z, y, x); for a 2D plan, z runs over the neighbouring slices."""
-        mapping = VoxelMap.of(plan)
-        if plan.ndim == 3:
+        """Fill `out`, (channels, z, y, x); in 2D, z runs over the slices round `middle`."""
+        if middle is None:
             for channel, curve in enumerate(curves):
                 self.resample(mapping, volume[channel], curve, cubic, out[channel], labels)
                 labels = None
             return
-        middle, context = round(plan.centre[0]), out.shape[1] // 2
+        context = out.shape[1] // 2
         if labels is not None:
             codes, table, classes, box = labels
             box = box[0] - middle, box[1] - middle, *box[2:]
@@ -99,16 +102,18 @@ class Engine(ABC):
     ) -> None:
         """Normalise and interpolate one (z, y, x) channel, and the labels if they are given."""
 
-    def for_one_batch(self) -> "Engine":
+    def for_one_batch(self, probe: Probe | None) -> "Engine":
         """An engine for one thread, which may put work off until `finish`."""
         return self
 
     def finish(self) -> None:  # noqa: B027
         """Call this before touching arrays that `sample` or the backend was given."""
 
-    def volumes(self, store: Store, case: int) -> tuple[Array, Array]:
-        """A case's image, (channels, z, y, x), and its label or None."""
-        voxels = store.open(case)
+    def volumes(self, voxels: Voxels, case: int | None) -> tuple[Array, Array]:
+        """The image, (channels, z, y, x), and the label or None, where the engine reads them.
+
+        It may keep them under the number `case`; None is for voxels that serve one patch.
+        """
         return voxels.image, voxels.label
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -126,7 +131,7 @@ class Engine(ABC):
         if channels == 1:
             return planes.reshape(batch, *shape, 1)
         out = self.empty((batch, *shape, channels), np.float32)
-        layout.interleave_channels(
+        batch_layout.interleave_channels(
             planes.reshape(batch, channels, -1), out.reshape(batch, -1, channels)
         )
         return out
@@ -135,7 +140,7 @@ class Engine(ABC):
         """`table[classes]`, for a table of float32 rows or values, or of classes."""
         out = self.empty((*classes.shape, *table.shape[1:]), table.dtype)
         if table.ndim == 1:
-            layout.look_up_values(classes.reshape(-1), table, out.reshape(-1))
+            batch_layout.look_up_values(classes.reshape(-1), table, out.reshape(-1))
         else:
-            layout.encode_one_hot(classes.reshape(-1), table, out.reshape(-1))
+            batch_layout.encode_one_hot(classes.reshape(-1), table, out.reshape(-1))
         return out

@@ -1,41 +1,67 @@
-"""The numba engine for one batch, with its commonest kernel calls put off and made as one.
+"""A batch's commonest kernel calls, put off and made as one.
 
 Each call that releases the GIL must win it back, and with small patches threads would spend their
 time on that. The results are the same, bit for bit.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from segloader._core.buffers import BufferPool
-from segloader._kernels import array_operations as compiled
-from segloader._kernels import job_runner as jobs
+from segloader._core.probe import Probe
+from segloader._kernels import array_operations as at_once
+from segloader._kernels.clock import clock_address
 from segloader._kernels.compiling import address
+from segloader._kernels.job_runner import COPY, GAMMA, JOB, KERNELS, LINEAR, NOISE, Job, run_jobs
+from segloader._kernels.taps import Taps
 from segloader.engines.base import Labels
-from segloader.engines.numba_engine import NumbaEngine
 
 
-class QueuedEngine(NumbaEngine):
-    """Also its own backend for the array steps."""
+class _Types(NamedTuple):
+    """What the sampling jobs of one call must share."""
 
-    def __init__(self, pool: BufferPool) -> None:
-        self._pool = pool
-        self._rows: list[float] = []
-        self._alive: list[Any] = []  # the arrays that the rows point to
-        self._types: tuple[Any, ...] | None = None
+    source: np.dtype
+    solid: bool | None
+    codes: np.dtype
+    has_table: bool
+    label: np.dtype
+
+
+class JobQueue:
+    """For one thread. Sampling waits for `run`, and so do the noise and gamma that follow it.
+
+    It is also the array steps' `Operations`: each of the others first runs all that waits.
+    """
+
+    def __init__(self, probe: Probe | None = None) -> None:
+        self._probe = probe
+        self._jobs: list[Job] = []
+        self._alive: list[object] = []  # the arrays that the jobs point to
+        self._types: _Types | None = None
         self._like: tuple[Any, ...] = ()
 
-    @property
-    def backend(self) -> Any:  # type: ignore[override]
-        return self
+    def run(self) -> None:
+        if not self._jobs:
+            return
+        jobs = np.array(self._jobs, JOB)
+        if self._probe:
+            self._probe.run_queued(lambda: self._timed(jobs))
+        else:
+            run_jobs(jobs, 0, *self._like)
+        self._jobs, self._alive = [], []
 
-    def finish(self) -> None:
-        if self._rows:
-            jobs.run_jobs(np.array(self._rows, np.float64).reshape(-1, jobs.WIDTH), *self._like)
-            self._rows, self._alive = [], []
+    def _timed(self, jobs: np.ndarray) -> Sequence[tuple[Any, float]]:
+        run_jobs(jobs, clock_address(), *self._like)
+        took = jobs["nanoseconds"].tolist()
+        return [(KERNELS[job.kind], n / 1e9) for job, n in zip(self._jobs, took, strict=True)]
 
-    def _run(
+    def _add(self, job: Job) -> None:
+        self._jobs.append(job)
+        if self._probe:
+            self._probe.queued()
+
+    def sample(
         self,
         whole: bool,
         solid: bool | None,
@@ -45,47 +71,80 @@ class QueuedEngine(NumbaEngine):
         out: np.ndarray,
         labels: Labels,
     ) -> None:
+        """Copy `whole` voxels, or else interpolate linearly with no field."""
         codes, table, label, box = labels
         if codes.size or self._types is None or self._types[:2] != (source.dtype, solid):
-            types = source.dtype, solid, codes.dtype, table is None, label.dtype
+            types = source.dtype, solid, codes.dtype, table is not None, label.dtype
             if types != self._types:
-                self.finish()
-                self._types = types
-                self._like = _like(out), _like(source), solid, _like(codes), table, _like(label)
+                self.run()
+                self._types = _Types(*types)
+                arrays = map(_like, (out, source, affine))
+                self._like = *arrays, solid, _like(codes), table, _like(label)
         self._alive += source, affine, labels
-        self._rows += (
-            jobs.COPY if whole else jobs.LINEAR,
-            address(out),
-            *out.shape,
-            address(source),
-            *source.shape,
-            address(affine),
-            *curve,
-            codes.size and address(codes),
-            0 if table is None else address(table),
-            address(label),
-            *box,
+        self._add(
+            Job(
+                COPY if whole else LINEAR,
+                address(out),
+                out.shape,
+                source=address(source),
+                extent=source.shape,
+                affine=address(affine),
+                curve=curve,
+                codes=codes.size and address(codes),
+                table=0 if table is None else address(table),
+                label=address(label),
+                box=box,
+            )
         )
 
     def add_noise(self, x: np.ndarray, sigma: float, seed: int) -> None:
-        if self._rows:
-            self._rows += jobs.NOISE, address(x), *x.shape, sigma, seed, *_PADDING
+        if self._jobs:
+            self._add(Job(NOISE, address(x), x.shape, sigma, seed))
         else:
-            compiled.add_noise(x, sigma, seed)
+            at_once.add_noise(x, sigma, seed)
 
     def apply_gamma(self, x: np.ndarray, gamma: float, invert: bool) -> None:
-        if self._rows:
-            self._rows += jobs.GAMMA, address(x), *x.shape, gamma, invert, *_PADDING
+        if self._jobs:
+            self._add(Job(GAMMA, address(x), x.shape, gamma, invert=invert))
         else:
-            compiled.apply_gamma(x, gamma, invert)
+            at_once.apply_gamma(x, gamma, invert)
 
-    def __getattr__(self, operation: str) -> Any:
-        """The backend's other operations run at once, after all that came before them."""
-        self.finish()
-        return getattr(compiled, operation)
+    def like(self, x: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return at_once.like(x, values)
 
+    def clear(self, x: np.ndarray) -> None:
+        self.run()
+        at_once.clear(x)
 
-_PADDING = (0,) * (jobs.WIDTH - 7)
+    def extremes(self, x: np.ndarray) -> tuple[float, float]:
+        self.run()
+        return at_once.extremes(x)
+
+    def moments(self, x: np.ndarray) -> tuple[float, float]:
+        self.run()
+        return at_once.moments(x)
+
+    def mix(self, x: np.ndarray, z: Taps, y: Taps, along_x: Taps) -> np.ndarray:
+        self.run()
+        return at_once.mix(x, z, y, along_x)
+
+    def rescale(
+        self, x: np.ndarray, origin: float, scale: float, shift: float, low: float, high: float
+    ) -> None:
+        self.run()
+        at_once.rescale(x, origin, scale, shift, low, high)
+
+    def amplify(self, x: np.ndarray, origin: float, log_gain: np.ndarray) -> None:
+        self.run()
+        at_once.amplify(x, origin, log_gain)
+
+    def add_rician_noise(self, x: np.ndarray, origin: float, sigma: float, seed: int) -> None:
+        self.run()
+        at_once.add_rician_noise(x, origin, sigma, seed)
+
+    def count_photons(self, x: np.ndarray, origin: float, gain: float, seed: int) -> None:
+        self.run()
+        at_once.count_photons(x, origin, gain, seed)
 
 
 def _like(array: np.ndarray) -> np.ndarray:

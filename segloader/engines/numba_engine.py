@@ -2,13 +2,15 @@
 
 import numpy as np
 
+from segloader._core.buffers import BufferPool
+from segloader._core.probe import Probe
 from segloader._kernels.histogram_match import map_histogram
-from segloader._kernels.samplers.copy import copy_patch
 from segloader._kernels.samplers.cubic import interpolate_cubic
 from segloader._kernels.samplers.linear import interpolate_linear
 from segloader._kernels.taps import unchanged
 from segloader.engines import spline
 from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
+from segloader.engines.job_queue import JobQueue
 from segloader.sampling.field import Field
 from segloader.sampling.voxel_map import VoxelMap
 from segloader.spec.curve import Curve
@@ -20,6 +22,16 @@ _INT32 = 2**31 - 1
 
 
 class NumbaEngine(Engine):
+    def __init__(self, pool: BufferPool | None = None, probe: Probe | None = None) -> None:
+        super().__init__(pool)
+        self.backend = self._queue = JobQueue(probe)
+
+    def for_one_batch(self, probe: Probe | None) -> "NumbaEngine":
+        return NumbaEngine(self._pool, probe)
+
+    def finish(self) -> None:
+        self._queue.run()
+
     def resample(
         self,
         mapping: VoxelMap,
@@ -44,7 +56,7 @@ class NumbaEngine(Engine):
         labels = labels or _NO_LABELS
         solid = len(source) > 1 or mapping.leaves_slice() or None
         if whole or not (cubic or mapping.fields or source.shape[2] == 1):
-            self._run(whole, solid, source, mapping.affine, numbers, out, labels)
+            self._queue.sample(whole, solid, source, mapping.affine, numbers, out, labels)
             return
         bend = self._bend(mapping.fields, out.shape) if mapping.fields else (None, None)
         where = source.shape, mapping.affine, *bend
@@ -55,27 +67,6 @@ class NumbaEngine(Engine):
             interpolate_linear(wide, *where, solid, numbers, out, codes, *labels[1:])
         if cubic:
             interpolate_cubic(spline.coefficients(source, self.backend), *where, out)
-
-    def for_one_batch(self) -> "NumbaEngine":
-        from segloader.engines.job_queue import QueuedEngine
-
-        return QueuedEngine(self._pool)
-
-    def _run(
-        self,
-        whole: bool,
-        solid: bool | None,
-        source: np.ndarray,
-        affine: np.ndarray,
-        curve: tuple[float, ...],
-        out: np.ndarray,
-        labels: Labels,
-    ) -> None:
-        """Copy, or interpolate linearly with no field."""
-        if whole:
-            copy_patch(source, affine, curve, out, labels.codes, labels.table, labels.out)
-        else:
-            interpolate_linear(source, source.shape, affine, None, None, solid, curve, out, *labels)
 
     def _bend(self, fields: tuple[Field, ...], shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
         """The fields evaluated along z and x; the samplers do y as they go."""

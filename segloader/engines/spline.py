@@ -1,11 +1,11 @@
 """Cubic B-spline coefficients of a part of a scan."""
 
 import math
-from types import ModuleType
 
 import numpy as np
 
 from segloader._kernels.taps import Taps
+from segloader.augment.array.operations import Operations
 from segloader.engines.base import SPLINE_MARGIN, Array
 
 # The prefilter's impulse response, cut off where it falls below float32 rounding.
@@ -13,7 +13,7 @@ _OFFSETS = np.arange(2 - SPLINE_MARGIN, SPLINE_MARGIN - 1)
 _RESPONSE = (math.sqrt(3) - 2) ** np.abs(_OFFSETS)
 
 
-def coefficients(values: Array, backend: ModuleType) -> Array:
+def coefficients(values: Array, backend: Operations) -> Array:
     """Prefilter `values` and add a mirrored border of two voxels, but none to a single slice."""
     depth, height, width = values.shape
     return backend.mix(

@@ -11,9 +11,8 @@ import torch
 from numpy.typing import DTypeLike
 
 from segloader._core.checks import real
-from segloader.cache.store import Store
-from segloader.engines import spline
-from segloader.engines import torch_operations as tensors
+from segloader.decoding.statistics import Voxels
+from segloader.engines import spline, torch_operations
 from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
 from segloader.ops import grid_sample_3d
 from segloader.sampling.voxel_map import VoxelMap
@@ -23,9 +22,10 @@ _Volumes = tuple[torch.Tensor, torch.Tensor | None]
 
 
 class TorchEngine(Engine):
-    backend = tensors
+    backend = torch_operations
 
     def __init__(self, device: str, gpu_memory: float | None) -> None:
+        super().__init__()
         self._arguments = device, gpu_memory
         self._place = torch.device(device)
         self._resident: Resident | None = None
@@ -47,8 +47,15 @@ class TorchEngine(Engine):
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return TorchEngine, self._arguments
 
-    def volumes(self, store: Store, case: int) -> _Volumes:
-        return self._resident.get(store, case) if self._resident else _mapped(store, case)
+    def release(self) -> None:
+        if self._resident:
+            self._resident.clear()
+
+    def volumes(self, voxels: Voxels, case: int | None) -> _Volumes:
+        if self._resident and case is not None:
+            return self._resident.get(voxels, case)
+        image, label = _mapped(voxels)
+        return image.to(self._place), None if label is None else label.to(self._place)
 
     def resample(
         self,
@@ -72,7 +79,7 @@ class TorchEngine(Engine):
         if cubic or curve.knots or curve != Curve(curve.shift, curve.scale):
             source, curve = _normalised(source, curve), Curve()
         if cubic:
-            values = _cubic(spline.coefficients(source, tensors), grid)
+            values = _cubic(spline.coefficients(source, torch_operations), grid)
         else:
             values = grid_sample_3d(source[None], torch.minimum(grid.clamp_(min=0), last))[0]
         out[...] = values.sub_(curve.shift).mul_(curve.scale).masked_fill_(outside, 0)
@@ -89,7 +96,7 @@ class TorchEngine(Engine):
         for field in mapping.fields:
             taps = [field.taps(axis, along) for axis, along in enumerate(voxels)]
             for row, control in enumerate(field.control[::-1]):
-                grid[..., row] += tensors.mix(tensors.like(grid, control), *taps)
+                grid[..., row] += torch_operations.mix(torch_operations.like(grid, control), *taps)
         return grid
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> torch.Tensor:
@@ -120,10 +127,15 @@ class Resident:
         self._lock = threading.Lock()
         self.bytes = 0
 
-    def get(self, store: Store, case: int) -> _Volumes:
+    def clear(self) -> None:
+        with self._lock:
+            self._kept.clear()
+            self.bytes = 0
+
+    def get(self, voxels: Voxels, case: int) -> _Volumes:
         with self._lock:
             if case not in self._kept:
-                image, label = mapped = _mapped(store, case)
+                image, label = mapped = _mapped(voxels)
                 while self._kept and self.bytes + _bytes(mapped) > self._budget:
                     self.bytes -= _bytes(self._kept.popitem(last=False)[1])
                 label = None if label is None else label.to(self._place, copy=True)
@@ -137,8 +149,7 @@ def _bytes(volumes: _Volumes) -> int:
     return sum(volume.nbytes for volume in volumes if volume is not None)
 
 
-def _mapped(store: Store, case: int) -> _Volumes:
-    voxels = store.open(case)
+def _mapped(voxels: Voxels) -> _Volumes:
     label = None if voxels.label is None else torch.from_dlpack(voxels.label)
     return torch.from_dlpack(voxels.image), label
 

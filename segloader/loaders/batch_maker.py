@@ -1,16 +1,18 @@
-"""A training dataset's place in its loader's endless stream."""
+"""Which patches make up each batch, and where a stream of batches stands. No framework is used."""
 
 import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import tensorflow as tf
+from segloader._core.checks import entries, whole
+from segloader.engines.base import Array
+from segloader.loaders.outputs import Slot
+from segloader.loaders.patch_reader import PatchReader
 
-from segloader.loaders.feeds.tf_data import guarded
 
-
-class Stream:
-    """Counts the passes over a dataset, each `length` steps long."""
+class Position:
+    """Counts the passes over an endless stream, each `length` steps long."""
 
     def __init__(self, start: int, length: int) -> None:
         self.start, self.length = start, length
@@ -20,37 +22,65 @@ class Stream:
         """Make the next pass begin that many steps after the first one did."""
         self._starts = itertools.count(self.start + steps, self.length)
 
-    def batches(self, rank: int, count: int, per_step: int) -> tf.data.Dataset:
-        """One shard's batch numbers in the unsharded stream; a step takes `per_step` of them."""
-        stride = count * per_step
+    def advance(self) -> int:
+        """The first step of the next pass."""
+        return next(self._starts)
 
-        def next_start(_: int) -> np.int64:
-            return np.int64(next(self._starts))
 
-        # Keras makes iterators that it never reads, so a pass counts once a batch is asked for.
-        @tf.autograph.experimental.do_not_convert
-        def one_pass(zero: tf.Tensor) -> tf.data.Dataset:
-            start = tf.ensure_shape(tf.numpy_function(guarded(next_start), [zero], tf.int64), ())
-            return tf.data.Dataset.range(
-                start * stride + rank, (start + self.length) * stride, count
-            )
+@dataclass(frozen=True)
+class BatchMaker:
+    """All that a feed needs: `next_pass` gives batch numbers, and `make` the batch of each.
 
-        steps = tf.data.Dataset.range(1).flat_map(one_pass)
-        return steps.apply(tf.data.experimental.assert_cardinality(self.length * per_step))
+    Attributes:
+        reader: What makes the patches.
+        batch_size: Patches in a batch.
+        patches: The numbers of all patches, which every pass covers; or, for an endless stream,
+            the position from which the next pass goes on.
+        slots: The shape and type of each of a batch's arrays.
+        pack: Puts items in the order of `slots` into a batch's structure.
+        shard: `(rank, count)`: every `count`th batch from number `rank` on.
+        per_step: How many of this shard's batches one step of the position takes.
+    """
 
-    def attach(self, dataset: Any) -> Any:
-        """Let `Stream.of` find this stream from the dataset."""
-        dataset._segloader_stream = self
-        return dataset
+    reader: PatchReader
+    batch_size: int
+    patches: range | Position
+    slots: Sequence[Slot]
+    pack: Callable[[Sequence[Any]], Any]
+    shard: tuple[int, int] = (0, 1)
+    per_step: int = 1
 
-    @staticmethod
-    def of(dataset: Any) -> "Stream":
-        """The stream behind a training dataset, also after `map`, `prefetch` and the like."""
-        pending = [dataset]
-        while pending:
-            candidate = pending.pop()
-            if hasattr(candidate, "_segloader_stream"):
-                return candidate._segloader_stream
-            if isinstance(candidate, tf.data.Dataset):
-                pending += candidate._inputs()
-        raise TypeError(f"expected a dataset made by a TrainLoader, not {dataset!r}")
+    def __len__(self) -> int:
+        """The batches in a pass."""
+        if isinstance(self.patches, Position):
+            return self.patches.length * self.per_step
+        return len(self.next_pass())
+
+    @property
+    def fixed_size(self) -> int | None:
+        """The size of every batch; None if the last one is short."""
+        short = isinstance(self.patches, range) and len(self.patches) % self.batch_size
+        return None if short else self.batch_size
+
+    def next_pass(self) -> range:
+        """The numbers of a pass's batches in the unsharded stream. An endless one moves on."""
+        rank, count = self.shard
+        if isinstance(self.patches, range):
+            total = -(-len(self.patches) // self.batch_size)
+            return range(min(rank, total), total, count)
+        start, stride = self.patches.advance(), count * self.per_step
+        return range(start * stride + rank, (start + self.patches.length) * stride, count)
+
+    def make(self, number: int) -> list[Array]:
+        """A batch's arrays in the order of `slots`. Any thread may call this, in any order."""
+        first, end = number * self.batch_size, (number + 1) * self.batch_size
+        if isinstance(self.patches, range):
+            return self.reader.read(self.patches[first:end])
+        return self.reader.read(range(first, end))
+
+
+def checked_shard(shard: Any) -> tuple[int, int]:
+    pair = entries("shard", shard)
+    if len(pair) != 2 or whole("a shard's rank", pair[0], 0) >= whole("the shard count", pair[1]):
+        raise ValueError(f"shard must be (rank, count), with rank below count, not {shard!r}")
+    return int(pair[0]), int(pair[1])

@@ -1,17 +1,18 @@
 """Sliding windows over whole scans, and the way back to a label file."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from segloader._core.checks import entries, real, whole
 from segloader._core.paths import StrPath, user_path
-from segloader._core.probe import PLAN
 from segloader.cases.case import Case
 from segloader.cases.reading import Cases
 from segloader.decoding.preprocess import Preprocess
-from segloader.engines.base import Array
+from segloader.decoding.statistics import Summary
+from segloader.engines import make_engine
 from segloader.images.grid import Grid
 from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.inference.anchoring import anchors
@@ -19,8 +20,12 @@ from segloader.inference.assembly import IN_MEMORY, Assembly, Layout
 from segloader.inference.model_outputs import Decoder, file_values
 from segloader.inference.models import Model, Predictor, main_output
 from segloader.inference.windows import Windows
-from segloader.loaders.base import AUTOTUNE, Loader
-from segloader.sampling.plan import plan_on
+from segloader.loaders.base import AUTOTUNE, Loader, check_spec, checked_store
+from segloader.loaders.batch_maker import BatchMaker
+from segloader.loaders.outputs import Slot
+from segloader.loaders.patch_reader import PatchReader
+from segloader.loaders.planners import SlidingWindows
+from segloader.spec.lattice import Lattice
 from segloader.spec.patch_spec import PatchSpec, class_number, per_axis
 from segloader.spec.stores import Reading
 
@@ -49,7 +54,6 @@ class TestLoader(Loader):
     """
 
     __test__ = False  # or pytest would collect it
-    _needs_labels = False
 
     def __init__(
         self,
@@ -66,38 +70,34 @@ class TestLoader(Loader):
         max_voxels: int = MAX_VOXELS,
         gpu_memory: float | None = None,
     ) -> None:
-        self._overlap = real("overlap", overlap)
-        if not 0 <= self._overlap < 1:
+        share = real("overlap", overlap)
+        if not 0 <= share < 1:
             raise ValueError(f"overlap must be at least 0 and below 1, not {overlap!r}")
-        self._multiples = None
-        if pad_to_multiple is not None and isinstance(spec, PatchSpec):
+        check_spec(spec)
+        multiples = None
+        if pad_to_multiple is not None:
             each = pad_to_multiple if np.ndim(pad_to_multiple) else [pad_to_multiple] * spec.ndim
             each = per_axis(spec, "pad_to_multiple", each)
-            self._multiples = [whole("pad_to_multiple", number) for number in each]
-        super().__init__(
-            cases,
-            spec,
-            reading=Reading(cache, reader, preprocess, resample, max_voxels),
-            engine=engine,
-            gpu_memory=gpu_memory,
-        )
-        self._layouts = [self._layout(*pair) for pair in enumerate(anchors(self._store))]
+            multiples = [whole("pad_to_multiple", number) for number in each]
+        made = make_engine(engine, gpu_memory)
+        reading = Reading(cache, reader, preprocess, resample, max_voxels)
+        store = checked_store(cases, spec, reading, labelled=False)
+        self._layouts = [
+            _layout(summary, anchor, spec, share, multiples)
+            for summary, anchor in zip(store.summaries, anchors(store), strict=True)
+        ]
+        self._windows = SlidingWindows(store, self._layouts, spec.ndim)
+        self._numbers = {case.id: number for number, case in enumerate(store.cases)}
+        super().__init__(PatchReader(store, spec, made, self._windows, None))
 
     def dataset(
         self, batch_size: int, *, case: str | Case, read_threads: int = AUTOTUNE
     ) -> "tf.data.Dataset":
         """The windows of the case with this id, as images alone. The last batch may be short."""
-        import tensorflow as tf
+        from segloader.loaders.feeds import tf_data
 
-        number, batch_size = self._number(case), whole("batch_size", batch_size)
-        count = len(self._layouts[number].windows)
-        size = None if count % batch_size else batch_size
-        return self._pipeline(
-            tf.data.Dataset.range(-(-count // batch_size)),
-            lambda step: [self._batch(number, step, batch_size)],
-            tf.TensorSpec((size, *self._window(number), self.image_shape[-1]), tf.float32),
-            read_threads,
-        )
+        maker = self._maker(self._number(case), whole("batch_size", batch_size))
+        return tf_data.dataset(maker, read_threads)
 
     def stitch(
         self,
@@ -122,7 +122,7 @@ class TestLoader(Loader):
         assembly = Assembly(layout, decoder, IN_MEMORY if probabilities else None)
         count, given = len(layout.windows), 0
         for batch in _batches(outputs, count):
-            shape = (len(batch) if batch.ndim else 0, *self._window(number))
+            shape = (len(batch) if batch.ndim else 0, *self._windows.shape(number))
             scores = decoder.scores(batch, shape)
             if (given := given + len(scores)) > count:
                 break
@@ -184,12 +184,12 @@ class TestLoader(Loader):
         if isinstance(largest_component, bool):
             largest_component = range(1, spec.num_classes) if largest_component else ()
         largest = entries("largest_component", largest_component)
-        decoder = Decoder(spec, from_logits)
+        decoder, to_numpy = Decoder(spec, from_logits), self._reader.engine.to_numpy
         return Prediction(
-            store=self._store,
+            store=self._reader.store,
             spec=spec,
             layouts=self._layouts,
-            read=lambda case, step: self._read(case, step, batch_size),
+            read=lambda case, step: to_numpy(self._maker(case, batch_size).make(step)[0]),
             batch_size=batch_size,
             predictor=Predictor(model, spec.ndim, mirror, decoder.scores),
             decoder=decoder,
@@ -199,6 +199,11 @@ class TestLoader(Loader):
             probabilities=bool(probabilities),
         ).run(skip_existing, progress)
 
+    def _maker(self, case: int, batch_size: int) -> BatchMaker:
+        slot = Slot((*self._windows.shape(case), self.image_shape[-1]), np.dtype(np.float32))
+        numbers = self._windows.numbers(case)
+        return BatchMaker(self._reader, batch_size, numbers, [slot], itemgetter(0))
+
     def _number(self, case: str | Case) -> int:
         name = case.id if isinstance(case, Case) else str(case)
         if name not in self._numbers:
@@ -206,29 +211,16 @@ class TestLoader(Loader):
             raise ValueError(f"no case has the id {name!r}. The first ids are {ids}.")
         return self._numbers[name]
 
-    def _layout(self, case: int, anchor: Grid) -> Layout:
-        lattice, shape = self._lattice(case), self.spec.shape
-        if self._multiples:
-            sizes = zip(lattice.shape[-len(shape) :], self._multiples, strict=True)
-            shape = tuple(-(-size // multiple) * multiple for size, multiple in sizes)
-        windows = Windows.covering(lattice.shape, (1, *shape)[-3:], self._overlap)
-        return Layout(self._store.summaries[case], lattice, windows, anchor)
 
-    def _window(self, case: int) -> tuple[int, ...]:
-        return self._layouts[case].windows.shape[-self.spec.ndim :]
-
-    def _batch(self, case: int, step: int, batch_size: int) -> Array:
-        layout, name, shape = self._layouts[case], self.cases[case].id, self._window(case)
-        numbers = range(len(layout.windows))[step * batch_size : (step + 1) * batch_size]
-        plans = [plan_on(layout.lattice, name, layout.windows.corner(n), shape) for n in numbers]
-        if self._probe:
-            self._probe.lap(PLAN, "place window")
-        return self._images(plans)
-
-    def _read(self, case: int, step: int, batch_size: int) -> np.ndarray:
-        probe, arguments = self._probe, (case, step, batch_size)
-        images = probe.batch(self._batch, *arguments) if probe else self._batch(*arguments)
-        return self._engine.to_numpy(images)
+def _layout(
+    summary: Summary, anchor: Grid, spec: PatchSpec, overlap: float, multiples: list[int] | None
+) -> Layout:
+    lattice, shape = Lattice.of(summary.grid, spec.spacing), spec.shape
+    if multiples:
+        sizes = zip(lattice.shape[-len(shape) :], multiples, strict=True)
+        shape = tuple(-(-size // multiple) * multiple for size, multiple in sizes)
+    windows = Windows.covering(lattice.shape, (1, *shape)[-3:], overlap)
+    return Layout(summary, lattice, windows, anchor)
 
 
 def _batches(outputs: Any, count: int) -> Iterator[np.ndarray]:

@@ -10,15 +10,14 @@ from segloader.cases.reading import Cases
 from segloader.decoding.preprocess import Preprocess
 from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.loaders.base import AUTOTUNE
-from segloader.loaders.patch_loader import PatchLoader, checked_shard, replica_batch_size
+from segloader.loaders.batch_maker import BatchMaker, Position, checked_shard
+from segloader.loaders.patch_loader import PatchLoader
 from segloader.loaders.targets import Column, Image
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading
 
 if TYPE_CHECKING:
     import tensorflow as tf
-
-    from segloader.loaders.batch_maker import Stream
 
 
 class TrainLoader(PatchLoader):
@@ -105,11 +104,10 @@ class TrainLoader(PatchLoader):
             shard: `(rank, count)`: take every `count`th batch, from number `rank` on. A pass is
                 that much shorter, and `start_step` counts the shard's own batches.
         """
-        rank, count = checked_shard(shard)
-        stream = self._stream(whole("batch_size", batch_size), count, n_epochs, start_step)
-        return stream.attach(
-            self._batches(stream.batches(rank, count, 1), batch_size, read_threads)
-        )
+        from segloader.loaders.feeds import tf_data
+
+        maker = self._endless_maker(batch_size, n_epochs, start_step, shard)
+        return tf_data.dataset(maker, read_threads)
 
     def distribute(
         self,
@@ -125,29 +123,21 @@ class TrainLoader(PatchLoader):
         Each worker makes only its own patches, and all take the same number of steps. Together, a
         step's patches are those of that step in `dataset(batch_size)`.
         """
-        size = replica_batch_size(strategy, batch_size)
-        stream = self._stream(batch_size, 1, n_epochs, start_step)
+        from segloader.loaders.feeds import tf_data
 
-        def shard(context: "tf.distribute.InputContext") -> "tf.data.Dataset":
-            workers = context.num_input_pipelines
-            replicas = context.num_replicas_in_sync // workers
-            return self._batches(
-                stream.batches(context.input_pipeline_id, workers, replicas), size, read_threads
-            )
+        maker = self._endless_maker(batch_size, n_epochs, start_step, (0, 1))
+        return tf_data.distributed(maker, strategy, read_threads)
 
-        distributed = strategy.distribute_datasets_from_function(shard)
-        # Keras takes this for the number of steps, but TensorFlow counts each replica's batch.
-        distributed._cardinality = stream.length
-        return stream.attach(distributed)
-
-    def _stream(self, batch_size: int, shards: int, n_epochs: int, start_step: int) -> "Stream":
-        from segloader.loaders.batch_maker import Stream
-
-        length = whole("n_epochs", n_epochs) * (len(self) // batch_size) // shards
+    def _endless_maker(
+        self, batch_size: int, n_epochs: int, start_step: int, shard: tuple[int, int]
+    ) -> BatchMaker:
+        batch_size, (rank, count) = whole("batch_size", batch_size), checked_shard(shard)
+        length = whole("n_epochs", n_epochs) * (len(self) // batch_size) // count
         if length == 0:
             raise ValueError(
                 f"an epoch's {len(self)} patches are too few for a batch of {batch_size}"
-                + f" in each of {shards} shards" * (shards > 1)
+                + f" in each of {count} shards" * (count > 1)
                 + ". Raise samples_per_volume or lower batch_size."
             )
-        return Stream(whole("start_step", start_step, 0), length)
+        position = Position(whole("start_step", start_step, 0), length)
+        return self._maker(batch_size, position, (rank, count))

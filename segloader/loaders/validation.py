@@ -9,7 +9,8 @@ from segloader.cases.reading import Cases
 from segloader.decoding.preprocess import Preprocess
 from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.loaders.base import AUTOTUNE
-from segloader.loaders.patch_loader import PatchLoader, checked_shard
+from segloader.loaders.batch_maker import checked_shard
+from segloader.loaders.patch_loader import PatchLoader
 from segloader.loaders.targets import Column, Image
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading
@@ -59,9 +60,7 @@ class ValidationLoader(PatchLoader):
 
         With `shard=(rank, count)`, every `count`th batch from number `rank` on.
         """
-        import tensorflow as tf
+        from segloader.loaders.feeds import tf_data
 
-        batch_size, (rank, count) = whole("batch_size", batch_size), checked_shard(shard)
-        batches = -(-len(self) // batch_size)
-        steps = tf.data.Dataset.range(min(rank, batches), batches, count)
-        return self._batches(steps, batch_size, read_threads)
+        maker = self._maker(whole("batch_size", batch_size), range(len(self)), checked_shard(shard))
+        return tf_data.dataset(maker, read_threads)

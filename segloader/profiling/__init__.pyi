@@ -1,6 +1,6 @@
-from .calls import profile as profile
 from .diagnosis import Diagnosis as Diagnosis
 from .diagnosis import diagnose as diagnose
+from .function_profile import profile as profile
 from .memory import device_memory as device_memory
 from .memory import release_memory as release_memory
 from .memory import stage_memory as stage_memory
@@ -8,10 +8,10 @@ from .mosaic import preview_grid as preview_grid
 from .plots import plot_stages as plot_stages
 from .plots import plot_threads as plot_threads
 from .plots import preview as preview
-from .tables import compare_profiles as compare_profiles
-from .tables import read_profile as read_profile
+from .profile_tables import compare_profiles as compare_profiles
+from .profile_tables import read_profile as read_profile
 from .timeline import trace as trace
 from .timing import time_loaders as time_loaders
 from .timing import time_steps as time_steps
 from .timing import time_threads as time_threads
-from .waiting import WaitLogger as WaitLogger
+from .wait_logger import WaitLogger as WaitLogger

@@ -13,9 +13,17 @@ import pandas as pd
 from segloader._core.checks import real, whole
 from segloader.loaders.base import AUTOTUNE
 from segloader.loaders.train import TrainLoader
-from segloader.profiling.recipes import step_names, without
+from segloader.profiling.recipe_edits import step_names, without
 from segloader.profiling.recording import record
-from segloader.profiling.running import compiled_first, thread_counts, waits, watched
+from segloader.profiling.running import (
+    compiled_first,
+    device_of,
+    recipe_of,
+    thread_counts,
+    waits,
+    watched,
+    with_recipe,
+)
 
 if TYPE_CHECKING:
     import keras
@@ -92,7 +100,7 @@ def diagnose(
     import keras
     import tensorflow as tf
 
-    from segloader.profiling.trials import ENDLESS, Trial, preserved, train_briefly
+    from segloader.profiling.fit_trials import ENDLESS, Trial, preserved, train_briefly
 
     if not isinstance(loader, TrainLoader):
         raise TypeError(f"diagnose needs the TrainLoader itself, not {type(loader).__name__}")
@@ -101,7 +109,7 @@ def diagnose(
     if not model.compiled:
         raise ValueError("diagnose trains the model for a moment: call `model.compile` first")
     seconds = real("seconds", seconds, positive=True)
-    twin = watched(loader, None)
+    twin = watched(loader)
 
     alone = _alone(twin, batch_size, read_threads, seconds)
     batches = max(int(seconds / (alone * _burst(twin, read_threads))), 4)
@@ -179,11 +187,11 @@ def _changes(
     loader: TrainLoader, threads: int, steps: pd.DataFrame, thorough: bool
 ) -> Iterator[tuple[str, TrainLoader, int]]:
     """What to try. If training hardly waits there is little to gain, and two runs show that."""
-    if not loader._engine.device:
+    if not device_of(loader):
         counts = [count for count in thread_counts(loader) if count != threads]
         for count in counts if thorough else counts[-1:]:
             yield f"read_threads={count}", loader, count
-    if (recipe := loader._augment) is None:
+    if (recipe := recipe_of(loader)) is None:
         return
     spatial, own = step_names(recipe.image), step_names([*recipe.image, *recipe.array])
     dearest = [name for _, name in steps.index if name in own or name == "interpolate"]
@@ -194,6 +202,4 @@ def _changes(
         for step in (spatial if name == "interpolate" else [name])
     ]
     for name in list(dict.fromkeys(names))[: None if thorough else 1]:
-        changed = watched(loader, None)
-        changed._augment = without(recipe, name)
-        yield f"without {name}", changed, threads
+        yield f"without {name}", with_recipe(loader, without(recipe, name)), threads

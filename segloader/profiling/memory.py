@@ -9,13 +9,20 @@ import tracemalloc
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import pandas as pd
 
 from segloader._core.probe import STAGES
-from segloader.loaders.base import Loader
-from segloader.profiling.running import compiled_first, kind_of, waits, watched
+from segloader.loaders.base import Loader, reader_of, with_reader
+from segloader.profiling.running import (
+    compiled_first,
+    device_of,
+    kind_of,
+    waits,
+    watched,
+)
 from segloader.profiling.support import extra
 
 T = TypeVar("T")
@@ -35,17 +42,18 @@ def stage_memory(loader: Loader, *, batch_size: int, batches: int | None = 8) ->
         from the cache. With a CUDA engine, `device` is like `allocated` for the GPU.
     """
     process = extra("psutil", "measuring memory").Process()
-    twin = watched(loader, None)
+    twin = watched(loader)
     # Compiling is very slow under tracemalloc, so it comes first.
     compiled_first(lambda: waits(twin, batch_size, 1, batches), twin)
-    if not twin._engine.device:
-        twin._engine = copy.deepcopy(twin._engine)  # with no spare buffers to hide allocations
-    twin._probe = gauge = _Gauge(process, twin._engine.device)
+    gauge, engine = _Gauge(process, device_of(twin)), reader_of(twin).engine
+    if not engine.device:
+        engine = copy.deepcopy(engine)  # with no spare buffers to hide allocations
+    twin = with_reader(twin, replace(reader_of(twin), engine=engine, probe=gauge))
     with gauge.running():
         waits(twin, batch_size, 1, batches)
     columns = ["allocated", "resident", "device"]
     table = pd.DataFrame(list(gauge.peaks.values()), pd.Index(STAGES, name="stage"), columns) / MIB
-    return table if twin._engine.device else table.drop(columns="device")
+    return table if device_of(twin) else table.drop(columns="device")
 
 
 class _Gauge:
@@ -91,6 +99,12 @@ class _Gauge:
         self.peaks[stage] = max(a, allocated), max(b, resident), max(c, on_device)
         self._restart()
 
+    def queued(self) -> None:
+        pass
+
+    def run_queued(self, run: Callable[[], object]) -> None:
+        run()
+
     def _restart(self) -> None:
         self._resident = 0
         if self._device:
@@ -128,8 +142,8 @@ def device_memory() -> pd.DataFrame:
             allocators["torch", f"cuda:{n}"] = used, peak, torch.cuda.memory_reserved(n) - used
     if tf:
         blocks["tensorflow", "CPU:0"] = {}
-        for tensor in _instances(objects, (tf.__internal__.EagerTensor, tf.Variable)):
-            size = _tensorflow_bytes(tensor)
+        for tensor in _instances(objects, (tf.Tensor, tf.Variable)):
+            size = 0 if tf.is_symbolic_tensor(tensor) else _tensorflow_bytes(tensor)
             if size and (device := tensor.device.rpartition("device:")[2]):
                 blocks["tensorflow", device][id(tensor)] = size
         # Asking about a GPU that TensorFlow has not started would make it take that GPU's memory.
@@ -171,8 +185,7 @@ def release_memory(*loaders: Loader) -> None:
     """
     for loader in loaders:
         kind_of(loader)
-        # A copy of an engine starts empty. Datasets hold the engine, so it is emptied in place.
-        vars(loader._engine).update(vars(copy.deepcopy(loader._engine)))
+        reader_of(loader).engine.release()
     gc.collect()
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.empty_cache()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segloader._core.checks import one_of, whole
-from segloader.loaders.base import Loader
+from segloader.loaders.base import Loader, reader_of
 from segloader.profiling.running import kind_of, watched
 
 IGNORED = -1
@@ -121,8 +121,8 @@ def _finest(y: Any) -> np.ndarray:
 
 
 def _windows(loader: Any, start: int) -> Iterator[_Patch]:
-    spec, twin = loader.spec, watched(loader, None)
-    for case, summary in zip(loader.cases, loader._store.summaries, strict=True):
+    spec, twin = loader.spec, watched(loader)
+    for case, summary in zip(loader.cases, reader_of(loader).store.summaries, strict=True):
         dataset = twin.dataset(1, case=case.id, read_threads=1)
         spacing = spec.spacing or summary.grid.spacing[-spec.ndim :]
         if start < len(dataset):

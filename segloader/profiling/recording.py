@@ -1,7 +1,6 @@
 """The probe that times every step, and the record that it leaves."""
 
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Sequence
 from threading import get_ident
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
@@ -10,9 +9,15 @@ import pandas as pd
 
 from segloader._core.probe import CONVERT, STAGES
 from segloader.loaders.base import Loader
-from segloader.profiling.running import compiled_first, waits, watched
+from segloader.profiling.running import (
+    compiled_first,
+    device_of,
+    waits,
+    watched,
+)
 
 T = TypeVar("T")
+_QUEUED, _PAUSED, _RAN = "queued", "paused", "ran"  # marks in the log that end no step
 
 
 class Stopwatch:
@@ -32,6 +37,13 @@ class Stopwatch:
         """With no stage, a batch begins (no step) or ends (the step is its number of patches)."""
         self._log.extend((get_ident(), stage, step, perf_counter()))
 
+    def queued(self) -> None:
+        self._log.extend((get_ident(), _QUEUED, None, 0.0))
+
+    def run_queued(self, run: Callable[[], Sequence[tuple[Any, float]]]) -> None:
+        self.lap(_PAUSED, None)
+        self.lap(_RAN, run())
+
     def laps(self, most: int | None = None) -> pd.DataFrame:
         """A row for each lap of the first `most` batches, numbered in the order they began."""
         rows, begun = [], 0
@@ -44,12 +56,33 @@ class Stopwatch:
             elif stage is None:
                 number, marks = unfinished.pop(thread)
                 if most is None or number < most:
-                    for (_, _, start), (*names, end) in pairwise(marks):
-                        rows.append((number, step, thread, *names, start, end - start))
+                    rows += [(number, step, thread, *span) for span in _spans(marks)]
             elif thread in unfinished:
                 unfinished[thread][1].append((stage, step, time))
         columns = ["batch", "patches", "thread", "stage", "step", "start", "seconds"]
         return pd.DataFrame(rows, columns=columns)
+
+
+def _spans(marks: list[tuple[Any, Any, float]]) -> Iterator[tuple[str, str, float, float]]:
+    """One batch's `(stage, step, start, seconds)`, with each queued call charged to its step."""
+    owners: list[Any] = []  # for each mark, the lap that ends the step under way
+    for stage, step, _ in reversed(marks):
+        owners.append(owners[-1] if stage in (_QUEUED, _PAUSED, _RAN) else (stage, step))
+    start, waiting = marks[0][2], []
+    for (stage, step, end), owner in zip(marks[1:], owners[-2::-1], strict=True):
+        if stage == _QUEUED:
+            waiting.append(owner)
+            continue
+        if stage == _RAN:  # the kernel's own clock says how to share out the time
+            shares = [max(seconds, 1e-9) for _, seconds in step]
+            scale = (end - start) / sum(shares)
+            for (its_stage, its_step), share in zip(waiting, shares, strict=True):
+                yield its_stage, its_step, start, share * scale
+                start += share * scale
+            waiting = []
+        else:
+            yield owner[0], owner[1], start, end - start
+        start = end
 
 
 class DeviceStopwatch(Stopwatch):
@@ -67,7 +100,7 @@ class DeviceStopwatch(Stopwatch):
 
 
 def stopwatch_for(loader: Loader) -> Stopwatch:
-    device = loader._engine.device
+    device = device_of(loader)
     return DeviceStopwatch(device) if device else Stopwatch()
 
 
@@ -106,13 +139,11 @@ class Recording(NamedTuple):
 
 
 def record(loader: Loader, batch_size: int, read_threads: int, batches: int | None) -> Recording:
-    twin = watched(loader, None)
-
     def run() -> tuple[Stopwatch, list[tuple[float, float]]]:
-        twin._probe = stopwatch = stopwatch_for(twin)
-        return stopwatch, waits(twin, batch_size, read_threads, batches)
+        stopwatch = stopwatch_for(loader)
+        return stopwatch, waits(watched(loader, stopwatch), batch_size, read_threads, batches)
 
-    (stopwatch, spans), compile_seconds = compiled_first(run, twin)
+    (stopwatch, spans), compile_seconds = compiled_first(run, loader)
     laps = stopwatch.laps(len(spans))
     return Recording(_with_hand_over(laps) if read_threads == 1 else laps, spans, compile_seconds)
 

@@ -10,12 +10,12 @@ from segloader._core.probe import STAGES
 from segloader.cases.case import is_an_input
 from segloader.errors import DataError
 from segloader.loaders.base import Loader
-from segloader.profiling.calls import profile
+from segloader.profiling.function_profile import profile
 from segloader.profiling.memory import stage_memory
 from segloader.profiling.plots import plot_stages, plot_threads
+from segloader.profiling.profile_tables import read_profile
 from segloader.profiling.recording import record
 from segloader.profiling.support import writable
-from segloader.profiling.tables import read_profile
 from segloader.profiling.timeline import write_trace
 from segloader.profiling.timing import Key, named, stage_table, step_table, time_threads
 

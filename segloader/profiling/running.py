@@ -1,9 +1,9 @@
 """Running a copy of a loader through its own tf.data pipeline, with a probe on the hook."""
 
-import copy
 import itertools
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,16 +12,17 @@ from numba.core import event
 from segloader._core.checks import whole
 from segloader._core.limits import usable_cores
 from segloader._core.probe import Probe
-from segloader.loaders.base import Loader
+from segloader.augment.augmentation import Augmentation
+from segloader.loaders.base import AnyLoader, Loader, reader_of, with_reader
 from segloader.loaders.patch_loader import PatchLoader
+from segloader.loaders.planners import RandomPatches
 from segloader.loaders.train import TrainLoader
-from segloader.profiling.recipes import distinctly_named
+from segloader.profiling.recipe_edits import distinctly_named
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
 T = TypeVar("T")
-AnyLoader = TypeVar("AnyLoader", bound=Loader)
 
 
 def kind_of(loader: Any) -> str:
@@ -36,14 +37,28 @@ def kind_of(loader: Any) -> str:
     return "test"
 
 
-def watched(loader: AnyLoader, probe: Probe | None) -> AnyLoader:
+def watched(loader: AnyLoader, probe: Probe | None = None) -> AnyLoader:
     """A copy that gives the same patches, so that the user's loader is never touched."""
     kind_of(loader)
-    twin = copy.copy(loader)
-    twin._probe = probe
-    if isinstance(twin, PatchLoader) and twin._augment is not None:
-        twin._augment = distinctly_named(twin._augment)
-    return twin
+    twin = with_reader(loader, replace(reader_of(loader), probe=probe))
+    recipe = recipe_of(twin)
+    return twin if recipe is None else with_recipe(twin, distinctly_named(recipe))
+
+
+def recipe_of(loader: Loader) -> Augmentation | None:
+    planner = reader_of(loader).planner
+    return planner.recipe if isinstance(planner, RandomPatches) else None
+
+
+def with_recipe(loader: AnyLoader, recipe: Augmentation) -> AnyLoader:
+    reader = reader_of(loader)
+    assert isinstance(reader.planner, RandomPatches)
+    return with_reader(loader, replace(reader, planner=replace(reader.planner, recipe=recipe)))
+
+
+def device_of(loader: Loader) -> str | None:
+    """The GPU that the loader's engine works on, if any."""
+    return reader_of(loader).engine.device
 
 
 def datasets(
@@ -89,7 +104,7 @@ def compiled_first(run: Callable[[], T], loader: Loader) -> tuple[T, float]:
     """
     with event.install_listener("numba:compiler_lock", _CompilerClock()) as clock:
         result = run()
-    if clock.seconds or loader._engine.device:
+    if clock.seconds or device_of(loader):
         result = run()
     return result, clock.seconds
 
@@ -117,7 +132,7 @@ class _CompilerClock(event.Listener):
 
 def thread_counts(loader: Loader) -> list[int]:
     """1, 2, 4 and so on, up to the cores in reach. A GPU engine has one thread, whatever is set."""
-    if loader._engine.device:
+    if device_of(loader):
         return [1]
     cores = max(usable_cores(), 2)
     return [*(2**n for n in range((cores - 1).bit_length())), cores]

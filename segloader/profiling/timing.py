@@ -15,9 +15,15 @@ from segloader._core.checks import entries, whole
 from segloader.decoding.decode import decode
 from segloader.decoding.statistics import summarize
 from segloader.errors import DataError
-from segloader.loaders.base import AUTOTUNE, Loader
+from segloader.loaders.base import AUTOTUNE, Loader, reader_of
 from segloader.profiling.recording import Recording, record
-from segloader.profiling.running import compiled_first, kind_of, thread_counts, waits, watched
+from segloader.profiling.running import (
+    compiled_first,
+    kind_of,
+    thread_counts,
+    waits,
+    watched,
+)
 
 Loaders = Loader | Iterable[Loader] | Mapping[Any, Loader]
 Key = tuple[Any, str]
@@ -89,8 +95,7 @@ def time_threads(
     for key, loader in named(loaders).items():
         counted, first = record(loader, batch_size, 1, batches), None
         for count in counts or thread_counts(loader):
-            # Unwatched, since kernels that are not timed one by one share threads better.
-            run = partial(waits, watched(loader, None), batch_size, count, batches)
+            run = partial(waits, watched(loader), batch_size, count, batches)
             pace = _pace(counted._replace(waits=compiled_first(run, loader)[0]))
             first = first or pace["patches/s"]
             rows[*key, count] = pace["step"], pace["patches/s"], pace["patches/s"] / first
@@ -143,7 +148,7 @@ def _decode_seconds(loader: Loader) -> float:
 
     They stand in if the files are gone, or if that would run the user's preprocessing again.
     """
-    store, recipe = loader._store, loader._store.recipe
+    store, recipe = reader_of(loader).store, reader_of(loader).store.recipe
     sizes = [math.prod(summary.grid.shape) for summary in store.summaries]
     case = loader.cases[sizes.index(median_low(sizes))]
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from segloader._kernels.closest_voxel import closest_voxel
-from segloader.sampling.plan import PatchPlan
+from segloader.sampling.plan import PatchPlan, moved
 from segloader.sampling.voxel_map import VoxelMap
 
 
@@ -30,4 +30,4 @@ def holding_foreground(plan: PatchPlan) -> PatchPlan:
     # An exact half rounds up onto the voxel; anything else near a half is left to no rounding.
     if all(abs(m) < 0.49 or abs(m - 0.5) < 1e-9 for m in miss):
         return plan
-    return plan._moved(miss[-plan.ndim :])
+    return moved(plan, miss[-plan.ndim :])

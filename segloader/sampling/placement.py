@@ -8,7 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from segloader.decoding.statistics import Summary, Voxels
-from segloader.sampling.plan import PatchPlan, plan_on
+from segloader.sampling.plan import (
+    PatchPlan,
+    changed,
+    plan_on,
+)
 from segloader.sampling.seeding import below
 from segloader.spec.classes import Classes
 from segloader.spec.lattice import Lattice, centred_corner
@@ -61,10 +65,7 @@ class Placement:
         labelled = {value: n for counts in members.values() for value, n in counts.items()}
         self._labelled = _Lottery.of(labelled) if partly_labelled else None
 
-    def needs_voxels(self, foreground: bool) -> bool:
-        return bool((foreground and self._foreground) or self._labelled)
-
-    def draw(self, voxels: Voxels | None, foreground: bool, rng: np.random.Generator) -> PatchPlan:
+    def draw(self, voxels: Voxels, foreground: bool, rng: np.random.Generator) -> PatchPlan:
         lattice = self._lattice
         lottery = (foreground and self._foreground) or self._labelled
         if lottery is None:
@@ -73,7 +74,6 @@ class Placement:
                 for size, window in zip(lattice.shape, self._window, strict=True)
             ]
             return plan_on(lattice, self._case, corner, self._shape)
-        assert voxels is not None
         voxel = self._voxel(voxels, lottery.draw(rng), rng)
         corner = [
             min(max(int((v + 0.5) / step) - window // 2, 0), size - window)
@@ -84,7 +84,7 @@ class Placement:
             )
         ]
         plan = plan_on(lattice, self._case, corner, self._shape)
-        return plan._with(foreground=voxel) if lottery is self._foreground else plan
+        return changed(plan, foreground=voxel) if lottery is self._foreground else plan
 
     def _voxel(self, voxels: Voxels, value: int, rng: np.random.Generator) -> tuple[int, ...]:
         """A voxel of that value; on a coarser lattice, one that it shows if there is any."""

@@ -34,9 +34,9 @@ class PatchPlan:
         centre: Where the patch's centre lies, as a (z, y, x) index into the scan's arrays.
         matrix: From millimetres in the patch to millimetres in the scan, row by row.
         foreground: The (z, y, x) index of the scan voxel that the patch must hold, or None.
-        image_steps: The image steps that act, each as `(step, parameters)`.
-        array_steps: Likewise the array steps. Built-in ones have parameters for each channel,
-            and yours the seed of their `rng`.
+        image_steps: The image steps that act, each as `(step, parameters)`. A function's
+            parameters are the seed of its `rng`.
+        array_steps: Likewise the array steps. An `ArrayStep` has parameters for each channel.
     """
 
     case: str
@@ -58,46 +58,12 @@ class PatchPlan:
 
     def transformed(self, matrix: ArrayLike) -> "PatchPlan":
         """The plan whose point `p` shows what this one shows at `matrix @ p`, in millimetres."""
-        return self._times(_numbers("matrix", matrix, (self.ndim, self.ndim)).tolist())
+        return times(self, _numbers("matrix", matrix, (self.ndim, self.ndim)).tolist())
 
     def shifted(self, offset: ArrayLike) -> "PatchPlan":
         """The plan whose point `p` shows what this one shows at `p + offset`, in millimetres."""
         millimetres = (_numbers("offset", offset, (self.ndim,)) * self.matrix).sum(axis=1)
-        return self._moved((millimetres / self._voxel_size).tolist())
-
-    # The methods below run under the GIL for every patch, so they work on plain floats. NumPy
-    # would take several times as long, and its matrix product gives the GIL away.
-
-    def _times(self, rows: Sequence[Sequence[float]]) -> "PatchPlan":
-        if len(rows) == 2:
-            (a, b), (c, d) = rows
-            (p, q), (r, s) = self.matrix
-            return self._with(
-                matrix=((p * a + q * c, p * b + q * d), (r * a + s * c, r * b + s * d))
-            )
-        (a, b, c), (d, e, f), (g, h, i) = rows
-        product = [
-            (p * a + q * d + r * g, p * b + q * e + r * h, p * c + q * f + r * i)
-            for p, q, r in self.matrix
-        ]
-        return self._with(matrix=tuple(product))
-
-    def _stretched(self, z: float, y: float, x: float) -> "PatchPlan":
-        """Times a diagonal matrix. A 2D plan has no use for `z`."""
-        if len(self.shape) == 2:
-            (p, q), (r, s) = self.matrix
-            return self._with(matrix=((p * y, q * x), (r * y, s * x)))
-        return self._with(matrix=tuple([(p * z, q * y, r * x) for p, q, r in self.matrix]))
-
-    def _with(self, **changes: Any) -> "PatchPlan":
-        """`dataclasses.replace`, at a fifth of its cost."""
-        plan = object.__new__(PatchPlan)
-        object.__setattr__(plan, "__dict__", self.__dict__ | changes)
-        return plan
-
-    def _moved(self, voxels: Sequence[float]) -> "PatchPlan":
-        move = (0.0, *voxels)[-3:]
-        return self._with(centre=tuple(c + m for c, m in zip(self.centre, move, strict=True)))
+        return moved(self, (millimetres / self._voxel_size).tolist())
 
 
 def _numbers(name: str, given: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
@@ -127,3 +93,56 @@ def plan_on(
         matrix=_IDENTITY[ndim],
         _voxel_size=lattice.voxel_size[-ndim:],
     )
+
+
+# The functions below run under the GIL for every patch, so they work on plain floats. NumPy
+# would take several times as long, and its matrix product gives the GIL away.
+
+
+def times(plan: PatchPlan, rows: Sequence[Sequence[float]]) -> PatchPlan:
+    if len(rows) == 2:
+        (a, b), (c, d) = rows
+        (p, q), (r, s) = plan.matrix
+        return changed(
+            plan, matrix=((p * a + q * c, p * b + q * d), (r * a + s * c, r * b + s * d))
+        )
+    (a, b, c), (d, e, f), (g, h, i) = rows
+    product = [
+        (p * a + q * d + r * g, p * b + q * e + r * h, p * c + q * f + r * i)
+        for p, q, r in plan.matrix
+    ]
+    return changed(plan, matrix=tuple(product))
+
+
+def stretched(plan: PatchPlan, z: float, y: float, x: float) -> PatchPlan:
+    """Times a diagonal matrix. A 2D plan has no use for `z`."""
+    if len(plan.shape) == 2:
+        (p, q), (r, s) = plan.matrix
+        return changed(plan, matrix=((p * y, q * x), (r * y, s * x)))
+    return changed(plan, matrix=tuple([(p * z, q * y, r * x) for p, q, r in plan.matrix]))
+
+
+def changed(plan: PatchPlan, **changes: Any) -> PatchPlan:
+    """`dataclasses.replace`, at a fifth of its cost."""
+    copy = object.__new__(PatchPlan)
+    object.__setattr__(copy, "__dict__", plan.__dict__ | changes)
+    return copy
+
+
+def moved(plan: PatchPlan, voxels: Sequence[float]) -> PatchPlan:
+    move = (0.0, *voxels)[-3:]
+    return changed(plan, centre=tuple(c + m for c, m in zip(plan.centre, move, strict=True)))
+
+
+def bent(plan: PatchPlan, field: Field) -> PatchPlan:
+    """With a further displacement, in the patch's millimetres."""
+    return changed(plan, _fields=(*plan._fields, field))
+
+
+def swapping(plan: PatchPlan, pairs: Sequence[tuple[int, int]]) -> PatchPlan:
+    """With these further pairs of classes exchanged."""
+    return changed(plan, _swaps=(*plan._swaps, *pairs))
+
+
+def swaps_of(plan: PatchPlan) -> tuple[tuple[int, int], ...]:
+    return plan._swaps

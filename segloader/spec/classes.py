@@ -14,7 +14,8 @@ class Classes:
 
     def __init__(self, count: int, label_map: Mapping[int, int] | None, ignore: int | None) -> None:
         self.count = count
-        self.dtype = np.dtype(np.uint8 if count <= 255 else np.int32)
+        self.fits_a_byte = count <= 255
+        self.dtype = np.dtype(np.uint8 if self.fits_a_byte else np.int32)
         self._listed = dict(label_map or {})
         if ignore is not None:
             self._listed[ignore] = count

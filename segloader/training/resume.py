@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from segloader.loaders.batch_maker import Stream
+from segloader.loaders.feeds.tf_data import positions_of
 
 
 class ResumeStream(keras.callbacks.Callback):
@@ -21,7 +21,7 @@ class ResumeStream(keras.callbacks.Callback):
 
     def __init__(self, dataset: Any) -> None:
         super().__init__()
-        self._stream = Stream.of(dataset)
+        self._positions = positions_of(dataset)
         self._placed = False
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -30,5 +30,6 @@ class ResumeStream(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         # Once only: with `steps_per_epoch`, a pass can go on into the next epoch.
         if not self._placed:
-            self._stream.seek(epoch * (self.params.get("steps") or self._stream.length))
+            for position in self._positions:
+                position.seek(epoch * (self.params.get("steps") or position.length))
             self._placed = True

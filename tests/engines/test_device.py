@@ -29,13 +29,13 @@ def test_volumes_stay_as_stored_within_the_budget(tmp_path):
     from segloader.engines.torch_engine import Resident
 
     cases = [noise_case(tmp_path, str(n), (10, 10, 10), np.int16, seed=n) for n in range(4)]
-    store = train_loader(cases, raw_spec((4, 4)))._store
+    store = train_loader(cases, raw_spec((4, 4)))._reader.store
     resident = Resident(torch.device("cpu"), budget=2 * 3000)
-    first, second = resident.get(store, 0), resident.get(store, 1)
-    assert resident.get(store, 0) is first and first[0].dtype == torch.int16
-    resident.get(store, 2)
-    assert resident.bytes == 6000 and resident.get(store, 0) is first
-    again = resident.get(store, 1)
+    first, second = resident.get(store.open(0), 0), resident.get(store.open(1), 1)
+    assert resident.get(store.open(0), 0) is first and first[0].dtype == torch.int16
+    resident.get(store.open(2), 2)
+    assert resident.bytes == 6000 and resident.get(store.open(0), 0) is first
+    again = resident.get(store.open(1), 1)
     assert again is not second
     np.testing.assert_array_equal(again[0][0], sl.load_case(cases[1]).image[..., 0])
 
@@ -55,7 +55,9 @@ def test_batches_reach_keras_by_dlpack_and_match_the_default_engine(tmp_path, en
     ours, theirs = (
         train_loader(case, spec, *steps, engine=e, **options) for e in ("numba", engine)
     )
-    theirs._engine.device = theirs._engine.device or "cpu"  # the GPU's route, on any machine
+    theirs._reader.engine.device = (
+        theirs._reader.engine.device or "cpu"
+    )  # the GPU's route, on any machine
     for wanted, batch in zip(ours.dataset(4), theirs.dataset(4), strict=True):
         tf.nest.map_structure(
             lambda x, y: np.testing.assert_allclose(x, y, atol=1e-3), wanted, batch

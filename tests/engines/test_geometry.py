@@ -11,6 +11,7 @@ from scipy.spatial.transform import Rotation
 import segloader as sl
 from segloader import augment as a
 from segloader.engines import numba_engine
+from segloader.engines.job_queue import JobQueue
 from tests.scans import noise_case, raw_spec, same_bits, train_loader, write_case
 
 ENGINES = ["numba", "sitk", "torch", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -262,7 +263,7 @@ def test_absurd_maps_read_nothing_out_of_bounds(tmp_path, step):
 
 
 @pytest.mark.parametrize("shape", [(8, 12, 20), (12, 20)])
-def test_putting_kernel_calls_off_changes_no_bit(tmp_path, shape):
+def test_putting_kernel_calls_off_changes_no_bit(tmp_path, monkeypatch, shape):
     """Cases of several types, and steps that are put off between steps that are not."""
     cases = [
         noise_case(tmp_path, str(n), dtype=dtype, channels=2, seed=n)
@@ -271,9 +272,9 @@ def test_putting_kernel_calls_off_changes_no_bit(tmp_path, shape):
     image = [a.Rotate(20, p=0.5), a.Flip(swap=[(1, 2)]), a.Elastic(3, p=0.2)]
     array = [a.GaussianNoise(0.1), a.CutOut(0.3, p=0.3), a.Gamma((0.7, 1.5)), a.Blur(1, p=0.3)]
     loader = train_loader(cases, sl.PatchSpec(shape, 3), image, array)
-    together = loader._batch(range(24))
-    loader._batch_engine = lambda: loader._engine
-    assert same_bits([together], [loader._batch(range(24))])
+    together, add = loader._reader.read(range(24)), JobQueue._add
+    monkeypatch.setattr(JobQueue, "_add", lambda queue, job: (add(queue, job), queue.run()))
+    assert same_bits([together], [loader._reader.read(range(24))])
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 6), (5, 6, 2)])

@@ -6,6 +6,7 @@ import pytest
 from segloader import Case, PatchSpec, TestLoader, ValidationLoader
 from segloader._core import probe as _probe
 from segloader.inference.model_outputs import painting_order
+from segloader.profiling.running import watched
 from tests.inference.scans import (
     assert_same_image,
     oracle,
@@ -135,8 +136,13 @@ def test_batches_pass_through_the_profilers_hook(case):
         def lap(self, stage, step):
             self.stages.add(stage)
 
-    loader = TestLoader([case], plain_spec())
-    loader._probe = probe = Probe()
+        def queued(self):
+            pass
+
+        def run_queued(self, run):
+            run()
+
+    loader = watched(TestLoader([case], plain_spec()), probe := Probe())
     count = len(list(loader.dataset(8, case="a")))
     loader.predict(oracle, None, batch_size=8)
     assert len(probe.batches) == 2 * count

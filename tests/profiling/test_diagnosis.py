@@ -8,8 +8,9 @@ import tensorflow as tf
 
 import segloader as sl
 from segloader import augment, profiling
-from segloader.profiling import diagnosis, trials, waiting
-from segloader.profiling.trials import Trial
+from segloader.profiling import diagnosis, fit_trials, wait_logger
+from segloader.profiling.fit_trials import Trial
+from segloader.profiling.running import recipe_of
 from tests.profiling.helpers import DATA, SPEC, nap, train_loader
 
 
@@ -48,7 +49,7 @@ def test_a_sleeping_step_is_named_and_dropping_it_helps_most():
     assert np.allclose(found.what_if["speedup"] * found.what_if["step"], found.step_seconds)
     assert "is input-bound" in str(found)
     assert "nap (augment np)" in str(found)
-    assert loader._augment.array[1] is nap
+    assert recipe_of(loader).array[1] is nap
 
 
 def test_a_slow_model_is_not_input_bound():
@@ -117,7 +118,7 @@ def test_bad_arguments(train):
 
 def test_the_callback_logs_the_share_of_a_known_clock(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(waiting, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(wait_logger, "perf_counter", lambda: now[0])
 
     def fetch():
         now[0] += 3
@@ -185,7 +186,7 @@ def test_a_turn_with_a_rare_dear_step_counts_in_full():
 
 def test_a_machine_that_slows_down_favours_no_setting(train, monkeypatch):
     pace = itertools.count(1e-4, 1e-5)
-    monkeypatch.setattr(trials, "train_briefly", lambda *_: Trial(next(pace), 0.5, 10))
+    monkeypatch.setattr(fit_trials, "train_briefly", lambda *_: Trial(next(pace), 0.5, 10))
     monkeypatch.setattr(diagnosis, "compiled_first", lambda run, _: (run(), 0))
     found = profiling.diagnose(train, tiny(), batch_size=2, read_threads=1, seconds=0.05)
     assert len(found.what_if)

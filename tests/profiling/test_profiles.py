@@ -25,7 +25,7 @@ def test_the_profile_holds_the_workers_calls_and_no_others(tmp_path):
     # Calls from another thread, or a kernel that never returns, would break this sum.
     assert table["tottime"].sum() == pytest.approx(table["cumtime"].iloc[0], rel=0.02)
     assert pstats.Stats(str(path)).total_calls == table["ncalls"].sum()
-    assert loader._probe is None
+    assert loader._reader.probe is None
 
 
 def test_a_users_kernel_appears_and_is_left_as_it_was(tmp_path):

@@ -11,8 +11,9 @@ import pytest
 import segloader as sl
 from segloader import augment, profiling
 from segloader._core.probe import STAGES
+from segloader.engines import job_queue
 from segloader.profiling import recording
-from segloader.profiling.recipes import distinctly_named, without
+from segloader.profiling.recipe_edits import distinctly_named, without
 from segloader.profiling.recording import _with_hand_over
 from segloader.profiling.running import watched
 from tests.profiling.helpers import DATA, FLAT, SPEC, nap, train_loader
@@ -46,7 +47,7 @@ def test_a_row_for_each_loader_and_dimension():
     assert np.allclose(table["total"], table["setup"] + table["step"] * (table["batches"] - 1))
     assert (table["augment np"] == 0).all()
     assert (table.drop(columns=["augment np", "compile"]) > 0).all(axis=None)
-    assert all(loader._probe is None for loader in [*loaders, test])
+    assert all(loader._reader.probe is None for loader in [*loaders, test])
 
 
 def test_rows_are_named_by_keys_and_never_collide(train):
@@ -182,7 +183,7 @@ def test_decoding_time_survives_deleted_files(tmp_path):
     loader = sl.ValidationLoader(tmp_path / "data/validation.csv", SPEC, cache=False)
     shutil.rmtree(tmp_path / "data")
     table = profiling.time_loaders(loader, batch_size=8)
-    assert table["decode"].item() == pytest.approx(np.mean(loader._store.decode_seconds))
+    assert table["decode"].item() == pytest.approx(np.mean(loader._reader.store.decode_seconds))
 
 
 def test_watching_changes_no_patch():
@@ -268,3 +269,40 @@ def test_the_time_between_batches_is_charged_to_handing_them_over():
     laps = _with_hand_over(laps.assign(stage="augment np", step="Blur"))
     gaps = laps.loc[laps["step"] == "hand over", ["batch", "start", "seconds"]]
     assert gaps.to_numpy().tolist() == [[0, 2, 1], [1, 5, 1], [2, 8, 1]]
+
+
+def test_calls_that_were_put_off_are_charged_to_their_own_steps(clock):
+    watch = recording.Stopwatch()
+
+    def run():
+        clock[0] += 40
+        return [(None, 0.003), (None, 0.001)]
+
+    def make():
+        for step in ("interpolate", "Gamma"):
+            clock[0] += 1
+            watch.queued()
+            watch.lap("augment np", step)
+        clock[0] += 2
+        watch.run_queued(run)  # as Blur must, before it can begin
+        clock[0] += 5
+        watch.lap("augment np", "Blur")
+        return [np.zeros(1)]
+
+    watch.batch(make)
+    seconds = watch.laps().groupby("step")["seconds"].sum().to_dict()
+    assert seconds == pytest.approx({"interpolate": 31, "Gamma": 11, "Blur": 7, "clean up": 0})
+
+
+def test_a_watched_batch_makes_the_kernel_calls_of_an_unwatched_one(monkeypatch):
+    calls, run_jobs = [], job_queue.run_jobs
+
+    def counted(jobs, clock, *like):
+        run_jobs(jobs, clock, *like)
+        calls.append((jobs["kind"].tolist(), (jobs["nanoseconds"] > 0).all()))
+
+    monkeypatch.setattr(job_queue, "run_jobs", counted)
+    loader = train_loader(augment.GaussianNoise(0.1), image=[augment.Rotate(30)])
+    loader[0], watched(loader, recording.Stopwatch())[0]
+    (plain, plain_is_timed), (timed, is_timed) = calls
+    assert plain == timed and len(plain) == 4 and is_timed and not plain_is_timed

@@ -1,13 +1,14 @@
-"""The base of the built-in array steps."""
+"""The base of array steps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
 
-from segloader._core.checks import real
-from segloader._kernels import array_operations as compiled
+from segloader._core.checks import entries, real, whole
+from segloader._kernels import array_operations
+from segloader.augment.array.operations import Operations
 from segloader.augment.step import Step, happens, name_of
 
 Shape = tuple[int, ...]
@@ -17,16 +18,44 @@ Draws = tuple[tuple[int, Any], ...]
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class ArrayStep(Step):
-    """Acts with probability `p`, and then on each channel with probability `p_channel`."""
+    """A step that changes a finished patch's intensities, one channel at a time.
+
+    Subclass it as a frozen dataclass, with `draw` and `apply`. Both are called once for each
+    channel that the step acts on.
+
+    Args:
+        p: The probability that the step acts on a patch.
+        p_channel: If it does, the probability that it acts on each of `channels`.
+        channels: The numbers of the channels that it may act on, from 0. None is all of them.
+    """
 
     p: float = 1.0
     p_channel: float = 1.0
+    channels: Sequence[int] | None = None
 
     _same_for_all_channels: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        real(f"{name_of(self)}'s p_channel", self.p_channel, 0, 1)
+        name = name_of(self)
+        real(f"{name}'s p_channel", self.p_channel, 0, 1)
+        if self.channels is not None:
+            listed = entries(f"{name}'s channels", self.channels)
+            numbers = tuple(whole(f"each of {name}'s channels", n, 0) for n in listed)
+            if not numbers or len(set(numbers)) < len(numbers):
+                raise ValueError(f"{name}'s channels must be one or more, each once, not {listed}")
+            self.__dict__["channels"] = numbers
+
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...], /) -> Any:
+        """Draw the parameters for one channel of a patch of this shape, from `rng` alone."""
+        raise NotImplementedError(f"{name_of(self)} needs a method draw(rng, shape)")
+
+    def apply(self, x: np.ndarray, parameters: Any, /) -> np.ndarray:
+        """Return one channel, changed. `x` is float32, and may be changed in place.
+
+        It has the patch's shape. With the spec's `context`, its slices are a further first axis.
+        """
+        raise NotImplementedError(f"{name_of(self)} needs a method apply(x, parameters)")
 
     def __call__(
         self, image: np.ndarray, label: np.ndarray, rng: np.random.Generator
@@ -37,29 +66,48 @@ class ArrayStep(Step):
                 f"a patch is (y, x, channels) or (z, y, x, channels), not {image.shape}"
             )
         planes = np.array(np.moveaxis(image, -1, 0), np.float32, order="C")
+        self._check_channels(len(planes))
         if happens(self.p, rng):
-            shape = planes.shape[1:]
-            for channel, parameters in self._draw_channels(rng, shape, len(planes)):
-                self._apply(planes[channel].reshape((1, *shape)[-3:]), parameters, compiled)
+            for channel, parameters in self._draw_channels(rng, planes.shape[1:], len(planes)):
+                planes[channel] = self.apply(planes[channel], parameters)
         return np.ascontiguousarray(np.moveaxis(planes, 0, -1)), label
+
+    def _check_channels(self, channels: int) -> None:
+        if self.channels is not None and max(self.channels) >= channels:
+            raise ValueError(
+                f"{self!r} names channel {max(self.channels)}, but the scans have {channels}, "
+                "numbered from 0"
+            )
 
     def _draw_channels(self, rng: np.random.Generator, shape: Shape, channels: int) -> Draws:
         if channels == 1 and self.p_channel == 1:
-            return ((0, self._draw(rng, shape)),)
-        chosen = [channel for channel in range(channels) if happens(self.p_channel, rng)]
+            return ((0, self.draw(rng, shape)),)
+        allowed = range(channels) if self.channels is None else self.channels
+        chosen = [channel for channel in allowed if happens(self.p_channel, rng)]
         if self._same_for_all_channels:
-            parameters = self._draw(rng, shape)
+            parameters = self.draw(rng, shape)
             return tuple([(channel, parameters) for channel in chosen])
-        return tuple([(channel, self._draw(rng, shape)) for channel in chosen])
+        return tuple([(channel, self.draw(rng, shape)) for channel in chosen])
 
-    def _draw(self, rng: np.random.Generator, shape: Shape) -> Any:
-        raise NotImplementedError
 
-    def _apply(self, x: Any, parameters: Any, backend: ModuleType, /) -> None:
+class BuiltInStep(ArrayStep):
+    """Written on `Operations`, so that it runs wherever an engine keeps its patches."""
+
+    def apply(self, x: np.ndarray, parameters: Any, /) -> np.ndarray:
+        x = np.array(x, np.float32, order="C")
+        self._run(x.reshape((1, *x.shape)[-3:]), parameters, array_operations)
+        return x
+
+    def _run(self, x: Any, parameters: Any, backend: Operations, /) -> None:
         """Change one channel, (z, y, x), in place. In 2D, z holds any neighbouring slices."""
         raise NotImplementedError
 
 
-def floor_of(x: Any, backend: ModuleType) -> float:
+def is_function(step: Any) -> bool:
+    """Whether a step acts by being called: all but an `ArrayStep` with the usual `__call__`."""
+    return type(step).__call__ is not ArrayStep.__call__
+
+
+def floor_of(x: Any, backend: Operations) -> float:
     """The level of no signal, for steps that model a scanner: 0, unless the patch goes lower."""
     return float(min(backend.extremes(x)[0], 0.0))

@@ -1,16 +1,16 @@
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from segloader.augment.array.base import ArrayStep, Shape, floor_of
+from segloader.augment.array.base import BuiltInStep, Shape, floor_of
+from segloader.augment.array.operations import Operations
 from segloader.augment.step import Range, uniform
 from segloader.sampling.field import Field
 
 
 @dataclass(frozen=True, repr=False)
-class BiasField(ArrayStep):
+class BiasField(BuiltInStep):
     """The slow shading of an MR coil: a smooth gain between exp(−`strength`) and exp(`strength`).
 
     The signal is measured from 0, or from the patch's minimum if that is lower.
@@ -22,12 +22,12 @@ class BiasField(ArrayStep):
         super().__post_init__()
         self._check_range("strength", 0, 10)
 
-    def _draw(self, rng: np.random.Generator, shape: Shape) -> Field:
+    def draw(self, rng: np.random.Generator, shape: Shape) -> Field:
         """The gain's logarithm: a B-spline with two spans along each axis."""
         interval = tuple(size / 2 for size in shape)
         return Field.random(rng, 1, shape, interval, uniform(self.strength, rng))
 
-    def _apply(self, x: Any, field: Field, backend: ModuleType) -> None:
+    def _run(self, x: Any, field: Field, backend: Operations) -> None:
         control = field.control[0]
         taps = [field.taps(axis, np.arange(n)) for axis, n in enumerate(x.shape[-control.ndim :])]
         if control.ndim == 2:  # neighbouring slices share the field

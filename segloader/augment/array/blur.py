@@ -1,16 +1,16 @@
 from dataclasses import KW_ONLY, dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from segloader._kernels.taps import Taps, convolution, unchanged
-from segloader.augment.array.base import ArrayStep, Shape
+from segloader.augment.array.base import BuiltInStep, Shape
+from segloader.augment.array.operations import Operations
 from segloader.augment.step import Range, uniform
 
 
 @dataclass(frozen=True, repr=False)
-class Blur(ArrayStep):
+class Blur(BuiltInStep):
     """Gaussian blur, with a `sigma` in voxels drawn for each of `axes`.
 
     It equals `scipy.ndimage.gaussian_filter` with its defaults.
@@ -25,13 +25,13 @@ class Blur(ArrayStep):
         self._check_range("sigma", 0)
         self._check_axes()
 
-    def _draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, ...]:
+    def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, ...]:
         present = "zyx"[-len(shape) :]
         return tuple(
             uniform(self.sigma, rng) if a in self.axes and a in present else 0.0 for a in "zyx"
         )
 
-    def _apply(self, x: Any, sigmas: tuple[float, ...], backend: ModuleType) -> None:
+    def _run(self, x: Any, sigmas: tuple[float, ...], backend: Operations) -> None:
         x[...] = backend.mix(x, *map(_gaussian, x.shape, sigmas))
 
 

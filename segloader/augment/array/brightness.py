@@ -1,16 +1,16 @@
 import math
 from dataclasses import KW_ONLY, dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from segloader.augment.array.base import ArrayStep, Shape
+from segloader.augment.array.base import BuiltInStep, Shape
+from segloader.augment.array.operations import Operations
 from segloader.augment.step import Range, uniform
 
 
 @dataclass(frozen=True, repr=False)
-class Brightness(ArrayStep):
+class Brightness(BuiltInStep):
     """Multiply intensities by `factor`, then add `shift`, in normalised units."""
 
     factor: Range = 1.0
@@ -22,8 +22,8 @@ class Brightness(ArrayStep):
         self._check_range("factor", positive=True)
         self._check_range("shift")
 
-    def _draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, float]:
+    def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, float]:
         return float(uniform(self.factor, rng)), float(uniform(self.shift, rng))
 
-    def _apply(self, x: Any, parameters: tuple[float, float], backend: ModuleType) -> None:
+    def _run(self, x: Any, parameters: tuple[float, float], backend: Operations) -> None:
         backend.rescale(x, 0.0, *parameters, -math.inf, math.inf)

@@ -1,15 +1,15 @@
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from segloader.augment.array.base import ArrayStep, Draws, Shape
+from segloader.augment.array.base import BuiltInStep, Draws, Shape
+from segloader.augment.array.operations import Operations
 from segloader.sampling.seeding import below
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class ChannelDropout(ArrayStep):
+class ChannelDropout(BuiltInStep):
     """Set each channel to 0 with probability `p_channel`, as if missing. One always stays."""
 
     p_channel: float = 0.5
@@ -20,8 +20,8 @@ class ChannelDropout(ArrayStep):
             del dropped[below(channels, rng)]
         return tuple(dropped)
 
-    def _draw(self, rng: np.random.Generator, shape: Shape) -> None:
+    def draw(self, rng: np.random.Generator, shape: Shape) -> None:
         return None
 
-    def _apply(self, x: Any, parameters: None, backend: ModuleType) -> None:
+    def _run(self, x: Any, parameters: None, backend: Operations) -> None:
         backend.clear(x)

@@ -1,15 +1,15 @@
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from segloader.augment.array.base import ArrayStep, Shape
+from segloader.augment.array.base import BuiltInStep, Shape
+from segloader.augment.array.operations import Operations
 from segloader.augment.step import Range, uniform
 
 
 @dataclass(frozen=True, repr=False)
-class Contrast(ArrayStep):
+class Contrast(BuiltInStep):
     """Stretch intensities about the patch's mean by `factor`, within its minimum and maximum."""
 
     factor: Range
@@ -18,9 +18,9 @@ class Contrast(ArrayStep):
         super().__post_init__()
         self._check_range("factor", 0)
 
-    def _draw(self, rng: np.random.Generator, shape: Shape) -> float:
+    def draw(self, rng: np.random.Generator, shape: Shape) -> float:
         return float(uniform(self.factor, rng))
 
-    def _apply(self, x: Any, factor: float, backend: ModuleType) -> None:
+    def _run(self, x: Any, factor: float, backend: Operations) -> None:
         mean = backend.moments(x)[0]
         backend.rescale(x, mean, factor, mean, *backend.extremes(x))

@@ -1,10 +1,10 @@
 from dataclasses import KW_ONLY, dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from segloader.augment.array.base import ArrayStep, Shape
+from segloader.augment.array.base import BuiltInStep, Shape
+from segloader.augment.array.operations import Operations
 from segloader.augment.step import Range, count, uniform
 from segloader.sampling.seeding import below
 
@@ -12,7 +12,7 @@ Box = tuple[slice, ...]
 
 
 @dataclass(frozen=True, repr=False)
-class CutOut(ArrayStep):
+class CutOut(BuiltInStep):
     """Set `boxes` random boxes of the image to 0, the same in all channels. The label stays.
 
     `size` is a box's side as a share of the patch's, drawn for each axis.
@@ -29,7 +29,7 @@ class CutOut(ArrayStep):
         self._check_range("size", high=1, positive=True)
         self._check_count("boxes")
 
-    def _draw(self, rng: np.random.Generator, shape: Shape) -> tuple[Box, ...]:
+    def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[Box, ...]:
         return tuple(
             tuple(self._side(rng, n) for n in shape) for _ in range(count(self.boxes, rng))
         )
@@ -39,6 +39,6 @@ class CutOut(ArrayStep):
         start = below(size - length + 1, rng)
         return slice(start, start + length)
 
-    def _apply(self, x: Any, boxes: tuple[Box, ...], backend: ModuleType) -> None:
+    def _run(self, x: Any, boxes: tuple[Box, ...], backend: Operations) -> None:
         for box in boxes:
             backend.clear(x[..., *box])

@@ -1,16 +1,16 @@
 import math
 from dataclasses import KW_ONLY, dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from segloader.augment.array.base import ArrayStep, Shape
+from segloader.augment.array.base import BuiltInStep, Shape
+from segloader.augment.array.operations import Operations
 from segloader.augment.step import Range, uniform
 
 
 @dataclass(frozen=True, repr=False)
-class Gamma(ArrayStep):
+class Gamma(BuiltInStep):
     """Raise intensities to the power `gamma`, on a scale from the patch's minimum to its maximum.
 
     `invert` measures that scale from the maximum down. `keep_stats` restores the patch's mean and
@@ -26,10 +26,10 @@ class Gamma(ArrayStep):
         super().__post_init__()
         self._check_range("gamma", positive=True)
 
-    def _draw(self, rng: np.random.Generator, shape: Shape) -> float:
+    def draw(self, rng: np.random.Generator, shape: Shape) -> float:
         return float(uniform(self.gamma, rng))
 
-    def _apply(self, x: Any, gamma: float, backend: ModuleType) -> None:
+    def _run(self, x: Any, gamma: float, backend: Operations) -> None:
         before = backend.moments(x) if self.keep_stats else None
         backend.apply_gamma(x, gamma, bool(self.invert))
         if before is not None:

@@ -1,17 +1,17 @@
 from dataclasses import KW_ONLY, dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from segloader._kernels.taps import unchanged
-from segloader.augment.array.base import ArrayStep, Shape
+from segloader.augment.array.base import BuiltInStep, Shape
+from segloader.augment.array.operations import Operations
 from segloader.augment.step import Range, axis_numbers, count, uniform
 from segloader.sampling.seeding import below
 
 
 @dataclass(frozen=True, repr=False)
-class Ghosting(ArrayStep):
+class Ghosting(BuiltInStep):
     """The echoes of periodic motion in MR: `ghosts` shifted copies along one of `axes`.
 
     The copies are evenly spaced, wrap round the patch, and together take the share `intensity` of
@@ -29,12 +29,12 @@ class Ghosting(ArrayStep):
         self._check_count("ghosts")
         self._check_axes()
 
-    def _draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, int, int]:
+    def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, int, int]:
         axes = axis_numbers(self.axes, len(shape))
         axis = axes[below(len(axes), rng)] + 3 - len(shape)
         return uniform(self.intensity, rng), count(self.ghosts, rng), axis
 
-    def _apply(self, x: Any, parameters: tuple[float, int, int], backend: ModuleType) -> None:
+    def _run(self, x: Any, parameters: tuple[float, int, int], backend: Operations) -> None:
         intensity, ghosts, axis = parameters
         taps, size = [unchanged(size) for size in x.shape], x.shape[axis]
         shifts = np.rint(np.arange(ghosts + 1) * size / (ghosts + 1)).astype(np.int64)

@@ -1,16 +1,16 @@
 from dataclasses import KW_ONLY, dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from segloader._kernels.taps import Taps, unchanged
-from segloader.augment.array.base import ArrayStep, Shape
+from segloader.augment.array.base import BuiltInStep, Shape
+from segloader.augment.array.operations import Operations
 from segloader.augment.step import Range, uniform
 
 
 @dataclass(frozen=True, repr=False)
-class LowResolution(ArrayStep):
+class LowResolution(BuiltInStep):
     """A coarser scan: shrink `axes` by `factor`, by nearest voxel, then enlarge linearly."""
 
     factor: Range
@@ -22,11 +22,11 @@ class LowResolution(ArrayStep):
         self._check_range("factor", high=1, positive=True)
         self._check_axes()
 
-    def _draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, ...]:
+    def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, ...]:
         factor, present = uniform(self.factor, rng), "zyx"[-len(shape) :]
         return tuple(factor if a in self.axes and a in present else 1.0 for a in "zyx")
 
-    def _apply(self, x: Any, factors: tuple[float, ...], backend: ModuleType) -> None:
+    def _run(self, x: Any, factors: tuple[float, ...], backend: Operations) -> None:
         x[...] = backend.mix(x, *map(_down_and_up, x.shape, factors))
 
 

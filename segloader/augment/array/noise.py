@@ -1,23 +1,23 @@
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from segloader.augment.array.base import ArrayStep, Shape, floor_of
+from segloader.augment.array.base import BuiltInStep, Shape, floor_of
+from segloader.augment.array.operations import Operations
 from segloader.augment.step import Range, uniform
 from segloader.sampling.seeding import new_seed
 
 
 @dataclass(frozen=True, repr=False)
-class _Noise(ArrayStep):
+class _Noise(BuiltInStep):
     sigma: Range
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_range("sigma", 0)
 
-    def _draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, int]:
+    def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, int]:
         return float(uniform(self.sigma, rng)), new_seed(rng)
 
 
@@ -25,7 +25,7 @@ class _Noise(ArrayStep):
 class GaussianNoise(_Noise):
     """Add normal noise with the standard deviation `sigma`, in normalised units."""
 
-    def _apply(self, x: Any, parameters: tuple[float, int], backend: ModuleType) -> None:
+    def _run(self, x: Any, parameters: tuple[float, int], backend: Operations) -> None:
         backend.add_noise(x, *parameters)
 
 
@@ -36,12 +36,12 @@ class RicianNoise(_Noise):
     The signal is measured from 0, or from the patch's minimum if that is lower.
     """
 
-    def _apply(self, x: Any, parameters: tuple[float, int], backend: ModuleType) -> None:
+    def _run(self, x: Any, parameters: tuple[float, int], backend: Operations) -> None:
         backend.add_rician_noise(x, floor_of(x, backend), *parameters)
 
 
 @dataclass(frozen=True, repr=False)
-class PoissonNoise(ArrayStep):
+class PoissonNoise(BuiltInStep):
     """Photon noise, which keeps each voxel's mean. Fewer `counts` give more noise.
 
     `counts` is the mean number of photons in the patch's brightest voxel. The signal is measured
@@ -54,10 +54,10 @@ class PoissonNoise(ArrayStep):
         super().__post_init__()
         self._check_range("counts", high=1e9, positive=True)
 
-    def _draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, int]:
+    def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, int]:
         return uniform(self.counts, rng), new_seed(rng)
 
-    def _apply(self, x: Any, parameters: tuple[float, int], backend: ModuleType) -> None:
+    def _run(self, x: Any, parameters: tuple[float, int], backend: Operations) -> None:
         counts, seed = parameters
         low, high = backend.extremes(x)
         low = min(low, 0.0)

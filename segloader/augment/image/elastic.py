@@ -6,7 +6,7 @@ from segloader._core.checks import real
 from segloader.augment.image.base import ImageStep
 from segloader.augment.step import Range, axis_numbers, uniform
 from segloader.sampling.field import Field
-from segloader.sampling.plan import PatchPlan
+from segloader.sampling.plan import PatchPlan, bent
 from segloader.sampling.seeding import generator, new_seed
 
 # A cubic B-spline cannot fold while its control points move less than 1 / 2.48 of their distance
@@ -50,4 +50,4 @@ class Elastic(ImageStep):
         field = Field.random(generator(seed, b"field"), plan.ndim, plan.shape, interval, magnitude)
         moving = axis_numbers(self.axes, plan.ndim)
         field.control[[axis not in moving for axis in range(plan.ndim)]] = 0
-        return plan._with(_fields=(*plan._fields, field))
+        return bent(plan, field)

@@ -5,7 +5,7 @@ import numpy as np
 
 from segloader._core.checks import entries, whole
 from segloader.augment.image.base import ImageStep
-from segloader.sampling.plan import PatchPlan
+from segloader.sampling.plan import PatchPlan, stretched, swapping
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -46,7 +46,7 @@ class Flip(ImageStep):
         return "".join([axis for axis in self.axes if rng.random() < 0.5])
 
     def apply(self, plan: PatchPlan, axes: str) -> PatchPlan:
-        plan = plan._stretched(1 - 2 * ("z" in axes), 1 - 2 * ("y" in axes), 1 - 2 * ("x" in axes))
+        plan = stretched(plan, 1 - 2 * ("z" in axes), 1 - 2 * ("y" in axes), 1 - 2 * ("x" in axes))
         if self.swap and self.swap_axis in axes and self.swap_axis in "zyx"[-plan.ndim :]:
-            return plan._with(_swaps=(*plan._swaps, *self.swap))
+            return swapping(plan, self.swap)
         return plan

@@ -5,7 +5,7 @@ import numpy as np
 
 from segloader.augment.image.base import PerAxis
 from segloader.augment.step import Range, either_way
-from segloader.sampling.plan import PatchPlan
+from segloader.sampling.plan import PatchPlan, times
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,15 +34,16 @@ class Rotate(PerAxis):
     def apply(self, plan: PatchPlan, degrees: tuple[float, ...]) -> PatchPlan:
         cz, sz = _cos_sin(degrees[0])
         if plan.ndim == 2:
-            return plan._times(((cz, sz), (-sz, cz)))
+            return times(plan, ((cz, sz), (-sz, cz)))
         (cy, sy), (cx, sx) = _cos_sin(degrees[1]), _cos_sin(degrees[2])
         # The scan turns about z, then y, then x.
-        return plan._times(
+        return times(
+            plan,
             (
                 (cy * cx, cy * sx, -sy),
                 (sz * sy * cx - cz * sx, sz * sy * sx + cz * cx, sz * cy),
                 (cz * sy * cx + sz * sx, cz * sy * sx - sz * cx, cz * cy),
-            )
+            ),
         )
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from segloader.augment.image.base import PerAxis
 from segloader.augment.step import Range, uniform
-from segloader.sampling.plan import PatchPlan
+from segloader.sampling.plan import PatchPlan, stretched
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,4 +28,4 @@ class Scale(PerAxis):
         return tuple([shared if a is None else uniform(a, rng) for a in (self.z, self.y, self.x)])
 
     def apply(self, plan: PatchPlan, factors: tuple[float, ...]) -> PatchPlan:
-        return plan._stretched(1 / factors[0], 1 / factors[1], 1 / factors[2])
+        return stretched(plan, 1 / factors[0], 1 / factors[1], 1 / factors[2])

@@ -1,6 +1,7 @@
-"""Running a Python function for each batch on tf.data's threads."""
+"""A batch maker as a tf.data pipeline."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,44 +9,110 @@ import tensorflow as tf
 
 from segloader._core.checks import whole
 from segloader._core.shutdown import calls
-from segloader.engines.base import Array, Engine
+from segloader.loaders.batch_maker import BatchMaker, Position
+from segloader.loaders.feeds import tf_internals
+
+_POSITION = "segloader_position"
 
 
-def guarded(function: Callable[[int], Any]) -> Callable[[Any], Any]:
-    """`function`, made safe for tf.data's threads to call with a step."""
-
-    def call(step: Any) -> Any:
-        with calls:
-            return function(int(step))
-
-    return call
-
-
-def build(
-    steps: tf.data.Dataset,
-    make: Callable[[int], Sequence[Array]],
-    specs: Any,
-    read_threads: int,
-    engine: Engine,
-) -> tf.data.Dataset:
+def dataset(maker: BatchMaker, read_threads: int) -> tf.data.Dataset:
+    """The maker's batches in order, made on that many of tf.data's threads."""
     if read_threads != tf.data.AUTOTUNE:
         whole("read_threads, unless it is AUTOTUNE,", read_threads)
+    flat = [tf.TensorSpec((maker.fixed_size, *slot.shape), slot.dtype) for slot in maker.slots]
+    specs, engine = maker.pack(flat), maker.reader.engine
     if engine.device is not None:
         from segloader.loaders.feeds.tf_device import map_on_device
 
-        return map_on_device(steps, make, specs, engine.device)
-    flat = tf.nest.flatten(specs)
+        return _marked(map_on_device(_numbers(maker), maker.make, specs, engine.device), maker)
 
-    @guarded
-    def arrays(step: int) -> list[np.ndarray]:
-        return [engine.to_numpy(array) for array in make(step)]
+    @_guarded
+    def arrays(number: int) -> list[np.ndarray]:
+        return [engine.to_numpy(array) for array in maker.make(number)]
 
     @tf.autograph.experimental.do_not_convert
-    def batch(step: tf.Tensor) -> Any:
-        tensors = tf.numpy_function(arrays, [step], [spec.dtype for spec in flat], name="segloader")
-        tensors = tf.nest.flatten(tensors)
+    def batch(number: tf.Tensor) -> Any:
+        types = [spec.dtype for spec in flat]
+        tensors = tf.nest.flatten(tf.numpy_function(arrays, [number], types, name="segloader"))
         for tensor, spec in zip(tensors, flat, strict=True):
             tensor.set_shape(spec.shape)
-        return tf.nest.pack_sequence_as(specs, tensors)
+        return maker.pack(tensors)
 
-    return steps.map(batch, num_parallel_calls=read_threads, deterministic=True).prefetch(2)
+    batches = _numbers(maker).map(batch, num_parallel_calls=read_threads, deterministic=True)
+    return _marked(batches.prefetch(2), maker)
+
+
+def distributed(maker: BatchMaker, strategy: tf.distribute.Strategy, read_threads: int) -> Any:
+    """`dataset`, with each of a step's batches shared out among the strategy's replicas."""
+    size, rest = divmod(maker.batch_size, strategy.num_replicas_in_sync)
+    if rest:
+        raise ValueError(
+            f"batch_size counts the patches of all {strategy.num_replicas_in_sync} replicas, so it "
+            f"must be a multiple of that, not {maker.batch_size}"
+        )
+
+    def shard(context: tf.distribute.InputContext) -> tf.data.Dataset:
+        workers = context.num_input_pipelines
+        own = replace(
+            maker,
+            batch_size=size,
+            shard=(context.input_pipeline_id, workers),
+            per_step=context.num_replicas_in_sync // workers,
+        )
+        return dataset(own, read_threads)
+
+    batches = strategy.distribute_datasets_from_function(shard)
+    # Keras takes this for the number of steps, but TensorFlow counts each replica's batch.
+    tf_internals.set_cardinality(batches, len(maker))
+    return _marked(batches, maker)
+
+
+def positions_of(batches: Any) -> list[Position]:
+    """The position of each training dataset behind this one, also after `map`, `zip` and so on."""
+    found, pending = [], [batches]
+    while pending:
+        candidate = pending.pop()
+        if hasattr(candidate, _POSITION):
+            found.append(getattr(candidate, _POSITION))
+        elif isinstance(candidate, tf.data.Dataset):
+            pending += tf_internals.inputs_of(candidate)
+    if not found:
+        raise TypeError(f"expected a dataset made by a TrainLoader, not {batches!r}")
+    return found
+
+
+def _marked(batches: Any, maker: BatchMaker) -> Any:
+    if isinstance(maker.patches, Position):
+        setattr(batches, _POSITION, maker.patches)
+    return batches
+
+
+def _numbers(maker: BatchMaker) -> tf.data.Dataset:
+    """The numbers of each pass's batches."""
+    if isinstance(maker.patches, range):
+        fixed = maker.next_pass()
+        return tf.data.Dataset.range(fixed.start, fixed.stop, fixed.step)
+
+    @_guarded
+    def next_pass(_: int) -> np.ndarray:
+        numbers = maker.next_pass()
+        return np.array([numbers.start, numbers.stop, numbers.step], np.int64)
+
+    # Keras makes iterators that it never reads, so a pass counts once a batch is asked for.
+    @tf.autograph.experimental.do_not_convert
+    def one_pass(zero: tf.Tensor) -> tf.data.Dataset:
+        bounds = tf.ensure_shape(tf.numpy_function(next_pass, [zero], tf.int64), (3,))
+        return tf.data.Dataset.range(*tf.unstack(bounds))
+
+    numbers = tf.data.Dataset.range(1).flat_map(one_pass)
+    return numbers.apply(tf.data.experimental.assert_cardinality(len(maker)))
+
+
+def _guarded(function: Callable[[int], Any]) -> Callable[[Any], Any]:
+    """`function`, made safe for tf.data's threads to call with a number."""
+
+    def call(number: Any) -> Any:
+        with calls:
+            return function(int(number))
+
+    return call

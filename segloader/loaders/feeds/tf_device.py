@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 import torch
 
+from segloader.loaders.feeds import tf_internals
 from segloader.ops._checks import dtype_name
 from segloader.ops._graph import call_torch
 from segloader.ops.bridge import tensorflow_device
@@ -46,7 +47,9 @@ def map_on_device(
         return tf.nest.pack_sequence_as(structure, call_torch(checked, [step], specs))
 
     numbers = steps.apply(tf.data.experimental.copy_to_device(target))
-    return _Counted(_map(numbers, batch, target).prefetch(PREFETCH), steps.cardinality())
+    return tf_internals.Counted(
+        _map(numbers, batch, target).prefetch(PREFETCH), steps.cardinality()
+    )
 
 
 def _map(
@@ -56,25 +59,4 @@ def _map(
     with tf.device(target):
         if "GPU" not in target:
             return numbers.map(batch)
-        from tensorflow.python.data.experimental.ops.prefetching_ops import map_on_gpu
-
-        return numbers.apply(map_on_gpu(batch))
-
-
-class _Counted(tf.data.Dataset):
-    """A dataset with the length that `copy_to_device` loses. `assert_cardinality` is CPU-only."""
-
-    def __init__(self, dataset: tf.data.Dataset, cardinality: tf.Tensor) -> None:
-        self._dataset = dataset
-        self._cardinality = cardinality
-        super().__init__(dataset._variant_tensor)
-
-    def _inputs(self) -> list[tf.data.Dataset]:
-        return [self._dataset]
-
-    @property
-    def element_spec(self) -> Any:
-        return self._dataset.element_spec
-
-    def cardinality(self) -> tf.Tensor:
-        return self._cardinality
+        return tf_internals.map_on_gpu(numbers, batch)

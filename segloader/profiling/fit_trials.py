@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from segloader.profiling.waiting import WaitLogger
+from segloader.profiling.wait_logger import WaitLogger
 
 ENDLESS = 2**30
 """More steps than any trial takes."""

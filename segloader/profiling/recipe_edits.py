@@ -8,7 +8,22 @@ from typing import Any
 
 from segloader.augment.augmentation import Augmentation
 from segloader.augment.one_of import OneOf, flattened
+from segloader.augment.sitk_steps import margin_of
 from segloader.augment.step import Step, name_of
+
+
+class _Renamed:
+    """A user's function, which can be given another name."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    @property
+    def margin(self) -> int:
+        return margin_of(self._function)
+
+    def __call__(self, *patch: Any) -> Any:
+        return self._function(*patch)
 
 
 def distinctly_named(recipe: Augmentation) -> Augmentation:
@@ -20,7 +35,7 @@ def distinctly_named(recipe: Augmentation) -> Augmentation:
         seen[name] += 1
         if seen[name] == 1:
             return step
-        twin = copy.copy(step) if isinstance(step, Step) else lambda *patch: step(*patch)
+        twin = copy.copy(step) if isinstance(step, Step) else _Renamed(step)
         object.__setattr__(twin, "__name__", f"{name} #{seen[name]}")
         return twin
 

@@ -1,0 +1,71 @@
+"""Drawing a recipe's steps and their parameters for one patch."""
+
+import copy
+
+import numpy as np
+
+from segloader._core.probe import ARRAY, SAMPLE, Probe
+from segloader.augment.array.base import ArrayStep, is_function
+from segloader.augment.augmentation import Augmentation
+from segloader.augment.image.base import ImageStep
+from segloader.augment.image.flip import Flip
+from segloader.augment.one_of import chosen, flattened
+from segloader.augment.step import Step, name_of, step_failure
+from segloader.sampling.plan import Draw, PatchPlan, changed
+from segloader.sampling.seeding import new_seed
+from segloader.spec.patch_spec import PatchSpec
+
+
+def check_fits_spec(recipe: Augmentation, spec: PatchSpec) -> None:
+    for step in flattened([*recipe.image, *recipe.array]):
+        if isinstance(step, Step):
+            step._check_fits(spec.ndim)
+        if isinstance(step, Flip) and any(max(pair) >= spec.num_classes for pair in step.swap):
+            raise ValueError(f"{step!r} names a class past num_classes, {spec.num_classes}")
+
+
+def check_fits_channels(recipe: Augmentation, channels: int) -> None:
+    for step in flattened(recipe.array):
+        if isinstance(step, ArrayStep):
+            step._check_channels(channels)
+
+
+def augmented(
+    plan: PatchPlan,
+    recipe: Augmentation,
+    channels: int,
+    rng: np.random.Generator,
+    probe: Probe | None,
+) -> PatchPlan:
+    """The plan with every step's parameters drawn, and each `ImageStep` applied."""
+    case, image_steps, array_steps = plan.case, [], []
+    step = None
+    try:
+        for listed in recipe.image:
+            if (step := chosen(listed, rng)) is None:
+                continue
+            if isinstance(step, ImageStep):
+                parameters = step.draw(rng)
+                plan = step.apply(plan, parameters)
+                if type(plan) is not PatchPlan:
+                    raise TypeError(f"apply must return a PatchPlan, not {plan!r}")
+            else:
+                parameters = new_seed(rng)
+            image_steps.append(Draw(step, parameters))
+            if probe:
+                probe.lap(SAMPLE, name_of(step))
+        for listed in recipe.array:
+            if (step := chosen(listed, rng)) is None:
+                continue
+            if not is_function(step):
+                array_steps.append(Draw(step, step._draw_channels(rng, plan.shape, channels)))
+            else:
+                if isinstance(step, ArrayStep):  # its own __call__ must not draw for p again
+                    step = copy.copy(step)
+                    step.__dict__["p"] = 1.0
+                array_steps.append(Draw(step, new_seed(rng)))
+            if probe:
+                probe.lap(ARRAY, name_of(step))
+    except Exception as error:
+        raise step_failure(step, case, error) from error
+    return changed(plan, image_steps=tuple(image_steps), array_steps=tuple(array_steps))
