@@ -20,8 +20,9 @@ from segloader.cache import entry_file
 from segloader.cache.entry_file import Entry, Record
 from segloader.cases.case import Case
 from segloader.decoding.alignment import fitted
-from segloader.decoding.decode import KEPT, Decoded, Recipe, final_label
+from segloader.decoding.decode import KEPT, Decoded, final_label
 from segloader.decoding.labels import whole_numbers
+from segloader.decoding.recipe import Recipe
 from segloader.decoding.statistics import summarize
 from segloader.images.allocation import Allocate
 from segloader.images.geometry import oriented

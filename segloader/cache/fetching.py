@@ -20,7 +20,8 @@ from segloader.cache.folder import stated_limit
 from segloader.cache.keys import Keys
 from segloader.cache.memory_map import Watch
 from segloader.cases.case import Case, anchored, files_of
-from segloader.decoding.decode import Recipe, decode
+from segloader.decoding.decode import decode
+from segloader.decoding.recipe import Recipe
 from segloader.decoding.statistics import Voxels, summarize
 from segloader.errors import DataError
 from segloader.images.allocation import Allocate, fresh

@@ -9,16 +9,17 @@ from segloader.cache import entry_file
 from segloader.cache.code_fingerprint import Opaque, fingerprint
 from segloader.cache.folder import entry_name
 from segloader.cases.case import Case, files_of
-from segloader.decoding.decode import Recipe
 from segloader.decoding.preprocess import steps_of
+from segloader.decoding.recipe import Recipe, case_settings
 
-DECODER = 3  # raise it whenever the same files and settings would give another entry
+DECODER = 4  # raise it whenever the same files and settings would give another entry
 
 
 class Keys:
     """Names entries for one way of decoding. `opaque` says why none can be used again, if so."""
 
     def __init__(self, recipe: Recipe, levels: tuple[float, ...]) -> None:
+        self._recipe = recipe
         self.opaque: str | None = None
         code = self._digest("preprocess", steps_of(recipe.preprocess))
         orientation = recipe.orientation and recipe.orientation.upper()
@@ -30,7 +31,8 @@ class Keys:
     def name(self, case: Case, stamps: Sequence[str]) -> str:
         """`stamps` are those of the case's files."""
         paths = [str(path) for path in files_of(case)]
-        key = ascii((self._salt, len(case.images), paths, list(stamps)))
+        own = case_settings(self._recipe, case)
+        key = ascii((self._salt, len(case.images), paths, list(stamps), own))
         return entry_name(xxhash.xxh3_128_hexdigest(key.encode()))
 
     def _digest(self, argument: str, value: object) -> str:

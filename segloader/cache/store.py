@@ -10,9 +10,11 @@ from segloader.cache.checking import Check, check_cases
 from segloader.cache.fetching import Fetcher
 from segloader.cache.folder import cache_folder
 from segloader.cases.case import as_read
+from segloader.cases.case_list import CaseList
 from segloader.cases.reading import Cases, case_list
-from segloader.decoding.decode import Decoded, Recipe, decode
+from segloader.decoding.decode import Decoded, decode
 from segloader.decoding.preprocess import Preprocess
+from segloader.decoding.recipe import Recipe
 from segloader.decoding.statistics import Voxels
 from segloader.errors import DataError
 from segloader.images.scan import MAX_VOXELS, Reader
@@ -23,6 +25,7 @@ class Store:
 
     `quantiles` are the levels for `Summary.quantiles`. `check` may return a sentence on what
     else is wrong with a case; it is used only here, so a pickled store does not keep it.
+    `decoding` holds any further fields of `Recipe`.
 
     Raises:
         DataError: One for all the cases that cannot be used.
@@ -30,7 +33,7 @@ class Store:
 
     def __init__(
         self,
-        cases: Cases,
+        cases: "Cases | CaseList",
         *,
         cache: bool | StrPath = True,
         orientation: str | None = "LPS",
@@ -41,11 +44,12 @@ class Store:
         quantiles: Iterable[float] = (),
         require_labels: bool = True,
         check: Check | None = None,
+        **decoding: Any,
     ) -> None:
         levels = tuple(map(float, quantiles))
         if not all(0 <= level <= 1 for level in levels):
             raise ValueError(f"quantiles must lie between 0 and 1, not {levels}")
-        recipe = Recipe(orientation, preprocess, resample, max_voxels, reader)
+        recipe = Recipe(orientation, preprocess, resample, max_voxels, reader, **decoding)
         folder = None if cache is False else cache_folder(cache)
         listed = case_list(cases)
         self._fetcher = fetcher = Fetcher(listed.cases, folder, recipe, levels)

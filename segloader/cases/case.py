@@ -3,10 +3,42 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from segloader._core.paths import StrPath, user_path
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a dataset.json says of all its cases. Numbers are the label files' values.
+
+    `labels` pairs each value that has a name of its own with that name, and `regions` each
+    region's name with its values, in the order of painting. `modalities` has an entry for each
+    channel, such as "CT".
+    """
+
+    labels: tuple[tuple[int, str], ...] = ()
+    regions: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    ignore_label: int | None = None
+    modalities: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Details:
+    """What a list can say of a case beyond its public fields.
+
+    `masks` pairs a class's name with its mask, in column order, or with None where nobody labelled
+    that class; the case then has no `label`. `channels` names each of `images` ("t1" for the column
+    `image_t1`), or is empty.
+    """
+
+    masks: tuple[tuple[str, Path | None], ...] = ()
+    channels: tuple[str, ...] = field(default=(), compare=False)
+    declared: Declared | None = field(default=None, compare=False)
+
+
+_NO_DETAILS = Details()
 
 
 @dataclass(frozen=True, init=False)
@@ -24,6 +56,7 @@ class Case:
     images: tuple[Path, ...]
     label: Path | None
     columns: Mapping[str, str] = field(hash=False)
+    _details: Details = field(default=_NO_DETAILS, repr=False)
     _by_reader = False  # no field: it is learnt by reading the case, and is no part of the list
 
     def __init__(
@@ -33,6 +66,7 @@ class Case:
         label: StrPath | None = None,
         *,
         columns: Mapping[str, str] | None = None,
+        _details: Details = _NO_DETAILS,
     ) -> None:
         paths = [images] if isinstance(images, str | os.PathLike) else list(images)
         if not paths:
@@ -41,10 +75,32 @@ class Case:
         object.__setattr__(self, "images", tuple(map(user_path, paths)))
         object.__setattr__(self, "label", None if label is None else user_path(label))
         object.__setattr__(self, "columns", {str(k): str(v) for k, v in (columns or {}).items()})
+        object.__setattr__(self, "_details", _details)
+
+
+def details_of(case: Case) -> Details:
+    return case._details
+
+
+def with_details(case: Case, details: Details) -> Case:
+    return replace(case, _details=details)
+
+
+def label_files(case: Case) -> tuple[Path, ...]:
+    """The label, or each class's mask. A case without any has no label."""
+    if case.label is not None:
+        return (case.label,)
+    return tuple(path for _, path in case._details.masks if path is not None)
+
+
+def series_of(case: Case) -> str | None:
+    """The case's choice among the DICOM series in a folder."""
+    chosen = (text for name, text in case.columns.items() if name.strip().casefold() == "series")
+    return next(chosen, "").strip() or None
 
 
 def files_of(case: Case) -> tuple[Path, ...]:
-    return case.images if case.label is None else (*case.images, case.label)
+    return *case.images, *label_files(case)
 
 
 def is_an_input(path: Path, cases: Iterable[Case], others: Iterable[StrPath] = ()) -> bool:
@@ -60,7 +116,9 @@ def anchored(case: Case) -> Case:
     if all(path.is_absolute() for path in files_of(case)):
         return case
     label = case.label and case.label.absolute()
-    return Case(case.id, [path.absolute() for path in case.images], label, columns=case.columns)
+    masks = tuple((name, path and path.absolute()) for name, path in case._details.masks)
+    images, details = tuple(map(Path.absolute, case.images)), replace(case._details, masks=masks)
+    return replace(case, images=images, label=label, _details=details)
 
 
 def as_read(case: Case, *, by_reader: bool) -> Case:

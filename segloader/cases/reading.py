@@ -52,9 +52,11 @@ def read_cases(
 
 
 def case_list(
-    cases: Cases, *, images: str | Sequence[str] | None = None, label: str | None = None
+    cases: Cases | CaseList, *, images: str | Sequence[str] | None = None, label: str | None = None
 ) -> CaseList:
     """Read any kind of list. Bad rows are noted, to be reported together with bad files."""
+    if isinstance(cases, CaseList):
+        return cases
     wanted = Wanted((images,) if isinstance(images, str) else tuple(images or ()), label)
     if isinstance(cases, str | os.PathLike):
         path = user_path(cases)

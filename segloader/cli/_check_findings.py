@@ -12,7 +12,8 @@ from segloader.cache.checking import Check, check_cases
 from segloader.cache.fetching import Fetcher
 from segloader.cases.case import Case
 from segloader.cases.case_list import CaseList
-from segloader.decoding.decode import Recipe, decode
+from segloader.decoding.decode import decode
+from segloader.decoding.recipe import Recipe
 from segloader.decoding.statistics import Summary
 from segloader.images.geometry import orientation_of
 

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     from segloader.cache.folder import cache_folder
     from segloader.cases.reading import case_list
     from segloader.cli._check_findings import audit
-    from segloader.decoding.decode import Recipe
+    from segloader.decoding.recipe import Recipe
     from segloader.spec.classes import Classes, classes_of
     from segloader.spec.patch_spec import PatchSpec
 

@@ -2,21 +2,22 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from segloader.cases.case import Case
+from segloader.cases.case import Case, series_of
 from segloader.decoding.alignment import fitted
 from segloader.decoding.labels import whole_numbers
 from segloader.decoding.preprocess import Preprocess, preprocessed, steps_of
+from segloader.decoding.recipe import Recipe
 from segloader.errors import DataError, DataWarning
 from segloader.images.allocation import Allocate, Channels, fresh
-from segloader.images.geometry import axes_of, contiguous, oriented
+from segloader.images.geometry import contiguous, oriented
 from segloader.images.grid import Grid, Triple
 from segloader.images.reading import read_scan
 from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
-from segloader.images.user_reader import check_reader
 
 _CHUNK = 1 << 18
 KEPT = tuple(map(np.dtype, (np.uint8, np.int16, np.uint16, np.float32)))
@@ -83,25 +84,6 @@ def load_case(
     )
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """How files become arrays."""
-
-    orientation: str | None = "LPS"
-    preprocess: Preprocess = None
-    resample: bool = False
-    max_voxels: int = MAX_VOXELS
-    reader: Reader | None = None
-
-    def __post_init__(self) -> None:
-        if self.orientation is not None:
-            axes_of(self.orientation)
-        steps_of(self.preprocess)
-        check_reader(self.reader)
-        if not self.max_voxels >= 1:
-            raise ValueError(f"max_voxels must be at least 1, not {self.max_voxels!r}")
-
-
 @dataclass(frozen=True, eq=False)
 class Decoded:
     """C-contiguous arrays, image (c, z, y, x) and label (z, y, x), and what was noticed."""
@@ -119,9 +101,10 @@ class Decoded:
 def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
     """Read a case. A DataError has one line for each of its bad files."""
     channels = Channels(len(case.images), allocate)
-    sources = [Source(p, recipe.max_voxels, allocate=channels.allocate) for p in case.images]
+    source = partial(Source, series=series_of(case), calibration=recipe.calibration)
+    sources = [source(p, recipe.max_voxels, allocate=channels.allocate) for p in case.images]
     if case.label is not None:
-        sources.append(Source(case.label, recipe.max_voxels, is_label=True, allocate=allocate))
+        sources.append(source(case.label, recipe.max_voxels, is_label=True, allocate=allocate))
     scans = _read_all(sources, recipe)
     label = scans.pop() if case.label is not None else None
     first = scans[0]
@@ -158,6 +141,8 @@ def _read_all(sources: list[Source], recipe: Recipe) -> list[Scan]:
     first = None
     for source in sources:
         try:
+            if source.is_label:
+                source.onto, source.onto_name = first, sources[0].title
             scan = read_scan(source, recipe.reader)
             scan = whole_numbers(scan, source) if source.is_label else _usable(scan, source)
             if source is sources[0]:

@@ -22,12 +22,49 @@ Reader: TypeAlias = Callable[[Path], "sitk.Image | None"]
 """A user's function that reads a file of their own format, or gives None for any other."""
 
 
+Colour = tuple[int, int, int]  # red, green and blue, from 0 to 255
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A structure that a label file names or colours: the voxels of one layer with one value."""
+
+    value: int
+    name: str | None = None
+    colour: Colour | None = None
+    layer: int = 0
+
+
+@dataclass(frozen=True)
+class Series:
+    """The DICOM series that a scan came from. `frames` has an entry for each index along z."""
+
+    uid: str
+    frame_of_reference: str
+    frames: tuple[Frame, ...]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One slice of a series. `number` counts from 1 in a multi-frame file, and is else None."""
+
+    path: Path
+    sop_class: str
+    sop_instance: str
+    number: int | None = None
+
+
 @dataclass(frozen=True)
 class Scan:
     """Voxels (c, z, y, x), of any type and strides, on a grid.
 
     `placed` is False for pictures, which do not say where they lie. `cropped` is True for a
     format that may leave out the empty margins of a label.
+
+    A label with `segments` has a layer in place of each channel, and segments overlap only across
+    layers. A palette's entries are segments with a colour and no name. `dots_per_inch` is set
+    where the spacing is only a picture's print size. `as_viewed` gives a photograph as its EXIF
+    orientation turns it, if it has one.
     """
 
     voxels: np.ndarray
@@ -35,6 +72,10 @@ class Scan:
     ndim: int = 3
     placed: bool = True
     cropped: bool = False
+    segments: tuple[Segment, ...] = ()
+    series: Series | None = None
+    dots_per_inch: float | None = None
+    as_viewed: Callable[[Scan], Scan] | None = None
 
     @classmethod
     def of(cls, image: sitk.Image) -> Scan:
@@ -59,6 +100,10 @@ class Source:
 
     `finite` holds voxels that were seen to be finite while they were read. `read_by` is the
     name of the user's function that read the file, if one did.
+
+    `onto` is, for a label, its case's first image as the file stores it, and `onto_name` what
+    messages call that. `series` is the user's choice among a folder's DICOM series. Without
+    `calibration`, TIFF and ultrasound files are read as a version 1 spec saw them.
     """
 
     path: Path
@@ -69,6 +114,10 @@ class Source:
     allocate: Allocate = field(default_factory=lambda: fresh)
     finite: np.ndarray | None = None
     read_by: str | None = None
+    onto: Scan | None = None
+    onto_name: str = "its scan"
+    series: str | None = None
+    calibration: bool = True
 
     @property
     def title(self) -> str:

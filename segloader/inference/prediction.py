@@ -11,7 +11,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from segloader.cache.store import Store
-from segloader.decoding.decode import Recipe
+from segloader.decoding.recipe import Recipe
 from segloader.errors import DataError
 from segloader.inference import prediction_files
 from segloader.inference._threads import Background, read_ahead

@@ -13,8 +13,9 @@ from segloader.cache.store import Store
 from segloader.cases.case import Case, as_read
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.alignment import fitted
-from segloader.decoding.decode import Recipe, decode
+from segloader.decoding.decode import decode
 from segloader.decoding.labels import whole_numbers
+from segloader.decoding.recipe import Recipe
 from segloader.errors import DataError
 from segloader.images.formats import PREDICTED
 from segloader.images.grid import Grid

@@ -9,8 +9,9 @@ from segloader._core.checks import entries, one_of, real, whole
 from segloader._core.paths import StrPath
 from segloader.cases.reading import Cases
 from segloader.decoding.preprocess import Preprocess
-from segloader.images.scan import MAX_VOXELS, Reader
+from segloader.images.scan import MAX_VOXELS, Reader, Segment
 from segloader.spec import spec_file
+from segloader.spec.classes import classes_of
 from segloader.spec.normalisers import Normaliser, ZScore
 from segloader.spec.proposal import proposed_spec
 from segloader.spec.stores import Reading, fitted_normalisers, open_store
@@ -233,3 +234,9 @@ def class_number(spec: PatchSpec, where: str, value: Any) -> int:
     if number >= spec.num_classes:
         raise ValueError(f"{where} has class {number}, but num_classes is {spec.num_classes}")
     return number
+
+
+def segments_of(spec: PatchSpec) -> list[Segment]:
+    """Each class but the background, with its value in a label file, its name and its colour."""
+    values = classes_of(spec).file_values()
+    return [Segment(values[number], f"class {number}") for number in range(1, spec.num_classes)]

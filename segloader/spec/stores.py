@@ -44,6 +44,7 @@ def open_store(
         check=classes_of(spec).problem,
         require_labels=require_labels,
         **reading._asdict(),
+        **decoding_of(spec),
     )
 
 
@@ -94,3 +95,8 @@ def curves_of(spec: Described, store: Store, case: int) -> tuple[Curve, ...]:
 
 def _listed(spec: Described) -> Sequence[Normaliser | None]:
     return spec.normalize if isinstance(spec.normalize, Sequence) else [spec.normalize]
+
+
+def decoding_of(spec: Described) -> dict[str, Any]:
+    """The fields of `Recipe`, beside the orientation, that the spec decides."""
+    return {}
