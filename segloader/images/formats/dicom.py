@@ -10,6 +10,7 @@ import tempfile
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,12 @@ import SimpleITK as sitk
 from pydicom.pixels.utils import get_expected_length
 
 from segloader.errors import DataError
+from segloader.images.formats.dicom_files import is_dicom_file, label_kind, open_dicom
 from segloader.images.geometry import placed
 from segloader.images.itk_files import reader_of
-from segloader.images.scan import Scan, Source
+from segloader.images.scan import Frame, Scan, Series, Source
+
+__all__ = ["is_dicom_file", "label_kind", "open_dicom", "read"]
 
 _CONVERT = "Convert it to NIfTI, with dcm2niix for instance."
 _PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
@@ -42,9 +46,22 @@ class _Slice:
     is_rle: bool
     is_inverted: bool
     has_table: bool
+    frame_of_reference: str
+    frame: Frame
 
 
 def read(source: Source) -> Scan:
+    if source.is_label and source.path.is_dir():
+        files = [path for path in source.path.iterdir() if is_dicom_file(path)]
+        if len(files) == 1 and label_kind(files[0]):
+            source = replace(source, path=files[0])
+    if kind := label_kind(source.path):
+        if not source.is_label:
+            raise source.error(
+                f"is a DICOM {kind.upper()}, which is a label and not a scan. List it in the "
+                "label column, and as the image the series that it was drawn on."
+            )
+        return import_module(f"{__package__}.dicom_{kind}").read(source)
     if source.path.is_dir():
         stack = _slices(source)
     elif single := _describe(source, source.path):
@@ -69,13 +86,18 @@ def read(source: Source) -> Scan:
         )
     affine = np.diag([*((1, 1) if first.spacing is None else first.spacing), 1.0, 1.0])
     if first.axes is None or first.position is None:  # a radiograph or a screenshot
-        return replace(placed(source, _voxels(source, stack), affine, 2), placed=False)
+        scan = placed(source, _voxels(source, stack), affine, 2)
+        return replace(scan, placed=False, series=_series(stack))
     normal = np.cross(*first.axes)
     stack.sort(key=lambda one: float(np.dot(normal, np.asarray(one.position))))
     affine[:3, :2] = first.axes.T * affine.diagonal()[:2]
     affine[:3, 2] = _step(source, stack, normal) if len(stack) > 1 else normal * first.thickness
     affine[:3, 3] = stack[0].position
-    return placed(source, _voxels(source, stack), affine)
+    return replace(placed(source, _voxels(source, stack), affine), series=_series(stack))
+
+
+def _series(stack: list[_Slice]) -> Series:
+    return Series(stack[0].series, stack[0].frame_of_reference, tuple(one.frame for one in stack))
 
 
 def _slices(source: Source) -> list[_Slice]:
@@ -203,6 +225,8 @@ def _slice(path: Path, header: Any) -> _Slice:
         header.file_meta.get("TransferSyntaxUID") == pydicom.uid.RLELossless,
         header.get("PhotometricInterpretation") == "MONOCHROME1",
         bool(header.get("ModalityLUTSequence")),
+        str(header.get("FrameOfReferenceUID", "")),
+        Frame(path, str(header.get("SOPClassUID", "")), str(header.get("SOPInstanceUID", ""))),
     )
 
 
