@@ -2,10 +2,10 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from segloader.cases.case import Case
+from segloader.cases.case import Case, Details
 from segloader.cases.case_list import IMAGE_ENDINGS, CaseList, stem
 from segloader.errors import DataError
 
@@ -16,6 +16,7 @@ _IMAGE = re.compile(rf"(image|img){_OF_FILE}")
 _OTHER_IMAGE = re.compile(rf"(scan|volume){_OF_FILE}")
 _CHANNEL = re.compile(r"(image|img)(_[^./\\,;|\t]+|\d+)")
 _LABEL = re.compile(rf"label{_OF_FILE}")
+_MASK = re.compile(r"label_.+")
 _OTHER_LABEL = re.compile(
     r"((image|img)_label|((image|img)_)?"
     rf"(mask|seg|segmentation|label_?map|annotation|gt|ground_?truth)){_OF_FILE}"
@@ -37,6 +38,17 @@ class Wanted:
 
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.casefold().strip("#'*: \t"))
+
+
+def _key(name: str) -> str:
+    return _plain(name).replace("_", "")
+
+
+def _bare(column: str, role: str) -> str:
+    """A channel's or class's name as its column spells it: "T1" for "Image T1 path"."""
+    name = re.sub(rf"^{role}", "", column.strip("#'*: \t"), flags=re.IGNORECASE)
+    ending = r"(?<=.)[\s_-]+(file[\s_-]?(name|path)?|path)$"
+    return re.sub(ending, "", name, flags=re.IGNORECASE) or column
 
 
 def header_score(cells: list[str], wanted: Wanted) -> int:
@@ -65,6 +77,8 @@ def cases_of(header: list[str], rows: list[Row], listed: CaseList, wanted: Wante
     listed.channels = tuple(table.names[i] for i in images)
     if label is None:
         label = table.label(images)
+    channels = table.channel_names(images)
+    masks = table.masks(images) if label is None else {}
     key = table.id([*images, label])
     taken = [*images, label, None if key is None or table.names[key] in _PERSON_IDS else key]
     others = [
@@ -82,21 +96,19 @@ def cases_of(header: list[str], rows: list[Row], listed: CaseList, wanted: Wante
             lack = f"nothing in the column {empty[0]!r}" if empty else "no id"
             listed.bad_rows.append((name or "?", f"{where} has {lack}. Fill it in or remove it."))
             continue
-        marked = label is not None and cells[label].casefold() not in _NOTHING
+        of_classes = tuple((organ, table.file(cells[i])) for i, organ in masks.items())
         found.append(
             Case(
                 name,
                 [listed.path(cells[i]) for i in images],
-                listed.path(cells[label]) if label is not None and marked else None,
+                None if label is None else table.file(cells[label]),
                 columns={header[i]: cells[i] for i in others},
+                _details=Details(of_classes, channels),
             )
         )
     if key is None:
         ids = ids_from_paths([case.images[0] for case in found])
-        found = [
-            Case(name, case.images, case.label, columns=case.columns)
-            for name, case in zip(ids, found, strict=True)
-        ]
+        found = [replace(case, id=name) for name, case in zip(ids, found, strict=True)]
     listed.cases += found
 
 
@@ -152,6 +164,29 @@ class _Table:
         )
         return self._only(found, "Name one with read_cases(..., label=).") if found else None
 
+    def channel_names(self, images: list[int]) -> tuple[str, ...]:
+        """None, unless each column has a name of its own: `image` and `scan_path` have none."""
+        if any(p.fullmatch(self.names[i]) for i in images for p in (_IMAGE, _OTHER_IMAGE)):
+            return ()
+        names = tuple(_bare(self.header[i], r"(image|img)([\s_-]+|(?=\d))") for i in images)
+        return names if len(set(map(_key, names))) == len(names) else ()
+
+    def masks(self, images: list[int]) -> dict[int, str]:
+        """The class of each column like `label_liver`. An empty one is a class left unlabelled."""
+        named = self._matching(_MASK, images)
+        filled = [i for i in named if self._holds_files(i)]
+        if not filled:
+            return {}
+        named = [i for i in named if not _OTHER_LABEL.fullmatch(self.names[i])]  # label_map
+        found = [i for i in named if i in filled or not self._cells(i)]
+        classes = {i: _bare(self.header[i], r"label[\s_-]+") for i in found}
+        for name in classes.values():
+            self._only([i for i in found if _key(classes[i]) == _key(name)], "Rename one.")
+        return classes
+
+    def file(self, cell: str) -> Path | None:
+        return None if cell.casefold() in _NOTHING else self.listed.path(cell)
+
     def id(self, taken: list[int | None]) -> int | None:
         for name in _IDS + _PERSON_IDS:
             if found := [
@@ -175,6 +210,15 @@ class _Table:
             cell.lower().endswith(IMAGE_ENDINGS)
             or re.search(r"[^\W\d].*[/\\]\w|[/\\][^\W\d]", cell)
             or (cell.strip(".") and os.path.exists(self.listed.path(cell)))
+            for cell in self._cells(column)[:100]
+        )
+
+    def _holds_files(self, column: int) -> bool:
+        """Stricter than paths: a `label_source` of "manual/checked" is the user's own column."""
+        return any(
+            cell.lower().endswith(IMAGE_ENDINGS)
+            or os.path.isfile(self.listed.path(cell))
+            or (re.search(r"\w[/\\]\w", cell) and os.path.isdir(self.listed.path(cell)))
             for cell in self._cells(column)[:100]
         )
 

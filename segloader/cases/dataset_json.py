@@ -6,9 +6,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from segloader.cases.case import Case
+from segloader.cases.case import Case, Details, with_details
 from segloader.cases.case_list import CaseList, stem
 from segloader.cases.columns import ids_from_paths
+from segloader.cases.declared import channel_names, declared_in
 from segloader.errors import DataError
 from segloader.images.formats import READ
 
@@ -39,6 +40,10 @@ def read_dataset(text: str, listed: CaseList) -> None:
             f"{listed.name} is not laid out as a Decathlon or nnU-Net dataset.json ({cause}). "
             "Repair it."
         ) from None
+    declared = declared_in(described, listed)
+    for index, case in enumerate(listed.cases):
+        names = channel_names(declared, len(case.images))
+        listed.cases[index] = with_details(case, Details(channels=names, declared=declared))
     stated = described.get("numTraining")
     if isinstance(stated, int) and listed.cases and stated != len(listed.cases):
         listed.doubts.append(
