@@ -23,7 +23,7 @@ from segloader.decoding.statistics import Summary, Voxels
 from segloader.errors import DataError
 
 FORMAT = "segloader-cache"
-VERSION = 1
+VERSION = 2  # it is part of every key, so only `cache verify` reads earlier ones
 _TYPES = {"uint8": "U8", "int16": "I16", "uint16": "U16", "float32": "F32", "int64": "I64"}
 _BLANK = "0" * 32
 _PREFIX = 128  # bytes at the start, which include the header's checksum
@@ -180,7 +180,7 @@ def read_entry(path: str) -> Entry:
         )
     if xxhash.xxh3_128_hexdigest(text.replace(checksum, _BLANK.encode(), 1)).encode() != checksum:
         raise BadEntry("its header fails its checksum")
-    if version != VERSION or metadata["name"] != os.path.basename(path):
+    if version < 1 or metadata["name"] != os.path.basename(path):
         raise BadEntry("it was made for another case or version")
     try:
         saved = json.loads(metadata["record"])

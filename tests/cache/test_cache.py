@@ -85,7 +85,7 @@ def test_a_copied_cache_is_verified_and_used(cases, cache, tmp_path, monkeypatch
 def test_an_entry_that_lacks_a_fact_is_made_again(cases, cache, monkeypatch):
     whole = Summary.to_json
     with monkeypatch.context() as patch:
-        patch.setattr(Summary, "to_json", lambda self: dict(list(whole(self).items())[:-1]))
+        patch.setattr(Summary, "to_json", lambda self: dict(list(whole(self).items())[1:]))
         Store(cases[:1], cache=cache)
     assert_right(Store(cases[:1], cache=cache))
 
@@ -93,7 +93,7 @@ def test_an_entry_that_lacks_a_fact_is_made_again(cases, cache, monkeypatch):
 def test_a_newer_format_is_refused(cases, cache):
     Store(cases[:1], cache=cache)
     (path,) = cache.iterdir()
-    path.write_bytes(path.read_bytes().replace(b'"version":"1"', b'"version":"7"'))
+    path.write_bytes(path.read_bytes().replace(b'"version":"2"', b'"version":"7"'))
     with pytest.raises(DataError, match=r"format 7.*Upgrade"):
         Store(cases[:1], cache=cache)
 
