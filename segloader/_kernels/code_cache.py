@@ -1,43 +1,79 @@
-"""Numba's disk cache of machine code, made safe against upgrades and damage.
+"""Numba's disk cache of machine code, made safe against upgrades, damage and other CPUs.
 
 Numba has no public way to do this. Without these classes, kernels are compiled in every run.
 """
 
 import contextlib
 import hashlib
+import pickle
 from pathlib import Path
 from typing import Any
 
+import llvmlite
+import numba
 from numba.core.caching import FunctionCache
+from numba.core.serialize import dumps
+
+from segloader._core.atomic import drafted
 
 # Numba watches only a kernel's own file, but a kernel also holds the code of those that it calls.
 _SOURCES = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 ).hexdigest()
+_DIGEST = 32  # bytes
+
+
+class _Files:
+    """One file for each key, which holds the argument types and the CPU.
+
+    Numba's own files are numbered in an index, so two processes that save at once can file one's
+    code under the other's key. And it runs whatever they hold. Here a file starts with a digest
+    of its contents and of what they were made for, which is tested before anything is unpickled.
+    """
+
+    def __init__(self, folder: str, kernel: str) -> None:
+        self._folder, self._kernel = Path(folder), kernel
+
+    def load(self, key: Any) -> Any:
+        content = self._path(key).read_bytes()
+        if content[:_DIGEST] != self._digest(key, content[_DIGEST:]):
+            return None
+        saved, data = pickle.loads(content[_DIGEST:])
+        return data if saved == key else None  # two types may print alike
+
+    def save(self, key: Any, data: Any) -> None:
+        content = dumps((key, data))
+        with drafted(self._path(key)) as draft:
+            draft.write_bytes(self._digest(key, content) + content)
+
+    def flush(self) -> None:
+        for path in self._folder.glob(f"{self._kernel}.*.nbc"):
+            path.unlink(missing_ok=True)
+
+    def _path(self, key: Any) -> Path:
+        name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+        return self._folder / f"{self._kernel}.{name}.nbc"
+
+    def _digest(self, key: Any, content: bytes) -> bytes:
+        purpose = self._kernel, key, _SOURCES, numba.__version__, llvmlite.__version__
+        return hashlib.sha256(repr(purpose).encode() + content).digest()
 
 
 class CodeCache(FunctionCache):
     """Whatever goes wrong with its files costs a compilation, and nothing else."""
 
-    def _index_key(self, sig: Any, codegen: Any) -> Any:
-        return *super()._index_key(sig, codegen), _SOURCES
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        self._cache_file: Any = _Files(self.cache_path, self._impl.filename_base)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         with contextlib.suppress(Exception):
-            found = super().load_overload(sig, target_context)
-            # Two processes that save at once can file one's code under the other's types.
-            if found is None or tuple(found.signature.args) == tuple(getattr(sig, "args", sig)):
-                return found
-        with contextlib.suppress(OSError):
-            self.flush()
+            return super().load_overload(sig, target_context)
         return None
 
     def save_overload(self, sig: Any, data: Any) -> None:
-        try:
+        with contextlib.suppress(Exception):
             super().save_overload(sig, data)
-        except Exception:
-            with contextlib.suppress(OSError):
-                self.flush()  # the index may now name a file that holds older code
 
 
 def keep_on_disk(dispatcher: Any) -> None:

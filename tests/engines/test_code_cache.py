@@ -4,7 +4,7 @@ import importlib.util
 import sys
 
 import pytest
-from numba.core.caching import IndexDataCacheFile
+from numba.core.codegen import JITCPUCodegen
 
 from segloader._kernels import code_cache
 from segloader._kernels.compiling import kernel
@@ -33,22 +33,44 @@ def test_a_change_to_a_called_kernels_file_renews_the_code(fresh, monkeypatch):
     assert fresh() == (1.5, 0)
 
 
-@pytest.mark.parametrize("ending", ["nbi", "nbc"])
-def test_a_damaged_file_is_replaced(fresh, tmp_path, ending):
-    next(tmp_path.rglob(f"*.{ending}")).write_bytes(b"")
+DAMAGE = {
+    "emptied": lambda data: b"",
+    "cut": lambda data: data[:-1],
+    "a block zeroed": lambda data: data[:512] + bytes(1024) + data[1536:],
+    "a bit": lambda data: data[:700] + bytes([data[700] ^ 1]) + data[701:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_is_replaced(fresh, tmp_path, damage):
+    (path,) = tmp_path.rglob("*.nbc")
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
     assert fresh() == (1.5, 0) and fresh() == (1.5, 1)
 
 
 def test_code_filed_under_other_types_is_not_used(fresh, tmp_path):
+    (for_ints,) = tmp_path.rglob("*.nbc")
     fresh(2.5)
-    for_ints, for_floats = sorted(tmp_path.rglob("*.nbc"))
+    (for_floats,) = set(tmp_path.rglob("*.nbc")) - {for_ints}
     for_floats.write_bytes(for_ints.read_bytes())
     assert fresh(2.5) == (1.25, 0)
 
 
-def test_a_full_disk_is_no_error(fresh, monkeypatch):
+def test_another_cpu_has_a_file_of_its_own_and_its_code_is_never_run(fresh, tmp_path, monkeypatch):
+    (ours,) = tmp_path.rglob("*.nbc")
+    real = JITCPUCodegen.magic_tuple
+    with monkeypatch.context() as patch:
+        patch.setattr(JITCPUCodegen, "magic_tuple", lambda self: (*real(self)[:2], "+newer"))
+        assert fresh() == (1.5, 0)
+    (theirs,) = set(tmp_path.rglob("*.nbc")) - {ours}
+    assert fresh() == (1.5, 1)
+    ours.write_bytes(theirs.read_bytes())
+    assert fresh() == (1.5, 0)
+
+
+def test_a_full_disk_is_no_error(fresh, tmp_path, monkeypatch):
     def full(*arguments):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(IndexDataCacheFile, "_open_for_write", full)
-    assert fresh(2.5) == (1.25, 0)
+    monkeypatch.setattr("pathlib.Path.write_bytes", full)
+    assert fresh(2.5) == (1.25, 0) and len(list(tmp_path.rglob("*.nbc"))) == 1
