@@ -13,12 +13,17 @@ import numpy as np
 
 from segloader._core.paths import StrPath, user_path
 from segloader.errors import DataError, DataWarning
+from segloader.images.blame import refusal_for
 from segloader.images.formats import DICOM, FORMATS, READ, Format, ending_of
 from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
 from segloader.images.user_reader import check_reader, read_by
+from segloader.images.voxel_blocks import GZIP
 
 if TYPE_CHECKING:
     import SimpleITK as sitk
+
+_HEAD = 512
+_BARE_DICOM = rb"\x02\0[\0-\x02]\0|\x08\0[\0-\x16]\0"  # old files start with their first tag
 
 
 def read_image(
@@ -43,13 +48,15 @@ def read_image(
     scan = read_scan(source, reader)
     if scan.voxels.dtype.kind == "f" and not np.isfinite(scan.voxels).all():
         source.doubt("holds voxels that are NaN or infinite.")
+    if scan.as_viewed is not None:
+        source.doubt("has an EXIF orientation, so viewers turn it. It is read as it is stored.")
     for doubt in source.doubts:
         warnings.warn(doubt, DataWarning, stacklevel=2)
     return scan.to_image()
 
 
 def read_scan(source: Source, reader: Reader | None = None) -> Scan:
-    """Read a file. Whatever is wrong with it, the error is a DataError that names it."""
+    """Read a file. Whatever is wrong with the file, the error is a DataError that names it."""
     try:
         head = _head(source)
     except (FileNotFoundError, NotADirectoryError):
@@ -70,10 +77,16 @@ def read_scan(source: Source, reader: Reader | None = None) -> Scan:
         raise
     except MemoryError:
         raise source.error("does not fit in memory. Crop it or free some memory.") from None
-    except Exception as error:  # parsers raise all kinds of errors on damaged input
+    except Exception as error:
         if isinstance(error, OSError) and error.errno:
             raise _unreadable(source, error) from None
-        raise source.damaged(error) from error
+        if (refusal := refusal_for(error, source)) is None:
+            error.add_note(
+                f"This is a fault in segloader, met while it read {source.path}. The file may "
+                "well be sound. Please report it, with this traceback."
+            )
+            raise
+        raise refusal from error
 
 
 def _unreadable(source: Source, error: OSError) -> DataError:
@@ -90,7 +103,7 @@ def _head(source: Source) -> bytes | None:
     if not stat.S_ISREG(mode):
         raise source.error("is not an ordinary file. Correct the path.")
     with open(source.path, "rb") as file:
-        head = file.read(512)
+        head = file.read(_HEAD)
     if not head:
         raise source.error("is empty (0 bytes). Copy the file again.")
     if head.startswith(b"version https://git-lfs"):
@@ -104,20 +117,14 @@ def _head(source: Source) -> bytes | None:
 
 def _format(source: Source, head: bytes, *, asked: bool) -> Format:
     """`asked` says that the user's reader has passed the file over."""
-    formats = list(FORMATS)
-    if head.startswith(b"\x1f\x8b"):
-        formats = [one for one in FORMATS if one.gzipped]
-        try:
-            with gzip.open(source.path) as unpacked:
-                head = unpacked.read(4)
-        except EOFError:
-            raise source.error("ends before its header does. Copy the file again.") from None
-        except (gzip.BadGzipFile, zlib.error) as error:
-            raise source.damaged(error) from None
-        if head.startswith(b"\x1f\x8b"):
-            raise source.error("was compressed twice. Run gunzip on it once.")
-    for one in formats:
+    if gzipped := head.startswith(GZIP):
+        head = _unpacked_head(source)
+    for one in FORMATS:
         if re.match(one.signature, head, re.DOTALL):
+            if gzipped and not one.gzipped:
+                raise source.error(
+                    f"is a gzipped {one.name} file. Unpack it with gunzip, and list the result."
+                )
             return one
     if ending := ending_of(source.path.name):
         if READ[ending].unsigned:
@@ -125,12 +132,31 @@ def _format(source: Source, head: bytes, *, asked: bool) -> Format:
         raise source.damaged("it does not start as a file with that ending must")
     if ending_of(source.path.name, (".img", ".img.gz", ".raw", ".zraw", ".raw.gz")):
         raise source.error("holds bare voxels. List its header (.hdr, .mhd or .nhdr) instead.")
+    if re.match(_BARE_DICOM, head):
+        return DICOM
     *names, last = (one.name for one in FORMATS)
     own = "have your reader return an image for it, not None" if asked else "pass reader="
     raise source.error(
         f"is in a format that segloader does not read. Convert it to {', '.join(names)} or "
         f"{last}, or {own}."
     )
+
+
+def _unpacked_head(source: Source) -> bytes:
+    head = b""
+    try:
+        with gzip.open(source.path) as unpacked:
+            while len(head) < _HEAD and (more := unpacked.read1(_HEAD - len(head))):
+                head += more
+                if head.startswith(GZIP):
+                    raise source.error("was compressed twice. Run gunzip on it once.")
+    except EOFError:
+        if len(head) < 132:  # enough for any signature; the format's reader says what is lacking
+            raise source.error("ends before its header does. Copy the file again.") from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        if len(head) < 132:
+            raise source.damaged(error) from None
+    return head
 
 
 def _hint(path: Path) -> str:

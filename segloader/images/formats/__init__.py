@@ -24,7 +24,7 @@ class Format:
             whose ending is neither here nor in `writes` gets NIfTI.
         detached: For the ending of a header that names a file of voxels, that of the form which
             holds both in one file.
-        gzipped: Whether a file may be gzipped as a whole. The signature then has four bytes.
+        gzipped: Whether a file may be gzipped as a whole.
         unsigned: Whether its ending alone is enough, as some files lack the signature.
         picture: Whether one file commonly holds three channels, as colours.
     """
@@ -46,7 +46,14 @@ class Format:
 
 # The first signature that matches decides. DICOM leads, as its first 128 bytes may be anything.
 FORMATS = (
-    DICOM := Format("DICOM", "dicom", (".dcm", ".ima", ".dicom"), rb".{128}DICM", unsigned=True),
+    DICOM := Format(
+        "DICOM",
+        "dicom",
+        (".dcm.gz", ".dcm", ".ima", ".dicom"),
+        rb".{128}DICM",
+        gzipped=True,
+        unsigned=True,
+    ),
     Format(
         "NIfTI",
         "nifti",
@@ -81,6 +88,15 @@ FORMATS = (
         rb"\xff\xd8\xff",
         writes=(".jpg", ".jpeg"),
         predicted_as={".jpg": ".png", ".jpeg": ".png"},
+        picture=True,
+    ),
+    Format("GIF", "picture", (".gif",), rb"GIF8[79]a", predicted_as={".gif": ".png"}, picture=True),
+    Format(
+        "BMP",
+        "picture",
+        (".bmp",),
+        rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
+        predicted_as={".bmp": ".png"},
         picture=True,
     ),
     Format(

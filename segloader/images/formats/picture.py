@@ -1,53 +1,88 @@
-"""PNG and JPEG.
+"""PNG, JPEG, GIF and BMP.
 
 Pillow verifies the file and decodes it, because SimpleITK turns a palette's indices into
-colours and fills a truncated JPEG with grey. SimpleITK gives the spacing, and reads 16-bit
-colour, which Pillow cuts to 8 bits.
+colours and fills a truncated JPEG with grey. SimpleITK gives the spacing of PNG and JPEG,
+and reads 16-bit colour, which Pillow cuts to 8 bits.
 """
 
+import struct
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
-from PIL import JpegImagePlugin, PngImagePlugin
+from PIL import BmpImagePlugin, GifImagePlugin, JpegImagePlugin, PngImagePlugin
 
 from segloader.images.grid import Grid
 from segloader.images.itk_files import reader_of, write_by_itk
-from segloader.images.scan import Scan, Source
+from segloader.images.scan import Scan, Segment, Source
 
 _EXIF_ORIENTATION = 274
 _STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow spreads these over 0..255
+# By a file's first byte. Not Image.open, which has a process-wide size limit of its own.
+_OPENERS: dict[bytes, Any] = {
+    b"\x89": PngImagePlugin.PngImageFile,
+    b"\xff": JpegImagePlugin.JpegImageFile,
+    b"G": GifImagePlugin.GifImageFile,
+    b"B": BmpImagePlugin.BmpImageFile,
+}
+# For each EXIF orientation: whether rows become columns, and then whether y and x are reversed.
+_TURNS = {
+    2: (False, False, True),
+    3: (False, True, True),
+    4: (False, True, False),
+    5: (True, False, False),
+    6: (True, False, True),
+    7: (True, True, True),
+    8: (True, True, False),
+}
 
 
 def read(source: Source) -> Scan:
     with open(source.path, "rb") as file:
-        is_png = file.read(1) == b"\x89"
-        # Not Image.open, which has a process-wide size limit of its own.
-        kind: Any = PngImagePlugin.PngImageFile if is_png else JpegImagePlugin.JpegImageFile
+        opener = _OPENERS[file.read(1)]
         file.seek(0)
-        picture = kind(file)
+        picture = opener(file)
         source.check_size(picture.width * picture.height * len(picture.getbands()))
-        if is_png:
+        if picture.format == "PNG":
             _verify_png(source, picture, file.tell())
             file.seek(0)
-            picture = kind(file)
-        stored = picture.tile[0][3] if is_png else ""
+            picture = opener(file)
+        elif picture.format == "GIF":
+            _verify_gif(source, picture)
+        elif picture.format == "BMP":
+            _verify_bmp(source, picture)
+        stored = picture.tile[0][3] if picture.format == "PNG" else ""
         pixels = pixels_of(picture, source) // _STRETCHED.get(stored, 1)
-        if not is_png:
-            _doubt_jpeg(source, picture)
-    grid = Grid((1, picture.height, picture.width))
+        orientation = _orientation(picture)
+    source.check_size(pixels.size)
     if stored == "LA;16B":
         raise source.error("is 16-bit grey with alpha, which is not read. Save it without alpha.")
+    if picture.format == "JPEG" and source.is_label:
+        source.doubt("is a JPEG, whose compression changes class numbers. Save labels as PNG.")
+    shape = 1, picture.height, picture.width
+    voxels = np.moveaxis(pixels.reshape(*shape, -1), -1, 0)
+    scan = Scan(voxels, Grid(shape), 2, segments=palette_segments(picture, source))
     see_through = picture.mode in ("1", "L", "I", "I;16") and "transparency" in picture.info
-    if stored != "LA" and not see_through:  # SimpleITK cannot open grey with alpha
-        with reader_of(source.path, "PNGImageIO" if is_png else "JPEGImageIO") as reader:
-            if stored in ("RGB;16B", "RGBA;16B"):
-                return as_picture(Scan.of(reader.Execute()), has_alpha="A" in stored)
-            grid = Grid.of(reader)
-    voxels = np.moveaxis(pixels.reshape(*grid.shape, -1), -1, 0)
-    return as_picture(Scan(voxels, grid, 2), has_alpha=picture.mode in ("RGBA", "LA"))
+    if picture.format in ("GIF", "BMP"):
+        scan = _greys_for_indices(scan, picture)
+    elif stored != "LA" and not see_through:  # SimpleITK cannot open grey with alpha
+        with reader_of(source.path, f"{picture.format}ImageIO") as reader:
+            deep = stored in ("RGB;16B", "RGBA;16B")
+            scan = Scan.of(reader.Execute()) if deep else replace(scan, grid=Grid.of(reader))
+    scan = as_picture(scan, has_alpha=picture.mode in ("RGBA", "LA"))
+    if picture.format == "JPEG":
+        scan = with_print_size(scan)
+    if orientation in _TURNS:
+        scan = replace(scan, as_viewed=partial(_viewed, *_TURNS[orientation]))
+        if source.is_label:
+            source.doubt(
+                "has an EXIF orientation, which is ignored, while viewers turn the picture. "
+                "Check that image and label line up."
+            )
+    return scan
 
 
 def write(image: sitk.Image, path: Path, ending: str) -> None:
@@ -69,9 +104,25 @@ def pixels_of(picture: Any, source: Source) -> np.ndarray:
     if picture.mode == "1":
         return (pixels.view(np.uint8) != 0).view(np.uint8)
     if picture.mode == "P" and not source.is_label:
-        palette = np.array(picture.getpalette(), np.uint8).reshape(-1, 3)
+        palette = _palette(picture)
         return palette[:, 0][pixels] if (palette == palette[:, :1]).all() else palette[pixels]
     return pixels
+
+
+def palette_segments(picture: Any, source: Source) -> tuple[Segment, ...]:
+    """For a label with a palette, the colour of each index in use."""
+    if picture.mode != "P" or not source.is_label:
+        return ()
+    used = np.flatnonzero(picture.histogram()).tolist()
+    colours = _palette(picture)[used].tolist()
+    return tuple(Segment(i, colour=(r, g, b)) for i, (r, g, b) in zip(used, colours, strict=True))
+
+
+def with_print_size(scan: Scan) -> Scan:
+    """Note that a picture's spacing, if it has one, comes from its dots per inch."""
+    if scan.grid.spacing[1:] == (1, 1):
+        return scan
+    return replace(scan, dots_per_inch=round(25.4 / scan.grid.spacing[2], 3))
 
 
 def as_picture(scan: Scan, *, has_alpha: bool) -> Scan:
@@ -84,6 +135,12 @@ def as_picture(scan: Scan, *, has_alpha: bool) -> Scan:
     return replace(scan, voxels=voxels, grid=grid, placed=False)
 
 
+def _palette(picture: Any) -> np.ndarray:
+    """All 256 colours; those that the file leaves out are black."""
+    listed = np.array(picture.getpalette() or (), np.uint8).reshape(-1, 3)[:256]
+    return np.pad(listed, [(0, 256 - len(listed)), (0, 0)])
+
+
 def _verify_png(source: Source, picture: Any, start: int) -> None:
     if picture.width * picture.height > 8 * 1032 * (source.path.stat().st_size - start):
         raise source.error("is too short for the pixels that its header claims. Copy it again.")
@@ -92,11 +149,38 @@ def _verify_png(source: Source, picture: Any, start: int) -> None:
     picture.verify()
 
 
-def _doubt_jpeg(source: Source, picture: Any) -> None:
-    if source.is_label:
-        source.doubt("is a JPEG, whose compression changes class numbers. Save labels as PNG.")
-    if picture.getexif().get(_EXIF_ORIENTATION, 1) not in (0, 1):
-        source.doubt(
-            "has an EXIF orientation, which is ignored, while viewers turn the picture. "
-            "Check that image and label line up."
-        )
+def _verify_gif(source: Source, picture: Any) -> None:
+    if picture.width * picture.height > 4096 * source.path.stat().st_size:  # LZW's best is less
+        raise source.error("is too short for the pixels that its header claims. Copy it again.")
+    if picture.is_animated:
+        raise source.error("is an animated GIF. Save its frames as a volume.")
+
+
+def _verify_bmp(source: Source, picture: Any) -> None:
+    codec, _, start, _ = picture.tile[0]
+    if codec == "raw" and picture.width * picture.height > 8 * (source.path.stat().st_size - start):
+        raise source.error("is too short for the pixels that its header claims. Copy it again.")
+
+
+def _greys_for_indices(scan: Scan, picture: Any) -> Scan:
+    """GIF and BMP can hold grey only as a palette, whose order is the encoder's choice."""
+    if not scan.segments or np.ptp(palette := _palette(picture), axis=1).any():
+        return scan
+    greys = sorted({int(palette[one.value, 0]) for one in scan.segments})
+    segments = tuple(Segment(grey, colour=(grey, grey, grey)) for grey in greys)
+    return replace(scan, voxels=palette[:, 0][scan.voxels], segments=segments)
+
+
+def _orientation(picture: Any) -> Any:
+    try:
+        return picture.getexif().get(_EXIF_ORIENTATION)
+    except (SyntaxError, ValueError, struct.error):  # viewers, too, show such a picture as stored
+        return None
+
+
+def _viewed(swap: bool, flip_y: bool, flip_x: bool, scan: Scan) -> Scan:
+    voxels, (_, dy, dx) = scan.voxels, scan.grid.spacing
+    if swap:
+        voxels, dy, dx = voxels.swapaxes(2, 3), dx, dy
+    voxels = voxels[:, :, :: -1 if flip_y else 1, :: -1 if flip_x else 1]
+    return replace(scan, voxels=voxels, grid=Grid(voxels.shape[1:], (1, dy, dx)), as_viewed=None)

@@ -18,10 +18,10 @@ from isal import isal_zlib
 from PIL import TiffImagePlugin as tags
 
 from segloader.errors import DataError
-from segloader.images.formats.picture import as_picture, pixels_of
+from segloader.images.formats.picture import as_picture, palette_segments, pixels_of
 from segloader.images.grid import Grid
 from segloader.images.itk_files import reader_of, write_by_itk
-from segloader.images.scan import Scan, Source
+from segloader.images.scan import Scan, Segment, Source
 
 _WHITE_IS_ZERO, _GREY, _RGB = 0, 1, 2
 _JPEG, _DEFLATE = (6, 7), (8, 32946)
@@ -161,6 +161,7 @@ def _by_pillow(source: Source, pages: int, samples: int, bits: int) -> Scan:
     except SyntaxError:  # Pillow's word for a pixel type that it lacks
         raise _unread(source, samples, bits) from None
     planes = []
+    segments: set[Segment] = set()
     with picture:
         if len(picture.getbands()) != samples:
             raise _unread(source, samples, bits)
@@ -170,6 +171,7 @@ def _by_pillow(source: Source, pages: int, samples: int, bits: int) -> Scan:
         for page in range(pages):
             picture.seek(page)
             pixels = pixels_of(picture, source)
+            segments.update(palette_segments(picture, source))
             if picture.mode == "L" and bits < 8:
                 pixels = pixels // (255 // (2**bits - 1))
             if bits <= 8 and picture.tag_v2.get(tags.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
@@ -182,4 +184,11 @@ def _by_pillow(source: Source, pages: int, samples: int, bits: int) -> Scan:
     voxels = np.stack(planes)
     grid = Grid(voxels.shape[:3], (1.0, *spacing[::-1]))
     voxels = np.moveaxis(voxels.reshape(*grid.shape, -1), -1, 0)
-    return Scan(voxels, grid, 2 if pages == 1 else 3)
+    if len({one.value for one in segments}) < len(segments):
+        source.doubt(
+            "has pages whose palettes give one index different colours. The indices are taken as "
+            "the classes; if the colours are, save it with one palette."
+        )
+        segments.clear()
+    in_order = tuple(sorted(segments, key=lambda one: one.value))
+    return Scan(voxels, grid, 2 if pages == 1 else 3, segments=in_order)
