@@ -7,10 +7,10 @@ import keras
 import tensorflow as tf
 from keras import ops
 
+from segloader.training._logits import logits_behind, logs_of_logits, logs_of_probabilities
 from segloader.training._targets import as_regions, flatten
 
 _SMOOTH = 1e-5
-_TINY = 1e-7
 _SLACK = 0.02  # more than bfloat16 rounds by
 
 
@@ -57,7 +57,19 @@ class DiceCrossEntropy(keras.losses.Loss):
         true, output, weights = flatten(y_true, y_pred, sample_weight, self.regions)
         if keras.backend.backend() == "tensorflow":
             self._check_values(true, output, weights)
-        return super().__call__((true, weights), output)
+        sigmoid = self._is_sigmoid(output)
+        if self.from_logits:
+            logs = logs_of_logits(output, sigmoid)
+        else:
+            logits = logits_behind(y_pred, sigmoid)
+            if logits is not None:
+                logits = ops.reshape(logits, ops.shape(output))
+            half = ops.dtype(ops.convert_to_tensor(y_pred)) == "float16"
+            logs = logs_of_probabilities(output, logits, sigmoid, half)
+        return super().__call__((true, weights), logs)
+
+    def _is_sigmoid(self, channels_last: Any) -> bool:
+        return self.regions is not None or channels_last.shape[-1] == 1
 
     def _check_values(self, true: Any, output: Any, weights: Any) -> None:
         """Mistakes that shapes do not show. XLA leaves such checks out."""
@@ -76,17 +88,15 @@ class DiceCrossEntropy(keras.losses.Loss):
             )
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
-        """Return a loss for each patch; their mean is the batch's loss."""
+        """Return a loss for each patch, from log-probabilities; their mean is the batch's loss."""
         true, weights = y_true
-        sigmoid = self.regions is not None or y_pred.shape[-1] == 1
+        sigmoid, channels = self._is_sigmoid(true), true.shape[-1]
+        predicted = ops.exp(y_pred[..., :channels])
         if sigmoid:
-            predicted = ops.sigmoid(y_pred) if self.from_logits else y_pred
-            entropy = ops.binary_crossentropy(true, y_pred, from_logits=self.from_logits)
-            entropy = ops.mean(entropy, axis=-1, keepdims=True)
+            both = ops.concatenate([true, 1 - true], axis=-1)
+            entropy = -ops.sum(both * y_pred, axis=-1, keepdims=True) / channels
         else:
-            logs = ops.log_softmax(y_pred) if self.from_logits else ops.log(y_pred + _TINY)
-            predicted = ops.exp(logs) if self.from_logits else y_pred
-            entropy = -ops.sum(true * logs, axis=-1, keepdims=True)
+            entropy = -ops.sum(true * y_pred, axis=-1, keepdims=True)
         entropy = ops.divide_no_nan(
             ops.mean(entropy * weights, axis=(1, 2)), ops.mean(weights, axis=None)
         )

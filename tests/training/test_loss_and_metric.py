@@ -161,3 +161,33 @@ def test_the_loss_runs_under_xla(batch):
     labels, output, loss = batch[0], softmax(batch[1], -1), DiceCrossEntropy()
     compiled = tf.function(loss, jit_compile=True)(labels, output)
     assert float(compiled) == pytest.approx(float(loss(labels, output)), rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
+@pytest.mark.parametrize("sigmoid", [False, True], ids=["softmax", "sigmoid"])
+def test_a_confidently_wrong_voxel_keeps_its_gradient(sigmoid, graph, dtype):
+    loss = DiceCrossEntropy(regions=((1,), (2,)) if sigmoid else None, dice_weight=0)
+
+    def step(logits):
+        with tf.GradientTape() as tape:
+            tape.watch(logits)
+            output = (keras.activations.sigmoid if sigmoid else keras.activations.softmax)(logits)
+            if graph:
+                output = tf.cast(tf.reshape(output, (1, 1, 1, 2)), "float32")
+            value = loss(np.full((1, 1, 1), 1 + sigmoid), output)
+        return value, tf.cast(tape.gradient(value, logits), "float32")
+
+    value, gradient = (tf.function(step) if graph else step)(tf.constant([[[[200, -200]]]], dtype))
+    size = 0.5 if sigmoid else 1
+    assert float(value) == pytest.approx(400 * size)
+    assert gradient.numpy().ravel() == pytest.approx([size, -size])
+
+
+def test_probabilities_without_usable_logits_are_taken_as_they_are(batch):
+    labels, logits = batch
+    loss = DiceCrossEntropy(dice_weight=0)
+    output = keras.activations.softmax(tf.constant(logits[..., :2]))
+    regions = DiceCrossEntropy(regions=REGIONS)
+    assert float(regions(labels, output)) == pytest.approx(float(regions(labels, output.numpy())))
+    assert float(loss([[[1]]], softmax(np.float32([[[[50, 0]]]]), -1))) == pytest.approx(50)
