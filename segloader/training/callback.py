@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from segloader._core.checks import whole
+from segloader.cases.case import label_files
 from segloader.errors import DataError
 from segloader.inference.metrics import structure_name
 from segloader.loaders.test import TestLoader
@@ -42,7 +43,7 @@ class VolumeDice(keras.callbacks.Callback):
                 f"VolumeDice needs whole scans, not a {type(loader).__name__}. "
                 'Pass TestLoader("validation.csv", spec).'
             )
-        if all(case.label is None for case in loader.cases):
+        if not any(map(label_files, loader.cases)):
             raise DataError("VolumeDice needs labels, and no case has one. Add a label column.")
         self._loader = loader
         self._every = whole("every", every)

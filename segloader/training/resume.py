@@ -1,10 +1,13 @@
-"""A callback that keeps the training stream in step with Keras's epoch number."""
+"""A callback that lets a resumed `fit` go on as an unbroken one would."""
 
+import warnings
 from typing import Any
 
 import keras
 
+from segloader.loaders.feeds import tf_progress
 from segloader.loaders.feeds.tf_data import positions_of
+from segloader.training._best_score import BestScore, follow_checkpoints
 
 
 class ResumeStream(keras.callbacks.Callback):
@@ -15,21 +18,52 @@ class ResumeStream(keras.callbacks.Callback):
     resumed ones: under a `tf.distribute` strategy Keras reads a batch ahead of the first epoch,
     which would count as a pass.
 
+    It also notes the score of each `ModelCheckpoint(save_best_only=True)` in `<file>.best.json`,
+    so that a resumed run replaces that file only with a better model.
+
     Args:
-        dataset: The one given to `fit`, from `TrainLoader.dataset` or `distribute`.
+        dataset: The one given to `fit`, from `TrainLoader.dataset` or `distribute`, or made of
+            several such. If their positions cannot be told from the epoch, a new run warns and
+            a resumed one raises `ValueError`.
     """
 
     def __init__(self, dataset: Any) -> None:
         super().__init__()
+        self._dataset = dataset
         self._positions = positions_of(dataset)
-        self._placed = False
+        if not self._positions:
+            raise TypeError(f"expected a dataset made by a TrainLoader, not {dataset!r}")
+        self._scores: list[BestScore] = []
+        self._begun = self._placed = False
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._placed = False
+        self._scores = follow_checkpoints(self)
+        self._begun = self._placed = False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        # Once only: with `steps_per_epoch`, a pass can go on into the next epoch.
         if not self._placed:
-            for position in self._positions:
-                position.seek(epoch * (self.params.get("steps") or position.length))
+            self._place(epoch)
+        if epoch and not self._begun:
+            for score in self._scores:
+                score.restore(epoch)
+        self._begun = True
+
+    def _place(self, epoch: int) -> None:
+        dataset, steps = self._dataset, self.params.get("steps") or None
+        # With `steps_per_epoch` a pass can go on into the next epoch, and must be left alone.
+        self._placed = tf_progress.in_step(dataset) or not tf_progress.restarts(dataset, steps)
+        try:
+            # At the start, ask about the next epoch: the user should hear now, not after a crash.
+            gone = tf_progress.steps_before(dataset, epoch or 1, steps)
+        except tf_progress.UnknownProgress as error:
+            message = (
+                f"ResumeStream cannot resume this dataset: {error}. Make each step take one batch "
+                "of each loader, as tf.data.Dataset.zip(a.repeat(), b.repeat()) does, or leave "
+                "ResumeStream out and give each loader's dataset its own start_step."
+            )
+            if epoch:
+                raise ValueError(message) from None
+            warnings.warn(message, stacklevel=2)
             self._placed = True
+        for position in self._positions:
+            position.seek(gone[position] if epoch else 0)

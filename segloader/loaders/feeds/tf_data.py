@@ -67,18 +67,17 @@ def distributed(maker: BatchMaker, strategy: tf.distribute.Strategy, read_thread
     return _marked(batches, maker)
 
 
+def position_of(batches: Any) -> Position | None:
+    """The position of a training dataset, if this is one just as its loader made it."""
+    return getattr(batches, _POSITION, None)
+
+
 def positions_of(batches: Any) -> list[Position]:
-    """The position of each training dataset behind this one, also after `map`, `zip` and so on."""
-    found, pending = [], [batches]
-    while pending:
-        candidate = pending.pop()
-        if hasattr(candidate, _POSITION):
-            found.append(getattr(candidate, _POSITION))
-        elif isinstance(candidate, tf.data.Dataset):
-            pending += tf_internals.inputs_of(candidate)
-    if not found:
-        raise TypeError(f"expected a dataset made by a TrainLoader, not {batches!r}")
-    return found
+    """The position behind each use of a training dataset, also after `map`, `zip` and so on."""
+    if (own := position_of(batches)) is not None:
+        return [own]
+    inputs = tf_internals.inputs_of(batches) if isinstance(batches, tf.data.Dataset) else []
+    return [position for each in inputs for position in positions_of(each)]
 
 
 def _marked(batches: Any, maker: BatchMaker) -> Any:

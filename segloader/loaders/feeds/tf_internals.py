@@ -20,6 +20,11 @@ def inputs_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     return list(dataset._inputs())
 
 
+def step_of(dataset: tf.data.Dataset) -> str:
+    """The step that made this dataset, such as "Zip" or "ParallelMap"."""
+    return type(dataset).__name__.lstrip("_").removesuffix("Dataset")
+
+
 def set_cardinality(distributed: Any, steps: int) -> None:
     distributed._cardinality = steps
     if distributed.cardinality != steps:
