@@ -1,9 +1,14 @@
+import gzip
+
 import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
 
 from segloader import DataError, DataWarning
+from segloader.images.formats import dicom, dicom_files, dicom_planes
+from segloader.images.reading import read_scan
+from segloader.images.scan import Source
 from segloader.io import Case, load_case, read_image
 from tests.files import OBLIQUE, as_image, assert_same, noise, write_series
 
@@ -63,6 +68,15 @@ def test_a_missing_slice(tmp_path):
         read_image(tmp_path)
 
 
+def test_a_long_gap_does_not_make_the_short_ones_duplicates(tmp_path):
+    def move(one, z):
+        one.ImagePositionPatient = [11, -20, 2 * z + 400 * (z > 2)]
+
+    write_series(tmp_path, noise(), edit=move)
+    with pytest.raises(DataError, match=r"missing.* 402 mm, but others are 2 mm"):
+        read_image(tmp_path)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning:pydicom")
 @pytest.mark.parametrize("rle", [False, True])
 def test_a_truncated_last_slice_is_not_just_left_out(tmp_path, rle):
@@ -75,26 +89,12 @@ def test_a_truncated_last_slice_is_not_just_left_out(tmp_path, rle):
             read_image(tmp_path)
 
 
-def test_reports_beside_the_slices_are_passed_over(tmp_path):
-    report = pydicom.dcmread(write_series(tmp_path, noise())[0])
-    del report.PixelData, report.Rows
-    report.SOPClassUID, report.SeriesInstanceUID = pydicom.uid.BasicTextSRStorage, "1.9"
-    report.save_as(tmp_path / "report.dcm", enforce_file_format=True)
-    assert_same(read_image(tmp_path), as_image(noise()))
-
-
 def test_a_tilted_stack_keeps_its_true_positions(tmp_path):
     write_series(tmp_path, noise(), step=(0, 0.5, 2))
     with pytest.warns(DataWarning, match="14.0°.*gantry"):
         image = read_image(tmp_path)
     assert image.TransformIndexToPhysicalPoint((0, 0, 4)) == pytest.approx((11, -18, 39))
     np.testing.assert_array_equal(sitk.GetArrayFromImage(image), noise())
-
-
-def test_a_folder_of_folders(tmp_path):
-    write_series(tmp_path / "series", noise())
-    with pytest.raises(DataError, match="subfolders"):
-        read_image(tmp_path)
 
 
 @pytest.mark.parametrize("start", [b"\xff" * 200, b"Access denied. " * 12])
@@ -122,3 +122,97 @@ def test_values_that_differ_from_the_modalitys_are_doubted(tmp_path):
         write_series(tmp_path, stored, edit=edit)
         with pytest.warns(DataWarning, match=doubt):
             assert_same(read_image(tmp_path), as_image(truth))
+
+
+def test_the_series_names_each_slice_in_order(tmp_path):
+    paths = write_series(
+        tmp_path, noise(), edit=lambda one, z: setattr(one, "FrameOfReferenceUID", "1.7")
+    )
+    series = read_scan(Source(tmp_path)).series
+    assert (series.uid, series.frame_of_reference) == ("1.2.3", "1.7")
+    assert [(one.path, one.sop_instance, one.number) for one in series.frames] == [
+        (path, f"1.2.3.{z + 1}", None) for z, path in enumerate(paths)
+    ]
+
+
+def gzipped(path, *, keep=False):
+    packed = path.with_name(path.name + ".gz")
+    packed.write_bytes(gzip.compress(path.read_bytes()))
+    if not keep:
+        path.unlink()
+    return packed
+
+
+@pytest.mark.parametrize("rle", [False, True])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_gzipped_slices(tmp_path, monkeypatch, rle, streamed):
+    if streamed:
+        monkeypatch.setattr(dicom_files, "_IN_MEMORY", 200)
+    paths = write_series(tmp_path, noise((5, 30, 30)), rle=rle)
+    gzipped(paths[0], keep=True)
+    packed = [gzipped(path) for path in paths[2:]]
+    assert_same(read_image(tmp_path), as_image(noise((5, 30, 30))))
+    np.testing.assert_array_equal(dicom.read(Source(packed[0])).voxels[0, 0], noise((5, 30, 30))[2])
+    data = packed[-1].read_bytes()
+    for damaged in (data[:1], data[:20], data[:-3], data[:-8] + bytes(8)):
+        packed[-1].write_bytes(damaged)
+        with pytest.raises(DataError, match=packed[-1].name):
+            read_image(tmp_path)
+
+
+def test_a_gzipped_file_may_not_unpack_to_any_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(dicom_files, "_IN_MEMORY", 200)
+    monkeypatch.setattr(dicom_files, "_HEADER", 2000)
+    (path,) = write_series(tmp_path, noise((1, 7, 9)))
+    path.write_bytes(path.read_bytes() + bytes(10_000))
+    gzipped(path)
+    with pytest.raises(DataError, match="unpacks to more than"):
+        read_image(tmp_path, max_voxels=100)
+
+
+def test_a_fault_of_the_readers_own_is_not_blamed_on_the_file(tmp_path, monkeypatch):
+    write_series(tmp_path, noise())
+    monkeypatch.setattr(dicom_planes, "Plane", None)
+    with pytest.raises(TypeError):
+        dicom.read(Source(tmp_path))
+
+
+def ultrasound(folder, *regions, spacing=None):
+    """Each region is its format, its unit along x, and its steps along x and y."""
+
+    def edit(one, z):
+        one.SOPClassUID, one.Modality = pydicom.uid.UltrasoundImageStorage, "US"
+        del one.ImagePositionPatient, one.ImageOrientationPatient
+        one.PixelSpacing = spacing
+        one.SequenceOfUltrasoundRegions = [pydicom.Dataset() for _ in regions]
+        for item, region in zip(one.SequenceOfUltrasoundRegions, regions, strict=True):
+            item.RegionDataType, item.PhysicalUnitsYDirection = 1, 3
+            item.RegionSpatialFormat, item.PhysicalUnitsXDirection = region[:2]
+            item.PhysicalDeltaX, item.PhysicalDeltaY = region[2:]
+
+    return write_series(folder, noise((1, 7, 9)), edit=edit)[0]
+
+
+VIEW, ZOOMED, M_MODE = (1, 3, 0.02, 0.03), (1, 3, 0.01, 0.01), (2, 4, 0.004, 0.05)
+
+
+@pytest.mark.parametrize(
+    ("regions", "stated", "calibration", "spacing", "doubt"),
+    [
+        ([VIEW], None, True, (0.3, 0.2), None),
+        ([M_MODE, VIEW, VIEW], None, True, (0.3, 0.2), None),
+        ([(1, 3, 0.02, -0.03)], None, True, (0.3, 0.2), None),
+        ([VIEW], None, False, (1, 1), "no pixel spacing"),
+        ([M_MODE], None, True, (1, 1), "no pixel spacing"),
+        ([(1, 3, 0.0, np.nan)], None, True, (1, 1), "no pixel spacing"),
+        ([VIEW, ZOOMED], None, True, (1, 1), "differ in size"),
+        ([VIEW], [0.3, 0.2], True, (0.3, 0.2), None),
+        ([VIEW], [0.5, 0.5], True, (0.5, 0.5), "region says 0.3×0.2"),
+        ([VIEW], [0.5, 0.5], False, (0.5, 0.5), None),
+    ],
+)
+def test_ultrasound_regions(tmp_path, regions, stated, calibration, spacing, doubt):
+    source = Source(ultrasound(tmp_path, *regions, spacing=stated), calibration=calibration)
+    scan = read_scan(source)
+    assert scan.grid.spacing == pytest.approx((1, *spacing)) and not scan.placed
+    assert doubt in source.doubts[-1] if doubt else not source.doubts

@@ -1,27 +1,30 @@
-"""Opening a DICOM file, gzipped or not, and telling what it holds."""
+"""Opening a DICOM file, gzipped or not, and telling whether it is a label."""
 
 import gzip
-import shutil
-import tempfile
+import io
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Literal
+from typing import Any, Literal
 
 import pydicom
+from pydicom.filereader import read_partial
 
-from segloader.images.scan import MAX_VOXELS
+from segloader.errors import DataError
+from segloader.images.formats.dicom_fields import DamageError, hint, parsing
+from segloader.images.scan import MAX_VOXELS, Source
 
 LabelKind = Literal["seg", "rtstruct"]
 
-_GZIP = b"\x1f\x8b\x08"
 _LABEL_CLASSES: dict[str, LabelKind] = {
     "1.2.840.10008.5.1.4.1.1.66.4": "seg",
     "1.2.840.10008.5.1.4.1.1.66.7": "seg",  # a label map
     "1.2.840.10008.5.1.4.1.1.481.3": "rtstruct",
 }
-_MODALITY = 0x00080060
+_SOP_CLASS = 0x00080016
+_HEADER = 1 << 28  # bytes that a gzipped file may hold besides its pixels
+_IN_MEMORY = 1 << 24  # a larger gzipped file is unpacked as it is read
 
 
 def head_of(path: Path) -> bytes:
@@ -37,10 +40,6 @@ def head_of(path: Path) -> bytes:
             return head
 
 
-def _is_gzipped(head: bytes) -> bool:
-    return head.startswith(_GZIP) and head[128:] != b"DICM"
-
-
 def starts_as_dicom(head: bytes) -> bool:
     return head[128:] == b"DICM" or head[:2] in (b"\x02\0", b"\x08\0")  # old files: no preamble
 
@@ -53,24 +52,52 @@ def is_dicom_file(path: Path) -> bool:
         return False
 
 
+def is_gzipped(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return _is_gzipped(file.read(132))
+
+
+def _is_gzipped(head: bytes) -> bool:
+    return head.startswith(b"\x1f\x8b\x08") and head[128:] != b"DICM"
+
+
 @contextmanager
-def open_dicom(path: Path, max_voxels: int = MAX_VOXELS) -> Iterator[IO[bytes]]:
-    """The file's bytes, unpacked if it is gzipped, for `pydicom.dcmread(file, force=True)`."""
+def open_dicom(path: Path, max_voxels: int = MAX_VOXELS) -> Iterator[Any]:
+    """The file's bytes, for `pydicom.dcmread(file, force=True)`.
+
+    A gzipped file is unpacked, once it has passed its checksum and is seen to be no larger than
+    `max_voxels` explains. Damage to it raises what `gzip` raises.
+    """
+    with _stream(path) as file:
+        if not isinstance(file, gzip.GzipFile):
+            yield file
+        elif len(start := file.read(_IN_MEMORY)) < _IN_MEMORY:
+            yield io.BytesIO(start)
+        else:
+            del start
+            if file.seek(limit := 8 * max_voxels + _HEADER) == limit:
+                raise DataError(
+                    f"{path} unpacks to more than {max_voxels:,} voxels can fill. If that is its "
+                    "true size, run gunzip on it."
+                )
+            file.seek(0)
+            yield file
+
+
+@contextmanager
+def _stream(path: Path) -> Iterator[Any]:
     with open(path, "rb") as file:
         gzipped = _is_gzipped(file.read(132))
         file.seek(0)
-        if not gzipped:
-            yield file
-            return
-        with tempfile.NamedTemporaryFile() as unpacked:
-            shutil.copyfileobj(gzip.GzipFile(fileobj=file), unpacked)
-            unpacked.seek(0)
-            yield unpacked
+        yield gzip.GzipFile(fileobj=file) if gzipped else file
+
+
+def sop_class_of(header: pydicom.Dataset) -> str:
+    return hint(header, "SOPClassUID") or hint(header.file_meta, "MediaStorageSOPClassUID")
 
 
 def kind_of(header: pydicom.Dataset) -> LabelKind | None:
-    sop_class = header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID")
-    return _LABEL_CLASSES.get(str(sop_class))
+    return _LABEL_CLASSES.get(sop_class_of(header))
 
 
 def label_kind(path: Path) -> LabelKind | None:
@@ -78,9 +105,20 @@ def label_kind(path: Path) -> LabelKind | None:
     if not is_dicom_file(path):
         return None
     try:
-        with open_dicom(path) as file:
-            return kind_of(
-                pydicom.filereader.read_partial(file, lambda tag, *_: tag > _MODALITY, force=True)
-            )
-    except Exception:  # whoever reads the file says what is wrong with it
+        with _stream(path) as file, parsing():
+            header = read_partial(file, lambda tag, *_: not 0 < tag <= _SOP_CLASS, force=True)
+    except (DamageError, OSError):  # whoever reads the file says what is wrong with it
         return None
+    return kind_of(header)
+
+
+def name_in(source: Source, path: Path) -> str:
+    """What messages call one of a source's files."""
+    return path.name if path == source.path else path.relative_to(source.path).as_posix()
+
+
+def fault(source: Source, path: Path, cause: str) -> DataError:
+    """The error for one of a source's files."""
+    if path == source.path:
+        return source.error(cause)
+    return source.error(f"holds {name_in(source, path)}, which {cause}")

@@ -1,0 +1,172 @@
+"""What one DICOM file is, from its header: a scan's slices, a scout, a report or a label."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydicom import Dataset
+from pydicom.filereader import read_partial
+from pydicom.pixels.utils import get_expected_length
+from pydicom.uid import UID, DeflatedExplicitVRLittleEndian
+
+from segloader.images.formats.dicom_fields import DamageError, hint, parsing, whole
+from segloader.images.formats.dicom_files import kind_of, open_dicom, sop_class_of
+from segloader.images.formats.dicom_planes import (
+    PER_FRAME,
+    Plane,
+    is_enhanced,
+    planes_of,
+    region_spacings,
+)
+from segloader.images.geometry import sizes
+from segloader.images.scan import Source
+
+Role = Literal["image", "scout", "screenshot", "report", "label", "other"]
+
+CONVERT = "Convert it to NIfTI, with dcm2niix for instance."
+_PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_UNDEFINED_LENGTH = 0xFFFFFFFF
+
+
+@dataclass
+class DicomFile:
+    """`fault` says why the file cannot be read, which matters only if its series is wanted."""
+
+    path: Path
+    role: Role = "image"
+    series: str = ""
+    description: str = ""
+    number: str = ""
+    frame_of_reference: str = ""
+    syntax: str = ""
+    frames: int = 1
+    planes: list[Plane] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    fault: str | None = None
+    is_damaged: bool = False
+
+
+def describe(source: Source, path: Path) -> DicomFile:
+    found = DicomFile(path)
+    try:
+        with ExitStack() as stack:
+            with parsing():
+                file = stack.enter_context(open_dicom(path, source.max_voxels))
+                header = read_header(file)
+            _fill(source, found, header, file)
+    except DamageError as damage:
+        found.fault, found.is_damaged = damage.cause, True
+    return found
+
+
+def read_header(file: Any, defer_size: int | None = 1024) -> Dataset:
+    """A run of zeros ends the header, where pydicom would parse it eight bytes at a time."""
+    return read_partial(file, lambda tag, *_: tag == 0, defer_size, force=True)
+
+
+def _fill(source: Source, found: DicomFile, header: Dataset, file: Any) -> None:
+    found.series = hint(header, "SeriesInstanceUID")
+    found.description = hint(header, "SeriesDescription")
+    found.number = hint(header, "SeriesNumber")
+    found.role = _role(header, in_folder=found.path != source.path)
+    if found.role in ("label", "report", "other"):
+        return
+    found.frame_of_reference = hint(header, "FrameOfReferenceUID")
+    found.syntax = hint(header.file_meta, "TransferSyntaxUID")
+    found.frames = whole(header, "NumberOfFrames", 1) or 1
+    if "MOSAIC" in hint(header, "ImageType").split("\\"):
+        found.fault = f"is a Siemens mosaic of many slices. {CONVERT}"
+        return
+    if found.frames == 1 or PER_FRAME in header:
+        _check_whole(header, found.syntax, file)
+        found.planes = planes_of(found.path, header, found.frames)
+    if found.frames > 1 and not any(one.position is not None for one in found.planes):
+        found.fault = (
+            f"is a multi-frame file that gives no position for each of its {found.frames:,} "
+            "frames, as a cine loop does. To take them as slices, pass reader=SimpleITK.ReadImage."
+        )
+        return
+    if source.calibration and not is_enhanced(header):
+        _calibrate(found, region_spacings(header))
+    if hint(header, "PhotometricInterpretation") == "MONOCHROME1":
+        found.doubts.append(
+            "is MONOCHROME1 (low values are white), so its stored values are inverted, as "
+            "SimpleITK does. Check that they are what you expect."
+        )
+    if any(one.has_table for one in found.planes):
+        found.doubts.append(
+            "has a modality lookup table, which is not applied: its values are the stored ones. "
+            "Export it with the table applied."
+        )
+
+
+def _role(header: Dataset, *, in_folder: bool) -> Role:
+    if kind_of(header):
+        return "label"
+    with parsing():
+        kind = UID(sop_class_of(header))
+    if not any(name in header for name in _PIXELS):
+        known = kind.type == "SOP Class"
+        known &= "Modality" in header or "DirectoryRecordSequence" in header
+        if not known or "Image Storage" in kind.name or _needs_pixels(header):
+            raise DamageError
+        is_report = any(word in kind.name for word in (" SR ", "Report", "Encapsulated"))
+        return "report" if is_report else "other"
+    if in_folder and hint(header, "Modality") in ("RTDOSE", "SEG"):
+        return "other"
+    if {"LOCALIZER", "SCOUT"} & set(hint(header, "ImageType").upper().split("\\")):
+        return "scout"
+    is_placed = hint(header, "ImagePositionPatient") or is_enhanced(header)
+    is_capture = "Secondary Capture" in kind.name or "SCREEN SAVE" in hint(header, "ImageType")
+    return "screenshot" if is_capture and not is_placed else "image"
+
+
+def _needs_pixels(header: Dataset) -> bool:
+    return "Rows" in header and "SpectroscopyData" not in header
+
+
+def _check_whole(header: Dataset, syntax: str, file: Any) -> None:
+    allocated = whole(header, "BitsAllocated")
+    stored = whole(header, "BitsStored", allocated)
+    if allocated not in (1, 8, 16, 32, 64) or not 0 < stored <= allocated:
+        raise DamageError(f"it claims {stored} of {allocated} bits a pixel")
+    if (
+        whole(header, "SamplesPerPixel") not in (1, 3)
+        or whole(header, "PixelRepresentation", 0) > 1
+    ):
+        raise DamageError("its pixel type is impossible")
+    if not whole(header, "Rows") * whole(header, "Columns"):
+        raise DamageError("it has no rows or no columns")
+    name = next(name for name in _PIXELS if name in header)
+    with parsing():
+        element: Any = header.get_item(name, keep_deferred=True)
+        length, start = element.length, element.value_tell
+        if length == _UNDEFINED_LENGTH:  # compressed: pydicom has found its end
+            return
+        expected = get_expected_length(header)
+        size = file.seek(0, os.SEEK_END)
+    held = length if syntax == DeflatedExplicitVRLittleEndian else size - start
+    if min(length, held) < expected:
+        raise DamageError
+    if length > expected + 2:
+        raise DamageError(f"it holds {length:,} bytes of pixels, not {expected:,}")
+
+
+def _calibrate(found: DicomFile, spacings: list[np.ndarray]) -> None:
+    """Give an ultrasound picture the pixel size of its regions, unless it states its own."""
+    (plane,) = found.planes
+    listed = " and ".join(sizes(one[::-1]) for one in spacings)
+    if len(spacings) > 1:
+        found.doubts.append(
+            f"shows views whose pixels differ in size ({listed} mm). Export each view by itself."
+        )
+    elif spacings and plane.spacing is None:
+        found.planes = [replace(plane, spacing=spacings[0])]
+    elif spacings and plane.spacing is not None and not np.allclose(*spacings, plane.spacing, 0.01):
+        found.doubts.append(
+            f"has a pixel spacing of {sizes(plane.spacing[::-1])} mm, which is used, but its "
+            f"ultrasound region says {listed} mm. Check which is right."
+        )
