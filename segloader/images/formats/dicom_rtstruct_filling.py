@@ -1,0 +1,95 @@
+"""From closed outlines to the pixels whose centres they enclose."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+_ON_CENTRE = 0.02  # pixels: what rounding to a hundredth of a millimetre explains
+_WITHIN = 0.9  # the share of an outline's pixels that makes it a hole in those round it
+_CROSSINGS = 1 << 20  # worked on at once
+
+
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """The corners of a closed outline. `toggles` is set for the type CLOSEDPLANAR_XOR."""
+
+    points: np.ndarray
+    toggles: bool = False
+
+
+def filled(outlines: list[Outline], shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The first pixel (y, x) and the mask of a box round one slice's outlines, within `shape`.
+
+    An outline inside another is a hole, and one inside that an island. Outlines that merely
+    overlap are joined, unless they toggle. Some programs trace a mask through the centres of its
+    border pixels: where every corner lies on a centre, the pixels on the outlines count too.
+    """
+    points = np.concatenate([outline.points for outline in outlines])
+    traced = np.abs(points - np.rint(points)).max() < _ON_CENTRE
+    if traced:
+        outlines = [Outline(np.rint(one.points), one.toggles) for one in outlines]
+        points = np.rint(points)
+    first, stop = _box(points, shape)
+    mask = np.zeros(stop - first, bool)
+    seen = set()
+    for outline in sorted(outlines, key=_area, reverse=True):
+        if not outline.toggles:
+            if (key := frozenset(map(tuple, outline.points.tolist()))) in seen:
+                continue
+            seen.add(key)
+        low, high = _box(outline.points, shape)
+        inside = _enclosed(outline.points - low, *(high - low))
+        part = mask[tuple(map(slice, low - first, high - first))]
+        if outline.toggles:
+            part ^= inside
+        else:
+            part[inside] = np.count_nonzero(part & inside) < _WITHIN * np.count_nonzero(inside)
+    for outline in outlines if traced else ():
+        _draw(outline.points.astype(np.int64) - first, mask)
+    return first, mask
+
+
+def _box(points: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    low, high = np.ceil(points.min(axis=0)), np.floor(points.max(axis=0)) + 1
+    return low.clip(0, shape).astype(int), high.clip(0, shape).astype(int)
+
+
+def _area(outline: Outline) -> float:
+    y, x = (outline.points - outline.points[0]).T
+    return abs(y[:-1] @ x[1:] - x[:-1] @ y[1:])
+
+
+def _counted(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each i as often as counts[i] says, and beside it 0, 1, ... counts[i] - 1."""
+    which = np.repeat(np.arange(len(counts)), counts)
+    return which, np.arange(len(which)) - (np.cumsum(counts) - counts)[which]
+
+
+def _enclosed(points: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """The pixels that have an odd number of edges to their left."""
+    ends = np.concatenate([points[1:], points[:1]])
+    rises = ends[:, :1] < points[:, :1]  # so a slit's two sides round alike
+    top, bottom = np.where(rises, ends, points), np.where(rises, points, ends)
+    first, stop = (np.ceil(end[:, 0]).clip(0, rows).astype(int) for end in (top, bottom))
+    flips = np.zeros((rows, columns + 1), bool)
+    chunk = max(_CROSSINGS // max(rows, 1), 1)
+    for start in range(0, len(points), chunk):
+        edge, step = _counted((stop - first)[start : start + chunk])
+        edge += start
+        y, (y0, x0), (y1, x1) = first[edge] + step, top[edge].T, bottom[edge].T
+        x = np.ceil(x0 + (y - y0) * (x1 - x0) / (y1 - y0)).clip(0, columns).astype(int)
+        np.logical_xor.at(flips, (y, x), True)
+    return np.logical_xor.accumulate(flips, axis=1)[:, :-1]
+
+
+def _draw(points: np.ndarray, mask: np.ndarray) -> None:
+    """Set the pixels whose centres lie exactly on an outline with whole corners."""
+    moves = np.roll(points, -1, axis=0) - points
+    counts = np.gcd(*moves.T).clip(1)
+    moves //= counts[:, None]
+    counts = counts.clip(None, longest := 4 * max(*mask.shape, 1024))  # far beyond any slice
+    chunk = max(_CROSSINGS // longest, 1)
+    for start in range(0, len(points), chunk):
+        edge, step = _counted(counts[start : start + chunk])
+        on = points[edge + start] + moves[edge + start] * step[:, None]
+        mask[tuple(on[((on >= 0) & (on < mask.shape)).all(axis=1)].T)] = True
