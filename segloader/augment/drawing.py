@@ -1,6 +1,8 @@
 """Drawing a recipe's steps and their parameters for one patch."""
 
 import copy
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -8,20 +10,29 @@ from segloader._core.probe import ARRAY, SAMPLE, Probe
 from segloader.augment.array.base import ArrayStep, is_function
 from segloader.augment.augmentation import Augmentation
 from segloader.augment.image.base import ImageStep
-from segloader.augment.image.flip import Flip
-from segloader.augment.one_of import chosen, flattened
+from segloader.augment.image.flip import Flip, under
+from segloader.augment.one_of import OneOf, chosen, flattened
 from segloader.augment.step import Step, name_of, step_failure
 from segloader.sampling.plan import Draw, PatchPlan, changed
 from segloader.sampling.seeding import new_seed
 from segloader.spec.patch_spec import PatchSpec
 
 
-def check_fits_spec(recipe: Augmentation, spec: PatchSpec) -> None:
+def fitted_to(recipe: Augmentation, spec: PatchSpec) -> Augmentation:
+    """The recipe as it acts on this spec's patches, or a ValueError if it cannot."""
     for step in flattened([*recipe.image, *recipe.array]):
         if isinstance(step, Step):
             step._check_fits(spec.ndim)
         if isinstance(step, Flip) and any(max(pair) >= spec.num_classes for pair in step.swap):
             raise ValueError(f"{step!r} names a class past num_classes, {spec.num_classes}")
+
+    def turned(step: Any) -> Any:
+        if isinstance(step, OneOf):
+            step = copy.copy(step)
+            step.__dict__["steps"] = tuple(map(turned, step.steps))
+        return under(step, spec.orientation) if isinstance(step, Flip) else step
+
+    return replace(recipe, image=list(map(turned, recipe.image)))
 
 
 def check_fits_channels(recipe: Augmentation, channels: int) -> None:

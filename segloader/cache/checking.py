@@ -12,8 +12,9 @@ from segloader._core.limits import usable_cores
 from segloader._core.messages import Finding
 from segloader.cache.entry_file import Record
 from segloader.cache.fetching import Fetcher
-from segloader.cases.case import Case
+from segloader.cases.case import Case, label_files
 from segloader.cases.case_list import CaseList
+from segloader.decoding.comparison import compared
 from segloader.decoding.statistics import Summary
 from segloader.errors import DataError
 
@@ -28,6 +29,7 @@ class Findings:
     listed: CaseList
     records: dict[int, Record] = field(default_factory=dict)
     problems: dict[int, list[str]] = field(default_factory=dict)
+    remarks: dict[int, list[str]] = field(default_factory=dict)  # doubts from comparing cases
     cause: BaseException | None = None
 
     def add(self, index: int, problem: str) -> None:
@@ -42,10 +44,13 @@ class Findings:
     def doubts(self) -> list[Finding]:
         """One finding for each doubtful case."""
         return [
-            (self.listed.cases[index].id, "\n".join(record.doubts))
-            for index, record in sorted(self.records.items())
-            if record.doubts
+            (self.listed.cases[index].id, "\n".join(doubts))
+            for index in sorted(self.records)
+            if (doubts := self.doubts_of(index))
         ]
+
+    def doubts_of(self, index: int) -> list[str]:
+        return [*self.records[index].doubts, *self.remarks.get(index, ())]
 
 
 def check_cases(
@@ -63,7 +68,7 @@ def check_cases(
     counts = Counter(found.records[i].summary.channels for i in sorted(found.records))
     usual = counts.most_common(1)[0][0] if counts else 0
     for index, case in enumerate(listed.cases):
-        if require_labels and case.label is None:
+        if require_labels and not label_files(case):
             found.add(
                 index,
                 f"{case.images[0]} has no label. List one in a column named label, or name "
@@ -77,8 +82,14 @@ def check_cases(
                 f"{' + '.join(map(str, case.images))} has {channels} channel{'s' * (channels > 1)}"
                 f", but other cases have {usual}. Give every case the same channels.",
             )
-        if check is not None and (remark := check(case, record.summary)):
+        if check and not record.summary.unresolved and (remark := check(case, record.summary)):
             found.add(index, remark)
+    summaries = {index: found.records[index].summary for index in sorted(found.records)}
+    for about, text, is_error in compared(listed.cases, summaries, fetcher._recipe):
+        if about is None:
+            listed.doubts.append(text)
+        else:
+            (found.problems if is_error else found.remarks).setdefault(about, []).append(text)
     return found
 
 

@@ -18,15 +18,14 @@ import xxhash
 
 from segloader.cache import entry_file
 from segloader.cache.entry_file import Entry, Record
-from segloader.cases.case import Case
+from segloader.cases.case import Case, label_files
 from segloader.decoding.alignment import fitted
+from segloader.decoding.case_label import read_label
 from segloader.decoding.decode import KEPT, Decoded, final_label
-from segloader.decoding.labels import whole_numbers
 from segloader.decoding.recipe import Recipe
 from segloader.decoding.statistics import summarize
 from segloader.images.allocation import Allocate
 from segloader.images.geometry import oriented
-from segloader.images.reading import read_scan
 from segloader.images.scan import Scan, Source
 
 _LARGE = 1 << 18  # bytes on disk from which this pays
@@ -79,14 +78,15 @@ class DirectFill:
             stored = view[:, :: np.sign(view.strides[1]), :: np.sign(view.strides[2])]
             if view.dtype != dtype or not stored.flags.c_contiguous:
                 raise Unsuited  # slices would not arrive in their final order
-        label = None
-        if case.label is not None:
-            source = Source(case.label, recipe.max_voxels, is_label=True, allocate=allocate)
-            self._sources.append(source)
-            scan = whole_numbers(read_scan(source), source)
-            label = final_label(fit(scan, source), source, recipe)
+        label = marks = None
+        if label_files(case):
+            marks = read_label(case, recipe, first, case.images[0], allocate=allocate)
+            self._sources.append(marks.source)
+            label = final_label(marks.scan, marks.source, recipe)
         blank = np.broadcast_to(dtype.type(0), (len(scans), *grid.shape))
         decoded = Decoded(blank, label, grid, first.grid, first.ndim, [], {})
+        if marks is not None:
+            decoded = replace(decoded, segments=marks.found, unresolved=marks.unresolved)
         summary, self._voxels = summarize(case, decoded, (), [(_WIDEST,) * 6] * len(scans))
         companions = {k: v for source in self._sources for k, v in source.companions.items()}
         counts = [len(found) for found in self._voxels.locations.values()]

@@ -93,6 +93,11 @@ def label_files(case: Case) -> tuple[Path, ...]:
     return tuple(path for _, path in case._details.masks if path is not None)
 
 
+def label_title(case: Case) -> str:
+    """What messages call a case's label."""
+    return str(case.label or f"{label_files(case)[0]}, with the other masks,")
+
+
 def series_of(case: Case) -> str | None:
     """The case's choice among the DICOM series in a folder."""
     chosen = (text for name, text in case.columns.items() if name.strip().casefold() == "series")

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from segloader.cases.case import Case, series_of
+from segloader.cases.case import Case, label_files, series_of
 from segloader.decoding.alignment import fitted
-from segloader.decoding.labels import whole_numbers
+from segloader.decoding.case_label import Label, read_label
+from segloader.decoding.naming import Found
 from segloader.decoding.preprocess import Preprocess, preprocessed, steps_of
 from segloader.decoding.recipe import Recipe
 from segloader.errors import DataError, DataWarning
@@ -20,6 +21,11 @@ from segloader.images.reading import read_scan
 from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
 
 _CHUNK = 1 << 18
+_EXIF = (
+    "has an EXIF orientation, so viewers turn it. It is read as it is stored, since no mask's size "
+    "says otherwise. If its mask was drawn as viewers show it, save the picture upright, as "
+    "Pillow's ImageOps.exif_transpose gives it."
+)
 KEPT = tuple(map(np.dtype, (np.uint8, np.int16, np.uint16, np.float32)))
 
 
@@ -96,6 +102,9 @@ class Decoded:
     doubts: list[str]
     companions: dict[str, str]
     by_reader: bool = False  # whether the user's reader read the first image
+    segments: tuple[Found, ...] = ()
+    unresolved: str | None = None
+    dots_per_inch: float | None = None
 
 
 def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
@@ -103,11 +112,9 @@ def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
     channels = Channels(len(case.images), allocate)
     source = partial(Source, series=series_of(case), calibration=recipe.calibration)
     sources = [source(p, recipe.max_voxels, allocate=channels.allocate) for p in case.images]
-    if case.label is not None:
-        sources.append(source(case.label, recipe.max_voxels, is_label=True, allocate=allocate))
-    scans = _read_all(sources, recipe)
-    label = scans.pop() if case.label is not None else None
-    first = scans[0]
+    scans, marks = _read_all(case, sources, recipe, allocate)
+    first, label = scans[0], marks.scan if marks else None
+    sources += [marks.source] if marks else []
     image = first.holding(_joined([scan.voxels for scan in scans], channels))
     del scans
     if steps := steps_of(recipe.preprocess):
@@ -125,6 +132,9 @@ def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
         [doubt for source in sources for doubt in source.doubts],
         {path: stamp for source in sources for path, stamp in source.companions.items()},
         sources[0].read_by is not None,
+        marks.found if marks else (),
+        marks.unresolved if marks else None,
+        first.dots_per_inch,
     )
 
 
@@ -135,27 +145,55 @@ def final_label(label: Scan, source: Source, recipe: Recipe) -> np.ndarray:
     return voxels
 
 
-def _read_all(sources: list[Source], recipe: Recipe) -> list[Scan]:
-    scans: list[Scan] = []
-    problems = []
-    first = None
+def _read_all(
+    case: Case, sources: list[Source], recipe: Recipe, allocate: Allocate
+) -> tuple[list[Scan], Label | None]:
+    """The images and the label, all on the first image's grid."""
+    read: list[Scan | DataError] = []
     for source in sources:
         try:
-            if source.is_label:
-                source.onto, source.onto_name = first, sources[0].title
-            scan = read_scan(source, recipe.reader)
-            scan = whole_numbers(scan, source) if source.is_label else _usable(scan, source)
-            if source is sources[0]:
-                first = scan
-            elif first is not None:
-                scan = fitted(scan, source, first, sources[0].title, resample=recipe.resample)
-            scans.append(scan)
+            read.append(_usable(read_scan(source, recipe.reader), source))
         except DataError as error:
-            problems.append(error)
-    if problems:
+            read.append(error)
+    label: Label | DataError | None = None
+    first, name = read[0] if isinstance(read[0], Scan) else None, sources[0].title
+    if label_files(case):
+        try:
+            if first is not None and first.as_viewed and _fits_as_viewed(case, recipe, first):
+                read = [_as_viewed(one) for one in read]
+                first = read[0] if isinstance(read[0], Scan) else None
+            label = read_label(case, recipe, first, name, allocate=allocate)
+        except DataError as error:
+            label = error
+    for index, (scan, source) in enumerate(zip(read, sources, strict=True)):
+        if isinstance(scan, Scan) and scan.as_viewed:
+            source.doubt(_EXIF)
+        if index and first is not None and isinstance(scan, Scan):
+            try:
+                read[index] = fitted(scan, source, first, name, resample=recipe.resample)
+            except DataError as error:
+                read[index] = error
+    if problems := [one for one in (*read, label) if isinstance(one, DataError)]:
         doubts = [doubt for source in sources for doubt in source.doubts]  # they may explain it
         raise DataError("\n".join([*map(str, problems), *doubts])) from problems[0].__cause__
-    return scans
+    assert not isinstance(label, DataError)
+    return [scan for scan in read if isinstance(scan, Scan)], label
+
+
+def _fits_as_viewed(case: Case, recipe: Recipe, photograph: Scan) -> bool:
+    """Whether the label fits the photograph only as its EXIF orientation turns it."""
+    assert photograph.as_viewed is not None
+    stored, viewed = photograph.grid.shape, photograph.as_viewed(photograph).grid.shape
+    if stored == viewed:
+        return False
+    shape = read_label(case, recipe, None, None, fit=False).scan.grid.shape
+    return (shape[1] > shape[2]) == (viewed[1] > viewed[2]) and shape[1] != shape[2]
+
+
+def _as_viewed(scan: Scan | DataError) -> Scan | DataError:
+    if isinstance(scan, Scan) and scan.as_viewed:
+        return replace(scan.as_viewed(scan), as_viewed=None)
+    return scan
 
 
 def _joined(parts: list[np.ndarray], channels: Channels) -> np.ndarray:

@@ -2,16 +2,25 @@
 
 from dataclasses import dataclass
 
-from segloader.cases.case import Case, details_of, series_of
+from segloader.cases.case import Case, details_of, label_files, series_of
+from segloader.decoding.naming import Naming
 from segloader.decoding.preprocess import Preprocess, steps_of
+from segloader.images.formats import READ, ending_of
 from segloader.images.geometry import axes_of
 from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.images.user_reader import check_reader
 
+NO_NAMING = Naming()
+_NAMELESS = {"NIfTI", "MetaImage"}  # formats that neither name nor colour their segments
+
 
 @dataclass(frozen=True)
 class Recipe:
-    """How files become arrays."""
+    """How files become arrays.
+
+    `surveying` is for finding out which names and colours there are, before a spec has them. Labels
+    that need them are then let through.
+    """
 
     orientation: str | None = "LPS"
     preprocess: Preprocess = None
@@ -19,6 +28,8 @@ class Recipe:
     max_voxels: int = MAX_VOXELS
     reader: Reader | None = None
     calibration: bool = True
+    naming: Naming = NO_NAMING
+    surveying: bool = False
 
     def __post_init__(self) -> None:
         if self.orientation is not None:
@@ -32,4 +43,17 @@ class Recipe:
 def case_settings(recipe: Recipe, case: Case) -> tuple[object, ...]:
     """What decides this case's arrays beside its files, and the settings that all cases share."""
     masks = [(name, path is not None) for name, path in details_of(case).masks]
-    return masks, series_of(case), recipe.calibration
+    naming = naming_for(recipe, case)
+    classes = sorted(naming.names.items()), sorted(naming.colours.items()), sorted(naming.values)
+    return masks, series_of(case), recipe.calibration, classes, naming.background
+
+
+def naming_for(recipe: Recipe, case: Case) -> Naming:
+    """As much of the naming as can bear on this case, so that other specs share its entry."""
+    naming, files = recipe.naming, label_files(case)
+    if not files or not (naming.names or naming.colours):
+        return NO_NAMING
+    ending = case.label and ending_of(case.label.name)
+    if ending and (READ[ending].name in _NAMELESS or (READ[ending].picture and not naming.colours)):
+        return NO_NAMING
+    return naming

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from segloader.cases.case import Case
+from segloader.decoding.census import NO_BOX, NoLabel, census
 from segloader.decoding.decode import Decoded
-from segloader.decoding.labels import NO_BOX, census
+from segloader.decoding.naming import Found
 from segloader.errors import DataError
 from segloader.images.grid import Grid
 
@@ -40,7 +41,9 @@ class Summary:
     and preprocessing. Statistics are over the whole volume, with the population SD, and
     `quantiles[channel][level]` follows the levels that were asked for. `label_box` is a start and
     a stop for z, y and x, outside which `Voxels.label` is 0. `by_reader` says whether the user's
-    reader read the first image.
+    reader read the first image. `segments` are what the label's file names or colours, and
+    `unresolved` says why its values mean nothing without a spec's names, if so. `dots_per_inch` is
+    set where the spacing is only a picture's print size.
     """
 
     grid: Grid
@@ -60,13 +63,13 @@ class Summary:
     label_is_indexed: bool
     label_box: tuple[int, ...]
     by_reader: bool = False
+    segments: tuple[Found, ...] = ()
+    unresolved: str | None = None
+    dots_per_inch: float | None = None
 
     def to_json(self) -> dict[str, Any]:
         grids = {"grid": vars(self.grid), "file_grid": vars(self.file_grid)}
-        saved = {**vars(self), **grids, "dtype": self.dtype.name}
-        if not self.by_reader:  # so that earlier versions can share the entry
-            del saved["by_reader"]
-        return saved
+        return {**vars(self), **grids, "dtype": self.dtype.name}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Summary":
@@ -76,6 +79,10 @@ class Summary:
             file_grid=Grid(**saved["file_grid"]),
             dtype=np.dtype(saved["dtype"]),
             quantiles=tuple(map(tuple, saved["quantiles"])),
+            segments=tuple(
+                Found(name, colour and tuple(colour), *rest)
+                for name, colour, *rest in saved.get("segments", ())
+            ),
         )
         return cls(**fields)
 
@@ -91,11 +98,13 @@ def summarize(
     counts: list[int] = []
     indexed, box = False, NO_BOX
     if label is not None:
-        if (found := census(label)) is None:
+        try:
+            found = census(label)
+        except NoLabel as error:
             raise DataError(
-                f"{case.label} holds more than 65,536 different values, so it looks like "
-                "intensities rather than classes. List the label instead."
-            )
+                f"{case.label} holds {error}, so it looks like intensities rather than classes. "
+                "Are the image and label columns swapped?"
+            ) from None
         locations = dict(zip(found.values.tolist(), found.locations, strict=True))
         counts, indexed, box = found.counts, found.indexed, found.box
         label = _indices(label, found.values) if indexed else label.astype(np.uint8, copy=False)
@@ -123,6 +132,9 @@ def summarize(
         indexed,
         box,
         decoded.by_reader,
+        decoded.segments,
+        decoded.unresolved,
+        decoded.dots_per_inch,
     )
     return summary, Voxels(image, label, locations)
 

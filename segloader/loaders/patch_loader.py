@@ -6,7 +6,7 @@ from typing import Any
 
 from segloader._core.checks import real, whole
 from segloader.augment.augmentation import Augmentation
-from segloader.augment.drawing import check_fits_channels, check_fits_spec
+from segloader.augment.drawing import check_fits_channels, fitted_to
 from segloader.cases.reading import Cases
 from segloader.engines import make_engine
 from segloader.loaders.base import Loader, check_spec, checked_store, image_shape
@@ -49,7 +49,7 @@ class PatchLoader(Loader):
                 raise TypeError(
                     f"augment takes an Augmentation(image=[...], array=[...]), not {augment!r}"
                 )
-            check_fits_spec(augment, spec)
+            augment = fitted_to(augment, spec)
         made = make_engine(engine, gpu_memory)
         store = checked_store(cases, spec, reading, labelled=True)
         if augment is not None:

@@ -1,27 +1,74 @@
 """From the values in a label file to class numbers, and back."""
 
-from collections.abc import Mapping
-from typing import Protocol
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
-from segloader.cases.case import Case
+from segloader.cases.case import Case, label_title
+from segloader.decoding.naming import Naming, Target, names_to_pass, plain
 from segloader.decoding.statistics import Summary
+from segloader.images.scan import Colour
+
+LabelMap = Mapping[Any, int]
+"""From a value in a file, a segment's name or a colour to a class."""
 
 
 class Classes:
     """The ignore label, if there is one, becomes the extra class `count`."""
 
-    def __init__(self, count: int, label_map: Mapping[int, int] | None, ignore: int | None) -> None:
-        self.count = count
+    def __init__(
+        self,
+        count: int,
+        label_map: LabelMap | None,
+        ignore: int | None,
+        names: Sequence[str] | None = None,
+    ) -> None:
+        self.count, self._label_map, self._ignore, self._names = (
+            count,
+            label_map or {},
+            ignore,
+            names,
+        )
         self.fits_a_byte = count <= 255
         self.dtype = np.dtype(np.uint8 if self.fits_a_byte else np.int32)
-        self._listed = dict(label_map or {})
+        self._listed = {key: n for key, n in self._label_map.items() if isinstance(key, int)}
         if ignore is not None:
             self._listed[ignore] = count
         self.renumbers = bool(self._listed)
         self._taken = set(self._listed.values()) - {0}
         self._tables: dict[tuple[int, ...] | None, np.ndarray] = {}
+        if names or any(not isinstance(key, int) for key in self._label_map):
+            # Segments are decoded to values, so each class needs one that leads back to it.
+            unused = (value for value in itertools.count(count) if value not in self._listed)
+            for number, value in enumerate(self.file_values()):
+                if self.of(value) != number:
+                    self._listed[next(unused)] = number
+
+    def naming(self) -> Naming:
+        """What decoding needs to give segments and colours their values."""
+        keys = [*((name, n) for n, name in enumerate(self._names or ())), *self._label_map.items()]
+        if all(isinstance(key, int) for key, _ in keys):
+            return Naming()
+        targets = list(itertools.starmap(Target, enumerate(self.file_values())))
+        names = {plain(key): targets[n] for key, n in keys if isinstance(key, str)}
+        if names:  # as predictions call the classes that have no name
+            names = {plain(self.name(n)): targets[n] for n in range(self.count)} | names
+            if self._ignore is not None:
+                names.setdefault("ignore", Target(self.count, self._ignore))
+        colours = {key: targets[n] for key, n in keys if isinstance(key, tuple)}
+        return Naming(names, colours, frozenset(self._listed), targets[0].value)
+
+    def name(self, number: int) -> str:
+        if self._names:
+            return self._names[number]
+        own = [key for key, n in self._label_map.items() if n == number and isinstance(key, str)]
+        return own[0] if len(own) == 1 and number else f"class {number}" if number else "background"
+
+    def colour(self, number: int) -> Colour | None:
+        own = (key for key, n in self._label_map.items() if n == number and isinstance(key, tuple))
+        return next(own, None)
 
     def of(self, value: int) -> int | None:
         """An unlisted value keeps its number, unless that would merge it with a listed one."""
@@ -56,10 +103,17 @@ class Classes:
         stray = [value for value in summary.label_values if self.of(value) is None]
         if not stray:
             return None
+        drawn = [one for one in summary.segments if one.name and one.is_listed is None]
+        if named := [one for one in drawn if one.number in stray]:
+            advice = names_to_pass([str(one.name) for one in drawn])
+            return (
+                f"{label_title(case)} numbers {named[0].name} {named[0].number}, but num_classes "
+                f"is {self.count}. {advice}, or just the names that you want."
+            )
         listing = ", ".join(map(str, stray[:6])) + (
             f" and {len(stray) - 6} more" * (len(stray) > 6)
         )
-        holds = f"{case.label} holds the value{'s' * (len(stray) > 1)} {listing}"
+        holds = f"{label_title(case)} holds the value{'s' * (len(stray) > 1)} {listing}"
         if len(stray) > max(100, self.count):
             return (
                 f"{holds}, but num_classes is {self.count}. They look like intensities: "
@@ -71,7 +125,8 @@ class Classes:
                 f"value. Add {stray[0]} to label_map."
             )
         free = set(range(1, self.count)) - {self.of(value) for value in summary.label_values}
-        holds += f", but num_classes is {self.count}."
+        names = f" ({', '.join(self._names)})" if self._names and self.count <= 8 else ""
+        holds += f", but num_classes is {self.count}{names}."
         if len(stray) <= min(len(free), 6):
             return f"{holds} Pass label_map={dict(zip(stray, sorted(free), strict=False))}."
         return f"{holds} Raise num_classes, or pass label_map or ignore_label."
@@ -83,10 +138,12 @@ class Labelling(Protocol):
     @property
     def num_classes(self) -> int: ...
     @property
-    def label_map(self) -> Mapping[int, int] | None: ...
+    def label_map(self) -> LabelMap | None: ...
+    @property
+    def class_names(self) -> Sequence[str] | None: ...
     @property
     def ignore_label(self) -> int | None: ...
 
 
 def classes_of(spec: Labelling) -> Classes:
-    return Classes(spec.num_classes, spec.label_map, spec.ignore_label)
+    return Classes(spec.num_classes, spec.label_map, spec.ignore_label, spec.class_names)

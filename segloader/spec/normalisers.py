@@ -190,6 +190,8 @@ class HistogramMatch(Normaliser):
         # A value that fills several levels, as a background does, takes the first one's landmark.
         quantiles = [statistics.quantiles[level] for level in self.levels]
         knots, first = np.unique(quantiles, return_index=True)
-        if len(knots) == 1:
+        if statistics.minimum == statistics.maximum:  # it has no histogram to match
+            knots, first = np.array([knots[0], knots[0] + abs(knots[0]) + 1]), np.array([0, 0])
+        elif len(knots) == 1:
             knots, first = np.array([statistics.minimum, statistics.maximum]), np.array([0, -1])
         return Curve(knots=(knots, np.array(self.landmarks)[first]))

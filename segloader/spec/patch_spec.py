@@ -8,10 +8,11 @@ from typing import Any, Literal
 from segloader._core.checks import entries, one_of, real, whole
 from segloader._core.paths import StrPath
 from segloader.cases.reading import Cases
+from segloader.decoding.naming import distinct, plain
 from segloader.decoding.preprocess import Preprocess
-from segloader.images.scan import MAX_VOXELS, Reader, Segment
+from segloader.images.scan import MAX_VOXELS, Colour, Reader, Segment
 from segloader.spec import spec_file
-from segloader.spec.classes import classes_of
+from segloader.spec.classes import LabelMap, classes_of
 from segloader.spec.normalisers import Normaliser, ZScore
 from segloader.spec.proposal import proposed_spec
 from segloader.spec.stores import Reading, fitted_normalisers, open_store
@@ -32,7 +33,8 @@ class PatchSpec:
         orientation: The directions that x, y and z point to, reached by swapping and flipping
             axes. None keeps the file's order.
         labels: "one_hot" for float32 channels, or "sparse" for class numbers.
-        label_map: `{value in the file: class}`. Unlisted values keep their number.
+        label_map: `{key: class}`, where a key is a value in the file, a segment's name, or a
+            colour `(red, green, blue)`. Unlisted values keep their number.
         ignore_label: A value in the file that marks unlabelled voxels. Batches then carry sample
             weights, which are 0 there.
         regions: Groups of classes that may overlap, such as `[(1, 2, 3), (2, 3), (3,)]`. The label
@@ -41,6 +43,10 @@ class PatchSpec:
             factor per axis, such as `[(1, 2, 2), (2, 4, 4)]`.
         context: For 2D patches, how many slices on either side to add as channels.
         interpolation: "linear", or "cubic" for B-splines. Labels take the nearest voxel.
+        class_names: A name for each class, the background's first. Where files name their
+            segments, the name then decides the class.
+        channel_names: A name for each channel. Columns such as `image_t1` are then taken by name,
+            in any order.
     """
 
     shape: tuple[int, ...]
@@ -50,12 +56,16 @@ class PatchSpec:
     normalize: Normaliser | Sequence[Normaliser | None] | None = _Z_SCORE
     orientation: str | None = "LPS"
     labels: Literal["one_hot", "sparse"] = "one_hot"
-    label_map: Mapping[int, int] | None = field(default=None, hash=False)
+    label_map: LabelMap | None = field(default=None, hash=False)
     ignore_label: int | None = None
     regions: Sequence[Sequence[int]] | None = None
     deep_supervision: int | Sequence[Sequence[int]] = 0
     context: int = 0
     interpolation: Literal["linear", "cubic"] = "linear"
+    class_names: Sequence[str] | None = None
+    channel_names: Sequence[str] | None = None
+    # False in a spec of format version 1, whose model saw TIFF and ultrasound uncalibrated.
+    _calibration: bool = field(default=True, compare=False)
 
     def __post_init__(self) -> None:
         keep = self.__dict__.update
@@ -73,6 +83,15 @@ class PatchSpec:
             keep(spacing=tuple(real("each entry of spacing", v, positive=True) for v in spacing))
         if self.orientation is not None:
             keep(orientation=_checked_orientation(self.orientation))
+        if self.class_names is not None:
+            keep(class_names=_checked_names("class_names", self.class_names))
+            if len(self.class_names) != self.num_classes:
+                raise ValueError(
+                    f"class_names needs {self.num_classes} names, the background's first, not "
+                    f"{self.class_names}"
+                )
+        if self.channel_names is not None:
+            keep(channel_names=_checked_names("channel_names", self.channel_names))
         if self.label_map is not None:
             keep(label_map=self._checked_label_map(self.label_map))
         if self.ignore_label is not None:
@@ -85,7 +104,7 @@ class PatchSpec:
         keep(deep_supervision=self._checked_levels(self.deep_supervision))
 
     def __repr__(self) -> str:
-        changed = [f for f in fields(self)[2:] if getattr(self, f.name) != f.default]
+        changed = [f for f in fields(self)[2:] if f.compare and getattr(self, f.name) != f.default]
         options = "".join(f", {f.name}={getattr(self, f.name)!r}" for f in changed)
         return f"PatchSpec({self.shape}, num_classes={self.num_classes}{options})"
 
@@ -126,7 +145,7 @@ class PatchSpec:
         max_voxels: int = MAX_VOXELS,
         **given: Any,
     ) -> "PatchSpec":
-        """Propose classes, spacing, normalisers and a shape for training cases, and print why.
+        """Propose a spec for training cases, with the names that they have, and print why.
 
         Args:
             cases: A CSV path, DataFrame or list of cases.
@@ -156,13 +175,21 @@ class PatchSpec:
         """Read a spec that `save` wrote. A damaged file raises a `DataError`."""
         return spec_file.read(path, cls)
 
-    def _checked_label_map(self, label_map: Any) -> dict[int, int]:
+    def _checked_label_map(self, label_map: Any) -> dict[Any, int]:
         if not isinstance(label_map, Mapping):
             raise ValueError(f"label_map must be a dict, such as {{255: 1}}, not {label_map!r}")
-        return {
-            whole("a value in label_map", value, None): class_number(self, "label_map", number)
-            for value, number in label_map.items()
+        checked = {
+            _checked_key(key): class_number(self, "label_map", number)
+            for key, number in label_map.items()
         }
+        classes = {plain(name): number for number, name in enumerate(self.class_names or ())}
+        for key, number in checked.items():
+            if isinstance(key, str) and classes.setdefault(plain(key), number) != number:
+                raise ValueError(
+                    f"label_map gives {key!r} class {number}, but that name already has class "
+                    f"{classes[plain(key)]}"
+                )
+        return checked
 
     def _checked_regions(self, regions: Any) -> tuple[tuple[int, ...], ...]:
         if self.labels == "sparse":
@@ -192,6 +219,25 @@ class PatchSpec:
             if any(size % factor for size, factor in zip(self.shape, level, strict=True)):
                 raise ValueError(f"{name} shrinks by {level}, which does not divide {self.shape}")
         return levels
+
+
+def _checked_names(argument: str, given: Any) -> tuple[str, ...]:
+    names = entries(argument, given)
+    if not names or not all(isinstance(name, str) and plain(name) for name in names):
+        raise ValueError(f"{argument} must be names, as text, not {given!r}")
+    if len(distinct(list(names))) < len(names):
+        raise ValueError(f"{argument} must differ in more than case, spaces, _ and -: {names}")
+    return tuple(map(str, names))
+
+
+def _checked_key(key: Any) -> int | str | Colour:
+    if isinstance(key, tuple):
+        if len(key) != 3 or max(whole("each part of a colour", part, 0) for part in key) > 255:
+            raise ValueError(f"a colour in label_map is (red, green, blue) up to 255, not {key!r}")
+        return int(key[0]), int(key[1]), int(key[2])
+    if isinstance(key, str) and plain(key) and not plain(key).isdigit():  # "255" is a slip
+        return str(key)
+    return whole("a value in label_map", key, None)
 
 
 def _checked_orientation(code: Any) -> str:
@@ -238,5 +284,6 @@ def class_number(spec: PatchSpec, where: str, value: Any) -> int:
 
 def segments_of(spec: PatchSpec) -> list[Segment]:
     """Each class but the background, with its value in a label file, its name and its colour."""
-    values = classes_of(spec).file_values()
-    return [Segment(values[number], f"class {number}") for number in range(1, spec.num_classes)]
+    classes = classes_of(spec)
+    values = enumerate(classes.file_values())
+    return [Segment(value, classes.name(n), classes.colour(n)) for n, value in values if n]

@@ -1,24 +1,30 @@
 """Choosing a spec's arguments from a data set, with the reason for each."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from segloader._core.checks import entries, whole
 from segloader.cache.store import Store
-from segloader.cases.reading import Cases
+from segloader.cases.case import Declared, details_of
+from segloader.cases.reading import Cases, case_list
+from segloader.decoding.naming import distinct, plain
 from segloader.decoding.statistics import Summary
-from segloader.errors import DataError
+from segloader.errors import DataWarning
+from segloader.images.formats import READ, ending_of
+from segloader.spec.channels import in_order
 from segloader.spec.classes import classes_of
 from segloader.spec.lattice import Lattice
-from segloader.spec.normalisers import CT, ZScore
+from segloader.spec.proposed_classes import proposed_classes
+from segloader.spec.proposed_normalisers import proposed_normaliser
 from segloader.spec.stores import Described, Reading, open_store, quantile_levels
 
 _ANISOTROPY = 3  # nnU-Net's threshold for "much coarser"
-_AIR = -900  # Hounsfield units that only a CT reaches
-_MASKED = 0.25  # the share of zeros from which a scan counts as masked
+_SLICED = 2  # times the spacing in plane, from which an axis counts as the one across the slices
 
 Spec = TypeVar("Spec", bound=Described)
 
@@ -32,22 +38,52 @@ def proposed_spec(
     budget: int | None,
 ) -> tuple[Spec, Store, list[str]]:
     """A spec that is not yet fitted, the cases as it needs them, and the reasons for it."""
-    store = Store(cases, orientation=given.get("orientation", "LPS"), **reading._asdict())
-    arguments, reasons = _arguments(store, given, ndim, budget)
+    if ndim not in (2, 3):
+        raise ValueError(f"ndim must be 2 or 3, not {ndim!r}")
+    listed, given, reasons = case_list(cases), dict(given), []
+    if given.get("channel_names") is not None:
+        listed = in_order(listed, entries("channel_names", given["channel_names"]))
+
+    def survey() -> Store:
+        orientation = given.get("orientation", "LPS")
+        return Store(
+            replace(listed, doubts=list(listed.doubts)),
+            orientation=orientation,
+            surveying=True,
+            **reading._asdict(),
+        )
+
+    store = survey()
+    if (
+        all(given.get(name) is None for name in ("shape", "spacing"))
+        and "orientation" not in given
+        and (turn := _orientation(store.summaries))
+    ):
+        given["orientation"] = turn[0]
+        reasons.append(
+            f"orientation: the scans are {turn[1]}, so z is turned to cross their slices"
+        )
+        with warnings.catch_warnings(action="ignore", category=DataWarning):  # they were given
+            store = survey()
+    arguments, whys = _arguments(store, given, ndim, budget)
     spec = build(**arguments)
     problems = map(classes_of(spec).problem, store.cases, store.summaries)
-    if quantile_levels(spec) or any(problems):  # reading them as the spec needs lists the problems
+    named = any(summary.segments for summary in store.summaries)
+    if named or quantile_levels(spec) or any(problems):  # reading them again lists the problems
         store = open_store(spec, store.cases, reading)
-    return spec, store, reasons
+    return spec, store, reasons + whys
 
 
 def _arguments(
     store: Store, given: Mapping[str, Any], ndim: int, budget: int | None
 ) -> tuple[dict[str, Any], list[str]]:
     """`PatchSpec`'s arguments, with those `given` as they are, and the reasons for the others."""
-    if ndim not in (2, 3):
-        raise ValueError(f"ndim must be 2 or 3, not {ndim!r}")
-    summaries, chosen, reasons = store.summaries, dict(given), []
+    summaries, details = store.summaries, details_of(store.cases[0])
+    declared = details.declared or Declared()
+    chosen, reasons = proposed_classes(store, given, declared)
+    chosen |= given
+    if "channel_names" not in given:
+        chosen["channel_names"] = _channel_names(store, declared)
     for name in ("shape", "spacing"):
         if given.get(name) is not None:
             chosen[name] = entries(name, given[name])
@@ -55,15 +91,13 @@ def _arguments(
         ndim = len(fixed)
     elif given.get("context") or all(summary.grid.shape[0] == 1 for summary in summaries):
         ndim = 2
-    if "num_classes" not in given:
-        chosen["num_classes"], chosen["label_map"], why = _classes(store, given)
-        reasons.append(f"classes: {why}")
     if "spacing" not in given:
-        chosen["spacing"], why = _spacing(summaries, ndim)
+        chosen["spacing"], why = _spacing(store, ndim)
         reasons.append(f"spacing: {why}")
     if "normalize" not in given:
         picks, whys = zip(
-            *(_normaliser(summaries, c) for c in range(summaries[0].channels)), strict=True
+            *(proposed_normaliser(store, c, declared) for c in range(summaries[0].channels)),
+            strict=True,
         )
         chosen["normalize"] = picks[0] if len(set(picks)) == 1 else picks
         reasons += [f"normalize, channel {channel}: {why}" for channel, why in enumerate(whys)]
@@ -76,25 +110,38 @@ def _arguments(
     return chosen, reasons
 
 
-def _classes(store: Store, given: Mapping[str, Any]) -> tuple[int, Any, str]:
-    label_map = given.get("label_map")
-    present = {value for summary in store.summaries for value in summary.label_values}
-    values = sorted(present - {0, given.get("ignore_label")})
-    if not values:
-        raise DataError(
-            f"{store.cases[0].label} and the other labels hold only background, so there are no "
-            "classes to propose. Check the label column."
-        )
-    if label_map is not None:
-        highest = max(*label_map.values(), *(label_map.get(value, value) for value in values), 1)
-        return highest + 1, label_map, f"with your label_map, the highest class is {highest}"
-    numbered = {value: number for number, value in enumerate(values, 1)}
-    if list(numbered) == list(numbered.values()):
-        return len(values) + 1, None, f"the labels hold the values 0 to {len(values)}"
-    return len(values) + 1, numbered, "the labels' values have gaps, so label_map numbers them"
+def _channel_names(store: Store, declared: Declared) -> tuple[str, ...] | None:
+    columns = {details_of(case).channels for case in store.cases}
+    for names in (columns.pop() if len(columns) == 1 else (), declared.modalities):
+        if len(distinct(list(names))) == len(names) == store.summaries[0].channels and all(
+            map(plain, names)
+        ):
+            return names
+    return None
 
 
-def _spacing(summaries: Sequence[Summary], ndim: int) -> tuple[tuple[float, ...], str]:
+def _orientation(summaries: Sequence[Summary]) -> tuple[str, str] | None:
+    """The orientation and its name, if the scans' slices lie across another axis than z in LPS."""
+    if any(summary.grid.shape[0] == 1 for summary in summaries):
+        return None
+    spacing = np.median([summary.grid.spacing for summary in summaries], axis=0)
+    coarsest = int(spacing.argmax())
+    if spacing[coarsest] < _SLICED * np.delete(spacing, coarsest).max():
+        return None
+    return {1: ("LIP", "coronal"), 2: ("PIL", "sagittal")}.get(coarsest)
+
+
+def _spacing(store: Store, ndim: int) -> tuple[tuple[float, ...] | None, str]:
+    summaries = store.summaries
+    pictures = all(
+        (ending := ending_of(case.images[0].name))
+        and READ[ending].picture
+        and summary.file_ndim == 2
+        and summary.grid.spacing == (1, 1, 1)
+        for case, summary in zip(store.cases, summaries, strict=True)
+    )
+    if pictures or any(summary.dots_per_inch for summary in summaries):
+        return None, "each picture's own, since a print size says nothing of what it shows"
     spacings = np.array([summary.grid.spacing[-ndim:] for summary in summaries])
     spacing, why = np.median(spacings, axis=0), f"the median of {len(summaries)} cases"
     coarsest = int(spacing.argmax())
@@ -103,23 +150,6 @@ def _spacing(summaries: Sequence[Summary], ndim: int) -> tuple[tuple[float, ...]
         spacing[coarsest] = max(np.percentile(spacings[:, coarsest], 10), others)
         why += f", but the 10th percentile along {'zyx'[-ndim:][coarsest]}, which is much coarser"
     return tuple(float(f"{size:.6g}") for size in spacing), why
-
-
-def _normaliser(summaries: Sequence[Summary], channel: int) -> tuple[Any, str]:
-    lowest = float(np.median([summary.minimum[channel] for summary in summaries]))
-    if -3100 <= lowest <= _AIR:
-        return CT(), f"the values go down to {lowest:.0f}, as air or padding does in a CT"
-    zeros = float(np.median([_share_of_zeros(summary, channel) for summary in summaries]))
-    if zeros > _MASKED:
-        return ZScore(nonzero=True), f"{zeros:.0%} of the voxels are 0, as in a masked scan"
-    return ZScore(), "the values have no fixed scale, as in MR"
-
-
-def _share_of_zeros(summary: Summary, channel: int) -> float:
-    """Zeros add nothing to the sum of squares, so they alone lower its mean."""
-    overall = math.hypot(summary.mean[channel], summary.std[channel])
-    nonzero = math.hypot(summary.nonzero_mean[channel], summary.nonzero_std[channel])
-    return 1 - (overall / nonzero) ** 2 if nonzero else 1.0
 
 
 def _shape(

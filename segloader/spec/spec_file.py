@@ -14,13 +14,14 @@ from segloader.spec import normalisers
 
 T = TypeVar("T")
 
-FORMAT, VERSION = "segloader.PatchSpec", 1
+FORMAT, VERSION = "segloader.PatchSpec", 2
 
 
 def write(path: str | os.PathLike[str], arguments: dict[str, Any]) -> None:
     spec = {**arguments, "normalize": _encode(arguments["normalize"])}
-    if spec["label_map"] is not None:
-        spec["label_map"] = {str(value): number for value, number in spec["label_map"].items()}
+    spec["calibration"] = spec.pop("_calibration")
+    if spec["label_map"] is not None:  # as pairs, since JSON's keys are all text
+        spec["label_map"] = list(spec["label_map"].items())
     document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(spec), "spec": spec}
     with drafted(user_path(path)) as draft:
         draft.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
@@ -35,10 +36,10 @@ def read(path: str | os.PathLike[str], build: Callable[..., T]) -> T:
         raise DataError(f"{path} is damaged, or is not JSON: {error}. Copy it again.") from error
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise DataError(f"{path} is not a saved PatchSpec. Give a file that PatchSpec.save wrote.")
-    if document.get("version") != VERSION:
+    if document.get("version") not in range(1, VERSION + 1):
         raise DataError(
             f"{path} has format version {document.get('version')!r}, and this segloader reads "
-            f"version {VERSION}. Upgrade segloader."
+            f"versions 1 to {VERSION}. Upgrade segloader."
         )
     spec, checksum = document.get("spec"), _checksum(document.get("spec"))
     if (
@@ -55,7 +56,13 @@ def read(path: str | os.PathLike[str], build: Callable[..., T]) -> T:
             spec["normalize"] = _decode(spec["normalize"])
         if isinstance(spec.get("label_map"), dict):
             spec["label_map"] = {int(value): number for value, number in spec["label_map"].items()}
-        return build(**spec)
+        elif isinstance(spec.get("label_map"), list):
+            spec["label_map"] = {
+                tuple(key) if isinstance(key, list) else key: number
+                for key, number in spec["label_map"]
+            }
+        calibration = bool(spec.pop("calibration", document["version"] > 1))
+        return build(**spec, _calibration=calibration)
     except (TypeError, ValueError, OverflowError) as error:
         raise DataError(f"{path} does not describe a valid spec: {error}") from error
 

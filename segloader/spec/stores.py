@@ -3,16 +3,22 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from segloader._core.messages import headline, listing, warn
 from segloader._core.paths import StrPath
 from segloader.cache.store import Store
-from segloader.cases.reading import Cases
+from segloader.cases.case_list import CaseList
+from segloader.cases.reading import Cases, case_list
 from segloader.decoding.preprocess import Preprocess
 from segloader.errors import DataError
+from segloader.images.geometry import sizes
 from segloader.images.scan import Reader
 from segloader.spec.channel_statistics import ChannelStatistics
+from segloader.spec.channels import in_order
 from segloader.spec.classes import Labelling, classes_of
 from segloader.spec.curve import Curve
 from segloader.spec.normalisers import Normaliser
+
+_OTHER_UNIT = 50
 
 
 class Reading(NamedTuple):
@@ -31,14 +37,20 @@ class Described(Labelling, Protocol):
     @property
     def orientation(self) -> str | None: ...
     @property
+    def spacing(self) -> Sequence[float] | None: ...
+    @property
+    def channel_names(self) -> Sequence[str] | None: ...
+    @property
+    def _calibration(self) -> bool: ...
+    @property
     def normalize(self) -> Normaliser | Sequence[Normaliser | None] | None: ...
 
 
 def open_store(
     spec: Described, cases: Cases, reading: Reading, *, require_labels: bool = True
 ) -> Store:
-    return Store(
-        cases,
+    store = Store(
+        listed_for(spec, cases),
         orientation=spec.orientation,
         quantiles=quantile_levels(spec),
         check=classes_of(spec).problem,
@@ -46,6 +58,44 @@ def open_store(
         **reading._asdict(),
         **decoding_of(spec),
     )
+    channels, names = store.summaries[0].channels, spec.channel_names
+    if names is not None and len(names) != channels:
+        raise DataError(
+            f"case {store.cases[0].id} has {channels} channel{'s' * (channels > 1)}, but the spec "
+            f"has {len(names)}: {', '.join(names)}. List an image column for each, such as "
+            f"image_{names[0]}."
+        )
+    _check_scale(spec, store)
+    return store
+
+
+def listed_for(spec: Described, cases: Cases) -> CaseList:
+    """The list, with each case's channels in the spec's order."""
+    listed = case_list(cases)
+    return listed if spec.channel_names is None else in_order(listed, spec.channel_names)
+
+
+def _check_scale(spec: Described, store: Store) -> None:
+    """At a spacing in another unit, a whole scan is a few voxels, or a voxel fills a patch."""
+    if spec.spacing is None:
+        return
+    doubts = []
+    for case, summary in zip(store.cases, store.summaries, strict=True):
+        own = summary.grid.spacing[-len(spec.spacing) :]
+        ratios = [wanted / step for wanted, step in zip(spec.spacing, own, strict=True)]
+        if max(ratios) < 1 / _OTHER_UNIT or min(ratios) > _OTHER_UNIT:
+            fate = "enlarged" if max(ratios) < 1 else "shrunk"
+            doubts.append(
+                (
+                    case.id,
+                    f"{case.images[0]} has a spacing of {sizes(own)} mm and the spec "
+                    f"{sizes(spec.spacing)}, so it is {fate} over {_OTHER_UNIT} times. Check that "
+                    "both are in millimetres.",
+                )
+            )
+    if doubts:
+        title = headline(len(doubts), len(store.cases), None, "may need a look")
+        warn(f"{title}\n{listing(doubts, None, most=40)}")
 
 
 def quantile_levels(spec: Described) -> tuple[float, ...]:
@@ -99,4 +149,4 @@ def _listed(spec: Described) -> Sequence[Normaliser | None]:
 
 def decoding_of(spec: Described) -> dict[str, Any]:
     """The fields of `Recipe`, beside the orientation, that the spec decides."""
-    return {}
+    return {"naming": classes_of(spec).naming(), "calibration": spec._calibration}

@@ -1,11 +1,20 @@
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from segloader._core.checks import entries, whole
+from segloader._core.messages import warn
 from segloader.augment.image.base import ImageStep
 from segloader.sampling.plan import PatchPlan, stretched, swapping
+
+
+class _LeftRight(str):
+    """The default `swap_axis`, which stands for whichever axis runs from right to left."""
+
+
+_LEFT_RIGHT = _LeftRight("x")
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -13,14 +22,14 @@ class Flip(ImageStep):
     """Mirror each of `axes` with probability ½.
 
     `swap` lists pairs of classes, such as the left and right kidney, that change places when
-    `swap_axis` is mirrored. In the default orientation, x runs from right to left. With turns
-    past 90°, mirror that axis alone: after a half turn, another axis's flip gives the same
-    picture without the swap.
+    `swap_axis` is mirrored. By default that is the patient's left and right: x, or whichever axis
+    the spec's orientation makes it, and `axes="x"` then means that axis too. With turns past 90°,
+    mirror it alone: after a half turn, another axis's flip gives the same picture without the swap.
     """
 
     axes: str = "zyx"
     swap: Sequence[tuple[int, int]] = ()
-    swap_axis: str = "x"
+    swap_axis: str = _LEFT_RIGHT
     p: float = 1.0
 
     def __post_init__(self) -> None:
@@ -50,3 +59,20 @@ class Flip(ImageStep):
         if self.swap and self.swap_axis in axes and self.swap_axis in "zyx"[-plan.ndim :]:
             return swapping(plan, self.swap)
         return plan
+
+
+def under(flip: Flip, orientation: str | None) -> Flip:
+    """The step as it acts on patches in that orientation."""
+    if not flip.swap:
+        return flip
+    axis = next(a for a, to in zip("xyz", orientation or "LPS", strict=True) if to in "LR")
+    if not isinstance(flip.swap_axis, _LeftRight):
+        if flip.swap_axis == "x" != axis:
+            warn(
+                f"{flip!r} swaps classes when x is mirrored, but in the orientation {orientation} "
+                f"left and right lie along {axis}. Leave out swap_axis to follow them."
+            )
+        return flip
+    turned = copy.copy(flip)
+    turned.__dict__.update(swap_axis=axis, axes=axis if flip.axes == "x" else flip.axes)
+    return turned

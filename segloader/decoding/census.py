@@ -1,0 +1,149 @@
+"""Counting and sampling a label, through its runs of equal voxels.
+
+Labels are mostly flat, so one pass finds few runs, and all else is done on those.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+LOCATIONS = 4096  # kept for each value
+_ALL_LOCATIONS = 2**19  # shared out when there are many values
+NO_BOX: tuple[int, ...] = (0,) * 6
+MOST_VALUES = 2**16
+_MANY_RUNS = 2**20  # each takes some 100 bytes, so a label with more is counted piece by piece
+_PIECE = 2**20
+
+
+class NoLabel(Exception):
+    """The array looks like intensities. The message says what it holds."""
+
+
+@dataclass(frozen=True)
+class Census:
+    """A label's sorted values, and for each the count and some flat indices of its voxels.
+
+    `indexed` says that the values do not fit a byte, so that their ranks are stored instead.
+    `box` is a start and a stop for each axis, round the voxels that are not stored as 0.
+    """
+
+    values: np.ndarray
+    counts: list[int]
+    locations: list[np.ndarray]
+    indexed: bool
+    box: tuple[int, ...]
+
+
+def census(label: np.ndarray) -> Census:
+    """Survey a C-contiguous label, or raise `NoLabel`."""
+    flat = label.reshape(-1)
+    if (starts := _few_runs(flat)) is None:
+        return _census_in_pieces(label)
+    run_values = flat[starts]
+    order = np.argsort(run_values, kind="stable")
+    lengths = np.diff(starts, append=flat.size)[order]
+    starts, run_values = starts[order], run_values[order]
+    firsts = np.flatnonzero(np.r_[True, run_values[1:] != run_values[:-1]])
+    _check_count(len(firsts))
+    before = np.cumsum(lengths) - lengths  # each run's rank among voxels sorted by value
+    counts = np.add.reduceat(lengths, firsts).tolist()
+    most = _kept(len(firsts))
+    locations = []
+    for first, count in zip(firsts, counts, strict=True):
+        ranks = before[first] + _spread(count, most)
+        runs = np.searchsorted(before, ranks, side="right") - 1
+        locations.append(starts[runs] + ranks - before[runs])
+    values = run_values[firsts]
+    indexed = bool(values[0] < 0 or values[-1] > 255)
+    marked = run_values != (values[0] if indexed else 0)
+    box = _box(starts[marked], lengths[marked], label.shape)
+    return Census(values, counts, locations, indexed, box)
+
+
+def _few_runs(flat: np.ndarray) -> np.ndarray | None:
+    """Where the runs start; None if they would take more memory than a few bytes a voxel."""
+    from segloader._kernels.label_runs import run_starts  # a warm start does without numba
+
+    found, count = [], 0
+    for first in range(0, flat.size, 2 * _PIECE):
+        starts = run_starts(flat[first : first + 2 * _PIECE]) + first
+        found.append(starts[1:] if first and flat[first] == flat[first - 1] else starts)
+        if (count := count + len(starts)) > max(_MANY_RUNS, flat.size // 32):
+            return None
+    return np.concatenate(found)
+
+
+def _census_in_pieces(label: np.ndarray) -> Census:
+    """The same, for a speckled label, but for a box that is the whole of it."""
+    flat, pieces = label.reshape(-1), range(0, label.size, _PIECE)
+    tally: Counter[int] = Counter()
+    runs = lone = 0
+    for first in pieces:
+        part = flat[first : first + _PIECE]
+        found, counts = np.unique(part, return_counts=True)
+        tally.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
+        _check_count(len(tally))
+        changes = part[1:] != part[:-1]
+        runs += int(np.count_nonzero(changes))
+        lone += int(np.count_nonzero(changes[1:] & changes[:-1]))
+        if len(tally) > 256 and runs > _MANY_RUNS and lone > runs // 2:
+            raise NoLabel("over 256 different values, which change from one voxel to the next")
+    values = np.array(sorted(tally), flat.dtype)
+    totals = np.array([tally[value] for value in values.tolist()])
+    seen = np.cumsum(totals) - totals  # each value's next rank among voxels sorted by value
+    ranks = [at + _spread(n, _kept(len(values))) for at, n in zip(seen, totals, strict=True)]
+    wanted, owners = np.concatenate(ranks), np.repeat(range(len(values)), list(map(len, ranks)))
+    places = np.empty(len(wanted), np.int64)
+    for first in pieces:
+        part = flat[first : first + _PIECE]
+        order = np.argsort(part, kind="stable")
+        edges = np.append(np.searchsorted(part[order], values), len(part))
+        offsets = wanted - seen[owners]
+        here = (offsets >= 0) & (offsets < np.diff(edges)[owners])
+        places[here] = first + order[edges[owners[here]] + offsets[here]]
+        seen += np.diff(edges)
+    locations = np.split(places, np.cumsum(list(map(len, ranks)))[:-1])
+    box = tuple(edge for size in label.shape for edge in (0, size))
+    return Census(values, totals.tolist(), locations, bool(values[0] < 0 or values[-1] > 255), box)
+
+
+def _check_count(values: int) -> None:
+    if values > MOST_VALUES:
+        raise NoLabel(f"more than {MOST_VALUES:,} different values")
+
+
+def _kept(values: int) -> int:
+    return min(LOCATIONS, max(_ALL_LOCATIONS // values, 16))
+
+
+def _box(starts: np.ndarray, lengths: np.ndarray, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if not len(starts):
+        return NO_BOX
+    box: tuple[int, ...] = ()
+    first, last = starts, starts + lengths - 1
+    for size in reversed(shape):
+        low, high, first, last = first, last, first // size, last // size  # divmod is slower
+        low, high = low - first * size, high - last * size
+        wraps = (first != last).any()  # a run goes on in the next row or slice
+        box = (0, size, *box) if wraps else (int(low.min()), int(high.max()) + 1, *box)
+    return box
+
+
+# Fixed, scrambled fractions (SplitMix64). A regular stride would beat with the rows' length.
+def _fractions() -> np.ndarray:
+    state = np.arange(1, LOCATIONS + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+    return (state >> np.uint64(40)) / 2**24
+
+
+_FRACTIONS = _fractions()
+
+
+def _spread(count: int, most: int) -> np.ndarray:
+    """Distinct ranks below `count`: all of them, or one from each of `most` equal parts."""
+    if count <= most:
+        return np.arange(count)
+    bounds = np.arange(most + 1) * count // most
+    return bounds[:-1] + (np.diff(bounds) * _FRACTIONS[:most]).astype(np.int64)

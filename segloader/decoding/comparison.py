@@ -1,0 +1,149 @@
+"""What shows only when a list's cases are compared: names, colours and scales that disagree."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import median_high
+from typing import NamedTuple
+
+from segloader.cases.case import Case, label_title
+from segloader.decoding.naming import Found, colours_to_pass, distinct, names_to_pass, plain
+from segloader.decoding.recipe import Recipe
+from segloader.decoding.statistics import Summary
+from segloader.images.geometry import sizes
+
+_OTHER_UNIT = 50  # times the usual voxel size: more than between any two scanners of one study
+_MOST_NAMED = 20
+
+
+class Remark(NamedTuple):
+    """About the case of that index, or with None about the whole list."""
+
+    about: int | None
+    text: str
+    is_error: bool = False
+
+
+def compared(
+    cases: Sequence[Case], summaries: Mapping[int, Summary], recipe: Recipe
+) -> Iterator[Remark]:
+    yield from _scales(cases, summaries)
+    yield from _print_sizes(cases, summaries)
+    if recipe.surveying:
+        return
+    yield from (Remark(n, s.unresolved, True) for n, s in summaries.items() if s.unresolved)
+    resolved = {n: summary for n, summary in summaries.items() if not summary.unresolved}
+    yield from disagreements(cases, resolved)
+    yield from _unlisted(resolved)
+
+
+def disagreements(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator[Remark]:
+    """Among segments whose own numbers stand: an error where a name or colour has two numbers, and
+    else a warning where a number has two names or colours."""
+    numbered = {
+        index: [one for one in summary.segments if one.is_listed is None and not one.is_empty]
+        for index, summary in summaries.items()
+    }
+    for named in (True, False):
+        own = {
+            n: [one for one in found if (one.name is not None) == named]
+            for n, found in numbered.items()
+        }
+        own = {n: found for n, found in own.items() if found}
+        everything = sorted(
+            (one for found in own.values() for one in found), key=lambda one: one.number or 0
+        )
+        conflicts = list(_odd_ones(own, by_number=False))
+        if not (odd := conflicts or list(_odd_ones(own, by_number=True))):
+            continue
+        advice = (
+            names_to_pass([one.name for one in everything if one.name])
+            if named
+            else colours_to_pass([one.colour for one in everything if one.colour])
+        )
+        for place, (index, one, other, usual) in enumerate(odd):
+            what = "" if named else "the palette's colour "
+            text = (
+                f"{label_title(cases[index])} has {what}{_title(one)} as {one.number}, "
+                f"but {cases[other].id} has {_title(usual)} as {usual.number}."
+            )
+            if not conflicts:
+                text += " They are taken for one class."
+            if not place:
+                text += f" {advice}, so that {'names' if named else 'colours'} decide."
+            yield Remark(index, text, bool(conflicts))
+
+
+def _title(one: Found) -> str:
+    return str(one.name or one.colour)
+
+
+def _odd_ones(
+    own: Mapping[int, list[Found]], *, by_number: bool
+) -> Iterator[tuple[int, Found, int, Found]]:
+    """Each case that gives a name other numbers than most do, or a number other names, with its
+    segment, one of the usual cases and that one's segment."""
+    meanings: dict[object, dict[int, dict[object, Found]]] = defaultdict(lambda: defaultdict(dict))
+    for index, found in own.items():
+        for one in found:
+            name = plain(one.name) if one.name else one.colour
+            key, meaning = (one.number, name) if by_number else (name, one.number)
+            meanings[key][index][meaning] = one
+    seen = set()
+    for by_case in meanings.values():
+        usual = Counter(map(frozenset, by_case.values())).most_common(1)[0][0]
+        other = next(index for index, found in by_case.items() if found.keys() == usual)
+        for index, given in by_case.items():
+            if index not in seen and not (given.keys() <= usual or given.keys() >= usual):
+                seen.add(index)
+                mine = next(one for meaning, one in given.items() if meaning not in usual)
+                yield index, mine, other, next(iter(by_case[other].values()))
+
+
+def _unlisted(summaries: Mapping[int, Summary]) -> Iterator[Remark]:
+    found = [one for summary in summaries.values() for one in summary.segments]
+    names = distinct([_title(one) for one in found if one.is_listed is False and not one.is_empty])
+    if names:
+        more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+        yield Remark(
+            None,
+            f"These segments are no class of the spec, so they are background: "
+            f"{', '.join(names[:_MOST_NAMED])}{more}. If one is a class under another name, add "
+            f"it to label_map. label_map={{{names[0]!r}: 0}} says that it is background.",
+        )
+
+
+def _scales(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator[Remark]:
+    finest = {
+        index: min(step for step, n in zip(s.grid.spacing, s.grid.shape, strict=True) if n > 1)
+        for index, s in summaries.items()
+        if s.dots_per_inch is None and max(s.grid.shape) > 1
+    }
+    # Of two equal halves, the one nearer to a millimetre is taken for right.
+    middles = [
+        sign * median_high(sign * step for step in finest.values()) for sign in (1, -1) if finest
+    ]
+    usual = min(middles, key=lambda step: abs(math.log(step)), default=1.0)
+    for index, step in finest.items():
+        if not 1 / _OTHER_UNIT < step / usual < _OTHER_UNIT:
+            yield Remark(
+                index,
+                f"{cases[index].images[0]} has a spacing of {sizes(summaries[index].grid.spacing)} "
+                f"mm, where others have {usual:.3g}. If its header is in metres or microns, "
+                "correct the spacing there.",
+            )
+
+
+def _print_sizes(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator[Remark]:
+    dots = {n: round(s.dots_per_inch or 0) for n, s in summaries.items() if s.file_ndim == 2}
+    if len(set(dots.values())) < 2:
+        return
+    usual = Counter(dots.values()).most_common(1)[0][0]
+    for index, own in dots.items():
+        if own != usual:
+            yield Remark(
+                index,
+                f"{cases[index].images[0]} claims {own or 'no'} dots per inch (dpi), but others "
+                f"{usual or 'none'}. That is a print size, and becomes the spacing. Leave the "
+                "spec's spacing None, so that pictures are not rescaled by it.",
+            )

@@ -1,0 +1,49 @@
+"""Choosing a normaliser for each channel of a data set."""
+
+import math
+
+import numpy as np
+
+from segloader.cache.store import Store
+from segloader.cases.case import Declared
+from segloader.decoding.statistics import Summary
+from segloader.spec.normalisers import CT, Normaliser, ZScore
+
+_AIR = -900  # Hounsfield units that only a CT reaches
+_LOWEST = -3100  # below this lies a CT's padding, or else signed MR
+_MASKED = 0.25  # the share of zeros from which a scan counts as masked
+_LOOKED_AT = 5  # cases
+
+
+def proposed_normaliser(store: Store, channel: int, declared: Declared) -> tuple[Normaliser, str]:
+    """A normaliser, and the reason for it."""
+    summaries, modalities = store.summaries, declared.modalities
+    if len(modalities) == summaries[0].channels and modalities[channel].strip().upper() == "CT":
+        return CT(), "dataset.json says that it is CT"
+    lowest = float(np.median([summary.minimum[channel] for summary in summaries]))
+    if _LOWEST <= lowest <= _AIR or (lowest < _LOWEST and _is_padded_ct(store, channel)):
+        return CT(), f"the values go down to {lowest:.0f}, as air or padding does in a CT"
+    zeros = float(np.median([_share_of_zeros(summary, channel) for summary in summaries]))
+    if zeros > _MASKED:
+        return ZScore(nonzero=True), f"{zeros:.0%} of the voxels are 0, as in a masked scan"
+    return ZScore(), "the values have no fixed scale, as in MR"
+
+
+def _is_padded_ct(store: Store, channel: int) -> bool:
+    """Whether what lies far below air is one value, and the rest looks like Hounsfield units."""
+    low = [n for n, summary in enumerate(store.summaries) if summary.minimum[channel] < _LOWEST]
+    votes = []
+    for case in low[:_LOOKED_AT]:
+        voxels = store.open(case).image[channel].reshape(-1)
+        sample = voxels[np.random.default_rng(0).integers(voxels.size, size=100_000)]
+        rest = sample[sample > store.summaries[case].minimum[channel]]
+        first, middle = np.percentile(rest, [2, 50]) if len(rest) else (-math.inf, 0)
+        votes.append(len(rest) < 0.999 * len(sample) and first > -1200 and middle < 400)
+    return sum(votes) > len(votes) / 2
+
+
+def _share_of_zeros(summary: Summary, channel: int) -> float:
+    """Zeros add nothing to the sum of squares, so they alone lower its mean."""
+    overall = math.hypot(summary.mean[channel], summary.std[channel])
+    nonzero = math.hypot(summary.nonzero_mean[channel], summary.nonzero_std[channel])
+    return 1 - (overall / nonzero) ** 2 if nonzero else 1.0
