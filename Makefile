@@ -11,8 +11,6 @@ QUICK_TESTS := \
 	tests/images tests/cases tests/decoding/test_volume.py tests/cache/test_cache.py \
 	tests/loaders/test_stream.py tests/release/test_patches.py tests/training \
 	--ignore tests/images/test_fuzz.py --ignore tests/images/test_tools.py
-# This one leaves out a checkpoint's mode="max", which needs Keras 3.13.
-NEEDS_NEWER := tests/training/test_loss_and_metric.py::test_both_train_and_come_back_with_a_saved_model
 
 .PHONY: demo test test-lowest lint bench docs setup setup-lowest
 
@@ -23,7 +21,7 @@ test: .venv/.full
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-lowest: $(LOWEST)/.full
-	NUMBA_CACHE_DIR="$(CURDIR)/$(LOWEST)/numba" $(LOWEST)/bin/pytest $(QUICK_TESTS) --deselect $(NEEDS_NEWER)
+	NUMBA_CACHE_DIR="$(CURDIR)/$(LOWEST)/numba" $(LOWEST)/bin/pytest $(QUICK_TESTS)
 
 lint: .venv/.full
 	$(BIN)/ruff check .
