@@ -19,7 +19,8 @@ from tests.images.test_fuzz import mutations
 pytestmark = pytest.mark.usefixtures("no_unexpected_doubts")
 ORDER = (3, 0, 4, 1, 2)
 SLOPES = (1, 2, 400, 0.5, 1)
-TRUTH = np.stack([plane * float(SLOPES[z]) - 1024 + z for z, plane in enumerate(noise())])
+STORED = noise((5, 40, 36))  # GDCM's JPEG 2000 encoder overruns its buffer on tiny frames
+TRUTH = np.stack([plane * float(SLOPES[z]) - 1024 + z for z, plane in enumerate(STORED)])
 
 
 def item(**values):
@@ -28,9 +29,8 @@ def item(**values):
     return [one]
 
 
-def enhanced(order=ORDER, stored=None, slopes=SLOPES):
+def enhanced(order=ORDER, stored=STORED):
     """An enhanced CT with the slices `order` of an oblique stack."""
-    stored = noise() if stored is None else stored
     one = Dataset()
     one.file_meta = pydicom.dataset.FileMetaDataset()
     one.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
@@ -50,7 +50,7 @@ def enhanced(order=ORDER, stored=None, slopes=SLOPES):
                 ImagePositionPatient=np.add(OBLIQUE[:, 2] * 2 * z, (11, -20, 31)).round(6).tolist()
             ),
             PixelValueTransformationSequence=item(
-                RescaleSlope=slopes[z], RescaleIntercept=z - 1024
+                RescaleSlope=SLOPES[z], RescaleIntercept=z - 1024
             ),
         )[0]
         for z in order
@@ -160,7 +160,7 @@ def test_what_does_not_add_up_is_refused(tmp_path):
     path = tmp_path / "scan"
     with pytest.raises(DataError, match=r"missing .* frame 2 and frame 3"):
         read_image(saved(enhanced((0, 1, 3, 4)), path))
-    with pytest.raises(DataError, match="claims 315 voxels"):
+    with pytest.raises(DataError, match="claims 7,200 voxels"):
         read_image(saved(one := enhanced(), path), max_voxels=300)
     del one.PerFrameFunctionalGroupsSequence[1].PlanePositionSequence
     with pytest.raises(DataError, match="no position for frame 2"):
