@@ -1,4 +1,5 @@
 import gzip
+import re
 from pathlib import Path
 
 import nibabel
@@ -50,7 +51,7 @@ def enhanced(order=ORDER, stored=STORED):
                 ImagePositionPatient=np.add(OBLIQUE[:, 2] * 2 * z, (11, -20, 31)).round(6).tolist()
             ),
             PixelValueTransformationSequence=item(
-                RescaleSlope=SLOPES[z], RescaleIntercept=z - 1024
+                RescaleSlope=SLOPES[z % 5], RescaleIntercept=z - 1024
             ),
         )[0]
         for z in order
@@ -154,6 +155,21 @@ def test_several_volumes_in_one_file(tmp_path, group, name, cause):
         setattr(groups, group, item(**{name: str(mark) if name == "StackID" else mark}))
     with pytest.raises(DataError, match=f"scan holds .*{cause}.* Export one volume"):
         read_image(saved(one, tmp_path / "scan"))
+
+
+@pytest.mark.parametrize("rle", [False, True])
+def test_the_manuals_way_to_keep_one_echo(tmp_path, monkeypatch, rle):
+    one = enhanced((*ORDER, *(z + 5 for z in ORDER)), np.concatenate([STORED, STORED + 1]))
+    for index, groups in enumerate(one.PerFrameFunctionalGroupsSequence):
+        groups.MREchoSequence = item(EffectiveEchoTime=(2.4, 4.8)[index // 5])
+    if rle:
+        one.compress(uid.RLELossless)
+    with pytest.raises(DataError, match=r"2 echoes \(2.4, 4.8\).* docs/dicom.md"):
+        read_image(saved(one, tmp_path / "echoes.dcm"))
+    page = (Path(__file__).parents[2] / "docs/dicom.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(import pydicom.*?)```", page, re.DOTALL)[1], {})
+    assert_same(read_image("first_echo.dcm"), as_image(TRUTH, direction=OBLIQUE))
 
 
 def test_what_does_not_add_up_is_refused(tmp_path):

@@ -10,7 +10,10 @@ from segloader.images.formats.dicom_planes import Plane
 from segloader.images.scan import Source
 
 _UNEVEN = 0.05  # of the step between slices: more than rounding explains
-_EXPORT_ONE = "Export one volume by itself, or convert them to NIfTI, with dcm2niix for instance."
+_EXPORT_ONE = (
+    "Export one volume by itself, or save its frames as a file of their own, as docs/dicom.md "
+    "shows."
+)
 
 
 def stacked(source: Source, planes: list[Plane]) -> tuple[list[Plane], np.ndarray]:
@@ -39,20 +42,21 @@ def _name(source: Source, plane: Plane) -> str:
 
 def _way_out(planes: list[Plane], for_slices: str) -> str:
     """Advice to move or remove slices is of no use where they share a file."""
-    return for_slices if len({one.frame.path for one in planes}) == len(planes) else CONVERT
+    return for_slices if len({one.frame.path for one in planes}) == len(planes) else _EXPORT_ONE
 
 
 def _check_one_volume(source: Source, planes: list[Plane], *, repeats: bool) -> None:
     """`repeats` says that positions repeat. Else a mark that differs in every plane is a count."""
     for what in planes[0].marks:
-        count = len({one.marks.get(what) for one in planes} - {"", None})
-        if count > 1 and (repeats or count < len(planes)):
+        marks = list(dict.fromkeys(mark for one in planes if (mark := one.marks.get(what))))
+        if (count := len(marks)) > 1 and (repeats or count < len(planes)):
             by_file = {(one.frame.path, one.marks.get(what)) for one in planes}
             if len(by_file) > len({one.frame.path for one in planes}):
                 advice = _EXPORT_ONE
             else:
                 advice = "Give each a folder of its own."
-            raise source.error(f"holds {count} {what}, and a scan can be only one. {advice}")
+            some = ", ".join(marks[:4]) + ", …" * (count > 4)
+            raise source.error(f"holds {count} {what} ({some}), and a scan is only one. {advice}")
 
 
 def _check_alike(source: Source, planes: list[Plane]) -> None:
