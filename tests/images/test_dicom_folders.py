@@ -93,6 +93,16 @@ def test_a_label_among_the_slices(tmp_path, sop_class):
         dicom.read(Source(path.parent, is_label=True))
 
 
+def test_a_scan_is_not_its_own_label(tmp_path):
+    add(tmp_path / "ct", 1, RescaleIntercept=-1024)
+    add(mask := tmp_path / "mask", 1)
+    scan = dicom.read(Source(tmp_path / "ct"))
+    with pytest.raises(DataError, match="is the scan itself"):
+        dicom.read(Source(tmp_path / "ct", is_label=True, onto=scan))
+    label = dicom.read(Source(mask, is_label=True, onto=scan))
+    np.testing.assert_array_equal(label.voxels[0], noise() + 1)
+
+
 @pytest.fixture(params=["flat", "nested"])
 def study(request, tmp_path):
     for number, name in {2: "T1 axial", 3: "T2", 4: "T2", 5: "2"}.items():

@@ -8,13 +8,15 @@ import math
 from dataclasses import replace
 from importlib import import_module
 
+import numpy as np
+
 from segloader.images.formats.dicom_files import fault, is_dicom_file, label_kind, open_dicom
 from segloader.images.formats.dicom_folders import label_in, series_in
 from segloader.images.formats.dicom_headers import DicomFile, describe
 from segloader.images.formats.dicom_pixels import voxels_of
 from segloader.images.formats.dicom_stacks import stacked
 from segloader.images.geometry import placed
-from segloader.images.scan import Scan, Series, Source
+from segloader.images.scan import Frame, Scan, Series, Source
 
 __all__ = ["is_dicom_file", "label_kind", "open_dicom", "read"]
 
@@ -52,5 +54,16 @@ def _scan(source: Source, files: list[DicomFile]) -> Scan:
     is_placed = first.axes is not None and first.position is not None  # a radiograph is not
     scan = placed(source, voxels_of(source, files, planes), affine, 3 if is_placed else 2)
     frames = tuple(plane.frame for plane in planes)
+    if source.is_label and _is_the_scan(frames, scan.voxels, source.onto):
+        raise source.error(
+            "is the scan itself, not a label. List its SEG, its RTSTRUCT or a mask as the label."
+        )
     series = Series(files[0].series, files[0].frame_of_reference, frames)
     return replace(scan, placed=is_placed, series=series)
+
+
+def _is_the_scan(frames: tuple[Frame, ...], voxels: np.ndarray, scan: Scan | None) -> bool:
+    """A mask may serve as its own image, in a trial. Intensities go beyond a mask's values."""
+    if scan is None or scan.series is None or scan.series.frames != frames:
+        return False
+    return bool(voxels.min() < 0 or voxels.max() > 255)

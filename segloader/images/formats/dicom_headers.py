@@ -165,7 +165,7 @@ def _calibrate(found: DicomFile, spacings: list[np.ndarray]) -> None:
         )
     elif spacings and plane.spacing is None:
         found.planes = [replace(plane, spacing=spacings[0])]
-    elif spacings and plane.spacing is not None and not np.allclose(*spacings, plane.spacing, 0.01):
+    elif spacings and plane.spacing is not None and not np.allclose(spacings, plane.spacing, 0.01):
         found.doubts.append(
             f"has a pixel spacing of {sizes(plane.spacing[::-1])} mm, which is used, but its "
             f"ultrasound region says {listed} mm. Check which is right."

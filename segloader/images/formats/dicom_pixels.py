@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pydicom
@@ -130,9 +131,10 @@ def _unpacked(header: Dataset, file: DicomFile) -> Iterator[np.ndarray]:
     picture.SOPClassUID, picture.SOPInstanceUID = uid.SecondaryCaptureImageStorage, "1.2"
     is_grey = file.planes[0].shape[2] == 1
     colours = "MONOCHROME2" if is_grey else hint(header, "PhotometricInterpretation")
-    layout = {name: whole(header, name) for name in _LAYOUT if hint(header, name)}
+    layout: Any = {name: whole(header, name) for name in _LAYOUT if hint(header, name)}
     with parsing():
-        picture.update({**layout, "PhotometricInterpretation": colours})
+        picture.update(layout)
+        picture.PhotometricInterpretation = colours
         picture.file_meta.TransferSyntaxUID = uid.UID(file.syntax)
         frames = list(generate_frames(header.PixelData, number_of_frames=file.frames))
     with tempfile.TemporaryDirectory() as folder:
