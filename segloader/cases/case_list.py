@@ -6,7 +6,7 @@ import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from segloader._core.messages import Finding, headline, listing
+from segloader._core.messages import Finding, refusal
 from segloader.cases.case import Case
 from segloader.errors import DataError
 from segloader.images.formats import READ, ending_of
@@ -24,6 +24,7 @@ class CaseList:
     bad_rows: list[Finding] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     channels: tuple[str, ...] = ()  # the image columns' names, if it has columns
+    drafts: list[Case] = field(default_factory=list)  # a folder's bad rows, as far as they go
 
     def duplicates(self) -> dict[int, str]:
         """The problem of each case whose id an earlier one has, by position."""
@@ -36,9 +37,7 @@ class CaseList:
         }
 
     def error(self, findings: list[Finding]) -> DataError:
-        total = len(self.cases) + len(self.bad_rows)
-        title = headline(len(findings), total, self.name, "cannot be used")
-        return DataError(f"{title}\n{listing(findings, self.folder)}")
+        return refusal(findings, len(self.cases) + len(self.bad_rows), self.name, self.folder)
 
     def path(self, text: str) -> Path:
         """The file that a cell names, whichever system it was written on."""

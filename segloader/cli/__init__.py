@@ -1,9 +1,12 @@
 """The `segloader` command."""
 
 import argparse
+import os
+import select
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import TextIO
 
 from segloader import __version__
 from segloader.errors import DataError
@@ -12,6 +15,35 @@ _COMMANDS = ("demo", "check", "preview", "profile", "cache")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            return _run(argv)
+        finally:
+            if sys.stdout is not None:
+                sys.stdout.flush()  # or a closed pipe would be met as Python exits
+    except BrokenPipeError:
+        unread = [stream for stream in (sys.stdout, sys.stderr) if _has_no_reader(stream)]
+        if not unread:  # some other pipe, which is a fault
+            raise
+        with open(os.devnull, "wb") as nowhere:
+            for stream in unread:
+                os.dup2(nowhere.fileno(), stream.fileno())
+        return 141  # as a shell reports of a program whose reader, such as `head`, has left
+
+
+def _has_no_reader(stream: TextIO) -> bool:
+    try:
+        descriptor = stream.fileno()
+    except (OSError, ValueError):
+        return False
+    if not hasattr(select, "poll"):  # Windows cannot tell
+        return True
+    poller = select.poll()
+    poller.register(descriptor, select.POLLOUT)
+    return any(events & (select.POLLERR | select.POLLHUP) for _, events in poller.poll(0))
+
+
+def _run(argv: Sequence[str] | None) -> int:
     # An abbreviated flag would stop working once another flag began like it.
     parser = argparse.ArgumentParser(
         prog="segloader", description="Medical images for Keras.", allow_abbrev=False
@@ -28,6 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(args.run(args))
     except DataError as error:
+        if isinstance(error.__context__, BrokenPipeError):  # taken for a fault of some file
+            raise error.__context__ from None
         print(f"segloader: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
