@@ -1,1 +1,1 @@
-"""From a CSV file, DataFrame or dataset.json to cases, and splits of them."""
+"""From a CSV file, DataFrame, folder or dataset.json to cases, and splits of them."""

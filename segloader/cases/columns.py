@@ -7,6 +7,7 @@ from pathlib import Path
 
 from segloader.cases.case import Case, Details
 from segloader.cases.case_list import IMAGE_ENDINGS, CaseList, stem
+from segloader.cases.file_names import is_numbered
 from segloader.errors import DataError
 
 Row = tuple[str, list[str]]  # where it stands, and its cells
@@ -169,6 +170,8 @@ class _Table:
         if any(p.fullmatch(self.names[i]) for i in images for p in (_IMAGE, _OTHER_IMAGE)):
             return ()
         names = tuple(_bare(self.header[i], r"(image|img)([\s_-]+|(?=\d))") for i in images)
+        if all(map(is_numbered, names)):
+            return ()
         return names if len(set(map(_key, names))) == len(names) else ()
 
     def masks(self, images: list[int]) -> dict[int, str]:

@@ -1,4 +1,4 @@
-"""Lists of cases: CSV files, DataFrames and dataset.json."""
+"""Lists of cases: CSV files, DataFrames, folders and dataset.json."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from segloader.cases.case_list import IMAGE_ENDINGS, CaseList
 from segloader.cases.columns import Wanted, cases_of
 from segloader.cases.csv_text import read_table, read_text
 from segloader.cases.dataset_json import read_dataset
+from segloader.cases.folder import read_folder
 from segloader.errors import DataError, DataWarning
 
 if TYPE_CHECKING:
@@ -28,19 +29,23 @@ def read_cases(
     images: str | Sequence[str] | None = None,
     label: str | None = None,
 ) -> list[Case]:
-    """Read a list of cases, without opening their files.
+    """Read a list of cases, without reading their voxels.
 
     The list has the columns `id`, `image` and `label`; several channels are `image_t1`,
-    `image_t2` and so on, in column order. Paths are relative to the list, and ids are text.
+    `image_t2` and so on, in column order, and a mask for each class is `label_liver`,
+    `label_tumour` and so on. Paths are relative to the list, and ids are text. In a folder, images
+    and labels are paired by their names.
 
     Args:
-        csv: A CSV file, a DataFrame (with paths relative to the working directory), or the
-            `dataset.json` of a Medical Segmentation Decathlon or nnU-Net data set.
-        images: The name of the image column, or those of several in channel order.
+        csv: A CSV file, a DataFrame (with paths relative to the working directory), a folder, or
+            the `dataset.json` of a Medical Segmentation Decathlon or nnU-Net data set.
+        images: The name of the image column, or those of several in channel order. For a folder,
+            the names of the channels to take.
         label: The name of the label column.
 
     Raises:
-        DataError: The list is missing or ambiguous, a row has no image, or an id is repeated.
+        DataError: The list is missing or ambiguous, a row has no image, an id is repeated, or a
+            file in a folder is left over.
     """
     listed = case_list(csv, images=images, label=label)
     repeats = [(listed.cases[index].id, text) for index, text in listed.duplicates().items()]
@@ -62,15 +67,15 @@ def case_list(
         path = user_path(cases)
         if os.path.isdir(path):
             if not (path / "dataset.json").exists():
-                raise DataError(f"{path} is a folder. Pass a CSV file that lists its cases.")
+                return read_folder(path, wanted)
             path /= "dataset.json"
         if path.name.lower().endswith(IMAGE_ENDINGS):
-            raise DataError(f"{path} is an image. Pass a CSV file that lists it, or a Case.")
+            raise DataError(f"{path} is an image. Pass its folder, a CSV list or a Case.")
         listed = CaseList(str(path), path.absolute().parent)
         text = read_text(path, listed)
         if path.suffix.lower() == ".json":
             if wanted != Wanted():
-                raise ValueError("images= and label= name columns, which a dataset.json lacks")
+                raise DataError("images= and label= name columns, which a dataset.json lacks")
             read_dataset(text, listed)
         else:
             cases_of(*read_table(text, listed, wanted), listed, wanted)
@@ -83,7 +88,7 @@ def case_list(
     for item in items:
         if not isinstance(item, Case):
             raise TypeError(
-                f"cases must be a CSV path, a DataFrame or Cases, but it holds {item!r}"
+                f"cases must be a CSV path, a folder, a DataFrame or Cases, but it holds {item!r}"
             )
     return CaseList(cases=items)
 

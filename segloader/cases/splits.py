@@ -18,7 +18,7 @@ def k_fold(
     the machine or the version of any library.
 
     Args:
-        cases: A CSV path, a DataFrame or Cases.
+        cases: A CSV path, a folder, a DataFrame or Cases.
         k: The number of folds, at least 2.
         seed: Another seed gives other folds.
         group: A column of the list, such as "patient", or a function of a case. Cases with the

@@ -25,7 +25,12 @@ def at_least(least: int) -> Callable[[str], int]:
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--image", action="append", metavar="COLUMN", help="an image column; repeat for more")
+    add(
+        "--image",
+        action="append",
+        metavar="COLUMN",
+        help="an image column or channel; repeat for more",
+    )
     add("--label", metavar="COLUMN", help="the label column")
     add("--resample", action="store_true", help="allow channels and labels on another grid")
     add("--max-voxels", type=at_least(1), metavar="N", help="raise the limit on a file's voxels")
@@ -42,7 +47,7 @@ def reading_of(args: argparse.Namespace) -> dict[str, Any]:
 
 def add_loader_arguments(parser: argparse.ArgumentParser) -> None:
     add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    add("list", metavar="LIST", help="a CSV file or dataset.json")
+    add("list", metavar="LIST", help="a CSV file, a folder or a dataset.json")
     either("--spec", type=user_path, metavar="JSON", help="a saved spec (default: propose one)")
     either("--shape", type=at_least(1), nargs="+", metavar="N", help="the patch: Z Y X, or Y X")
     add_reading_arguments(parser)

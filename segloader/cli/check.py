@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segloader._core.paths import user_path
-from segloader.cases.case import is_an_input
+from segloader.cases.case import details_of, is_an_input
 from segloader.cli._arguments import add_reading_arguments, at_least, reading_of
 from segloader.errors import DataError
 
 if TYPE_CHECKING:
+    from segloader.cases.case_list import CaseList
     from segloader.cli._check_findings import Row
 
 # What a spreadsheet would run as a formula, or turn into another number or a date.
@@ -31,10 +32,11 @@ _NOT_TEXT = re.compile(
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    add("lists", nargs="+", metavar="LIST", help="CSV files or dataset.json")
+    add("lists", nargs="+", metavar="LIST", help="CSV files, folders or dataset.json")
     either("--num-classes", type=at_least(1), metavar="N", help="label values must lie below N")
     either("--spec", type=user_path, metavar="JSON", help="label values must fit this saved spec")
     add("-o", "--output", type=user_path, metavar="CSV", help="write a row for each case")
+    add("--write-list", type=user_path, metavar="CSV", help="write the list found in a folder")
     add_reading_arguments(parser)
 
 
@@ -49,6 +51,8 @@ def run(args: argparse.Namespace) -> int:
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # ids need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    if args.write_list and (len(args.lists) > 1 or not user_path(args.lists[0]).is_dir()):
+        raise DataError("--write-list writes what is found in a folder. Pass a single folder.")
     lists, errors = [], 0
     for name in {os.path.realpath(name): name for name in args.lists}.values():
         try:
@@ -56,8 +60,11 @@ def run(args: argparse.Namespace) -> int:
         except DataError as error:
             print(f"Error: {error}\n")
             errors += 1
-    cases = (case for listed in lists for case in listed.cases)
-    if args.output and is_an_input(args.output, cases, filter(None, [*args.lists, args.spec])):
+    if args.write_list and lists:
+        _write_list(lists[0], args.write_list)
+    cases = (case for listed in lists for case in (*listed.cases, *listed.drafts))
+    others = filter(None, [*args.lists, *(one.name for one in lists), args.spec, args.write_list])
+    if args.output and is_an_input(args.output, cases, others):
         raise DataError(f"{args.output} is one of the inputs. Write the table elsewhere.")
 
     classes = Classes(args.num_classes, None, None) if args.num_classes else None
@@ -73,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
             print(f"Warning: {doubt}")
         for kind in ("errors", "warnings", "outliers"):
             if findings := [(row.id, text) for row in own for text in getattr(row, kind)]:
-                print(f"{kind.capitalize()}\n{listing(findings, listed.folder)}")
+                print(f"{kind.capitalize()}\n{listing(findings, listed.folder, most=None)}")
         print()
     _describe([row for row in rows if row.summary])
     errors += sum(len(row.errors) for row in rows)
@@ -88,6 +95,19 @@ def run(args: argparse.Namespace) -> int:
         except OSError as error:
             raise DataError(f"{args.output} cannot be written ({error.strerror}).") from None
     return 1 if errors else 0
+
+
+def _write_list(listed: CaseList, path: Path) -> None:
+    from segloader.cases.writing import write_list
+
+    cases = sorted(listed.cases + listed.drafts, key=lambda case: case.id)
+    write_list(cases if listed.drafts else listed.cases, path)
+    print(f"Wrote {_count(len(cases), 'case')} to {path}.")
+    if listed.bad_rows:
+        print("Complete or remove its rows for the cases with errors below.")
+    if any(details_of(case).declared for case in cases):
+        print("It does not hold the class names, regions and ignore label of dataset.json.")
+    print()
 
 
 def _count(number: int, noun: str) -> str:

@@ -9,7 +9,7 @@ import SimpleITK as sitk
 from segloader import DataError, PatchSpec
 from segloader.cache.store import Store
 from segloader.cli import cache, check, main
-from segloader.io import Case
+from segloader.io import Case, read_cases
 from tests.files import as_image, classes, flip_bit, make_case, noise, save, write_list
 
 
@@ -131,3 +131,22 @@ def test_cache_show_verify_and_clear(tmp_path, run):
     assert set(folder.iterdir()) == theirs
     for n in range(3):
         np.testing.assert_array_equal(store.open(n).label, classes(seed=n))
+
+
+def test_check_writes_a_folders_list_for_editing(tmp_path, run):
+    (folder := tmp_path / "data").mkdir()
+    cases = [make_case(folder, name, seed) for seed, name in enumerate("abc")]
+    listed = tmp_path / "cases.csv"
+    for _ in range(2):
+        assert run(check, folder, "--write-list", listed)[0] == 0
+    assert read_cases(listed) == cases
+    cases[1].label.rename(folder / "typo_label.nii.gz")
+    with pytest.raises(DataError, match="exists already"):
+        run(check, folder, "--write-list", listed)
+    listed.unlink()
+    status, out = run(check, folder, "--write-list", listed)
+    assert status == 1 and "b.nii.gz has no label" in out and "2 errors" in out
+    listed.write_text(listed.read_text().replace(",\n", ",data/typo_label.nii.gz\n"))
+    assert run(check, listed)[0] == 0
+    with pytest.raises(DataError, match="single folder"):
+        run(check, listed, "--write-list", tmp_path / "other.csv")

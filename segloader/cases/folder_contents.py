@@ -1,0 +1,128 @@
+"""What one folder holds, without its hidden files, side files and detached voxels."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from segloader.cases.case_list import stem
+from segloader.errors import DataError
+from segloader.images.formats import DICOM, READ, ending_of
+
+_HIDDEN = re.compile(r"\.|~\$|(__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|lost\+found|DICOMDIR)$")
+_SIDE_FILE = re.compile(r"\.(json|txt|[ct]sv|md|xml|ya?ml|bval|bvec|py|pdf|xlsx?)$", re.IGNORECASE)
+_VOXELS = re.compile(r"\.(z?raw|img)(\.gz)?$", re.IGNORECASE)
+_HEADERS = (".hdr", ".hdr.gz", ".mhd", ".mha", ".nhdr", ".nrrd")
+_NOT_READ = re.compile(
+    r"\.(mnc|h5|hdf5|vt[ki]|gipl|mrc|czi|nd2|lsm|lif|svs|par|webp|jp2|nii\.\w+)(\.gz)?$",
+    re.IGNORECASE,
+)
+_NO_SCANS = {"RTDOSE", "RTPLAN", "RTRECORD", "REG", "SR", "PR", "KO", "DOC"}
+_CT_MR_OR_PET = re.compile(rb"1\.2\.840\.10008\.5\.1\.4\.1\.1\.(2|4|128)[^.0-9]")
+
+
+@dataclass
+class Contents:
+    """Each list is sorted by name."""
+
+    folders: list[Path] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)  # images and labels that stand alone
+    slices: list[Path] = field(default_factory=list)  # DICOM files that belong together
+    drawn: list[Path] = field(default_factory=list)  # DICOM SEG and RTSTRUCT
+    unread: list[Path] = field(default_factory=list)  # scans, it seems, in some other format
+
+
+def contents_of(folder: Path) -> Contents:
+    try:
+        with os.scandir(folder) as entries:
+            listed = sorted((e.name, e.is_dir()) for e in entries if not _HIDDEN.match(e.name))
+    except OSError as error:
+        raise DataError(
+            f"{folder} cannot be read ({error.strerror}). Check its permissions."
+        ) from None
+    held, others = Contents(), []
+    for name, is_folder in listed:
+        ending = ending_of(name)
+        if is_folder:
+            if not _leads_back(folder / name):
+                held.folders.append(folder / name)
+        elif ending and READ[ending] is not DICOM:
+            held.files.append(folder / name)
+        elif _NOT_READ.search(name):
+            held.unread.append(folder / name)
+        elif not _SIDE_FILE.search(name):
+            others.append(folder / name)
+    has_header = any(ending_of(path.name, _HEADERS) for path in held.files)
+    if others := [path for path in others if not (has_header and _VOXELS.search(path.name))]:
+        _add_dicom(others, held)
+    return held
+
+
+def name_of(path: Path) -> str:
+    return re.sub(r"\.ome$", "", stem(path), flags=re.IGNORECASE).strip()
+
+
+def _leads_back(link: Path) -> bool:
+    """Whether it is a link to a folder that it lies in, so that a search would never end."""
+    if not link.is_symlink():
+        return False
+    target = link.resolve()
+    return any(folder.resolve().is_relative_to(target) for folder in link.parents)
+
+
+def _add_dicom(paths: list[Path], held: Contents) -> None:
+    from segloader.images.formats.dicom_files import is_dicom_file, label_kind
+
+    found = []
+    for path in paths:
+        if _is_plain_slice(path):
+            found.append(path)
+        elif label_kind(path):
+            held.drawn.append(path)
+        elif ending_of(path.name) or is_dicom_file(path):
+            found.append(path)
+        elif _VOXELS.search(path.name):
+            held.unread.append(path)
+    seen: set[str] = set()
+    alone = []
+    for path in found:
+        if (groups := _groups(path)) is None:
+            continue
+        if groups & seen:
+            held.slices = found
+            return
+        seen |= groups
+        alone.append(path)
+    held.files = sorted(held.files + alone)
+
+
+def _is_plain_slice(path: Path) -> bool:
+    """A look at the storage class spares parsing nearly all of a data set's many headers."""
+    try:
+        if not path.is_file():
+            return False
+        with open(path, "rb") as file:
+            head = file.read(256)
+    except OSError:
+        return False
+    return head[128:132] == b"DICM" and _CT_MR_OR_PET.search(head, 132) is not None
+
+
+def _groups(path: Path) -> set[str] | None:
+    """What a DICOM file shares with the other slices of its scan; None if it is no scan."""
+    import pydicom
+
+    from segloader.images.formats.dicom_fields import DamageError, hint, parsing
+    from segloader.images.formats.dicom_files import open_dicom
+
+    try:
+        with parsing(), open_dicom(path) as file:
+            header = pydicom.dcmread(file, stop_before_pixels=True, force=True)
+    except (DamageError, DataError, OSError):  # whoever reads the file says what is wrong with it
+        return set()
+    if hint(header, "Modality") in _NO_SCANS:
+        return None
+    groups = {hint(header, "SeriesInstanceUID")}
+    if "ImagePositionPatient" in header and (space := hint(header, "FrameOfReferenceUID")):
+        groups.add(space)  # some anonymisers give each slice a series of its own
+    return groups
