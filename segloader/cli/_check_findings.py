@@ -1,8 +1,8 @@
 """What `segloader check` finds out about lists of cases."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +10,18 @@ import xxhash
 
 from segloader.cache.checking import Check, check_cases
 from segloader.cache.fetching import Fetcher
-from segloader.cases.case import Case
+from segloader.cases.case import Case, details_of, label_files, label_title, series_of
 from segloader.cases.case_list import CaseList
 from segloader.decoding.decode import decode
+from segloader.decoding.naming import plain
 from segloader.decoding.recipe import Recipe
 from segloader.decoding.statistics import Summary
-from segloader.images.geometry import orientation_of
+from segloader.images.geometry import orientation_of, sizes
+from segloader.spec.patch_spec import PatchSpec
 
 _MOST_CLASSES = 256  # more than these get no columns of their own
 _SIGMAS = 3.5
+_OTHER_UNIT = 50  # times the spec's spacing
 
 
 @dataclass
@@ -41,7 +44,11 @@ class Row:
 
 
 def audit(
-    lists: list[CaseList], recipe: Recipe, cache: Path | None, check: Check | None
+    lists: list[CaseList],
+    recipe: Recipe,
+    cache: Path | None,
+    check: Check | None,
+    spec: PatchSpec | None = None,
 ) -> list[Row]:
     """Check every case, measure it, and compare it with the others of all the lists."""
 
@@ -50,7 +57,7 @@ def audit(
         found = check_cases(
             listed,
             Fetcher(listed.cases, cache, recipe, ()),
-            require_labels=any(case.label for case in listed.cases),
+            require_labels=any(map(label_files, listed.cases)),
             check=check,
             keep=cache is not None,
         )
@@ -59,32 +66,62 @@ def audit(
             row = Row(listed, case.id, case)
             row.errors = "\n".join(found.problems.get(index, ())).splitlines()
             if record := found.records.get(index):
-                row.summary, row.warnings = record.summary, list(record.doubts)
+                row.summary, row.warnings = record.summary, found.doubts_of(index)
+                if spec:
+                    _compare_with_spec(row, case, record.summary, spec)
             rows.append(row)
     _compare_channels(rows)
     _measure(rows)
     _mark_outliers([row for row in rows if row.measures])
-    _mark_copies(rows, recipe)
+    _mark_copies(rows, replace(recipe, orientation="LPS"))
     return rows
+
+
+def _compare_with_spec(row: Row, case: Case, summary: Summary, spec: PatchSpec) -> None:
+    """What a loader finds once it has all its cases."""
+    count = summary.channels
+    for what, listed in (("channel_names", spec.channel_names), ("normalize", spec.normalize)):
+        if isinstance(listed, Sequence) and len(listed) != count:
+            row.errors.append(
+                f"{case.images[0]} has {count} channel{'s' * (count > 1)}, but the spec's {what} "
+                f"has {len(listed)}. List an image column for each."
+            )
+            break
+    if spec.spacing is not None:
+        own = summary.grid.spacing[-len(spec.spacing) :]
+        ratios = [wanted / step for wanted, step in zip(spec.spacing, own, strict=True) if wanted]
+        if ratios and (max(ratios) < 1 / _OTHER_UNIT or min(ratios) > _OTHER_UNIT):
+            row.warnings.append(
+                f"{case.images[0]} has a spacing of {sizes(own)} mm, which differs from the spec's "
+                f"over {_OTHER_UNIT} times. Check that both are in millimetres."
+            )
 
 
 def _compare_channels(rows: list[Row]) -> None:
     """A model takes channels by position, so lists that are used together must agree."""
-    found = {id(row.listed): (row.listed, row.summary.channels) for row in rows if row.summary}
+    found = {
+        id(row.listed): (row.listed, row.summary.channels, details_of(row.case).channels)
+        for row in rows
+        if row.case and row.summary
+    }
     if not found:
         return
-    (first, expected), *others = found.values()
-    for listed, count in others:
-        shared = set(first.channels) & set(listed.channels)
+    (first, expected, usual), *others = found.values()
+    for listed, count, names in others:
+        ours, theirs = (
+            [plain(name) for name in named or one.channels]
+            for one, named in ((first, usual), (listed, names))
+        )
         if count != expected:
             listed.doubts.append(
                 f"{listed.name} has {count} channel{'s' * (count > 1)}, but {first.name} has "
                 f"{expected}. One model cannot take both."
             )
-        elif any(first.channels.index(name) != listed.channels.index(name) for name in shared):
+        elif any(ours.index(name) != theirs.index(name) for name in set(ours) & set(theirs)):
             listed.doubts.append(
-                f"{listed.name} has the channels {', '.join(listed.channels)}, but {first.name} "
-                f"has {', '.join(first.channels)}. Put the columns in the same order."
+                f"{listed.name} has the channels {', '.join(listed.channels or names)}, but "
+                f"{first.name} has {', '.join(first.channels or usual)}. Put the columns in the "
+                "same order, or give the spec channel_names."
             )
 
 
@@ -103,7 +140,7 @@ def _measure(rows: list[Row]) -> None:
         counts = dict(zip(summary.label_values, summary.label_counts, strict=True))
         if len(counts) > _MOST_CLASSES and row.case:
             row.warnings.append(
-                f"{row.case.label} holds {len(counts):,} different values, so it looks like "
+                f"{label_title(row.case)} holds {len(counts):,} different values, so it looks like "
                 "intensities rather than classes."
             )
         elif total := sum(counts.values()):
@@ -144,7 +181,7 @@ def _mark_copies(rows: list[Row], recipe: Recipe) -> None:
         if summary := row.summary:
             for c in np.flatnonzero(summary.std):
                 key = summary.minimum[c], summary.maximum[c], np.float32(summary.std[c])
-                alike[summary.grid.shape, key].append((row, c))
+                alike[tuple(sorted(summary.grid.shape)), key].append((row, c))
     for candidates in alike.values():
         if len({id(row) for row, _ in candidates}) < 2:
             continue
@@ -170,7 +207,9 @@ def _digests(candidates: list[tuple[Row, np.intp]], recipe: Recipe) -> Iterator[
     known: dict[object, str] = {}
     for row, channel in candidates:
         if row.case is not None:
-            if (key := (row.case.images, channel)) not in known:
-                voxels = decode(Case(row.id, row.case.images), recipe).image[channel]
-                known[key] = xxhash.xxh3_128_hexdigest((voxels + np.float32(0)).data)
+            if (key := (row.case.images, series_of(row.case), channel)) not in known:
+                scan = Case(row.id, row.case.images, columns=row.case.columns)
+                voxels = decode(scan, recipe).image[channel]
+                digest = xxhash.xxh3_128_hexdigest((voxels + np.float32(0)).data)
+                known[key] = f"{voxels.shape}{digest}"
             yield row, known[key]

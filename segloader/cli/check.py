@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segloader._core.paths import user_path
-from segloader.cases.case import details_of, is_an_input
+from segloader.cases.case import details_of, is_an_input, label_files
 from segloader.cli._arguments import add_reading_arguments, at_least, reading_of
 from segloader.errors import DataError
 
 if TYPE_CHECKING:
     from segloader.cases.case_list import CaseList
     from segloader.cli._check_findings import Row
+    from segloader.spec.patch_spec import PatchSpec
 
 # What a spreadsheet would run as a formula, or turn into another number or a date.
 _NOT_TEXT = re.compile(
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("lists", nargs="+", metavar="LIST", help="CSV files, folders or dataset.json")
     either("--num-classes", type=at_least(1), metavar="N", help="label values must lie below N")
-    either("--spec", type=user_path, metavar="JSON", help="label values must fit this saved spec")
+    either("--spec", type=user_path, metavar="JSON", help="read the cases as this saved spec does")
     add("-o", "--output", type=user_path, metavar="CSV", help="write a row for each case")
     add("--write-list", type=user_path, metavar="CSV", help="write the list found in a folder")
     add_reading_arguments(parser)
@@ -48,6 +49,7 @@ def run(args: argparse.Namespace) -> int:
     from segloader.decoding.recipe import Recipe
     from segloader.spec.classes import Classes, classes_of
     from segloader.spec.patch_spec import PatchSpec
+    from segloader.spec.stores import decoding_of, listed_for
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # ids need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -67,12 +69,21 @@ def run(args: argparse.Namespace) -> int:
     if args.output and is_an_input(args.output, cases, others):
         raise DataError(f"{args.output} is one of the inputs. Write the table elsewhere.")
 
+    spec = PatchSpec.load(args.spec) if args.spec else None
     classes = Classes(args.num_classes, None, None) if args.num_classes else None
-    if args.spec:
-        classes = classes_of(PatchSpec.load(args.spec))
     reading = reading_of(args)
     cache = cache_folder() if reading.pop("cache") else None
-    rows = audit(lists, Recipe(**reading), cache, classes.problem if classes else None)
+    if spec:
+        classes, lists = classes_of(spec), [listed_for(spec, listed) for listed in lists]
+        reading |= {"orientation": spec.orientation, **decoding_of(spec)}
+    recipe = Recipe(**reading)
+    rows = audit(lists, recipe, cache, classes.problem if classes else None, spec)
+    unwritten = None
+    if args.output:  # first, as whoever reads the report may not wait for its end
+        try:
+            _write(rows, args.output)
+        except OSError as error:
+            unwritten = DataError(f"{args.output} cannot be written ({error.strerror}).")
     for listed in lists:
         own = [row for row in rows if row.listed is listed]
         print(f"{listed.name}: {_count(len(own), 'case')}")
@@ -82,18 +93,15 @@ def run(args: argparse.Namespace) -> int:
             if findings := [(row.id, text) for row in own for text in getattr(row, kind)]:
                 print(f"{kind.capitalize()}\n{listing(findings, listed.folder, most=None)}")
         print()
-    _describe([row for row in rows if row.summary])
+    _describe([row for row in rows if row.summary], recipe.orientation, spec)
     errors += sum(len(row.errors) for row in rows)
     warnings = sum(len(row.warnings) for row in rows) + sum(len(one.doubts) for one in lists)
     outliers = sum(bool(row.outliers) for row in rows)
     print(
         f"{_count(errors, 'error')}, {_count(warnings, 'warning')}, {_count(outliers, 'outlier')}"
     )
-    if args.output:
-        try:
-            _write(rows, args.output)
-        except OSError as error:
-            raise DataError(f"{args.output} cannot be written ({error.strerror}).") from None
+    if unwritten:
+        raise unwritten
     return 1 if errors else 0
 
 
@@ -119,10 +127,17 @@ def _measures(rows: list[Row]) -> list[str]:
     return sorted(names, key=lambda name: name.startswith("share"))
 
 
-def _describe(rows: list[Row]) -> None:
+def _describe(rows: list[Row], orientation: str | None, spec: PatchSpec | None) -> None:
+    from segloader.cli._check_names import channel_names, region_names, value_names
+
     if not rows:
         return
-    print("Voxels and mm in LPS order, intensities by channel, shares by label value")
+    channels, classes = channel_names(rows, spec), value_names(rows, spec)
+    titles = {f"share_{value}": name for value, name in classes.items()}
+    for kind in ("minimum", "maximum", "mean", "std"):
+        titles |= {f"{kind}_{channel}": name for channel, name in channels.items()}
+    order = orientation or "the files'"
+    print(f"Voxels and mm in {order} order, intensities by channel, shares by label value")
     print(f"  {'':14}{'lowest':>12}{'median':>12}{'highest':>12}{'cases':>8}")
     for name in _measures(rows):
         values = [row.measures[name] for row in rows if name in row.measures]
@@ -130,7 +145,10 @@ def _describe(rows: list[Row]) -> None:
         values = [value for value in values if value] if is_share else values
         figures = min(values), statistics.median(values), max(values)
         cells = [f"{100 * n:.3g}%" if is_share else f"{n:.5g}" for n in figures]
-        print(f"  {name:14}{''.join(f'{cell:>12}' for cell in cells)}{len(values):>8}")
+        line = f"  {name:14}{''.join(f'{cell:>12}' for cell in cells)}{len(values):>8}"
+        print(f"{line}  {titles.get(name, '')}".rstrip())
+    if regions := region_names(rows):
+        print(f"  {'regions':14}{', '.join(regions)}")
     for title, kinds in (
         ("stored as", Counter(row.orientation or "2D" for row in rows)),
         ("voxel type", Counter(row.summary.dtype.name for row in rows if row.summary)),
@@ -152,7 +170,7 @@ def _write(rows: list[Row], path: Path) -> None:
                 row.listed.name or "",
                 row.id,
                 " | ".join(map(str, row.case.images)) if row.case else "",
-                str(row.case.label or "") if row.case else "",
+                " | ".join(map(str, label_files(row.case))) if row.case else "",
                 *(" | ".join(notes) for notes in (row.errors, row.warnings, row.outliers)),
                 row.orientation,
                 row.summary.dtype.name if row.summary else "",

@@ -1,4 +1,3 @@
-import argparse
 import csv
 import os
 
@@ -11,16 +10,6 @@ from segloader.cache.store import Store
 from segloader.cli import cache, check, main
 from segloader.io import Case, read_cases
 from tests.files import as_image, classes, flip_bit, make_case, noise, save, write_list
-
-
-@pytest.fixture
-def run(capsys):
-    def run(command, *arguments):
-        parser = argparse.ArgumentParser()
-        command.add_arguments(parser)
-        return command.run(parser.parse_args(list(map(str, arguments)))), capsys.readouterr().out
-
-    return run
 
 
 def table(path):
