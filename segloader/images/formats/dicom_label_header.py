@@ -1,17 +1,21 @@
-"""Taking values from the header of a SEG or an RTSTRUCT, and from its scan's."""
+"""Taking values from the header of a SEG or an RTSTRUCT, and from its scan's.
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+A label has up to millions of numbers, so they are taken straight from the file's bytes.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pydicom
+from pydicom.charset import convert_encodings, default_encoding
 from pydicom.dataelem import RawDataElement
 from pydicom.dataset import Dataset
 
-from segloader.errors import DataError
+from segloader.images.formats import dicom_fields
+from segloader.images.formats.dicom_fields import DamageError, parsing
 from segloader.images.formats.dicom_files import open_dicom
 from segloader.images.scan import Source
 
@@ -20,28 +24,24 @@ _FARTHEST = 1e7  # mm
 
 
 @contextmanager
-def parsing(source: Source) -> Iterator[None]:
-    """Within this block, and nowhere else, an exception means that the file is damaged."""
+def damage_in(source: Source) -> Iterator[None]:
+    """Name the file in what is found wrong with it. Any other exception passes."""
     try:
         yield
-    except (DataError, MemoryError):
-        raise
-    except Exception as error:  # pydicom raises all kinds, and only when a value is asked for
-        if isinstance(error, OSError) and error.errno:
-            raise
-        if isinstance(error, EOFError) or "No tag to read" in str(error):
+    except DamageError as error:
+        if not error.args or "No tag to read" in str(error):
             raise source.error("ends too early. Copy the file again.") from error
         raise source.damaged(error) from error
 
 
 def whole_file(source: Source) -> Dataset:
     """pydicom accepts a file that was cut short, which here would lose structures in silence."""
-    with open_dicom(source.path, source.max_voxels) as file:
+    with parsing(), open_dicom(source.path, source.max_voxels) as file:
         header = pydicom.dcmread(file, force=True)
-    for element in header.elements():
+    for element in header.values():
         cut = isinstance(element, RawDataElement) and len(element.value or b"") < element.length
         if cut and element.length != _UNDEFINED_LENGTH:
-            raise EOFError
+            raise DamageError
     return header
 
 
@@ -49,37 +49,44 @@ def items(header: Dataset, *names: str) -> list[Dataset]:
     """The items of a sequence; with more names, those of the sequences inside them."""
     found = [header]
     for name in names:
-        found = [item for parent in found for item in parent.get(name) or ()]
+        found = [item for parent in found for item in dicom_fields.items(parent, name)]
     return found
 
 
+def _unparsed(header: Dataset, name: str) -> bytes | None:
+    element = header.get_item(name, keep_deferred=True)
+    return element.value if isinstance(element, RawDataElement) else None
+
+
 def text(header: Dataset, name: str) -> str:
-    value = header.get(name)
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        value = "\\".join(map(str, value))
-    return "" if value is None else str(value).strip(" \0")
+    """Without pydicom's warnings of a value that is too long, as real files' often are."""
+    if (raw := _unparsed(header, name)) is None or b"\x1b" in raw:  # which switches encodings
+        return dicom_fields.hint(header, name)
+    raw, encodings = raw.strip(b" \0"), header.original_character_set
+    encoding = convert_encodings(encodings or None)[0]
+    if encoding == default_encoding:  # some programs write UTF-8 and do not say so
+        with suppress(UnicodeDecodeError):
+            return raw.decode()
+    return raw.decode(encoding, "replace")
 
 
 def numbers(header: Dataset, name: str, count: int | None = None) -> np.ndarray | None:
     """An attribute's numbers, or None if it is absent or empty."""
-    if name not in header:
-        return None
-    value: Any = header.get_item(name).value
-    if isinstance(value, bytes) and pydicom.datadict.dictionary_VR(name) in ("DS", "IS"):
-        value = value.strip(b" \0\\")  # many times faster than an object for each number
-        value = value.split(b"\\") if value else None
+    raw = _unparsed(header, name)
+    if raw is not None and pydicom.datadict.dictionary_VR(name) in ("DS", "IS"):
+        value = raw.split(b"\\") if (raw := raw.strip(b" \0\\")) else None
     else:
-        value = header.get(name)
-    if value is None or value == "":
+        value = dicom_fields.value(header, name)
+    if value is None:
         return None
     try:
         found = np.array(value, np.float64).ravel()
-    except ValueError:
-        raise ValueError(f"its {name} is not a list of numbers") from None
+    except (TypeError, ValueError):
+        raise DamageError(f"its {name} is not a list of numbers") from None
     if count is not None and found.size != count:
-        raise ValueError(f"its {name} has {found.size} numbers, not {count}")
+        raise DamageError(f"its {name} has {found.size} numbers, not {count}")
     if not (np.abs(found) < (_FARTHEST if found.size > 1 else 2**31)).all():
-        raise ValueError(f"its {name} is huge or not finite")
+        raise DamageError(f"its {name} is huge or not finite")
     return found
 
 
@@ -87,7 +94,7 @@ def whole(header: Dataset, name: str, default: int | None = None) -> int:
     if (found := numbers(header, name, 1)) is not None:
         return int(found[0])
     if default is None:
-        raise ValueError(f"it lacks a {name}")
+        raise DamageError(f"it lacks a {name}")
     return default
 
 
@@ -107,10 +114,15 @@ class Plane:
 class Groups:
     """A frame's attributes, from its own functional groups, the shared ones or the file."""
 
-    def __init__(self, header: Dataset, index: int = 0) -> None:
-        own = header.get("PerFrameFunctionalGroupsSequence") or ()
-        self._groups = [*own[index : index + 1], *items(header, "SharedFunctionalGroupsSequence")]
-        self._header = header
+    def __init__(self, header: Dataset, groups: list[Dataset]) -> None:
+        self._header, self._groups = header, groups
+
+    @classmethod
+    def of(cls, header: Dataset) -> "list[Groups]":
+        """One for each frame that the file describes, or else one for the file."""
+        shared = items(header, "SharedFunctionalGroupsSequence")
+        own = items(header, "PerFrameFunctionalGroupsSequence")
+        return [cls(header, [one, *shared]) for one in own] or [cls(header, shared)]
 
     def items(self, *names: str) -> list[Dataset]:
         return next((found for group in self._groups if (found := items(group, *names))), [])
@@ -128,12 +140,12 @@ class Groups:
             return None
         axes = axes.reshape(2, 3)[::-1]
         if np.abs(axes @ axes.T - np.eye(2)).max() > 0.05:
-            raise ValueError("its orientation is not two unit vectors at a right angle")
+            raise DamageError("its orientation is not two unit vectors at a right angle")
         if spacing.min() < 1e-9:
-            raise ValueError("its pixel spacing is not positive")
+            raise DamageError("its pixel spacing is not positive")
         return Plane(position, axes * spacing[:, None])
 
 
 def header_of(path: Path) -> Dataset:
-    with open_dicom(path) as file:
+    with parsing(), open_dicom(path) as file:
         return pydicom.dcmread(file, stop_before_pixels=True, force=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from pydicom.dataset import Dataset
 
-from segloader.images.formats.dicom_label_header import Groups, Plane, header_of, parsing, text
+from segloader.images.formats.dicom_label_header import Groups, Plane, damage_in, header_of, text
 from segloader.images.scan import Scan, Series, Source
 
 NEARLY = 0.3  # voxels by which a label may miss its scan's: the nearest is still the same one
@@ -21,22 +21,25 @@ class Slices:
     def __init__(self, scan: Scan) -> None:
         self.scan = scan
         self.frames = scan.series.frames if scan.series else ()
-        self._headers: dict[Path, Dataset] = {}
+        self._files: dict[Path, tuple[Dataset, list[Groups]]] = {}
+
+    def _file(self, z: int) -> tuple[Dataset, list[Groups]]:
+        path = self.frames[z].path
+        if path not in self._files:
+            with damage_in(Source(path)):
+                self._files[path] = (header := header_of(path)), Groups.of(header)
+        return self._files[path]
 
     def header(self, z: int) -> Dataset:
-        path = self.frames[z].path
-        if path not in self._headers:
-            with parsing(Source(path)):
-                self._headers[path] = header_of(path)
-        return self._headers[path]
+        return self._file(z)[0]
 
     def groups(self, z: int) -> Groups:
-        return Groups(self.header(z), (self.frames[z].number or 1) - 1)
+        return self._file(z)[1][(self.frames[z].number or 1) - 1]
 
     def plane(self, z: int) -> Plane:
         """By the slice's own header, since a grid evens out small gaps and a slight tilt."""
         if self.frames:
-            with parsing(Source(self.frames[z].path)):
+            with damage_in(Source(self.frames[z].path)):
                 if plane := self.groups(z).plane():
                     return plane
         affine = self.scan.grid.affine[2::-1]
@@ -51,11 +54,11 @@ class Slices:
             step = (self.plane(last).position - first.position) / last
         return np.column_stack([step, *first.steps, first.position])
 
-    def instances(self) -> set[str]:
-        """The UIDs of its slices, and of those that a multi-frame file was converted from."""
-        found = {frame.sop_instance for frame in self.frames}
+    def converted_from(self) -> set[str]:
+        """The UIDs of the single slices that a multi-frame file was made of."""
+        found: set[str] = set()
         if self.frames[0].number is not None:
-            with parsing(Source(self.frames[0].path)):
+            with damage_in(Source(self.frames[0].path)):
                 for z in range(len(self.frames)):
                     sources = self.groups(z).items("ConversionSourceAttributesSequence")
                     found |= uids(sources, "ReferencedSOPInstanceUID")
@@ -90,13 +93,20 @@ def where_drawn(source: Source, named: References, slices: Slices) -> Drawn:
     series = slices.scan.series
     if series is None:
         return Drawn.UNKNOWN
-    if series.uid in named.series or named.instances & slices.instances():
-        return Drawn.ON_IT
     shared = series.frame_of_reference in named.frames_of_reference
-    names_another = (named.series and series.uid) or named.instances
-    if not names_another and (
-        shared or not (named.frames_of_reference and series.frame_of_reference)
-    ):
+    apart = not shared and named.frames_of_reference and series.frame_of_reference
+    if named.series and series.uid:
+        theirs, ours = named.series, {series.uid}
+    else:
+        theirs, ours = named.instances, {frame.sop_instance for frame in series.frames} - {""}
+    if theirs & ours or named.instances & slices.converted_from():
+        if apart:
+            source.doubt(
+                f"names the series of {source.onto_name}, but another frame of reference. "
+                "Check that it lies where it should."
+            )
+        return Drawn.ON_IT
+    if not (theirs and ours) and not apart:
         return Drawn.UNKNOWN
     if shared and may_resample(source):
         return Drawn.BESIDE_IT
@@ -122,8 +132,7 @@ def _theirs(named: References) -> str:
 
 
 def _ours(series: Series, named: References, slices: Slices) -> str:
-    with parsing(Source(series.frames[0].path)):
-        title = text(slices.header(0), "SeriesDescription")
+    title = text(slices.header(0), "SeriesDescription")
     parts = [title and f'"{title}"', series.uid]
     if not (named.series or named.instances):
         parts.append(f"in {series.frame_of_reference}")

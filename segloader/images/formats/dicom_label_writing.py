@@ -1,13 +1,16 @@
 """What a SEG and an RTSTRUCT that we write have in common."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydicom.config import IGNORE
+from pydicom.datadict import dictionary_VR
+from pydicom.dataelem import DataElement
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.uid import UID, generate_uid
 
@@ -15,9 +18,9 @@ from segloader import __version__
 from segloader._core.atomic import drafted
 from segloader.errors import DataError
 from segloader.images.formats.dicom_label_colours import completed
-from segloader.images.formats.dicom_label_header import parsing, text
+from segloader.images.formats.dicom_label_header import text
 from segloader.images.formats.dicom_label_scan import Slices
-from segloader.images.scan import Colour, Frame, Scan, Segment, Source
+from segloader.images.scan import Colour, Frame, Scan, Segment
 
 MAKER = "segloader"
 _REQUIRED = (  # even if empty
@@ -25,7 +28,7 @@ _REQUIRED = (  # even if empty
     *("StudyDate", "StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName"),
 )
 _OPTIONAL = (
-    *("IssuerOfPatientID", "PatientAge", "PatientSize", "PatientWeight", "StudyDescription"),
+    *("IssuerOfPatientID", "PatientAge", "StudyDescription"),
     *("PatientIdentityRemoved", "DeidentificationMethod"),
 )
 _LONGEST_NAME = 64
@@ -46,6 +49,14 @@ def item(**attributes: Any) -> Dataset:
     return dataset
 
 
+def copied(**attributes: Any) -> Dataset:
+    """For values from the scan, which must stay as they are even if they break DICOM's rules."""
+    dataset = Dataset()
+    for name, value in attributes.items():
+        dataset.add(DataElement(name, dictionary_VR(name), value, validation_mode=IGNORE))
+    return dataset
+
+
 def code(value: str, scheme: str, meaning: str) -> list[Dataset]:
     return [item(CodeValue=value, CodingSchemeDesignator=scheme, CodeMeaning=meaning)]
 
@@ -56,7 +67,9 @@ def decimals(values: Any) -> list[str]:
 
 
 def reference(frame: Frame, *, whole_file: bool = False) -> Dataset:
-    found = item(ReferencedSOPClassUID=frame.sop_class, ReferencedSOPInstanceUID=frame.sop_instance)
+    found = copied(
+        ReferencedSOPClassUID=frame.sop_class, ReferencedSOPInstanceUID=frame.sop_instance
+    )
     if frame.number is not None and not whole_file:
         found.ReferencedFrameNumber = frame.number
     return found
@@ -100,7 +113,7 @@ def _name(segment: Segment) -> str:
     return name[:_LONGEST_NAME].rstrip() or f"class {segment.value}"
 
 
-def slices_with(values: np.ndarray, structures: list[Structure]) -> Iterator[list[int]]:
+def slices_with(values: np.ndarray, structures: list[Structure]) -> list[list[int]]:
     """For each structure, the slices that hold some of it."""
     found: dict[int, list[int]] = {structure.value: [] for structure in structures}
     for z, plane in enumerate(values):
@@ -109,7 +122,7 @@ def slices_with(values: np.ndarray, structures: list[Structure]) -> Iterator[lis
             if value not in found:
                 raise ValueError(f"no segment has the value {value}")
             found[value].append(z)
-    return iter(found.values())
+    return list(found.values())
 
 
 def new_header(slices: Slices, sop_class: UID, modality: str) -> Dataset:
@@ -135,12 +148,10 @@ def new_header(slices: Slices, sop_class: UID, modality: str) -> Dataset:
         SoftwareVersions=__version__,
     )
     theirs = slices.header(0)
-    with parsing(Source(slices.frames[0].path)):
-        for name in (*_REQUIRED, *_OPTIONAL):
-            if (value := text(theirs, name)) or name in _REQUIRED:
-                setattr(header, name, value)
-        for name in ("StudyInstanceUID", "FrameOfReferenceUID"):
-            setattr(header, name, text(theirs, name) or generate_uid(None))
+    values = {name: text(theirs, name) for name in (*_REQUIRED, *_OPTIONAL)}
+    for name in ("StudyInstanceUID", "FrameOfReferenceUID"):
+        values[name] = text(theirs, name) or generate_uid(None)
+    header.update(copied(**{name: v for name, v in values.items() if v or name in _REQUIRED}))
     if not text(theirs, "FrameOfReferenceUID") and not slices.scan.placed:
         del header.FrameOfReferenceUID, header.PositionReferenceIndicator
     return header

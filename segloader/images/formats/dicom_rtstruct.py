@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from pydicom.dataset import Dataset
 
+from segloader.images.formats.dicom_fields import DamageError
 from segloader.images.formats.dicom_label_colours import from_rgb
 from segloader.images.formats.dicom_label_header import (
+    damage_in,
     items,
     numbers,
-    parsing,
     text,
     whole,
     whole_file,
@@ -43,7 +44,7 @@ class _Structure:
 
 
 def read(source: Source) -> Scan:
-    with parsing(source):
+    with damage_in(source):
         header = whole_file(source)
         structures, named = _structures(header), _references(header)
     del header
@@ -70,14 +71,14 @@ def read(source: Source) -> Scan:
 def _structures(header: Dataset) -> list[_Structure]:
     """All but those that have only points and open lines, which enclose nothing."""
     if "StructureSetROISequence" not in header or "ROIContourSequence" not in header:
-        raise ValueError("it lacks its list of structures or their outlines")
+        raise DamageError("it lacks its list of structures or their outlines")
     drawings = defaultdict(list)
     for drawing in items(header, "ROIContourSequence"):
         drawings[whole(drawing, "ReferencedROINumber")].append(drawing)
     structures, seen = [], set()
     for roi in items(header, "StructureSetROISequence"):
         if (number := whole(roi, "ROINumber")) in seen:
-            raise ValueError(f"two of its structures have the number {number}")
+            raise DamageError(f"two of its structures have the number {number}")
         seen.add(number)
         own = drawings.pop(number, [])
         contours = [contour for one in own for contour in items(one, "ContourSequence")]
@@ -90,7 +91,7 @@ def _structures(header: Dataset) -> list[_Structure]:
             structures.append(_Structure(segment, frame, outlines))
     for number, own in drawings.items():
         if any(items(one, "ContourSequence") for one in own):
-            raise ValueError(f"it has outlines for structure {number}, which it does not list")
+            raise DamageError(f"it has outlines for structure {number}, which it does not list")
     return structures
 
 
@@ -100,10 +101,10 @@ def _outline(contour: Dataset) -> Outline | None:
     if kind in _OPEN or (data is None and not count):
         return None
     if kind not in _CLOSED:
-        raise ValueError(f"it has an outline of the unknown type {kind[:20]!r}")
+        raise DamageError(f"it has an outline of the unknown type {kind[:20]!r}")
     size = 0 if data is None else data.size
     if data is None or size % 3 or size < 3 * (count - 1):  # some count the first point twice
-        raise ValueError(f"an outline of {count} points has {size} coordinates")
+        raise DamageError(f"an outline of {count} points has {size} coordinates")
     return Outline(data.reshape(-1, 3), _CLOSED[kind])
 
 

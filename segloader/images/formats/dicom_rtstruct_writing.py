@@ -11,6 +11,7 @@ from segloader.errors import DataError
 from segloader.images.formats.dicom_label_scan import Slices
 from segloader.images.formats.dicom_label_writing import (
     MAKER,
+    copied,
     decimals,
     item,
     new_header,
@@ -56,7 +57,7 @@ def write(values: np.ndarray, scan: Scan, segments: Sequence[Segment], path: Pat
     for structure, held in zip(structures, slices_with(values, structures), strict=True):
         number = structure.value
         header.StructureSetROISequence.append(
-            item(
+            copied(
                 ROINumber=number,
                 ROIName=structure.name,
                 ReferencedFrameOfReferenceUID=header.FrameOfReferenceUID,
@@ -82,14 +83,14 @@ def write(values: np.ndarray, scan: Scan, segments: Sequence[Segment], path: Pat
 
 
 def _frame_of_reference(header: Dataset, slices: Slices) -> Dataset:
-    found = item(FrameOfReferenceUID=header.FrameOfReferenceUID)
+    found = copied(FrameOfReferenceUID=header.FrameOfReferenceUID)
     if slices.scan.series and (uid := slices.scan.series.uid):
         found.RTReferencedStudySequence = [
-            item(
+            copied(
                 ReferencedSOPClassUID=_STUDY,
                 ReferencedSOPInstanceUID=header.StudyInstanceUID,
                 RTReferencedSeriesSequence=[
-                    item(SeriesInstanceUID=uid, ContourImageSequence=references(slices))
+                    copied(SeriesInstanceUID=uid, ContourImageSequence=references(slices))
                 ],
             )
         ]

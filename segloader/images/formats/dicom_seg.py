@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from pydicom.dataset import Dataset
 
+from segloader.images.formats.dicom_fields import DamageError
 from segloader.images.formats.dicom_label_colours import from_cielab
 from segloader.images.formats.dicom_label_header import (
     Groups,
     Plane,
+    damage_in,
     items,
     numbers,
-    parsing,
     text,
     whole,
     whole_file,
@@ -59,7 +60,7 @@ class _Contents:
 
 
 def read(source: Source) -> Scan:
-    with parsing(source):
+    with damage_in(source):
         seg = _contents(source, whole_file(source))
     grid, placing = _place(source, seg)
     painter = _Painter(source, seg, grid, placing)
@@ -81,7 +82,7 @@ def read(source: Source) -> Scan:
 def _contents(source: Source, header: Dataset) -> _Contents:
     pixels, kind = Pixels(source, header), text(header, "SegmentationType")
     if kind not in ("BINARY", "FRACTIONAL", "LABELMAP"):
-        raise ValueError(f"its type is {kind[:20]!r}, not BINARY, FRACTIONAL or LABELMAP")
+        raise DamageError(f"its type is {kind[:20]!r}, not BINARY, FRACTIONAL or LABELMAP")
     if "TotalPixelMatrixRows" in header:
         raise source.error(
             "holds tiles of a whole-slide image, which segloader does not read. "
@@ -90,17 +91,13 @@ def _contents(source: Source, header: Dataset) -> _Contents:
     segments = list(map(_segment, items(header, "SegmentSequence")))
     listed = {segment.value for segment in segments}
     if not segments or len(listed) < len(segments):
-        raise ValueError("it lists no segments, or two with one number")
-    described = len(header.get("PerFrameFunctionalGroupsSequence") or ())
-    if max(described, 1) != pixels.count:
-        raise ValueError(f"it describes {described} of its {pixels.count} frames")
-    frames = [
-        _frame(Groups(header, index), None if kind == "LABELMAP" else listed)
-        for index in range(pixels.count)
-    ]
+        raise DamageError("it lists no segments, or two with one number")
+    if len(groups := Groups.of(header)) != pixels.count:
+        raise DamageError(f"it describes {len(groups):,} frames, but holds {pixels.count:,}")
+    frames = [_frame(one, None if kind == "LABELMAP" else listed) for one in groups]
     half = max((whole(header, "MaximumFractionalValue", 255) + 1) // 2, 1)
     steps = [
-        Groups(header).numbers("PixelMeasuresSequence", name, 1)
+        groups[0].numbers("PixelMeasuresSequence", name, 1)
         for name in ("SpacingBetweenSlices", "SliceThickness")
     ]
     between, thickness = (None if s is None or abs(s[0]) < 1e-6 else abs(s[0]) for s in steps)
@@ -130,9 +127,9 @@ def _frame(groups: Groups, listed: set[int] | None) -> _Frame:
     if listed is not None:
         found = groups.numbers("SegmentIdentificationSequence", "ReferencedSegmentNumber", 1)
         if found is None and len(listed) > 1:
-            raise ValueError("a frame does not say which segment it holds")
+            raise DamageError("a frame does not say which segment it holds")
         if (number := min(listed) if found is None else int(found[0])) not in listed:
-            raise ValueError(f"a frame holds segment {number}, which it does not list")
+            raise DamageError(f"a frame holds segment {number}, which it does not list")
     image = None
     if sources := groups.items("DerivationImageSequence", "SourceImageSequence"):
         within = numbers(sources[0], "ReferencedFrameNumber")

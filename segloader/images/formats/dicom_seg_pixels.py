@@ -1,5 +1,6 @@
 """The frames of a SEG, decoded one at a time: all at once they can fill many gigabytes."""
 
+import struct
 import tempfile
 import zlib
 from pathlib import Path
@@ -11,53 +12,56 @@ from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.encaps import encapsulate, generate_frames
 from pydicom.pixels import get_decoder
 
-from segloader.images.formats.dicom_label_header import parsing, whole
+from segloader.images.formats.dicom_fields import DamageError, parsing
+from segloader.images.formats.dicom_label_header import damage_in, text, whole
 from segloader.images.scan import Source
 
 _DEFLATED_FRAMES = "1.2.840.10008.1.2.8.1"
 _UNCOMPRESSED_FRAMES = "1.2.840.10008.1.2.1.98"
-_RLE_HEADER = 64
 
 
 class Pixels:
     def __init__(self, source: Source, header: Dataset) -> None:
-        """Call it while `parsing`."""
         self._source = source
         self.count = whole(header, "NumberOfFrames", 1)
         self.shape = whole(header, "Rows"), whole(header, "Columns")
         self._size, self._bits = self.shape[0] * self.shape[1], whole(header, "BitsAllocated")
         if self._bits not in (1, 8, 16) or whole(header, "SamplesPerPixel", 1) != 1:
-            raise ValueError("its pixel type is impossible")
+            raise DamageError("its pixel type is impossible")
         if self.count < 1 or not self._size:
-            raise ValueError("it has no frames, rows or columns")
+            raise DamageError("it has no frames, rows or columns")
         source.check_size(self._size)
-        if not header.get("PixelData"):
-            raise EOFError
-        self._data: bytes = header.PixelData
-        self._syntax = header.file_meta.get("TransferSyntaxUID") or uid.ImplicitVRLittleEndian
+        with parsing():  # not `value`, to which bytes that look like spaces are no value
+            data = header.get("PixelData")
+        if not isinstance(data, bytes):
+            raise DamageError
+        self._data, self._syntax = data, uid.UID(text(header.file_meta, "TransferSyntaxUID"))
         self._packets: list[bytes] = []
         self._stride = self._size * self._bits  # in bits
         if header["PixelData"].is_undefined_length:
-            self._packets = list(generate_frames(self._data, number_of_frames=self.count))
+            with parsing():
+                self._packets = list(generate_frames(data, number_of_frames=self.count))
             if len(self._packets) != self.count:
-                raise ValueError(f"it holds {len(self._packets)} frames, not {self.count}")
+                raise DamageError(f"it holds {len(self._packets)} frames, not {self.count}")
             return
         expected, padded = -(-self.count * self._stride // 8), self.count * -(-self._stride // 8)
         if len(self._data) > expected + expected % 2 and len(self._data) - padded in (0, 1):
             self._stride += -self._stride % 8  # against the standard, each frame starts a byte
         elif not expected <= len(self._data) <= expected + 2:
-            raise ValueError(f"it holds {len(self._data):,} bytes of pixels, not {expected:,}")
+            raise DamageError(f"it holds {len(self._data):,} bytes of pixels, not {expected:,}")
         if self._syntax == uid.ExplicitVRBigEndian and header["PixelData"].VR == "OW":
-            self._data = np.frombuffer(self._data, np.uint16).byteswap().tobytes()
+            self._data = np.frombuffer(data, np.uint16, len(data) // 2).byteswap().tobytes()
 
     def frame(self, index: int) -> np.ndarray:
         if not self._packets:
             return self._plain(self._data, index * self._stride)
-        with parsing(self._source):
+        with damage_in(self._source):
             return self._decoded(self._packets[index])
 
     def _plain(self, data: bytes, first_bit: int = 0) -> np.ndarray:
         start, skip = divmod(first_bit, 8)
+        if 8 * len(data) < first_bit + self._size * self._bits:
+            raise DamageError("a frame has too few pixels")
         if self._bits > 1:
             return np.frombuffer(data, f"<u{self._bits // 8}", self._size, start).reshape(
                 self.shape
@@ -69,7 +73,9 @@ class Pixels:
         if self._syntax == _UNCOMPRESSED_FRAMES:
             return self._plain(packet)
         if self._syntax == _DEFLATED_FRAMES:
-            return self._plain(zlib.decompressobj(-15).decompress(packet, 2 * self._size + 2))
+            with parsing():
+                packet = zlib.decompressobj(-15).decompress(packet, 2 * self._size)
+            return self._plain(packet)
         if self._syntax == uid.RLELossless:
             return self._run_lengths(packet)
         one = self._alone(packet)
@@ -77,24 +83,30 @@ class Pixels:
             decodable = get_decoder(self._syntax).is_available
         except NotImplementedError:
             raise self._undecodable() from None
-        return (one.pixel_array if decodable else self._by_itk(one)).reshape(self.shape)
+        if decodable:
+            with parsing():
+                return one.pixel_array
+        if (pixels := self._by_itk(one)).size != self._size:
+            raise DamageError("a compressed frame has the wrong size")
+        return pixels.reshape(self.shape)
 
     def _run_lengths(self, packet: bytes) -> np.ndarray:
         """Each byte of a pixel has a PackBits stream, which Pillow unpacks faster than pydicom."""
-        count, *starts = np.frombuffer(packet, "<u4", _RLE_HEADER // 4).tolist()
+        count, *starts = struct.unpack("<3I", packet[:12].ljust(12, b"\0"))
         if count != -(-self._bits // 8):
-            raise ValueError("a compressed frame does not fit its pixel type")
+            raise DamageError("a compressed frame does not fit its pixel type")
 
         def unpacked(stream: int, size: int) -> np.ndarray:
             data = packet[starts[stream] : starts[stream + 1] if stream + 1 < count else None]
-            return np.asarray(Image.frombytes("L", (size, 1), data, "packbits", "L"))
+            with parsing():
+                return np.asarray(Image.frombytes("L", (size, 1), data, "packbits", "L"))
 
         if self._bits == 16:
             high, low = unpacked(0, self._size), unpacked(1, self._size)
             return (high.astype(np.uint16) << 8 | low).reshape(self.shape)
         try:
             return unpacked(0, self._size).reshape(self.shape)
-        except ValueError:  # single bits are stored as a byte each, or eight to a byte
+        except DamageError:  # single bits are stored as a byte each, or eight to a byte
             if self._bits != 1:
                 raise
             return self._plain(unpacked(0, -(-self._size // 8)).tobytes())

@@ -15,6 +15,7 @@ from segloader.images.formats.dicom_label_writing import (
     MAKER,
     Structure,
     code,
+    copied,
     decimals,
     item,
     new_header,
@@ -64,7 +65,7 @@ def write(values: np.ndarray, scan: Scan, segments: Sequence[Segment], path: Pat
         header.LossyImageCompression = "01"
     if scan.series and scan.series.uid:
         header.ReferencedSeriesSequence = [
-            item(SeriesInstanceUID=scan.series.uid, ReferencedInstanceSequence=references(slices))
+            copied(SeriesInstanceUID=scan.series.uid, ReferencedInstanceSequence=references(slices))
         ]
     _describe_frames(header, slices, frames)
     masks = (values[z] == structures[number - 1].value for number, z in frames)
@@ -102,7 +103,7 @@ def _describe_frames(header: Dataset, slices: Slices, frames: list[tuple[int, in
     ]
     header.SharedFunctionalGroupsSequence = [_shared(slices)]
     if not placed:
-        header.PatientOrientation = text(slices.header(0), "PatientOrientation")
+        header.update(copied(PatientOrientation=text(slices.header(0), "PatientOrientation")))
     used = sorted({z for _, z in frames})
     places = {z: (rank, _place(slices, z)) for rank, z in enumerate(used, 1)}
     header.PerFrameFunctionalGroupsSequence = [

@@ -1,0 +1,225 @@
+"""What holds for SEG and RTSTRUCT alike: their series, real files, damage, and writing."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pydicom
+import pytest
+import SimpleITK as sitk
+from hypothesis import given
+from hypothesis.extra.numpy import arrays
+from matplotlib.path import Path as Polygon
+from numpy.testing import assert_array_equal, assert_equal
+from scipy import ndimage
+
+from segloader import DataError
+from segloader.images.formats import dicom_rtstruct, dicom_seg
+from segloader.images.formats.dicom_label_colours import completed, from_cielab, to_cielab
+from segloader.images.formats.dicom_rtstruct_tracing import outlines_of
+from segloader.images.reading import read_scan
+from segloader.images.scan import Segment, Source
+from segloader.io import Case, load_case, read_image, write_image
+from tests.dicom_labels import GEOMETRIES, SHAPE, Study, box, frames_of, ring
+from tests.files import classes
+
+MASK = box(np.s_[1:3], np.s_[2:5], np.s_[3:9])
+SEGMENTS = (Segment(1, "Läsion 肝", (221, 130, 101)), Segment(2), Segment(3, "a\\b" + "c" * 70))
+writers = pytest.mark.parametrize("module", [dicom_seg, dicom_rtstruct], ids=["seg", "rtstruct"])
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    return Study(tmp_path_factory.mktemp("labels"), SeriesDescription="venous")
+
+
+@pytest.fixture(params=["seg", "rtstruct"])
+def drawn(request, study):
+    if request.param == "seg":
+        return lambda **options: study.seg(frames_of(MASK), **options)
+    return lambda **options: study.rtstruct({1: [ring(z, 2, 5, 3, 9) for z in (1, 2)]}, **options)
+
+
+def test_another_series_of_the_same_visit_needs_resample(study, drawn):
+    path = drawn(series="7.7")
+    with pytest.raises(DataError, match=r'another series \(7.7\).*"venous", 1.2.3.*resample=True'):
+        load_case(Case("a", study.path, path))
+    assert_equal(study.masks(path, resample=True), {1: MASK})
+
+
+def test_another_frame_of_reference_is_refused_but_a_nifti_copy_is_not(study, drawn, tmp_path):
+    path = drawn(series="7.7")
+    path.write_bytes(path.read_bytes().replace(b"1.2.9", b"1.2.8"))
+    with pytest.raises(DataError, match=r"another series.*NIfTI copy"):
+        study.read(path, resample=True)
+    write_image(read_image(study.path), tmp_path / "scan.nii.gz")
+    assert_array_equal(load_case(Case("a", tmp_path / "scan.nii.gz", path)).label, MASK)
+
+
+def test_the_right_series_in_another_frame_of_reference_is_doubted(study, drawn):
+    path = drawn()
+    path.write_bytes(path.read_bytes().replace(b"1.2.9", b"1.2.8"))
+    assert "but another frame of reference" in study.read(path)[1][0]
+
+
+def test_without_a_series_the_frame_of_reference_decides(study, drawn):
+    assert_equal(study.masks(path := drawn(series="")), {1: MASK})
+    path.write_bytes(path.read_bytes().replace(b"1.2.9", b"1.2.8"))
+    with pytest.raises(DataError, match=r"frame of reference 1\.2\.8.*in 1\.2\.9"):
+        study.read(path)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:pydicom")
+@pytest.mark.parametrize("open_ended", [False, True])
+def test_damage_gives_a_data_error_and_a_cut_never_a_wrong_label(study, drawn, open_ended):
+    def edit(header):
+        for element in header.iterall():
+            element.is_undefined_length = open_ended and element.VR == "SQ"
+
+    path, rng = drawn(edit=edit), np.random.default_rng(0)
+    whole = path.read_bytes()
+    for end in range(len(whole) - 2, 132, -47):
+        path.write_bytes(whole[:end])
+        with pytest.raises(DataError, match=r"label\.dcm"):
+            study.read(path)
+    for place in rng.integers(300, len(whole), 30):
+        path.write_bytes(whole[:place] + rng.bytes(1) + whole[place + 1 :])
+        try:
+            study.read(path, max_voxels=10**6)
+        except DataError as error:
+            assert "label.dcm" in str(error) and "did not foresee" not in str(error)
+
+
+def test_a_fault_of_our_own_is_not_called_damage(study, drawn, monkeypatch):
+    for module in (dicom_seg, dicom_rtstruct):
+        monkeypatch.setattr(module, "_references", None)
+    with pytest.raises(TypeError):
+        study.read(drawn())
+
+
+@pytest.mark.parametrize(
+    ("image", "label", "truth", "segment"),
+    [
+        ("seg/series", "seg/label.seg", "seg/label.nrrd", ("Liver", (221, 130, 101))),
+        ("seg/mf.dcm", "seg/label.seg", "seg/label.nrrd", ("Liver", (221, 130, 101))),
+        (
+            *("rtstruct/series", "rtstruct/RS.dcm", "rtstruct/PET_mask.nii.gz"),
+            ("GTV_Mass_PET", (255, 0, 0)),
+        ),
+    ],
+)
+def test_real_labels_equal_their_right_answers(shared, tmp_path, image, label, truth, segment):
+    image, label, truth = (shared / "data/hospital" / name for name in (image, label, truth))
+    found = read_scan(Source(label, is_label=True, onto=read_scan(Source(image))))
+    assert found.segments == (Segment(1, *segment),)
+    write_image(read_image(image), tmp_path / "copy.nii.gz")
+    right = sitk.GetArrayFromImage(sitk.DICOMOrient(sitk.ReadImage(truth), "LPS"))
+    for scan in (image, tmp_path / "copy.nii.gz"):
+        assert_array_equal(load_case(Case("a", scan, label)).label, right)
+
+
+@writers
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_what_is_written_reads_back(tmp_path, module, geometry):
+    study, values = Study(tmp_path, geometry), classes(SHAPE) * ~box(3)
+    module.write(values, study.scan, SEGMENTS, path := tmp_path / "new" / "out.dcm")
+    for onto in (study.scan, replace(study.scan, series=None)):
+        label, doubts = study.read(path, onto=onto)
+        assert doubts == []
+        assert_array_equal(label.voxels, values[None])
+    assert label.segments[0] == SEGMENTS[0] and len({one.colour for one in label.segments}) == 3
+    assert [one.name for one in label.segments[1:]] == ["class 2", "a/b" + "c" * 61]
+    assert os.listdir(path.parent) == ["out.dcm"]
+
+
+@writers
+@pytest.mark.filterwarnings("error")
+def test_it_joins_the_study_and_says_who_made_it(tmp_path, module):
+    patient = {"PatientName": "Müller^Zoë", "PatientID": "7", "StudyInstanceUID": "1.2.5"}
+    study = Study(tmp_path, SpecificCharacterSet="ISO_IR 100", **patient)
+    module.write(MASK, study.scan, SEGMENTS, path := tmp_path / "out.dcm")
+    header = pydicom.dcmread(path)
+    assert {name: header.get(name) for name in patient} == patient
+    assert header.FrameOfReferenceUID == "1.2.9" and header.SeriesInstanceUID != "1.2.3"
+    found = {(one.keyword, str(one.value)) for one in header.iterall() if one.VR != "SQ"}
+    how = "SegmentAlgorithmType" if module is dicom_seg else "ROIGenerationAlgorithm"
+    assert found >= {(how, "AUTOMATIC"), ("SeriesInstanceUID", "1.2.3")}
+    assert found >= {("ReferencedSOPInstanceUID", f"1.2.3.{n}") for n in range(1, 7)}
+
+
+@writers
+@pytest.mark.parametrize("segments", [(), SEGMENTS])
+def test_an_empty_prediction_of_an_anonymised_series(tmp_path, module, segments):
+    study = Study(tmp_path, FrameOfReferenceUID="", SeriesInstanceUID="")
+    module.write(np.zeros(SHAPE, np.uint8), study.scan, segments, path := tmp_path / "out.dcm")
+    masks = study.masks(path)
+    assert len(masks) == max(len(segments), 1) and not np.any(list(masks.values()))
+    header = pydicom.dcmread(path)
+    assert header.StudyInstanceUID.is_valid and header.PatientID == ""
+
+
+@writers
+def test_values_with_gaps_keep_their_names(study, module, tmp_path):
+    values = MASK * np.uint16(300) + box(4) * np.uint16(4)
+    segments = [Segment(300, "high"), Segment(0, "background"), Segment(4, "low")]
+    module.write(values, study.scan, segments, path := tmp_path / "out.dcm")
+    label, _ = study.read(path)
+    assert [one.value for one in label.segments] == ([1, 2] if module is dicom_seg else [4, 300])
+    masks = {one.name: label.voxels[0] == one.value for one in label.segments}
+    assert_equal(masks, {"low": box(4), "high": MASK})
+
+
+@writers
+def test_a_multi_frame_scan_is_referred_to_by_frame(shared, tmp_path, module):
+    scan = read_scan(Source(shared / "data/hospital/seg/mf.dcm"))
+    values = box(2, np.s_[3:9], shape=scan.grid.shape)
+    module.write(values, scan, SEGMENTS, path := tmp_path / "out.dcm")
+    assert_array_equal(read_scan(Source(path, is_label=True, onto=scan)).voxels[0], values)
+    header = pydicom.dcmread(path)
+    numbers = [one.value for one in header.iterall() if one.keyword == "ReferencedFrameNumber"]
+    assert numbers == [scan.series.frames[2].number]
+
+
+def test_a_radiograph_takes_a_seg_but_no_rtstruct(tmp_path):
+    study = Study(tmp_path, shape=(1, 13, 11), ImagePositionPatient=None)
+    with pytest.raises(DataError, match="Write a DICOM SEG"):
+        dicom_rtstruct.write(MASK[1:2], study.scan, SEGMENTS, tmp_path / "out.dcm")
+    dicom_seg.write(MASK[1:2], study.scan, SEGMENTS[:1], path := tmp_path / "out.dcm")
+    assert_array_equal(load_case(Case("a", study.path, path)).label, MASK[1:2])
+
+
+@writers
+def test_what_cannot_be_written_leaves_no_file(study, module, tmp_path):
+    with pytest.raises(DataError, match="must refer to a DICOM series"):
+        module.write(MASK, replace(study.scan, series=None), SEGMENTS, tmp_path / "out.dcm")
+    with pytest.raises(ValueError, match="no segment has the value 9"):
+        module.write(MASK * 9, study.scan, SEGMENTS, tmp_path / "out.dcm")
+    assert os.listdir(tmp_path) == []
+
+
+@given(arrays(bool, (9, 10)))
+def test_outlines_need_no_rule_for_holes(mask):
+    for each in (mask, ~mask):
+        outlines, centres = outlines_of(each), list(np.ndindex(each.shape))
+        assert len(outlines) == ndimage.label(each)[1]
+        covered = sum((Polygon(one).contains_points(centres) for one in outlines), np.zeros(90))
+        assert_array_equal(covered, each.ravel())
+
+
+def test_colours_survive_cielab_and_chosen_ones_differ():
+    colours = completed([(0, 0, 0), (255, 255, 255), (255, 25, 25), *[None] * 300])
+    assert len(set(colours)) == 303
+    assert [from_cielab(np.array(to_cielab(one))) for one in colours] == colours
+
+
+@pytest.mark.skipif(
+    not all(map(shutil.which, ["segimage2itkimage", "plastimatch"])),
+    reason="needs dcmqi and plastimatch",
+)
+def test_other_programs_read_what_is_written():
+    script = Path(__file__).parents[2] / "profiling" / "check_dicom_labels.py"
+    subprocess.run([sys.executable, script], check=True)
