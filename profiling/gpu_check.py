@@ -5,6 +5,9 @@
 It needs torch with CUDA, Triton, NumPy, SciPy, pytest and Hypothesis. The tests of the bridge run
 too where TensorFlow is installed, and those of the loaders with SimpleITK as well. The exit status
 is 0 if the tests pass and the targets are met, 1 if not, and 2 without a GPU.
+
+It changes no setting, so start it as you would a training. One test fails, and says what to set,
+if TensorFlow would claim the whole GPU. Triton needs a C compiler and Python.h.
 """
 
 import argparse
@@ -139,8 +142,7 @@ def main(arguments=None):
         print("Unset TRITON_INTERPRET, or the kernels will not run on the GPU.", file=sys.stderr)
         return 2
 
-    environment = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"} | dict(os.environ)
-    failed = subprocess.run(pytest_command(), cwd=ROOT, env=environment).returncode != 0
+    failed = subprocess.run(pytest_command(), cwd=ROOT).returncode != 0
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}")
     print(f"Targets for uint8: {SPEED_TARGET:g}× as fast, in {MEMORY_TARGET:.0%} of the memory")
     for dtype, side, points in WORKLOADS:

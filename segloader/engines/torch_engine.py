@@ -14,7 +14,7 @@ from segloader._core.checks import real
 from segloader.decoding.statistics import Voxels
 from segloader.engines import spline, torch_operations
 from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
-from segloader.ops import grid_sample_3d
+from segloader.ops import gpu_sharing, grid_sample_3d
 from segloader.sampling.voxel_map import VoxelMap
 from segloader.spec.curve import Curve
 
@@ -38,6 +38,7 @@ class TorchEngine(Engine):
                 )
             self.device = f"cuda:{number}"
             self._place = torch.device(self.device)
+            gpu_sharing.warn_if_tensorflow_takes_all(number)
             if gpu_memory is None:
                 budget = torch.cuda.mem_get_info(number)[0] / 4
             else:
@@ -138,11 +139,23 @@ class Resident:
                 image, label = mapped = _mapped(voxels)
                 while self._kept and self.bytes + _bytes(mapped) > self._budget:
                     self.bytes -= _bytes(self._kept.popitem(last=False)[1])
-                label = None if label is None else label.to(self._place, copy=True)
-                self._kept[case] = image.to(self._place, copy=True), label
+                try:
+                    label = None if label is None else label.to(self._place, copy=True)
+                    self._kept[case] = image.to(self._place, copy=True), label
+                except torch.cuda.OutOfMemoryError as error:
+                    raise torch.cuda.OutOfMemoryError(self._no_room(_bytes(mapped))) from error
                 self.bytes += _bytes(mapped)
             self._kept.move_to_end(case)
             return self._kept[case]
+
+    def _no_room(self, size: int) -> str:
+        text = (
+            f"{self._place} has no room for a case of {size / 2**30:.2f} GiB, beside the "
+            f"{self.bytes / 2**30:.2f} GiB of cases that it holds."
+        )
+        if gpu_sharing.tensorflow_takes_all(self._place.index or 0):
+            return f"{text} TensorFlow claims nearly all its memory. {gpu_sharing.ADVICE}"
+        return f"{text} Lower gpu_memory, or use engine='numba'."
 
 
 def _bytes(volumes: _Volumes) -> int:

@@ -1,5 +1,6 @@
 """Launch the Triton kernels: on torch's current CUDA stream, or in Triton's interpreter."""
 
+import subprocess
 import threading
 import warnings
 from typing import Any
@@ -79,4 +80,14 @@ def _launch(
     programs = items * -(-count // BLOCK)
     # Triton takes the current device and its current stream from torch.
     with _launching, torch.cuda.device(volume.get_device()):
-        kernel[(programs,)](*tensors, *numbers, INDEX=index, BLOCK=BLOCK, **constants)
+        try:
+            kernel[(programs,)](*tensors, *numbers, INDEX=index, BLOCK=BLOCK, **constants)
+        except (RuntimeError, FileNotFoundError, subprocess.CalledProcessError) as error:
+            if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+                raise
+            raise RuntimeError(
+                "Triton builds a small C module at its first launch, and could not. It needs a C "
+                "compiler (gcc or clang on the PATH, or the one that CC names) and Python.h: on "
+                "Debian or Ubuntu, `apt install gcc python3-dev`. Or use engine='numba', and "
+                f"sample on the CPU. Triton's error was: {error}"
+            ) from error

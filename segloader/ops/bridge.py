@@ -7,6 +7,7 @@ import torch
 
 from segloader.ops import _checks
 from segloader.ops._lent_memory import Loans
+from segloader.ops.gpu_sharing import warn_if_tensorflow_takes_all
 
 ALIGNMENT = 64  # bytes; TensorFlow's kernels abort the process on less
 
@@ -117,6 +118,7 @@ def _check_gpu(index: int) -> None:
             "TensorFlow and torch number the GPUs differently. Choose GPUs with "
             "CUDA_VISIBLE_DEVICES instead of tf.config, and keep one logical device on each."
         )
+    warn_if_tensorflow_takes_all(index)
 
 
 def _wait_for_tensorflow(device: str) -> None:
