@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from segloader._core.denormals import keeping_denormals
 from segloader._core.probe import CONVERT, LOAD, PLAN, SAMPLE, Probe
 from segloader.augment.array.running import run_array_steps
 from segloader.augment.sitk_steps import margin_of, run_sitk_steps, sitk_steps
@@ -63,6 +64,7 @@ class PatchReader:
             probe.lap(LOAD, "open case")
         return Planned(case, voxels, self.planner.plan(number, case, voxels, probe))
 
+    @keeping_denormals
     def read(self, numbers: Sequence[int]) -> list[Array]:
         """A batch's arrays, as the engine holds them, in the order of the outputs' slots."""
         return self.probe.batch(self._read, numbers) if self.probe else self._read(numbers)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 import torch
 
+from segloader._core.denormals import keeping_denormals
 from segloader._core.shutdown import calls
 from segloader.ops import _save_context
 from segloader.ops.bridge import to_tensorflow, to_torch
@@ -32,6 +33,7 @@ def call_torch(
     # tf.py_function has no GPU kernel for int32, and would move the whole call to the CPU.
     narrow = [tensor.dtype == tf.int32 for tensor in inputs]
 
+    @keeping_denormals
     def run(*tensors: tf.Tensor) -> list[tf.Tensor]:
         with calls:
             arguments = zip(map(to_torch, tensors), narrow, strict=True)
