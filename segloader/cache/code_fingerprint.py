@@ -1,8 +1,15 @@
 """A digest of what a function does, which is the same in every process.
 
-It covers the function's code, defaults and closure, the globals that it names, and in turn the
-user's own functions, classes and modules among those. Installed libraries count by name and
-version.
+It errs towards changing. It covers:
+
+- the function's code, defaults and closure, the globals that it names, and in turn the user's own
+  functions and classes among those, as they are in memory;
+- the whole source of the user's modules that these come from, and of all that those import;
+- every value in a module that is handed on, since there is no telling which are used;
+- the environment variables that this code names.
+
+The script or notebook that was started counts only by what the function names in it. Installed
+libraries count by name and version.
 """
 
 import copyreg
@@ -12,9 +19,7 @@ import io
 import logging
 import os
 import re
-import site
 import sys
-import sysconfig
 import threading
 import types
 from collections.abc import Iterator
@@ -24,15 +29,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-_LIBRARIES = tuple(
-    os.path.normcase(folder)
-    for folder in (
-        *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-    )
-    if folder != sys.prefix  # Windows lists it, and a project may lie in it
-)
+from segloader.cache.own_modules import SCRIPTS, is_library, own_file, sources
+
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...), range)
 _INERT = (
     logging.Logger,
@@ -53,43 +51,75 @@ _BOOKKEEPING = {
     "__dataclass_params__",
     "_abc_impl",
 }
+_BY_NAME = {"globals", "eval", "exec"}  # with these, code can reach any of its globals
 
 
 class Opaque(Exception):
     """The function uses an object whose state cannot be read."""
 
 
-def fingerprint(value: object) -> str:
+def fingerprint(function: object) -> str:
+    """Raises Opaque, unless the function has a `version`, which then vouches for that object."""
+    version = version_of(function)
+    walk = _Walk(lenient=version is not None)
     try:
-        return _Walk().digest(value)
+        digest = walk.digest((function, version))
     except RecursionError:
         raise Opaque("a very deeply nested object") from None
+    named = walk.texts & os.environ.keys() if walk.names & {"environ", "getenv"} else ()
+    variables = [(name, os.environ[name]) for name in sorted(named)]
+    return xxhash.xxh3_128_hexdigest(ascii((digest, variables, sources(walk.files))).encode())
+
+
+def version_of(function: object) -> object:
+    """The user's own `version` of a function, of a partial's function or of a method's object."""
+    while (version := getattr(function, "version", None)) is None:
+        if isinstance(function, functools.partial):
+            function = function.func
+        elif isinstance(function, types.MethodType):
+            function = function.__self__
+        else:
+            break
+    return None if callable(version) else version
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, *, lenient: bool) -> None:
+        self._lenient = lenient
         self._open: list[int] = []
         self._code: dict[int, tuple[object, str]] = {}
+        self.files: set[tuple[str, str]] = set()  # of the user's modules, with their names
+        self.names: set[str] = set()  # that the user's code holds
+        self.texts: set[str] = set()
 
-    def digest(self, value: Any, names: frozenset[str] = frozenset()) -> str:
-        """`names` are those used by the code at hand: all that it can take from a module."""
+    def digest(self, value: Any) -> str:
         if type(value) in _PLAIN:
+            if type(value) is str:
+                self.texts.add(value)
             return ascii(value)
         if id(value) in self._open:
             return f"cycle {self._open[::-1].index(id(value))}"
         if id(value) in self._code:
             return self._code[id(value)][1]
         self._open.append(id(value))
-        parts = [self.digest(part, names) for part in self._parts(value, names)]
+        try:
+            parts = [self.digest(part) for part in self._parts(value)]
+        except Opaque:
+            if not self._lenient:
+                raise
+            parts = []
         self._open.pop()
         if isinstance(value, set | frozenset):
             parts.sort()
         digest = xxhash.xxh3_128_hexdigest(ascii([type(value).__qualname__, parts]).encode())
-        if isinstance(value, types.FunctionType | type):
+        if isinstance(value, types.FunctionType | type | types.ModuleType):
             self._code[id(value)] = value, digest
         return digest
 
-    def _parts(self, value: Any, names: frozenset[str]) -> Any:
+    def _parts(self, value: Any) -> Any:
+        if value is os.environ or value is os.getenv:
+            self.names.add("environ")  # only the variables that are named count
+            return ()
         if type(value) in (tuple, list, set, frozenset):
             return value
         if type(value) in (dict, types.MappingProxyType):
@@ -101,37 +131,93 @@ class _Walk:
         if isinstance(value, types.FunctionType):
             return self._function(value)
         if isinstance(value, types.ModuleType):
-            if _is_library(value):
+            if is_library(value):
                 return value.__name__, _version(value.__name__)
-            return [(name, vars(value)[name]) for name in sorted(names & vars(value).keys())]
+            self._count_source(vars(value))
+            return self._whatever_shows(vars(value))
         if isinstance(value, type):
-            if _is_library(sys.modules.get(value.__module__)):
+            module = sys.modules.get(value.__module__)
+            if is_library(module):
                 return value.__module__, value.__qualname__, _version(value.__module__)
+            self._count_source(vars(module) if module else {})
             members = [item for item in vars(value).items() if item[0] not in _BOOKKEEPING]
             return value.__qualname__, value.__bases__, members
         return _state(value)
 
     def _function(self, function: types.FunctionType) -> Any:
-        codes = list(_nested(function.__code__))
+        codes, space = list(_nested(function.__code__)), function.__globals__
         cells = []
         for cell in function.__closure__ or ():
             try:
                 cells.append(cell.cell_contents)
             except ValueError:  # not yet assigned
                 cells.append(None)
-        module = str(function.__globals__.get("__name__"))
-        if _is_library(sys.modules.get(module)):
-            inner = getattr(function, "__wrapped__", cells)
-            return module, function.__qualname__, _version(module), function.__code__, inner
+        module = str(space.get("__name__"))
+        if is_library(sys.modules.get(module)):
+            # A decorator's wrapper holds its arguments, and singledispatch's its other functions.
+            inner = getattr(function, "__wrapped__", cells), getattr(function, "registry", None)
+            settings = [cell for cell in cells if type(cell) in (bool, int, float, str)]
+            name = module, function.__qualname__, _version(module)
+            return name, function.__code__, inner, settings
+        self._count_source(space)
+        self.names.update(name for code in codes for name in code.co_names)
         used: dict[str, object] = {}
-        for step in (step for code in codes for step in dis.get_instructions(code)):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in function.__globals__:
-                used[step.argval] = function.__globals__[step.argval]
-            elif step.opname == "IMPORT_NAME":
-                used[f"import {step.argval}"] = _imported(step.argval, function)
-        names = frozenset(name for code in codes for name in code.co_names)
+        by_name = False
+        for code in codes:
+            steps = list(dis.get_instructions(code))
+            used.update(self._reached(steps, space))
+            by_name |= any(s.opname == "LOAD_GLOBAL" and s.argval in _BY_NAME for s in steps)
+        if by_name:
+            self._count_source(space, even_a_script=True)
+            plain = {k: v for k, v in space.items() if type(v) in (*_PLAIN, types.FunctionType)}
+            used["globals()"] = self._whatever_shows(plain)
         defaults = function.__defaults__, function.__kwdefaults__
-        return function.__code__, self.digest((defaults, cells, used, vars(function)), names)
+        return function.__code__, defaults, cells, used, vars(function)
+
+    def _reached(
+        self, steps: list[dis.Instruction], space: dict[str, Any]
+    ) -> Iterator[tuple[str, object]]:
+        """The globals and imports that the code names. For `config.RADIUS`, that value alone."""
+        steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
+        for at, step in enumerate(steps):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in space:
+                name, value = step.argval, space[step.argval]
+                for after in steps[at + 1 :]:
+                    if not (
+                        after.opname in ("LOAD_ATTR", "LOAD_METHOD")
+                        and isinstance(value, types.ModuleType)
+                        and not is_library(value)
+                        and after.argval in vars(value)
+                    ):
+                        break
+                    self._count_source(vars(value))
+                    name, value = f"{name}.{after.argval}", vars(value)[after.argval]
+                yield name, value
+            elif step.opname == "IMPORT_NAME":
+                level, members = steps[at - 2].argval, steps[at - 1].argval
+                name = "." * level + step.argval
+                if (module := _imported(name, space.get("__package__"))) is None:
+                    continue
+                self._count_source(vars(module))
+                if not members:
+                    yield f"import {name}", module
+                for member in members or ():
+                    if member not in vars(module):
+                        _imported(f"{module.__name__}.{member}", None)
+                    yield f"from {name} import {member}", vars(module).get(member)
+
+    def _whatever_shows(self, space: dict[str, Any]) -> list[tuple[str, str]]:
+        """All values of a namespace. Most are not used, so an opaque one is passed over."""
+        lenient, self._lenient = self._lenient, True
+        try:
+            return [(k, self.digest(v)) for k, v in sorted(space.items()) if not k.startswith("__")]
+        finally:
+            self._lenient = lenient
+
+    def _count_source(self, space: dict[str, Any], *, even_a_script: bool = False) -> None:
+        name, file = str(space.get("__name__")), space.get("__file__")
+        if isinstance(file, str) and (even_a_script or name not in SCRIPTS):
+            self.files.add((name, file))
 
 
 def _state(value: Any) -> Any:
@@ -150,7 +236,7 @@ def _state(value: Any) -> Any:
         return (value.func,)
     if callable(value) or isinstance(value, classmethod):
         inner = getattr(value, "__wrapped__", None)  # lru_cache, numba.njit and the like
-        if inner is not None and _is_library(sys.modules.get(type(value).__module__)):
+        if inner is not None and is_library(sys.modules.get(type(value).__module__)):
             return (inner,)
     if type(value).__module__.startswith("SimpleITK"):
         import SimpleITK as sitk
@@ -190,30 +276,13 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _nested(constant)
 
 
-def _imported(name: str, function: types.FunctionType) -> object:
+def _imported(name: str, package: str | None) -> types.ModuleType | None:
     """The module that an import inside a function names, if it is the user's own."""
-    package = function.__globals__.get("__package__")
-    for candidate in filter(None, (name, package and f"{package}.{name}".rstrip("."))):
-        try:
-            spec = util.find_spec(candidate.partition(".")[0])
-            if spec is not None and not _is_installed(spec.origin or ""):
-                return import_module(candidate)
-        except (ImportError, ValueError):
-            continue
-    return None
-
-
-def _is_library(module: types.ModuleType | None) -> bool:
-    if module is None or module.__name__ == "__main__":
-        return False
-    file = getattr(module, "__file__", None)
-    if file is None:
-        return module.__name__.partition(".")[0] in sys.stdlib_module_names
-    return _is_installed(file) or module.__name__.partition(".")[0] == "segloader"
-
-
-def _is_installed(file: str) -> bool:
-    return os.path.normcase(file).startswith(_LIBRARIES)
+    try:
+        name = util.resolve_name(name, package)
+        return None if own_file(name) is None else import_module(name)
+    except Exception:  # the function will meet it too, if it comes that way
+        return None
 
 
 def _version(module: str) -> str:

@@ -39,7 +39,7 @@ class NewerEntry(DataError):
 
 @dataclass(frozen=True)
 class Record:
-    """What a decode found. `checksum` covers all arrays."""
+    """What a decode found. `checksum` covers all arrays. For `generation`, see `Rerun`."""
 
     summary: Summary
     doubts: list[str]
@@ -47,6 +47,7 @@ class Record:
     decode_seconds: float
     location_counts: list[int]
     checksum: str
+    generation: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,11 +135,15 @@ def plan_entry(path: str, record: Record, like: Entry | None = None) -> tuple[En
     return Entry(record, path, len(header) + end, seal, header[:_PREFIX], len(header)), header
 
 
-def write_entry(entry: Entry, header: bytes, voxels: Voxels) -> None:
+def write_entry(
+    entry: Entry, header: bytes, voxels: Voxels, before_renaming: Callable[[], None]
+) -> None:
     """Write straight from the arrays, without the GIL."""
     with drafted(entry) as file:
         file.write(header)
         write_arrays(file, entry, voxels, lambda: file.write(voxels.image.data))
+        file.flush()
+        before_renaming()
 
 
 def write_arrays(

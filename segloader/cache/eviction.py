@@ -2,44 +2,57 @@
 
 import contextlib
 import errno
+import gc
 import threading
 import time
-from collections.abc import Container
 from pathlib import Path
 
 from segloader.cache.folder import format_size, own_files, size_limit
+from segloader.cache.leases import Lease, names_in_use
 
-_ABANDONED = 3600  # seconds after which a partial file's writer is taken for dead
 _RECOUNT = 20  # a count of the folder is trusted for this many times as long as it took
 
 
 class Ledger:
-    """Makes room for new entries by dropping the least recently used, except those in `keep`."""
+    """Makes room for new entries by dropping the least recently used that are on no lease."""
 
-    def __init__(self, folder: Path, keep: Container[str]) -> None:
-        self._folder, self._keep = folder, keep
+    def __init__(self, folder: Path, lease: Lease) -> None:
+        self._folder, self._lease = folder, lease
         self._lock = threading.Lock()
         self._due: float | None = None
+        self._others: set[str] = set()  # on other loaders' leases
+        self._collected = False
         self._kept: dict[str, int] = {}
         self._spare: list[tuple[str, int]] = []  # the least recently used last
         self._writing: dict[str, int] = {}
         self._limit = self._kept_size = self._spare_size = 0
 
+    def is_used_by_others(self, name: str) -> bool:
+        with self._lock:
+            with contextlib.suppress(OSError):
+                self._count_if_due()
+            return name in self._others
+
     def reserve(self, name: str, size: int) -> None:
-        """Make room for an entry, or raise OSError. Call `release` once it is written."""
+        """Lease an entry and make room, or raise OSError. Call `release` once it is written."""
         with self._lock:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if self._due is None or time.monotonic() > self._due:
+            self._lease.add(name)
+            self._lease.renew()
+            self._count_if_due()
+            if not self._fits(name, size) and self._others and not self._collected:
+                self._collected = True
+                gc.collect()  # a loader that was let go of may still hold its lease
                 self._count()
-            growth = size - self._kept.get(name, 0)
-            if self._kept_size + growth > self._limit:
+            if not self._fits(name, size):
+                whose = "the cases of all running loaders" if self._others else "the cases"
                 raise OSError(
                     errno.ENOSPC,
-                    f"the cases exceed its limit of {format_size(self._limit)}, "
+                    f"{whose} exceed its limit of {format_size(self._limit)}, "
                     "which SEGLOADER_CACHE_LIMIT sets",
                 )
+            self._kept_size += size - self._kept.get(name, 0)
             self._kept[name] = self._writing[name] = size
-            self._kept_size += growth
             self._evict()
 
     def release(self, name: str) -> None:
@@ -53,16 +66,22 @@ class Ledger:
                 self._count()
                 self._evict()
 
+    def _fits(self, name: str, size: int) -> bool:
+        return self._kept_size + size - self._kept.get(name, 0) <= self._limit
+
+    def _count_if_due(self) -> None:
+        if self._due is None or time.monotonic() > self._due:
+            self._count()
+
     def _count(self) -> None:
         start = time.monotonic()
+        files = own_files(self._folder)  # first, since an entry is leased before it appears
+        self._others = names_in_use(self._folder, but=self._lease)
         self._kept, self._spare = dict(self._writing), []
-        for name, status in reversed(own_files(self._folder).items()):
-            if name.endswith(".part"):
-                if time.time() - status.st_mtime > _ABANDONED:
-                    self._remove(name)
-            elif name in self._keep:
+        for name, status in reversed(files.items()):
+            if name in self._lease or name in self._others:
                 self._kept[name] = status.st_size
-            else:
+            elif not name.endswith(".part"):
                 self._spare.append((name, status.st_size))
         self._kept_size = sum(self._kept.values())
         self._spare_size = sum(size for _, size in self._spare)
@@ -73,8 +92,8 @@ class Ledger:
         while self._spare and self._kept_size + self._spare_size > self._limit:
             name, size = self._spare.pop()
             self._spare_size -= size
-            if not self._remove(name):  # it still takes room, so another must go
-                self._kept_size += size
+            if name not in self._kept and (name in self._lease or not self._remove(name)):
+                self._kept_size += size  # it still takes room, so another must go
 
     def _remove(self, name: str) -> bool:
         """Whether the file is gone. Windows removes none that a loader has mapped."""

@@ -1,15 +1,20 @@
 """Getting each case's voxels: from the cache if they are there, else from its files."""
 
 import contextlib
+import itertools
 import math
 import os
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from segloader._core.buffers import BufferPool
+from segloader._core.denormals import keeping_denormals
 from segloader._core.limits import usable_memory
 from segloader._core.stamps import settled_stamp, stamp
 from segloader.cache import entry_file
@@ -18,7 +23,10 @@ from segloader.cache.entry_file import BadEntry, Entry, Record
 from segloader.cache.eviction import Ledger
 from segloader.cache.folder import stated_limit
 from segloader.cache.keys import Keys
+from segloader.cache.leases import Lease, names_in_use
 from segloader.cache.memory_map import Watch
+from segloader.cache.opened_files import watched
+from segloader.cache.rerun import Rerun, differs_by_rounding, is_same
 from segloader.cases.case import Case, anchored, files_of
 from segloader.decoding.decode import decode
 from segloader.decoding.recipe import Recipe
@@ -41,12 +49,15 @@ class Fetcher:
         self._recipe, self._levels = recipe, levels
         self._records: dict[int, Record] = {}
         self._entries: dict[int, Entry] = {}
-        self._paths: dict[int, str] = {}
-        self._names: set[str] = set()
-        self._keys = None
+        self._stamps: dict[int, list[str]] = {}  # of each case's files, which name its entry
+        self.functions = " or ".join(n for n in ("reader", "preprocess") if getattr(recipe, n))
+        self._keys = self._lease = self._rerun = None
         if folder is not None:
             stated_limit()  # a misspelt limit is reported now, not on the first write
-            self._keys = Keys(recipe, levels)
+            self._keys, self._lease = Keys(recipe, levels), Lease(folder)
+            if self.functions:
+                self._rerun = Rerun(recipe, levels, self._keys.salt)
+            names_in_use(folder)  # clears away what killed runs have left
         self.opaque = self._keys and self._keys.opaque  # why no entry can be used again
         self._held: OrderedDict[int, Voxels] = OrderedDict()
         self._held_size = 0
@@ -57,7 +68,7 @@ class Fetcher:
         self._lock = threading.Lock()
         self._pool = BufferPool(spares=4, headroom=0.25, smallest=1 << 22)
         self._turns = [threading.Lock() for _ in range(64)]
-        self._ledger = None if self.folder is None else Ledger(self.folder, self._names)
+        self._ledger = self.folder and self._lease and Ledger(self.folder, self._lease)
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("_maps", "_lock", "_pool", "_turns", "_ledger")
@@ -70,32 +81,42 @@ class Fetcher:
                 if array is not None:
                     array.flags.writeable = False
         self._start()
+        self.announce()
+
+    @property
+    def random_case(self) -> str | None:
+        """A case on which the user's functions gave two results, so that nothing was compared."""
+        return self._rerun.random_case if self._rerun else None
 
     def find(self, index: int) -> Record | None:
-        """Look a case up in the cache, reading no voxels."""
+        """Look a case up in the cache. Only the user's functions can make that read voxels."""
         if self.folder is None:
             return None
-        self._name(index, [stamp(path) for path in files_of(self._cases[index])])
-        try:
-            entry = entry_file.read_entry(self._paths[index])
-        except (OSError, BadEntry):
-            return None
-        if any(stamp(path) != seen for path, seen in entry.record.companions.items()):
-            return None
-        entry.touch()
-        self._records[index], self._entries[index] = entry.record, entry
-        return entry.record
+        case = self._cases[index]
+        self._stamps[index] = [stamp(path) for path in files_of(case)]
+        return self._find(index)
 
+    @keeping_denormals
     def make(self, index: int, *, keep: bool = True) -> Record:
         """Decode a case, unless another process has just done so."""
-        record = self.find(index) or (self._fill_directly(index) if keep else None)
-        if record is None:
-            stays = keep and (self.folder is None or self.trouble)  # in memory
-            record, voxels = self._decode(index, fresh if stays else self._pool.allocate)
-            self._records[index] = record
-            if keep:
-                self._keep(index, record, voxels)
-        return record
+        if record := self.find(index) or (self._fill_directly(index) if keep else None):
+            return record
+        stays = keep and (self.folder is None or self.trouble)  # in memory
+        record, voxels = self._decode(index, fresh if stays else self._pool.allocate)
+        self._records[index] = record
+        if keep:
+            self._keep(index, record, voxels, is_there=partial(self._find, index))
+        return self._records[index]
+
+    def announce(self) -> None:
+        """Make sure that other loaders know which entries this one uses."""
+        if self._lease is not None:
+            self._lease.renew()
+
+    def abandon(self) -> None:
+        """No case will be opened, so the entries are free to go."""
+        if self._lease is not None:
+            self._lease.end()
 
     def settle(self) -> None:
         self._pool.release()
@@ -112,25 +133,77 @@ class Fetcher:
             return found[0]
         return self._held.get(index) or self._map(index) or self._restore(index)
 
-    def _name(self, index: int, stamps: list[str]) -> None:
-        if self.folder is not None and self._keys is not None:
-            name = self._keys.name(self._cases[index], stamps)
-            self._names.add(name)
-            self._paths[index] = os.path.join(self.folder, name)
+    def _variants(self, index: int) -> Iterator[tuple[str, Entry | None]]:
+        """The paths for a case's entry and what each holds, up to the first without a sound one."""
+        assert self.folder is not None and self._keys is not None
+        for variant in itertools.count():
+            name = self._keys.name(self._cases[index], self._stamps[index], variant)
+            path = os.path.join(self.folder, name)
+            yield path, (entry := _sound_entry(path))
+            if entry is None:
+                return
+
+    def _find(self, index: int) -> Record | None:
+        for _, entry in self._variants(index):
+            if (
+                entry is not None
+                and all(stamp(path) == seen for path, seen in entry.record.companions.items())
+                and (self._rerun is None or self._rerun.accepts(self._cases[index], entry.record))
+            ):
+                entry.touch()
+                self._records[index] = entry.record
+                self._use(index, entry)
+                return entry.record
+        return None
+
+    def _adopt(self, index: int, record: Record) -> bool:
+        """Take an entry that is in the cache, if it is sound and holds the very same case."""
+        for _, entry in self._variants(index):
+            if entry is not None and is_same(entry.record, record):
+                self._use(index, entry)
+                return True
+        return False
+
+    def _use(self, index: int, entry: Entry) -> None:
+        assert self._lease is not None
+        self._lease.add(os.path.basename(entry.path))
+        self._entries[index] = entry
+
+    def _vacancy(self, index: int, ledger: Ledger) -> tuple[str, Callable[[], None]]:
+        """Where a new entry replaces none that is in use, and a test that this still holds."""
+        path, old = next(
+            (path, entry)
+            for path, entry in self._variants(index)
+            if entry is None or not ledger.is_used_by_others(os.path.basename(path))
+        )
+
+        def check() -> None:
+            if (now := _sound_entry(path)) and (old is None or now.prefix != old.prefix):
+                raise _Taken
+
+        return path, check
 
     def _decode(self, index: int, allocate: Allocate = fresh) -> tuple[Record, Voxels]:
         case = self._cases[index]
         files = files_of(case)
         stamps = {str(path): settled_stamp(path) for path in files}
         start = time.perf_counter()
-        decoded = decode(case, self._recipe, allocate)
+        run = partial(decode, case, self._recipe, allocate)
+        if self._rerun and self._keys:
+            (decoded, read), generation = (
+                watched(run, case, self._keys.salt),
+                self._rerun.generation,
+            )
+        else:
+            decoded, read, generation = run(), {}, ""
         _check_unchanged(stamps | decoded.companions)
-        self._name(index, [stamps[str(path)] for path in files])
+        self._stamps[index] = [stamps[str(path)] for path in files]
         summary, voxels = summarize(case, decoded, self._levels)
         checksum = entry_file.checksum_of(voxels)
         counts = [len(found) for found in voxels.locations.values()]
         seconds = time.perf_counter() - start
-        record = Record(summary, decoded.doubts, decoded.companions, seconds, counts, checksum)
+        companions = read | decoded.companions
+        record = Record(summary, decoded.doubts, companions, seconds, counts, checksum, generation)
         return record, voxels
 
     def _fill_directly(self, index: int) -> Record | None:
@@ -145,46 +218,51 @@ class Fetcher:
         ):
             return None
         stamps = {str(path): settled_stamp(path) for path in files}
-        self._name(index, [stamps[str(path)] for path in files])
-        name = os.path.basename(self._paths[index])
+        self._stamps[index] = [stamps[str(path)] for path in files]
+        path, check_vacant = self._vacancy(index, self._ledger)
+
+        def check() -> None:
+            _check_unchanged(stamps)
+            check_vacant()
+
         try:
-            fill = DirectFill(case, self._recipe, self._paths[index], self._pool.allocate)
+            fill = DirectFill(case, self._recipe, path, self._pool.allocate)
             stamps |= fill.planned.record.companions
-            self._ledger.reserve(name, fill.planned.size)
-            entry = fill.write(lambda: _check_unchanged(stamps))
+            self._ledger.reserve(os.path.basename(path), fill.planned.size)
+            entry = fill.write(check)
+        except _Taken:
+            return self._find(index)
         except (Unsuited, DataError, OSError, MemoryError):
             return None
         finally:
-            self._ledger.release(name)
+            self._ledger.release(os.path.basename(path))
         self._records[index], self._entries[index] = entry.record, entry
         return entry.record
 
-    def _keep(self, index: int, record: Record, voxels: Voxels) -> None:
-        if self._ledger is not None:
-            entry, header = entry_file.plan_entry(self._paths[index], record)
-            name = os.path.basename(entry.path)
+    def _keep(
+        self, index: int, record: Record, voxels: Voxels, is_there: Callable[[], object]
+    ) -> None:
+        """Write the entry or hold the voxels, unless `is_there` finds another process's entry."""
+        while self._ledger is not None:
+            path, check_vacant = self._vacancy(index, self._ledger)
+            if is_there():
+                return
+            entry, header = entry_file.plan_entry(path, record)
             try:
-                self._ledger.reserve(name, entry.size)
-                entry_file.write_entry(entry, header, voxels)
+                self._ledger.reserve(os.path.basename(path), entry.size)
+                entry_file.write_entry(entry, header, voxels, check_vacant)
                 self._entries[index] = entry
                 return
+            except _Taken:
+                continue
             except OSError as error:
                 if self._adopt(index, record):  # Windows replaces no file that a loader has mapped
                     return
                 self.trouble = error.strerror or str(error)
+                break
             finally:
-                self._ledger.release(name)
+                self._ledger.release(os.path.basename(path))
         self._hold(index, voxels)
-
-    def _adopt(self, index: int, record: Record) -> bool:
-        """Take the entry that is in the cache, if it is sound and holds the very same case."""
-        try:
-            entry = entry_file.read_entry(self._paths[index])
-        except (OSError, BadEntry, MemoryError):
-            return False
-        if found := _is_same(entry.record, record):
-            self._entries[index] = entry
-        return found
 
     def _hold(self, index: int, voxels: Voxels) -> None:
         room = math.inf if self.folder is None else usable_memory() / 4
@@ -213,40 +291,64 @@ class Fetcher:
                 self._maps.popitem(last=False)
         return voxels
 
+    @keeping_denormals
     def _restore(self, index: int) -> Voxels:
         """The entry is gone or damaged: take another process's, or decode the case again."""
         with self._turns[index % len(self._turns)]:
             if voxels := self._held.get(index):
                 return voxels
             if self._adopt(index, self._records[index]):
+                self.announce()
                 if voxels := self._map(index):
                     return voxels
                 voxels = self._again(index)[1]  # it is sound, but cannot be mapped
                 self._hold(index, voxels)
                 return voxels
             record, voxels = self._again(index)
-            self._keep(index, record, voxels)
+            self._records[index] = record
+            self._keep(index, record, voxels, is_there=partial(self._adopt, index, record))
             return voxels
 
     def _again(self, index: int) -> tuple[Record, Voxels]:
+        """The case anew, with the statistics that this loader and others already work with."""
+        old, stamps = self._records[index], self._stamps[index]
         try:
             record, voxels = self._decode(index)
-            if _is_same(record, self._records[index]):
-                return record, voxels
-            names = ", ".join(map(str, files_of(self._cases[index])))
-            cause = f"One of its files ({names}) has changed"
-            own = " or ".join(n for n in ("reader", "preprocess") if getattr(self._recipe, n))
-            cause += f", or {own} is not repeatable." if own else "."
+            named = zip(map(str, files_of(self._cases[index])), stamps, strict=True)
+            changed = [
+                path for path, seen in (*named, *old.companions.items()) if stamp(path) != seen
+            ]
+            if is_same(record, old) or (
+                not changed and not self.functions and differs_by_rounding(record, old)
+            ):
+                return replace(record, summary=old.summary), voxels
+            if changed:
+                cause = f"{changed[0]} has changed."
+            elif self.functions:
+                cause = (
+                    f"Its files are as they were, but {self.functions} now gives other voxels. "
+                    "Make the function repeatable: seed what is random in it."
+                )
+            else:
+                cause = "Its files look as they were, but give other voxels. Check their disk."
         except DataError as error:
             cause = str(error)
+        self._stamps[index] = stamps
         raise DataError(
             f"case {self._cases[index].id} has left the cache and cannot be restored. {cause} "
             "Build the loader again."
         )
 
 
-def _is_same(record: Record, other: Record) -> bool:
-    return (record.checksum, record.summary) == (other.checksum, other.summary)
+class _Taken(Exception):
+    """Another process has just written the entry, and may have mapped it."""
+
+
+def _sound_entry(path: str) -> Entry | None:
+    try:
+        return entry_file.read_entry(path)
+    except (OSError, BadEntry, MemoryError):
+        return None
 
 
 def _check_unchanged(stamps: dict[str, str]) -> None:

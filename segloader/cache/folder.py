@@ -26,6 +26,12 @@ def entry_name(key: str) -> str:
     return f"segloader-{key}.safetensors"
 
 
+def entry_of_draft(name: str) -> str | None:
+    """The entry that this file is to become, if it is one of our partial files."""
+    match = name.endswith(".part") and _OURS.fullmatch(name)
+    return name.removesuffix(match[1]) if match else None
+
+
 def own_files(folder: Path) -> dict[str, os.stat_result]:
     """Our entries and partial files by name, the least recently used first."""
     found = {}

@@ -21,23 +21,28 @@ class Keys:
     def __init__(self, recipe: Recipe, levels: tuple[float, ...]) -> None:
         self._recipe = recipe
         self.opaque: str | None = None
-        code = self._digest("preprocess", steps_of(recipe.preprocess))
+        steps = steps_of(recipe.preprocess)
         orientation = recipe.orientation and recipe.orientation.upper()
-        settings = [orientation, bool(recipe.resample), levels, code]
+        settings: list[object] = [orientation, bool(recipe.resample), levels]
+        settings.append([self._digest("preprocess", step) for step in steps])
         if recipe.reader is not None:
             settings.append(self._digest("reader", recipe.reader))
-        self._salt = ascii((entry_file.VERSION, DECODER, *settings))
+        self.salt = ascii((entry_file.VERSION, DECODER, *settings))
 
-    def name(self, case: Case, stamps: Sequence[str]) -> str:
-        """`stamps` are those of the case's files."""
+    def name(self, case: Case, stamps: Sequence[str], variant: int = 0) -> str:
+        """`stamps` are those of the case's files.
+
+        An entry may be out of date for a reason that no key shows. While another loader uses it,
+        its successor is the next `variant`.
+        """
         paths = [str(path) for path in files_of(case)]
         own = case_settings(self._recipe, case)
-        key = ascii((self._salt, len(case.images), paths, list(stamps), own))
+        key = ascii((self.salt, len(case.images), paths, list(stamps), own, variant))
         return entry_name(xxhash.xxh3_128_hexdigest(key.encode()))
 
-    def _digest(self, argument: str, value: object) -> str:
+    def _digest(self, argument: str, function: object) -> str:
         try:
-            return fingerprint(value)
+            return fingerprint(function)
         except Opaque as error:
             self.opaque = f"{argument} uses {error}"
             return secrets.token_hex()

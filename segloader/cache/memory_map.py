@@ -52,7 +52,8 @@ class Watch:
 
     Touching a page that a truncation took away kills the process, so this is asked before every
     patch. os.stat would hand the GIL to another thread each time; here the C call keeps it,
-    and its result is compared as plain bytes. A file that is gone is safe: its map lives on.
+    and its result is compared as plain bytes. A file that is gone counts as changed: it may have
+    been written to first, and on a network disk its map dies with it.
     """
 
     __slots__ = ("_path", "_seen", "_status")
@@ -63,7 +64,7 @@ class Watch:
 
     def changed(self) -> bool:
         now = self._look()
-        return now is not None and now != self._seen
+        return now is None or now != self._seen
 
     def _look(self) -> object:
         if _stat is not None:

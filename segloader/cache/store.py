@@ -7,13 +7,14 @@ from typing import Any
 from segloader._core.messages import headline, listing, warn
 from segloader._core.paths import StrPath
 from segloader.cache.checking import Check, check_cases
+from segloader.cache.code_fingerprint import version_of
 from segloader.cache.fetching import Fetcher
 from segloader.cache.folder import cache_folder
 from segloader.cases.case import as_read
 from segloader.cases.case_list import CaseList
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.decode import Decoded, decode
-from segloader.decoding.preprocess import Preprocess
+from segloader.decoding.preprocess import Preprocess, steps_of
 from segloader.decoding.recipe import Recipe
 from segloader.decoding.statistics import Voxels
 from segloader.errors import DataError
@@ -54,7 +55,9 @@ class Store:
         listed = case_list(cases)
         self._fetcher = fetcher = Fetcher(listed.cases, folder, recipe, levels)
         found = check_cases(listed, fetcher, require_labels=require_labels, check=check)
+        fetcher.announce()
         if errors := found.errors():
+            fetcher.abandon()  # a notebook keeps the traceback, and with it the fetcher
             raise listed.error(errors) from found.cause
         if not listed.cases:
             raise DataError("there are no cases. Pass at least one.")
@@ -73,7 +76,16 @@ class Store:
         if fetcher.opaque:
             warn(
                 f"{fetcher.opaque}, whose changes cannot be seen, so every run "
-                "decodes the cases again. Create that object inside the function."
+                "decodes the cases again. Create that object inside the function, or give the "
+                "function an attribute `version`, and change that whenever the object changes."
+            )
+        functions = [f for f in (*steps_of(preprocess), reader) if f is not None]
+        if fetcher.random_case is not None and all(version_of(f) is None for f in functions):
+            warn(
+                f"{fetcher.functions} gives other voxels each time it runs on case "
+                f"{fetcher.random_case}. The cache keeps the first result, and cannot test whether "
+                "that is out of date. Seed what is random, or move it to the augmentation, or give "
+                "the function an attribute `version`, and change that to renew the cache."
             )
 
         records = [found.records[index] for index in range(len(listed.cases))]

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="show",
         choices=["show", "verify", "clear"],
         help="show its size (the default), test every entry's checksum and remove the damaged "
-        "ones, or remove all entries",
+        "ones, or remove all entries that no running loader uses",
     )
     parser.add_argument("--folder", help="the cache (default: SEGLOADER_CACHE, or the user's)")
 
@@ -34,11 +34,14 @@ def run(args: argparse.Namespace) -> int:
 
 def _show(folder: Path, files: dict[str, os.stat_result]) -> int:
     from segloader.cache.folder import format_size, size_limit
+    from segloader.cache.leases import names_in_use
 
     used = sum(status.st_size for status in files.values())
     entries = [status for name, status in files.items() if not name.endswith(".part")]
     print(f"folder      {folder}")
     print(f"entries     {len(entries):,}")
+    if in_use := names_in_use(folder, tidy=False) & files.keys():
+        print(f"in use      {len(in_use):,}")
     if len(files) > len(entries):
         print(f"unfinished  {len(files) - len(entries):,}")
     print(f"size        {format_size(used)}")
@@ -53,6 +56,7 @@ def _verify(folder: Path, files: dict[str, os.stat_result]) -> int:
     from tqdm import tqdm
 
     from segloader.cache.entry_file import BadEntry, NewerEntry, read_entry
+    from segloader.cache.leases import names_in_use
 
     sound = skipped = 0
     damaged: dict[str, str] = {}
@@ -71,22 +75,35 @@ def _verify(folder: Path, files: dict[str, os.stat_result]) -> int:
             skipped += 1
         except BadEntry as error:
             damaged[name] = str(error)
+    in_use = names_in_use(folder)
     for name, cause in damaged.items():  # by now no traceback holds its map
-        print(
-            f"{'removed' if _remove(folder / name) else 'in use, so not removed,'} {name}: {cause}"
-        )
+        if name not in in_use and _remove(folder / name):
+            print(f"removed {name}: {cause}")
+        else:
+            with contextlib.suppress(OSError):
+                os.utime(folder / name)  # with its seal broken, a loader tests it before a patch
+            print(f"in use, so left for its loader to replace, {name}: {cause}")
     print(f"{sound:,} sound, {len(damaged):,} damaged" + f", {skipped:,} skipped" * bool(skipped))
     return 1 if damaged else 0
 
 
 def _clear(folder: Path, files: dict[str, os.stat_result]) -> int:
-    from segloader.cache.folder import format_size
+    from segloader.cache.folder import entry_of_draft, format_size
+    from segloader.cache.leases import names_in_use
 
-    sizes = [status.st_size for name, status in files.items() if _remove(folder / name)]
+    in_use = names_in_use(folder)
+    sizes = [
+        status.st_size
+        for name, status in files.items()
+        if (entry_of_draft(name) or name) not in in_use and _remove(folder / name)
+    ]
     size = format_size(sum(sizes))
     print(f"removed {len(sizes):,} file{'s' * (len(sizes) != 1)} ({size}) from {folder}")
     if len(sizes) < len(files):
-        print(f"kept {len(files) - len(sizes):,} that a running program uses")
+        print(
+            f"kept {len(files) - len(sizes):,} that a running program uses. End it and clear "
+            "again. One that was killed on another machine counts for ten more minutes."
+        )
     return 0
 
 

@@ -53,7 +53,12 @@ DAMAGE = {
     "zeroed": lambda path: path.write_bytes(bytes(path.stat().st_size)),
     "header bit": lambda path: flip_bit(path, 500),
     "voxel bit": lambda path: flip_bit(path, -9000),
-    "another case's": lambda path: shutil.copy(min(set(path.parent.iterdir()) - {path}), path),
+    "overwritten and removed": lambda path: (flip_bit(path, -9000), path.unlink()),
+    "emptied and removed": lambda path: (os.truncate(path, 0), path.unlink()),
+    "overwritten and renamed": lambda path: (flip_bit(path, -9000), path.rename(f"{path}.old")),
+    "another case's": lambda path: shutil.copy(
+        min(set(path.parent.glob("*.safetensors")) - {path}), path
+    ),
 }
 
 
@@ -63,7 +68,7 @@ def test_a_damaged_entry_costs_only_time(cases, cache, damage, when):
     store = Store(cases[:2], cache=cache)
     if when == "while mapped":
         assert_right(store)
-    DAMAGE[damage](min(cache.iterdir()))
+    DAMAGE[damage](min(cache.glob("*.safetensors*")))
     assert_right(Store(cases[:2], cache=cache) if when == "before the start" else store)
 
 
@@ -71,7 +76,7 @@ def test_the_watch_without_the_c_library(cases, cache, monkeypatch):
     monkeypatch.setattr(memory_map, "_stat", None)
     monkeypatch.setattr(memory_map, "_libc", None)
     assert_right(store := Store(cases, cache=cache))
-    flip_bit(min(cache.iterdir()), -9000)
+    flip_bit(min(cache.glob("*.safetensors*")), -9000)
     assert_right(store)
 
 
@@ -92,7 +97,7 @@ def test_an_entry_that_lacks_a_fact_is_made_again(cases, cache, monkeypatch):
 
 def test_a_newer_format_is_refused(cases, cache):
     Store(cases[:1], cache=cache)
-    (path,) = cache.iterdir()
+    (path,) = cache.glob("*.safetensors*")
     path.write_bytes(path.read_bytes().replace(b'"version":"2"', b'"version":"7"'))
     with pytest.raises(DataError, match=r"format 7.*Upgrade"):
         Store(cases[:1], cache=cache)
@@ -141,7 +146,7 @@ def test_a_full_disk(cases, cache):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert_right(store)
-    assert not list(cache.iterdir())
+    assert not list(cache.glob("*.safetensors*"))
 
 
 def test_a_read_only_cache_and_little_memory(cases, cache, monkeypatch):
@@ -165,9 +170,9 @@ def test_a_cache_that_cannot_be_made(cases):
 
 
 def test_the_limit_drops_the_least_recently_used(cases, cache, monkeypatch):
-    stores, files = [], []
+    files = []
     for case in cases[:3]:
-        stores.append(Store([case], cache=cache))
+        Store([case], cache=cache)
         files += set(cache.iterdir()) - set(files)
     limit = int(files[0].stat().st_size * 3.5)
     monkeypatch.setenv("SEGLOADER_CACHE_LIMIT", f"{limit / 1000} kB")
@@ -175,10 +180,9 @@ def test_the_limit_drops_the_least_recently_used(cases, cache, monkeypatch):
     Store(cases[:1], cache=cache)
     Store(cases[3:], cache=cache)
     assert [file.exists() for file in (*files, theirs)] == [True, False, True, True]
-    assert_right(stores[1])
     with pytest.warns(DataWarning, match="SEGLOADER_CACHE_LIMIT"):
         assert_right(Store(cases, cache=cache))
-    assert sum(file.stat().st_size for file in cache.glob("segloader-*")) <= limit
+    assert sum(file.stat().st_size for file in cache.glob("segloader-*.safetensors")) <= limit
     monkeypatch.setenv("SEGLOADER_CACHE_LIMIT", "plenty")
     with pytest.raises(ValueError, match="such as 200GB"):
         Store(cases, cache=cache)
@@ -228,8 +232,6 @@ def test_a_killed_run(cases, cache, tmp_path, monkeypatch):
     assert child.returncode == -signal.SIGKILL
     partial = list(cache.glob("*.part"))
     assert partial
-    for path in partial:
-        os.utime(path, (0, 0))  # long abandoned
     assert_right(Store(listed, cache=cache))
     assert [path.suffix for path in cache.iterdir()] == [".safetensors"] * 4
 
@@ -247,4 +249,4 @@ def test_two_runs_at_once(cases, cache, tmp_path, monkeypatch):
     assert [child.communicate(timeout=120)[0].strip() for child in children] == [sums, sums]
     monkeypatch.setattr(fetching, "decode", None)
     assert_right(Store(listed, cache=cache))
-    assert len(list(cache.iterdir())) == 4
+    assert len(list(cache.glob("*.safetensors*"))) == 4

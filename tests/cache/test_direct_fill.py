@@ -97,4 +97,4 @@ def test_a_disk_that_fills_up_meanwhile(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     np.testing.assert_array_equal(store.open(0).image[0], noise(SHAPE))
-    assert not list(tmp_path.glob("cache/*"))
+    assert not list(tmp_path.glob("cache/*.safetensors*"))

@@ -136,7 +136,7 @@ def test_relative_paths_outlive_a_change_of_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     store = Store([Case("a", "a.nii.gz", "a_label.nii.gz")], cache="cache")
     monkeypatch.chdir(tmp_path.parent)
-    next((tmp_path / "cache").iterdir()).unlink()
+    next(tmp_path.glob("cache/*.safetensors")).unlink()
     np.testing.assert_array_equal(store.open(0).image[0], noise())
 
 

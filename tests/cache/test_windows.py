@@ -12,6 +12,7 @@ from segloader._core import atomic, stamps
 from segloader.cache import fetching
 from segloader.cache.eviction import Ledger
 from segloader.cache.folder import entry_name
+from segloader.cache.leases import Lease
 from segloader.cache.store import Store
 from segloader.images import itk_files
 from segloader.inference import prediction_files
@@ -65,7 +66,7 @@ def test_eviction_passes_over_a_mapped_entry(tmp_path, monkeypatch):
         os.utime(path, (age, age))
     monkeypatch.setenv("SEGLOADER_CACHE_LIMIT", "300")
     monkeypatch.setattr(Path, "unlink", lambda p, **_: (refuse if p == paths[0] else os.unlink)(p))
-    Ledger(tmp_path, ()).reserve("new", 100)
+    Ledger(tmp_path, Lease(tmp_path)).reserve("new", 100)
     assert [path.exists() for path in paths] == [True, False, True]
 
 
