@@ -175,6 +175,8 @@ class Search:
     ) -> bool:
         """Otherwise the files' names must pair them: `p1/p2_seg.nii` is not p1's label."""
         images = [image for _, image in channels]
+        if folder == self.top and len(images) == 1 and not labels:  # a lone scan keeps its name
+            return False
         are_known = len(labels) < 2 and all(names.is_modality(key) for key, _ in channels)
         if len(images) > 1 and not are_known and any_pair(images, labels):
             return False

@@ -134,6 +134,7 @@ LAYOUTS = {
     "a/* b/*": ["a a -", "b b -"],
     "a.dcm:CR b.dcm:CR": ["a a.dcm -", "b b.dcm -"],
     "Müller.nii =b_ct.nii": ["=b_ct =b_ct.nii -", "Müller Müller.nii -"],
+    "scan.nii": ["scan scan.nii -"],
     "images/a.nii": ["a images/a.nii -"],
     "case_0000.nii case_0001.nii": ["case_0000 case_0000.nii -", "case_0001 case_0001.nii -"],
     "c1_0000.nii c1_0001.nii": ["c1 c1_0000.nii c1_0001.nii -"],
