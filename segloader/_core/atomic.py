@@ -1,18 +1,20 @@
 """Writing a file so that it appears whole or not at all."""
 
 import contextlib
+import errno
 import os
 import secrets
-import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from segloader._core import drafts
 from segloader._core.paths import StrPath
 
 WINDOWS = os.name == "nt"
 _PAUSES = (0.01, 0.05, 0.2, 0.5)  # seconds
+_NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
 
 
 @contextlib.contextmanager
@@ -21,18 +23,21 @@ def drafted(path: Path, name: str = "draft") -> Iterator[Path]:
 
     The draft is called `name`, and lies in a hidden folder of its own beside `path`. Other files
     that are written there, such as a detached header's voxels, keep their names and move first.
+    Drafts that killed runs left beside `path` are removed.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Not tempfile's folder: on Windows, files that leave it stay closed to other users.
-    folder = path.parent / f".writing-{secrets.token_hex(6)}"
-    folder.mkdir()
+    drafts.clear_abandoned(path.parent)
     try:
-        yield (draft := folder / name)
-        for other in sorted(set(folder.iterdir()) - {draft}):
-            _replace(other, path.with_name(other.name))
-        _replace(draft, path)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        with drafts.folder_in(path.parent) as folder:
+            yield (draft := folder / name)
+            for other in sorted(set(folder.iterdir()) - {draft, folder / drafts.CLAIM}):
+                _replace(other, path.with_name(other.name))
+            _replace(draft, path)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        message = f"cannot write {path}: {error.strerror}. Free some space."
+        raise OSError(error.errno, message) from None
 
 
 @contextlib.contextmanager

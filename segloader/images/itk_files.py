@@ -1,18 +1,22 @@
 """SimpleITK's file reader and writer, given names that they can take."""
 
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import SimpleITK as sitk
 
 from segloader._core.atomic import drafted
+from segloader.errors import DataError
 from segloader.images.formats import DETACHED
 
 WINDOWS = os.name == "nt"
+Check = Callable[[Path], bool]
+_RAW = re.compile(rb"^(ElementDataFile = |data file: )(?:\./)?image\.raw(?=\r?\n)", re.MULTILINE)
 
 
 @contextmanager
@@ -26,22 +30,54 @@ def reader_of(path: Path, image_io: str) -> Iterator[sitk.ImageFileReader]:
         yield reader
 
 
-def write_by_itk(image: sitk.Image, path: Path, ending: str, *, compress: bool = False) -> None:
-    """Write `path`, whole or not at all."""
-    stem = "image"
-    if ending in DETACHED:  # the header names its file of voxels after itself
-        stem = path.name[: -len(ending)].encode(errors="replace").decode()
-    with drafted(path, stem + ending) as draft:
-        write_draft(image, draft, path, compress=compress)
+def write_by_itk(
+    image: sitk.Image, path: Path, ending: str, is_whole: Check, *, compress: bool = False
+) -> None:
+    """Write `path`, whole or not at all. `is_whole` judges a file that holds its own voxels."""
+    with drafted(path, "image" + ending) as draft:
+        if ending not in DETACHED:
+            write_draft(image, draft, path, is_whole, compress=compress)
+            return
+        raw = draft.with_suffix(".raw")
+        write_draft(
+            image,
+            draft,
+            path,
+            lambda _: raw.stat().st_size == byte_count(image) and _names_raw(draft.read_bytes()),
+        )
+        # Renamed here, as SimpleITK cannot take every name that a file can have.
+        name = path.name[: -len(ending)] + ".raw"
+        raw.rename(raw.with_name(name))
+        draft.write_bytes(_RAW.sub(lambda line: line[1] + os.fsencode(name), draft.read_bytes()))
 
 
-def write_draft(image: sitk.Image, draft: Path, path: Path, *, compress: bool = False) -> None:
-    """Write `draft`, in the format of its ending. Errors name `path`."""
+def write_draft(
+    image: sitk.Image, draft: Path, path: Path, is_whole: Check, *, compress: bool = False
+) -> None:
+    """Write `draft`, in the format of its ending. Errors name `path`.
+
+    ITK does not report a failure of its last write, so `is_whole` must look at the file.
+    """
     try:
         with _writable_folder(draft.parent) as folder:
             sitk.WriteImage(image, f"{folder}/{draft.name}", compress, 1 if compress else -1)
     except RuntimeError as error:
         raise OSError(f"cannot write {path}: {str(error).strip().splitlines()[-1]}") from None
+    try:
+        if is_whole(draft):
+            return
+    except (FileNotFoundError, DataError):
+        pass
+    raise OSError(f"cannot write all of {path}: the disk may be full. Free some space.")
+
+
+def byte_count(image: sitk.Image) -> int:
+    values = image.GetNumberOfPixels() * image.GetNumberOfComponentsPerPixel()
+    return values * image.GetSizeOfPixelComponent()
+
+
+def _names_raw(header: bytes) -> bool:
+    return header.endswith(b"\n") and _RAW.search(header) is not None
 
 
 def check_is_image(image: object, function: str) -> None:

@@ -134,11 +134,11 @@ def _format(source: Source, head: bytes, *, asked: bool) -> Format:
         raise source.error("holds bare voxels. List its header (.hdr, .mhd or .nhdr) instead.")
     if re.match(_BARE_DICOM, head):
         return DICOM
-    *names, last = (one.name for one in FORMATS)
+    names = ", ".join(one.name for one in FORMATS if one.writes and not one.picture)
     own = "have your reader return an image for it, not None" if asked else "pass reader="
     raise source.error(
-        f"is in a format that segloader does not read. Convert it to {', '.join(names)} or "
-        f"{last}, or {own}."
+        f"is in a format that segloader does not read. Convert it to {names}, TIFF or PNG, "
+        f"or {own}."
     )
 
 

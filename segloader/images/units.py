@@ -18,5 +18,7 @@ def millimetres(source: Source, unit: str) -> float:
     """The length of a unit. An unknown one counts as a millimetre, with a doubt."""
     name = unit.strip().lower().removesuffix("s")
     if name not in _MILLIMETRES:
-        source.doubt(f"gives lengths in the unknown unit {unit!r}; they are taken as millimetres.")
+        cause = f"gives lengths in the unknown unit {unit[:40]!r}; they are taken as millimetres."
+        if not any(doubt.endswith(cause) for doubt in source.doubts):
+            source.doubt(cause)
     return _MILLIMETRES.get(name, 1.0)

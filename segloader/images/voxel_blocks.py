@@ -16,6 +16,19 @@ GZIP = b"\x1f\x8b"
 _CHUNK = 1 << 20
 _PIECE = 1 << 18  # read at a time, so that the checks find it still in the CPU's cache
 _BEST_RATIO = {"gzip": 1032, "zlib": 1032}  # what deflate cannot exceed
+_SURPLUS = 64 << 20
+
+
+def surplus_limit(need: int) -> int:
+    """The most bytes that are unpacked before or after `need` bytes of voxels."""
+    return max(_SURPLUS, need)
+
+
+def overlong(source: Source, need: int, subject: str = "") -> DataError:
+    return source.error(
+        f"{subject}unpacks to over {surplus_limit(need) >> 20:,} MiB more than its voxels take, "
+        "which is the limit. Check the size and voxel type in its header, or export it again."
+    )
 
 
 def read_voxels(
@@ -28,6 +41,7 @@ def read_voxels(
     skip: int = 0,
     encoding: str = "raw",
     exact: bool = True,
+    footer: bool = False,
     sink: Callable[[np.ndarray], None] | None = None,
     piece: int = _PIECE,
 ) -> np.ndarray:
@@ -35,6 +49,7 @@ def read_voxels(
 
     The data starts at byte `start` of the file, and the voxels `skip` bytes into the decoded
     data; at its end if `skip` is -1. Data after the voxels is suspect; with `exact`, even padding.
+    With `footer`, it is expected.
 
     With `sink`, compressed voxels are not kept: it gets each `piece` bytes in turn, as stored
     and before the checksum is known.
@@ -46,6 +61,15 @@ def read_voxels(
         share = max(have - max(skip, 0), 0) * 100 // need
         return source.error(f"{subject}ends after {share}% of its voxels. Copy the file again.")
 
+    def measure(stream: Any, expected: int) -> tuple[int, bool]:
+        length, whole = _measure(stream, expected + surplus_limit(need))
+        if length > expected + surplus_limit(need):
+            raise overlong(source, need, subject)
+        return length, whole
+
+    def measure_all() -> tuple[int, bool]:
+        return measure(decoded(file, start, encoding, to_the_byte=True), max(skip, 0) + need)
+
     with open(path, "rb") as file:
         held = os.fstat(file.fileno()).st_size - start
         try:
@@ -56,10 +80,12 @@ def read_voxels(
                         "claims. Copy the file again."
                     )
                 source.check_size(count)
+                if skip > surplus_limit(need):
+                    raise overlong(source, need, subject)
                 if skip >= 0 and _is_plausible(file, encoding, skip + need, held):
                     held = skip + need
                 else:  # find out first, with no memory taken
-                    held, whole = _measure(decoded(file, start, encoding, to_the_byte=True))
+                    held, whole = measure_all()
                     if not whole and held >= max(skip, 0) + need:
                         raise EOFError
             if held < max(skip, 0) + need:
@@ -80,11 +106,11 @@ def read_voxels(
                     sink(part.view(dtype))
             extra = held - skip - need if skip >= 0 else 0
             if encoding != "raw":
-                extra, whole = _measure(stream)  # the checksum is at the very end
+                extra, whole = measure(stream, 0)  # the checksum is at the very end
                 if not whole:
                     raise EOFError
         except EOFError:
-            have = _measure(decoded(file, start, encoding, to_the_byte=True))[0]
+            have = measure_all()[0]
             if have < max(skip, 0) + need:
                 raise short(have) from None
             raise source.error(
@@ -98,6 +124,7 @@ def read_voxels(
                 f"{subject}is damaged: its compressed data or checksum is wrong ({error}). "
                 "Copy the file again."
             ) from None
+    extra = 0 if footer else extra
     if extra and encoding == "raw" and _has_windows_line_ends(data, extra):
         raise source.error(
             f"{subject}was copied as text, which put a carriage return before every line feed "
@@ -114,6 +141,15 @@ def read_voxels(
         voxels = voxels.byteswap(inplace=True).view(dtype.newbyteorder("="))
     source.finite = voxels if finite else None
     return voxels
+
+
+def unpacks_to(path: Path, start: int, encoding: str, size: int) -> bool:
+    """Whether the compressed data from byte `start` on is whole, and gives `size` bytes."""
+    with open(path, "rb") as file:
+        try:
+            return _measure(decoded(file, start, encoding, to_the_byte=True), size) == (size, True)
+        except isal_zlib.error:  # type: ignore[misc]
+            return False
 
 
 def _has_windows_line_ends(data: np.ndarray, extra: int) -> bool:
@@ -133,14 +169,14 @@ def _is_plausible(file: BinaryIO, encoding: str, length: int, held: int) -> bool
     if encoding != "gzip":
         return length <= max(16 * held, 16 * _CHUNK)
     file.seek(-4, os.SEEK_END)
-    return int.from_bytes(file.read(4), "little") == length % 2**32
+    return (int.from_bytes(file.read(4), "little") - length) % 2**32 < 1 << 16  # room for a footer
 
 
-def _measure(stream: Any) -> tuple[int, bool]:
-    """The number of bytes left in a stream, and whether it ends properly."""
+def _measure(stream: Any, most: int) -> tuple[int, bool]:
+    """The bytes left in a stream, counted to just past `most`, and whether nothing was amiss."""
     length = 0
     try:
-        while chunk := stream.read1(_CHUNK):
+        while length <= most and (chunk := stream.read1(_CHUNK)):
             length += len(chunk)
     except EOFError:
         return length, False

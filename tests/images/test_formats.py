@@ -289,7 +289,7 @@ def test_tiff_stacks(tmp_path):
     path = save(noise(dtype=np.float32), tmp_path / "x.tif")
     np.testing.assert_array_equal(voxels(path), noise(dtype=np.float32))
     first, *rest = map(Image.fromarray, noise((4, 7, 9), np.uint8))
-    first.save(path, save_all=True, append_images=rest, description="ImageJ=1\nchannels=2\n")
+    first.save(path, save_all=True, append_images=rest, description="ImageJ=1\nchannels=3\n")
     with pytest.raises(DataError, match="hyperstack"):
         read_image(path)
     first.save(path, save_all=True, append_images=[first.resize((3, 3))])

@@ -7,16 +7,25 @@ import csv
 import json
 import os
 import random
+import time
 import warnings
 
+import nibabel as nib
+import nrrd
 import numpy as np
 import pytest
 import SimpleITK as sitk
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from segloader import DataError, DataWarning
 from segloader.cache.store import Store
+from segloader.images.formats import slicer
+from segloader.images.grid import Grid
+from segloader.images.reading import read_scan
+from segloader.images.scan import Segment, Source
 from segloader.io import Case, load_case, read_cases, read_image
 from tests.files import classes, make_case, noise, save, write_series
 
@@ -60,7 +69,8 @@ def outcome(function, *arguments):
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
             return function(*arguments), any(w.category is DataWarning for w in caught)
-        except DataError:
+        except DataError as error:
+            assert "did not foresee" not in str(error)
             return None, False
 
 
@@ -94,6 +104,59 @@ def test_damaged_headers_give_a_sound_volume_or_an_error(tmp_path, ending):
         if volume is not None:
             assert np.isfinite([*volume.origin, *volume.spacing, volume.image.max()]).all()
             assert min(volume.spacing) > 0 and abs(np.linalg.det(volume.direction)) > 0.01
+    assert 0 < refused < ROUNDS
+
+
+def _layers(path):
+    segments = [Segment(1, "a"), Segment(2, "b", layer=1)]
+    slicer.write(classes((2, 2, 3, 4)), Grid((2, 3, 4)), segments, path)
+
+
+def _stack(**how):
+    metadata = {"axes": "ZCYX", "unit": "um", "spacing": 2, "PhysicalSizeX": 0.5}
+    return lambda path: tifffile.imwrite(
+        path, noise((2, 2, 3, 5), np.uint8), resolution=(2, 3), metadata=metadata, **how
+    )
+
+
+def _picture(path):
+    picture = Image.fromarray(classes((7, 9)))
+    picture.putpalette([0, 0, 0, 200, 9, 9, 9, 200, 9])
+    picture.save(path)
+
+
+MAKERS = {
+    "x.seg.nrrd": _layers,
+    "text.nrrd": lambda path: nrrd.write(str(path), noise((2, 3, 4)), {"encoding": "ascii"}),
+    "imagej.tif": _stack(imagej=True),
+    "ome.tif": _stack(ome=True),
+    "shaped.tif": _stack(ome=False, compression="zlib", tile=(16, 16)),
+    "wide.tif": lambda path: tifffile.imwrite(path, noise((2, 3, 5), np.float64)),
+    "palette.tif": _picture,
+    "x.gif": _picture,
+    "x.bmp": _picture,
+    "x.mgh": lambda path: nib.MGHImage(noise((2, 3, 4)), np.eye(4)).to_filename(path),
+    "x.npy": lambda path: np.save(path, noise((2, 3, 4))),
+    "x.npz": lambda path: np.savez(path, image=noise((2, 3, 4)), spacing=[3, 2, 1]),
+    "x.json": lambda path: path.write_text('{"spacing": [2.0, 0.5, 0.25]}'),
+}
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_damaged_labels_and_arrays_give_a_sound_scan_or_an_error(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # a side file's stamp waits for the clock
+    MAKERS[name](path := tmp_path / name)
+    listed = save(noise(), tmp_path / "x.tif") if name == "x.json" else path
+    read_scan(Source(listed))
+    refused = 0
+    for round_, data in enumerate(mutations(path.read_bytes())):
+        path.write_bytes(data)
+        scan, _ = outcome(read_scan, Source(listed, 2**22, is_label=round_ % 2 == 0))
+        refused += scan is None
+        if scan is not None:
+            assert scan.voxels.shape[1:] == scan.grid.shape and scan.voxels.size
+            assert np.isfinite(scan.grid.affine).all() and min(scan.grid.spacing) > 0
+            assert all(one.layer < len(scan.voxels) for one in scan.segments)
     assert 0 < refused < ROUNDS
 
 

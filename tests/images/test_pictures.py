@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
-from PIL import Image
+import SimpleITK as sitk
+from PIL import Image, ImageOps
 
 from segloader import DataError
-from segloader.io import Case, load_case
+from segloader.images.reading import read_scan
+from segloader.images.scan import Segment, Source
+from segloader.io import Case, load_case, read_image
 from tests.files import classes, noise, save
 
 
@@ -26,3 +29,59 @@ def test_a_grey_mask_with_a_transparent_background(tmp_path, dtype):
     truth = classes((7, 9)).astype(dtype)
     Image.fromarray(truth).save(case.label, transparency=0)
     np.testing.assert_array_equal(load_case(case).label[0], truth)
+
+
+@pytest.mark.parametrize("ending", [".png", ".gif", ".bmp", ".tif"])
+def test_a_labels_palette_gives_the_colours_in_use(tmp_path, ending):
+    picture = Image.fromarray(classes((7, 9)))
+    picture.putpalette([0, 0, 0, 200, 9, 9, 9, 200, 9, 1, 2, 3])
+    picture.save(path := tmp_path / f"x{ending}")
+    scan = read_scan(Source(path, is_label=True))
+    np.testing.assert_array_equal(scan.voxels[0, 0], classes((7, 9)))
+    colours = (0, 0, 0), (200, 9, 9), (9, 200, 9)
+    assert scan.segments == tuple(Segment(n, colour=colour) for n, colour in enumerate(colours))
+    np.testing.assert_array_equal(sitk.GetArrayFromImage(read_image(path)), picture.convert("RGB"))
+
+
+@pytest.mark.parametrize("ending", [".gif", ".bmp"])
+@pytest.mark.parametrize("greys", [(0, 255, 255), (0, 1, 2), (0, 2, 7)])
+def test_grey_masks_keep_their_greys_whatever_the_encoder_does(tmp_path, ending, greys):
+    truth = np.array(greys, np.uint8)[classes((27, 29))]
+    Image.fromarray(truth).save(path := tmp_path / f"x{ending}")
+    for is_label in (False, True):
+        np.testing.assert_array_equal(
+            read_scan(Source(path, is_label=is_label)).voxels[0, 0], truth
+        )
+    path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(DataError, match=path.name):
+        read_image(path)
+
+
+def test_an_animated_gif_is_refused(tmp_path):
+    first, *rest = map(Image.fromarray, noise(dtype=np.uint8))
+    first.save(tmp_path / "x.gif", save_all=True, append_images=rest)
+    with pytest.raises(DataError, match="animated"):
+        read_image(tmp_path / "x.gif")
+
+
+@pytest.mark.parametrize("ending", [".jpg", ".png"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photograph_can_be_had_as_viewers_turn_it(tmp_path, ending, orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    Image.fromarray(noise((7, 9, 3), np.uint8)).save(path := tmp_path / f"x{ending}", exif=exif)
+    scan = read_scan(source := Source(path))
+    assert not source.doubts and (scan.as_viewed is None) == (orientation == 1)
+    viewed = scan.as_viewed(scan) if scan.as_viewed else scan
+    with Image.open(path) as picture:
+        truth = ImageOps.exif_transpose(picture)
+    np.testing.assert_array_equal(sitk.GetArrayFromImage(viewed.to_image()), truth)
+
+
+def test_a_jpegs_spacing_is_known_to_be_a_print_size(tmp_path):
+    picture, path = Image.fromarray(noise((7, 9), np.uint8)), tmp_path / "x.jpg"
+    for how, dots in (({}, None), ({"dpi": (300, 300)}, 300)):
+        picture.save(path, **how)
+        scan = read_scan(Source(path))
+        assert scan.dots_per_inch == dots
+        assert scan.grid.spacing[:0:-1] == sitk.ReadImage(path).GetSpacing()

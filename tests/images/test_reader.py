@@ -20,7 +20,9 @@ def read_own(path, depth=2.0):
         path = path / "deep" / "voxels.own"
     if path.suffix != ".own":
         return None
-    return as_image(np.load(path), spacing=(0.7, 0.9, depth))
+    with open(path, "rb") as file:
+        file.seek(3)
+        return as_image(np.load(file), spacing=(0.7, 0.9, depth))
 
 
 def turn(path):
@@ -31,6 +33,7 @@ def turn(path):
 def own(path, array):
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "wb") as file:
+        file.write(b"own")
         np.save(file, array)
     return path
 

@@ -9,6 +9,7 @@ import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
+import tifffile
 
 from segloader import DataError, DataWarning
 from segloader.cache.store import Store
@@ -20,10 +21,32 @@ REFUSED = {
     "1.dcm": "mosaic",
     "small.mnc": "does not read",
     "tiny.mnc": "does not read",
-    "test.mgz": "does not read",
     "test1d_ascii.nrrd": "1 of its axes",
     "test_customFields.nrrd": "1 of its axes",
 }
+DOUBTED = {
+    "resampled_anat_moved.nii",  # it holds NaN
+    *("example4d.nii.gz", "example_nifti2.nii.gz", "functional.nii"),  # time series
+}
+FIELD_FILES = [
+    "dicom_enhanced_one_file",
+    "dicom_rtstruct_as_label",
+    "dicom_seg_as_label",
+    "dicom_two_blocks_far_apart",
+    "dicom_ultrasound_calibrated",
+    "freesurfer_mgz",
+    "jpeg_held_sideways",
+    "jpeg_saved_by_two_programs",
+    "mask_as_gif",
+    "nifti_heartbeat",
+    "nifti_placeholder_sform",
+    "numpy_arrays",
+    "png_tables_traded",
+    "slicer_values_traded",
+    "tiff_calibrated_by_imagej",
+    "tiff_calibrated_by_ome",
+    "tiff_nnunet_sidecar",
+]
 
 
 def check_odd_case(folder):
@@ -65,13 +88,42 @@ def test_every_odd_file_has_its_outcome(shared):
             raise
 
 
+@pytest.mark.parametrize("name", FIELD_FILES)
+def test_a_file_from_the_field_has_its_outcome(shared, name):
+    check_odd_case(shared / "field_files" / name)
+
+
+def test_no_file_from_the_field_is_left_out(shared):
+    assert sorted(p.parent.name for p in shared.glob("field_files/*/expected.json")) == FIELD_FILES
+
+
+def test_microscope_stacks_equal_their_tags(shared):
+    paths = sorted(shared.glob("data/hospital/imagej/*.tif"))
+    assert len(paths) == 2
+    for path in paths:
+        volume = load_case(Case("a", path))
+        with tifffile.TiffFile(path) as tiff:
+            np.testing.assert_array_equal(volume.image[..., 0], tiff.asarray())
+            x, y = tiff.pages[0].resolution
+            micrometres = tiff.imagej_metadata["spacing"], 1 / y, 1 / x
+        np.testing.assert_allclose(np.multiply(volume.spacing, 1000), micrometres, rtol=1e-9)
+
+
+def test_mgz_agrees_with_nibabel(shared):
+    image, truth = read_image(path := shared / "data/formats/nibabel/test.mgz"), nib.load(path)
+    array = sitk.GetArrayFromImage(image)
+    np.testing.assert_array_equal(array, np.moveaxis(np.asarray(truth.dataobj).T, 0, -1))
+    affine = Grid.of(image).affine[2::-1][:, [2, 1, 0, 3]] * [[-1], [-1], [1]]
+    np.testing.assert_allclose(affine, truth.affine[:3], atol=1e-4)
+
+
 def test_nifti_agrees_with_nibabel(shared):
     paths = sorted(shared.glob("data/**/*.nii*"))
     assert len(paths) > 480
     for path in paths:
         with warnings.catch_warnings(record=True, action="always") as caught:
             image, truth = read_image(path), nib.load(path)
-        assert bool(caught) == (path.name == "resampled_anat_moved.nii")  # it holds NaN
+        assert bool(caught) == (path.name in DOUBTED), path
         array = sitk.GetArrayViewFromImage(image).reshape(*truth.shape[:3][::-1], -1)
         expected = np.asarray(truth.dataobj).reshape(*truth.shape[:3], -1)
         expected = np.moveaxis(expected.T, 0, -1)
@@ -86,9 +138,9 @@ def test_other_formats_agree_with_pynrrd_and_simpleitk(shared):
     paths = [
         p
         for p in shared.glob("data/[cf]*/*/*.*")
-        if not {".nii", ".csv", ".raw", ".zraw"} & set(p.suffixes)
+        if not {".nii", ".mgz", ".csv", ".raw", ".zraw"} & set(p.suffixes)
     ]
-    assert len(paths) >= 40
+    assert len(paths) >= 39
     for path in paths:
         if path.name in REFUSED:
             with pytest.raises(DataError, match=REFUSED[path.name]):

@@ -107,6 +107,14 @@ FORMATS = (
         writes=(".tif", ".tiff"),
         picture=True,
     ),
+    Format(
+        "MGH",
+        "mgh",
+        (".mgz", ".mgh.gz", ".mgh"),
+        rb"\0\0\0\x01(\0...){4}\0\0\0[\0-\x0a]",
+        gzipped=True,
+    ),
+    Format("NumPy", "numpy_arrays", (".npy", ".npz"), rb"\x93NUMPY|PK\x03\x04"),
 )
 
 NIFTI_GZ = ".nii.gz"  # holds any grid, so it serves wherever no other format does

@@ -13,9 +13,10 @@ import SimpleITK as sitk
 
 from segloader.images.geometry import placed
 from segloader.images.grid import Grid
-from segloader.images.itk_files import reader_of, write_by_itk
+from segloader.images.itk_files import byte_count, reader_of, write_by_itk
 from segloader.images.scan import Scan, Source
-from segloader.images.voxel_blocks import GZIP, read_voxels
+from segloader.images.time_series import doubt_time
+from segloader.images.voxel_blocks import GZIP, read_voxels, unpacks_to
 
 _HEADER_LIMIT = 1 << 20
 # Fields of numbers, and the power of NDims that gives their count. SimpleITK reads on into the
@@ -58,12 +59,16 @@ def read(source: Source) -> Scan:
     voxels = np.moveaxis(voxels.reshape(-1, *grid.shape, components), -1, 1)
     if min(voxels.shape[:2]) > 1:
         raise source.error("has both a fourth axis and channels. Save it with only one of them.")
+    doubt_time(source, len(voxels), stated=False)
     xyz = [2, 1, 0, 3]
     return placed(source, voxels.reshape(-1, *grid.shape), grid.affine[xyz][:, xyz], len(size))
 
 
 def write(image: sitk.Image, path: Path, ending: str) -> None:
-    write_by_itk(image, path, ending, compress=ending == ".mha")
+    def is_whole(draft: Path) -> bool:
+        return unpacks_to(draft, _fields(Source(draft))[1], "zlib", byte_count(image))
+
+    write_by_itk(image, path, ending, is_whole, compress=True)
 
 
 def _fields(source: Source) -> tuple[dict[str, str], int]:

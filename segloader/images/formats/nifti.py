@@ -22,9 +22,10 @@ from nibabel.quaternions import quat2mat
 
 from segloader._core.atomic import drafted
 from segloader.errors import DataError
-from segloader.images.geometry import placed, sizes
+from segloader.images.geometry import SQUARE, placed, shear_of, sizes
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Source
+from segloader.images.time_series import doubt_time
 from segloader.images.voxel_blocks import GZIP, read_voxels
 
 if TYPE_CHECKING:
@@ -36,6 +37,9 @@ _GEOMETRY = (
 )
 _RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by unit code: metres and microns
+_SECONDS, _FREQUENCIES = (8, 16, 24), (32, 40, 48)  # unit codes of the fourth axis
+_TIME_SERIES = 2001  # an intent code
+_CHANNELS = b"channels"  # the intent name of our own 4D files
 
 
 def read(source: Source, reader: Callable[..., np.ndarray] = read_voxels) -> Scan:
@@ -55,6 +59,7 @@ def read(source: Source, reader: Callable[..., np.ndarray] = read_voxels) -> Sca
         voxels = np.moveaxis(colours, -1, 1)
     else:
         voxels = _scaled(source, header, voxels)
+    _doubt_time(source, header, others[0])
     flat = rank == 2 or (rank == 5 and z == others[0] == 1)
     affine = _affine(source, header, (x, y, z))
     affine[:3] *= _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0)
@@ -138,6 +143,14 @@ def _scaled(source: Source, header: Any, voxels: np.ndarray) -> np.ndarray:
     return scaled
 
 
+def _doubt_time(source: Source, header: Any, frames: int) -> None:
+    """Files of several contrasts often carry a unit of time too, but with a step of 0 or 1."""
+    unit = int(header["xyzt_units"]) & 56
+    timed = unit in _SECONDS and header["pixdim"][4] > 0 and header["pixdim"][4] != 1
+    if unit not in _FREQUENCIES and header["intent_name"].item() != _CHANNELS:
+        doubt_time(source, frames, stated=timed or header["intent_code"] == _TIME_SERIES)
+
+
 def _affine(source: Source, header: Any, size: tuple[int, int, int]) -> np.ndarray:
     """Index to LPS: by the sform, else the qform, else the voxel sizes alone."""
     pixdim = header["pixdim"][1:4].astype(np.float64)
@@ -153,11 +166,14 @@ def _affine(source: Source, header: Any, size: tuple[int, int, int]) -> np.ndarr
         lengths = np.linalg.norm(sform[:3, :3], axis=0)
         if (broken & matters).any():
             pass  # nothing sound to compare the sform with
+        elif (
+            source.calibration
+            and np.allclose(lengths, 1, rtol=0, atol=1e-4)
+            and not np.allclose(steps[matters], 1, rtol=0.01, atol=0)
+        ):
+            return _RAS_TO_LPS @ _for_unit_sform(source, sform, qform, steps, size)
         elif qform is not None:
-            corners = np.array(list(itertools.product(*((0, n - 1) for n in size), [1]))).T
-            apart = np.linalg.norm((sform - qform) @ corners, axis=0).max()
-            # A float32 quaternion near a half turn is good to only about 0.001 radians.
-            if not apart <= 0.1 * lengths.min() + 2e-3 * np.linalg.norm(lengths * size):
+            if apart := _apart(sform, qform, size):
                 source.doubt(
                     f"has a qform and an sform that disagree by up to {apart:.3g} mm. The sform "
                     "is used, but other programs may use the qform: make them equal."
@@ -182,6 +198,40 @@ def _affine(source: Source, header: Any, size: tuple[int, int, int]) -> np.ndarr
     return np.diag([*steps, 1.0])
 
 
+def _apart(sform: np.ndarray, qform: np.ndarray, size: tuple[int, int, int]) -> float:
+    """The furthest that two affines put a voxel apart; 0 if rounding explains it."""
+    lengths = np.linalg.norm(sform[:3, :3], axis=0)
+    corners = np.array(list(itertools.product(*((0, n - 1) for n in size), [1]))).T
+    apart = np.linalg.norm((sform - qform) @ corners, axis=0).max()
+    # A float32 quaternion near a half turn is good to only about 0.001 radians.
+    return 0.0 if apart <= 0.1 * lengths.min() + 2e-3 * np.linalg.norm(lengths * size) else apart
+
+
+def _for_unit_sform(
+    source: Source,
+    sform: np.ndarray,
+    qform: np.ndarray | None,
+    steps: np.ndarray,
+    size: tuple[int, int, int],
+) -> np.ndarray:
+    """An sform of unit steps that pixdim contradicts has directions at most, as in ACDC."""
+    scaled = sform * [*steps, 1]
+    is_blank = np.isin(sform, (-1, 0, 1)).all() and not sform[:3, 3].any()
+    if qform is None:
+        affine, is_sure = scaled, is_blank
+    elif is_blank:
+        affine, is_sure = qform, np.allclose(qform[:3, :3] / steps, sform[:3, :3], atol=2e-3)
+    else:
+        affine, is_sure = scaled, not _apart(scaled, qform, size)
+    if not is_sure:
+        used = "its qform" if affine is qform else "that spacing"
+        source.doubt(
+            f"has an sform with steps of 1, but a spacing of {sizes(steps[::-1])} by its pixdim, "
+            f"so {used} is used. Other programs may disagree: make them equal."
+        )
+    return affine
+
+
 def _qform(header: Any, steps: np.ndarray) -> np.ndarray:
     """As nibabel's get_qform, which refuses voxel sizes and a qfac that others accept."""
     vector = np.array([header[f"quatern_{name}"] for name in "bcd"], np.float64)
@@ -195,14 +245,11 @@ def _qform(header: Any, steps: np.ndarray) -> np.ndarray:
 
 
 def write(image: "sitk.Image", path: Path, ending: str) -> None:
-    from segloader.images.itk_files import write_draft  # reading does without SimpleITK
+    from segloader.images.itk_files import byte_count, write_draft  # not needed for reading
 
     with drafted(path, "image" + ending) as draft:
         plain = draft.with_name("image.nii")
-        write_draft(image, plain, path)
-        values = image.GetNumberOfPixels() * image.GetNumberOfComponentsPerPixel()
-        if plain.stat().st_size < 352 + values * image.GetSizeOfPixelComponent():
-            raise OSError(f"cannot write all of {path}: the disk may be full")  # ITK does not say
+        write_draft(image, plain, path, lambda _: plain.stat().st_size >= 352 + byte_count(image))
         if plain != draft:
             with open(plain, "rb") as file, _opened(draft, gzipped=True) as packed:
                 shutil.copyfileobj(file, packed, 1 << 20)
@@ -223,7 +270,7 @@ def write_array(voxels: np.ndarray, grid: Grid, path: Path, *, like: Path | None
     if scan is None:
         order = [2, 1, 0, 3]
         affine = _RAS_TO_LPS @ grid.affine[order][:, order]
-        header.set_qform(affine, "scanner")
+        header.set_qform(_upright(affine) if shear_of(grid) > SQUARE else affine, "scanner")
         header.set_sform(affine, "scanner")
         header.set_xyzt_units("mm")
     else:
@@ -231,8 +278,22 @@ def write_array(voxels: np.ndarray, grid: Grid, path: Path, *, like: Path | None
             header[field] = scan[field]
         header["pixdim"][:4] = scan["pixdim"][:4]
         header["xyzt_units"] = scan["xyzt_units"] & 7
+    if voxels.ndim == 4:
+        header["intent_name"] = _CHANNELS
     with drafted(path) as draft, _opened(draft, gzipped=path.suffix == ".gz") as file:
         image.to_stream(file)
+
+
+def _upright(affine: np.ndarray) -> np.ndarray:
+    """A tilted series as ITK reads it: the first slice in place, and the rest square behind it.
+
+    ITK cannot hold shear, so it takes such a prediction's qform. The sform has the true places.
+    """
+    x, y, z = affine[:3, :3].T
+    normal = np.cross(x, y)
+    upright = affine.copy()
+    upright[:3, 2] = normal * np.sign(normal @ z) * np.linalg.norm(z) / np.linalg.norm(normal)
+    return upright
 
 
 def _header_if_nifti(path: Path) -> Any:

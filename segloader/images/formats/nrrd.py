@@ -17,6 +17,7 @@ from segloader.images.formats import slicer
 from segloader.images.formats.nrrd_header import (
     Header,
     affine_of,
+    entry,
     header_if_nrrd,
     read_header,
     space_axes,
@@ -25,7 +26,8 @@ from segloader.images.formats.nrrd_writer import write_nrrd
 from segloader.images.geometry import placed, sizes
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Source
-from segloader.images.voxel_blocks import read_voxels
+from segloader.images.time_series import doubt_time
+from segloader.images.voxel_blocks import read_voxels, unpacks_to
 
 if TYPE_CHECKING:
     import SimpleITK as sitk
@@ -49,6 +51,8 @@ def read(source: Source) -> Scan:
     size = [*(shape[axis] for axis in space), 1]
     voxels = voxels.transpose(*others, *space[::-1]).reshape(-1, *size[2::-1])
     scan = placed(source, voxels, affine, len(space))
+    for axis in others:
+        _doubt_time(source, header, axis)
     by_slicer = any(key.startswith(("Segment0_", "Segmentation_")) for key in header)
     cropped = by_slicer or source.path.name.lower().endswith(".seg.nrrd")
     scan = replace(scan, cropped=cropped)
@@ -56,9 +60,15 @@ def read(source: Source) -> Scan:
 
 
 def write(image: "sitk.Image", path: Path, ending: str) -> None:
-    from segloader.images.itk_files import write_by_itk  # reading does without SimpleITK
+    from segloader.images.itk_files import byte_count, write_by_itk  # not needed for reading
 
-    write_by_itk(image, path, ending, compress=ending == ".nrrd")
+    def is_whole(draft: Path) -> bool:
+        with open(draft, "rb") as file:
+            while file.readline().strip():
+                pass
+            return unpacks_to(draft, file.tell(), "gzip", byte_count(image))
+
+    write_by_itk(image, path, ending, is_whole, compress=True)
 
 
 def write_array(
@@ -79,6 +89,20 @@ def _is_flat(grid: Grid, like: Path | None) -> bool:
         return False
     header = header_if_nrrd(like)
     return header is not None and len(space_axes(header)) == 2
+
+
+def _doubt_time(source: Source, header: Header, axis: int) -> None:
+    kind, label, unit = (entry(header, f, axis).lower() for f in ("kinds", "labels", "units"))
+    stated = (
+        kind == "time"
+        or label in ("time", "frame")  # as in Slicer's sequences
+        or unit in ("s", "ms", "sec", "msec", "min")
+        or "time" in header.get("MultiVolume.FrameIdentifyingDICOMTagName", "").lower()
+    )
+    if kind in ("", "domain", "???", "none"):
+        stated |= bool(re.search(r"-time$|^[rl][ap]st$", header.get("space", "").lower()))
+    if stated or kind in ("", "domain", "list", "???", "none"):
+        doubt_time(source, int(header["sizes"][axis]), stated=stated)
 
 
 def _dtype(source: Source, header: Header) -> np.dtype:
@@ -112,7 +136,10 @@ def _voxels(source: Source, header: Header, start: int, count: int) -> np.ndarra
             words = file.read()[max(skip, 0) :].replace(b",", b" ").split()
             if len(words) != count:
                 raise source.damaged(f"it holds {len(words):,} values, not {count:,}")
-            return np.array(words).astype(dtype.newbyteorder("="))
+            try:
+                return np.fromiter(map(float if dtype.kind == "f" else int, words), dtype.name)
+            except (ValueError, OverflowError) as error:
+                raise source.damaged(error) from None
     if (encoding := _ENCODINGS.get(header["encoding"].lower())) is None:
         raise source.error(f"has the encoding {header['encoding']!r}. Save it as raw or gzip.")
     return read_voxels(source, path, count, dtype, start=start, skip=skip, encoding=encoding)

@@ -58,6 +58,12 @@ def header_if_nrrd(path: Path | None) -> Header | None:
         return read_header(Source(path))[0] if file.read(7) == b"NRRD000" else None
 
 
+def entry(header: Header, field: str, axis: int) -> str:
+    """What a field of words says of one axis, if anything."""
+    entries = header.get(field, ())
+    return entries[axis] if axis < len(entries) else ""
+
+
 def space_axes(header: Header) -> list[int]:
     """Which of the file's axes run through space."""
     if "space directions" in header:
@@ -80,10 +86,10 @@ def affine_of(source: Source, header: Header, space: list[int]) -> np.ndarray:
     if "space directions" not in header:
         for i, axis in enumerate(space):
             step = header["spacings"][axis] if "spacings" in header else math.nan
-            unit = millimetres(source, header["units"][axis]) if "units" in header else 1.0
+            unit = millimetres(source, entry(header, "units", axis))
             affine[i, i] = 1.0 if math.isnan(step) else step * unit
             if "axis mins" in header and not math.isnan(header["axis mins"][axis]):
-                node = "centerings" in header and header["centerings"][axis] == "node"
+                node = entry(header, "centerings", axis) == "node"
                 affine[i, 3] = header["axis mins"][axis] * unit + (0 if node else affine[i, i] / 2)
         if n == 3:
             source.doubt(
@@ -93,6 +99,8 @@ def affine_of(source: Source, header: Header, space: list[int]) -> np.ndarray:
         return affine
     steps = np.array([header["space directions"][axis][:3] for axis in space]).T
     world = len(steps)
+    if any(len(header.get(key, steps)) < world for key in ("space origin", "space units")):
+        raise source.damaged("its space origin or units are cut short")
     affine[:world, :n] = steps
     if "space origin" in header:
         affine[:world, 3] = np.nan_to_num(header["space origin"][:world], posinf=np.inf)
@@ -136,4 +144,4 @@ def _space_and_units(path: Path | None) -> tuple[str, list[str]]:
         return _LPS, []
     if "space directions" in header:
         return _space(header) or _LPS, list(header.get("space units", ()))
-    return _LPS, [header["units"][axis] for axis in space_axes(header) if "units" in header]
+    return _LPS, [entry(header, "units", axis) for axis in space_axes(header)]

@@ -5,6 +5,7 @@ colours and fills a truncated JPEG with grey. SimpleITK gives the spacing of PNG
 and reads 16-bit colour, which Pillow cuts to 8 bits.
 """
 
+import io
 import struct
 from dataclasses import replace
 from functools import partial
@@ -13,13 +14,16 @@ from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
-from PIL import BmpImagePlugin, GifImagePlugin, JpegImagePlugin, PngImagePlugin
+from PIL import BmpImagePlugin, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin
 
+from segloader._core.atomic import drafted
 from segloader.images.grid import Grid
 from segloader.images.itk_files import reader_of, write_by_itk
 from segloader.images.scan import Scan, Segment, Source
 
+_PNG_END = b"IEND\xaeB`\x82"
 _EXIF_ORIENTATION = 274
+_MOST_DOTS = 10_000  # to the inch; more is a microscope's scale, not a printer's
 _STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow spreads these over 0..255
 # By a file's first byte. Not Image.open, which has a process-wide size limit of its own.
 _OPENERS: dict[bytes, Any] = {
@@ -55,7 +59,7 @@ def read(source: Source) -> Scan:
         elif picture.format == "BMP":
             _verify_bmp(source, picture)
         stored = picture.tile[0][3] if picture.format == "PNG" else ""
-        pixels = pixels_of(picture, source) // _STRETCHED.get(stored, 1)
+        pixels = pixels_of(picture, indices=source.is_label) // _STRETCHED.get(stored, 1)
         orientation = _orientation(picture)
     source.check_size(pixels.size)
     if stored == "LA;16B":
@@ -95,15 +99,34 @@ def write(image: sitk.Image, path: Path, ending: str) -> None:
             f"cannot write {path}: {ending} holds a 2D image of {' or '.join(types)}, not a "
             f"{image.GetDimension()}D one of {dtype}. Use .nii.gz."
         )
-    write_by_itk(image, path, ending)
+    if ending == ".png":
+        write_by_itk(image, path, ending, lambda draft: draft.read_bytes().endswith(_PNG_END))
+    else:
+        _write_jpeg(image, path)
 
 
-def pixels_of(picture: Any, source: Source) -> np.ndarray:
-    """A palette gives a label's indices, and an image's greys or colours."""
+def _write_jpeg(image: sitk.Image, path: Path) -> None:
+    """Not by ITK's writer, which ends the whole process if the disk is full."""
+    if (count := image.GetNumberOfComponentsPerPixel()) not in (1, 3):
+        raise ValueError(f"cannot write {path}: JPEG holds 1 or 3 channels, not {count}. Use .png.")
+    picture = Image.fromarray(sitk.GetArrayFromImage(image))
+    picture.save(encoded := io.BytesIO(), "JPEG", quality=95, subsampling=0, progressive=True)
+    # JFIF counts whole dots to the inch (unit 1) or to the centimetre (2); Pillow writes only 1.
+    spacing = np.array(image.GetSpacing())
+    exact = {1: 25.4 / spacing, 2: 10 / spacing}
+    dots = {unit: np.clip(np.rint(exact[unit]), 1, 2**16 - 1).astype(int) for unit in exact}
+    unit = min(exact, key=lambda unit: np.abs(dots[unit] / exact[unit] - 1).sum())
+    struct.pack_into(">BHH", encoded.getbuffer(), 13, unit, *dots[unit])
+    with drafted(path) as draft:
+        draft.write_bytes(encoded.getvalue())
+
+
+def pixels_of(picture: Any, *, indices: bool) -> np.ndarray:
+    """A palette gives its indices if they are asked for, and else its greys or colours."""
     pixels = np.asarray(picture.convert("RGB") if picture.mode == "CMYK" else picture)
     if picture.mode == "1":
         return (pixels.view(np.uint8) != 0).view(np.uint8)
-    if picture.mode == "P" and not source.is_label:
+    if picture.mode == "P" and not indices:
         palette = _palette(picture)
         return palette[:, 0][pixels] if (palette == palette[:, :1]).all() else palette[pixels]
     return pixels
@@ -120,7 +143,7 @@ def palette_segments(picture: Any, source: Source) -> tuple[Segment, ...]:
 
 def with_print_size(scan: Scan) -> Scan:
     """Note that a picture's spacing, if it has one, comes from its dots per inch."""
-    if scan.grid.spacing[1:] == (1, 1):
+    if scan.grid.spacing[1:] == (1, 1) or scan.grid.spacing[2] < 25.4 / _MOST_DOTS:
         return scan
     return replace(scan, dots_per_inch=round(25.4 / scan.grid.spacing[2], 3))
 

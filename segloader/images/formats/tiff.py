@@ -1,194 +1,226 @@
-"""TIFF, of one page or a stack of them.
+"""TIFF: one page, a stack of slices, or a microscope's stack with channels and a voxel size."""
 
-tifffile lists the pages first, because SimpleITK reads a truncated stack as a shorter one. It does
-not decode them, as it needs imagecodecs for LZW, JPEG and more. SimpleITK reads the plain layouts.
-It turns the others (tiles, planes, palettes, odd depths) into 8-bit colour without an error, so
-those go to Pillow.
-"""
-
-import math
 import re
-import struct
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
 import tifffile
-from isal import isal_zlib
-from PIL import TiffImagePlugin as tags
 
+from segloader._core.atomic import drafted
 from segloader.errors import DataError
-from segloader.images.formats.picture import as_picture, palette_segments, pixels_of
-from segloader.images.grid import Grid
-from segloader.images.itk_files import reader_of, write_by_itk
-from segloader.images.scan import Scan, Segment, Source
+from segloader.images.formats.picture import as_picture, with_print_size
+from segloader.images.formats.tiff_descriptions import (
+    Stack,
+    imagej_fields,
+    is_ome,
+    stack_of,
+    whole,
+)
+from segloader.images.formats.tiff_pages import pages_of, verify
+from segloader.images.formats.tiff_pixels import pixels_of_pages, pixels_of_run
+from segloader.images.formats.tiff_side_files import side_spacing
+from segloader.images.geometry import sizes
+from segloader.images.grid import Grid, Triple
+from segloader.images.itk_files import write_by_itk
+from segloader.images.scan import Scan, Source
+from segloader.images.time_series import doubt_time
 
-_WHITE_IS_ZERO, _GREY, _RGB = 0, 1, 2
-_JPEG, _DEFLATE = (6, 7), (8, 32946)
-_CUT_SHORT = "ends before its last page does. Copy the file again."
+_JPEG = (6, 7)
 
 
 def read(source: Source) -> Scan:
-    # For these kinds of TIFF, tifffile would infer pages that it has not seen.
-    plainly = dict.fromkeys(("is_lsm", "is_ndpi", "is_scanimage"), False)
     with open(source.path, "rb") as file:
-        try:
-            tiff = tifffile.TiffFile(file, **plainly)  # type: ignore[arg-type]
-            pages = _pages(source, tiff)
-        except (tifffile.TiffFileError, struct.error):
-            raise source.error(f"is damaged, or {_CUT_SHORT}") from None
-        first = pages[0]
-        if len(set(map(_kind, pages))) > 1:
-            raise source.error("has pages of different sizes or types. Save one image or stack.")
-        shape, samples = (len(pages), first.imagelength, first.imagewidth), first.samplesperpixel
-        source.check_size(math.prod(shape) * samples)
-        _check_description(source, first.description, len(pages))
-        _verify(source, tiff, pages)
+        pages = pages_of(source, file)
+        first, count = pages[0], len(pages)
+        fields = imagej_fields(first.description)
+        if count == 1 and source.calibration:
+            count = max(whole(source, fields, "images", 1), 1)
+        source.check_size(count * first.imagelength * first.imagewidth * first.samplesperpixel)
+        if not source.calibration:
+            _check_only_slices(source, first.description, count)
+        verify(source, pages)
         if source.is_label and first.compression in _JPEG:
             source.doubt(
                 "has JPEG compression, which changes class numbers. Save labels losslessly."
             )
         if first.tags.valueof("Orientation", 1) != 1:
             source.doubt("is stored turned or mirrored. Check that image and label line up.")
-        bits, colour = _bits(first), first.tags.valueof("PhotometricInterpretation", _GREY)
-    planar = samples > 1 and first.planarconfig != 1
-    plain = colour in ((_WHITE_IS_ZERO, _GREY) if samples == 1 else (_RGB,)) and bits in (8, 16, 32)
-    if planar or not plain or "TileOffsets" in first.tags:
-        if bits > (32 if samples == 1 else 8) or (planar and samples != 3):
-            raise _unread(source, samples, bits)
-        scan = _by_pillow(source, len(pages), samples, bits)
-    else:
-        with reader_of(source.path, "TIFFImageIO") as reader:
-            scan = Scan.of(reader.Execute())
-    if scan.grid.shape != shape:
-        raise source.damaged(f"it has {len(pages)} pages, but reads as {scan.grid.shape}")
-    return as_picture(scan, has_alpha=len(scan.voxels) in (2, 4) and "ExtraSamples" in first.tags)
+        if count > len(pages):
+            scan = pixels_of_run(source, first, count)
+        else:
+            # To a microscope's programs, a palette only shows the intensities that it indexes.
+            measured = source.calibration and (bool(fields) or is_ome(first.description))
+            scan = pixels_of_pages(source, pages, indices=source.is_label or measured)
+        has_alpha = len(scan.voxels) in (2, 4) and "ExtraSamples" in first.tags
+        scan = as_picture(scan, has_alpha=has_alpha)
+        if not source.calibration:
+            return with_print_size(scan)
+        stack = stack_of(source, first, count)
+    scan = _arranged(source, scan, stack.pages)
+    if (spacing := _spacing(source, stack, scan.grid.shape[0])) is None:
+        return with_print_size(scan)
+    scan = replace(scan, grid=Grid(scan.grid.shape, spacing))
+    _compare(source, scan.grid)
+    return scan
 
 
 def write(image: sitk.Image, path: Path, ending: str) -> None:
-    write_by_itk(image, path, ending)
+    """ITK drops the step between slices, so a stack that has one is written as ImageJ's."""
+    if image.GetDimension() != 3 or image.GetDepth() == 1 or image.GetSpacing()[2] == 1:
+        write_by_itk(image, path, ending, partial(_is_whole, max(image.GetDepth(), 1)))
+        return
+    x, y, z = (step / 10 for step in image.GetSpacing())  # centimetres, which ITK reads too
+    tags = {"resolution": (1 / x, 1 / y), "resolutionunit": "CENTIMETER"}
+    _write_imagej(sitk.GetArrayViewFromImage(image), path, {"unit": "cm", "spacing": z}, tags)
 
 
-def _pages(source: Source, tiff: tifffile.TiffFile) -> list[tifffile.TiffPage]:
-    """All but thumbnails. At a page that is cut off, tifffile would only log it and stop."""
-    pages: dict[int, tifffile.TiffPage] = {}
-    following = None
-    for page in (one.aspage() for one in tiff.pages):
-        pages[page.offset] = page
-        if (following := _following(source, tiff, page)) in pages:
-            raise source.damaged("its pages form a loop")
-    if following != 0:
-        raise source.error(_CUT_SHORT)
-    kept = [page for page in pages.values() if not page.tags.valueof("NewSubfileType", 0) & 1]
-    if not kept:
-        raise source.damaged("it has no page")
-    return kept
+def write_array(
+    values: np.ndarray, grid: Grid, path: Path, like: Path | None = None, *, ndim: int = 3
+) -> None:
+    """Write (z, y, x) values on a grid. `like` is the TIFF file that the grid came from.
+
+    If that is calibrated, its resolution tags are kept as they are, and the voxel size is stated
+    in its way. ITK, which reads only the tags, and Fiji then both lay the two on one another.
+    """
+    if like is None or (found := _calibration(like, grid)) is None:
+        write(grid.to_image(values, ndim), path, ".tif")
+        return
+    tags, fields = found
+    if fields:
+        _write_imagej(values, path, fields, tags)
+        return
+    described: dict[str, Any] = {"axes": "ZYX"}
+    for axis, step in zip("ZYX", grid.spacing, strict=True):
+        described[f"PhysicalSize{axis}"] = step * 1000  # OME's default unit is the micrometre
+    _write(values, path, ome=True, metadata=described, **tags)
 
 
-def _following(source: Source, tiff: tifffile.TiffFile, page: tifffile.TiffPage) -> int:
-    """Where the next page is said to start, or 0, once this page's tags are known to be whole."""
-    file, form = tiff.filehandle, tiff.tiff
-    file.seek(page.offset)
-    (count,) = struct.unpack(form.tagnoformat, file.read(form.tagnosize))
-    entries = file.read(count * form.tagsize)
-    (following,) = struct.unpack(form.offsetformat, file.read(form.offsetsize))
-    if count != len(page.tags):  # tifffile drops those of unknown type, and those cut off
-        for _, kind, values, place in struct.iter_unpack(form.tagheaderformat, entries):
-            size = values * struct.calcsize(tifffile.TIFF.DATA_FORMATS.get(kind, ""))
-            (start,) = struct.unpack(form.offsetformat, place)
-            if size > form.offsetsize and start + size > file.size:
-                raise source.error(_CUT_SHORT)
-    return following
-
-
-def _kind(page: tifffile.TiffPage) -> tuple[object, ...]:
-    size = page.imagewidth, page.imagelength, page.samplesperpixel
-    return *size, page.bitspersample, page.sampleformat, page.photometric
-
-
-def _bits(page: tifffile.TiffPage) -> int:
-    return int(np.ravel(page.bitspersample)[0])
-
-
-def _check_description(source: Source, text: str, pages: int) -> None:
-    """Microscopy programs store channels and times as further pages, and say so only here."""
+def _check_only_slices(source: Source, text: str, pages: int) -> None:
+    """Without calibration every page is a slice, so a file that says otherwise is refused."""
     if text.startswith("ImageJ="):
-        found = {key: int(n) for key, n in re.findall(r"^(\w+)=(\d+)$", text, re.MULTILINE)}
+        found = {key: int(n) for key, n in re.findall(r"^(\w+)=(\d{1,99})$", text, re.MULTILINE)}
         if found.get("images", pages) != pages:
             raise source.damaged(f"it claims {found['images']} pages and has {pages}")
         mixed = (
             found.get("channels", 1) > 1 or min(found.get("slices", 1), found.get("frames", 1)) > 1
         )
     else:
-        depth = re.search(r'<OME.*?\bSizeZ="(\d+)"', text, re.DOTALL)
+        depth = re.search(r'\bSizeZ="(\d{1,99})"', text.partition("<OME")[2])
         mixed = depth is not None and int(depth[1]) != pages
     if mixed and pages > 1:
         raise source.error(
-            "is a hyperstack, whose pages mix slices with channels or times. "
-            "Save each channel as a stack of its own."
+            "is a hyperstack, whose pages mix slices with channels or times. A spec of version 1 "
+            "reads none: save each channel as a stack of its own."
         )
 
 
-def _verify(source: Source, tiff: tifffile.TiffFile, pages: list[tifffile.TiffPage]) -> None:
-    file = tiff.filehandle
-    for page in pages:
-        if "StripByteCounts" not in page.tags and "TileByteCounts" not in page.tags:
-            raise source.damaged("a page does not say how long its pixels are")
-        parts = list(zip(page.dataoffsets, page.databytecounts, strict=True))
-        bits = page.imagewidth * page.imagelength * _bits(page)
-        too_few = page.compression == 1 and sum(page.databytecounts) * 8 < bits
-        if max(map(sum, parts)) > file.size or too_few:
-            raise source.error("ends before its pixels do. Copy the file again.")
-        for offset, count in parts if page.compression in _DEFLATE else ():
-            file.seek(offset)
-            inflater, data = isal_zlib.decompressobj(), file.read(count)
-            while not inflater.eof:  # libtiff stops short of the checksum
-                if not inflater.decompress(data, 1 << 20) and not inflater.eof:
-                    raise source.damaged("a strip of its pixels ends early")
-                data = inflater.unconsumed_tail
+def _arranged(source: Source, scan: Scan, pages: np.ndarray) -> Scan:
+    """The scan with its pages, numbered by (time, channel, z), sorted into channels and slices."""
+    frames, channels, slices = pages.shape
+    if min(frames, channels, slices) > 1:
+        raise source.error(
+            f"is a hyperstack of {frames} time frames, each of {channels} channels and {slices} "
+            "slices. Save each frame as a file of its own."
+        )
+    if slices == 1 < frames:
+        pages = pages.T
+        if not source.is_label:
+            source.doubt(
+                f"is a time series, whose {frames} frames become slices. To segment each frame "
+                "alone, use 2D patches. If they are slices, save it with them named so."
+            )
+    else:
+        doubt_time(source, frames)
+    pages = pages.reshape(-1, pages.shape[2])
+    in_order = (pages.ravel() == np.arange(pages.size)).all()
+    if in_order and len(pages) == 1:
+        return scan
+    shape = pages.shape[1], *scan.grid.shape[1:]
+    voxels = scan.voxels if in_order else scan.voxels[:, pages.ravel()]
+    voxels = voxels.reshape(-1, len(pages), *shape).swapaxes(0, 1).reshape(-1, *shape)
+    grid = Grid(shape, scan.grid.spacing)
+    return replace(scan, voxels=voxels, grid=grid, ndim=2 if shape[0] == 1 else 3)
 
 
-def _unread(source: Source, samples: int, bits: int) -> DataError:
-    return source.error(
-        f"is a kind of TIFF that is not read ({samples} × {bits} bits a pixel, in this layout). "
-        "Save it as plain grey or RGB of up to 32 bits, without tiles, or as NRRD."
-    )
-
-
-def _by_pillow(source: Source, pages: int, samples: int, bits: int) -> Scan:
-    try:
-        picture = tags.TiffImageFile(source.path)
-    except SyntaxError:  # Pillow's word for a pixel type that it lacks
-        raise _unread(source, samples, bits) from None
-    planes = []
-    segments: set[Segment] = set()
-    with picture:
-        if len(picture.getbands()) != samples:
-            raise _unread(source, samples, bits)
-        kind = picture.tag_v2.get(tags.SAMPLEFORMAT, (1,))[0]
-        if kind != 1 and picture.tag_v2.prefix == b"MM" and picture.info["compression"] != "raw":
-            raise _unread(source, samples, bits)  # Pillow would swap the bytes twice
-        for page in range(pages):
-            picture.seek(page)
-            pixels = pixels_of(picture, source)
-            segments.update(palette_segments(picture, source))
-            if picture.mode == "L" and bits < 8:
-                pixels = pixels // (255 // (2**bits - 1))
-            if bits <= 8 and picture.tag_v2.get(tags.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
-                pixels = 2**bits - 1 - pixels  # back to the stored values
-            if pixels.dtype.kind in "iu":
-                pixels = pixels.astype(f"{'i' if kind == 2 else 'u'}{pixels.itemsize}")
-            planes.append(pixels)
-        per_inch = picture.info.get("dpi") if tags.X_RESOLUTION in picture.tag_v2 else None
-    spacing = [25.4 / float(n) if n > 0 else 1.0 for n in per_inch or (0, 0)]
-    voxels = np.stack(planes)
-    grid = Grid(voxels.shape[:3], (1.0, *spacing[::-1]))
-    voxels = np.moveaxis(voxels.reshape(*grid.shape, -1), -1, 0)
-    if len({one.value for one in segments}) < len(segments):
+def _spacing(source: Source, stack: Stack, slices: int) -> Triple | None:
+    """The voxel size by a side file, or else by the tags. What is no depth has a step of 1."""
+    tagged = stack.spacing
+    if tagged is not None and stack.pages.shape[2] == 1:
+        tagged = 1.0, *tagged[1:]
+    if (found := side_spacing(source, slices)) is None:
+        return tagged
+    (z, y, x), path = found
+    spacing = z if slices > 1 else 1.0, y, x
+    if tagged is not None and not np.allclose(tagged, spacing, rtol=0.01, atol=0):
         source.doubt(
-            "has pages whose palettes give one index different colours. The indices are taken as "
-            "the classes; if the colours are, save it with one palette."
+            f"has a spacing of {sizes(spacing)} mm by {path.name}, which is used, but "
+            f"{sizes(tagged)} mm by its tags. Make them equal, or remove that file."
         )
-        segments.clear()
-    in_order = tuple(sorted(segments, key=lambda one: one.value))
-    return Scan(voxels, grid, 2 if pages == 1 else 3, segments=in_order)
+    return spacing
+
+
+def _compare(source: Source, grid: Grid) -> None:
+    """A label takes its image's spacing. If both state one, they should agree."""
+    onto = source.onto
+    if onto is None or onto.dots_per_inch or onto.grid.shape != grid.shape:
+        return
+    ours, theirs = (one.spacing[grid.shape[0] == 1 :] for one in (grid, onto.grid))
+    if set(ours) != {1} and set(theirs) != {1} and not np.allclose(ours, theirs, 0.01, 0):
+        source.doubt(
+            f"has a spacing of {sizes(ours)} mm, but is given that of {source.onto_name}, "
+            f"{sizes(theirs)} mm. Check that they belong together."
+        )
+
+
+def _is_whole(count: int, draft: Path) -> bool:
+    with open(draft, "rb") as file:
+        try:
+            verify(Source(draft), pages := pages_of(Source(draft), file))
+        except DataError:
+            return False
+    return len(pages) == count
+
+
+def _calibration(path: Path, grid: Grid) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """If a TIFF's calibration gave the grid: its resolution tags, and ImageJ's fields for it."""
+    source = Source(path)
+    with open(path, "rb") as file:
+        pages = pages_of(source, file)
+        first, tags = pages[0], {}
+        fields = imagej_fields(first.description)
+        stack = stack_of(source, first, whole(source, fields, "images", len(pages)))
+        x, y = (first.tags.valueof(name) for name in ("XResolution", "YResolution"))
+        if all(isinstance(one, tuple) and len(one) == 2 and min(one) > 0 for one in (x, y)):
+            tags = {"resolution": (x, y), "resolutionunit": first.resolutionunit}
+    if _spacing(source, stack, grid.shape[0]) != grid.spacing:
+        return None
+    by_tags = stack.spacing is not None and stack.spacing[1:] == grid.spacing[1:]
+    kept = {key: fields[key] for key in ("unit", "yunit", "zunit", "spacing") if key in fields}
+    return tags, kept if by_tags else {}
+
+
+def _write_imagej(
+    stack: np.ndarray, path: Path, fields: dict[str, Any], tags: dict[str, Any]
+) -> None:
+    lines = {"ImageJ": "1.11a", "images": len(stack), "slices": len(stack), **fields}
+    text = "".join(f"{key}={value}\n" for key, value in lines.items())
+    escaped = "".join(c if c.isascii() else f"\\u{ord(c):04X}" for c in text)
+    _write(stack, path, description=escaped, metadata=None, ome=False, **tags)
+
+
+def _write(stack: np.ndarray, path: Path, **how: Any) -> None:
+    is_colour = stack.shape[3:] in ((3,), (4,))
+    with drafted(path) as draft:
+        tifffile.imwrite(
+            draft,
+            stack,
+            photometric="rgb" if is_colour else "minisblack",
+            planarconfig="contig" if stack.ndim == 4 else None,
+            **how,
+        )
+        if not _is_whole(len(stack), draft):
+            raise OSError(f"cannot write all of {path}: the disk may be full. Free some space.")

@@ -1,0 +1,44 @@
+"""FreeSurfer's .mgh, and its gzipped form .mgz. nibabel parses the header."""
+
+import gzip
+import math
+from typing import Any
+
+import numpy as np
+from nibabel.freesurfer.mghformat import DATA_OFFSET, MGHHeader
+
+from segloader.images.geometry import placed, sizes
+from segloader.images.scan import Scan, Source
+from segloader.images.time_series import doubt_time
+from segloader.images.voxel_blocks import GZIP, read_voxels
+
+_TYPES = {0: "u1", 1: ">i4", 3: ">f4", 4: ">i2", 10: ">u2"}
+_RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+
+def read(source: Source) -> Scan:
+    with open(source.path, "rb") as file:
+        encoding = "gzip" if file.read(2) == GZIP else "raw"
+    with (gzip.open if encoding == "gzip" else open)(source.path, "rb") as stream:
+        block = stream.read(DATA_OFFSET)
+    if len(block) < DATA_OFFSET:
+        raise source.error("ends before its header does. Copy the file again.")
+    header: Any = MGHHeader(block, check=False)
+    x, y, z, frames = dims = header["dims"].tolist()
+    if min(dims) < 1:
+        raise source.damaged(f"its header gives the dimensions {sizes(dims)}")
+    if (code := int(header["type"])) not in _TYPES:
+        raise source.error(f"holds voxels of FreeSurfer's type {code}. Save it as floats.")
+    if int.from_bytes(block[28:30], "big", signed=True) <= 0:  # goodRASFlag, which nibabel resets
+        source.doubt("does not say how it lies in the patient. Check its spacing, left and right.")
+    voxels = read_voxels(
+        source,
+        source.path,
+        math.prod(dims),
+        np.dtype(_TYPES[code]),
+        skip=DATA_OFFSET,
+        encoding=encoding,
+        footer=True,
+    )
+    doubt_time(source, frames, stated=False)
+    return placed(source, voxels.reshape(frames, z, y, x), _RAS_TO_LPS @ header.get_affine())
