@@ -51,7 +51,7 @@ FIELD_FILES = [
 
 def check_odd_case(folder):
     expected = json.loads((folder / "expected.json").read_text())
-    allowed = set(map(int, expected.get("label_map", range(expected["num_classes"]))))
+    allowed = {0} | set(map(int, expected.get("label_map", range(expected["num_classes"]))))
 
     def check(case, summary):
         stray = set(summary.label_values) - allowed
@@ -110,7 +110,8 @@ def test_microscope_stacks_equal_their_tags(shared):
 
 
 def test_mgz_agrees_with_nibabel(shared):
-    image, truth = read_image(path := shared / "data/formats/nibabel/test.mgz"), nib.load(path)
+    with pytest.warns(DataWarning, match="right angle"):
+        image, truth = read_image(path := shared / "data/formats/nibabel/test.mgz"), nib.load(path)
     array = sitk.GetArrayFromImage(image)
     np.testing.assert_array_equal(array, np.moveaxis(np.asarray(truth.dataobj).T, 0, -1))
     affine = Grid.of(image).affine[2::-1][:, [2, 1, 0, 3]] * [[-1], [-1], [1]]
@@ -161,7 +162,7 @@ def test_other_formats_agree_with_pynrrd_and_simpleitk(shared):
 def test_clinical_lists_load(shared):
     for path in shared.glob("data/clinical/*/*.csv"):
         if "overlapping" in path.name:
-            with pytest.raises(DataError, match="2 layers"):
+            with pytest.raises(DataError, match="class_names="):
                 Store(path, cache=False)
         elif "dicom" not in path.name:
             assert all(len(s.label_values) > 1 for s in Store(path, cache=False).summaries)

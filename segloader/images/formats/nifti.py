@@ -67,13 +67,15 @@ def read(source: Source, reader: Callable[..., np.ndarray] = read_voxels) -> Sca
 
 
 def is_plain(source: Source) -> bool:
-    """Whether the file is one compressed NIfTI whose stored values need no scaling."""
+    """Whether the file is one compressed NIfTI whose stored values and sform stand as they are."""
     if _encoding(source.path) != "gzip":
         return False
     header = read_header(source)
     slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
     unscaled = slope == 0 or not math.isfinite(slope) or (slope, intercept) == (1, 0)
-    return unscaled and header["magic"].item() == header.single_magic
+    return (
+        unscaled and header["magic"].item() == header.single_magic and not _has_unit_sform(header)
+    )
 
 
 def _encoding(path: Path) -> str:
@@ -166,11 +168,7 @@ def _affine(source: Source, header: Any, size: tuple[int, int, int]) -> np.ndarr
         lengths = np.linalg.norm(sform[:3, :3], axis=0)
         if (broken & matters).any():
             pass  # nothing sound to compare the sform with
-        elif (
-            source.calibration
-            and np.allclose(lengths, 1, rtol=0, atol=1e-4)
-            and not np.allclose(steps[matters], 1, rtol=0.01, atol=0)
-        ):
+        elif source.calibration and _has_unit_sform(header):
             return _RAS_TO_LPS @ _for_unit_sform(source, sform, qform, steps, size)
         elif qform is not None:
             if apart := _apart(sform, qform, size):
@@ -205,6 +203,14 @@ def _apart(sform: np.ndarray, qform: np.ndarray, size: tuple[int, int, int]) -> 
     apart = np.linalg.norm((sform - qform) @ corners, axis=0).max()
     # A float32 quaternion near a half turn is good to only about 0.001 radians.
     return 0.0 if apart <= 0.1 * lengths.min() + 2e-3 * np.linalg.norm(lengths * size) else apart
+
+
+def _has_unit_sform(header: Any) -> bool:
+    """Whether the sform takes steps of 1 where pixdim gives others."""
+    lengths = np.linalg.norm(header.get_sform()[:3, :3], axis=0)
+    steps = header["pixdim"][1:4][header["dim"][1:4] > 1]
+    is_unit = header["sform_code"] > 0 and np.allclose(lengths[lengths != 0], 1, rtol=0, atol=1e-4)
+    return bool(is_unit) and not np.allclose(steps, 1, rtol=0.01, atol=0)
 
 
 def _for_unit_sform(
