@@ -104,11 +104,15 @@ def from_dcmqi(values, scan, series, folder):
     for one in meta["segmentAttributes"][0]:
         one["SegmentLabel"] = str(one["labelID"])
     (folder / "again.json").write_text(json.dumps(meta))
-    run(
-        *("itkimage2segimage", "--inputImageList", folder / "label.mha"),
-        *("--inputDICOMDirectory", series, "--inputMetadata", folder / "again.json"),
-        *("--outputDICOM", folder / "theirs.dcm"),
-    )
+    try:
+        run(
+            *("itkimage2segimage", "--inputImageList", folder / "label.mha"),
+            *("--inputDICOMDirectory", series, "--inputMetadata", folder / "again.json"),
+            *("--outputDICOM", folder / "theirs.dcm"),
+        )
+    except subprocess.CalledProcessError as error:  # it wants attributes that some series lack
+        print(f"dcmqi writes no SEG for {series}: {error.stderr.decode().strip()[-200:]}")
+        return "-"
     masks = ours(folder / "theirs.dcm", scan)
     return sum(int((masks[str(value)] != (values == value)).sum()) for value in (1, 2, 3))
 

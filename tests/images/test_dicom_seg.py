@@ -116,6 +116,9 @@ def test_jpeg_ls_needs_no_further_package(study):
     edit = recoded(uid.JPEGLSLossless, lambda frame: by_charls)
     path = study.seg([(None, (z, 0, 0), plane) for z in (1, 2)], kind="LABELMAP", edit=edit)
     assert_reads(study, path, box([1, 2]) * plane)
+    path.write_bytes(path.read_bytes().replace(by_charls[:11], by_charls[:10] + b"\0"))
+    with pytest.raises(DataError, match="frame has the wrong size"):
+        study.read(path)
 
 
 def test_single_bits_may_be_padded_run_length_coded_or_gzipped(study):

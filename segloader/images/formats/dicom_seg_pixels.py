@@ -10,7 +10,6 @@ from PIL import Image
 from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.encaps import encapsulate, generate_frames
-from pydicom.pixels import get_decoder
 
 from segloader.images.formats.dicom_fields import DamageError, parsing
 from segloader.images.formats.dicom_label_header import damage_in, text, whole
@@ -18,6 +17,18 @@ from segloader.images.scan import Source
 
 _DEFLATED_FRAMES = "1.2.840.10008.1.2.8.1"
 _UNCOMPRESSED_FRAMES = "1.2.840.10008.1.2.1.98"
+_JPEG_FRAMES = (0xC0, 0xC1, 0xC2, 0xC3, 0xF7)  # the markers of a picture's layout
+
+
+def _jpeg_layout(packet: bytes) -> tuple[int, ...]:
+    """The bits, rows, columns and samples that a JPEG or JPEG-LS stream declares."""
+    at = 2
+    while at + 10 <= len(packet) and packet[at] == 0xFF:
+        marker, length, *layout = struct.unpack_from(">xBHBHHB", packet, at)
+        if marker in _JPEG_FRAMES:
+            return tuple(layout)
+        at += 2 + length
+    raise DamageError("a compressed frame has no header")
 
 
 class Pixels:
@@ -78,17 +89,17 @@ class Pixels:
             return self._plain(packet)
         if self._syntax == uid.RLELossless:
             return self._run_lengths(packet)
-        one = self._alone(packet)
-        try:
-            decodable = get_decoder(self._syntax).is_available
-        except NotImplementedError:
-            raise self._undecodable() from None
-        if decodable:
-            with parsing():
-                return one.pixel_array
-        if (pixels := self._by_itk(one)).size != self._size:
-            raise DamageError("a compressed frame has the wrong size")
-        return pixels.reshape(self.shape)
+        bits = max(self._bits, 8)  # decoders give a byte for each single bit
+        if self._syntax in (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes):
+            depth, *layout = _jpeg_layout(packet)
+            if layout != [*self.shape, 1] or not 2 <= depth <= bits:  # which would crash ITK
+                raise DamageError("a compressed frame has the wrong size or depth")
+            return self._by_itk(self._alone(packet, 8 if depth <= 8 else 16)).reshape(self.shape)
+        if self._syntax not in (uid.JPEG2000Lossless, uid.JPEG2000):
+            raise self._undecodable()
+        one = self._alone(packet, bits)
+        with parsing():
+            return one.pixel_array
 
     def _run_lengths(self, packet: bytes) -> np.ndarray:
         """Each byte of a pixel has a PackBits stream, which Pillow unpacks faster than pydicom."""
@@ -111,9 +122,9 @@ class Pixels:
                 raise
             return self._plain(unpacked(0, -(-self._size // 8)).tobytes())
 
-    def _alone(self, packet: bytes) -> Dataset:
-        """A compressed frame as a file of its own. Decoders give a byte for each single bit."""
-        one, bits = Dataset(), max(self._bits, 8)
+    def _alone(self, packet: bytes, bits: int) -> Dataset:
+        """A compressed frame as a file of its own."""
+        one = Dataset()
         one.file_meta = FileMetaDataset()
         one.file_meta.TransferSyntaxUID = self._syntax
         one.SOPClassUID, one.SOPInstanceUID = uid.SecondaryCaptureImageStorage, "2.25.1"
