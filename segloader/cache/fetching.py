@@ -68,7 +68,7 @@ class Fetcher:
         self._lock = threading.Lock()
         self._pool = BufferPool(spares=4, headroom=0.25, smallest=1 << 22)
         self._turns = [threading.Lock() for _ in range(64)]
-        self._ledger = self.folder and self._lease and Ledger(self.folder, self._lease)
+        self._ledger = Ledger(self.folder, self._lease) if self.folder and self._lease else None
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("_maps", "_lock", "_pool", "_turns", "_ledger")
@@ -120,6 +120,7 @@ class Fetcher:
 
     def settle(self) -> None:
         self._pool.release()
+        self.announce()
         if self._ledger is not None:
             self._ledger.settle()
 
