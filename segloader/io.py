@@ -1,5 +1,7 @@
 """Lists of cases, and checked reading, writing and resampling of medical images."""
 
+import sys
+
 from segloader.cases.case import Case
 from segloader.cases.reading import read_cases
 from segloader.cases.splits import k_fold
@@ -18,3 +20,6 @@ __all__ = [
     "resample",
     "write_image",
 ]
+
+
+sys.modules[f"{__name__}.case"] = sys.modules[Case.__module__]  # as pickles from 0.1.0 name it

@@ -1,5 +1,5 @@
 """Further targets beside the label, for models with more than one head."""
 
-from segloader.loaders.targets import Column, Image
+from segloader.loaders.targets import Column, FromLabel, Image, Map, SignedDistance, View
 
-__all__ = ["Column", "Image"]
+__all__ = ["Column", "FromLabel", "Image", "Map", "SignedDistance", "View"]

@@ -7,7 +7,10 @@ from typing import Any
 
 from segloader._core.checks import entries
 from segloader.augment.array.base import ArrayStep, is_function
-from segloader.augment.image.base import ImageStep
+from segloader.augment.image.base import ImageStep, PerAxis
+from segloader.augment.image.elastic import Elastic
+from segloader.augment.image.flip import Flip
+from segloader.augment.image.quarter_turn import QuarterTurn
 from segloader.augment.one_of import flattened
 from segloader.augment.sitk_steps import margin_of
 from segloader.augment.step import name_of
@@ -52,7 +55,7 @@ def _check_image_step(step: Any) -> None:
     if isinstance(step, ArrayStep):
         raise ValueError(f"{step!r} is no ImageStep: does it belong in array=[...]?")
     if isinstance(step, ImageStep):
-        if callable(step) and type(step).apply.__module__.startswith(f"{__package__}."):
+        if callable(step) and isinstance(step, PerAxis | Elastic | Flip | QuarterTurn):
             raise ValueError(
                 f"{name_of(step)} has a __call__, which is never used: an ImageStep acts through "
                 "draw and apply. Override those, or write a plain function."
@@ -67,6 +70,10 @@ def _check_image_step(step: Any) -> None:
 
 
 def _check_methods(step: ArrayStep) -> None:
+    if old := [name for name in ("_draw", "_apply") if hasattr(step, name)]:
+        raise ValueError(
+            f"{name_of(step)} has {old[0]}, which is never used. Override {old[0][1:]}."
+        )
     for name, arguments in (("draw", "rng, shape"), ("apply", "x, parameters")):
         inherited = getattr(type(step), name) is getattr(ArrayStep, name)
         if inherited or not _takes(getattr(step, name), 2):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from segloader._core.checks import entries, real
-from segloader.augment.step import Step, happens
+from segloader.augment.step import Step, happens, name_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,6 +26,10 @@ class OneOf(Step):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if callable(self):
+            raise ValueError(
+                f"{name_of(self)} has a __call__, which is never used: a OneOf only picks"
+            )
         self.__dict__["steps"] = entries("OneOf's steps", self.steps)
         if not self.steps:
             raise ValueError("OneOf needs at least one step")

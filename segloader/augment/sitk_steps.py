@@ -9,7 +9,7 @@ import numpy as np
 from segloader._core.checks import whole
 from segloader._core.probe import SAMPLE, Probe
 from segloader.augment.image.base import ImageStep
-from segloader.augment.results import check_classes, checked_image, checked_pair
+from segloader.augment.result_checks import check_classes, checked_image, checked_pair
 from segloader.augment.step import name_of, step_failure
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan

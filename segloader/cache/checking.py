@@ -72,7 +72,8 @@ def check_cases(
             found.add(
                 index,
                 f"{case.images[0]} has no label. List one in a column named label, or name "
-                "the column with read_cases(..., label=).",
+                "the column with read_cases(..., label=). In a folder, put labels in labels/, or "
+                "end their names with _seg.",
             )
         if (record := found.records.get(index)) is None:
             continue

@@ -18,7 +18,7 @@ import xxhash
 
 from segloader.cache import entry_file
 from segloader.cache.entry_file import Entry, Record
-from segloader.cases.case import Case, label_files
+from segloader.cases.case import Case, details_of, label_files
 from segloader.decoding.alignment import fitted
 from segloader.decoding.case_label import read_label
 from segloader.decoding.decode import KEPT, Decoded, final_label
@@ -51,6 +51,8 @@ def is_worth_trying(case: Case, recipe: Recipe) -> bool:
             not recipe.preprocess
             and recipe.reader is None
             and not recipe.resample
+            and recipe.smoothing is None
+            and not details_of(case).absent
             and all(path.name.lower().endswith(".nii.gz") for path in case.images)
             and os.path.getsize(case.images[0]) >= _LARGE
         )

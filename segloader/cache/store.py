@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import Any
 
-from segloader._core.messages import headline, listing, warn
+from segloader._core.messages import warn, warn_of_cases
 from segloader._core.paths import StrPath
 from segloader.cache.checking import Check, check_cases
 from segloader.cache.code_fingerprint import version_of
@@ -65,8 +65,7 @@ class Store:
         for doubt in listed.doubts:
             warn(doubt)
         if doubts := found.doubts():
-            title = headline(len(doubts), len(listed.cases), listed.name, "may need a look")
-            warn(f"{title}\n{listing(doubts, listed.folder, most=40)}")
+            warn_of_cases(doubts, len(listed.cases), listed.name, listed.folder)
         if fetcher.trouble:
             warn(
                 f"the cache in {folder} cannot be written ({fetcher.trouble}). Cases that it "

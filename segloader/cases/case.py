@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from segloader._core.paths import StrPath, user_path
+from segloader.errors import DataError
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,15 @@ class Details:
 
     `masks` pairs a class's name with its mask, in column order, or with None where nobody labelled
     that class; the case then has no `label`. `channels` names each of `images` ("t1" for the column
-    `image_t1`), or is empty.
+    `image_t1`), or is empty. `absent` are the places among the image columns whose cell was empty;
+    `channels` names those too. `folder` is what the paths in the case's other columns start from.
     """
 
     masks: tuple[tuple[str, Path | None], ...] = ()
     channels: tuple[str, ...] = field(default=(), compare=False)
     declared: Declared | None = field(default=None, compare=False)
+    absent: tuple[int, ...] = ()
+    folder: Path | None = field(default=None, compare=False)
 
 
 _NO_DETAILS = Details()
@@ -84,6 +88,26 @@ def details_of(case: Case) -> Details:
 
 def with_details(case: Case, details: Details) -> Case:
     return replace(case, _details=details)
+
+
+def image_columns(case: Case) -> list[Path | None]:
+    """The images, with None for each absent one."""
+    images: list[Path | None] = list(case.images)
+    for place in case._details.absent:
+        images.insert(place, None)
+    return images
+
+
+def cell_of(case: Case, column: str) -> str:
+    """The case's text in one of its list's further columns."""
+    columns = {key.strip().casefold(): text for key, text in case.columns.items()}
+    text = case.columns.get(column, columns.get(column.strip().casefold()))
+    if text is None:
+        raise DataError(
+            f"case {case.id} has no column {column!r}. Its list's further columns are "
+            f"{list(case.columns)}."
+        )
+    return text.strip()
 
 
 def label_files(case: Case) -> tuple[Path, ...]:

@@ -24,6 +24,7 @@ class CaseList:
     bad_rows: list[Finding] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     channels: tuple[str, ...] = ()  # the image columns' names, if it has columns
+    takes_absent: bool = False  # whether a row may lack some of its images
     drafts: list[Case] = field(default_factory=list)  # a folder's bad rows, as far as they go
 
     def duplicates(self) -> dict[int, str]:

@@ -93,18 +93,24 @@ def cases_of(header: list[str], rows: list[Row], listed: CaseList, wanted: Wante
         empty = [header[i] for i in images if cells[i].casefold() in _NOTHING]
         if len(empty) == len(images) and _FOOTER.fullmatch(cells[0]):
             continue
+        absent = tuple(n for n, i in enumerate(images) if cells[i].casefold() in _NOTHING)
+        if listed.takes_absent and len(absent) < len(images):
+            empty = []
         if empty or not name:
             lack = f"nothing in the column {empty[0]!r}" if empty else "no id"
-            listed.bad_rows.append((name or "?", f"{where} has {lack}. Fill it in or remove it."))
+            zero = ', or pass missing_channels="zero"' * (0 < len(empty) < len(images))
+            listed.bad_rows.append(
+                (name or "?", f"{where} has {lack}. Fill it in or remove it{zero}.")
+            )
             continue
         of_classes = tuple((organ, table.file(cells[i])) for i, organ in masks.items())
         found.append(
             Case(
                 name,
-                [listed.path(cells[i]) for i in images],
+                [path for i in images if (path := table.file(cells[i]))],
                 None if label is None else table.file(cells[label]),
                 columns={header[i]: cells[i] for i in others},
-                _details=Details(of_classes, channels),
+                _details=Details(of_classes, channels, absent=absent, folder=listed.folder),
             )
         )
     if key is None:

@@ -6,10 +6,11 @@ import os
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
+from segloader._core.checks import one_of
 from segloader._core.paths import StrPath, user_path
-from segloader.cases.case import Case
+from segloader.cases.case import Case, details_of
 from segloader.cases.case_list import IMAGE_ENDINGS, CaseList
 from segloader.cases.columns import Wanted, cases_of
 from segloader.cases.csv_text import read_table, read_text
@@ -28,6 +29,7 @@ def read_cases(
     *,
     images: str | Sequence[str] | None = None,
     label: str | None = None,
+    missing_channels: Literal["zero"] | None = None,
 ) -> list[Case]:
     """Read a list of cases, without reading their voxels.
 
@@ -42,12 +44,14 @@ def read_cases(
         images: The name of the image column, or those of several in channel order. For a folder,
             the names of the channels to take.
         label: The name of the label column.
+        missing_channels: "zero" keeps rows that lack some of their images, for a loader that is
+            given the same.
 
     Raises:
         DataError: The list is missing or ambiguous, a row has no image, an id is repeated, or a
             file in a folder is left over.
     """
-    listed = case_list(csv, images=images, label=label)
+    listed = case_list(csv, images=images, label=label, missing_channels=missing_channels)
     repeats = [(listed.cases[index].id, text) for index, text in listed.duplicates().items()]
     if problems := listed.bad_rows + repeats:
         raise listed.error(problems)
@@ -57,11 +61,17 @@ def read_cases(
 
 
 def case_list(
-    cases: Cases | CaseList, *, images: str | Sequence[str] | None = None, label: str | None = None
+    cases: Cases | CaseList,
+    *,
+    images: str | Sequence[str] | None = None,
+    label: str | None = None,
+    missing_channels: str | None = None,
 ) -> CaseList:
     """Read any kind of list. Bad rows are noted, to be reported together with bad files."""
     if isinstance(cases, CaseList):
         return cases
+    if takes_absent := missing_channels is not None:
+        one_of("missing_channels", missing_channels, ("zero",))
     wanted = Wanted((images,) if isinstance(images, str) else tuple(images or ()), label)
     if isinstance(cases, str | os.PathLike):
         path = user_path(cases)
@@ -71,7 +81,7 @@ def case_list(
             path /= "dataset.json"
         if path.name.lower().endswith(IMAGE_ENDINGS):
             raise DataError(f"{path} is an image. Pass its folder, a CSV list or a Case.")
-        listed = CaseList(str(path), path.absolute().parent)
+        listed = CaseList(str(path), path.absolute().parent, takes_absent=takes_absent)
         text = read_text(path, listed)
         if path.suffix.lower() == ".json":
             if wanted != Wanted():
@@ -83,22 +93,25 @@ def case_list(
             raise DataError(f"{path} lists no cases. Add at least one.")
         return listed
     if hasattr(cases, "columns") and hasattr(cases, "iloc"):
-        return _from_frame(cases, wanted)
+        return _from_frame(cases, wanted, takes_absent)
     items = [cases] if isinstance(cases, Case) else list(cases)
     for item in items:
         if not isinstance(item, Case):
             raise TypeError(
                 f"cases must be a CSV path, a folder, a DataFrame or Cases, but it holds {item!r}"
             )
-    return CaseList(cases=items)
+    lacking = [] if takes_absent else [item for item in items if details_of(item).absent]
+    problem = 'lacks a channel. Pass missing_channels="zero" here too.'
+    kept = [item for item in items if item not in lacking]
+    return CaseList(cases=kept, bad_rows=[(item.id, problem) for item in lacking])
 
 
-def _from_frame(frame: pd.DataFrame, wanted: Wanted) -> CaseList:
+def _from_frame(frame: pd.DataFrame, wanted: Wanted, takes_absent: bool) -> CaseList:
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index()
     cells = frame.astype(object).where(frame.notna(), "").to_numpy()
     rows = [(f"row {n}", list(map(_text, row))) for n, row in enumerate(cells)]
-    listed = CaseList("the DataFrame", Path.cwd())
+    listed = CaseList("the DataFrame", Path.cwd(), takes_absent=takes_absent)
     header = [str(name).strip() for name in frame.columns]
     cases_of(header, [row for row in rows if any(row[1])], listed, wanted)
     return listed

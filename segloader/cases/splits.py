@@ -2,6 +2,7 @@
 
 import hashlib
 import operator
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 
 from segloader.cases.case import Case
@@ -10,7 +11,12 @@ from segloader.errors import DataError
 
 
 def k_fold(
-    cases: Cases, k: int, *, seed: int = 0, group: str | Callable[[Case], Hashable] | None = None
+    cases: Cases,
+    k: int,
+    *,
+    seed: int = 0,
+    group: str | Callable[[Case], Hashable] | None = None,
+    stratify: str | Callable[[Case], Hashable] | None = None,
 ) -> list[tuple[list[Case], list[Case]]]:
     """Split cases into `k` pairs (training, validation); each case is validated once.
 
@@ -23,10 +29,12 @@ def k_fold(
         seed: Another seed gives other folds.
         group: A column of the list, such as "patient", or a function of a case. Cases with the
             same value stay in one fold, and folds are as even in size as that allows.
+        stratify: A column, such as "grade", or a function of a case. Each of its values is spread
+            over the folds as evenly as the groups allow.
     """
     if operator.index(k) < 2:
         raise ValueError(f"k must be at least 2, not {k}")
-    listed = read_cases(cases)
+    listed = read_cases(cases, missing_channels="zero")
     keys = [_key(case, group) for case in listed]
     sizes: dict[str, int] = {}
     for key in keys:
@@ -38,10 +46,18 @@ def k_fold(
     def shuffled(key: str) -> bytes:
         return hashlib.sha256(ascii((operator.index(seed), key)).encode()).digest()
 
-    totals, fold_of = [0] * k, {}
-    for key in sorted(sizes, key=lambda key: (-sizes[key], shuffled(key))):
-        fold_of[key] = fold = totals.index(min(totals))
-        totals[fold] += sizes[key]
+    strata: dict[str, Counter[str]] = defaultdict(Counter)
+    for case, key in zip(listed, keys, strict=True):
+        strata[key]["" if stratify is None else _key(case, stratify)] += 1
+    held: list[Counter[str]] = [Counter() for _ in range(k)]
+    fold_of = {}
+    for key in sorted(sizes, key=lambda key: (-sizes[key], sorted(strata[key]), shuffled(key))):
+        # The fold that has least of what this group brings, and of those the smallest.
+        crowding = [
+            (sum(fold[s] * n for s, n in strata[key].items()), fold.total()) for fold in held
+        ]
+        fold_of[key] = crowding.index(min(crowding))
+        held[fold_of[key]].update(strata[key])
     pairs = list(zip(listed, keys, strict=True))
     return [
         (
@@ -61,6 +77,6 @@ def _key(case: Case, group: str | Callable[[Case], Hashable] | None) -> str:
     if not (value := case.columns.get(group) or columns.get(group.casefold())):
         raise DataError(
             f"case {case.id} has nothing in a column {group!r}; its columns are "
-            f"{list(case.columns)}. Give every case a group."
+            f"{list(case.columns)}. Fill it in for every case."
         )
     return value

@@ -16,12 +16,12 @@ from segloader.decoding.decode import decode
 from segloader.decoding.naming import plain
 from segloader.decoding.recipe import Recipe
 from segloader.decoding.statistics import Summary
-from segloader.images.geometry import orientation_of, sizes
+from segloader.images.geometry import orientation_of
 from segloader.spec.patch_spec import PatchSpec
+from segloader.spec.stores import scale_doubt
 
 _MOST_CLASSES = 256  # more than these get no columns of their own
 _SIGMAS = 3.5
-_OTHER_UNIT = 50  # times the spec's spacing
 
 
 @dataclass
@@ -87,14 +87,8 @@ def _compare_with_spec(row: Row, case: Case, summary: Summary, spec: PatchSpec) 
                 f"has {len(listed)}. List an image column for each."
             )
             break
-    if spec.spacing is not None:
-        own = summary.grid.spacing[-len(spec.spacing) :]
-        ratios = [wanted / step for wanted, step in zip(spec.spacing, own, strict=True) if wanted]
-        if ratios and (max(ratios) < 1 / _OTHER_UNIT or min(ratios) > _OTHER_UNIT):
-            row.warnings.append(
-                f"{case.images[0]} has a spacing of {sizes(own)} mm, which differs from the spec's "
-                f"over {_OTHER_UNIT} times. Check that both are in millimetres."
-            )
+    if doubt := scale_doubt(spec, case, summary):
+        row.warnings.append(doubt)
 
 
 def _compare_channels(rows: list[Row]) -> None:

@@ -7,12 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
+from segloader._core.denormals import keeping_denormals
 from segloader.cases.case import Case, label_files, series_of
 from segloader.decoding.alignment import fitted
 from segloader.decoding.case_label import Label, read_label
+from segloader.decoding.channel_kinds import first_channels, is_blended, with_absent
 from segloader.decoding.naming import Found
 from segloader.decoding.preprocess import Preprocess, preprocessed, steps_of
 from segloader.decoding.recipe import Recipe
+from segloader.decoding.smoothing import smoothed
 from segloader.errors import DataError, DataWarning
 from segloader.images.allocation import Allocate, Channels, fresh
 from segloader.images.geometry import contiguous, oriented
@@ -21,6 +24,10 @@ from segloader.images.reading import read_scan
 from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
 
 _CHUNK = 1 << 18
+_BLENDED = (
+    "has fractions in a channel that the spec calls a Mask, or has lost that channel. Take (image, "
+    "label), and leave that channel alone or resample it by nearest voxel."
+)
 _EXIF = (
     "has an EXIF orientation, so viewers turn it. It is read as it is stored, since no mask's size "
     "says otherwise. If its mask was drawn as viewers show it, save the picture upright, as "
@@ -105,8 +112,10 @@ class Decoded:
     segments: tuple[Found, ...] = ()
     unresolved: str | None = None
     dots_per_inch: float | None = None
+    absent: tuple[int, ...] = ()
 
 
+@keeping_denormals
 def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
     """Read a case. A DataError has one line for each of its bad files."""
     channels = Channels(len(case.images), allocate)
@@ -115,13 +124,26 @@ def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
     scans, marks = _read_all(case, sources, recipe, allocate)
     first, label = scans[0], marks.scan if marks else None
     sources += [marks.source] if marks else []
-    image = first.holding(_joined([scan.voxels for scan in scans], channels))
-    del scans
+    parts, absent = with_absent(case, [scan.voxels for scan in scans])
+    image = first.holding(_joined(parts, channels))
+    del scans, parts
+    masks = [n for n in range(len(image.voxels)) if recipe.is_mask(n)]
     if steps := steps_of(recipe.preprocess):
         sources.append(after := Source(Path(f"{case.images[0]}, after preprocess,")))
+        before = image.voxels[masks]
         image, label = preprocessed(steps, image, label, sources[0])
-        image = _usable(image, after, warn_if_constant=not any(s.doubts for s in sources))
+        if masks and (max(masks) >= len(image.voxels) or is_blended(before, image.voxels[masks])):
+            raise after.error(_BLENDED)
+        image = _usable(
+            image, after, warn_if_constant=not (absent or any(s.doubts for s in sources))
+        )
+        if absent:
+            image = image.holding(image.voxels.copy())
+            image.voxels[[n for n in absent if n < len(image.voxels)]] = 0
     image = oriented(image, recipe.orientation)
+    if recipe.smoothing is not None:
+        factors = recipe.smoothing.factors(image.grid)
+        image = image.holding(smoothed(image.voxels, factors, {*masks, *absent}))
     voxels = None if label is None else final_label(label, sources[len(case.images)], recipe)
     return Decoded(
         contiguous(image.voxels),
@@ -135,6 +157,7 @@ def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
         marks.found if marks else (),
         marks.unresolved if marks else None,
         first.dots_per_inch,
+        absent,
     )
 
 
@@ -165,10 +188,13 @@ def _read_all(
             label = read_label(case, recipe, first, name, allocate=allocate)
         except DataError as error:
             label = error
+    firsts = first_channels(case, [len(one.voxels) if isinstance(one, Scan) else 1 for one in read])
     for index, (scan, source) in enumerate(zip(read, sources, strict=True)):
         if isinstance(scan, Scan) and scan.as_viewed:
             source.doubt(_EXIF)
         if index and first is not None and isinstance(scan, Scan):
+            if recipe.is_mask(firsts[index]):  # so that it is resampled by nearest voxel
+                source = replace(source, is_label=True)
             try:
                 read[index] = fitted(scan, source, first, name, resample=recipe.resample)
             except DataError as error:

@@ -53,11 +53,7 @@ def merged(masks: Masks, naming: Naming, source: Source, read: Callable[[Path], 
         for number, (name, _) in enumerate(masks, 1)
     ]
     wanted = sorted((target, n) for n, target in enumerate(targets) if target and target.number)
-    if unlabelled := [masks[n][0] for _, n in wanted if masks[n][1] is None]:
-        raise source.error(
-            f"has no mask for {', '.join(unlabelled)}. An empty cell means that nobody labelled "
-            "that class. If the scan has none, list a mask of zeros; else leave the case out."
-        )
+    wanted = [(target, n) for target, n in wanted if masks[n][1] is not None]
     background = naming.background if naming.names else 0
     values, drawn, problems = [target.value for target, _ in wanted], {}, []
     canvas = label = None
@@ -73,6 +69,11 @@ def merged(masks: Masks, naming: Naming, source: Source, read: Callable[[Path], 
             canvas = Canvas(mask.grid.shape, values, background)
             label = mask.holding(canvas.voxels[None])
         drawn[n] = canvas.paint(mask.voxels[0], None, target.value, name)
+        if len(drawn[n]) > 1 and len(masks) == 1:
+            source.doubt(
+                f"holds one mask, {path.name}, with several values, which all become one class. "
+                "If they are classes, list that file as the label."
+            )
         del mask
     if problems:
         raise DataError("\n".join(problems))

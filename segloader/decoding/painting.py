@@ -21,8 +21,12 @@ class Canvas:
         self._sizes: Counter[int] = Counter()
         self._overlaps: list[str] = []
 
-    def paint(self, layer: np.ndarray, own: int | None, value: int, name: str) -> bool:
-        """Paint where `layer` is `own`, or with None where it is not 0. True if there is any."""
+    def paint(self, layer: np.ndarray, own: int | None, value: int, name: str) -> set[int]:
+        """Paint where `layer` is `own`, or with None where it is not 0.
+
+        Returns the lowest and highest values found there, which for a true mask are one.
+        """
+        ends: set[int] = set()
         under: Counter[int] = Counter()
         step = max(_SLAB // layer[0].size, 1)
         for start in range(0, len(layer), step):
@@ -33,6 +37,8 @@ class Canvas:
             found, counts = np.unique(target[inside], return_counts=True)
             under.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
             target[inside] = value
+            if len(found):
+                ends |= {int(part[inside].min()), int(part[inside].max())}
         self._names.setdefault(value, name)
         others = [other for other in under if other not in (value, self._background)]
         for other in others:
@@ -44,7 +50,7 @@ class Canvas:
                     f"{name} takes {under[other]:,} voxels from {self._names[other]}"
                 )
         self._sizes[value] += under.total() - under[value]
-        return bool(under)
+        return ends
 
     def doubt(self) -> str | None:
         """What to say of the overlaps in which the later mask does not lie inside the other."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from segloader.cases.case import Case, details_of, label_files, series_of
 from segloader.decoding.naming import Naming
 from segloader.decoding.preprocess import Preprocess, steps_of
+from segloader.decoding.smoothing import Shrinking
 from segloader.images.formats import READ, ending_of
 from segloader.images.geometry import axes_of
 from segloader.images.scan import MAX_VOXELS, Reader
@@ -19,7 +20,9 @@ class Recipe:
     """How files become arrays.
 
     `surveying` is for finding out which names and colours there are, before a spec has them. Labels
-    that need them are then let through.
+    that need them are then let through. `masks` says of each channel, or with one entry of all,
+    whether it holds classes, which are never blended. `smoothing` asks for a guard against
+    aliasing.
     """
 
     orientation: str | None = "LPS"
@@ -30,6 +33,11 @@ class Recipe:
     calibration: bool = True
     naming: Naming = NO_NAMING
     surveying: bool = False
+    masks: tuple[bool, ...] = (False,)
+    smoothing: Shrinking | None = None
+
+    def is_mask(self, channel: int) -> bool:
+        return self.masks[channel] if channel < len(self.masks) else self.masks == (True,)
 
     def __post_init__(self) -> None:
         if self.orientation is not None:
@@ -45,7 +53,13 @@ def case_settings(recipe: Recipe, case: Case) -> tuple[object, ...]:
     masks = [(name, path is not None) for name, path in details_of(case).masks]
     naming = naming_for(recipe, case)
     classes = sorted(naming.names.items()), sorted(naming.colours.items()), sorted(naming.values)
-    return masks, series_of(case), recipe.calibration, classes, naming.background
+    blends = recipe.resample or recipe.preprocess or recipe.smoothing
+    channels = (
+        details_of(case).absent,
+        recipe.smoothing,
+        recipe.masks if blends and any(recipe.masks) else (),
+    )
+    return masks, series_of(case), recipe.calibration, classes, naming.background, channels
 
 
 def naming_for(recipe: Recipe, case: Case) -> Naming:

@@ -43,7 +43,8 @@ class Summary:
     a stop for z, y and x, outside which `Voxels.label` is 0. `by_reader` says whether the user's
     reader read the first image. `segments` are what the label's file names or colours, and
     `unresolved` says why its values mean nothing without a spec's names, if so. `dots_per_inch` is
-    set where the spacing is only a picture's print size.
+    set where the spacing is only a picture's print size. `absent` are the channels that have no
+    file.
     """
 
     grid: Grid
@@ -66,6 +67,7 @@ class Summary:
     segments: tuple[Found, ...] = ()
     unresolved: str | None = None
     dots_per_inch: float | None = None
+    absent: tuple[int, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         grids = {"grid": vars(self.grid), "file_grid": vars(self.file_grid)}
@@ -135,6 +137,7 @@ def summarize(
         decoded.segments,
         decoded.unresolved,
         decoded.dots_per_inch,
+        decoded.absent,
     )
     return summary, Voxels(image, label, locations)
 

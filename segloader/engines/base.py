@@ -1,6 +1,7 @@
 """What all engines share: a patch as a set of single-channel resamplings, and NumPy storage."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +74,7 @@ class Engine(ABC):
         """Fill `out`, (channels, z, y, x); in 2D, z runs over the slices round `middle`."""
         if middle is None:
             for channel, curve in enumerate(curves):
-                self.resample(mapping, volume[channel], curve, cubic, out[channel], labels)
+                self._channel(mapping, volume[channel], curve, cubic, out[channel], labels)
                 labels = None
             return
         context = out.shape[1] // 2
@@ -86,9 +87,30 @@ class Engine(ABC):
                 if 0 <= z < volume.shape[1]:
                     wanted = labels if channel == 0 and z == middle else None
                     source = volume[channel, z : z + 1]
-                    self.resample(mapping, source, curve, cubic, out[channel, k : k + 1], wanted)
+                    self._channel(mapping, source, curve, cubic, out[channel, k : k + 1], wanted)
                 else:
                     out[channel, k] = 0
+
+    def _channel(
+        self,
+        mapping: VoxelMap,
+        source: Array,
+        curve: Curve,
+        cubic: bool,
+        out: Array,
+        labels: Labels | None,
+    ) -> None:
+        if labels is not None or not curve.nearest:
+            self.resample(mapping, source, curve, cubic, out, labels)
+        if curve.nearest:
+            self.nearest(mapping, source, out)
+
+    def nearest(self, mapping: VoxelMap, source: Array, out: Array) -> None:
+        """Take a channel's voxels by the very rule that labels are taken by."""
+        whole = tuple(edge for size in source.shape for edge in (0, size))
+        unused = self.empty(tuple(out.shape), np.float32)
+        self.resample(mapping, source, Curve(), False, unused, Labels(source, None, out, whole))
+        self.finish()
 
     @abstractmethod
     def resample(
@@ -109,10 +131,10 @@ class Engine(ABC):
     def finish(self) -> None:  # noqa: B027
         """Call this before touching arrays that `sample` or the backend was given."""
 
-    def volumes(self, voxels: Voxels, case: int | None) -> tuple[Array, Array]:
+    def volumes(self, voxels: Voxels, case: Hashable) -> tuple[Array, Array]:
         """The image, (channels, z, y, x), and the label or None, where the engine reads them.
 
-        It may keep them under the number `case`; None is for voxels that serve one patch.
+        It may keep them under the key `case`; None is for voxels that serve one patch.
         """
         return voxels.image, voxels.label
 

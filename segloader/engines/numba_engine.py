@@ -51,7 +51,7 @@ class NumbaEngine(Engine):
             curve = Curve()
             if source.size > _INT32 // 2:
                 raise ValueError(f"a patch spans {source.shape} voxels of its scan: too many")
-        shift, scale, low, high, keep_zero, _ = curve
+        shift, scale, low, high, keep_zero = curve[:5]
         numbers = shift, scale, low, high, shift if keep_zero else min(max(0.0, low), high)
         labels = labels or _NO_LABELS
         solid = len(source) > 1 or mapping.leaves_slice() or None
@@ -67,6 +67,16 @@ class NumbaEngine(Engine):
             interpolate_linear(wide, *where, solid, numbers, out, codes, *labels[1:])
         if cubic:
             interpolate_cubic(spline.coefficients(source, self.backend), *where, out)
+
+    def nearest(self, mapping: VoxelMap, source: np.ndarray, out: np.ndarray) -> None:
+        """The samplers fetch labels as integers, so floats go through them as their bits."""
+        is_float = source.dtype == np.float32
+        whole = tuple(edge for size in source.shape for edge in (0, size))
+        picked = self.empty(out.shape, np.int32)
+        labels = Labels(source.view(np.int32) if is_float else source, None, picked, whole)
+        self.resample(mapping, source, Curve(), False, out, labels)
+        self.finish()
+        out[...] = picked.view(np.float32) if is_float else picked
 
     def _bend(self, fields: tuple[Field, ...], shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
         """The fields evaluated along z and x; the samplers do y as they go."""

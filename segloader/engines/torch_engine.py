@@ -4,6 +4,7 @@ import itertools
 import math
 import threading
 from collections import OrderedDict
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,7 @@ class TorchEngine(Engine):
         if self._resident:
             self._resident.clear()
 
-    def volumes(self, voxels: Voxels, case: int | None) -> _Volumes:
+    def volumes(self, voxels: Voxels, case: Hashable) -> _Volumes:
         if self._resident and case is not None:
             return self._resident.get(voxels, case)
         image, label = _mapped(voxels)
@@ -124,7 +125,7 @@ class Resident:
 
     def __init__(self, place: torch.device, budget: float) -> None:
         self._place, self._budget = place, budget
-        self._kept: OrderedDict[int, _Volumes] = OrderedDict()
+        self._kept: OrderedDict[Hashable, _Volumes] = OrderedDict()
         self._lock = threading.Lock()
         self.bytes = 0
 
@@ -133,7 +134,7 @@ class Resident:
             self._kept.clear()
             self.bytes = 0
 
-    def get(self, voxels: Voxels, case: int) -> _Volumes:
+    def get(self, voxels: Voxels, case: Hashable) -> _Volumes:
         with self._lock:
             if case not in self._kept:
                 image, label = mapped = _mapped(voxels)

@@ -4,19 +4,32 @@ import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from segloader._core.checks import real, whole
+import numpy as np
+
+from segloader._core.checks import one_of, real, whole
+from segloader._core.messages import warn_of_cases
 from segloader.augment.augmentation import Augmentation
 from segloader.augment.drawing import check_fits_channels, fitted_to
+from segloader.augment.image.base import ImageStep
+from segloader.augment.one_of import flattened
+from segloader.augment.step import name_of
+from segloader.cache.store import Store
+from segloader.cases.case import label_title
 from segloader.cases.reading import Cases
 from segloader.engines import make_engine
+from segloader.errors import DataError
 from segloader.loaders.base import Loader, check_spec, checked_store, image_shape
 from segloader.loaders.batch_maker import BatchMaker, Position
 from segloader.loaders.outputs import Outputs
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import RandomPatches
-from segloader.loaders.targets import Column, Image
+from segloader.loaders.side_files import region_boxes
+from segloader.loaders.targets import Column, Map, Target
 from segloader.sampling.order import Order
 from segloader.sampling.plan import PatchPlan
+from segloader.sampling.weighted_order import WeightedOrder
+from segloader.spec.classes import classes_of
+from segloader.spec.labelled import labelled_classes
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading
 
@@ -33,11 +46,16 @@ class PatchLoader(Loader):
         foreground_fraction: float,
         seed: int,
         class_weights: Mapping[int, float] | None,
-        targets: Mapping[str, Column | Image] | None,
+        targets: Mapping[str, Target] | None,
         reading: Reading,
         engine: str,
         gpu_memory: float | None,
+        roi: str | None,
+        roi_margin: float,
+        labelled: str | None,
         augment: Augmentation | None = None,
+        case_weights: str | None = None,
+        missing_labels: str | None = None,
     ) -> None:
         samples = whole("samples_per_volume", samples_per_volume)
         share = real("foreground_fraction", foreground_fraction, 0, 1)
@@ -50,13 +68,28 @@ class PatchLoader(Loader):
                     f"augment takes an Augmentation(image=[...], array=[...]), not {augment!r}"
                 )
             augment = fitted_to(augment, spec)
+            _check_maps_can_follow(augment, targets)
+        if missing_labels is not None:
+            one_of("missing_labels", missing_labels, ("ignore",))
         made = make_engine(engine, gpu_memory)
-        store = checked_store(cases, spec, reading, labelled=True)
+        store = checked_store(cases, spec, reading, labelled=missing_labels is None)
         if augment is not None:
             check_fits_channels(augment, store.summaries[0].channels)
         self._order = Order(len(store.cases), samples, share, seed)
-        self._outputs = Outputs(spec, image_shape(spec, store), store.cases, targets)
-        planner = RandomPatches(store, spec, self._order, seed, weights, augment)
+        if case_weights is not None:
+            self._order = WeightedOrder(_case_weights(store, case_weights), samples, share, seed)
+        known = labelled_classes(spec, store.cases, labelled)
+        _check_labelled(store, spec, known)
+        self._outputs = Outputs(
+            spec,
+            image_shape(spec, store),
+            store,
+            targets,
+            labelled=known,
+            unlabelled_cases=missing_labels is not None,
+        )
+        boxes = region_boxes(store, spec, roi, roi_margin)
+        planner = RandomPatches(store, spec, self._order, seed, weights, augment, boxes, known)
         super().__init__(PatchReader(store, spec, made, planner, self._outputs))
 
     def __len__(self) -> int:
@@ -100,3 +133,39 @@ def _checked_weights(weights: Any, num_classes: int) -> dict[int, float]:
             f"{weights!r}. The background's share is set by foreground_fraction."
         )
     return {int(number): real("a class weight", weight, 0) for number, weight in weights.items()}
+
+
+def _case_weights(store: Store, column: str) -> list[float]:
+    if not isinstance(column, str):
+        raise TypeError(f"case_weights takes the name of a column, not {column!r}")
+    weights = Column(column)._values(store.cases, False)[:, 0].astype(float).tolist()
+    if min(weights) < 0 or not any(weights):
+        case = store.cases[weights.index(min(weights))]
+        raise DataError(
+            f"case {case.id} has {min(weights):g} for {column}. Weights must be 0 or more, and "
+            "not all 0."
+        )
+    return weights
+
+
+def _check_maps_can_follow(recipe: Augmentation, targets: Any) -> None:
+    functions = [step for step in flattened(recipe.image) if not isinstance(step, ImageStep)]
+    listed = targets.values() if isinstance(targets, Mapping) else ()
+    if functions and any(isinstance(target, Map) for target in listed):
+        raise ValueError(
+            f"a Map cannot follow the SimpleITK step {name_of(functions[0])}, which may move "
+            "voxels. Use built-in image steps such as Elastic, or make it an array step."
+        )
+
+
+def _check_labelled(store: Store, spec: PatchSpec, labelled: np.ndarray | None) -> None:
+    if labelled is None:
+        return
+    classes, doubts = classes_of(spec), []
+    for case, summary, row in zip(store.cases, store.summaries, labelled, strict=True):
+        present = {classes.of(value) for value in summary.label_values}
+        if stray := [classes.name(n) for n in np.flatnonzero(~row).tolist() if n in present]:
+            text = f"holds {', '.join(stray)}, which it is said to lack, so that is left out."
+            doubts.append((case.id, f"{label_title(case)} {text}"))
+    if doubts:
+        warn_of_cases(doubts, len(store.cases))

@@ -3,8 +3,11 @@
 from bisect import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from typing import Protocol
+
+import numpy as np
 
 from segloader._core.probe import PLAN, Probe
 from segloader.augment.augmentation import Augmentation
@@ -15,11 +18,13 @@ from segloader.inference.assembly import Layout
 from segloader.sampling.foreground import holding_foreground
 from segloader.sampling.order import Order
 from segloader.sampling.placement import Placement
-from segloader.sampling.plan import PatchPlan, plan_on
+from segloader.sampling.plan import PatchPlan, changed, plan_on
 from segloader.sampling.seeding import generator
 from segloader.spec.classes import classes_of
-from segloader.spec.lattice import Lattice
+from segloader.spec.lattice import Box, lattice_for
+from segloader.spec.normalisers import Mask
 from segloader.spec.patch_spec import PatchSpec
+from segloader.spec.stores import channel_normalisers
 
 
 class Planner(Protocol):
@@ -39,32 +44,64 @@ class RandomPatches:
     seed: int
     class_weights: Mapping[int, float]
     recipe: Augmentation | None
+    boxes: Sequence[Box | None] | None = None
+    labelled: np.ndarray | None = None
     placements: dict[int, Placement] = field(default_factory=dict)
 
     def case(self, number: int) -> int:
         return self.order.case(number)
 
     def plan(self, number: int, case: int, voxels: Voxels, probe: Probe | None) -> PatchPlan:
-        summary, placement = self.store.summaries[case], self.placements.get(case)
-        if placement is None:
-            placement = self.placements[case] = Placement(
-                self.store.cases[case].id,
-                summary,
-                Lattice.of(summary.grid, self.spec.spacing),
-                self.spec.shape,
-                classes_of(self.spec),
-                self.class_weights,
-            )
         rng = generator(self.seed, b"patch", number)
-        plan = placement.draw(voxels, self.order.is_foreground(number), rng)
+        plan = self._placed(number, case, voxels, rng)
         if probe:
             probe.lap(PLAN, "place patch")
-        if self.recipe is not None:
-            plan = augmented(plan, self.recipe, summary.channels, rng, probe)
-        plan = holding_foreground(plan)
+        plan = holding_foreground(self._augmented(plan, case, rng, probe))
         if probe:
             probe.lap(PLAN, "keep foreground")
         return plan
+
+    def view(self, number: int, case: int, voxels: Voxels, name: str, aligned: bool) -> PatchPlan:
+        """The plan of another view of that patch, whose draws go by its name."""
+        plan = self._placed(number, case, voxels, generator(self.seed, b"patch", number))
+        rng = generator(self.seed, b"view " + name.encode(errors="replace"), number)
+        plan = self._augmented(plan, case, rng, None)
+        if aligned:
+            return changed(self.plan(number, case, voxels, None), array_steps=plan.array_steps)
+        return holding_foreground(plan)
+
+    def _placed(
+        self, number: int, case: int, voxels: Voxels, rng: np.random.Generator
+    ) -> PatchPlan:
+        placement = self.placements.get(case)
+        if placement is None:
+            summary, box = self.store.summaries[case], self.boxes[case] if self.boxes else None
+            lacking = () if self.labelled is None else np.flatnonzero(~self.labelled[case]).tolist()
+            placement = self.placements[case] = Placement(
+                self.store.cases[case].id,
+                summary,
+                lattice_for(self.spec, summary.grid, box),
+                self.spec.shape,
+                classes_of(self.spec),
+                {**self.class_weights, **dict.fromkeys(lacking, 0.0)},
+                box=box,
+                resized=self.spec.resize is not None,
+            )
+        return placement.draw(voxels, self.order.is_foreground(number), rng)
+
+    def _augmented(
+        self, plan: PatchPlan, case: int, rng: np.random.Generator, probe: Probe | None
+    ) -> PatchPlan:
+        if self.recipe is None:
+            return plan
+        summary = self.store.summaries[case]
+        fixed = {*self._masks, *summary.absent} if summary.absent else self._masks
+        return augmented(plan, self.recipe, summary.channels, rng, probe, fixed)
+
+    @cached_property
+    def _masks(self) -> list[int]:
+        normalisers = channel_normalisers(self.spec, self.store)
+        return [n for n, normaliser in enumerate(normalisers) if isinstance(normaliser, Mask)]
 
 
 class SlidingWindows:

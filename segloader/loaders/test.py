@@ -22,7 +22,7 @@ from segloader.inference.models import Model, Predictor, main_output
 from segloader.inference.windows import Windows
 from segloader.loaders.base import AUTOTUNE, Loader, check_spec, checked_store
 from segloader.loaders.batch_maker import BatchMaker
-from segloader.loaders.outputs import Slot
+from segloader.loaders.heads import Slot
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import SlidingWindows
 from segloader.spec.lattice import Lattice
@@ -200,7 +200,7 @@ class TestLoader(Loader):
         ).run(skip_existing, progress)
 
     def _maker(self, case: int, batch_size: int) -> BatchMaker:
-        slot = Slot((*self._windows.shape(case), self.image_shape[-1]), np.dtype(np.float32))
+        slot = Slot((*self._windows.shape(case), self.image_shape[-1]), np.dtype(np.float32), True)
         numbers = self._windows.numbers(case)
         return BatchMaker(self._reader, batch_size, numbers, [slot], itemgetter(0))
 

@@ -1,7 +1,7 @@
 """The endless stream of augmented training patches."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from segloader._core.checks import whole
 from segloader._core.paths import StrPath
@@ -12,7 +12,7 @@ from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.loaders.base import AUTOTUNE
 from segloader.loaders.batch_maker import BatchMaker, Position, checked_shard
 from segloader.loaders.patch_loader import PatchLoader
-from segloader.loaders.targets import Column, Image
+from segloader.loaders.targets import Target
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading
 
@@ -26,7 +26,7 @@ class TrainLoader(PatchLoader):
     `loader[i]` is patch `i` of the endless stream; `len` and iteration cover its first epoch.
 
     Args:
-        cases: A CSV or `dataset.json` path, a DataFrame, or `Case` objects.
+        cases: A CSV file, folder or `dataset.json`, a DataFrame, or `Case` objects.
         spec: What the patches are.
         samples_per_volume: The patches that an epoch draws from each case.
         foreground_fraction: The share of patches that are placed on a voxel of some class.
@@ -45,6 +45,15 @@ class TrainLoader(PatchLoader):
         max_voxels: Files that claim more voxels are refused.
         gpu_memory: For "cuda", the GiB that volumes may take on the GPU; by default a quarter of
             what is free.
+        missing_channels: "zero" gives a channel of zeros for an empty image cell, which is
+            otherwise refused.
+        roi: A column of masks. Patches are placed in the box round each.
+        roi_margin: Millimetres by which that box is widened.
+        labelled: A column that lists the classes which each case's label has, such as "1;3" or
+            "liver;kidney". Batches then carry weights with a last axis of classes.
+        missing_labels: "ignore" takes cases with an empty label cell. Batches then carry weights,
+            which are 0 for those.
+        case_weights: A column of numbers, in proportion to which cases are drawn.
 
     Raises:
         DataError: One for all the cases that cannot be used.
@@ -64,12 +73,18 @@ class TrainLoader(PatchLoader):
         cache: bool | StrPath = True,
         engine: str = "numba",
         class_weights: Mapping[int, float] | None = None,
-        targets: Mapping[str, Column | Image] | None = None,
+        targets: Mapping[str, Target] | None = None,
         reader: Reader | None = None,
         preprocess: Preprocess = None,
         resample: bool = False,
         max_voxels: int = MAX_VOXELS,
         gpu_memory: float | None = None,
+        missing_channels: Literal["zero"] | None = None,
+        roi: str | None = None,
+        roi_margin: float = 5.0,
+        labelled: str | None = None,
+        missing_labels: Literal["ignore"] | None = None,
+        case_weights: str | None = None,
     ) -> None:
         super().__init__(
             cases,
@@ -78,11 +93,16 @@ class TrainLoader(PatchLoader):
             foreground_fraction=foreground_fraction,
             augment=augment,
             seed=seed,
-            reading=Reading(cache, reader, preprocess, resample, max_voxels),
+            reading=Reading(cache, reader, preprocess, resample, max_voxels, missing_channels),
             engine=engine,
             class_weights=class_weights,
             targets=targets,
             gpu_memory=gpu_memory,
+            roi=roi,
+            roi_margin=roi_margin,
+            labelled=labelled,
+            missing_labels=missing_labels,
+            case_weights=case_weights,
         )
 
     def dataset(

@@ -1,7 +1,7 @@
 """A fixed set of unaugmented patches."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from segloader._core.checks import whole
 from segloader._core.paths import StrPath
@@ -11,7 +11,7 @@ from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.loaders.base import AUTOTUNE
 from segloader.loaders.batch_maker import checked_shard
 from segloader.loaders.patch_loader import PatchLoader
-from segloader.loaders.targets import Column, Image
+from segloader.loaders.targets import Target
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading
 
@@ -33,12 +33,16 @@ class ValidationLoader(PatchLoader):
         cache: bool | StrPath = True,
         engine: str = "numba",
         class_weights: Mapping[int, float] | None = None,
-        targets: Mapping[str, Column | Image] | None = None,
+        targets: Mapping[str, Target] | None = None,
         reader: Reader | None = None,
         preprocess: Preprocess = None,
         resample: bool = False,
         max_voxels: int = MAX_VOXELS,
         gpu_memory: float | None = None,
+        missing_channels: Literal["zero"] | None = None,
+        roi: str | None = None,
+        roi_margin: float = 5.0,
+        labelled: str | None = None,
     ) -> None:
         super().__init__(
             cases,
@@ -46,11 +50,14 @@ class ValidationLoader(PatchLoader):
             samples_per_volume=samples_per_volume,
             foreground_fraction=foreground_fraction,
             seed=seed,
-            reading=Reading(cache, reader, preprocess, resample, max_voxels),
+            reading=Reading(cache, reader, preprocess, resample, max_voxels, missing_channels),
             engine=engine,
             class_weights=class_weights,
             targets=targets,
             gpu_memory=gpu_memory,
+            roi=roi,
+            roi_margin=roi_margin,
+            labelled=labelled,
         )
 
     def dataset(

@@ -15,7 +15,7 @@ from segloader.sampling.plan import (
 )
 from segloader.sampling.seeding import below
 from segloader.spec.classes import Classes
-from segloader.spec.lattice import Lattice, centred_corner
+from segloader.spec.lattice import Box, Lattice, centred_corner
 
 
 class _Lottery(NamedTuple):
@@ -44,7 +44,12 @@ class Placement:
         shape: tuple[int, ...],
         classes: Classes,
         class_weights: Mapping[int, float],
+        *,
+        box: Box | None = None,
+        resized: bool = False,
     ) -> None:
+        """Only voxels in `box` are drawn. A `resized` patch is never moved to hold one."""
+        self._box, self._resized = box, resized
         self._case, self._lattice, self._shape = case, lattice, shape
         self._extent = summary.grid.shape
         self._window = (1, *shape)[-3:]
@@ -68,27 +73,38 @@ class Placement:
     def draw(self, voxels: Voxels, foreground: bool, rng: np.random.Generator) -> PatchPlan:
         lattice = self._lattice
         lottery = (foreground and self._foreground) or self._labelled
-        if lottery is None:
+        voxel = lottery and self._voxel(voxels, lottery.draw(rng), rng)
+        if voxel is None:
             corner = [
                 below(size - window + 1, rng) if size >= window else centred_corner(size, window)
                 for size, window in zip(lattice.shape, self._window, strict=True)
             ]
             return plan_on(lattice, self._case, corner, self._shape)
-        voxel = self._voxel(voxels, lottery.draw(rng), rng)
         corner = [
-            min(max(int((v + 0.5) / step) - window // 2, 0), size - window)
+            min(max(int((v + 0.5 - start) / step) - window // 2, 0), size - window)
             if size >= window
             else centred_corner(size, window)
-            for v, step, size, window in zip(
-                voxel, lattice.step, lattice.shape, self._window, strict=True
+            for v, start, step, size, window in zip(
+                voxel, lattice.start, lattice.step, lattice.shape, self._window, strict=True
             )
         ]
         plan = plan_on(lattice, self._case, corner, self._shape)
-        return changed(plan, foreground=voxel) if lottery is self._foreground else plan
+        return (
+            changed(plan, foreground=voxel)
+            if lottery is self._foreground and not self._resized
+            else plan
+        )
 
-    def _voxel(self, voxels: Voxels, value: int, rng: np.random.Generator) -> tuple[int, ...]:
+    def _voxel(
+        self, voxels: Voxels, value: int, rng: np.random.Generator
+    ) -> tuple[int, ...] | None:
         """A voxel of that value; on a coarser lattice, one that it shows if there is any."""
         places = voxels.locations[value]
+        if self._box is not None:
+            indices = zip(np.unravel_index(places, self._extent), self._box, strict=True)
+            places = places[np.all([(s.start <= i) & (i < s.stop) for i, s in indices], axis=0)]
+            if not len(places):
+                return None
         place = int(places[below(len(places), rng)])
         rest, x = divmod(place, self._extent[2])
         voxel = (*divmod(rest, self._extent[1]), x)

@@ -79,16 +79,16 @@ def plan_on(
 ) -> PatchPlan:
     """The patch whose first voxel is lattice voxel `corner` (z, y, x), maybe outside it."""
     (z, y, x), (sz, sy, sx), (vz, vy, vx) = corner, lattice.step, lattice.voxel_size
-    ndim = len(shape)
+    (oz, oy, ox), ndim = lattice.start, len(shape)
     depth = shape[0] if ndim == 3 else 1
     return PatchPlan(
         case=case,
         shape=shape,
         spacing=(sz * vz, sy * vy, sx * vx)[-ndim:],
         centre=(
-            (z + depth / 2) * sz - 0.5,
-            (y + shape[-2] / 2) * sy - 0.5,
-            (x + shape[-1] / 2) * sx - 0.5,
+            (z + depth / 2) * sz - 0.5 + oz,
+            (y + shape[-2] / 2) * sy - 0.5 + oy,
+            (x + shape[-1] / 2) * sx - 0.5 + ox,
         ),
         matrix=_IDENTITY[ndim],
         _voxel_size=lattice.voxel_size[-ndim:],

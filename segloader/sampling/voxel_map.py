@@ -68,6 +68,19 @@ class VoxelMap(NamedTuple):
         low, high = (np.clip(end, 0, np.array(extent) - 1).astype(int) for end in (low, high))
         return [slice(a, b + 1) for a, b in zip(low.tolist(), high.tolist(), strict=True)]
 
+    def through(self, matrix: np.ndarray, middle: int | None) -> "VoxelMap":
+        """The map onto another file, whose index is `matrix` (4×4) times the scan's.
+
+        `middle` is a 2D patch's slice. The result leads into the whole of that file.
+        """
+        affine = self.affine.copy()
+        affine[0, 3] += middle or 0
+        fields = tuple(
+            Field(np.einsum("ij,j...->i...", matrix[:3, :3], field.control), field.interval)
+            for field in self.fields
+        )
+        return VoxelMap(matrix[:3] @ np.vstack([affine, [0, 0, 0, 1]]), fields)
+
     def within(self, box: list[slice]) -> "VoxelMap":
         """The same map onto that part of the scan."""
         affine = self.affine.copy()

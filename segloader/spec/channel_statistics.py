@@ -33,7 +33,7 @@ def foreground_intensities(store: Store, channel: int, classes: Classes) -> np.n
     samples = [np.empty(0)]
     for case, summary in enumerate(store.summaries):
         voxels, table = store.open(case), classes.table(summary)
-        if voxels.label is None:
+        if voxels.label is None or channel in summary.absent:
             continue
         is_foreground = (table > 0) & (table < classes.count)
         values = np.sort(voxels.image[channel][is_foreground[voxels.label]])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from segloader.cases.case import details_of, with_details
+from segloader.cases.case import details_of, image_columns, with_details
 from segloader.cases.case_list import CaseList
 from segloader.decoding.naming import plain
 
@@ -11,11 +11,11 @@ from segloader.decoding.naming import plain
 def in_order(listed: CaseList, wanted: Sequence[str]) -> CaseList:
     """Columns that have one of the names take its place, and the others fill the rest in turn."""
     orders: dict[tuple[str, ...], list[int]] = {}
-    cases, doubts = [], list(listed.doubts)
+    cases, doubts, bad_rows = [], list(listed.doubts), list(listed.bad_rows)
     for case in listed.cases:
         details = details_of(case)
         names = details.channels
-        if len(names) == len(case.images):
+        if len(names) == len(images := image_columns(case)):
             if names not in orders:
                 orders[names] = order = _order(names, wanted)
                 pairs = zip((names[n] for n in order), wanted, strict=False)
@@ -31,10 +31,14 @@ def in_order(listed: CaseList, wanted: Sequence[str]) -> CaseList:
                         f"columns the spec's names, such as image_{wanted[0]}."
                     )
             if (order := orders[names]) != list(range(len(names))):
-                case = replace(case, images=tuple(case.images[n] for n in order))
-                case = with_details(case, replace(details, channels=tuple(names[n] for n in order)))
+                if not (present := tuple(path for n in order if (path := images[n]))):
+                    bad_rows.append((case.id, "has none of the spec's channels. Remove its row."))
+                    continue
+                absent = tuple(place for place, n in enumerate(order) if images[n] is None)
+                details = replace(details, channels=tuple(names[n] for n in order), absent=absent)
+                case = with_details(replace(case, images=present), details)
         cases.append(case)
-    return replace(listed, cases=cases, doubts=doubts)
+    return replace(listed, cases=cases, doubts=doubts, bad_rows=bad_rows)
 
 
 def _order(names: Sequence[str], wanted: Sequence[str]) -> list[int]:

@@ -11,7 +11,8 @@ class Curve(NamedTuple):
 
     A value is clipped to `low` and `high`; or, if it is 0 and `keep_zero` is set, replaced by
     `shift`. Then `shift` is taken off and the rest multiplied by `scale`. With `knots`, it is
-    instead interpolated linearly between those (from, to) points.
+    instead interpolated linearly between those (from, to) points. A `nearest` channel holds
+    classes, and is neither changed nor blended.
     """
 
     shift: float = 0.0
@@ -20,6 +21,7 @@ class Curve(NamedTuple):
     high: float = math.inf
     keep_zero: bool = False
     knots: tuple[np.ndarray, np.ndarray] | None = None
+    nearest: bool = False
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """The normalised values, in a new float32 array."""

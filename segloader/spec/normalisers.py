@@ -13,7 +13,7 @@ from segloader.spec.channel_statistics import ChannelStatistics, foreground_inte
 from segloader.spec.classes import Classes
 from segloader.spec.curve import Curve
 
-__all__ = ["CT", "HistogramMatch", "Quantiles", "Window", "ZScore"]
+__all__ = ["CT", "HistogramMatch", "Mask", "Quantiles", "Window", "ZScore"]
 
 
 class Normaliser:
@@ -175,8 +175,11 @@ class HistogramMatch(Normaliser):
         return self.landmarks is not None
 
     def _fit(self, store: Store, channel: int, classes: Classes) -> Self:
-        cases = [ChannelStatistics.of(store, case, channel) for case in range(len(store.cases))]
-        marks = np.array([[case.quantiles[level] for level in self.levels] for case in cases])
+        present = [n for n, summary in enumerate(store.summaries) if channel not in summary.absent]
+        cases = [ChannelStatistics.of(store, case, channel) for case in present]
+        marks = np.array(
+            [[case.quantiles[level] for level in self.levels] for case in cases]
+        ).reshape(-1, len(self.levels))
         marks = marks[marks[:, -1] > marks[:, 0]]
         if not len(marks):
             raise DataError(
@@ -195,3 +198,14 @@ class HistogramMatch(Normaliser):
         elif len(knots) == 1:
             knots, first = np.array([statistics.minimum, statistics.maximum]), np.array([0, -1])
         return Curve(knots=(knots, np.array(self.landmarks)[first]))
+
+
+@dataclass(frozen=True)
+class Mask(Normaliser):
+    """For a channel of classes, such as a prior or an earlier model's output.
+
+    It keeps the file's values, takes the nearest voxel as labels do, and no `ArrayStep` changes it.
+    """
+
+    def _curve(self, statistics: ChannelStatistics) -> Curve:
+        return Curve(nearest=True)

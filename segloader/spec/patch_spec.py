@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from functools import partial
 from typing import Any, Literal
 
 from segloader._core.checks import entries, one_of, real, whole
@@ -27,7 +28,8 @@ class PatchSpec:
     Args:
         shape: Voxels, as (z, y, x); or (y, x) for 2D patches.
         num_classes: The number of classes, with the background, which is class 0.
-        spacing: Millimetres, one for each entry of `shape`. None keeps each file's own.
+        spacing: Millimetres, one for each entry of `shape`. None keeps each file's own, and so
+            does an entry of None along its axis.
         normalize: One normaliser for all channels, or a list with one for each. None keeps the
             file's values.
         orientation: The directions that x, y and z point to, reached by swapping and flipping
@@ -47,12 +49,16 @@ class PatchSpec:
             segments, the name then decides the class.
         channel_names: A name for each channel. Columns such as `image_t1` are then taken by name,
             in any order.
+        resize: Fit each whole scan (in 2D, each slice) into one patch, in place of a `spacing`.
+            "pad" keeps its proportions in millimetres, and "stretch" fills the patch.
+        antialias: Whether to smooth scans that `spacing` or `resize` shrinks. By default that is
+            done for `resize` alone.
     """
 
     shape: tuple[int, ...]
     num_classes: int
     _: KW_ONLY
-    spacing: tuple[float, ...] | None = None
+    spacing: tuple[float | None, ...] | None = None
     normalize: Normaliser | Sequence[Normaliser | None] | None = _Z_SCORE
     orientation: str | None = "LPS"
     labels: Literal["one_hot", "sparse"] = "one_hot"
@@ -64,6 +70,8 @@ class PatchSpec:
     interpolation: Literal["linear", "cubic"] = "linear"
     class_names: Sequence[str] | None = None
     channel_names: Sequence[str] | None = None
+    resize: Literal["pad", "stretch"] | None = None
+    antialias: bool | None = None
     # False in a spec of format version 1, whose model saw TIFF and ultrasound uncalibrated.
     _calibration: bool = field(default=True, compare=False)
 
@@ -80,7 +88,14 @@ class PatchSpec:
         one_of("interpolation", self.interpolation, ("linear", "cubic"))
         if self.spacing is not None:
             spacing = per_axis(self, "spacing", self.spacing)
-            keep(spacing=tuple(real("each entry of spacing", v, positive=True) for v in spacing))
+            check = partial(real, "each entry of spacing", positive=True)
+            keep(spacing=tuple(None if v is None else check(v) for v in spacing))
+        if self.resize is not None:
+            one_of("resize", self.resize, ("pad", "stretch"))
+            if self.spacing is not None:
+                raise ValueError("resize gives each scan a spacing of its own: leave out spacing")
+        if not isinstance(self.antialias, bool | None):
+            raise ValueError(f"antialias must be True, False or None, not {self.antialias!r}")
         if self.orientation is not None:
             keep(orientation=_checked_orientation(self.orientation))
         if self.class_names is not None:
@@ -122,12 +137,13 @@ class PatchSpec:
         preprocess: Preprocess = None,
         resample: bool = False,
         max_voxels: int = MAX_VOXELS,
+        missing_channels: Literal["zero"] | None = None,
     ) -> "PatchSpec":
         """A copy whose `CT` and `HistogramMatch` normalisers are fitted to the training cases.
 
         Normalisers that already have their values keep them. The options are a loader's.
         """
-        reading = Reading(cache, reader, preprocess, resample, max_voxels)
+        reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
         return replace(self, normalize=fitted_normalisers(self, open_store(self, cases, reading)))
 
     @classmethod
@@ -143,6 +159,7 @@ class PatchSpec:
         preprocess: Preprocess = None,
         resample: bool = False,
         max_voxels: int = MAX_VOXELS,
+        missing_channels: Literal["zero"] | None = None,
         **given: Any,
     ) -> "PatchSpec":
         """Propose a spec for training cases, with the names that they have, and print why.
@@ -152,14 +169,14 @@ class PatchSpec:
             ndim: 3, or 2 for slices. 2D files always give 2.
             voxel_budget: The most voxels in a patch: by default 128³, or 512² in 2D.
             verbose: Whether to print the reasons.
-            cache, reader, preprocess, resample, max_voxels: As for a loader.
+            cache, reader, preprocess, resample, max_voxels, missing_channels: As for a loader.
             given: Any argument of `PatchSpec`, which then stands as given.
         """
         if unknown := set(given) - {f.name for f in fields(cls)}:
             raise TypeError(f"from_cases and PatchSpec have no argument {unknown.pop()!r}")
         if given.get("orientation") is not None:
             given["orientation"] = _checked_orientation(given["orientation"])
-        reading = Reading(cache, reader, preprocess, resample, max_voxels)
+        reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
         spec, store, reasons = proposed_spec(cls, cases, reading, given, ndim, voxel_budget)
         spec = replace(spec, normalize=fitted_normalisers(spec, store))
         if verbose:

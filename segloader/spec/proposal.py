@@ -21,7 +21,7 @@ from segloader.spec.classes import classes_of
 from segloader.spec.lattice import Lattice
 from segloader.spec.proposed_classes import proposed_classes
 from segloader.spec.proposed_normalisers import proposed_normaliser
-from segloader.spec.stores import Described, Reading, open_store, quantile_levels
+from segloader.spec.stores import Described, Reading, open_store, quantile_levels, smoothing_of
 
 _ANISOTROPY = 3  # nnU-Net's threshold for "much coarser"
 _SLICED = 2  # times the spacing in plane, from which an axis counts as the one across the slices
@@ -40,7 +40,11 @@ def proposed_spec(
     """A spec that is not yet fitted, the cases as it needs them, and the reasons for it."""
     if ndim not in (2, 3):
         raise ValueError(f"ndim must be 2 or 3, not {ndim!r}")
-    listed, given, reasons = case_list(cases), dict(given), []
+    listed, given, reasons = (
+        case_list(cases, missing_channels=reading.missing_channels),
+        dict(given),
+        [],
+    )
     if given.get("channel_names") is not None:
         listed = in_order(listed, entries("channel_names", given["channel_names"]))
 
@@ -50,7 +54,7 @@ def proposed_spec(
             replace(listed, doubts=list(listed.doubts)),
             orientation=orientation,
             surveying=True,
-            **reading._asdict(),
+            **reading.for_store(),
         )
 
     store = survey()
@@ -69,7 +73,9 @@ def proposed_spec(
     spec = build(**arguments)
     problems = map(classes_of(spec).problem, store.cases, store.summaries)
     named = any(summary.segments for summary in store.summaries)
-    if named or quantile_levels(spec) or any(problems):  # reading them again lists the problems
+    if (
+        named or smoothing_of(spec) or quantile_levels(spec) or any(problems)
+    ):  # reading them again lists the problems
         store = open_store(spec, store.cases, reading)
     return spec, store, reasons + whys
 
@@ -91,7 +97,7 @@ def _arguments(
         ndim = len(fixed)
     elif given.get("context") or all(summary.grid.shape[0] == 1 for summary in summaries):
         ndim = 2
-    if "spacing" not in given:
+    if "spacing" not in given and not given.get("resize"):
         chosen["spacing"], why = _spacing(store, ndim)
         reasons.append(f"spacing: {why}")
     if "normalize" not in given:
@@ -104,7 +110,10 @@ def _arguments(
     if "shape" not in given:
         budget = {2: 512**2, 3: 128**3}[ndim] if budget is None else whole("voxel_budget", budget)
         chosen["shape"], why = _shape(
-            summaries, chosen["spacing"], _multiples(given.get("deep_supervision", 0), ndim), budget
+            summaries,
+            chosen.get("spacing"),
+            _multiples(given.get("deep_supervision", 0), ndim),
+            budget,
         )
         reasons.append(f"shape: {why}")
     return chosen, reasons
@@ -153,11 +162,15 @@ def _spacing(store: Store, ndim: int) -> tuple[tuple[float, ...] | None, str]:
 
 
 def _shape(
-    summaries: Sequence[Summary], spacing: Sequence[float] | None, multiples: list[int], budget: int
+    summaries: Sequence[Summary],
+    spacing: Sequence[float | None] | None,
+    multiples: list[int],
+    budget: int,
 ) -> tuple[tuple[int, ...], str]:
     ndim = len(multiples)
     sizes = np.median([Lattice.of(s.grid, spacing).shape[-ndim:] for s in summaries], axis=0)
-    millimetres = spacing or np.median([s.grid.spacing[-ndim:] for s in summaries], axis=0)
+    own = np.median([s.grid.spacing[-ndim:] for s in summaries], axis=0)
+    millimetres = [new or old for new, old in zip(spacing or own, own, strict=True)]
     strides = [
         math.lcm(_stride(size), multiple) for size, multiple in zip(sizes, multiples, strict=True)
     ]

@@ -20,6 +20,7 @@ def proposed_normaliser(store: Store, channel: int, declared: Declared) -> tuple
     summaries, modalities = store.summaries, declared.modalities
     if len(modalities) == summaries[0].channels and modalities[channel].strip().upper() == "CT":
         return CT(), "dataset.json says that it is CT"
+    summaries = [summary for summary in summaries if channel not in summary.absent] or summaries
     lowest = float(np.median([summary.minimum[channel] for summary in summaries]))
     if _LOWEST <= lowest <= _AIR or (lowest < _LOWEST and _is_padded_ct(store, channel)):
         return CT(), f"the values go down to {lowest:.0f}, as air or padding does in a CT"

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from segloader._core.messages import headline, listing, warn
+from segloader._core.messages import warn_of_cases
 from segloader._core.paths import StrPath
 from segloader.cache.store import Store
+from segloader.cases.case import Case
 from segloader.cases.case_list import CaseList
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.preprocess import Preprocess
+from segloader.decoding.smoothing import Shrinking
+from segloader.decoding.statistics import Summary
 from segloader.errors import DataError
 from segloader.images.geometry import sizes
 from segloader.images.scan import Reader
@@ -16,7 +19,8 @@ from segloader.spec.channel_statistics import ChannelStatistics
 from segloader.spec.channels import in_order
 from segloader.spec.classes import Labelling, classes_of
 from segloader.spec.curve import Curve
-from segloader.spec.normalisers import Normaliser
+from segloader.spec.lattice import Sizing
+from segloader.spec.normalisers import Mask, Normaliser
 
 _OTHER_UNIT = 50
 
@@ -29,15 +33,19 @@ class Reading(NamedTuple):
     preprocess: Preprocess
     resample: bool
     max_voxels: int
+    missing_channels: str | None = None
+
+    def for_store(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if name != "missing_channels"}
 
 
-class Described(Labelling, Protocol):
+class Described(Labelling, Sizing, Protocol):
     """The part of a spec that decides how its cases are stored."""
 
     @property
     def orientation(self) -> str | None: ...
     @property
-    def spacing(self) -> Sequence[float] | None: ...
+    def antialias(self) -> bool | None: ...
     @property
     def channel_names(self) -> Sequence[str] | None: ...
     @property
@@ -50,12 +58,12 @@ def open_store(
     spec: Described, cases: Cases, reading: Reading, *, require_labels: bool = True
 ) -> Store:
     store = Store(
-        listed_for(spec, cases),
+        listed_for(spec, cases, reading.missing_channels),
         orientation=spec.orientation,
         quantiles=quantile_levels(spec),
         check=classes_of(spec).problem,
         require_labels=require_labels,
-        **reading._asdict(),
+        **reading.for_store(),
         **decoding_of(spec),
     )
     channels, names = store.summaries[0].channels, spec.channel_names
@@ -65,37 +73,30 @@ def open_store(
             f"has {len(names)}: {', '.join(names)}. List an image column for each, such as "
             f"image_{names[0]}."
         )
-    _check_scale(spec, store)
+    pairs = zip(store.cases, store.summaries, strict=True)
+    if doubts := [(case.id, text) for case, s in pairs if (text := scale_doubt(spec, case, s))]:
+        warn_of_cases(doubts, len(store.cases))
     return store
 
 
-def listed_for(spec: Described, cases: Cases) -> CaseList:
+def listed_for(spec: Described, cases: Cases, missing_channels: str | None = None) -> CaseList:
     """The list, with each case's channels in the spec's order."""
-    listed = case_list(cases)
+    listed = case_list(cases, missing_channels=missing_channels)
     return listed if spec.channel_names is None else in_order(listed, spec.channel_names)
 
 
-def _check_scale(spec: Described, store: Store) -> None:
+def scale_doubt(spec: Described, case: Case, summary: Summary) -> str | None:
     """At a spacing in another unit, a whole scan is a few voxels, or a voxel fills a patch."""
-    if spec.spacing is None:
-        return
-    doubts = []
-    for case, summary in zip(store.cases, store.summaries, strict=True):
-        own = summary.grid.spacing[-len(spec.spacing) :]
-        ratios = [wanted / step for wanted, step in zip(spec.spacing, own, strict=True)]
-        if max(ratios) < 1 / _OTHER_UNIT or min(ratios) > _OTHER_UNIT:
-            fate = "enlarged" if max(ratios) < 1 else "shrunk"
-            doubts.append(
-                (
-                    case.id,
-                    f"{case.images[0]} has a spacing of {sizes(own)} mm and the spec "
-                    f"{sizes(spec.spacing)}, so it is {fate} over {_OTHER_UNIT} times. Check that "
-                    "both are in millimetres.",
-                )
-            )
-    if doubts:
-        title = headline(len(doubts), len(store.cases), None, "may need a look")
-        warn(f"{title}\n{listing(doubts, None, most=40)}")
+    wanted = {axis: step for axis, step in enumerate(spec.spacing or (), -len(spec.shape)) if step}
+    own = [summary.grid.spacing[axis] for axis in wanted]
+    ratios = [new / old for new, old in zip(wanted.values(), own, strict=True)]
+    if not ratios or (max(ratios) >= 1 / _OTHER_UNIT and min(ratios) <= _OTHER_UNIT):
+        return None
+    return (
+        f"{case.images[0]} has a spacing of {sizes(own)} mm and the spec "
+        f"{sizes([*wanted.values()])}, so it is {'enlarged' if max(ratios) < 1 else 'shrunk'} over "
+        f"{_OTHER_UNIT} times. Check that both are in millimetres."
+    )
 
 
 def quantile_levels(spec: Described) -> tuple[float, ...]:
@@ -138,7 +139,9 @@ def fitted_normalisers(spec: Described, store: Store) -> Any:
 
 def curves_of(spec: Described, store: Store, case: int) -> tuple[Curve, ...]:
     return tuple(
-        n._curve(ChannelStatistics.of(store, case, channel)) if n else Curve()
+        n._curve(ChannelStatistics.of(store, case, channel))
+        if n and channel not in store.summaries[case].absent
+        else Curve()
         for channel, n in enumerate(channel_normalisers(spec, store))
     )
 
@@ -149,4 +152,15 @@ def _listed(spec: Described) -> Sequence[Normaliser | None]:
 
 def decoding_of(spec: Described) -> dict[str, Any]:
     """The fields of `Recipe`, beside the orientation, that the spec decides."""
-    return {"naming": classes_of(spec).naming(), "calibration": spec._calibration}
+    return {
+        "naming": classes_of(spec).naming(),
+        "calibration": spec._calibration,
+        "masks": tuple(isinstance(normaliser, Mask) for normaliser in _listed(spec)),
+        "smoothing": smoothing_of(spec),
+    }
+
+
+def smoothing_of(spec: Described) -> Shrinking | None:
+    if spec.resize is not None and spec.antialias is not False:
+        return Shrinking(None, spec.resize, spec.shape)
+    return Shrinking(tuple(spec.spacing), None, ()) if spec.antialias and spec.spacing else None

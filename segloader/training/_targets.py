@@ -17,8 +17,11 @@ def as_regions(regions: Sequence[Sequence[int]] | None) -> Regions | None:
 
 def flatten(
     y_true: Any, y_pred: Any, sample_weight: Any, regions: Regions | None
-) -> tuple[Any, Any, Any]:
-    """Return targets and outputs as (batch, voxels, channels) and weights as (batch, voxels, 1).
+) -> tuple[Any, Any, Any, Any]:
+    """Return targets and outputs as (batch, voxels, channels), and weights as (batch, voxels, 1).
+
+    The fourth is None, unless the sample weights have a last axis of classes, as they do for partly
+    labelled cases. It is then (batch, 1, channels), and 1 for a channel that is not labelled.
 
     All are float32, whatever the model's precision: half precision cannot sum a patch.
     """
@@ -44,18 +47,44 @@ def flatten(
             f"{tuple(y_pred.shape)}. The model must keep the patch's shape, and give one channel "
             "per class."
         )
-    weights = ops.ones_like(y_pred[..., :1])
+    weights, unknown = ops.ones_like(y_pred[..., :1]), None
     if sample_weight is not None:
         sample_weight = ops.cast(sample_weight, "float32")
         while len(sample_weight.shape) < rank:
             sample_weight = ops.expand_dims(sample_weight, -1)
+        if (sample_weight.shape[-1] or 1) > 1:
+            unknown = _unknown(sample_weight, channels, regions)
+            sample_weight = sample_weight[..., :1]
         weights = weights * sample_weight
     batch = ops.shape(y_pred)[0]
     return (
         ops.reshape(ops.cast(y_true, "float32"), (batch, -1, channels)),
         ops.reshape(y_pred, (batch, -1, channels)),
         ops.reshape(weights, (batch, -1, 1)),
+        unknown,
     )
+
+
+def _unknown(by_class: Any, channels: int, regions: Regions | None) -> Any:
+    count = by_class.shape[-1]
+    groups = regions or ([(n,) for n in range(channels)] if channels > 1 else [(1,)])
+    if count <= max(map(max, groups)) or (regions is None and count != max(channels, 2)):
+        raise ValueError(
+            f"Weights for {count} classes do not fit an output of {channels} channels."
+        )
+    most = ops.max(
+        ops.reshape(by_class, (ops.shape(by_class)[0], -1, count)), axis=1, keepdims=True
+    )
+    lacking = ops.cast(ops.equal(most, 0), "float32")
+    return ops.stack(
+        [ops.max(ops.take(lacking, list(group), axis=-1), axis=-1) for group in groups], axis=-1
+    )
+
+
+def known_channels(true: Any, unknown: Any, sigmoid: bool) -> Any:
+    """1 where a channel's truth is known. An unlabelled class may lie in the background alone."""
+    background = 1 - ops.max(true, axis=-1, keepdims=True) if sigmoid else true[..., :1]
+    return 1 - unknown * background
 
 
 def _dense(classes: Any, channels: int, regions: Regions | None) -> Any:

@@ -8,9 +8,10 @@ import tensorflow as tf
 from keras import ops
 
 from segloader.training._logits import logits_behind, logs_of_logits, logs_of_probabilities
-from segloader.training._targets import as_regions, flatten
+from segloader.training._targets import as_regions, flatten, known_channels
 
 _SMOOTH = 1e-5
+_NEVER = 1e10  # taken off a log-probability, it leaves none
 _SLACK = 0.02  # more than bfloat16 rounds by
 
 
@@ -21,6 +22,9 @@ class DiceCrossEntropy(keras.losses.Loss):
     Labels may be one-hot or sparse, in 2D or 3D. Sample weights, per voxel or per patch, count in
     both terms, so a voxel of weight 0 has no effect on the loss or its gradient. An output of one
     channel is the sigmoid of class 1.
+
+    In a partly labelled case, a class that nobody labelled may lie anywhere in the background. It
+    costs nothing there, and that case does not count in the class's Dice.
 
     Args:
         from_logits: Whether the model ends without its softmax or sigmoid.
@@ -54,7 +58,7 @@ class DiceCrossEntropy(keras.losses.Loss):
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         # Keras would only multiply the result by the weights, but Dice needs them in its sums.
         # Its reduction still runs, as that is what scales a loss under tf.distribute.
-        true, output, weights = flatten(y_true, y_pred, sample_weight, self.regions)
+        true, output, weights, unknown = flatten(y_true, y_pred, sample_weight, self.regions)
         if keras.backend.backend() == "tensorflow":
             self._check_values(true, output, weights)
         sigmoid = self._is_sigmoid(output)
@@ -66,7 +70,9 @@ class DiceCrossEntropy(keras.losses.Loss):
                 logits = ops.reshape(logits, ops.shape(output))
             half = ops.dtype(ops.convert_to_tensor(y_pred)) == "float16"
             logs = logs_of_probabilities(output, logits, sigmoid, half)
-        return super().__call__((true, weights), logs)
+        return super().__call__(
+            (true, weights) if unknown is None else (true, weights, unknown), logs
+        )
 
     def _is_sigmoid(self, channels_last: Any) -> bool:
         return self.regions is not None or channels_last.shape[-1] == 1
@@ -89,18 +95,25 @@ class DiceCrossEntropy(keras.losses.Loss):
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
         """Return a loss for each patch, from log-probabilities; their mean is the batch's loss."""
-        true, weights = y_true
+        true, weights, *partly = y_true
         sigmoid, channels = self._is_sigmoid(true), true.shape[-1]
         predicted = ops.exp(y_pred[..., :channels])
         if sigmoid:
-            both = ops.concatenate([true, 1 - true], axis=-1)
+            known = known_channels(true, partly[0], True) if partly else 1
+            both = ops.concatenate([known * true, known * (1 - true)], axis=-1)
             entropy = -ops.sum(both * y_pred, axis=-1, keepdims=True) / channels
         else:
+            if partly:  # the background is right if it is given to any class that nobody labelled
+                merged = ops.maximum(partly[0], ops.one_hot(0, channels, dtype="float32"))
+                background = ops.logsumexp(y_pred - (1 - merged) * _NEVER, axis=-1, keepdims=True)
+                y_pred = ops.concatenate([background, y_pred[..., 1:]], axis=-1)
             entropy = -ops.sum(true * y_pred, axis=-1, keepdims=True)
         entropy = ops.divide_no_nan(
             ops.mean(entropy * weights, axis=(1, 2)), ops.mean(weights, axis=None)
         )
 
+        if partly:
+            weights = weights * (1 - partly[0])
         axes = (0, 1) if self.batch_dice else (1,)
         shared = ops.sum(weights * true * predicted, axis=axes)
         total = ops.sum(weights * (true + predicted), axis=axes)

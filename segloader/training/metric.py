@@ -16,7 +16,7 @@ class Dice(keras.metrics.Metric):
 
     It logs `dice`, `dice_1`, `dice_2` and so on. A class that is in neither labels nor predictions
     is NaN, and stays out of the mean. Labels may be one-hot or sparse. Keras passes sample weights
-    (the ignore label) only to the metrics in `weighted_metrics`.
+    (the ignore label, partial labels) only to the metrics in `weighted_metrics`.
 
     Args:
         num_classes: The number of classes, background included.
@@ -48,7 +48,7 @@ class Dice(keras.metrics.Metric):
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         """Count one batch."""
-        true, output, weights = flatten(y_true, y_pred, sample_weight, self.regions)
+        true, output, weights, unknown = flatten(y_true, y_pred, sample_weight, self.regions)
         channels = output.shape[-1]
         if self.regions is not None or (channels, self.num_classes) == (1, 2):
             predicted = ops.cast(output > (0.0 if self.from_logits else 0.5), "float32")
@@ -60,6 +60,8 @@ class Dice(keras.metrics.Metric):
                 f"The model gives {channels} channels, but num_classes is {self.num_classes}. "
                 "If the spec has regions, pass regions=spec.regions."
             )
+        if unknown is not None:  # a case counts only for the classes that it has
+            weights = weights * (1 - unknown[..., -true.shape[-1] :])
         self._shared.assign_add(ops.sum(weights * true * predicted, axis=(0, 1)))
         self._total.assign_add(ops.sum(weights * (true + predicted), axis=(0, 1)))
 

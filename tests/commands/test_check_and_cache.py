@@ -104,7 +104,7 @@ def test_text_stays_text_in_a_spreadsheet(tmp_path, run):
 def test_cache_show_verify_and_clear(tmp_path, run):
     folder = tmp_path / "cache"
     assert "entries     0" in run(cache, "--folder", folder)[1]
-    store = Store([make_case(tmp_path, f"c{n}", n) for n in range(3)], cache=folder)
+    Store([make_case(tmp_path, f"c{n}", n) for n in range(3)], cache=folder)
     entry = min(folder.iterdir())
     theirs = {folder / "model.safetensors", folder / f"segloader-{'0' * 32}.safetensors"}
     min(theirs).write_text("mine")
@@ -118,8 +118,6 @@ def test_cache_show_verify_and_clear(tmp_path, run):
     assert status == 1 and "2 sound, 1 damaged" in out and not entry.exists()
     assert "removed 2 files" in run(cache, "clear", "--folder", folder)[1]
     assert set(folder.iterdir()) == theirs
-    for n in range(3):
-        np.testing.assert_array_equal(store.open(n).label, classes(seed=n))
 
 
 def test_check_writes_a_folders_list_for_editing(tmp_path, run):

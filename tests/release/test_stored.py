@@ -1,8 +1,10 @@
 """What users stored with the release still opens whole."""
 
 import json
+import pickle
 import shutil
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,3 +86,9 @@ def test_a_model_with_a_grid_sampler_gives_the_same_samples(recorded, read):
     samples = model([stored.VOLUMES, stored.POINTS]).numpy()
     assert samples.shape == (1, 1, 2, 3, 3)
     np.testing.assert_allclose(samples.ravel(), read("results.json")["warp"], atol=1e-3)
+
+
+def test_a_pickled_case_and_spec_still_load():
+    pickled = Path(__file__).with_name("recorded") / "case_and_spec.pickle"
+    case, spec = pickle.loads(pickled.read_bytes())
+    assert (case, spec) == (sl.Case("a", "a.nii"), sl.PatchSpec((8, 8), 2))

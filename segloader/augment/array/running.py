@@ -8,7 +8,7 @@ import numpy as np
 from segloader._core.probe import ARRAY, Probe
 from segloader.augment.array.base import ArrayStep, BuiltInStep, is_function
 from segloader.augment.array.operations import Operations
-from segloader.augment.results import check_classes, checked_image, checked_pair
+from segloader.augment.result_checks import check_classes, checked_image, checked_pair
 from segloader.augment.step import name_of, step_failure
 from segloader.sampling.plan import PatchPlan
 from segloader.sampling.seeding import generator
@@ -67,6 +67,10 @@ def _call(
     place.finish()
     channels = planes.reshape(-1, *classes.shape)
     before = np.ascontiguousarray(np.moveaxis(place.to_numpy(channels), 0, -1))
+    others = []
+    if isinstance(step, ArrayStep):  # its own __call__ is kept to its channels
+        others = [n for n in range(len(channels)) if n not in (step.channels or ())]
+    kept = before[..., others]
     image, label = map(np.asarray, checked_pair(step(before, place.to_numpy(classes), rng)))
     if image.shape != before.shape or label.shape != before.shape[:-1]:
         raise ValueError(
@@ -75,5 +79,8 @@ def _call(
         )
     image = checked_image(image)
     check_classes(label, highest)
+    if others:
+        image = image.copy()
+        image[..., others] = kept
     channels[...] = place.from_numpy(np.moveaxis(image, -1, 0))
     classes[...] = place.from_numpy(label)
