@@ -13,22 +13,14 @@ ROUNDING = 0.05  # voxels by which two grids may differ in silence
 NEARLY = 0.3  # and with a warning: the nearest voxel is then still the same one
 
 
-def fitted(scan: Scan, source: Source, onto: Scan, name: object, *, resample: bool) -> Scan:
-    """The scan on the grid of `onto`, the file called `name`; or a DataError."""
-    target = onto.grid
-    if not (scan.placed and onto.placed):  # a picture covers whatever its partner covers
-        ratio = np.divide(target.shape, scan.grid.shape)
-        origin = target.affine @ [*((ratio - 1) / 2), 1]
-        grid = Grid(scan.grid.shape, ratio * target.spacing, origin[:3], target.direction)
-        scan = replace(scan, grid=grid)
-    elif scan.ndim != onto.ndim and scan.grid.shape[0] == target.shape[0] == 1:
-        scan, target = flattened(scan), flattened(onto).grid
-    if scan.grid == target:
-        return replace(onto, voxels=scan.voxels)
-    scan = turned(scan, nearest_turn(np.array(scan.grid.direction), np.array(target.direction)))
-    if scan.cropped and source.is_label:
-        scan = _padded(scan, target)
-    apart = _apart(scan.grid, target) if scan.grid.shape == target.shape else np.inf
+def fitted(
+    scan: Scan, source: Source, onto: Scan, name: object, *, resample: bool, quiet: bool = False
+) -> Scan:
+    """The scan on the grid of `onto`, the file called `name`; or a DataError.
+
+    What a label loses by resampling is noted as a doubt, unless `quiet`.
+    """
+    scan, target, apart = _brought_near(scan, source, onto)
     if apart <= (ROUNDING if resample else NEARLY):
         if apart > ROUNDING:
             source.doubt(f"is up to {apart:.2f} voxels off the grid of {name}; that is ignored.")
@@ -46,7 +38,48 @@ def fitted(scan: Scan, source: Source, onto: Scan, name: object, *, resample: bo
     voxels = onto_grid(scan, target, label=source.is_label)
     if voxels is None:
         raise source.error(f"does not overlap {name} in space. Check that they belong together.")
+    if source.is_label and not quiet:
+        from segloader.decoding.label_loss import loss_of
+
+        if loss := loss_of(scan, Scan(voxels, target)):
+            source.doubt(
+                f"loses label on the grid of {name}: {loss}. If another channel covers the label "
+                "and is as fine, list that first."
+            )
     return replace(onto, voxels=voxels)
+
+
+def beside(scan: Scan, source: Source, onto: Scan) -> Scan:
+    """The scan on the very grid of `onto` if it lies there; else on its own, in the same space."""
+    scan, target, apart = _brought_near(scan, source, onto)
+    if apart <= NEARLY:
+        return replace(onto, voxels=scan.voxels)
+    return replace(onto, voxels=scan.voxels, grid=carried(scan.grid, target, onto.grid))
+
+
+def carried(grid: Grid, old: Grid, new: Grid) -> Grid:
+    """Where `grid` goes if space is changed so that the voxels of `old` come to lie at `new`."""
+    affine = new.affine @ np.linalg.solve(old.affine, grid.affine)
+    spacing = np.linalg.norm(affine[:3, :3], axis=0)
+    return Grid(grid.shape, spacing, affine[:3, 3], affine[:3, :3] / spacing)
+
+
+def _brought_near(scan: Scan, source: Source, onto: Scan) -> tuple[Scan, Grid, float]:
+    """The scan in the axis order of `onto`, the grid to compare it with, and `_apart` of both."""
+    target = onto.grid
+    if not (scan.placed and onto.placed):  # a picture covers whatever its partner covers
+        ratio = np.divide(target.shape, scan.grid.shape)
+        origin = target.affine @ [*((ratio - 1) / 2), 1]
+        grid = Grid(scan.grid.shape, ratio * target.spacing, origin[:3], target.direction)
+        scan = replace(scan, grid=grid)
+    elif scan.ndim != onto.ndim and scan.grid.shape[0] == target.shape[0] == 1:
+        scan, target = flattened(scan), flattened(onto).grid
+    if scan.grid == target:
+        return scan, target, 0.0
+    scan = turned(scan, nearest_turn(np.array(scan.grid.direction), np.array(target.direction)))
+    if scan.cropped and source.is_label:
+        scan = _padded(scan, target)
+    return scan, target, _apart(scan.grid, target) if scan.grid.shape == target.shape else np.inf
 
 
 def _padded(scan: Scan, target: Grid) -> Scan:

@@ -11,12 +11,7 @@ import numpy as np
 
 from segloader.decoding.alignment import fitted
 from segloader.decoding.labels import whole_numbers
-from segloader.decoding.preprocess_geometry import (
-    needs_proof,
-    same_box,
-    shows_the_same_places,
-    stayed_in_place,
-)
+from segloader.decoding.preprocess_geometry import same_box, stayed_in_place
 from segloader.errors import DataError
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Source
@@ -45,7 +40,6 @@ def preprocessed(
     steps: Sequence[Step], image: Scan, label: Scan | None, source: Source
 ) -> tuple[Scan, Scan | None]:
     for step in steps:
-        name = getattr(getattr(step, "func", step), "__name__", type(step).__name__)
         before = image
         try:
             with _one_at_a_time:
@@ -53,21 +47,16 @@ def preprocessed(
         except Exception as error:
             kind = "" if isinstance(error, DataError) else f"{type(error).__name__}: "
             cause = " ".join(str(error).split())
-            raise source.error(f"fails in the preprocess function {name}: {kind}{cause}") from error
-        if (
-            label is not None
-            and _required(step) < 2
-            and needs_proof(before.grid, image.grid)
-            and not shows_the_same_places(
-                before.voxels[0], before.grid, image.voxels[0], image.grid
-            )
-        ):
-            source.doubt(
-                f"does not show the same anatomy at the same place after the preprocess function "
-                f"{name}, so its label may be misplaced. Change the header and the size in "
-                "separate functions, or take (image, label) and treat both alike."
-            )
+            raise source.error(
+                f"fails in the preprocess function {name_of(step)}: {kind}{cause}"
+            ) from error
+        if label is not None and _required(step) < 2 and image.grid.shape != before.grid.shape:
+            _check_place(before, image, name_of(step), source)
     return image, label
+
+
+def name_of(step: Step) -> str:
+    return getattr(getattr(step, "func", step), "__name__", type(step).__name__)
 
 
 def _required(step: Step) -> int:
@@ -104,7 +93,8 @@ def _apply(step: Step, image: Scan, label: Scan | None) -> tuple[Scan, Scan | No
     if label is not None:  # it follows a function that crops or resamples
         if image.grid != before.grid and _has_only_a_new_header(before, image):
             return image, image.holding(label.voxels)
-        label = fitted(replace(label, placed=True), marks, image, "the result", resample=True)
+        label = replace(label, placed=True)
+        label = fitted(label, marks, image, "the result", resample=True, quiet=True)
     return image, label
 
 
@@ -118,6 +108,26 @@ def _has_only_a_new_header(before: Scan, after: Scan) -> bool:
             "were resampled. Take (image, label), and treat both alike."
         )
     return bool(stayed)
+
+
+def _check_place(before: Scan, after: Scan, name: str, source: Source) -> None:
+    from segloader.decoding.preprocess_place import keeps_its_place
+
+    kept = keeps_its_place(before, after)
+    advice = (
+        "Crop or resample in a function that does nothing else, and change the header or filter "
+        "in another; or take (image, label), and treat both alike."
+    )
+    if kept is None:
+        source.doubt(
+            f"changes so much in the preprocess function {name} that the place of its label "
+            f"cannot be confirmed. {advice}"
+        )
+    elif not kept:
+        raise source.error(
+            f"does not show the same anatomy at the same place after the preprocess function "
+            f"{name}, so its label cannot follow. {advice}"
+        )
 
 
 def _on_grid(scan: Scan, source: Source, image: Scan, advice: str) -> Scan:

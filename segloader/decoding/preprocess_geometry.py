@@ -9,8 +9,6 @@ from segloader.decoding.alignment import ROUNDING
 from segloader.images.grid import Grid
 
 _SAMPLES = 50_000
-_GROUPS = 64  # straight pieces that stand for any curve from old values to new
-_UNEXPLAINED = 0.1  # the share of the variance that another interpolation may account for
 
 
 def stayed_in_place(before: np.ndarray, old: Grid, after: np.ndarray, new: Grid) -> bool | None:
@@ -23,33 +21,19 @@ def stayed_in_place(before: np.ndarray, old: Grid, after: np.ndarray, new: Grid)
     return False if by_position < by_index / 2 else None
 
 
-def needs_proof(old: Grid, new: Grid) -> bool:
-    """Whether the size changed, and not just by whole voxels cut or added, or within one box."""
-    matrix = np.linalg.solve(old.affine, new.affine)[:3]
-    steps = matrix[:, :3]
-    whole = np.allclose(matrix, np.rint(matrix), 0, 1e-3) and np.allclose(
-        steps @ steps.T, np.eye(3), 0, 1e-3
-    )
-    return old.shape != new.shape and not (whole or same_box(new, old))
-
-
-def shows_the_same_places(before: np.ndarray, old: Grid, after: np.ndarray, new: Grid) -> bool:
-    """Whether `after` is mostly some function of the value that `before` has at the same place."""
-    _, values, inside, found = _samples(before, after, np.linalg.solve(old.affine, new.affine))
-    values = values[inside]
-    if len(values) < 2:
-        return False
-    unexplained = []
-    for seen in found:
-        groups = np.array_split(np.argsort(seen), min(_GROUPS, -(-len(seen) // 16)))
-        unexplained.append(sum(_residual(seen[group], values[group]) for group in groups))
-    return min(unexplained) <= _UNEXPLAINED * len(values) * values.var()
-
-
 def corners_of(grid: Grid, within: Grid) -> np.ndarray:
     """The outer corners of a grid, (8, 3), in voxels from the first corner of `within`."""
     corners = np.array(list(itertools.product(*((-0.5, n - 0.5) for n in grid.shape), [1])))
     return np.linalg.solve(within.affine, grid.affine @ corners.T)[:3].T + 0.5
+
+
+def overlap(grid: Grid, other: Grid) -> bool:
+    """Whether no face of either grid has the whole of the other beyond it."""
+    for one, within in itertools.permutations((grid, other)):
+        corners = corners_of(one, within)
+        if (corners.max(axis=0) <= 0).any() or (corners.min(axis=0) >= within.shape).any():
+            return False
+    return True
 
 
 def same_box(grid: Grid, other: Grid) -> bool:

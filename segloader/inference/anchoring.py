@@ -1,28 +1,20 @@
 """Where a file's voxels lie after `preprocess`, which may have rewritten its header."""
 
-from dataclasses import replace
-
 from segloader._core.messages import headline, listing, warn
 from segloader.cache.store import Store
-from segloader.decoding.decode import decode
-from segloader.decoding.preprocess_geometry import (
-    corners_of,
-    needs_proof,
-    same_box,
-    shows_the_same_places,
-    stayed_in_place,
-)
+from segloader.decoding.alignment import carried
+from segloader.decoding.preprocess import name_of, preprocessed, steps_of
+from segloader.decoding.preprocess_geometry import overlap, same_box, stayed_in_place
 from segloader.errors import DataError
+from segloader.images.geometry import orientation_of, oriented
 from segloader.images.grid import Grid
+from segloader.images.scan import Scan, Source
 
 _WAY_OUT = (
-    "so a prediction cannot be put back on it. Correct the header in the file itself, or use a "
-    "function that keeps the anatomy where it is in physical space."
+    "Change the header, change the size and filter in separate functions; or correct the header "
+    "in the file itself."
 )
-_MOVED = (
-    "does not show the same anatomy at the same place after preprocess, so its prediction may be "
-    "misplaced. If a function changes its header, correct that in the file itself."
-)
+_NO_WAY_BACK = f"so a prediction cannot be put back on it. {_WAY_OUT}"
 
 
 def anchors(store: Store) -> list[Grid]:
@@ -35,55 +27,59 @@ def anchors(store: Store) -> list[Grid]:
         return [summary.file_grid for summary in store.summaries]
     grids, problems, doubts = [], [], []
     for number, case in enumerate(store.cases):
+        source = Source(case.images[0])
         try:
-            grids.append(_anchor(store, number))
+            grids.append(_anchor(store, number, source))
         except DataError as error:
             problems.append((case.id, str(error)))
-            continue
-        if not _shows_the_file(store, number, grids[-1]):
-            doubts.append((case.id, f"{case.images[0]} {_MOVED}"))
+        doubts += [(case.id, doubt) for doubt in source.doubts]
     if problems:
         title = headline(len(problems), len(store.cases), None, "cannot be used")
         raise DataError(f"{title}\n{listing(problems, None)}")
     if doubts:
-        title = headline(len(doubts), len(store.cases), None, "may need a look")
+        title = headline(len(dict(doubts)), len(store.cases), None, "may need a look")
         warn(f"{title}\n{listing(doubts, None, most=40)}")
     return grids
 
 
-def _shows_the_file(store: Store, number: int, anchor: Grid) -> bool:
-    grid = store.summaries[number].grid
-    if not needs_proof(anchor, grid):
-        return True
-    before = store.as_in_file(number).image[0]
-    return shows_the_same_places(before, anchor, store.open(number).image[0], grid)
+def _anchor(store: Store, number: int, source: Source) -> Grid:
+    from segloader.decoding.preprocess_place import keeps_its_place
 
-
-def _anchor(store: Store, number: int) -> Grid:
-    case, summary = store.cases[number], store.summaries[number]
-    grid, file_grid = summary.grid, summary.file_grid
-    if sorted(grid.shape) == sorted(file_grid.shape) and not same_box(grid, file_grid):
-        # A new header, or resampled to the same size? Only the voxels can tell, and only in the
-        # file's axis order, which the cache does not keep.
-        after = decode(case, replace(store.recipe, orientation=None))
-        if after.grid.shape == file_grid.shape:
-            before = store.as_in_file(number)
-            stayed = stayed_in_place(before.image[0], file_grid, after.image[0], after.grid)
-            if stayed:
-                return after.grid
-            if stayed is None:
-                raise DataError(
-                    f"{case.images[0]} has another spacing, origin or direction after preprocess, "
-                    f"and its voxels do not show whether they were resampled, {_WAY_OUT}"
+    summary = store.summaries[number]
+    grid, anchor = summary.grid, summary.file_grid
+    read = store.as_in_file(number)
+    image = Scan(read.image, anchor, summary.file_ndim)
+    resized = sorted(grid.shape) != sorted(anchor.shape)
+    if overlap(grid, anchor) if resized else same_box(grid, anchor):
+        cached = oriented(Scan(store.open(number).image, grid), orientation_of(anchor))
+        if keeps_its_place(image, cached, strict=True):
+            return anchor
+    # The cache keeps neither the file's axis order nor what each function did, so they run again.
+    label = None if read.label is None else image.holding(read.label[None])
+    for step in steps_of(store.recipe.preprocess):
+        before = image
+        image, label = preprocessed([step], image, label, Source(source.path))
+        after = f"after the preprocess function {name_of(step)}"
+        if image.grid.shape == before.grid.shape and image.grid != before.grid:
+            stayed = stayed_in_place(before.voxels[0], before.grid, image.voxels[0], image.grid)
+            if stayed is None and not same_box(image.grid, before.grid):
+                raise source.error(
+                    f"has another spacing, origin or direction {after}, and its voxels do not "
+                    f"show whether they were resampled, {_NO_WAY_BACK}"
                 )
-    if not (_reaches(grid, file_grid) and _reaches(file_grid, grid)):
-        raise DataError(
-            f"{case.images[0]} does not overlap what preprocess makes of it, {_WAY_OUT}"
-        )
-    return file_grid
-
-
-def _reaches(grid: Grid, other: Grid) -> bool:
-    """Whether no face of `other` has the whole of `grid` beyond it."""
-    corners = corners_of(grid, other)
-    return bool((corners.max(axis=0) > 0).all() and (corners.min(axis=0) < other.shape).all())
+            if stayed:
+                anchor = carried(anchor, before.grid, image.grid)
+                continue
+        if not overlap(image.grid, before.grid):
+            raise source.error(f"does not overlap what it was {after}, {_NO_WAY_BACK}")
+        kept = image.grid.shape == before.grid.shape or keeps_its_place(before, image)
+        if kept is None:
+            source.doubt(
+                f"has changed so much {after} that the place of its prediction cannot be "
+                f"confirmed. {_WAY_OUT}"
+            )
+        elif not kept:
+            raise source.error(
+                f"does not show the same anatomy at the same place {after}, {_NO_WAY_BACK}"
+            )
+    return anchor

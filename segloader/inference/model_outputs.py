@@ -1,5 +1,6 @@
 """What a model's channels mean under a spec, and which values they become in a file."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,14 +65,32 @@ def painting_order(regions: Sequence[Sequence[int]]) -> list[tuple[int, int]]:
     return [(i, min(classes or regions[i])) for i, classes in zip(order, own, strict=True)]
 
 
-def file_values(classes: np.ndarray, spec: PatchSpec) -> np.ndarray:
-    """Undo `label_map`, in the smallest integer type that holds every class's value."""
-    values = classes_of(spec).file_values()
+def class_values(spec: PatchSpec) -> list[int]:
+    """The value that stands for each class in a prediction: that of the label files, if it has one.
+
+    `label_map` can leave a class none. It then gets one that means no other class.
+    """
+    classes = classes_of(spec)
+    values = classes.file_values()
+    free = (v for v in itertools.count(classes.count) if classes.of(v) is None and v not in values)
+    return [
+        value if classes.of(value) in (number, None, classes.count) else next(free)
+        for number, value in enumerate(values)
+    ]
+
+
+def value_table(values: Sequence[int]) -> np.ndarray:
+    """The values in the smallest integer type that holds them all."""
     types = (np.uint8, np.uint16, np.int16, np.int32, np.int64)
     dtype = next(
         t for t in types if np.iinfo(t).min <= min(values) <= max(values) <= np.iinfo(t).max
     )
-    return looked_up(classes, np.array(values, dtype))
+    return np.array(values, dtype)
+
+
+def file_values(classes: np.ndarray, spec: PatchSpec) -> np.ndarray:
+    """Undo `label_map`."""
+    return looked_up(classes, value_table(class_values(spec)))
 
 
 def looked_up(indices: np.ndarray, table: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -11,15 +11,16 @@ import pandas as pd
 from tqdm import tqdm
 
 from segloader.cache.store import Store
-from segloader.decoding.recipe import Recipe
 from segloader.errors import DataError
+from segloader.images.scan import Scan
 from segloader.inference import prediction_files
 from segloader.inference._threads import Background, read_ahead
 from segloader.inference.assembly import Assembly, Layout
 from segloader.inference.components import keep_largest_components
 from segloader.inference.metrics import score_table
-from segloader.inference.model_outputs import Decoder, file_values
+from segloader.inference.model_outputs import Decoder
 from segloader.inference.models import Predictor
+from segloader.inference.prediction_writer import PredictionWriter
 from segloader.inference.scoring import Scorer
 from segloader.inference.stitching import ScoreError
 from segloader.spec.patch_spec import PatchSpec
@@ -43,13 +44,16 @@ class Prediction:
     decoder: Decoder
     scorer: Scorer
     folder: Path | None
+    writer: PredictionWriter
     largest: Collection[int]
     probabilities: bool
 
     def run(self, skip_existing: bool, progress: bool) -> pd.DataFrame:
         cases = self.store.cases
         if self.folder is not None:
-            prediction_files.check_destinations(cases, self.folder, self.probabilities)
+            paths = [self.writer.path(case, self.folder) for case in cases]
+            prediction_files.check_destinations(cases, paths, self.folder, self.probabilities)
+            self.writer.check_scans()
             prediction_files.make_folder(self.folder)
         rows: dict[int, Scores] = {}
         if skip_existing:
@@ -114,16 +118,17 @@ class Prediction:
         case, summary = self.store.cases[number], self.store.summaries[number]
         classes, grid = assembly.classes, summary.file_grid
         if self.largest:
-            keep_largest_components(classes, self.largest)
+            keep_largest_components(classes, self.largest, self.spec.regions)
         if self.folder is not None:  # the label file comes last, as it marks the case as finished
             if assembly.probabilities is not None:
-                path = prediction_files.probabilities_path(case, self.folder)
-                prediction_files.write_probabilities(assembly.probabilities, case, grid, path)
-            path = prediction_files.label_path(case, self.folder)
-            prediction_files.write_label(
-                file_values(classes, self.spec), case, grid, summary.file_ndim, path
-            )
-        return self.scorer.score(classes, self.scorer.truth(self.store, number), grid)
+                prediction_files.write_probabilities(
+                    assembly.probabilities, case, grid, summary.file_ndim, self.folder
+                )
+            self.writer.write(classes, number, self.folder)
+        return self.scorer.score(Scan(classes[None], grid), self._truth(number))
+
+    def _truth(self, number: int) -> Scan | None:
+        return self.scorer.truth(self.store, number, self.layouts[number].anchor)
 
     def _existing(self, number: int) -> Scores | None:
         """The scores of a case's earlier prediction, if that is whole and fits the scan."""
@@ -134,10 +139,14 @@ class Prediction:
             and not prediction_files.probabilities_path(case, self.folder).exists()
         ):
             return None
-        path, grid = prediction_files.label_path(case, self.folder), summary.file_grid
-        recipe = Recipe(max_voxels=self.store.recipe.max_voxels)
+        path, recipe = (
+            self.writer.path(case, self.folder),
+            replace(self.store.recipe, resample=False),
+        )
+        if not path.exists():
+            return None
         try:
-            classes = self.scorer.read(path, case, grid, summary.file_ndim, recipe)
+            classes = self.scorer.read(path, case, summary.file_grid, summary.file_ndim, recipe)
         except DataError:
             return None
-        return self.scorer.score(classes, self.scorer.truth(self.store, number), grid)
+        return self.scorer.score(classes, self._truth(number))

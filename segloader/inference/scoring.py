@@ -1,5 +1,6 @@
-"""Score predictions against their cases' labels, on the files' own grids."""
+"""Score predictions against their cases' labels, on the label files' own grids."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,22 +11,21 @@ from tqdm import tqdm
 from segloader._core.checks import real
 from segloader._core.paths import StrPath, user_path
 from segloader.cache.store import Store
-from segloader.cases.case import Case, as_read
-from segloader.cases.reading import Cases, case_list
-from segloader.decoding.alignment import fitted
+from segloader.cases.case import Case, as_read, label_files
+from segloader.cases.reading import Cases
+from segloader.decoding.alignment import beside, fitted
 from segloader.decoding.decode import decode
-from segloader.decoding.labels import whole_numbers
 from segloader.decoding.recipe import Recipe
 from segloader.errors import DataError
-from segloader.images.formats import PREDICTED
 from segloader.images.grid import Grid
-from segloader.images.reading import read_scan
 from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
 from segloader.inference import prediction_files
 from segloader.inference.metrics import score_arrays, score_table
-from segloader.inference.model_outputs import looked_up
+from segloader.inference.model_outputs import class_values, looked_up
+from segloader.inference.scored_files import on_one_grid, own_label, read_prediction
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
+from segloader.spec.stores import decoding_of, listed_for
 
 
 def score_folder(
@@ -49,7 +49,8 @@ def score_folder(
             in any axis order.
         tolerance: The surface Dice's, in millimetres. None leaves out both surface measures.
         reader: As for a loader. It reads the scans and labels, and not the predictions.
-        resample: Put labels and predictions from another grid onto the scan's, by nearest voxel.
+        resample: Accept labels and predictions that lie on another grid than the scan. The
+            prediction is then put on the label's grid, by nearest voxel.
         max_voxels: Refuse a file that claims more voxels than this.
         progress: Whether to show a progress bar.
 
@@ -60,11 +61,13 @@ def score_folder(
     Raises:
         DataError: One for all the cases with a file that is missing, damaged or off its grid.
     """
-    scorer = Scorer(spec if isinstance(spec, PatchSpec) else PatchSpec((1, 1, 1), spec), tolerance)
+    spec = spec if isinstance(spec, PatchSpec) else PatchSpec((1, 1, 1), spec)
+    scorer = Scorer(spec, tolerance)
     folder = user_path(folder)
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder. Pass the folder that holds the predictions.")
-    listed, recipe = case_list(cases), Recipe(None, None, resample, max_voxels, reader)
+    listed = listed_for(spec, cases)
+    recipe = Recipe(None, None, resample, max_voxels, reader, **decoding_of(spec))
     if not listed.cases and not listed.bad_rows:
         raise DataError("there are no cases. Pass at least one.")
     problems = listed.bad_rows + [(listed.cases[i].id, p) for i, p in listed.duplicates().items()]
@@ -72,10 +75,13 @@ def score_folder(
     for case in tqdm(listed.cases, "Scoring", unit="case", delay=1, disable=not progress):
         try:
             decoded = decode(case, recipe)
-            path = _find(as_read(case, by_reader=decoded.by_reader), folder)
-            prediction = scorer.read(path, case, decoded.file_grid, decoded.file_ndim, recipe)
-            truth = None if decoded.label is None else scorer.classes(decoded.label, case.label)
-            rows[case.id] = scorer.score(prediction, truth, decoded.file_grid)
+            grid, ndim = decoded.file_grid, decoded.file_ndim
+            path = prediction_files.find(as_read(case, by_reader=decoded.by_reader), folder)
+            prediction, truth = scorer.read(path, case, grid, ndim, recipe), None
+            if decoded.label is not None:
+                label = own_label(case, recipe, grid, ndim) or Scan(decoded.label[None], grid)
+                truth = scorer.classes(label, label_files(case)[0])
+            rows[case.id] = scorer.score(prediction, truth, name=path)
         except DataError as error:
             problems.append((case.id, str(error)))
     if problems:
@@ -87,7 +93,8 @@ class Scorer:
     """Reads labels and predictions as class numbers under a spec, and compares them."""
 
     def __init__(self, spec: PatchSpec, tolerance: float | None) -> None:
-        self._classes = classes_of(spec)
+        self._spec, self._classes = spec, classes_of(spec)
+        self._predicted = {value: number for number, value in enumerate(class_values(spec))}
         self._ignores = spec.ignore_label is not None
         self._tolerance = None if tolerance is None else real("tolerance", tolerance, 0)
         structures: list[tuple[int, ...]] = [(number,) for number in range(1, spec.num_classes)]
@@ -95,22 +102,29 @@ class Scorer:
         self._structures = list(dict.fromkeys(structures))
 
     def score(
-        self, prediction: np.ndarray, truth: np.ndarray | None, grid: Grid
+        self, prediction: Scan, truth: Scan | None, name: object = "the prediction"
     ) -> dict[str, float]:
-        ignored = truth == self._classes.count if self._ignores and truth is not None else None
+        """Both hold classes. The predicted volumes are those on the prediction's own grid."""
+        if truth is None or truth.grid == prediction.grid:
+            return self._score(prediction, truth)
+        return self._score(*on_one_grid(prediction, truth, name)) | self._score(prediction, None)
+
+    def _score(self, prediction: Scan, truth: Scan | None) -> dict[str, float]:
+        true = None if truth is None else truth.voxels[0]
         return score_arrays(
-            prediction,
-            truth,
-            grid.spacing,
+            prediction.voxels[0],
+            true,
+            prediction.grid.spacing,
             self._structures,
             tolerance=self._tolerance,
-            ignored=ignored,
+            ignored=true == self._classes.count if self._ignores and true is not None else None,
         )
 
-    def classes(self, values: np.ndarray, path: Path | None) -> np.ndarray:
-        """The class numbers of a file's values."""
+    def classes(self, label: Scan, path: Path, known: Mapping[int, int] | None = None) -> Scan:
+        """The class numbers of a file's values: the `known` ones, and else the spec's."""
+        values, known = label.voxels[0], known or {}
         present = _values(values)
-        numbers = [self._classes.of(value) for value in present.tolist()]
+        numbers = [known.get(value, self._classes.of(value)) for value in present.tolist()]
         if None in numbers:
             raise DataError(
                 f"{path} holds the value {present[numbers.index(None)]}, which is none of the "
@@ -118,49 +132,60 @@ class Scorer:
             )
         table = np.array(numbers, self._classes.dtype)
         if np.array_equal(table, present):
-            return values.astype(table.dtype, copy=False)
-        return np.stack([table[np.searchsorted(present, plane)] for plane in values])
+            return label.holding(label.voxels.astype(table.dtype, copy=False))
+        planes = [table[np.searchsorted(present, plane)] for plane in values]
+        return label.holding(np.stack(planes)[None])
 
-    def read(self, path: Path, case: Case, grid: Grid, ndim: int, recipe: Recipe) -> np.ndarray:
-        """A prediction file's classes on the scan's grid."""
-        source = Source(path, recipe.max_voxels, is_label=True)
-        scan = whole_numbers(read_scan(source), source)
-        onto = replace(scan, grid=grid, ndim=ndim, placed=True)
-        scan = fitted(scan, source, onto, case.images[0], resample=recipe.resample)
-        return self.classes(scan.voxels[0], path)
+    def read(self, path: Path, case: Case, grid: Grid, ndim: int, recipe: Recipe) -> Scan:
+        """A prediction file's classes: on the scan's grid, or with `resample` on its own."""
+        scan = read_prediction(path, case, self._spec, recipe, grid, ndim)
+        return self.classes(scan, path, self._predicted)
 
-    def truth(self, store: Store, index: int) -> np.ndarray | None:
-        """A case's true classes on its file's grid."""
+    def truth(self, store: Store, index: int, anchor: Grid) -> Scan | None:
+        """A case's true classes: on its scan file's grid, or on the label's own if that differs.
+
+        `anchor` is where the file's voxels lie in the space of the cached label.
+        """
         case, summary, label = store.cases[index], store.summaries[index], store.open(index).label
         if label is None:
             return None
+        grid, path = summary.file_grid, label_files(case)[0]
+        own = own_label(case, store.recipe, grid, summary.file_ndim)
+        if own is not None and not store.recipe.preprocess:
+            return self.classes(own, path)
         cached = Scan(label[None], summary.grid)
-        try:
-            onto = replace(cached, grid=summary.file_grid)
-            label = fitted(cached, Source(case.images[0]), onto, "", resample=False).voxels[0]
-        except DataError:  # preprocess cropped or resampled it, so the file's own label is needed
-            label = store.as_in_file(index).label
-            if label is None:
-                return None
-            present = _values(label).tolist()
-            made = set(summary.label_values) - {0, *present}  # 0 may be padding
-            if made or any(self._classes.of(value) is None for value in present):
-                raise DataError(
-                    f"{case.label} has other values than preprocess makes of it. As that also "
-                    "changes the grid, scores need the file's own label: renumber it with "
-                    "label_map or ignore_label instead."
-                ) from None
-            return self.classes(label, case.label)
-        return looked_up(np.ascontiguousarray(label), self._classes.table(summary))
+        cached = beside(cached, Source(path), replace(cached, grid=anchor))
+        if cached.grid == anchor:
+            true = looked_up(np.ascontiguousarray(cached.voxels[0]), self._classes.table(summary))
+            if own is None:
+                return Scan(true[None], grid)
+            onto = replace(own, grid=grid)
+            source = Source(path, is_label=True)
+            given = fitted(own, source, onto, case.images[0], resample=True, quiet=True).voxels[0]
+            if renumbering := _renumbering(given, true):
+                return self.classes(own, path, renumbering)
+        if own is None:  # preprocess cropped or resampled it, so the file's label is needed
+            in_file = store.as_in_file(index).label
+            assert in_file is not None
+            own = Scan(in_file[None], grid)
+        present = _values(own.voxels[0]).tolist()
+        made = set(summary.label_values) - {0, *present}  # 0 may be padding
+        if made or any(self._classes.of(value) is None for value in present):
+            raise DataError(
+                f"{path} has other values than preprocess makes of it. As its grid changes too, "
+                "scores need the file's own label: renumber it with label_map or ignore_label "
+                "instead."
+            )
+        return self.classes(own, path)
 
 
 def _values(label: np.ndarray) -> np.ndarray:
     return np.unique(np.concatenate([pd.unique(plane.ravel()) for plane in label]))
 
 
-def _find(case: Case, folder: Path) -> Path:
-    usual = prediction_files.label_path(case, folder)
-    others = [folder / (prediction_files.stem(case) + ending) for ending in PREDICTED]
-    if found := next((path for path in (usual, *others) if path.exists()), None):
-        return found
-    raise DataError(f"{usual} does not exist, in any format. Predict it, or take it off the list.")
+def _renumbering(given: np.ndarray, made: np.ndarray) -> dict[int, int] | None:
+    """What each value became, if that is all that was done."""
+    became = {value: pd.unique(made[given == value]) for value in _values(given).tolist()}
+    if all(len(numbers) == 1 for numbers in became.values()):
+        return {value: int(numbers[0]) for value, numbers in became.items()}
+    return None

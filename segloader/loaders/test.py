@@ -1,5 +1,6 @@
 """Sliding windows over whole scans, and the way back to a label file."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -7,12 +8,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from segloader._core.checks import entries, real, whole
+from segloader._core.messages import headline, listing
 from segloader._core.paths import StrPath, user_path
+from segloader.cache.store import Store
 from segloader.cases.case import Case
 from segloader.cases.reading import Cases
 from segloader.decoding.preprocess import Preprocess
 from segloader.decoding.statistics import Summary
 from segloader.engines import make_engine
+from segloader.errors import DataError
+from segloader.images.geometry import sizes
 from segloader.images.grid import Grid
 from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.inference.anchoring import anchors
@@ -34,6 +39,9 @@ if TYPE_CHECKING:
     import SimpleITK as sitk
     import tensorflow as tf
 
+_LARGER = 16  # times max_voxels that a scan may have at the spec's spacing
+_ENLARGED = 1000  # times its own voxels that it may have, once that is over max_voxels / _LARGER
+
 
 class TestLoader(Loader):
     """Covers whole scans with windows, and turns a model's scores into label files.
@@ -46,8 +54,8 @@ class TestLoader(Loader):
             this many voxels: one number, or one per axis. For fully convolutional models.
         cache: As for `TrainLoader`, and so are `engine`, `reader`, `resample`, `max_voxels` and
             `gpu_memory`.
-        preprocess: As for `TrainLoader`. It may crop, pad and resample, or else set a new spacing,
-            origin or direction, but not both: predictions could not find their way back.
+        preprocess: As for `TrainLoader`. Each function may crop, pad and resample, or else set a
+            new spacing, origin or direction. One that does both is refused.
 
     Raises:
         DataError: One for all the cases that cannot be used.
@@ -82,6 +90,7 @@ class TestLoader(Loader):
         made = make_engine(engine, gpu_memory)
         reading = Reading(cache, reader, preprocess, resample, max_voxels)
         store = checked_store(cases, spec, reading, labelled=False)
+        _check_sizes(store, spec)
         self._layouts = [
             _layout(summary, anchor, spec, share, multiples)
             for summary, anchor in zip(store.summaries, anchors(store), strict=True)
@@ -151,6 +160,7 @@ class TestLoader(Loader):
         skip_existing: bool = False,
         tolerance: float | None = 1.0,
         progress: bool = True,
+        format: str | None = None,
     ) -> "pd.DataFrame":
         """Predict every case, write it to `out_dir` as `<id>` in its scan's format, and score it.
 
@@ -161,11 +171,14 @@ class TestLoader(Loader):
             mirror: Also predict the windows mirrored along these axes ("x", "yx"; True for all),
                 and average. This ruins a model that was not trained with those flips.
             largest_component: Keep only the largest connected part of each class, or of these.
+                With regions, that of the region which is painted as the class.
             probabilities: Also write `probabilities/<id>.nii.gz`, with a volume for each channel.
             from_logits: Whether the model ends without its softmax or sigmoid.
             skip_existing: Score the predictions that `out_dir` has, and predict only the others.
             tolerance: The surface Dice's, in millimetres. None leaves out both surface measures.
             progress: Whether to show a progress bar.
+            format: "nifti", "seg.nrrd", or for DICOM scans "dicom-seg" or "rtstruct", in place of
+                the scan's own format.
 
         Returns:
             A row for each case, with the index `id`. For each class k above 0 the columns are
@@ -173,14 +186,16 @@ class TestLoader(Loader):
             A case without a label has `volume_k` alone.
 
         Raises:
-            DataError: A prediction would overwrite an input. Nothing has been written then.
+            DataError: A prediction would overwrite an input, or a scan cannot have that format.
+                Nothing has been written then.
         """
         from segloader.inference.prediction import Prediction
+        from segloader.inference.prediction_writer import PredictionWriter
         from segloader.inference.scoring import Scorer
 
         spec, batch_size = self.spec, whole("batch_size", batch_size)
-        if out_dir is None and (probabilities or skip_existing):
-            raise ValueError("probabilities and skip_existing need an out_dir")
+        if out_dir is None and (probabilities or skip_existing or format is not None):
+            raise ValueError("format, probabilities and skip_existing need an out_dir")
         if isinstance(largest_component, bool):
             largest_component = range(1, spec.num_classes) if largest_component else ()
         largest = entries("largest_component", largest_component)
@@ -195,6 +210,7 @@ class TestLoader(Loader):
             decoder=decoder,
             scorer=Scorer(spec, tolerance),
             folder=None if out_dir is None else user_path(out_dir).absolute(),
+            writer=PredictionWriter(self._reader.store, spec, format),
             largest={class_number(spec, "largest_component", number) for number in largest},
             probabilities=bool(probabilities),
         ).run(skip_existing, progress)
@@ -210,6 +226,24 @@ class TestLoader(Loader):
             ids = ", ".join(repr(each.id) for each in self.cases[:3])
             raise ValueError(f"no case has the id {name!r}. The first ids are {ids}.")
         return self._numbers[name]
+
+
+def _check_sizes(store: Store, spec: PatchSpec) -> None:
+    """A spacing in the wrong unit would have windows made until the memory is full."""
+    limit, problems = max(store.recipe.max_voxels, MAX_VOXELS), []
+    for case, summary in zip(store.cases, store.summaries, strict=True):
+        shape = Lattice.of(summary.grid, spec.spacing).shape
+        enlarged = max(_ENLARGED * math.prod(summary.grid.shape), limit // _LARGER)
+        if math.prod(shape) > (most := int(min(_LARGER * limit, enlarged))):
+            cause = (
+                f"{case.images[0]} has a spacing of {sizes(summary.grid.spacing)} mm, so at the "
+                f"spec's it would have {sizes(shape)} voxels, more than the limit of {most:,}. "
+                "Check that both spacings are in millimetres; if they are, raise max_voxels."
+            )
+            problems.append((case.id, cause))
+    if problems:
+        title = headline(len(problems), len(store.cases), None, "cannot be used")
+        raise DataError(f"{title}\n{listing(problems, None)}")
 
 
 def _layout(

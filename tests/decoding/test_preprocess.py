@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from scipy import ndimage
 
 from segloader import DataError, DataWarning
 from segloader.cache import fetching
@@ -149,11 +150,67 @@ def refine_and_window(image):
     return sitk.Clamp(finer, upperBound=float(np.median(sitk.GetArrayViewFromImage(image))))
 
 
-def test_a_new_header_and_size_at_once_get_a_warning(tmp_path):
-    case = make_case(tmp_path)
-    with pytest.warns(DataWarning, match="label may be misplaced.*separate functions"):
-        load_case(case, preprocess=lambda image: trim(widen(image)))
+def keep_origin(image):
+    """A crop by NumPy, which forgets to move the origin."""
+    cropped = sitk.GetImageFromArray(sitk.GetArrayFromImage(image)[:, 1:, 2:-1])
+    for part in ("Spacing", "Origin", "Direction"):
+        getattr(cropped, f"Set{part}")(getattr(image, f"Get{part}")())
+    return cropped
+
+
+def nudge(image):
+    image = sitk.Image(image)
+    image.SetOrigin(image.TransformContinuousIndexToPhysicalPoint((1.5, 0, 0)))
+    return image
+
+
+def turn_and_forget(image):
+    turned = sitk.PermuteAxes(image, (1, 0, 2))
+    turned.SetDirection(image.GetDirection())
+    return turned
+
+
+def smooth(shape=(12, 20, 24)):
+    return ndimage.gaussian_filter(noise(shape, np.float32), 3)
+
+
+@pytest.mark.parametrize("image", [noise((12, 20, 24)), smooth()], ids=["noise", "smooth"])
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda image: trim(widen(image)),
+        lambda image: sitk.Normalize(trim(nudge(image))),
+        lambda image: resample(widen(image), 1.1),
+        keep_origin,
+        turn_and_forget,
+    ],
+)
+def test_a_new_header_and_size_at_once_are_refused(tmp_path, step, image):
+    with pytest.raises(DataError, match=r"label cannot follow.*in another"):
+        load_case(make_case(tmp_path, image=image), preprocess=step)
+
+
+@pytest.mark.parametrize("image", [noise((12, 20, 24)), smooth()], ids=["noise", "smooth"])
+def test_functions_that_keep_the_anatomy_in_place_pass(tmp_path, image):
+    case = make_case(tmp_path, image=image)
+    for step in (
+        refine_and_window,
+        lambda image: sitk.Median(trim(image)),
+        lambda image: sitk.GradientMagnitude(trim(image)),
+        lambda image: sitk.MirrorPad(image, (3, 2, 1), (0, 5, 2)),
+        lambda image: sitk.BinShrink(image, (3, 3, 1)),
+        lambda image: sitk.Shrink(image, (2, 3, 2)),
+        lambda image: sitk.DICOMOrient(image, "SAR"),
+    ):
+        load_case(case, preprocess=step)
     with warnings.catch_warnings(action="error", category=DataWarning):
         apart = load_case(case, preprocess=[widen, trim])
-        load_case(case, preprocess=refine_and_window)
-    np.testing.assert_array_equal(apart.label, classes()[:, 1:-1, 1:-1])
+    np.testing.assert_array_equal(apart.label, classes(image.shape)[:, 1:-1, 1:-1])
+
+
+def test_a_place_that_a_strong_filter_hides_gets_a_warning(tmp_path):
+    def refine_and_blur(image):
+        return sitk.DiscreteGaussian(resample(image, 0.6)[1:, 1:, 1:], 0.4)
+
+    with pytest.warns(DataWarning, match="cannot be confirmed"):
+        load_case(make_case(tmp_path, image=noise((12, 20, 24))), preprocess=refine_and_blur)

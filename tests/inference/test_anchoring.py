@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from segloader import Case, DataError, DataWarning, TestLoader
+from segloader import Case, DataError, TestLoader
 from tests.inference.scans import (
     OBLIQUE,
     assert_same_image,
@@ -76,15 +76,57 @@ def scramble(image, label):
     return sitk.AdditiveGaussianNoise(image, 100, seed=1), label
 
 
-@pytest.mark.parametrize(("step", "cause"), [(crop, "does not overlap"), (scramble, "do not show")])
-def test_what_cannot_be_undone_is_refused_for_all_cases(tmp_path, step, cause):
+def at_once(*steps):
+    def both(image, label):
+        for step in steps:
+            image, label = step(image, label)
+        return image, label
+
+    return both
+
+
+@pytest.mark.parametrize(
+    ("steps", "cause"),
+    [
+        ((crop, rewriting("Origin", (0, 0, 0))), "does not overlap"),
+        ((scramble, rewriting("Origin", (0, 0, 0))), "do not show"),
+        ((crop, rewriting("Spacing", (1.3, 1.3, 1.3))), "same anatomy"),
+        ((crop, rewriting("Origin", (-31.5, 12.25, 100))), "same anatomy"),
+    ],
+)
+def test_what_cannot_be_undone_is_refused_for_all_cases(tmp_path, steps, cause):
     cases = [write_case(tmp_path, name, random_label()) for name in "ab"]
     with pytest.raises(DataError, match=rf"(?s)2 .*a\.nii\.gz.*{cause}.*b\.nii\.gz.*{cause}"):
-        TestLoader(cases, plain_spec(), preprocess=[step, rewriting("Origin", (0, 0, 0))])
+        TestLoader(cases, plain_spec(), preprocess=at_once(*steps))
 
 
-def test_a_new_header_and_size_get_a_warning(tmp_path):
-    case = write_case(tmp_path, "a", random_label())
-    steps = [rewriting("Spacing", (1.3, 1.3, 1.3)), lambda image: image[1:-1, 1:-1, :]]
-    with pytest.warns(DataWarning, match="prediction may be misplaced"):
-        TestLoader([case], plain_spec(), preprocess=steps)
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("part", "value"),
+    [("Spacing", (1.3, 1.3, 1.3)), ("Origin", (0, 0, 0)), ("Direction", np.eye(3).ravel())],
+)
+def test_a_new_header_and_size_in_separate_functions_are_undone(tmp_path, part, value, order):
+    expected = random_label()
+    case = write_case(tmp_path, "a", expected, direction=OBLIQUE)
+    steps = [rewriting(part, value), crop][::order]
+    TestLoader([case], plain_spec(), preprocess=steps).predict(oracle, tmp_path)
+    expected[..., 0] = 0
+    np.testing.assert_array_equal(voxels(tmp_path / "a.nii.gz"), expected)
+
+
+def mirror_header(image):
+    image = sitk.Image(image)
+    image.SetOrigin(image.TransformIndexToPhysicalPoint((image.GetWidth() - 1, 0, 0)))
+    image.SetDirection((-1, 0, 0, 0, 1, 0, 0, 0, 1))
+    return image
+
+
+@pytest.mark.parametrize("steps", [[mirror_header], [mirror_header, crop]])
+def test_a_header_that_is_mirrored_in_place_is_undone(tmp_path, steps):
+    expected = random_label()
+    case = write_case(tmp_path, "a", expected)
+    scores = TestLoader([case], plain_spec(), preprocess=steps).predict(oracle, tmp_path)
+    expected[..., : len(steps) - 1] = 0
+    np.testing.assert_array_equal(voxels(tmp_path / "a.nii.gz"), expected)
+    found, true = (expected == 1).sum(), (random_label() == 1).sum()
+    assert scores.loc["a", "dice_1"] == pytest.approx(2 * found / (found + true))

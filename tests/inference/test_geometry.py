@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from segloader import Case, DataWarning, TestLoader, read_cases
+from segloader import Case, DataError, DataWarning, TestLoader, read_cases
 from segloader.inference import score_folder
 from segloader.io import read_image
 from tests.inference.scans import (
@@ -158,3 +158,14 @@ def test_label_comes_back_from_a_preprocess_that_turns_the_grid(tmp_path):
     case = write_case(tmp_path, "a", random_label((6, 7, 8)), direction=OBLIQUE, spacing=(2, 2, 2))
     TestLoader([case], plain_spec((24, 24, 24)), preprocess=straighten).predict(oracle, tmp_path)
     assert_same_image(tmp_path / "a.nii.gz", case.label)
+
+
+@pytest.mark.filterwarnings("ignore", category=DataWarning)
+@pytest.mark.parametrize(
+    ("shape", "spacing"), [((7, 10, 13), 1e3), ((7, 10, 13), 1e9), ((9, 9), 1e3)]
+)
+def test_a_spacing_in_the_wrong_unit_is_refused_by_name(tmp_path, shape, spacing):
+    case = write_case(tmp_path, "a", random_label(shape), spacing=[spacing] * len(shape))
+    spec = plain_spec((4,) * len(shape), spacing=(1,) * len(shape))
+    with pytest.raises(DataError, match=r"a\.nii\.gz has a spacing of .* limit of 67,108,864"):
+        TestLoader([case], spec)

@@ -1,0 +1,114 @@
+"""Reading labels and predictions for scoring, each as its file has it."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from segloader.cases.case import Case, series_of
+from segloader.decoding.alignment import beside, fitted
+from segloader.decoding.case_label import read_label
+from segloader.decoding.label_loss import box_round, part_of
+from segloader.decoding.masks import masks_of
+from segloader.decoding.naming import Target, plain
+from segloader.decoding.preprocess_geometry import corners_of, overlap
+from segloader.decoding.recipe import Recipe
+from segloader.errors import DataError
+from segloader.images.formats import DICOM, READ, ending_of
+from segloader.images.grid import Grid
+from segloader.images.reading import read_scan
+from segloader.images.resampling import onto_grid
+from segloader.images.scan import MAX_VOXELS, Scan, Source
+from segloader.inference.model_outputs import class_values
+from segloader.spec.patch_spec import PatchSpec, segments_of
+
+_NO_VOXELS = np.zeros((1, 0, 0, 0), np.uint8)
+
+
+def first_image(case: Case, recipe: Recipe) -> Scan:
+    """The case's first image as its file stores it, with its DICOM series if it has one."""
+    return read_scan(_source(case.images[0], case, recipe), recipe.reader)
+
+
+def own_label(case: Case, recipe: Recipe, grid: Grid, ndim: int) -> Scan | None:
+    """The label on its own grid, if `resample` takes it from there to its scan's, `grid`."""
+    if not recipe.resample:
+        return None
+    scan = replace(first_image(case, recipe), voxels=_NO_VOXELS, grid=grid, ndim=ndim)
+    source = Source(case.label or case.images[0], is_label=True)
+    if masks := [path for _, path in masks_of(case, source) if path]:
+        scan = replace(scan, grid=_holding_all(masks, case, recipe, scan))
+        if scan.grid == grid:
+            return None
+    label = read_label(case, recipe, scan, case.images[0], fit=bool(masks)).scan
+    label = beside(label, source, scan)
+    return None if label.grid == grid else label
+
+
+def read_prediction(
+    path: Path, case: Case, spec: PatchSpec, recipe: Recipe, grid: Grid, ndim: int
+) -> Scan:
+    """A prediction's values, on its scan's grid; or with `resample`, on its own if that differs."""
+    scan, ending = Scan(_NO_VOXELS, grid, ndim), ending_of(path.name)
+    if ending and READ[ending] is DICOM:  # it refers to the scan's slices
+        scan = first_image(case, recipe).holding(_NO_VOXELS)
+    file = Case(case.id, case.images, path, columns=case.columns)
+    recipe = replace(recipe, reader=None)
+    # A spec without names has its predictions' segments called "class 1" and so on.
+    values = class_values(spec)
+    ours = {plain(str(s.name)): Target(n, values[n]) for n, s in enumerate(segments_of(spec), 1)}
+    naming = replace(recipe.naming, names={**recipe.naming.names, **ours}, background=values[0])
+    label = read_label(file, replace(recipe, naming=naming), scan, case.images[0], fit=False)
+    if not recipe.naming.names and any(one.is_listed is False for one in label.found):
+        label = read_label(file, recipe, scan, case.images[0], fit=False)
+    placed = beside(label.scan, label.source, scan)
+    if placed.grid != grid and not (recipe.resample and overlap(placed.grid, grid)):
+        fitted(label.scan, label.source, scan, case.images[0], resample=recipe.resample)  # refuses
+    return placed
+
+
+def on_one_grid(prediction: Scan, truth: Scan, name: object) -> tuple[Scan, Scan]:
+    """Both on the label's grid, which grows by background until it holds all that was predicted."""
+    grid, found = truth.grid, prediction.voxels[0] != 0
+    if found.any():
+        box = box_round(found)
+        part = part_of(prediction.grid, [side.start for side in box], found[box].shape)
+        start, shape = _span(grid, [part], flat=prediction.grid.shape[0] == 1)
+        if math.prod(shape) > max(MAX_VOXELS, truth.voxels.size):
+            raise DataError(
+                f"{name} reaches so far beyond its label that the label's grid would need "
+                f"{math.prod(shape):,} voxels to hold both. Save the label on its scan's grid."
+            )
+        after = np.subtract(shape, grid.shape) + start
+        voxels = np.pad(truth.voxels, [(0, 0), *zip(-start, after, strict=True)])
+        truth = Scan(voxels, part_of(grid, start, shape))
+    moved = onto_grid(prediction, truth.grid, label=True)
+    return truth.holding(np.zeros_like(truth.voxels) if moved is None else moved), truth
+
+
+def _holding_all(masks: list[Path], case: Case, recipe: Recipe, scan: Scan) -> Grid:
+    """The finest of the masks' grids, grown until it holds the others."""
+    grids = []
+    for path in masks:
+        source = replace(_source(path, case, recipe), is_label=True, onto=scan)
+        grids.append(beside(read_scan(source, recipe.reader), source, scan).grid)
+    finest = min(grids, key=lambda grid: math.prod(grid.spacing))
+    if all(grid == finest for grid in grids):
+        return finest
+    start, shape = _span(finest, grids, flat=scan.grid.shape[0] == 1)
+    source.check_size(math.prod(shape))
+    return part_of(finest, start, shape)
+
+
+def _span(grid: Grid, others: list[Grid], *, flat: bool) -> tuple[np.ndarray, list[int]]:
+    """The first index and the shape of the grid once it is grown to cover the others."""
+    corners = np.concatenate([corners_of(each, grid) for each in (grid, *others)])
+    start, stop = np.rint([corners.min(axis=0), corners.max(axis=0)]).astype(np.int64)
+    if flat and grid.shape[0] == 1:  # a single slice stays one, whatever its thickness
+        start[0], stop[0] = 0, 1
+    return start, (stop - start).tolist()
+
+
+def _source(path: Path, case: Case, recipe: Recipe) -> Source:
+    return Source(path, recipe.max_voxels, series=series_of(case), calibration=recipe.calibration)
