@@ -3,6 +3,7 @@
 import struct
 import traceback
 import zlib
+from typing import Any
 
 from isal import isal_zlib
 
@@ -24,7 +25,7 @@ _PARSERS = (
     ),
 )
 _NEVER_THE_FILE = (NameError, ImportError)
-_BAD_BYTES = (EOFError, struct.error, zlib.error, isal_zlib.error)
+_BAD_BYTES: tuple[Any, ...] = (EOFError, struct.error, zlib.error, isal_zlib.error)
 _BAD_VALUES = (ValueError, LookupError, ArithmeticError)
 
 

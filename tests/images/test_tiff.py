@@ -107,6 +107,8 @@ def test_what_cannot_be_known_is_said(tmp_path):
         assert load(save(path, noise(), "imagej", "ZYX", unit="pixel")).spacing == (2, 0.4, 0.5)
     with pytest.warns(DataWarning, match="only along x"):
         load(save(path, noise(), "shaped", "ZYX", ome=True, PhysicalSizeX=2))
+    with pytest.warns(DataWarning, match="broken, or lies in another file"):
+        load(save(path, noise(), how={"description": '<OME><Image Name="a&b">'}))
     with tifffile.TiffWriter(path, ome=True) as file:
         for _ in range(2):
             file.write(noise())

@@ -44,9 +44,9 @@ def read_header(source: Source) -> tuple[Header, int]:
     if len(header["sizes"]) != rank or min(header["sizes"], default=0) < 1:
         raise source.damaged(f"its header gives the sizes {header['sizes'].tolist()}")
     for key in _FOR_EACH_AXIS:
-        if len(header.get(key, header["sizes"])) < rank:
+        if key in header and len(header[key]) < rank:
             raise source.damaged(f"its header does not give {key} for each axis")
-    if len(header.get("space directions", header["sizes"])) > rank:
+    if len(header.get("space directions", ())) > rank:
         raise source.damaged("its header gives more space directions than axes")
     return header, start
 

@@ -189,6 +189,9 @@ def _calibration(path: Path, grid: Grid) -> tuple[dict[str, Any], dict[str, Any]
     """If a TIFF's calibration gave the grid: its resolution tags, and ImageJ's fields for it."""
     source = Source(path)
     with open(path, "rb") as file:
+        if file.read(2) not in (b"II", b"MM"):  # its ending misleads
+            return None
+        file.seek(0)
         pages = pages_of(source, file)
         first, tags = pages[0], {}
         fields = imagej_fields(first.description)
@@ -199,8 +202,8 @@ def _calibration(path: Path, grid: Grid) -> tuple[dict[str, Any], dict[str, Any]
     if _spacing(source, stack, grid.shape[0]) != grid.spacing:
         return None
     by_tags = stack.spacing is not None and stack.spacing[1:] == grid.spacing[1:]
-    kept = {key: fields[key] for key in ("unit", "yunit", "zunit", "spacing") if key in fields}
-    return tags, kept if by_tags else {}
+    keys: list[str] = ["unit", "yunit", "zunit", "spacing"] if by_tags else []
+    return tags, {key: fields[key] for key in keys if key in fields}
 
 
 def _write_imagej(

@@ -125,12 +125,14 @@ def _imagej_spacing(source: Source, fields: dict[str, str], page: Any) -> Triple
 def _ome(source: Source, text: str, samples: int, count: int) -> Stack:
     if "<!ENTITY" in text:
         raise source.damaged("its OME description declares entities")
-    root = ElementTree.fromstring(text.strip())
-    images = root.findall("{*}Image/{*}Pixels")
-    if not images:
+    try:
+        root = ElementTree.fromstring(text.strip())
+    except ElementTree.ParseError:
+        root = ElementTree.Element("OME")
+    if not (images := root.findall("{*}Image/{*}Pixels")):
         source.doubt(
-            "keeps its axes and voxel size in another file, which is not read, so its pages are "
-            f"taken as slices. {_ONE_STACK}"
+            "has an OME description that is broken, or lies in another file. So its voxel size is "
+            f"unknown, and its pages are taken as slices. {_ONE_STACK}"
         )
         return Stack(_slices(count))
     here = {id(one): _entries(source, root, one) for one in images}
