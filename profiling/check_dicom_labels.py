@@ -63,7 +63,7 @@ def label_of(shape):
     z, y, x = np.meshgrid(*(np.linspace(-1, 1, size) for size in shape), indexing="ij")
     radius = np.sqrt((0.6 * z) ** 2 + y**2 + (x - 0.1) ** 2)
     values = np.select([radius < 0.2, radius < 0.35, radius < 0.5, radius < 0.85], [1, 2, 0, 1])
-    values[np.random.default_rng(0).random(shape) < 0.02] = 3
+    values[np.random.default_rng(0).random(shape) < min(0.02, 2000 / values.size)] = 3
     return values.astype(np.uint8)
 
 

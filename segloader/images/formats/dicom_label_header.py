@@ -39,8 +39,9 @@ def whole_file(source: Source) -> Dataset:
     with parsing(), open_dicom(source.path, source.max_voxels) as file:
         header = pydicom.dcmread(file, force=True)
     for element in header.values():
-        cut = isinstance(element, RawDataElement) and len(element.value or b"") < element.length
-        if cut and element.length != _UNDEFINED_LENGTH:
+        if not isinstance(element, RawDataElement):
+            continue
+        if len(element.value or b"") < element.length < _UNDEFINED_LENGTH:
             raise DamageError
     return header
 

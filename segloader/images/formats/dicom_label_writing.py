@@ -45,7 +45,8 @@ class Structure:
 
 def item(**attributes: Any) -> Dataset:
     dataset = Dataset()
-    dataset.update(attributes)
+    for name, value in attributes.items():
+        setattr(dataset, name, value)
     return dataset
 
 

@@ -1,10 +1,13 @@
 """Writing a label as an RT structure set."""
 
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from pydicom.dataset import Dataset
+from pydicom.filebase import DicomBytesIO
+from pydicom.filewriter import write_dataset
 from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage
 
 from segloader.errors import DataError
@@ -26,6 +29,7 @@ from segloader.images.formats.dicom_rtstruct_tracing import outlines_of
 from segloader.images.scan import Scan, Segment
 
 _STUDY = "1.2.840.10008.3.1.2.3.1"  # the class by which planning systems refer to a study
+_ITEM, _COUNT, _POINTS = (0xFFFE, 0xE000), (0x3006, 0x0046), (0x3006, 0x0050)
 
 
 def write(values: np.ndarray, scan: Scan, segments: Sequence[Segment], path: Path) -> None:
@@ -67,9 +71,8 @@ def write(values: np.ndarray, scan: Scan, segments: Sequence[Segment], path: Pat
         )
         drawn = item(ReferencedROINumber=number, ROIDisplayColor=list(structure.colour))
         if held:
-            drawn.ContourSequence = [
-                contour for z in held for contour in _contours(values[z] == number, slices, z)
-            ]
+            contours = b"".join(_contours(values[z] == number, slices, z) for z in held)
+            drawn.add_new("ContourSequence", "OB", contours)  # the file does not store the type
         header.ROIContourSequence.append(drawn)
         header.RTROIObservationsSequence.append(
             item(
@@ -97,15 +100,23 @@ def _frame_of_reference(header: Dataset, slices: Slices) -> Dataset:
     return found
 
 
-def _contours(mask: np.ndarray, slices: Slices, z: int) -> list[Dataset]:
-    plane, frame, contours = slices.plane(z), slices.frames[z], []
-    images = {"ContourImageSequence": [reference(frame)]} if frame.sop_instance else {}
+def _contours(mask: np.ndarray, slices: Slices, z: int) -> bytes:
+    """A slice's items, already encoded: a noisy prediction has too many for an object each."""
+    plane, frame = slices.plane(z), slices.frames[z]
+    common = item(ContourGeometricType="CLOSED_PLANAR")
+    if frame.sop_instance:
+        common.ContourImageSequence = [reference(frame)]
+    start = DicomBytesIO()
+    start.is_implicit_VR = start.is_little_endian = True
+    write_dataset(start, common)
+    contours = []
     for corners in outlines_of(mask):
-        contour = item(
-            ContourGeometricType="CLOSED_PLANAR", NumberOfContourPoints=len(corners), **images
-        )
-        data = "\\".join(decimals(plane.position + corners @ plane.steps)).encode()
-        # As bytes, which is many times faster than an object for each number, and the same file.
-        contour.add_new("ContourData", "OB", data + b" " * (len(data) % 2))
-        contours.append(contour)
-    return contours
+        count = _element(_COUNT, b"%d" % len(corners))
+        points = "\\".join(decimals(plane.position + corners @ plane.steps)).encode()
+        contours.append(_element(_ITEM, start.getvalue() + count + _element(_POINTS, points)))
+    return b"".join(contours)
+
+
+def _element(tag: tuple[int, int], value: bytes) -> bytes:
+    value += b" " * (len(value) % 2)
+    return struct.pack("<HHI", *tag, len(value)) + value
