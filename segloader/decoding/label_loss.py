@@ -1,6 +1,7 @@
 """What a label loses when it is resampled onto another grid."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import ndimage
 
 from segloader.decoding.preprocess_geometry import corners_of
@@ -40,12 +41,12 @@ def loss_of(label: Scan, resampled: Scan) -> str | None:
 
 def box_round(mask: np.ndarray) -> tuple[slice, ...]:
     """The smallest box that holds a (z, y, x) mask, which must not be empty."""
-    rows = mask.any(axis=2)
+    rows = np.asarray(mask.any(axis=2))
     filled = map(np.flatnonzero, (rows.any(axis=1), rows.any(axis=0), mask.any(axis=(0, 1))))
     return tuple(slice(each[0], each[-1] + 1) for each in filled)
 
 
-def part_of(grid: Grid, start: object, shape: object) -> Grid:
+def part_of(grid: Grid, start: ArrayLike, shape: ArrayLike) -> Grid:
     """The grid cut or extended to begin at the index `start`."""
     return Grid(shape, grid.spacing, (grid.affine @ np.append(start, 1))[:3], grid.direction)
 

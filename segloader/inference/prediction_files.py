@@ -14,7 +14,7 @@ from segloader._core.messages import warn
 from segloader.cases.case import Case, files_of, is_by_reader, label_files
 from segloader.errors import DataError
 from segloader.images.detached import voxel_files
-from segloader.images.formats import DETACHED, NIFTI_GZ, PREDICTED, nrrd, prediction_ending
+from segloader.images.formats import DETACHED, NIFTI_GZ, PREDICTED, nrrd, prediction_ending, tiff
 from segloader.images.formats.nrrd_writer import write_nrrd
 from segloader.images.grid import Grid
 from segloader.images.writing import write_image
@@ -131,6 +131,8 @@ def write_label(values: np.ndarray, case: Case, grid: Grid, ndim: int, path: Pat
         write_nifti(values.T if ndim == 3 else values[0].T, case, grid, path)
     elif path.suffix in (".nrrd", ".nhdr"):
         nrrd.write_array(values, grid, path, like_of(case), ndim=ndim)
+    elif path.suffix in (".tif", ".tiff"):
+        tiff.write_array(values, grid, path, like_of(case), ndim=ndim)
     else:
         write_image(grid.to_image(values, ndim), path)
 

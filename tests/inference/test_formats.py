@@ -9,6 +9,7 @@ import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
+import tifffile
 from PIL import Image
 
 from segloader import Case, DataError, DataWarning, TestLoader
@@ -167,3 +168,27 @@ def test_a_picture_gives_a_file_that_holds_its_values(tmp_path, scan, value, mad
     np.testing.assert_array_equal(voxels(out / made), np.array([0, 1, value])[BLOCKS[0]])
     assert loader.predict(never, out, skip_existing=True).equals(scores)
     assert score_folder(cases, loader.spec, out).equals(scores)
+
+
+@pytest.mark.parametrize("ending", [".npy", ".mgz", ".tif"])
+@pytest.mark.filterwarnings("ignore", category=DataWarning)
+def test_arrays_freesurfer_files_and_calibrated_stacks(tmp_path, ending):
+    path, out = tmp_path / f"scan{ending}", tmp_path / "out"
+    if ending == ".npy":
+        np.save(path, BLOCKS)
+    elif ending == ".mgz":
+        nibabel.MGHImage(BLOCKS.T, nibabel.affines.from_matvec(2 * OBLIQUE, [4, 5, 6])).to_filename(
+            path
+        )
+    else:
+        described = {"axes": "ZYX", "unit": "um", "spacing": 3}
+        tifffile.imwrite(path, BLOCKS, imagej=True, resolution=(2, 4), metadata=described)
+    cases = [Case("a", path, path)]
+    scores = TestLoader(cases, plain_spec()).predict(oracle, out)
+    (made,) = out.iterdir()
+    assert_same_image(read_image(made), read_image(path))
+    assert score_folder(cases, 3, out).equals(scores)
+    if ending == ".tif":
+        assert_lies_on(made, sitk.ReadImage(path))
+    elif ending == ".mgz":
+        np.testing.assert_allclose(nibabel.load(made).affine, nibabel.load(path).affine, atol=1e-4)
