@@ -48,10 +48,9 @@ class Study:
     def world(self, places):
         return np.add(np.asarray(places) @ self.steps, (11, -20, 31))
 
-    def read(self, path, *, onto=None, resample=False, **options):
+    def read(self, path, *, onto=None, **options):
         """The label and the doubts."""
         source = Source(path, is_label=True, onto=onto or self.scan, **options)
-        source.resample = resample
         return read_scan(source), source.doubts
 
     def masks(self, path, **options):

@@ -56,6 +56,7 @@ def read_label(
             onto_name=str(onto_name),
             series=series_of(case),
             calibration=recipe.calibration,
+            resample=recipe.resample,
         )
 
     source = source_of(Path(label_title(case)), allocate)

@@ -118,6 +118,7 @@ class Source:
     onto_name: str = "its scan"
     series: str | None = None
     calibration: bool = True
+    resample: bool = False  # whether a label may come from another series, or other slices
 
     @property
     def title(self) -> str:

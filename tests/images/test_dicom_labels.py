@@ -48,7 +48,7 @@ def test_another_series_of_the_same_visit_needs_resample(study, drawn):
     path = drawn(series="7.7")
     with pytest.raises(DataError, match=r'another series \(7.7\).*"venous", 1.2.3.*resample=True'):
         load_case(Case("a", study.path, path))
-    assert_equal(study.masks(path, resample=True), {1: MASK})
+    assert_array_equal(load_case(Case("a", study.path, path), resample=True).label, MASK)
 
 
 def test_another_frame_of_reference_is_refused_but_a_nifti_copy_is_not(study, drawn, tmp_path):

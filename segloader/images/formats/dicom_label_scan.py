@@ -84,10 +84,6 @@ class Drawn(Enum):
     UNKNOWN = auto()  # one of the two has no UIDs, so only their geometry can tell
 
 
-def may_resample(source: Source) -> bool:
-    return getattr(source, "resample", False)
-
-
 def where_drawn(source: Source, named: References, slices: Slices) -> Drawn:
     """Refuse a label that was drawn on another series, unless it may be carried over."""
     series = slices.scan.series
@@ -108,7 +104,7 @@ def where_drawn(source: Source, named: References, slices: Slices) -> Drawn:
         return Drawn.ON_IT
     if not (theirs and ours) and not apart:
         return Drawn.UNKNOWN
-    if shared and may_resample(source):
+    if shared and source.resample:
         return Drawn.BESIDE_IT
     way_out = (
         "The two share a frame of reference, as the PET and CT of one visit do: if the patient "

@@ -21,7 +21,6 @@ from segloader.images.formats.dicom_label_scan import (
     Drawn,
     References,
     Slices,
-    may_resample,
     uids,
     where_drawn,
 )
@@ -161,7 +160,7 @@ def _fill(
                 )
             if not (coarse or drawn is Drawn.BESIDE_IT) and stack.on_slices(drawn is Drawn.ON_IT):
                 pieces += stack.slice_by_slice(shape)
-            elif may_resample(source):
+            elif source.resample:
                 pieces += stack.by_nearest_plane(shape, gap)
             else:
                 raise source.error(
@@ -182,7 +181,7 @@ def _fill(
         )
     if lost:
         source.doubt(f"has outlines of {titles(lost)} that enclose no voxel of {source.onto_name}.")
-    if outside and not may_resample(source):
+    if outside and not source.resample:
         source.doubt(
             f"has outlines of {titles(outside)} beyond {source.onto_name}, which are cut off. "
             "Check that the scan is whole."

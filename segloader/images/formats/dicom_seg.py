@@ -25,7 +25,6 @@ from segloader.images.formats.dicom_label_scan import (
     Drawn,
     References,
     Slices,
-    may_resample,
     uids,
     where_drawn,
 )
@@ -69,7 +68,7 @@ def read(source: Source) -> Scan:
         raise source.error(
             f"does not overlap {source.onto_name} in space. Check that they belong together."
         )
-    if painter.lost and not may_resample(source):
+    if painter.lost and not source.resample:
         source.doubt(
             f"has {painter.lost:,} marked voxels beyond {source.onto_name}, which are cut off. "
             "Check that the scan is whole."
