@@ -81,7 +81,7 @@ def placed(source: Source, voxels: np.ndarray, affine: np.ndarray, ndim: int = 3
             "coincide. Repair its header."
         )
     direction = steps / spacing
-    shear = shear_of(Grid(voxels.shape[1:], direction=direction))
+    shear = np.degrees(np.arcsin(np.abs(direction.T @ direction - np.eye(3)).max()))
     if shear > SQUARE:
         source.doubt(
             f"has axes {shear:.1f}° from a right angle (a tilted gantry, or a sheared affine), "
@@ -92,12 +92,6 @@ def placed(source: Source, voxels: np.ndarray, affine: np.ndarray, ndim: int = 3
         direction = left @ right
     scan = Scan(voxels, Grid(voxels.shape[1:], spacing, origin + 0.0, direction + 0.0))
     return flattened(scan) if ndim == 2 else scan
-
-
-def shear_of(grid: Grid) -> float:
-    """The most degrees by which two of a grid's axes miss a right angle."""
-    direction = np.array(grid.direction)
-    return float(np.degrees(np.arcsin(np.abs(direction.T @ direction - np.eye(3)).max())))
 
 
 def sizes(values: object) -> str:

@@ -12,10 +12,9 @@ from segloader._core import drafts
 from segloader._core.atomic import drafted
 from segloader.images.formats import WRITTEN, nifti, nrrd, slicer, tiff
 from segloader.images.grid import Grid
-from segloader.images.reading import read_scan
-from segloader.images.scan import Segment, Source
+from segloader.images.scan import Segment
 from segloader.io import read_image, write_image
-from tests.files import as_image, assert_same, classes, noise, write_series
+from tests.files import as_image, assert_same, classes, noise
 
 VALUES, GRID = noise((3, 30, 40), np.uint8), Grid((3, 30, 40), (3, 2, 1))
 WRITERS = {
@@ -105,13 +104,3 @@ def test_other_drafts_go_by_their_age(tmp_path, claim):
             first.touch()
             second.touch()
         assert folder.exists() != is_old
-
-
-def test_a_tilted_series_prediction_lies_on_it_for_us_and_for_itk(tmp_path):
-    tilt = np.radians(18.5)
-    axes = 1, 0, 0, 0, np.cos(tilt), -np.sin(tilt)
-    paths = write_series(tmp_path / "ct", noise(), axes=axes)
-    scan = read_scan(Source(tmp_path / "ct"))
-    nifti.write_array(scan.voxels[0].T, scan.grid, path := tmp_path / "x.nii.gz")
-    assert_same(sitk.ReadImage(path), sitk.ReadImage(paths))
-    np.testing.assert_allclose(read_scan(Source(path)).grid.affine, scan.grid.affine, atol=1e-4)

@@ -22,7 +22,7 @@ from nibabel.quaternions import quat2mat
 
 from segloader._core.atomic import drafted
 from segloader.errors import DataError
-from segloader.images.geometry import SQUARE, placed, shear_of, sizes
+from segloader.images.geometry import placed, sizes
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Source
 from segloader.images.time_series import doubt_time
@@ -276,7 +276,7 @@ def write_array(voxels: np.ndarray, grid: Grid, path: Path, *, like: Path | None
     if scan is None:
         order = [2, 1, 0, 3]
         affine = _RAS_TO_LPS @ grid.affine[order][:, order]
-        header.set_qform(_upright(affine) if shear_of(grid) > SQUARE else affine, "scanner")
+        header.set_qform(affine, "scanner")
         header.set_sform(affine, "scanner")
         header.set_xyzt_units("mm")
     else:
@@ -288,18 +288,6 @@ def write_array(voxels: np.ndarray, grid: Grid, path: Path, *, like: Path | None
         header["intent_name"] = _CHANNELS
     with drafted(path) as draft, _opened(draft, gzipped=path.suffix == ".gz") as file:
         image.to_stream(file)
-
-
-def _upright(affine: np.ndarray) -> np.ndarray:
-    """A tilted series as ITK reads it: the first slice in place, and the rest square behind it.
-
-    ITK cannot hold shear, so it takes such a prediction's qform. The sform has the true places.
-    """
-    x, y, z = affine[:3, :3].T
-    normal = np.cross(x, y)
-    upright = affine.copy()
-    upright[:3, 2] = normal * np.sign(normal @ z) * np.linalg.norm(z) / np.linalg.norm(normal)
-    return upright
 
 
 def _header_if_nifti(path: Path) -> Any:
