@@ -3,17 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
 from segloader._core.checks import real
+from segloader._core.messages import warn
 from segloader._core.paths import StrPath, user_path
 from segloader.cache.store import Store
 from segloader.cases.case import Case, as_read, label_files
 from segloader.cases.reading import Cases
 from segloader.decoding.alignment import beside, fitted
+from segloader.decoding.comparison import disagreements
 from segloader.decoding.decode import decode
 from segloader.decoding.recipe import Recipe
 from segloader.errors import DataError
@@ -72,9 +76,12 @@ def score_folder(
         raise DataError("there are no cases. Pass at least one.")
     problems = listed.bad_rows + [(listed.cases[i].id, p) for i, p in listed.duplicates().items()]
     rows = {}
-    for case in tqdm(listed.cases, "Scoring", unit="case", delay=1, disable=not progress):
+    seen: dict[int, Any] = {}  # of a case's summary, comparing needs only the segments
+    bar = tqdm(listed.cases, "Scoring", unit="case", delay=1, disable=not progress)
+    for index, case in enumerate(bar):
         try:
             decoded = decode(case, recipe)
+            seen[index] = SimpleNamespace(segments=decoded.segments)
             grid, ndim = decoded.file_grid, decoded.file_ndim
             path = prediction_files.find(as_read(case, by_reader=decoded.by_reader), folder)
             prediction, truth = scorer.read(path, case, grid, ndim, recipe), None
@@ -84,6 +91,11 @@ def score_folder(
             rows[case.id] = scorer.score(prediction, truth, name=path)
         except DataError as error:
             problems.append((case.id, str(error)))
+    for about, text, is_error in disagreements(listed.cases, seen):
+        if is_error and about is not None:
+            problems.append((listed.cases[about].id, text))
+        else:
+            warn(text)
     if problems:
         raise listed.error(problems)
     return score_table(rows)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from segloader import Case, DataWarning, TestLoader
+from segloader import Case, DataError, DataWarning, TestLoader
 from segloader.inference import score_folder
 from segloader.inference.components import keep_largest_components
 from tests.files import save
@@ -98,3 +98,19 @@ def test_largest_component_leaves_no_hole_in_a_region(chosen, expected):
     classes = np.array([[list(map(int, "1233232121102030"))]], np.uint8)
     keep_largest_components(classes, chosen, ((1, 2, 3), (2, 3), (3,)))
     assert "".join(map(str, classes.ravel())) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("slicer_values_traded", {"class_names": ("background", "liver", "tumour")}),
+        ("png_tables_traded", {"label_map": {(255, 0, 0): 1, (0, 255, 0): 2}}),
+    ],
+)
+def test_names_and_colours_decide_the_classes_that_are_scored(shared, tmp_path, name, options):
+    cases, spec = shared / "field_files" / name / "cases.csv", plain_spec((32, 32), **options)
+    loader = TestLoader(cases, spec)
+    scores = loader.predict(lambda x: oracle(x.astype(int) % 3), tmp_path, tolerance=None)
+    assert score_folder(cases, spec, tmp_path, tolerance=None).equals(scores)
+    with pytest.raises(DataError, match=r"p02 .* as 2, but p01"):
+        score_folder(cases, 3, tmp_path, tolerance=None)
