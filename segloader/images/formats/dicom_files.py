@@ -4,7 +4,7 @@ import gzip
 import io
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -68,7 +68,7 @@ def open_dicom(path: Path, max_voxels: int = MAX_VOXELS) -> Iterator[Any]:
     A gzipped file is unpacked, once it has passed its checksum and is seen to be no larger than
     `max_voxels` explains. Damage to it raises what `gzip` raises.
     """
-    with _stream(path) as file:
+    with _stream(path, max_voxels) as file:
         if not isinstance(file, gzip.GzipFile):
             yield file
         elif len(start := file.read(_IN_MEMORY)) < _IN_MEMORY:
@@ -85,11 +85,34 @@ def open_dicom(path: Path, max_voxels: int = MAX_VOXELS) -> Iterator[Any]:
 
 
 @contextmanager
-def _stream(path: Path) -> Iterator[Any]:
+def _stream(path: Path, max_voxels: int = MAX_VOXELS) -> Iterator[Any]:
     with open(path, "rb") as file:
         gzipped = _is_gzipped(file.read(132))
         file.seek(0)
-        yield gzip.GzipFile(fileobj=file) if gzipped else file
+        stream: Any = gzip.GzipFile(fileobj=file) if gzipped else file
+        if _inflates_beyond(stream, 8 * max_voxels + _HEADER):
+            raise DataError(
+                f"{path} inflates to more than {max_voxels:,} voxels can fill. If that is its true "
+                "size, save it uncompressed."
+            )
+        stream.seek(0)
+        yield stream
+
+
+def _inflates_beyond(file: Any, limit: int) -> bool:
+    """pydicom would inflate a file of the deflated transfer syntax whole, however large."""
+    head = file.read(1024)
+    if pydicom.uid.DeflatedExplicitVRLittleEndian.encode() not in head:
+        return False
+    start = 132 * (head[128:132] == b"DICM") + 12  # past the length of the file's meta group
+    file.seek(start + int.from_bytes(head[start - 4 : start], "little"))
+    inflater, size = zlib.decompressobj(-15), 0
+    with suppress(zlib.error):  # whoever reads the file says what is wrong with it
+        while size <= limit and not inflater.eof:
+            if not (data := inflater.unconsumed_tail or file.read(1 << 16)):
+                break
+            size += len(inflater.decompress(data, 1 << 22))
+    return size > limit
 
 
 def sop_class_of(header: pydicom.Dataset) -> str:
