@@ -13,7 +13,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import keras
-import SimpleITK as sitk
 
 import segloader as sl
 from segloader import augment
@@ -23,7 +22,7 @@ from segloader.cli._unet import small_unet
 def halved(cases, folder):
     for number, case in enumerate(cases):
         kept, path = 1 + number % 2, folder / f"{case.id}.nii.gz"
-        sl.io.write_image(sitk.ChangeLabel(sl.io.read_image(case.label), {3 - kept: 0}), path)
+        sl.io.write_image((sl.io.read_image(case.label) == kept) * kept, path)
         yield replace(case, label=path, columns={"has": kept})
 
 

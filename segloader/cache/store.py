@@ -11,7 +11,6 @@ from segloader.cache.code_fingerprint import version_of
 from segloader.cache.fetching import Fetcher
 from segloader.cache.folder import cache_folder
 from segloader.cases.case import as_read
-from segloader.cases.case_list import CaseList
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.decode import Decoded, decode
 from segloader.decoding.preprocess import Preprocess, steps_of
@@ -34,7 +33,7 @@ class Store:
 
     def __init__(
         self,
-        cases: "Cases | CaseList",
+        cases: Cases,
         *,
         cache: bool | StrPath = True,
         orientation: str | None = "LPS",

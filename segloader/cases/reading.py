@@ -21,7 +21,7 @@ from segloader.errors import DataError, DataWarning
 if TYPE_CHECKING:
     import pandas as pd
 
-Cases: TypeAlias = "StrPath | pd.DataFrame | Iterable[Case]"
+Cases: TypeAlias = "StrPath | pd.DataFrame | Iterable[Case] | CaseList"
 
 
 def read_cases(
@@ -61,7 +61,7 @@ def read_cases(
 
 
 def case_list(
-    cases: Cases | CaseList,
+    cases: Cases,
     *,
     images: str | Sequence[str] | None = None,
     label: str | None = None,

@@ -31,7 +31,7 @@ class Layout:
         """4×4, from a voxel's index in the file to its position on the lattice."""
         step = np.array(self.lattice.step)
         to_lattice = np.diag([*(1 / step), 1])
-        to_lattice[:3, 3] = 0.5 / step - 0.5
+        to_lattice[:3, 3] = (0.5 - np.array(self.lattice.start)) / step - 0.5
         return to_lattice @ np.linalg.solve(self.summary.grid.affine, self.anchor.affine)
 
 

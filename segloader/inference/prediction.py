@@ -1,6 +1,6 @@
 """Predict a list of cases, with reading, the model, stitching and writing side by side."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,9 +17,8 @@ from segloader.inference import prediction_files
 from segloader.inference._threads import Background, read_ahead
 from segloader.inference.assembly import Assembly, Layout
 from segloader.inference.components import keep_largest_components
+from segloader.inference.ensemble import Averaged, Member, averaged
 from segloader.inference.metrics import score_table
-from segloader.inference.model_outputs import Decoder
-from segloader.inference.models import Predictor
 from segloader.inference.prediction_writer import PredictionWriter
 from segloader.inference.scoring import Scorer
 from segloader.inference.stitching import ScoreError
@@ -32,16 +31,16 @@ Scores = dict[str, float]
 class Prediction:
     """One call of `TestLoader.predict`. Cases go by their number in the store.
 
-    `read(case, step)` gives batch number `step` of a case's windows.
+    `layouts` are those of the store's spec, and `labelled` says which classes each case has, if
+    some lack any.
     """
 
     store: Store
     spec: PatchSpec
     layouts: Sequence[Layout]
-    read: Callable[[int, int], np.ndarray]
+    members: Sequence[Member]
     batch_size: int
-    predictor: Predictor
-    decoder: Decoder
+    labelled: np.ndarray | None
     scorer: Scorer
     folder: Path | None
     writer: PredictionWriter
@@ -63,10 +62,16 @@ class Prediction:
                 if (scores := self._existing(case)) is not None:
                     rows[case] = scores
         self._predict([case for case in range(len(cases)) if case not in rows], rows, progress)
+        if self.labelled is not None:
+            rows = {n: self.scorer.only(scores, self.labelled[n]) for n, scores in rows.items()}
         return score_table({case.id: rows[number] for number, case in enumerate(cases)})
 
     def _predict(self, cases: list[int], rows: dict[int, Scores], progress: bool) -> None:
-        counts = {case: len(self.layouts[case].windows) for case in cases}
+        if len(self.members) > 1:
+            self._predict_ensemble(cases, rows, progress)
+            return
+        layouts, read, predictor, decoder, _ = self.members[0]
+        counts = {case: len(layouts[case].windows) for case in cases}
         steps = [
             (case, step) for case in cases for step in range(-(-counts[case] // self.batch_size))
         ]
@@ -87,21 +92,30 @@ class Prediction:
             ) as bar,
             closing(Background("write")) as writer,
             closing(Background("stitch")) as stitcher,
-            closing(read_ahead(partial(self.read, *step) for step in steps)) as batches,
+            closing(read_ahead(partial(read, *step) for step in steps)) as batches,
         ):
             for (case, step), images in zip(steps, batches, strict=True):
                 if step == 0:
-                    assembly = Assembly(self.layouts[case], self.decoder, allocate)
+                    assembly = Assembly(layouts[case], decoder, allocate)
                     bar.set_postfix_str(self.store.cases[case].id, refresh=False)
                 with self._naming(case):
-                    scores = self.predictor(images)
+                    scores = predictor(images)
                 stitcher.start(stitch, case, assembly, scores)
-                if not self.predictor.owns_scores:
+                if not predictor.owns_scores:
                     stitcher.wait()
                 del scores
                 bar.update(len(images))
             stitcher.wait()
             writer.wait()
+
+    def _predict_ensemble(self, cases: list[int], rows: dict[int, Scores], progress: bool) -> None:
+        allocate = self.folder and partial(prediction_files.array_on_disk, self.folder)
+        for case in tqdm(cases, "Predicting", unit="case", delay=1, disable=not progress):
+            with self._naming(case):
+                result = averaged(self.members, case, allocate)
+            rows[case] = self._finish(
+                case, result if self.probabilities else result._replace(probabilities=None)
+            )
 
     @contextmanager
     def _naming(self, case: int) -> Iterator[None]:
@@ -114,7 +128,7 @@ class Prediction:
             error.add_note(f"while predicting the case {name}")
             raise
 
-    def _finish(self, number: int, assembly: Assembly) -> Scores:
+    def _finish(self, number: int, assembly: Assembly | Averaged) -> Scores:
         case, summary = self.store.cases[number], self.store.summaries[number]
         classes, grid = assembly.classes, summary.file_grid
         if self.largest:

@@ -1,5 +1,6 @@
 """Score predictions against their cases' labels, on the label files' own grids."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -24,10 +25,11 @@ from segloader.errors import DataError
 from segloader.images.grid import Grid
 from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
 from segloader.inference import prediction_files
-from segloader.inference.metrics import score_arrays, score_table
+from segloader.inference.metrics import score_arrays, score_table, structure_name
 from segloader.inference.model_outputs import class_values, looked_up
 from segloader.inference.scored_files import on_one_grid, own_label, read_prediction
 from segloader.spec.classes import classes_of
+from segloader.spec.labelled import labelled_classes
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import decoding_of, listed_for
 
@@ -42,6 +44,7 @@ def score_folder(
     resample: bool = False,
     max_voxels: int = MAX_VOXELS,
     progress: bool = True,
+    labelled: str | None = None,
 ) -> pd.DataFrame:
     """Score a folder of label files named `<id>.<ending>`, as `TestLoader.predict` scores its own.
 
@@ -57,6 +60,7 @@ def score_folder(
             prediction is then put on the label's grid, by nearest voxel.
         max_voxels: Refuse a file that claims more voxels than this.
         progress: Whether to show a progress bar.
+        labelled: As for a loader. A case's scores are NaN for the classes that it lacks.
 
     Returns:
         A row for each case, with the index `id`. For each class k above 0 the columns are `dice_k`,
@@ -70,12 +74,14 @@ def score_folder(
     folder = user_path(folder)
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder. Pass the folder that holds the predictions.")
-    listed = listed_for(spec, cases)
-    recipe = Recipe(None, None, resample, max_voxels, reader, **decoding_of(spec))
+    listed = listed_for(spec, cases, "zero")
+    recipe = Recipe(
+        None, None, resample, max_voxels, reader, **decoding_of(spec) | {"smoothing": None}
+    )
     if not listed.cases and not listed.bad_rows:
         raise DataError("there are no cases. Pass at least one.")
     problems = listed.bad_rows + [(listed.cases[i].id, p) for i, p in listed.duplicates().items()]
-    rows = {}
+    rows, known = {}, labelled_classes(spec, listed.cases, labelled)
     seen: dict[int, Any] = {}  # of a case's summary, comparing needs only the segments
     bar = tqdm(listed.cases, "Scoring", unit="case", delay=1, disable=not progress)
     for index, case in enumerate(bar):
@@ -89,6 +95,8 @@ def score_folder(
                 label = own_label(case, recipe, grid, ndim) or Scan(decoded.label[None], grid)
                 truth = scorer.classes(label, label_files(case)[0])
             rows[case.id] = scorer.score(prediction, truth, name=path)
+            if known is not None:
+                rows[case.id] = scorer.only(rows[case.id], known[index])
         except DataError as error:
             problems.append((case.id, str(error)))
     for about, text, is_error in disagreements(listed.cases, seen):
@@ -120,6 +128,18 @@ class Scorer:
         if truth is None or truth.grid == prediction.grid:
             return self._score(prediction, truth)
         return self._score(*on_one_grid(prediction, truth, name)) | self._score(prediction, None)
+
+    def only(self, scores: dict[str, float], labelled: np.ndarray) -> dict[str, float]:
+        """With NaN for all that was measured against a class that the case's label lacks."""
+        unknown = {
+            structure_name(each) for each in self._structures if not labelled[list(each)].all()
+        }
+        return {
+            key: math.nan
+            if key.rpartition("_")[2] in unknown and not key.startswith("volume")
+            else value
+            for key, value in scores.items()
+        }
 
     def _score(self, prediction: Scan, truth: Scan | None) -> dict[str, float]:
         true = None if truth is None else truth.voxels[0]

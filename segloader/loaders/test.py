@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from segloader._core.messages import headline, listing
 from segloader._core.paths import StrPath, user_path
 from segloader.cache.store import Store
 from segloader.cases.case import Case
-from segloader.cases.reading import Cases
+from segloader.cases.reading import Cases, case_list
 from segloader.decoding.preprocess import Preprocess
 from segloader.decoding.statistics import Summary
 from segloader.engines import make_engine
@@ -22,6 +23,7 @@ from segloader.images.grid import Grid
 from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.inference.anchoring import anchors
 from segloader.inference.assembly import IN_MEMORY, Assembly, Layout
+from segloader.inference.ensemble import Member
 from segloader.inference.model_outputs import Decoder, file_values
 from segloader.inference.models import Model, Predictor, main_output
 from segloader.inference.windows import Windows
@@ -30,7 +32,9 @@ from segloader.loaders.batch_maker import BatchMaker
 from segloader.loaders.heads import Slot
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import SlidingWindows
-from segloader.spec.lattice import Lattice
+from segloader.loaders.side_files import region_boxes
+from segloader.spec.labelled import labelled_classes
+from segloader.spec.lattice import Box, lattice_for
 from segloader.spec.patch_spec import PatchSpec, class_number, per_axis
 from segloader.spec.stores import Reading
 
@@ -52,10 +56,12 @@ class TestLoader(Loader):
         overlap: The least share of a window that its neighbour covers too, from 0 to below 1.
         pad_to_multiple: Take each scan (in 2D, each slice) as one window, padded to a multiple of
             this many voxels: one number, or one per axis. For fully convolutional models.
-        cache: As for `TrainLoader`, and so are `engine`, `reader`, `resample`, `max_voxels` and
-            `gpu_memory`.
+        cache: As for `TrainLoader`, and so are `engine`, `reader`, `resample`, `max_voxels`,
+            `gpu_memory`, `missing_channels` and `roi_margin`.
         preprocess: As for `TrainLoader`. Each function may crop, pad and resample, or else set a
             new spacing, origin or direction. One that does both is refused.
+        roi: A column of masks. Windows cover the box round each, and all else is background.
+        labelled: As for `TrainLoader`. A case's scores are NaN for the classes that it lacks.
 
     Raises:
         DataError: One for all the cases that cannot be used.
@@ -77,6 +83,10 @@ class TestLoader(Loader):
         resample: bool = False,
         max_voxels: int = MAX_VOXELS,
         gpu_memory: float | None = None,
+        missing_channels: Literal["zero"] | None = None,
+        roi: str | None = None,
+        roi_margin: float = 5.0,
+        labelled: str | None = None,
     ) -> None:
         share = real("overlap", overlap)
         if not 0 <= share < 1:
@@ -84,17 +94,34 @@ class TestLoader(Loader):
         check_spec(spec)
         multiples = None
         if pad_to_multiple is not None:
+            if spec.resize:
+                raise ValueError(
+                    "with resize each scan is one window already: drop pad_to_multiple"
+                )
             each = pad_to_multiple if np.ndim(pad_to_multiple) else [pad_to_multiple] * spec.ndim
             each = per_axis(spec, "pad_to_multiple", each)
             multiples = [whole("pad_to_multiple", number) for number in each]
         made = make_engine(engine, gpu_memory)
-        reading = Reading(cache, reader, preprocess, resample, max_voxels)
-        store = checked_store(cases, spec, reading, labelled=False)
+        reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
+        self._listed = case_list(cases, missing_channels=missing_channels)
+        store = checked_store(
+            replace(self._listed, doubts=[*self._listed.doubts]), spec, reading, labelled=False
+        )
         _check_sizes(store, spec)
+        boxes = region_boxes(store, spec, roi, roi_margin)
         self._layouts = [
-            _layout(summary, anchor, spec, share, multiples)
-            for summary, anchor in zip(store.summaries, anchors(store), strict=True)
+            _layout(*case, spec, share, multiples)
+            for case in zip(store.summaries, anchors(store), boxes, strict=True)
         ]
+        self._labelled = labelled_classes(spec, store.cases, labelled)
+        self._options: dict[str, Any] = {
+            "overlap": overlap,
+            "engine": engine,
+            "gpu_memory": gpu_memory,
+            "roi": roi,
+            "roi_margin": roi_margin,
+            **reading._asdict(),
+        }
         self._windows = SlidingWindows(store, self._layouts, spec.ndim)
         self._numbers = {case.id: number for number, case in enumerate(store.cases)}
         super().__init__(PatchReader(store, spec, made, self._windows, None))
@@ -149,7 +176,7 @@ class TestLoader(Loader):
 
     def predict(
         self,
-        model: Model | Sequence[Model],
+        model: "Model | Sequence[Model | tuple[PatchSpec | TestLoader, Model]]",
         out_dir: StrPath | None,
         *,
         batch_size: int = 2,
@@ -166,6 +193,8 @@ class TestLoader(Loader):
 
         Args:
             model: A Keras model, any callable on a NumPy batch, or a list of them to average.
+                One that has another spec stands in the list as `(spec, model)`, or as
+                `(loader, model)` with a `TestLoader` of its own for the same cases.
             out_dir: The folder for the predictions. With None they are only scored.
             batch_size: Windows per call of the model.
             mirror: Also predict the windows mirrored along these axes ("x", "yx"; True for all),
@@ -199,21 +228,70 @@ class TestLoader(Loader):
         if isinstance(largest_component, bool):
             largest_component = range(1, spec.num_classes) if largest_component else ()
         largest = entries("largest_component", largest_component)
-        decoder, to_numpy = Decoder(spec, from_logits), self._reader.engine.to_numpy
+        members = [
+            loader._member(models, batch_size, mirror, from_logits)
+            for loader, models in self._by_loader(model)
+        ]
         return Prediction(
             store=self._reader.store,
             spec=spec,
             layouts=self._layouts,
-            read=lambda case, step: to_numpy(self._maker(case, batch_size).make(step)[0]),
+            members=members,
             batch_size=batch_size,
-            predictor=Predictor(model, spec.ndim, mirror, decoder.scores),
-            decoder=decoder,
+            labelled=self._labelled,
             scorer=Scorer(spec, tolerance),
             folder=None if out_dir is None else user_path(out_dir).absolute(),
             writer=PredictionWriter(self._reader.store, spec, format),
             largest={class_number(spec, "largest_component", number) for number in largest},
             probabilities=bool(probabilities),
         ).run(skip_existing, progress)
+
+    def _by_loader(self, model: Any) -> list[tuple["TestLoader", Any]]:
+        """The models of `predict`, grouped by the loader whose windows they take."""
+        if not isinstance(model, list | tuple) or not model:
+            return [(self, model)]
+        groups: dict[PatchSpec | TestLoader, list[Any]] = {}
+        for one in [model] if _is_pair(model) else model:
+            owner, one = one if _is_pair(one) else (self, one)
+            groups.setdefault(self if owner == self.spec else owner, []).append(one)
+        return [(self._beside(owner), models) for owner, models in groups.items()]
+
+    def _beside(self, other: "PatchSpec | TestLoader") -> "TestLoader":
+        """A loader of these cases for another member of an ensemble."""
+        spec = other.spec if isinstance(other, TestLoader) else other
+        for name in ("num_classes", "regions", "class_names", "label_map"):
+            ours, theirs = getattr(self.spec, name), getattr(spec, name)
+            if ours != theirs and not (name == "class_names" and None in (ours, theirs)):
+                raise ValueError(
+                    f"an ensemble's specs must agree in {name}, not {ours} and {theirs}"
+                )
+        if not isinstance(other, TestLoader):
+            return TestLoader(self._listed, spec, **self._options)
+        grids = [
+            [
+                (case.id, layout.summary.file_grid)
+                for case, layout in zip(one.cases, one._layouts, strict=True)
+            ]
+            for one in (self, other)
+        ]
+        if grids[0] != grids[1]:
+            raise ValueError(
+                "an ensemble's loaders must list the same cases, in the same order and with their "
+                "first images on the same grids"
+            )
+        return other
+
+    def _member(
+        self, models: Any, batch_size: int, mirror: bool | str, from_logits: bool
+    ) -> Member:
+        decoder, to_numpy = Decoder(self.spec, from_logits), self._reader.engine.to_numpy
+        return Member(
+            self._layouts,
+            lambda case, step: to_numpy(self._maker(case, batch_size).make(step)[0]),
+            Predictor(models, self.spec.ndim, mirror, decoder.scores),
+            decoder,
+            len(models) if isinstance(models, list) else 1,
+        )
 
     def _maker(self, case: int, batch_size: int) -> BatchMaker:
         slot = Slot((*self._windows.shape(case), self.image_shape[-1]), np.dtype(np.float32), True)
@@ -228,11 +306,15 @@ class TestLoader(Loader):
         return self._numbers[name]
 
 
+def _is_pair(one: Any) -> bool:
+    return isinstance(one, tuple) and len(one) == 2 and isinstance(one[0], PatchSpec | TestLoader)
+
+
 def _check_sizes(store: Store, spec: PatchSpec) -> None:
     """A spacing in the wrong unit would have windows made until the memory is full."""
     limit, problems = max(store.recipe.max_voxels, MAX_VOXELS), []
     for case, summary in zip(store.cases, store.summaries, strict=True):
-        shape = Lattice.of(summary.grid, spec.spacing).shape
+        shape = lattice_for(spec, summary.grid).shape
         enlarged = max(_ENLARGED * math.prod(summary.grid.shape), limit // _LARGER)
         if math.prod(shape) > (most := int(min(_LARGER * limit, enlarged))):
             cause = (
@@ -247,9 +329,14 @@ def _check_sizes(store: Store, spec: PatchSpec) -> None:
 
 
 def _layout(
-    summary: Summary, anchor: Grid, spec: PatchSpec, overlap: float, multiples: list[int] | None
+    summary: Summary,
+    anchor: Grid,
+    box: Box | None,
+    spec: PatchSpec,
+    overlap: float,
+    multiples: list[int] | None,
 ) -> Layout:
-    lattice, shape = Lattice.of(summary.grid, spec.spacing), spec.shape
+    lattice, shape = lattice_for(spec, summary.grid, box), spec.shape
     if multiples:
         sizes = zip(lattice.shape[-len(shape) :], multiples, strict=True)
         shape = tuple(-(-size // multiple) * multiple for size, multiple in sizes)
