@@ -1,6 +1,6 @@
 """Which patches make up each batch, and where a stream of batches stands. No framework is used."""
 
-import itertools
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +10,14 @@ from segloader.engines.base import Array
 from segloader.loaders.heads import Slot
 from segloader.loaders.patch_reader import PatchReader
 
+_advancing = threading.Lock()  # not a position's own, which must pickle
+
 
 class Position:
-    """Counts the passes over an endless stream, each `length` steps long."""
+    """Counts the passes over an endless stream, each `length` steps long.
+
+    `upcoming` is the step that the next pass begins with.
+    """
 
     def __init__(self, start: int, length: int) -> None:
         self.start, self.length = start, length
@@ -20,11 +25,13 @@ class Position:
 
     def seek(self, steps: int) -> None:
         """Make the next pass begin that many steps after the first one did."""
-        self._starts = itertools.count(self.start + steps, self.length)
+        self.upcoming = self.start + steps
 
     def advance(self) -> int:
         """The first step of the next pass."""
-        return next(self._starts)
+        with _advancing:
+            self.upcoming += self.length
+            return self.upcoming - self.length
 
 
 @dataclass(frozen=True)
@@ -64,19 +71,32 @@ class BatchMaker:
 
     def next_pass(self) -> range:
         """The numbers of a pass's batches in the unsharded stream. An endless one moves on."""
+        return self.pass_from(self.patches.advance() if isinstance(self.patches, Position) else 0)
+
+    def pass_from(self, step: int) -> range:
+        """The numbers of a pass that begins with this step, if the stream is endless."""
         rank, count = self.shard
         if isinstance(self.patches, range):
             total = -(-len(self.patches) // self.batch_size)
             return range(min(rank, total), total, count)
-        start, stride = self.patches.advance(), count * self.per_step
-        return range(start * stride + rank, (start + self.patches.length) * stride, count)
+        stride = count * self.per_step
+        return range(step * stride + rank, (step + self.patches.length) * stride, count)
+
+    def onwards(self, number: int, most: int) -> range:
+        """This batch's number and the shard's next ones. An endless stream's cross its passes."""
+        count = self.shard[1]
+        stop = number + most * count
+        if isinstance(self.patches, range):
+            stop = min(stop, self.pass_from(0).stop)
+        return range(number, stop, count)
+
+    def patches_of(self, number: int) -> range:
+        first, end = number * self.batch_size, (number + 1) * self.batch_size
+        return self.patches[first:end] if isinstance(self.patches, range) else range(first, end)
 
     def make(self, number: int) -> list[Array]:
         """A batch's arrays in the order of `slots`. Any thread may call this, in any order."""
-        first, end = number * self.batch_size, (number + 1) * self.batch_size
-        if isinstance(self.patches, range):
-            return self.reader.read(self.patches[first:end])
-        return self.reader.read(range(first, end))
+        return self.reader.read(self.patches_of(number))
 
 
 def checked_shard(shard: Any) -> tuple[int, int]:

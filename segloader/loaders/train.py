@@ -1,6 +1,7 @@
 """The endless stream of augmented training patches."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from segloader._core.checks import whole
@@ -11,6 +12,9 @@ from segloader.decoding.preprocess import Preprocess
 from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.loaders.base import AUTOTUNE
 from segloader.loaders.batch_maker import BatchMaker, Position, checked_shard
+from segloader.loaders.feeds.batches import Batches, Framework
+from segloader.loaders.feeds.lookahead import processes_for
+from segloader.loaders.feeds.torch_misuse import warn_if_torch_asks
 from segloader.loaders.patch_loader import PatchLoader
 from segloader.loaders.targets import Target
 from segloader.spec.patch_spec import PatchSpec
@@ -105,6 +109,11 @@ class TrainLoader(PatchLoader):
             case_weights=case_weights,
         )
 
+    def __len__(self) -> int:
+        """The number of patches in an epoch."""
+        warn_if_torch_asks()
+        return super().__len__()
+
     def dataset(
         self,
         batch_size: int,
@@ -113,6 +122,8 @@ class TrainLoader(PatchLoader):
         read_threads: int = AUTOTUNE,
         start_step: int = 0,
         shard: tuple[int, int] = (0, 1),
+        steps: int | None = None,
+        processes: int = 0,
     ) -> "tf.data.Dataset":
         """Batches for `model.fit`. Every pass over the dataset goes on where the last would end.
 
@@ -123,11 +134,41 @@ class TrainLoader(PatchLoader):
             start_step: The batch that the first pass starts with.
             shard: `(rank, count)`: take every `count`th batch, from number `rank` on. A pass is
                 that much shorter, and `start_step` counts the shard's own batches.
+            steps: An epoch's length in the shard's own batches, so that a pass has
+                `n_epochs * steps`. It only cuts the stream, and may be any number.
+            processes: Make the batches in this many worker processes, in place of threads. That
+                never changes them either.
         """
         from segloader.loaders.feeds import tf_data
 
-        maker = self._endless_maker(batch_size, n_epochs, start_step, shard)
-        return tf_data.dataset(maker, read_threads)
+        maker = self._endless_maker(batch_size, n_epochs, start_step, steps, shard)
+        return tf_data.dataset(maker, read_threads, processes_for(maker, "numpy", processes))
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        framework: Framework = "numpy",
+        n_epochs: int = 1,
+        read_threads: int = AUTOTUNE,
+        start_step: int = 0,
+        shard: tuple[int, int] | None = None,
+        steps: int | None = None,
+        processes: int = 0,
+    ) -> Batches:
+        """`dataset`'s batches without TensorFlow: for a loop, Lightning, or Keras on any backend.
+
+        Each pass goes on where the last would end. The other arguments are `dataset`'s.
+
+        Args:
+            framework: "numpy" gives arrays with their channels last. "torch" gives tensors with
+                their channels first, and sparse labels as int64.
+            shard: By default this process's own in a job under `torch.distributed`,
+                `jax.distributed` or `keras.distribution`, and otherwise `(0, 1)`.
+        """
+        maker_for = partial(self._endless_maker, batch_size, n_epochs, start_step, steps)
+        workers_for = partial(processes_for, framework=framework, count=processes)
+        return Batches(maker_for, shard, framework, read_threads, workers_for)
 
     def distribute(
         self,
@@ -137,6 +178,8 @@ class TrainLoader(PatchLoader):
         n_epochs: int = 1,
         read_threads: int = AUTOTUNE,
         start_step: int = 0,
+        steps: int | None = None,
+        processes: int = 0,
     ) -> "tf.distribute.DistributedDataset":
         """`dataset` for a `tf.distribute` strategy, with `batch_size` over all its replicas.
 
@@ -145,19 +188,26 @@ class TrainLoader(PatchLoader):
         """
         from segloader.loaders.feeds import tf_data
 
-        maker = self._endless_maker(batch_size, n_epochs, start_step, (0, 1))
-        return tf_data.distributed(maker, strategy, read_threads)
+        maker = self._endless_maker(batch_size, n_epochs, start_step, steps, (0, 1))
+        return tf_data.distributed(maker, strategy, read_threads, whole("processes", processes, 0))
 
     def _endless_maker(
-        self, batch_size: int, n_epochs: int, start_step: int, shard: tuple[int, int]
+        self,
+        batch_size: int,
+        n_epochs: int,
+        start_step: int,
+        steps: int | None,
+        shard: tuple[int, int],
     ) -> BatchMaker:
         batch_size, (rank, count) = whole("batch_size", batch_size), checked_shard(shard)
         length = whole("n_epochs", n_epochs) * (len(self) // batch_size) // count
+        if steps is not None:
+            length = whole("n_epochs", n_epochs) * whole("steps", steps)
         if length == 0:
             raise ValueError(
                 f"an epoch's {len(self)} patches are too few for a batch of {batch_size}"
                 + f" in each of {count} shards" * (count > 1)
-                + ". Raise samples_per_volume or lower batch_size."
+                + ". Raise samples_per_volume or lower batch_size, or pass steps."
             )
         position = Position(whole("start_step", start_step, 0), length)
         return self._maker(batch_size, position, (rank, count))

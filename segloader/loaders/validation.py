@@ -1,6 +1,7 @@
 """A fixed set of unaugmented patches."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from segloader._core.checks import whole
@@ -10,6 +11,8 @@ from segloader.decoding.preprocess import Preprocess
 from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.loaders.base import AUTOTUNE
 from segloader.loaders.batch_maker import checked_shard
+from segloader.loaders.feeds.batches import Batches, Framework
+from segloader.loaders.feeds.lookahead import processes_for
 from segloader.loaders.patch_loader import PatchLoader
 from segloader.loaders.targets import Target
 from segloader.spec.patch_spec import PatchSpec
@@ -61,7 +64,12 @@ class ValidationLoader(PatchLoader):
         )
 
     def dataset(
-        self, batch_size: int, *, read_threads: int = AUTOTUNE, shard: tuple[int, int] = (0, 1)
+        self,
+        batch_size: int,
+        *,
+        read_threads: int = AUTOTUNE,
+        shard: tuple[int, int] = (0, 1),
+        processes: int = 0,
     ) -> "tf.data.Dataset":
         """Every patch once; the last batch may be short.
 
@@ -70,4 +78,18 @@ class ValidationLoader(PatchLoader):
         from segloader.loaders.feeds import tf_data
 
         maker = self._maker(whole("batch_size", batch_size), range(len(self)), checked_shard(shard))
-        return tf_data.dataset(maker, read_threads)
+        return tf_data.dataset(maker, read_threads, processes_for(maker, "numpy", processes))
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        framework: Framework = "numpy",
+        read_threads: int = AUTOTUNE,
+        shard: tuple[int, int] | None = None,
+        processes: int = 0,
+    ) -> Batches:
+        """`dataset`'s batches without TensorFlow, as in `TrainLoader.batches`."""
+        maker_for = partial(self._maker, whole("batch_size", batch_size), range(len(self)))
+        workers_for = partial(processes_for, framework=framework, count=processes)
+        return Batches(maker_for, shard, framework, read_threads, workers_for)

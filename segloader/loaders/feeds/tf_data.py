@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,12 +11,19 @@ from segloader._core.checks import whole
 from segloader._core.shutdown import calls
 from segloader.loaders.batch_maker import BatchMaker, Position
 from segloader.loaders.feeds import tf_internals
+from segloader.loaders.feeds.forms import Form
+from segloader.loaders.feeds.lookahead import Lookahead, ProcessCrew, processes_for
+
+if TYPE_CHECKING:
+    from segloader.loaders.feeds.processes import Processes
 
 _POSITION = "segloader_position"
 
 
-def dataset(maker: BatchMaker, read_threads: int) -> tf.data.Dataset:
-    """The maker's batches in order, made on that many of tf.data's threads."""
+def dataset(
+    maker: BatchMaker, read_threads: int, processes: "Processes | None" = None
+) -> tf.data.Dataset:
+    """The maker's batches in order, made on that many of tf.data's threads, or by `processes`."""
     if read_threads != tf.data.AUTOTUNE:
         whole("read_threads, unless it is AUTOTUNE,", read_threads)
     flat = [tf.TensorSpec((maker.fixed_size, *slot.shape), slot.dtype) for slot in maker.slots]
@@ -26,9 +33,16 @@ def dataset(maker: BatchMaker, read_threads: int) -> tf.data.Dataset:
 
         return _marked(map_on_device(_numbers(maker), maker.make, specs, engine.device), maker)
 
+    make = maker.make
+    if processes is not None:
+        processes.start()  # here, because tf.data would wrap its errors in its own
+        # One thread fetches. More would only wait, and keep the model from TensorFlow's threads.
+        crew = ProcessCrew(maker, Form.of(maker.slots, "numpy"), processes)
+        make, read_threads = Lookahead(maker, crew).make, 1
+
     @_guarded
     def arrays(number: int) -> list[np.ndarray]:
-        return [engine.to_numpy(array) for array in maker.make(number)]
+        return make(number) if processes else list(map(engine.to_numpy, make(number)))
 
     @tf.autograph.experimental.do_not_convert
     def batch(number: tf.Tensor) -> Any:
@@ -42,7 +56,9 @@ def dataset(maker: BatchMaker, read_threads: int) -> tf.data.Dataset:
     return _marked(batches.prefetch(2), maker)
 
 
-def distributed(maker: BatchMaker, strategy: tf.distribute.Strategy, read_threads: int) -> Any:
+def distributed(
+    maker: BatchMaker, strategy: tf.distribute.Strategy, read_threads: int, processes: int
+) -> Any:
     """`dataset`, with each of a step's batches shared out among the strategy's replicas."""
     size, rest = divmod(maker.batch_size, strategy.num_replicas_in_sync)
     if rest:
@@ -59,7 +75,7 @@ def distributed(maker: BatchMaker, strategy: tf.distribute.Strategy, read_thread
             shard=(context.input_pipeline_id, workers),
             per_step=context.num_replicas_in_sync // workers,
         )
-        return dataset(own, read_threads)
+        return dataset(own, read_threads, processes_for(own, "numpy", processes))
 
     batches = strategy.distribute_datasets_from_function(shard)
     # Keras takes this for the number of steps, but TensorFlow counts each replica's batch.
@@ -81,6 +97,7 @@ def positions_of(batches: Any) -> list[Position]:
 
 
 def _marked(batches: Any, maker: BatchMaker) -> Any:
+    batches.segloader_maker = maker  # for the profiler
     if isinstance(maker.patches, Position):
         setattr(batches, _POSITION, maker.patches)
     return batches

@@ -1,0 +1,231 @@
+"""`batches` for NumPy and torch, and worker processes for those and for tf.data."""
+
+import gc
+import os
+import pickle
+import signal
+import threading
+import warnings
+from itertools import islice
+from multiprocessing import active_children
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import segloader as sl
+from segloader import augment as a
+from segloader.loaders.feeds import shared_memory
+from segloader.loaders.feeds.forms import Form
+from segloader.loaders.feeds.worker import Writer
+from segloader.training import ResumeStream
+from tests.scans import same_bits
+
+PHANTOMS = Path(__file__).parents[2] / "test_data" / "train.csv"
+SPEC = sl.PatchSpec((24, 20), 3, labels="sparse")
+
+
+def make(spec=SPEC, step=None, **options):
+    step = step or (lambda image, label, rng: (image + rng.normal(size=image.shape), label))
+    recipe = a.Augmentation(image=[a.Rotate(30), a.Flip()], array=[a.GaussianNoise(0.1), step])
+    return sl.TrainLoader(PHANTOMS, spec, augment=recipe, samples_per_volume=3, **options)
+
+
+def patches(batches):
+    flat = (map(np.asarray, keras.tree.flatten(batch)) for batch in batches)
+    return [patch for arrays in flat for patch in zip(*arrays, strict=True)]
+
+
+@pytest.fixture(scope="module")
+def loader():
+    return make()
+
+
+@pytest.fixture(scope="module")
+def stream(loader):
+    return [loader[number] for number in range(120)]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_passes_go_on_as_a_datasets_do(loader, stream, threads):
+    batches = loader.batches(5, read_threads=threads)
+    assert len(batches) == 4
+    iter(batches)  # never read, so it is no pass
+    assert same_bits(patches(batches), stream[:20])
+    assert same_bits(patches(islice(batches, 1)), stream[20:25])
+    twice = list(zip(batches, batches, strict=True))
+    assert same_bits(patches(pair[n] for n in (0, 1) for pair in twice), stream[40:80])
+    assert same_bits(patches(loader.batches(5, start_step=7, n_epochs=2)), stream[35:75])
+
+
+@pytest.mark.parametrize("feed", ["batches", "dataset"])
+def test_steps_only_cut_the_stream(loader, stream, feed):
+    shards = [getattr(loader, feed)(30, steps=1, n_epochs=2, shard=(n, 2)) for n in (0, 1)]
+    assert len(shards[0]) == 2
+    assert same_bits(patches(b for turn in zip(*shards, strict=True) for b in turn), stream)
+
+
+def test_validation_shards_hold_every_patch_once_on_every_pass():
+    validation = sl.ValidationLoader(PHANTOMS, SPEC, samples_per_volume=1)
+    first, second = (validation.batches(3, shard=(rank, 2)) for rank in (0, 1))
+    for _ in range(2):
+        (one, three), (two,) = first, second
+        assert same_bits(patches([one, two, three]), list(validation))
+
+
+def test_a_state_resumes_within_a_pass_and_after_one(loader, stream):
+    batches, states = loader.batches(5), []
+    for _ in range(2):
+        states += [batches.state_dict() for _ in batches]
+    for taken, state in enumerate(states, 1):
+        resumed = loader.batches(5)
+        resumed.load_state_dict(state)
+        assert resumed.state_dict() == state
+        end = (taken // 4 + 1) * 20
+        assert same_bits(patches(resumed), stream[taken * 5 : end])
+        assert same_bits(patches(resumed), stream[end : end + 20])
+    with pytest.raises(ValueError, match="state_dict"):
+        batches.load_state_dict({**states[0], "version": 2})
+
+
+def test_a_copy_has_its_own_position():
+    batches = sl.TrainLoader(PHANTOMS, SPEC, samples_per_volume=1).batches(4)
+    list(batches)
+    assert same_bits(patches(pickle.loads(pickle.dumps(batches))), patches(batches))
+
+
+def heads(**options):
+    spec = sl.PatchSpec((8, 16, 12), 3, ignore_label=9, deep_supervision=1, **options)
+    return make(spec, targets={"copy": sl.targets.Image()})
+
+
+@pytest.mark.parametrize("labels", ["sparse", "one_hot"])
+def test_torch_gets_channels_first_and_long_classes(labels):
+    torch = pytest.importorskip("torch")
+    loader = heads(labels=labels)
+    plain, tensors = (next(iter(loader.batches(2, framework=f))) for f in ("numpy", "torch"))
+    keras.tree.assert_same_structure(plain, tensors)
+    for array, tensor in zip(*map(keras.tree.flatten, (plain, tensors)), strict=True):
+        assert tensor.is_contiguous()
+        assert tensor.dtype == (torch.float32 if array.dtype.kind == "f" else torch.int64)
+        assert np.array_equal(tensor, np.moveaxis(array, -1, 1) if array.ndim == 5 else array)
+    tensors[0].zero_()
+    assert tensors[1]["copy"].any()
+
+
+def test_torchs_data_loader_is_warned_off_an_endless_stream(loader):
+    data = pytest.importorskip("torch.utils.data")
+    for endless, size in ((loader, 2), (loader.batches(2), None)):
+        with pytest.warns(UserWarning, match="loader.batches") as caught:
+            next(iter(data.DataLoader(endless, size)))
+        assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        next(iter(data.DataLoader(sl.ValidationLoader(PHANTOMS, SPEC), 2)))
+        next(iter(data.DataLoader(loader, 2, sampler=range(500, 502))))
+
+
+@pytest.mark.parametrize(("first", "steps", "begins"), [(0, None, 0), (2, None, 8), (1, 2, 2)])
+def test_fit_reads_the_stream_in_order_though_it_shuffles(loader, stream, first, steps, begins):
+    class Reader(keras.Model):
+        def train_step(self, batch):
+            seen.append(batch)
+            return {"loss": 0.0}
+
+    seen, model, batches = [], Reader(), loader.batches(5)
+    model.compile(run_eagerly=True)
+    callbacks = [ResumeStream(batches)] if first else []
+    options = {"initial_epoch": first, "steps_per_epoch": steps, "verbose": 0}
+    model.fit(batches, epochs=first + 2, callbacks=callbacks, **options)
+    assert same_bits(patches(seen), stream[begins * 5 :][: (steps or 4) * 10])
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"framework": "jax"}, {"processes": -1}, {"steps": 0}, {"read_threads": 0}]
+)
+def test_wrong_arguments_are_named(loader, wrong):
+    with pytest.raises(ValueError, match=next(iter(wrong))):
+        loader.batches(2, **wrong)
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+@pytest.mark.parametrize("labels", ["sparse", "one_hot"])
+def test_a_worker_writes_any_batch_whatever_came_before(framework, labels):
+    maker = heads(labels=labels).batches(3)._maker()
+    form = Form.of(maker.slots, framework)
+    writer = Writer(maker.reader, form)
+    for first, count in enumerate([3, 3, 1, 3, 2, 2, 3]):
+        numbers, block = range(first, first + count), np.full(400_000, 255, np.uint8)
+        writer.write(numbers, block)
+        spans = form.spans((count, *slot.shape) for slot in maker.slots)
+        for span, array in zip(spans, form.views(maker.reader.read(numbers)), strict=True):
+            assert np.array_equal(span.within(block), array)
+
+
+def test_a_workers_engine_works_in_the_shared_block(loader):
+    maker = loader.batches(2)._maker()
+    writer = Writer(maker.reader, Form.of(maker.slots, "numpy"))
+    writer.write(range(2), block := np.zeros(10_000, np.uint8))
+    writer._asked.clear()
+    assert all(np.shares_memory(array, block) for array in writer._reader.read(range(2, 4)))
+
+
+def test_tf_data_gets_the_same_bits_from_a_process(stream):
+    dataset = make(cache=False).dataset(5, processes=1, n_epochs=3)
+    assert same_bits(patches(list(dataset) + list(dataset)), stream)
+
+
+def test_processes_last_from_pass_to_pass_and_end_with_their_batches(loader):
+    pytest.importorskip("torch")
+    before = set(active_children())
+    batches, plain = (loader.batches(2, framework="torch", processes=n, steps=25) for n in (3, 0))
+    held, workers = list(batches), set(active_children()) - before
+    next(iter(batches))
+    held += batches
+    assert len(workers) == 3 and set(active_children()) - before == workers
+    del batches
+    gc.collect()
+    assert not any(worker.is_alive() for worker in workers)
+    expected = [*plain, *plain, *plain]
+    assert same_bits(patches(held), patches(expected[:25] + expected[50:]))
+
+
+def test_a_workers_error_and_its_death_are_reported_and_the_next_pass_works(tmp_path, stream):
+    def step(image, label, rng):
+        if (tmp_path / "fail").exists():
+            raise KeyError("no table")
+        return image + rng.normal(size=image.shape), label
+
+    before = set(active_children())
+    with make(step=step).batches(2, processes=1, steps=10) as batches:
+        (tmp_path / "fail").touch()
+        with pytest.raises(RuntimeError, match=r"step failed on case phantom_\d+: KeyError"):
+            list(batches)
+        (tmp_path / "fail").unlink()
+        (worker,) = set(active_children()) - before
+        os.kill(worker.pid, signal.SIGTERM)
+        with pytest.raises(RuntimeError, match=f"worker process {worker.pid} has ended"):
+            list(batches)
+        assert same_bits(patches(batches), stream[40:60])
+    assert set(active_children()) <= before
+
+
+def test_a_step_that_cannot_be_sent_is_refused():
+    lock = threading.Lock()
+    loader = make(step=lambda image, label, rng: lock and (image, label))
+    with pytest.raises(TypeError, match=r"lock.*processes=0"):
+        loader.dataset(2, processes=1)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows needs no file for shared memory")
+def test_shared_memory_finds_room_without_memfd(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    array = np.arange(5000)
+    segment = shared_memory.stow({"voxels": array})
+    segment.seal()
+    copy = shared_memory.unstow(segment.memory)["voxels"]
+    assert np.array_equal(copy, array)
+    assert np.shares_memory(copy, np.frombuffer(segment.memory, np.uint8))
+    with pytest.raises(MemoryError, match="TMPDIR"):
+        shared_memory.Segment(2**60)
