@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import tensorflow as tf
+import keras
 from keras import ops
 
 _LEAST = 1e-30  # its inverse, times a loss scale, still fits float32
@@ -14,17 +14,19 @@ _SAME = 0.02  # more than bfloat16 rounds by
 def logits_behind(output: Any, sigmoid: bool) -> Any:
     """What went into the activation that gave `output`, as float32 in its shape; else None.
 
-    Keras's activations note their input on their result. In a graph, as in `fit`, it is also found
-    through the casts and reshapes that end many models.
+    Keras's activations note their input on their result, where the backend lets them. In
+    TensorFlow's graphs, as in `fit`, it is also found through the casts and reshapes that end many
+    models.
     """
-    tensor = output
-    while tf.is_symbolic_tensor(tensor) and tensor.op.type in ("Cast", "Identity", "Reshape"):
-        tensor = tensor.op.inputs[0]
-    if tf.is_symbolic_tensor(tensor):
-        fits = tensor.op.type == ("Sigmoid" if sigmoid else "Softmax")
-        logits = tensor.op.inputs[0] if fits else None
-    else:
-        logits = getattr(tensor, "_keras_logits", None)
+    logits = getattr(output, "_keras_logits", None)
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        if tf.is_symbolic_tensor(tensor := output):
+            while tensor.op.type in ("Cast", "Identity", "Reshape"):
+                tensor = tensor.op.inputs[0]
+            fits = tensor.op.type == ("Sigmoid" if sigmoid else "Softmax")
+            logits = tensor.op.inputs[0] if fits else None
     return None if logits is None else ops.reshape(ops.cast(logits, "float32"), ops.shape(output))
 
 

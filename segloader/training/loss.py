@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras import ops
 
 from segloader.training._logits import logits_behind, logs_of_logits, logs_of_probabilities
@@ -59,7 +58,7 @@ class DiceCrossEntropy(keras.losses.Loss):
         # Keras would only multiply the result by the weights, but Dice needs them in its sums.
         # Its reduction still runs, as that is what scales a loss under tf.distribute.
         true, output, weights, unknown = flatten(y_true, y_pred, sample_weight, self.regions)
-        if keras.backend.backend() == "tensorflow":
+        if _can_refuse(output):
             self._check_values(true, output, weights)
         sigmoid = self._is_sigmoid(output)
         if self.from_logits:
@@ -133,5 +132,19 @@ class DiceCrossEntropy(keras.losses.Loss):
         }
 
 
+def _can_refuse(tensor: Any) -> bool:
+    """Not in JAX's or torch's compiled code, nor while Keras only works out shapes."""
+    if keras.backend.backend() == "torch":
+        import torch
+
+        return not (torch.compiler.is_compiling() or tensor.is_meta)
+    return bool(keras.backend.backend() == "tensorflow")
+
+
 def _refuse(wrong: Any, message: str) -> None:
-    tf.debugging.Assert(~ops.any(wrong), [message])
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        tf.debugging.Assert(~ops.any(wrong), [message])
+    elif ops.any(wrong):
+        raise ValueError(message)

@@ -1,12 +1,13 @@
 """A callback that lets a resumed `fit` go on as an unbroken one would."""
 
+import sys
 import warnings
 from typing import Any
 
 import keras
 
-from segloader.loaders.feeds import tf_progress
-from segloader.loaders.feeds.tf_data import positions_of
+from segloader.loaders.batch_maker import Position
+from segloader.loaders.feeds.batches import Batches, position_of
 from segloader.training._best_score import BestScore, follow_checkpoints
 
 
@@ -22,15 +23,15 @@ class ResumeStream(keras.callbacks.Callback):
     so that a resumed run replaces that file only with a better model.
 
     Args:
-        dataset: The one given to `fit`, from `TrainLoader.dataset` or `distribute`, or made of
-            several such. If their positions cannot be told from the epoch, a new run warns and
-            a resumed one raises `ValueError`.
+        dataset: The one given to `fit`, from `TrainLoader.dataset`, `batches` or `distribute`, or
+            a tf.data dataset made of several. If their positions cannot be told from the epoch,
+            a new run warns and a resumed one raises `ValueError`.
     """
 
     def __init__(self, dataset: Any) -> None:
         super().__init__()
         self._dataset = dataset
-        self._positions = positions_of(dataset)
+        self._positions = _positions(dataset)
         if not self._positions:
             raise TypeError(f"expected a dataset made by a TrainLoader, not {dataset!r}")
         self._scores: list[BestScore] = []
@@ -50,6 +51,15 @@ class ResumeStream(keras.callbacks.Callback):
 
     def _place(self, epoch: int) -> None:
         dataset, steps = self._dataset, self.params.get("steps") or None
+        if isinstance(dataset, Batches):
+            (position,) = _positions(dataset)  # it is a new one if the shard has changed since
+            # Keras ends an epoch early where the pass ends.
+            passes, epochs = divmod(epoch, -(-len(dataset) // (steps or len(dataset))))
+            position.seek(passes * len(dataset) + epochs * (steps or 0))
+            self._placed = True
+            return
+        from segloader.loaders.feeds import tf_progress
+
         # With `steps_per_epoch` a pass can go on into the next epoch, and must be left alone.
         self._placed = tf_progress.in_step(dataset) or not tf_progress.restarts(dataset, steps)
         try:
@@ -67,3 +77,13 @@ class ResumeStream(keras.callbacks.Callback):
             self._placed = True
         for position in self._positions:
             position.seek(gone[position] if epoch else 0)
+
+
+def _positions(dataset: Any) -> list[Position]:
+    if isinstance(dataset, Batches):
+        return [position] if (position := position_of(dataset)) else []
+    if "tensorflow" not in sys.modules:
+        return []
+    from segloader.loaders.feeds.tf_data import positions_of
+
+    return positions_of(dataset)
