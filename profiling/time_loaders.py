@@ -13,7 +13,7 @@ from pathlib import Path
 import segloader as sl
 from segloader import augment
 from segloader.cli._arguments import at_least
-from segloader.profiling.report import report
+from segloader.profiling.report import Request, report
 
 DATA = Path(__file__).resolve().parents[1] / "test_data"
 QUICK = os.environ.get("SEGLOADER_QUICK") == "1"
@@ -37,7 +37,16 @@ def main() -> None:
             sl.ValidationLoader(DATA / "validation.csv", spec, samples_per_volume=32),
             sl.TestLoader(DATA / "test.csv", spec),
         ]
-    report(loaders, args.output, args.batch_size, args.threads, batches=4 if QUICK else None)
+    request = Request(
+        folder=args.output,
+        batch_size=args.batch_size,
+        read_threads=args.threads,
+        batches=2 if QUICK else None,
+        seconds=0.01 if QUICK else 1.0,
+        verbose=True,
+        title="Profile of the phantoms",
+    )
+    report(loaders, request)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,14 @@
-"""The one hook through which the profiler watches a loader at work.
+"""The hooks through which the profiler watches a loader at work.
 
-A loader's probe is None unless it is being profiled, so the hook costs one test per step.
+A loader's probe is None unless it is being profiled, so that hook costs one test per step. Work
+that is done once for a case, such as decoding and prediction, is marked with `span`.
 """
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -14,6 +19,8 @@ SAMPLE = "augment img."
 ARRAY = "augment np"
 CONVERT = "conv. img."
 STAGES = (LOAD, PLAN, SAMPLE, ARRAY, CONVERT)
+DECODE = "decode"
+PREDICT = "predict"
 
 
 class Probe(Protocol):
@@ -30,3 +37,35 @@ class Probe(Protocol):
 
     def run_queued(self, run: Callable[[], Sequence[tuple[Any, float]]]) -> None:
         """Call `run`, which makes the calls put off, and gives each one's kernel and seconds."""
+
+
+observer: ContextVar[Callable[[str, str], AbstractContextManager[None]] | None] = ContextVar(
+    "observer", default=None
+)
+"""What `span` calls on this thread. While it is set, work must not be passed to other threads."""
+_UNOBSERVED = nullcontext()
+_waits = threading.local()
+
+
+def span(stage: str, step: str) -> AbstractContextManager[None]:
+    """Charge to `step` the time in this block, apart from the spans inside it."""
+    observe = observer.get()
+    return _UNOBSERVED if observe is None else observe(stage, step)
+
+
+@contextmanager
+def holding(lock: Any, stage: str) -> Iterator[None]:
+    """Hold the lock. The wait for it is a step of its own, and stops `working_seconds`."""
+    asked = perf_counter()
+    with span(stage, "wait for a lock"):
+        lock.acquire()
+    try:
+        _waits.seconds = getattr(_waits, "seconds", 0.0) + perf_counter() - asked
+        yield
+    finally:
+        lock.release()
+
+
+def working_seconds() -> float:
+    """A clock that stands still while this thread waits in `holding`."""
+    return perf_counter() - getattr(_waits, "seconds", 0.0)

@@ -1,7 +1,11 @@
-"""Time every stage of the three loaders on a list, and write profiles for snakeviz."""
+"""Say whether a GPU would wait for a list's patches, and where the time goes."""
 
 import argparse
+import io
+import math
+from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
 from segloader._core.paths import user_path
 from segloader.cli._arguments import (
@@ -23,22 +27,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batches", type=number, default=32, metavar="N", help="per run (default: %(default)s)")
     add("--threads", type=number, default=1, metavar="N", help="read_threads (default: 1)")
     add("--engine", default="numba", help="numba (the default), sitk, torch, cuda or cuda:N")
+    add("--step-ms", type=_positive, metavar="MS", help="how long your GPU takes for a step")
+    add("--seconds", type=_positive, default=1.0, metavar="S", help="per trial (default: 1)")
+    add("--cold", action="store_true", help="read every case from disk, not from memory (Linux)")
+    add("--baseline", type=user_path, metavar="FOLDER", help="exit with 1 if slower than that run")
+    add("--model", type=user_path, metavar="FILE", help="a .keras model, to time prediction too")
+    add("--verbose", action="store_true", help="print all tables, and the top functions")
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
 def run(args: argparse.Namespace) -> int:
     from segloader.engines import make_engine
     from segloader.loaders import TestLoader, TrainLoader, ValidationLoader
     from segloader.loaders.base import Loader
-    from segloader.profiling.report import report
+    from segloader.profiling import baseline
+    from segloader.profiling.report import Request, report
 
     try:
         make_engine(args.engine)
     except (ImportError, RuntimeError, ValueError) as error:
         raise DataError(str(error)) from None
+    if args.cold and args.no_cache:
+        raise DataError("--cold reads the cache from disk, so it cannot go with --no-cache.")
+    if args.baseline:
+        baseline.load(args.baseline)  # before the cache is filled
     cases = cases_of(args)
-    specs = [spec_of(args, cases)]
-    if specs[0].ndim == 3 and not (args.spec or args.shape):
-        specs.append(spec_of(args, cases, ndim=2))
+    with redirect_stdout(reasons := io.StringIO()):  # the verdict comes first
+        specs = [spec_of(args, cases)]
+        if specs[0].ndim == 3 and not (args.spec or args.shape):
+            specs.append(spec_of(args, cases, ndim=2))
     options = {"engine": args.engine, **reading_of(args)}
     samples = max(8, args.batch_size)  # a whole batch, even from a single case
     loaders: list[Loader] = []
@@ -49,6 +74,39 @@ def run(args: argparse.Namespace) -> int:
             ValidationLoader(cases, spec, samples_per_volume=samples, **options),
             TestLoader(cases, spec, **options),
         ]
-    inputs = [Path(args.list), *filter(None, [args.spec])]
-    report(loaders, args.output, args.batch_size, args.threads, args.batches, inputs)
-    return 0
+    request = Request(
+        folder=args.output,
+        batch_size=args.batch_size,
+        read_threads=args.threads,
+        batches=args.batches,
+        step_seconds=(args.step_ms or 0) / 1e3,
+        seconds=args.seconds,
+        cold=args.cold,
+        baseline=args.baseline,
+        model=_model(args.model, loaders[0].image_shape) if args.model else None,
+        verbose=args.verbose,
+        title=f"Profile of {args.list}",
+        inputs=[Path(args.list), *filter(None, [args.spec])],
+    )
+    passed = report(loaders, request)
+    if args.verbose and reasons.getvalue():
+        print(f"\nThe proposed specs\n{reasons.getvalue()}", end="")
+    return 0 if passed else 1
+
+
+def _model(path: Path, shape: tuple[int, ...]) -> Any:
+    import keras
+    import numpy as np
+
+    try:
+        model = keras.saving.load_model(path, compile=False)
+    except (OSError, TypeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise DataError(f"{path} cannot be loaded as a Keras model. {cause}") from None
+    try:
+        model(np.zeros((1, *shape), np.float32))
+    except Exception:  # each backend has errors of its own
+        raise DataError(
+            f"{path} does not take patches of {shape}. Pass the --spec that it was trained with."
+        ) from None
+    return model

@@ -1,3 +1,4 @@
+from .case_timing import time_cases as time_cases
 from .diagnosis import Diagnosis as Diagnosis
 from .diagnosis import diagnose as diagnose
 from .function_profile import profile as profile
@@ -15,3 +16,4 @@ from .timing import time_loaders as time_loaders
 from .timing import time_steps as time_steps
 from .timing import time_threads as time_threads
 from .wait_logger import WaitLogger as WaitLogger
+from .watching import watch as watch

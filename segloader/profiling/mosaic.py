@@ -11,6 +11,8 @@ import numpy as np
 from segloader._core.checks import one_of, whole
 from segloader.loaders.base import Loader, reader_of
 from segloader.profiling.running import kind_of, watched
+from segloader.spec.patch_spec import PatchSpec, segments_of
+from segloader.spec.stores import curves_of
 
 IGNORED = -1
 TILE = 160  # pixels along a tile's longer side, unless the slice has more voxels
@@ -24,6 +26,9 @@ class Mosaic(NamedTuple):
     captions: list[tuple[int, int, str]]  # a tile's left and top, and its case
     intensities: np.ndarray  # (voxels, channels)
     shares: dict[int, float]  # of all voxels, by class or region; empty without labels
+    names: dict[int, str]  # of the same classes or regions
+    colours: dict[int, tuple[float, ...]]
+    in_colour: bool
 
 
 class _Patch(NamedTuple):
@@ -54,7 +59,9 @@ def colour_of(number: int) -> tuple[float, ...]:
     return colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.75, 1)
 
 
-def mosaic(loader: Loader, count: int, start: int, channel: int, axis: str) -> Mosaic:
+def mosaic(
+    loader: Loader, count: int, start: int, channel: int, axis: str, columns: int | None = None
+) -> Mosaic:
     kind, spec = kind_of(loader), loader.spec
     count, start = whole("count", count), whole("start", start, 0)
     one_of("axis", axis, ("z", "y", "x") if spec.ndim == 3 else ("z",))
@@ -63,6 +70,7 @@ def mosaic(loader: Loader, count: int, start: int, channel: int, axis: str) -> M
     if whole("channel", channel, 0) >= channels:
         raise ValueError(f"channel must be from 0 to {channels - 1}, not {channel}")
 
+    in_colour, (names, colours) = channel == 0 and _is_colour(loader), _legend(spec)
     views, samples, cases, rng = [], [], [], np.random.default_rng(0)
     counts: dict[int, int] = {}
     source = _windows(loader, start) if kind == "test" else _labelled(loader, kind, start)
@@ -71,7 +79,8 @@ def mosaic(loader: Loader, count: int, start: int, channel: int, axis: str) -> M
         voxels = image.reshape(-1, channels)
         few = len(voxels) <= _SAMPLES
         samples.append(voxels.copy() if few else voxels[rng.integers(len(voxels), size=_SAMPLES)])
-        views.append(_view(image[..., channel], patch.classes, patch.spacing, "zyx".index(axis)))
+        shown = _as_in_file(loader, patch.case, image) if in_colour else image[..., [channel]]
+        views.append(_view(shown, patch.classes, patch.spacing, "zyx".index(axis)))
         cases.append(patch.case)
         for number, found in patch.counts.items():
             counts[number] = counts.get(number, 0) + found
@@ -82,9 +91,12 @@ def mosaic(loader: Loader, count: int, start: int, channel: int, axis: str) -> M
     low, high = np.percentile(intensities[:, channel], [0.5, 99.5])
     if low == high:
         low, high = intensities[:, channel].min(), intensities[:, channel].max()
-    tiles = [_tile(*view, float(low), float(high)) for view in views]
+    if in_colour:
+        low, high = 0, 1
+    palette = np.array(list(colours.values()))
+    tiles = [_tile(*view, float(low), float(high), palette) for view in views]
     height, width = (max(tile.shape[n] for tile in tiles) + GAP for n in (0, 1))
-    columns = math.ceil(math.sqrt(len(tiles)))
+    columns = min(columns or math.ceil(math.sqrt(len(tiles))), len(tiles))
     rows = -(-len(tiles) // columns)
     pixels = np.full((rows * height - GAP, columns * width - GAP, 3), 255, np.uint8)
     captions = []
@@ -93,7 +105,48 @@ def mosaic(loader: Loader, count: int, start: int, channel: int, axis: str) -> M
         pixels[top : top + tile.shape[0], left : left + tile.shape[1]] = tile
         captions.append((left, top, case))
     total = len(tiles) * math.prod(spec.shape)
-    return Mosaic(pixels, captions, intensities, {n: found / total for n, found in counts.items()})
+    shares = {number: found / total for number, found in counts.items()}
+    return Mosaic(pixels, captions, intensities, shares, names, colours, in_colour)
+
+
+def _legend(spec: PatchSpec) -> tuple[dict[int, str], dict[int, tuple[float, ...]]]:
+    """The name and colour of each class or region, in order from `IGNORED` up."""
+    segments = segments_of(spec)
+    names = [(spec.class_names or ["background"])[0], *(str(each.name) for each in segments)]
+    own = {n: each.colour for n, each in enumerate(segments, 1) if each.colour}
+    if spec.regions:
+        names[1:], own = [" + ".join(names[n] for n in region) for region in spec.regions], {}
+    colours = {
+        n: tuple(part / 255 for part in own[n]) if n in own else colour_of(n)
+        for n in range(IGNORED, len(names))
+    }
+    return dict(enumerate(["ignored", *names], IGNORED)), colours
+
+
+def _is_colour(loader: Loader) -> bool:
+    """Whether each case is one flat picture, or one slice, of red, green and blue."""
+    store = reader_of(loader).store
+    return all(
+        len(case.images) == 1
+        and (summary.channels, summary.file_grid.shape[0]) == (3, 1)
+        and (summary.dtype == np.uint8 or (summary.dtype == np.uint16 and summary.file_ndim == 2))
+        for case, summary in zip(store.cases, store.summaries, strict=True)
+    )
+
+
+def _as_in_file(loader: Loader, name: str, image: np.ndarray) -> np.ndarray:
+    """From 0 to 1, with the normalisation undone: it treats each colour in its own way."""
+    store = reader_of(loader).store
+    case = next(number for number, each in enumerate(store.cases) if each.id == name)
+    planes = [
+        np.interp(plane, curve.knots[1], curve.knots[0])
+        if curve.knots
+        else plane / (curve.scale or 1) + curve.shift
+        for plane, curve in zip(
+            np.moveaxis(image, -1, 0), curves_of(loader.spec, store, case), strict=True
+        )
+    ]
+    return np.stack(planes, axis=-1) / max(255, *store.summaries[case].maximum)
 
 
 def _labelled(loader: Any, kind: str, start: int) -> Iterator[_Patch]:
@@ -136,8 +189,8 @@ def _view(
 ) -> tuple[np.ndarray, np.ndarray, tuple[float, ...]]:
     """The slice with the most classes, and of those the most foreground; else the middle one."""
     if classes is None:
-        classes = np.zeros(image.shape, np.int32)
-    if image.ndim == 2:
+        classes = np.zeros(image.shape[:-1], np.int32)
+    if classes.ndim == 2:
         return image.copy(), classes, spacing
     image, classes = np.moveaxis(image, axis, 0), np.moveaxis(classes, axis, 0)
 
@@ -154,18 +207,22 @@ def _view(
 
 
 def _tile(
-    image: np.ndarray, classes: np.ndarray, spacing: tuple[float, ...], low: float, high: float
+    image: np.ndarray,
+    classes: np.ndarray,
+    spacing: tuple[float, ...],
+    low: float,
+    high: float,
+    palette: np.ndarray,
 ) -> np.ndarray:
     """The slice in its true proportions, with each class tinted and outlined."""
-    extent = np.multiply(image.shape, spacing)
-    size = np.maximum(np.rint(extent / extent.max() * max(TILE, *image.shape)), 1).astype(int)
+    extent = np.multiply(classes.shape, spacing)
+    size = np.maximum(np.rint(extent / extent.max() * max(TILE, *classes.shape)), 1).astype(int)
     nearest = np.ix_(
-        *((2 * np.arange(n) + 1) * m // (2 * n) for n, m in zip(size, image.shape, strict=True))
+        *((2 * np.arange(n) + 1) * m // (2 * n) for n, m in zip(size, classes.shape, strict=True))
     )
-    grey, classes = np.clip((image[nearest] - low) / (high - low or 1), 0, 1), classes[nearest]
+    shades, classes = np.clip((image[nearest] - low) / (high - low or 1), 0, 1), classes[nearest]
     around = np.pad(classes, 1, mode="edge")
     neighbours = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
     edge = (np.stack(neighbours) != classes).any(axis=0)
     opacity = (np.where(edge, 1, 0.25) * (classes != 0))[..., None]
-    colours = np.array([colour_of(n) for n in range(IGNORED, classes.max() + 1)])[classes + 1]
-    return np.rint(255 * (grey[..., None] * (1 - opacity) + colours * opacity)).astype(np.uint8)
+    return np.rint(255 * (shades * (1 - opacity) + palette[classes + 1] * opacity)).astype(np.uint8)

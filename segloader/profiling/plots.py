@@ -9,14 +9,16 @@ import pandas as pd
 
 from segloader._core.probe import STAGES
 from segloader.loaders.base import Loader
-from segloader.profiling.mosaic import IGNORED, colour_of, mosaic
+from segloader.profiling.mosaic import Mosaic, mosaic
 from segloader.profiling.support import extra
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_STAGE_COLOURS = ["#0072b2", "#56b4e9", "#009e73", "#e69f00", "#cc79a7"]
+STAGE_COLOURS = ["#0072b2", "#56b4e9", "#009e73", "#e69f00", "#cc79a7"]
 _MOST_BARS = 16
+_RGB = ("red", "green", "blue")
+_UNNAMED = ("ignored", "background")
 
 
 def plot_stages(table: pd.DataFrame) -> "Figure":
@@ -24,7 +26,7 @@ def plot_stages(table: pd.DataFrame) -> "Figure":
     _check(table, STAGES, "time_loaders")
     figure = _figure(7.5, 1.3 + 0.36 * len(table))
     axes, rows, ends = figure.subplots(), np.arange(len(table)), np.zeros(len(table))
-    for stage, colour in zip(STAGES, _STAGE_COLOURS, strict=True):
+    for stage, colour in zip(STAGES, STAGE_COLOURS, strict=True):
         widths = table[stage].to_numpy() * 1e3
         axes.barh(rows, widths, left=ends, height=0.7, color=colour, label=stage)
         ends = ends + widths
@@ -69,7 +71,7 @@ def preview(
         loader: Any of the three. A test loader's windows have no labels.
         count: How many patches to show, if the loader has them.
         start: The number of the first.
-        channel: The channel to show.
+        channel: The channel to show. Colour pictures are shown in colour unless it is 1 or 2.
         axis: "z", "y" or "x": the axis that 3D patches are cut across.
     """
     figure = _figure(9, 4.4)
@@ -80,6 +82,9 @@ def preview(
     axes = panels["patches"]
     axes.imshow(found.pixels, interpolation="antialiased")
     axes.set_axis_off()
+    names = loader.spec.channel_names or (_RGB if found.in_colour else None)
+    if names and not found.in_colour:
+        axes.set_title(names[channel], fontsize=9, parse_math=False)
     backing = {"facecolor": "black", "alpha": 0.55, "pad": 1, "linewidth": 0}
     style: Any = {"color": "white", "size": 7, "va": "top", "bbox": backing, "parse_math": False}
     for left, top, case in found.captions:
@@ -91,24 +96,35 @@ def preview(
     for number, values in enumerate(found.intensities.T):
         shares = np.histogram(values, edges)[0] / len(values)
         colour = ("black", "#888888")[number] if number < 2 else None
-        axes.stairs(shares, edges, label=f"channel {number}", color=colour, linewidth=1.2)
+        axes.stairs(shares, edges, color=_RGB[number] if found.in_colour else colour, linewidth=1.2)
     axes.set(xlabel="intensity", ylabel="share of voxels", yscale="log")
-    if 1 < found.intensities.shape[1] <= 8:
-        axes.legend(frameon=False, fontsize=8, handlelength=1)
+    if 1 < (channels := found.intensities.shape[1]) <= 8:
+        labels = names or [f"channel {number}" for number in range(channels)]
+        key = axes.legend(axes.patches, labels, frameon=False, fontsize=8, handlelength=1)
+        for label in key.get_texts():
+            label.set_parse_math(False)
     _open(axes)
 
     if found.shares:
-        _class_bars(panels["classes"], found.shares, "region" if loader.spec.regions else "class")
+        _class_bars(panels["classes"], found, "region" if loader.spec.regions else "class")
     return figure
 
 
-def _class_bars(axes: Any, shares: dict[int, float], noun: str) -> None:
-    numbers = sorted(shares)
-    bars = axes.bar(numbers, [shares[n] for n in numbers], color=[colour_of(n) for n in numbers])
+def _class_bars(axes: Any, found: Mosaic, noun: str) -> None:
+    shares, numbers = found.shares, sorted(found.shares)
+    colours = [found.colours[n] for n in numbers]
+    bars = axes.bar(numbers, [shares[n] for n in numbers], color=colours)
     least = min(share for share in shares.values() if share)
     axes.set(xlabel=noun, ylabel="share of voxels", yscale="log", ylim=(least / 4, 3))
     if len(numbers) <= _MOST_BARS:
-        axes.set_xticks(numbers, ["ignored" if n == IGNORED else str(n) for n in numbers])
+        names = [found.names[n] for n in numbers]
+        if not any(name for name in names if name not in _UNNAMED and "class " not in name):
+            names = [str(n) if n >= 0 else found.names[n] for n in numbers]
+        names = [name if len(name) <= 20 else f"{name[:19]}…" for name in names]
+        slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor", "size": 8}
+        axes.set_xticks(
+            numbers, names, parse_math=False, **slant if len("".join(names)) > 24 else {}
+        )
     if len(numbers) <= _MOST_BARS // 2:
         axes.bar_label(bars, [f"{100 * shares[n]:.3g}%" for n in numbers], fontsize=8)
     _open(axes)

@@ -1,6 +1,7 @@
 """Running a copy of a loader through its own tf.data pipeline, with a probe on the hook."""
 
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -15,9 +16,11 @@ from segloader._core.probe import Probe
 from segloader.augment.augmentation import Augmentation
 from segloader.loaders.base import AnyLoader, Loader, reader_of, with_reader
 from segloader.loaders.patch_loader import PatchLoader
+from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import RandomPatches
 from segloader.loaders.train import TrainLoader
 from segloader.profiling.recipe_edits import distinctly_named
+from segloader.profiling.recording import LEAST_BATCHES, Wait, take
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -40,9 +43,15 @@ def kind_of(loader: Any) -> str:
 def watched(loader: AnyLoader, probe: Probe | None = None) -> AnyLoader:
     """A copy that gives the same patches, so that the user's loader is never touched."""
     kind_of(loader)
-    twin = with_reader(loader, replace(reader_of(loader), probe=probe))
-    recipe = recipe_of(twin)
-    return twin if recipe is None else with_recipe(twin, distinctly_named(recipe))
+    return with_reader(loader, watched_reader(reader_of(loader), probe))
+
+
+def watched_reader(reader: PatchReader, probe: Probe | None) -> PatchReader:
+    """With a probe, and with a name of its own for each step of the recipe."""
+    planner = reader.planner
+    if isinstance(planner, RandomPatches) and planner.recipe is not None:
+        planner = replace(planner, recipe=distinctly_named(planner.recipe))
+    return replace(reader, planner=planner, probe=probe)
 
 
 def recipe_of(loader: Loader) -> Augmentation | None:
@@ -84,19 +93,28 @@ def datasets(
             return
 
 
-def waits(
-    loader: Loader, batch_size: int, read_threads: int, batches: int | None
-) -> list[tuple[float, float]]:
-    """Take batches as fast as they come. Return when each was asked for, and when it came."""
-    spans = []
+def waits_by_dataset(
+    loader: Loader,
+    batch_size: int,
+    read_threads: int,
+    batches: int | None,
+    seconds: float = math.inf,
+) -> list[list[Wait]]:
+    """Take batches as fast as they come, for at most about `seconds`."""
+    parts = []
     for dataset, count in datasets(loader, batch_size, read_threads, batches):
-        asked = perf_counter()
-        for _ in itertools.islice(dataset, count):
-            spans.append((asked, asked := perf_counter()))
-    return spans
+        parts.append(part := take(dataset, count, seconds))
+        seconds -= part[-1][1] - part[0][0]
+        if len(part) < count or (seconds < 0 and sum(map(len, parts)) >= LEAST_BATCHES):
+            break
+    return parts
 
 
-def compiled_first(run: Callable[[], T], loader: Loader) -> tuple[T, float]:
+def waits(loader: Loader, batch_size: int, read_threads: int, batches: int | None) -> list[Wait]:
+    return list(itertools.chain(*waits_by_dataset(loader, batch_size, read_threads, batches)))
+
+
+def compiled_first(run: Callable[[], T], loader: Loader | None = None) -> tuple[T, float]:
     """The result of a `run` in which nothing was compiled, and the seconds that compiling took.
 
     A rare step may need its kernel at any point of a run. Patches repeat exactly, so a second
@@ -104,7 +122,7 @@ def compiled_first(run: Callable[[], T], loader: Loader) -> tuple[T, float]:
     """
     with event.install_listener("numba:compiler_lock", _CompilerClock()) as clock:
         result = run()
-    if clock.seconds or device_of(loader):
+    if clock.seconds or (loader is not None and device_of(loader)):
         result = run()
     return result, clock.seconds
 

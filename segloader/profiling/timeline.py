@@ -6,7 +6,8 @@ from typing import Any
 
 from segloader._core.paths import StrPath
 from segloader.loaders.base import AUTOTUNE, Loader
-from segloader.profiling.recording import Recording, record
+from segloader.profiling.recording import Recording
+from segloader.profiling.sources.own import LoaderSource
 from segloader.profiling.support import writable
 
 
@@ -24,7 +25,7 @@ def trace(
     them. The arguments are those of `time_loaders`. Returns the path.
     """
     path = writable(path)
-    write_trace(record(loader, batch_size, read_threads, batches), path)
+    write_trace(LoaderSource.of(loader, batch_size, read_threads, False).timed(batches), path)
     return path
 
 

@@ -2,6 +2,7 @@ import argparse
 import shutil
 import subprocess
 import sys
+from html.parser import HTMLParser
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,9 @@ from PIL import Image
 
 import segloader as sl
 from segloader.cli import preview, profile
-from tests.profiling.helpers import DATA, FLAT
+from segloader.profiling import baseline
+from segloader.sampling.placement import Placement
+from tests.profiling.helpers import DATA, FLAT, spin
 
 LIST = DATA / "validation.csv"
 
@@ -21,31 +24,80 @@ def run(command, *arguments):
     return command.run(parser.parse_args(map(str, arguments)))
 
 
-def test_profile_writes_everything_in_2d_and_3d(tmp_path, capsys):
+QUICK = "--batches", 1, "--seconds", 0.005, "--no-augment"
+
+
+def test_profile_opens_with_a_verdict_and_writes_everything(tmp_path, capsys):
     out = tmp_path / "my results"
-    assert run(profile, LIST, "-o", out, "--batches", 2, "--no-augment") == 0
+    assert run(profile, LIST, "-o", out, "--step-ms", 0.001, *QUICK) == 0
     stems = [f"{name}-{dim}" for dim in ("3D", "2D") for name in ("train", "validation", "test")]
     assert {path.name for path in out.iterdir()} == {
         *(stem + end for stem in stems for end in (".prof", ".csv", ".trace.json")),
         *("stages.csv", "steps.csv", "threads.csv", "memory.csv", "stages.png", "threads.png"),
+        *("per-case.prof", "per-case.csv", "per-case-steps.csv", "baseline.json", "report.html"),
     }
     stages = pd.read_csv(out / "stages.csv")
     assert (stages["loader"] + "-" + stages["dim"]).tolist() == stems
     text = capsys.readouterr().out
-    assert all(f"snakeviz '{out / stem}.prof'" in text for stem in stems)
-    assert text.count("the top 15 functions") == 6
+    assert text.startswith("A GPU that takes 0.001 ms a step will wait for data")
+    assert all(words in text for words in ("cores", "The limit is", f"snakeviz '{out}"))
+    assert len(text.splitlines()) <= 24
 
 
-def test_profile_works_without_the_extra(tmp_path, capsys, monkeypatch):
+def test_a_slowdown_is_named_and_the_report_holds_only_text(tmp_path, capsys, monkeypatch):
+    """Without the extra, whose plots and memory table are slow to make."""
     for name in ("matplotlib", "matplotlib.figure", "psutil"):
         monkeypatch.setitem(sys.modules, name, None)
-    FLAT.save(tmp_path / "spec.json")
-    arguments = "--spec", tmp_path / "spec.json", "--batches", 1, "--no-augment"
-    assert run(profile, LIST, "-o", tmp_path, *arguments) == 0
-    assert len(list(tmp_path.glob("*.prof"))) == 3
-    assert capsys.readouterr().out.count("segloader[profiling]") == 2
     with pytest.raises(sl.DataError, match="profiling extra"):
         run(preview, LIST)
+    listed = pd.read_csv(LIST).head(1).map(lambda cell: DATA / cell).assign(id="<img src=x>")
+    listed.to_csv(tmp_path / "list.csv", index=False)
+    names = "air", "</svg><script>alert(1)</script>", "a & b"
+    sl.PatchSpec(FLAT.shape, 3, class_names=names).save(tmp_path / "spec.json")
+    arguments = tmp_path / "list.csv", "-o", tmp_path, "--spec", tmp_path / "spec.json", *QUICK
+    assert run(profile, *arguments, "--verbose") == 0
+    text = capsys.readouterr().out
+    assert text.startswith("This machine can feed a GPU whose step takes")
+    assert (text.count("segloader[profiling]"), text.count("the top 15 functions")) == (2, 4)
+
+    first, draw = (tmp_path / "baseline.json").read_bytes(), Placement.draw
+    monkeypatch.setattr(Placement, "draw", lambda *given: (spin(0.001), draw(*given))[1])
+    assert run(profile, *arguments, "--baseline", tmp_path) == 1
+    assert "of which place patch (get sample) adds" in " ".join(capsys.readouterr().out.split())
+    assert (tmp_path / "baseline.json").read_bytes() == first
+
+    tags, texts, parser = set(), [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda name, _: tags.add(name), texts.append
+    parser.feed(page := (tmp_path / "report.html").read_text("utf-8"))
+    assert not tags & {"script", "img", "link"} and "http" not in page.replace("http-equiv", "")
+    titles = "Against the baseline", "Stages", "Cores against throughput", "Timeline", "Patches"
+    assert {*titles, "Top functions", "<img src=x>"} <= set(texts)
+    assert all(any(text.startswith(start) for text in texts) for start in (*names[1:], "snakeviz "))
+
+
+def test_a_baseline_tolerates_noise_and_no_more():
+    before = {"a": [1.0, 1.02, 0.98], "b": [3.0, 3.0, 3.0]}
+    assert not baseline.compare("train", before, before | {"b": [3.3, 3.2, 3.4]}).is_slower
+    assert not baseline.compare("train", before, before | {"b": [2, 4, 6]}).is_slower
+    change = baseline.compare("train", before, before | {"new": [1, 1, 1]})
+    assert (change.is_slower, change.change, change.step) == (True, 0.25, "new")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("stages.csv", "loader,dim", "written by segloader 0.1.0"),
+        ("baseline.json", '{"format": "segloader-baseline", "version": 2}', "of version 2"),
+        ("baseline.json", '{"format": "segloader-baseline", "version": 1, "costs": 3}', "damaged"),
+        ("baseline.json", "[", "damaged"),
+        ("other.txt", "", "cannot be read"),
+    ],
+)
+def test_what_cannot_be_a_baseline_is_explained(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(sl.DataError, match=message):
+        run(profile, LIST, "-o", tmp_path / "out", "--baseline", tmp_path)
+    assert not (tmp_path / "out").exists()
 
 
 def test_preview_writes_a_picture(tmp_path):
@@ -78,6 +130,8 @@ def test_inputs_are_never_overwritten(tmp_path):
         (preview, ["--channel", 2], "channel must be from 0 to 1"),
         (preview, ["-o", "look.txt"], r"end in \.png"),
         (profile, ["--engine", "steam"], "engine must be"),
+        (profile, ["--cold", "--no-cache"], "cannot go with"),
+        (profile, ["--model", "missing.keras"], "cannot be loaded"),
         (profile, ["--spec", "missing.json"], r"missing\.json"),
     ],
 )

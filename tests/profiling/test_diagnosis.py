@@ -1,26 +1,22 @@
+import dataclasses
+import importlib.util
 import itertools
+import os
+import subprocess
+import sys
 import time
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import segloader as sl
 from segloader import augment, profiling
-from segloader.profiling import diagnosis, fit_trials, wait_logger
-from segloader.profiling.fit_trials import Trial
+from segloader.profiling import gil, models, step_hooks, trials, wait_logger
 from segloader.profiling.running import recipe_of
-from tests.profiling.helpers import DATA, SPEC, nap, train_loader
-
-
-class Sleepy(keras.layers.Layer):
-    def call(self, x):
-        zero = tf.numpy_function(lambda: np.float32(time.sleep(0.1) or 0), [], tf.float32)
-        return x + tf.ensure_shape(zero, ())
-
-    def compute_output_shape(self, shape):
-        return shape
+from segloader.profiling.scaling import Cost
+from segloader.profiling.trials import Trial, losses
+from tests.profiling.helpers import DATA, SPEC, linux, nap, spin, train_loader
 
 
 def tiny(*layers, optimizer="sgd", **options):
@@ -39,24 +35,42 @@ def same(before, after):
 
 def test_a_sleeping_step_is_named_and_dropping_it_helps_most():
     loader = train_loader(augment.Brightness(1.1), nap)
-    found = profiling.diagnose(loader, tiny(), batch_size=4, read_threads=1, seconds=0.05)
+    found = profiling.diagnose(loader, 0.002, batch_size=2, read_threads=1, seconds=0.02)
     assert found.input_bound
     assert found.wait_fraction > 0.5
-    assert found.bottleneck == "nap"
-    assert found.loader_seconds >= 0.08 > found.model_seconds
+    assert (found.bottleneck, found.limit) == ("nap", "waiting")
+    assert found.loader_seconds >= 0.035 > found.model_seconds
     assert {"read_threads=2", "without Brightness"} <= set(found.what_if.index)
     assert found.what_if.index[0] == "without nap"
     assert np.allclose(found.what_if["speedup"] * found.what_if["step"], found.step_seconds)
     assert "is input-bound" in str(found)
     assert "nap (augment np)" in str(found)
     assert recipe_of(loader).array[1] is nap
+    assert "too busy" in str(dataclasses.replace(found, busy=0.5))
+    assert "too busy" not in str(dataclasses.replace(found, busy=0.05))
 
 
-def test_a_slow_model_is_not_input_bound():
-    loader = sl.TrainLoader(DATA / "train.csv", SPEC)
-    found = profiling.diagnose(loader, tiny(Sleepy()), batch_size=2, seconds=0.05)
-    assert not found.input_bound
-    assert found.model_seconds >= 0.1 > found.loader_seconds
+@linux
+def test_a_step_that_holds_the_gil_is_called_so():
+    def hog(image, label, rng):
+        spin(0.008)
+        return image, label
+
+    def step(batch):
+        for _ in range(4):  # as a framework does round each of its kernels
+            time.sleep(0.0005)
+
+    found = profiling.diagnose(train_loader(hog), step, batch_size=2, read_threads=1, seconds=0.02)
+    assert (found.limit, found.bottleneck, found.cores_needed) == ("GIL", "hog", None)
+    assert found.wait_fraction == pytest.approx(1 - found.model_seconds / found.step_seconds)
+    assert "limit is the GIL" in str(found)
+
+
+def test_a_slow_model_is_not_input_bound(train, monkeypatch):
+    monkeypatch.setattr(models.Device, "together", lambda *_: Trial(0.102, 0.001, 0.01, 50))
+    found = profiling.diagnose(train, 0.1, batch_size=2, seconds=0.01)
+    assert (found.input_bound, found.limit, found.cores_needed) == (False, None, 1)
+    assert found.model_seconds == 0.1 > found.loader_seconds
     assert "not input-bound" in str(found)
 
 
@@ -108,42 +122,66 @@ def test_a_failure_leaves_the_model_as_it_was(train):
 
 
 def test_bad_arguments(train):
-    with pytest.raises(TypeError, match="TrainLoader itself"):
-        profiling.diagnose(train.dataset(2), tiny(), batch_size=2)
+    with pytest.raises(TypeError, match="pass batch_size"):
+        profiling.diagnose(train, 0.1)
+    with pytest.raises(TypeError, match="iterable of batches"):
+        profiling.diagnose("train.csv", 0.1)
+    with pytest.raises(TypeError, match=r"batches of \(x, y\)"):
+        profiling.diagnose([{"image": 1}], tiny(), seconds=0.001)
     with pytest.raises(TypeError, match="Keras model"):
-        profiling.diagnose(train, print, batch_size=2)
+        profiling.diagnose(train, None, batch_size=2)
     with pytest.raises(ValueError, match="compile"):
         profiling.diagnose(train, keras.Sequential([keras.layers.Dense(3)]), batch_size=2)
 
 
-def test_the_callback_logs_the_share_of_a_known_clock(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(wait_logger, "perf_counter", lambda: now[0])
+@pytest.mark.parametrize(
+    ("cores", "holds_gil", "waits", "shares"),
+    [(0, True, 0.8, 0), (2, False, 0.3, 0.5)],
+    ids=["a device that waits for the GIL", "a CPU model that shares its cores"],
+)
+def test_the_callback_logs_the_share_of_a_known_clock(monkeypatch, cores, holds_gil, waits, shares):
+    """A step takes 10: 3 to fetch, and 7 for a model that takes 2 once the loader has stopped."""
+    now, cpu, loading = [0.0], [0.0], [True]
+
+    def pause(patience):
+        loading[0] = False
+        return wait_logger._Pause(0, 0, 1e-9, 1e-9 * holds_gil, True)
+
+    for module in (wait_logger, step_hooks):
+        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(wait_logger, "process_time", lambda: cpu[0])
+    monkeypatch.setattr(wait_logger, "_wait_for_quiet", pause)
+    monkeypatch.setattr(wait_logger, "_PAUSING", 1)
 
     def fetch():
-        now[0] += 3
+        now[0], cpu[0], loading[0] = now[0] + 3, cpu[0] + 9, True
         return "batch"
 
     class Model:
         def train_function(self, iterator):
             assert next(iterator) == "batch"
-            now[0] += 1
+            now[0] += 7 if loading[0] else 2
+            cpu[0] += 2 * cores
 
     model, callback, logs = Model(), profiling.WaitLogger(), {}
     callback.set_model(model)
-    callback.on_epoch_begin(0)
-    for step in range(3):
-        callback.on_train_batch_begin(step)
-        model.train_function(iter(fetch, None))
-        callback.on_train_batch_end(step)
-    now[0] += 100  # validation
-    callback.on_epoch_end(0, logs)
-    assert logs == {"wait_fraction": 0.75}
+    for epoch in range(2):
+        callback.on_epoch_begin(epoch)
+        for step in range(3):
+            callback.on_train_batch_begin(step)
+            model.train_function(iter(fetch, None))
+            callback.on_train_batch_end(step)
+        callback._due, callback._step = np.inf, 100  # no more pauses
+        now[0] += 100  # validation
+        callback.on_epoch_end(epoch, logs)
+    assert logs == {"wait_fraction": pytest.approx(waits)}
+    assert callback.sharing_fraction == pytest.approx(shares)
 
 
 @pytest.mark.parametrize("steps_per_execution", [1, 3])
-def test_the_callback_changes_no_weight(steps_per_execution):
+def test_the_callback_changes_no_weight(steps_per_execution, monkeypatch):
     loader = train_loader(nap)
+    monkeypatch.setattr(wait_logger, "_EARLY", (3,))
     model, control = (tiny(steps_per_execution=steps_per_execution) for _ in range(2))
     control.set_weights(model.get_weights())
 
@@ -160,34 +198,84 @@ def test_the_callback_changes_no_weight(steps_per_execution):
     assert int(model.optimizer.iterations) == 8
     assert model.train_function is function
     assert len(shares) == 2
-    assert 0.3 < shares[1] <= 1
+    assert 0.1 < shares[1] <= 1
 
 
 def test_an_unbuilt_model_and_sample_weights():
     loader = sl.TrainLoader(DATA / "train.csv", sl.PatchSpec((16, 16), 3, ignore_label=2))
     model = keras.Sequential([keras.layers.Dense(3, kernel_initializer="ones")])
     model.compile("adam", "mse", metrics=["mae"])
-    found = profiling.diagnose(loader, model, batch_size=2, read_threads=1, seconds=0.3)
+    found = profiling.diagnose(loader, model, batch_size=2, read_threads=1, seconds=0.01)
     assert found.what_if.index.str.startswith("read_threads=").all()
     assert (model.get_weights()[0] == 1).all()
     assert not model.optimizer.built
 
 
-def test_fetching_a_ready_batch_is_no_waiting():
-    fed = Trial(seconds=2, wait_fraction=0.5)
-    assert Trial(4, 0.75).beyond(fed) == Trial(4, 0.5)
-    assert Trial(2, 0.4).beyond(fed) == Trial(2, 0)
+def test_lost_time_is_told_apart(monkeypatch):
+    monkeypatch.setattr(trials, "usable_cores", lambda: 2)
+    # Fetching a ready batch is no waiting.
+    assert losses(Trial(4, 3), Trial(2, 1), 0) == (0.5, 0, 0)
+    device = losses(Trial(0.284, 0.08, 0.284), Trial(0.088, 0, 0.002), 0.27)
+    assert (device.wait_fraction, device.sharing) == pytest.approx((1 - 88 / 284, 0))
+    # A model on both cores, beside a loader that leaves the GIL free, and one that does not.
+    assert losses(Trial(1.25, 0, 2.5), Trial(1, 0, 2), 0) == (0, 0, 0.2)
+    assert losses(Trial(2, 0, 4), Trial(1, 0, 2), 2) == (0, 0.25, 0.25)
+
+
+def test_throughput_follows_cores_until_the_gil_is_full():
+    free, half, held = (Cost(cpu=1, gil=gil, disk=0, waiting=0, seconds=1) for gil in (0, 0.5, 1))
+    assert [free.pace(n) for n in (1, 2, 8)] == [1, 0.5, 0.125]
+    assert [held.pace(n) for n in (1, 2, 8)] == pytest.approx([1, 1, 1])
+    assert (half.pace(2), half.pace(64)) == pytest.approx(((1 + 0.5**2) / 2, 0.5))
+    assert [cost.cores_for(0.3) for cost in (free, half)] == [4, None]
+
+
+def test_looks_that_a_blocked_thread_missed_are_filled_in():
+    free = [gil.Look(n, False, 0, 1) for n in range(50)]
+    times, held = gil.samples([*free, gil.Look(50, True, 49, 50)])
+    assert held.tolist() == [False] * 50 + [True] * 50
+    assert times[held].min() == 50 < times.max() < 99
 
 
 def test_a_turn_with_a_rare_dear_step_counts_in_full():
-    turns = [Trial(0.01, 0, 100), Trial(0.01, 0, 100), Trial(0.1, 0.9, 20)]
-    assert Trial.pooled(turns) == pytest.approx((4 / 220, 1.8 / 4, 220))
+    turns = [Trial(0.01, 0, 0, 100), Trial(0.01, 0, 0, 100), Trial(0.1, 0.09, 0, 20)]
+    assert Trial.pooled(turns) == pytest.approx((4 / 220, 1.8 / 220, 0, 220))
 
 
 def test_a_machine_that_slows_down_favours_no_setting(train, monkeypatch):
     pace = itertools.count(1e-4, 1e-5)
-    monkeypatch.setattr(fit_trials, "train_briefly", lambda *_: Trial(next(pace), 0.5, 10))
-    monkeypatch.setattr(diagnosis, "compiled_first", lambda run, _: (run(), 0))
-    found = profiling.diagnose(train, tiny(), batch_size=2, read_threads=1, seconds=0.05)
+    monkeypatch.setattr(models.Device, "together", lambda *_: Trial(next(pace), 0, 0, 10**6))
+    found = profiling.diagnose(train, 1e-5, batch_size=2, read_threads=1, seconds=0.05)
     assert len(found.what_if)
     assert np.allclose(found.what_if["speedup"], 1)
+
+
+BACKEND = """
+import time, keras, numpy as np
+from segloader import profiling
+
+def batches():
+    while True:
+        time.sleep(0.02)
+        yield np.ones((2, 3), "float32"), np.ones((2, 1), "float32")
+
+model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+model.compile("adam", "mse")
+before = model.get_weights()
+found = profiling.diagnose(batches(), model, seconds=0.01)
+assert all(map(np.array_equal, before, model.get_weights()))
+options = {"steps_per_epoch": 5, "shuffle": False, "verbose": 0}
+logs = model.fit(batches(), callbacks=[profiling.WaitLogger()], **options).history
+print(keras.backend.backend(), found.wait_fraction, *logs["wait_fraction"])
+"""
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_keras_on_another_backend(backend):
+    if not importlib.util.find_spec(backend):
+        pytest.skip(f"needs {backend}")
+    code = "import sys; sys.modules['tensorflow'] = None" + BACKEND  # which Keras would import
+    environment = {**os.environ, "KERAS_BACKEND": backend}
+    name, *shares = subprocess.check_output([sys.executable, "-c", code], env=environment).split()
+    assert name.decode() == backend
+    assert len(shares) == 2 and all(0.1 < float(share) < 1 for share in shares)

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import SimpleITK as sitk
+from PIL import Image
 
 import segloader as sl
 from segloader import profiling
@@ -102,6 +103,22 @@ def test_the_figure_holds_the_grid_and_the_histograms(cases):
     assert shares[shares > 0].tolist() == [1 / 16] * 16
     assert [bar.get_height() * 512 for bar in classes.patches] == [468, 40, 4]
     assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_the_figure_shows_names(cases):
+    names = {"class_names": ("air", "$liver", "spleen"), "channel_names": ("t1", "_t2")}
+    patches, intensities, classes = profiling.preview(whole(cases, **names), channel=1).axes
+    assert patches.get_title() == "_t2"
+    assert tuple(text.get_text() for text in intensities.get_legend().texts) == ("t1", "_t2")
+    assert tuple(text.get_text() for text in classes.get_xticklabels()) == names["class_names"]
+
+
+def test_a_colour_picture_keeps_its_colours(tmp_path):
+    pixels = np.random.default_rng(0).integers([200, 90, 0], [256, 140, 30], (16, 16, 3), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    loader = sl.TestLoader([sl.Case("a", [tmp_path / "a.png"])], sl.PatchSpec((16, 16), 2))
+    assert np.array_equal(profiling.preview_grid(loader)[::10, ::10], pixels)
+    assert (np.ptp(profiling.preview_grid(loader, channel=1), axis=-1) == 0).all()
 
 
 def test_bad_arguments(cases):

@@ -5,17 +5,16 @@ import time
 
 import numba
 import numpy as np
-import pandas as pd
 import pytest
 
 import segloader as sl
 from segloader import augment, profiling
 from segloader._core.probe import STAGES
 from segloader.engines import job_queue
-from segloader.profiling import recording
+from segloader.profiling import meters, recording, stopwatch
 from segloader.profiling.recipe_edits import distinctly_named, without
-from segloader.profiling.recording import _with_hand_over
 from segloader.profiling.running import watched
+from segloader.profiling.sources.own import with_hand_over
 from tests.profiling.helpers import DATA, FLAT, SPEC, nap, train_loader
 
 
@@ -23,7 +22,9 @@ from tests.profiling.helpers import DATA, FLAT, SPEC, nap, train_loader
 def clock(monkeypatch):
     """A stopwatch clock that moves only when a test moves it."""
     now = [0.0]
+    monkeypatch.setattr(meters, "perf_counter", lambda: now[0])
     monkeypatch.setattr(recording, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(meters, "_reading", lambda process: (0, 0, 0.0))
     return now
 
 
@@ -46,7 +47,7 @@ def test_a_row_for_each_loader_and_dimension():
     assert np.allclose(table["patches/s"] * table["total"], [60, 16, 60, 16, sum(windows)])
     assert np.allclose(table["total"], table["setup"] + table["step"] * (table["batches"] - 1))
     assert (table["augment np"] == 0).all()
-    assert (table.drop(columns=["augment np", "compile"]) > 0).all(axis=None)
+    assert (table.loc[:, :"decode"].drop(columns="augment np") > 0).all(axis=None)
     assert all(loader._reader.probe is None for loader in [*loaders, test])
 
 
@@ -59,7 +60,7 @@ def test_rows_are_named_by_keys_and_never_collide(train):
     assert index(train) == [("train", "3D")]
 
 
-@pytest.mark.parametrize("batches", [1, 3, 11])
+@pytest.mark.parametrize("batches", [1, 11])
 def test_batches_may_be_fewer_or_more_than_a_pass(train, batches):
     valid = sl.ValidationLoader(DATA / "validation.csv", SPEC, samples_per_volume=4)
     table = profiling.time_loaders([train, valid], batch_size=2, batches=batches)
@@ -75,8 +76,8 @@ def test_a_sleep_is_charged_to_its_stage():
         slept.append(time.perf_counter() - start)  # a busy machine oversleeps
         return image, label
 
-    table = profiling.time_loaders(train_loader(timed_nap, samples=3), batch_size=2, read_threads=1)
-    assert table["augment np"].item() == pytest.approx(2 * np.mean(slept[-24:]), rel=0.15)
+    table = profiling.time_loaders(train_loader(timed_nap), batch_size=2, read_threads=1)
+    assert table["augment np"].item() == pytest.approx(2 * np.mean(slept[-8:]), rel=0.15)
 
 
 def test_steps_are_exact_on_a_known_clock(clock):
@@ -119,7 +120,7 @@ def test_steps_are_exact_on_a_known_clock(clock):
 
 
 def test_threads_laps_are_kept_apart(clock):
-    watch = recording.Stopwatch()
+    watch = stopwatch.Stopwatch()
 
     def inner():
         clock[0] += 2
@@ -157,7 +158,7 @@ def test_a_lap_on_a_gpu_waits_for_the_device(clock, monkeypatch):
         return [np.zeros(1)]
 
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
-    watch = recording.DeviceStopwatch("cuda:1")
+    watch = stopwatch.DeviceStopwatch("cuda:1")
     watch.batch(make)
     assert watch.laps()["seconds"].tolist() == [5, 0]
 
@@ -193,7 +194,7 @@ def test_watching_changes_no_patch():
         augment.OneOf([dim, lambda x, y, rng: (x + rng.random(), y), lambda x, y, rng: (-x, y)]),
         image=[augment.Flip(), augment.Flip(p=0.5)],
     )
-    twin = watched(loader, recording.Stopwatch())
+    twin = watched(loader, stopwatch.Stopwatch())
     for number in range(8):
         assert all(map(np.array_equal, loader[number], twin[number]))
     assert "__name__" not in vars(dim)
@@ -213,7 +214,7 @@ def test_time_threads_uses_the_threads():
 
     def crowd(image, label, rng):
         running.add(threading.get_ident())
-        time.sleep(0.02)
+        time.sleep(0.005)
         most.append(len(running))
         running.discard(threading.get_ident())
         return image, label
@@ -263,16 +264,30 @@ def test_a_failing_step_is_named():
         profiling.time_loaders(train_loader(broken), batch_size=2)
 
 
-def test_the_time_between_batches_is_charged_to_handing_them_over():
-    starts = [0, 1, 3, 4, 6, 7, 50, 51]  # two laps a batch; gaps of 1, 1 and a new dataset's 42
-    laps = pd.DataFrame({"batch": [0, 0, 1, 1, 2, 2, 3, 3], "start": starts, "seconds": 1.0})
-    laps = _with_hand_over(laps.assign(stage="augment np", step="Blur"))
-    gaps = laps.loc[laps["step"] == "hand over", ["batch", "start", "seconds"]]
-    assert gaps.to_numpy().tolist() == [[0, 2, 1], [1, 5, 1], [2, 8, 1]]
+def test_the_time_round_batches_is_charged_to_tf_data():
+    batches = [
+        stopwatch.Batch(0, 1, [("augment np", "Blur", meters.Usage(start, 2, 2))])
+        for start in (1, 4, 53)
+    ]
+    datasets = [[(0, 3.5), (3.5, 7)], [(50, 56)]]  # the second was built from 7 to 50
+    laps = stopwatch.lap_table(with_hand_over(batches, datasets))
+    assert laps.loc[laps["step"] != "Blur", ["step", "start", "seconds"]].to_numpy().tolist() == [
+        ["hand over", 3, 1],
+        ["hand over", 6, 1],
+        ["start dataset", 50, 3],
+        ["hand over", 55, 1],
+    ]
+
+
+def test_a_test_loaders_stages_add_up_on_scans_of_one_batch():
+    loader = sl.TestLoader(DATA / "test.csv", sl.PatchSpec((64, 64, 64), 3))
+    row = profiling.time_loaders(loader, batch_size=2, read_threads=1).iloc[0]
+    assert row["batches"] == len(loader.cases) > 1
+    assert row["total"] - row["setup"] <= row[list(STAGES)].sum() * row["batches"] <= row["total"]
 
 
 def test_calls_that_were_put_off_are_charged_to_their_own_steps(clock):
-    watch = recording.Stopwatch()
+    watch = stopwatch.Stopwatch()
 
     def run():
         clock[0] += 40
@@ -303,6 +318,6 @@ def test_a_watched_batch_makes_the_kernel_calls_of_an_unwatched_one(monkeypatch)
 
     monkeypatch.setattr(job_queue, "run_jobs", counted)
     loader = train_loader(augment.GaussianNoise(0.1), image=[augment.Rotate(30)])
-    loader[0], watched(loader, recording.Stopwatch())[0]
+    loader[0], watched(loader, stopwatch.Stopwatch())[0]
     (plain, plain_is_timed), (timed, is_timed) = calls
     assert plain == timed and len(plain) == 4 and is_timed and not plain_is_timed

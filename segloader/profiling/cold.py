@@ -1,0 +1,130 @@
+"""Keeping cases out of memory while a loader is timed.
+
+Timing a loader brings its cache into memory, so that only the first moments would show a slow
+disk. Cases that are found on the disk alone are therefore read from it every time.
+"""
+
+import ctypes
+import mmap
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+
+from segloader.cache.entry_file import BadEntry, Entry, read_entry
+from segloader.cache.memory_map import map_file
+from segloader.cache.store import Store
+from segloader.decoding.statistics import Voxels
+from segloader.loaders.base import AnyLoader, Loader, reader_of, with_reader
+from segloader.profiling.running import kind_of
+
+_RESIDENT = 0.25  # the share of its pages from which a case counts as in memory
+_MADV_PAGEOUT = 21
+
+
+def as_found(loader: AnyLoader, cold: bool = False) -> AnyLoader:
+    """A loader that reads from disk the cases that are not in memory now, or with `cold` all."""
+    kind_of(loader)
+    reader = reader_of(loader)
+    if cold and sys.platform != "linux":
+        raise ValueError("a cold run needs Linux. Elsewhere, restart the computer before a run.")
+    if sys.platform != "linux" or isinstance(reader.store, _ColdStore):
+        return loader
+    paths = _paths(reader.store)
+    if cold and not paths:
+        raise ValueError("a cold run needs a loader whose cases are in a cache on disk")
+    paths = {case: path for case, path in paths.items() if cold or not _is_in_memory(path)}
+    if not paths:
+        return loader
+    store = cast(Store, _ColdStore(reader.store, paths))
+    return with_reader(loader, replace(reader, store=store))
+
+
+def cold_cases(loader: Loader) -> int:
+    """How many cases a loader from `as_found` reads from disk."""
+    store = reader_of(loader).store
+    return len(store.paths) if isinstance(store, _ColdStore) else 0
+
+
+class _ColdStore:
+    """A store that maps the cases at `paths` anew, and first drops their pages."""
+
+    def __init__(self, store: Store, paths: Mapping[int, str]) -> None:
+        self.paths, self._store = paths, store
+        self._entries: dict[int, Entry] = {}
+        self._last: tuple[int, Voxels] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._store, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ColdStore, (self._store, self.paths)
+
+    def open(self, index: int) -> Voxels:
+        if index not in self.paths:
+            return self._store.open(index)
+        last = self._last
+        if last is not None and last[0] == index and len(self._store.cases) > 1:
+            return last[1]  # as for a scan's next window
+        self._last = last = None
+        path, first = self.paths[index], index not in self._entries
+        try:
+            if first:
+                self._entries[index] = read_entry(path)
+                if _is_in_memory(path):
+                    _page_out(self._store.open(index))
+            _drop_pages(path, first)
+            voxels = self._entries[index].map()
+        except (OSError, BadEntry):  # it has left the cache, and the store knows what to do
+            return self._store.open(index)
+        self._last = index, voxels
+        return voxels
+
+
+def _paths(store: Store) -> dict[int, str]:
+    from segloader._core.stamps import stamp
+    from segloader.cache.folder import cache_folder
+    from segloader.cache.keys import Keys
+    from segloader.cases.case import anchored, files_of
+
+    if store.settings["cache"] is False:
+        return {}
+    folder = cache_folder(store.settings["cache"])
+    keys = Keys(store.recipe, store.settings["quantiles"])
+    cases = map(anchored, store.cases)
+    paths = (folder / keys.name(case, list(map(stamp, files_of(case)))) for case in cases)
+    return {index: str(path) for index, path in enumerate(paths) if path.exists()}
+
+
+def _is_in_memory(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            data = map_file(file.fileno(), os.fstat(file.fileno()).st_size)
+    except (OSError, MemoryError):
+        return True
+    pages = np.ones(-(-data.size // mmap.PAGESIZE), np.uint8)  # and so it stays if the call fails
+    where = ctypes.c_void_p(data.ctypes.data), ctypes.c_size_t(data.size)
+    ctypes.CDLL(None).mincore(*where, ctypes.c_void_p(pages.ctypes.data))
+    return bool(np.mean(pages & 1) >= _RESIDENT)
+
+
+def _page_out(voxels: Voxels) -> None:
+    """The system keeps a file's pages while any map holds them. This changes no value."""
+    for array in (voxels.image, voxels.label, *voxels.locations.values()):
+        if array is not None:
+            start = array.ctypes.data // mmap.PAGESIZE * mmap.PAGESIZE
+            size = ctypes.c_size_t(array.ctypes.data + array.nbytes - start)
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, _MADV_PAGEOUT)
+
+
+def _drop_pages(path: str, flush: bool) -> None:
+    if sys.platform == "linux":
+        with open(path, "rb", buffering=0) as file:
+            if flush:  # pages that are not yet written cannot be dropped
+                os.fdatasync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,0 +1,131 @@
+"""What a stretch of time went to: the CPU, the disk, or waiting for a core.
+
+Only Linux says the last two. Elsewhere they are 0, and count as plain waiting.
+"""
+
+import ctypes
+import sys
+from threading import get_ident
+from time import perf_counter, process_time, thread_time
+from typing import NamedTuple
+
+_BLOCK = 512  # the unit in which Linux counts what was read
+_AWAY = 5e-5  # seconds off the CPU from which a lap is worth a closer look
+_LONG = 1e-3  # and so is a lap of this length
+
+if sys.platform == "linux":
+    import resource
+
+    # Python's own `open` and `read` would hand the GIL to another thread. PyDLL keeps it.
+    _libc = ctypes.PyDLL(None)
+
+    def core_wait() -> float:
+        """The seconds for which this thread has been ready to run, but had no core."""
+        file, text = _libc.open(b"/proc/thread-self/schedstat", 0), ctypes.create_string_buffer(96)
+        if file < 0:
+            return 0.0
+        _libc.read(file, text, ctypes.c_size_t(95))
+        _libc.close(file)
+        fields = text.value.split()
+        return int(fields[1]) / 1e9 if len(fields) > 1 else 0.0
+
+    def sleeps() -> int | None:
+        """How often this thread has given up its core to wait for something."""
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+    def _reading(process: bool) -> tuple[int, int, float]:
+        used = resource.getrusage(resource.RUSAGE_SELF if process else resource.RUSAGE_THREAD)
+        return used.ru_inblock * _BLOCK, used.ru_majflt, used.ru_stime
+
+else:
+
+    def core_wait() -> float:
+        return 0.0
+
+    def sleeps() -> int | None:
+        return None
+
+    def _reading(process: bool) -> tuple[int, int, float]:
+        return 0, 0, 0.0
+
+
+class Usage(NamedTuple):
+    """One lap. All times are seconds."""
+
+    start: float
+    seconds: float
+    cpu: float
+    crowded: float = 0.0  # ready to run, with no core free
+    waiting: float = 0.0  # neither running nor ready to: for the disk, a lock or the GIL
+    disk: float = 0.0  # the waiting and the system's own work, in a lap that read from disk
+    read: int = 0  # bytes
+    faults: int = 0  # major page faults
+
+
+class ThreadMeter:
+    """Measures laps of the thread that made it.
+
+    Most laps are short and never leave the CPU, and cost only two clock readings. If this thread
+    works `alone`, what other threads use while it waits counts as its own CPU time: SimpleITK's
+    filters work that way.
+    """
+
+    def __init__(self, alone: bool = False) -> None:
+        self._alone = alone
+        self._counters = self._count()
+        self._time, self._cpu = perf_counter(), thread_time()
+
+    def lap(self) -> tuple[float, ...]:
+        """The fields of a `Usage`, or the first three of them."""
+        start, cpu = self._time, self._cpu
+        self._time, self._cpu = perf_counter(), thread_time()
+        seconds, cpu = self._time - start, self._cpu - cpu
+        if seconds - cpu < _AWAY and seconds < _LONG:
+            return start, seconds, cpu
+        before, self._counters = self._counters, self._count()
+        crowded, read, faults, system, helpers = map(_change, before, self._counters)
+        usage = _usage(start, seconds, cpu, crowded, read, faults, system)
+        if usage.disk or helpers < seconds / 2:  # a little is the consumer's, who works anyway
+            return usage
+        return usage._replace(cpu=cpu + helpers, waiting=max(usage.waiting - helpers, 0))
+
+    def _count(self) -> tuple[float, ...]:
+        helpers = process_time() - thread_time() if self._alone else 0.0
+        return core_wait(), *_reading(process=False), helpers
+
+
+class ProcessMeter:
+    """Measures laps of the whole process, for work that uses many threads or passes among them."""
+
+    def __init__(self) -> None:
+        self._thread, self._counters = get_ident(), self._count()
+
+    def lap(self) -> tuple[float, ...]:
+        before, self._counters = self._counters, self._count()
+        seconds, cpu, crowded, read, faults, system = map(_change, before, self._counters)
+        if self._thread != get_ident():
+            self._thread, crowded = get_ident(), 0.0
+        return _usage(before[0], seconds, cpu, crowded, read, faults, system)
+
+    def _count(self) -> tuple[float, ...]:
+        return perf_counter(), process_time(), core_wait(), *_reading(process=True)
+
+
+def _change(before: float, after: float) -> float:
+    return max(after - before, 0)
+
+
+def _usage(
+    start: float,
+    seconds: float,
+    cpu: float,
+    crowded: float,
+    read: float,
+    faults: float,
+    system: float,
+) -> Usage:
+    away = max(seconds - cpu, 0)
+    crowded = min(crowded, away)
+    waiting = away - crowded
+    disk = waiting + min(system, cpu, seconds) if read or faults else 0.0
+    return Usage(start, seconds, cpu, crowded, waiting, disk, int(read), int(faults))

@@ -1,0 +1,118 @@
+"""What the profiler needs of a pipeline."""
+
+import math
+import random
+import sys
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sized
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from segloader.profiling.function_statistics import Statistics
+from segloader.profiling.recording import Recording
+
+T = TypeVar("T")
+MOST_BATCHES = 32
+"""How much of another library's pipeline is timed by default. It may be endless."""
+DEAREST = 3
+"""How many steps are tried without."""
+
+
+class Source(ABC):
+    """A pipeline of batches. None of its methods changes the user's objects for good."""
+
+    kind: str
+    dim = ""
+    burst = 1
+    """How many batches are made at once, and so tend to arrive together."""
+    ahead = 2
+    """How many more may lie ready."""
+    once = False
+    """Whether it gives each batch only once, as a generator does."""
+    cold_cases = 0
+
+    @abstractmethod
+    def stream(self) -> Generator[Any, None, None]:
+        """Its batches, as a training loop would read them, in pass after pass."""
+
+    @abstractmethod
+    def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
+        """Time the steps of so many batches, or of fewer if `seconds` have passed."""
+
+    @abstractmethod
+    def profile(self, batches: int | None) -> Statistics: ...
+
+    def dataset(self) -> Any:
+        """An endless tf.data dataset for `fit`, if it is one."""
+        return None
+
+    def on_one_thread(self) -> "Source":
+        """For `record`, so that no step's time includes another thread's hold on the GIL."""
+        return self
+
+    def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, "Source"]]:
+        """What to try. If training hardly waits there is little to gain, and two runs show that."""
+        return iter(())
+
+    def compiled(self, run: Callable[[], T]) -> T:
+        """The result of a `run` that had nothing to compile."""
+        return run()
+
+    @contextmanager
+    def untouched(self) -> Iterator[None]:
+        """Put back what reading moves on: here, the random generators that all code shares."""
+        with ExitStack() as stack:
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+            if torch := sys.modules.get("torch"):
+                stack.callback(torch.set_rng_state, torch.get_rng_state())
+            yield
+
+
+class Names:
+    """Gives out names, with those that repeat as "Flip", "Flip #2" and so on."""
+
+    def __init__(self) -> None:
+        self._seen: Counter[str] = Counter()
+
+    def __call__(self, name: str) -> str:
+        self._seen[name] += 1
+        return name if self._seen[name] == 1 else f"{name} #{self._seen[name]}"
+
+
+def name_of(thing: Any) -> str:
+    """A function's name, also behind `functools.partial`, or else the name of its class."""
+    for each in (thing, getattr(thing, "func", None)):
+        if isinstance(name := getattr(each, "__name__", None), str):
+            return name
+    return type(thing).__name__
+
+
+def passes(iterable: Any) -> Generator[Any, None, None]:
+    """Pass after pass, until one is empty."""
+    while True:
+        empty = True
+        for batch in iterable:
+            empty = False
+            yield batch
+        if empty:
+            return
+
+
+def default_count(iterable: Any) -> int:
+    """One pass, unless that is long or its length is not known."""
+    with suppress(TypeError, NotImplementedError, OverflowError):
+        if isinstance(iterable, Sized):
+            return max(min(len(iterable), MOST_BATCHES), 1)
+    return MOST_BATCHES
+
+
+def no_batches(kind: str) -> ValueError:
+    return ValueError(
+        f"the {kind} gave too few batches to be timed. If it can be read only once, pass a new or "
+        "longer one, or an object that can be iterated again."
+    )

@@ -1,0 +1,206 @@
+"""One of the three loaders, read through its own tf.data pipeline."""
+
+import itertools
+import math
+import sys
+import threading
+from bisect import bisect
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from cProfile import Profile
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import pandas as pd
+
+from segloader._core.checks import whole
+from segloader._core.probe import CONVERT
+from segloader.loaders.base import AUTOTUNE, Loader
+from segloader.loaders.train import TrainLoader
+from segloader.profiling import gil
+from segloader.profiling.cold import as_found, cold_cases
+from segloader.profiling.function_statistics import Statistics, statistics_of, with_kernels
+from segloader.profiling.machine import Others
+from segloader.profiling.meters import Usage
+from segloader.profiling.numba_monitoring import kernels_visible
+from segloader.profiling.recipe_edits import step_names, without
+from segloader.profiling.recording import Recording, Wait, with_gil
+from segloader.profiling.running import (
+    compiled_first,
+    datasets,
+    device_of,
+    kind_of,
+    recipe_of,
+    thread_counts,
+    waits_by_dataset,
+    watched,
+    with_recipe,
+)
+from segloader.profiling.sources.base import DEAREST, Source
+from segloader.profiling.stopwatch import Batch, DeviceStopwatch, Stopwatch, lap_table
+
+T = TypeVar("T")
+_FAR = 2**30  # more batches than any run takes
+
+
+@dataclass
+class LoaderSource(Source):
+    loader: Loader
+    batch_size: int
+    read_threads: int
+    # Each run has its own patches, so that none profits from pages that another has read.
+    starts: Iterator[int] = field(default_factory=lambda: itertools.count(_FAR, _FAR))
+
+    @classmethod
+    def of(cls, loader: Loader, batch_size: int, threads: int, cold: bool) -> "LoaderSource":
+        return cls(as_found(loader, cold), whole("batch_size", batch_size), threads)
+
+    def __post_init__(self) -> None:
+        self.kind, self.dim = kind_of(self.loader), f"{self.loader.spec.ndim}D"
+        self.cold_cases, threads = cold_cases(self.loader), self.read_threads
+        self.burst = thread_counts(self.loader)[-1]
+        if threads != AUTOTUNE:
+            self.burst = whole("read_threads", threads)
+
+    def dataset(self) -> Any:
+        if not isinstance(self.loader, TrainLoader):
+            return None
+        return self.loader.dataset(
+            self.batch_size,
+            n_epochs=_FAR,
+            read_threads=self.read_threads,
+            start_step=next(self.starts),
+        )
+
+    def stream(self) -> Generator[Any, None, None]:
+        if (endless := self.dataset()) is not None:
+            yield from endless
+            return
+        for dataset, _ in datasets(self.loader, self.batch_size, self.read_threads, _FAR):
+            yield from dataset
+
+    def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
+        return self.timed(batches, seconds, sample_gil=True)
+
+    def timed(
+        self, batches: int | None, seconds: float = math.inf, sample_gil: bool = False
+    ) -> Recording:
+        """Sampling the GIL takes it now and then, so without that the times are a little truer."""
+        device, alone = device_of(self.loader), self.read_threads == 1
+
+        def run() -> tuple[Stopwatch, list[list[Wait]], list[gil.Look], float]:
+            stopwatch, others = DeviceStopwatch(device) if device else Stopwatch(alone), Others()
+            twin = watched(self.loader, stopwatch)
+            with gil.sampling() if sample_gil else nullcontext([]) as looks:
+                parts = waits_by_dataset(twin, self.batch_size, self.read_threads, batches, seconds)
+            return stopwatch, parts, looks, others.share()
+
+        (stopwatch, parts, looks, busy), compile_seconds = compiled_first(run, self.loader)
+        waits = list(itertools.chain.from_iterable(parts))
+        made = stopwatch.batches(len(waits))
+        laps = lap_table(with_hand_over(made, parts) if alone else made)
+        return Recording(with_gil(laps, looks), waits, compile_seconds, busy)
+
+    def profile(self, batches: int | None) -> Statistics:
+        def run() -> _Profiler:
+            probe = _Profiler(device_of(self.loader))
+            twin = watched(self.loader, probe)
+            with kernels_visible():
+                for dataset, count in datasets(twin, self.batch_size, 1, batches):
+                    probe.left = count
+                    # From Python 3.12 a profiler hears every thread, and muddles their calls.
+                    # Skipping keeps this thread inside TensorFlow until the last batch is done.
+                    next(iter(dataset.skip(count - 1)))
+            return probe
+
+        probe = self.compiled(run)
+        return with_kernels(statistics_of(probe.profile), probe.kernel_calls)
+
+    def on_one_thread(self) -> Source:
+        return replace(self, read_threads=1)
+
+    def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, Source]]:
+        loader = watched(self.loader)  # whose steps have the table's names
+        if not device_of(loader):
+            counts = [count for count in thread_counts(loader) if count != self.read_threads]
+            for count in counts if thorough else counts[-1:]:
+                yield f"read_threads={count}", replace(self, read_threads=count)
+        if (recipe := recipe_of(loader)) is None:
+            return
+        spatial, own = step_names(recipe.image), step_names([*recipe.image, *recipe.array])
+        dearest = [name for _, name in steps.index if name in own or name == "interpolate"]
+        # An image step costs next to nothing itself, but decides what interpolating costs.
+        names = [
+            step
+            for name in dearest[:DEAREST]
+            for step in (spatial if name == "interpolate" else [name])
+        ]
+        for name in list(dict.fromkeys(names))[: None if thorough else 1]:
+            yield (
+                f"without {name}",
+                replace(self, loader=with_recipe(loader, without(recipe, name))),
+            )
+
+    def compiled(self, run: Callable[[], T]) -> T:
+        return compiled_first(run, self.loader)[0]
+
+    def untouched(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()
+
+
+def with_hand_over(batches: list[Batch], parts: list[list[Wait]]) -> list[Batch]:
+    """With one thread and no model, the time round the batches is tf.data's.
+
+    `parts` has the waits of each dataset that was read. The time before the very first batch is
+    `setup`, and that in which the profiler builds the next dataset is nobody's.
+    """
+    firsts = [0, *itertools.accumulate(map(len, parts))]
+    result = []
+    for number, batch in enumerate(batches):
+        part = bisect(firsts, number) - 1
+        laps, start, last = list(batch.laps), batch.laps[0][2].start, batch.laps[-1][2]
+        if part and number == firsts[part]:
+            asked = parts[part][0][0]
+            laps.insert(0, (CONVERT, "start dataset", _gap(asked, start)))
+        end = last.start + last.seconds
+        if number + 1 in (firsts[part + 1], len(batches)):
+            gap = _gap(end, parts[part][-1][1])
+        else:
+            after = batches[number + 1]
+            gap = _gap(end, after.laps[0][2].start, after.process_cpu[0] - batch.process_cpu[1])
+        result.append(batch._replace(laps=[*laps, (CONVERT, "hand over", gap)]))
+    return result
+
+
+def _gap(start: float, end: float, cpu: float = math.inf) -> Usage:
+    """Its work passes among TensorFlow's threads, which wait for nothing but a core."""
+    seconds = max(end - start, 0)
+    return Usage(start, seconds, min(cpu, seconds), max(seconds - cpu, 0))
+
+
+class _Profiler:
+    """Profiles the next `left` batches; tf.data may prefetch a few more."""
+
+    def __init__(self, device: str | None) -> None:
+        self.profile = Profile()
+        self.left = 0
+        self.kernel_calls: list[tuple[Any, float]] = []
+        self._device = device
+        self._lock = threading.Lock()
+
+    def batch(self, make: Callable[..., T], *args: Any) -> T:
+        with self._lock:
+            self.left -= 1
+            return self.profile.runcall(make, *args) if self.left >= 0 else make(*args)
+
+    def lap(self, stage: str, step: str) -> None:
+        if self._device:
+            sys.modules["torch"].cuda.synchronize(self._device)
+
+    def queued(self) -> None:
+        pass
+
+    def run_queued(self, run: Callable[[], Sequence[tuple[Any, float]]]) -> None:
+        calls = run()
+        if self.left >= 0:
+            self.kernel_calls += calls

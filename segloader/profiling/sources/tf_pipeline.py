@@ -1,0 +1,278 @@
+"""A tf.data dataset that a user has built, timed stage by stage.
+
+For that its stages are put together again without any threads, and with a clock after each.
+"""
+
+import itertools
+import math
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager
+from cProfile import Profile
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Any, TypeVar
+
+import pandas as pd
+import tensorflow as tf
+
+from segloader._core.limits import usable_cores
+from segloader._core.probe import CONVERT
+from segloader._core.shutdown import calls
+from segloader.loaders.feeds.tf_data import positions_of
+from segloader.profiling import gil
+from segloader.profiling.function_statistics import Statistics, add, merge, statistics_of
+from segloader.profiling.machine import Others
+from segloader.profiling.meters import ProcessMeter, Usage
+from segloader.profiling.recording import Recording, Wait, take, with_gil
+from segloader.profiling.running import compiled_first, watched_reader
+from segloader.profiling.sources.base import DEAREST, MOST_BATCHES, Source, no_batches, passes
+from segloader.profiling.sources.tf_stages import (
+    AUTOTUNE,
+    Dataset,
+    Stage,
+    maker_of,
+    python_calls_through,
+    stages_of,
+    whole_element,
+)
+from segloader.profiling.stopwatch import Batch, Mark, Stopwatch, lap_table, laps_of
+
+T = TypeVar("T")
+_CLOCK = "clock"  # the stage of a lap that holds nothing but a reading of the clock
+
+
+@dataclass
+class PipelineSource(Source):
+    original: Dataset
+    last: Stage
+    feed: Dataset
+    """What training reads: a copy, so that no shuffle of the user's moves on."""
+
+    kind = "tf.data"
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "PipelineSource":
+        last = stages_of(dataset)
+        return cls(dataset, last, last.built(Stage.again).with_options(dataset.options()))
+
+    def __post_init__(self) -> None:
+        stages = list(self.last.walk())
+        counts = [int(stage.arguments.get("num_parallel_calls", 1)) for stage in stages]
+        counts += [AUTOTUNE for stage in stages if maker_of(stage.dataset)]
+        self.burst = max(usable_cores() if count == AUTOTUNE else count for count in counts)
+        buffers = [
+            int(each.arguments["buffer_size"]) for each in stages if each.method == "prefetch"
+        ]
+        self.ahead = min(max([2, *buffers]), 16)
+
+    def dataset(self) -> Dataset:
+        return self.feed.repeat()
+
+    def stream(self) -> Generator[Any, None, None]:
+        return passes(self.feed)
+
+    def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
+        def run() -> Recording:
+            relay, others = _Relay(), Others()
+            with gil.sampling() as looks:
+                waits = self._read(relay, batches, seconds)
+            return Recording(with_gil(lap_table(relay.made()), looks), waits, busy=others.share())
+
+        return self.compiled(run)
+
+    def profile(self, batches: int | None) -> Statistics:
+        def run() -> Statistics:
+            relay = _ProfilingRelay()
+            with python_calls_through(relay.profiled):
+                self._read(relay, batches, math.inf)
+            return relay.statistics
+
+        return self.compiled(run)
+
+    def compiled(self, run: Callable[[], T]) -> T:
+        return compiled_first(run)[0]
+
+    def _read(self, relay: "_Relay", batches: int | None, seconds: float) -> list[Wait]:
+        def build(stage: Stage, inputs: list[Dataset]) -> Dataset:
+            if stage.method == "prefetch":
+                return inputs[0]
+            if maker := maker_of(stage.dataset):
+                own = _on_one_thread(maker, stage.dataset.element_spec, relay)
+                return _with_clock(own, relay, CONVERT, "hand over")
+            serial = stage.again(inputs, num_parallel_calls=None, deterministic=None)
+            return _with_clock(serial, relay, stage.method, stage.name)
+
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        options.experimental_optimization.apply_default_optimizations = False
+        options.experimental_optimization.inject_prefetch = False
+        options.experimental_optimization.map_parallelization = False
+        timed = _with_clock(self.last.built(build), relay, _CLOCK, "").with_options(options)
+        length = int(self.original.cardinality())
+        count = batches or (min(length, MOST_BATCHES) if length > 0 else MOST_BATCHES)
+
+        def stream() -> Iterator[Any]:
+            relay.begin()
+            for batch in passes(timed):
+                relay.end()
+                yield batch
+                relay.begin()
+
+        # The first batch fills the buffers of any shuffle, which later ones do not.
+        waits = take(stream(), count + 1, seconds)[1:]
+        if not waits:
+            raise no_batches("dataset")
+        return waits
+
+    def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, Source]]:
+        stages = {(stage.method, stage.name): stage for stage in self.last.walk()}
+        dearest = [stages[key] for key in steps.index if key in stages and key[0] == "map"]
+        if thorough and self.last.method != "prefetch":
+            yield "prefetch(2)", replace(self, feed=self.feed.prefetch(2))
+        for stage in dearest[: DEAREST if thorough else 1]:
+            if stage is dearest[0] and "num_parallel_calls" not in stage.arguments:
+                parallel = self._changed(stage, lambda s, new: s.again(new, num_parallel_calls=-1))
+                parallel.burst = usable_cores()
+                yield f"num_parallel_calls=AUTOTUNE for {stage.name}", parallel
+            if _is_optional(stage):
+                yield f"without {stage.name}", self._changed(stage, lambda s, new: new[0])
+
+    def _changed(
+        self, chosen: Stage, change: Callable[[Stage, list[Dataset]], Dataset]
+    ) -> "PipelineSource":
+        feed = self.last.built(lambda s, new: change(s, new) if s is chosen else s.again(new))
+        return replace(self, feed=feed.with_options(self.original.options()))
+
+    @contextmanager
+    def untouched(self) -> Iterator[None]:
+        with super().untouched(), ExitStack() as stack:
+            for position in set(positions_of(self.original)):
+                stack.callback(position.seek, steps := position.advance() - position.start)
+                position.seek(steps)
+            yield
+
+
+def _is_optional(stage: Stage) -> bool:
+    """Whether what goes into a stage could stand for what comes out."""
+    before, after = stage.inputs[0].dataset.element_spec, stage.dataset.element_spec
+    try:
+        fit = tf.nest.map_structure(lambda old, new: old.is_subtype_of(new), before, after)
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return all(tf.nest.flatten(fit))
+
+
+def _with_clock(dataset: Dataset, relay: "_Relay", stage: str, step: str) -> Dataset:
+    def lap() -> bool:
+        with calls:
+            relay.reading(stage, step)
+        return True
+
+    @tf.autograph.experimental.do_not_convert
+    def passed(*element: Any) -> Any:
+        tf.numpy_function(lap, [], tf.bool)
+        return whole_element(element, dataset.element_spec)
+
+    return dataset.map(passed)
+
+
+def _on_one_thread(maker: Any, spec: Any, relay: "_Relay") -> Dataset:
+    """A loader's dataset, which makes each batch only when it is asked for."""
+    maker, flat = replace(maker, reader=watched_reader(maker.reader, relay)), tf.nest.flatten(spec)
+    is_endless = not isinstance(maker.patches, range)
+    numbers = itertools.count() if is_endless else itertools.cycle(maker.next_pass())
+
+    def arrays() -> list[Any]:
+        with calls:
+            return [maker.reader.engine.to_numpy(array) for array in maker.make(next(numbers))]
+
+    @tf.autograph.experimental.do_not_convert
+    def batch(_: tf.Tensor) -> Any:
+        tensors = tf.nest.flatten(tf.numpy_function(arrays, [], [each.dtype for each in flat]))
+        shaped = map(tf.ensure_shape, tensors, (each.shape for each in flat))
+        return tf.nest.pack_sequence_as(spec, list(shaped))
+
+    return Dataset.range(len(maker)).map(batch)
+
+
+class _Relay(Stopwatch):
+    """One line of laps, for work that passes from thread to thread."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ended: list[tuple[list[Mark], list[int]]] = []
+        self.begin()
+
+    def begin(self) -> None:
+        self._marks: list[Mark] = []
+        self._readings: list[int] = []  # which marks are by a clock between two stages
+        self._meter = ProcessMeter()
+
+    def end(self) -> None:
+        self._ended.append((self._marks, self._readings))
+
+    def current(self) -> tuple[ProcessMeter, list[Mark]]:
+        return self._meter, self._marks
+
+    def batch(self, make: Callable[..., T], *args: Any) -> T:
+        self.lap(CONVERT, "hand over")
+        return make(*args)
+
+    def reading(self, stage: str, step: str) -> None:
+        self._readings.append(len(self._marks))
+        self.lap(stage, step)
+
+    def made(self) -> list[Batch]:
+        """All but the first batch, less what each clock itself took."""
+        ended = self._ended[1:]
+        own = median(marks[-1][2].seconds for marks, _ in ended)
+        batches = []
+        for marks, readings in ended:
+            for place in readings:
+                stage, step, usage = marks[place]
+                marks[place] = stage, step, _less(usage, own)
+            batches.append(Batch(0, 0, list(laps_of(marks[:-1]))))
+        return batches
+
+
+def _less(usage: Usage, seconds: float) -> Usage:
+    left = max(1 - seconds / usage.seconds, 0) if usage.seconds else 0
+    parts = "seconds", "cpu", "crowded", "waiting", "disk"
+    return usage._replace(**{name: getattr(usage, name) * left for name in parts})
+
+
+class _ProfilingRelay(_Relay):
+    """Puts each stage in the profile as a function, with the Python that it runs below it."""
+
+    _ROOT = "tf.data", 0, "batch"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.statistics: Statistics = {}
+        self._python: list[Profile] = []
+        self._turn = threading.RLock()
+
+    def profiled(self, function: Callable[..., T], *arguments: Any) -> T:
+        profile, readings = Profile(), self._readings
+        with self._turn:
+            count, result = len(readings), profile.runcall(function, *arguments)
+            if len(readings) == count:
+                self._python.append(profile)
+            else:  # it was a clock
+                self._close_stage()
+        return result
+
+    def _close_stage(self) -> None:
+        python, self._python = self._python, []
+        stage, step, _ = self._marks[-1]
+        seconds = sum(usage.seconds for _, _, usage in self._marks if usage)
+        if self._ended and stage != _CLOCK:
+            key = "tf.data", 0, step if stage in (step, "source") else f"{stage}({step})"
+            inside = sum(merge(self.statistics, statistics_of(each), key) for each in python)
+            figures = 1, 1, max(seconds - inside, 0), max(seconds, inside)
+            add(self.statistics, key, figures, {self._ROOT: figures})
+            add(self.statistics, self._ROOT, (0, 0, 0.0, figures[3]), {})
+        elif self._ended:
+            add(self.statistics, self._ROOT, (1, 1, 0.0, 0.0), {})
+        self.begin()  # anew, so that this bookkeeping is not counted

@@ -1,0 +1,174 @@
+"""Copies of other libraries' datasets, in which each transform of a `Compose` can be changed.
+
+MONAI, TorchIO and batchgeneratorsv2 all keep a `Compose`'s steps in the list `transforms`.
+"""
+
+import copy
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from segloader.profiling.sources.base import Names, name_of
+from segloader.profiling.spans import Spans
+
+TRANSFORM = "transform"
+_DEPTH = 6
+_SINGLE = ("transform", "_transform", "transforms", "target_transform")
+_INSIDE = ("transform", "func", "function")
+
+Change = Callable[[Any, str], Any]
+"""From a transform and its name to what takes its place, or None for nothing."""
+
+
+class Timed:
+    """Stands in for a callable, also in `isinstance`, by which MONAI decides how to call it."""
+
+    __slots__ = ("_inner", "_label", "_spans")
+    _inner: Any
+    _label: tuple[str, str]
+    _spans: Spans
+
+    def __init__(self, inner: Any, spans: Spans, label: tuple[str, str]) -> None:
+        for name, value in [("_inner", inner), ("_spans", spans), ("_label", label)]:
+            object.__setattr__(self, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._inner)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__deepcopy__", "__copy__"):
+            raise AttributeError(name)
+        return getattr(self._inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._inner, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return type(self), (self._inner, self._spans, self._label)
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._timed(self._inner, *args, **options)
+
+    def _timed(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        self._spans.enter(*self._label)
+        try:
+            return function(*args, **options)
+        finally:
+            self._spans.leave()
+
+
+def timing(spans: Spans) -> Change:
+    return lambda transform, name: Timed(transform, spans, (TRANSFORM, name))
+
+
+def dropping(dropped: str) -> Change:
+    return lambda transform, name: None if name == dropped else transform
+
+
+def keeping(transform: Any, name: str) -> Any:
+    return transform
+
+
+def with_transforms(holder: Any, change: Change, inner_workers: bool = True) -> Any:
+    """A copy of a dataset whose transforms are changed copies; the dataset itself if it has none.
+
+    Its data are shared. Without `inner_workers`, TorchIO's `Queue` works in the calling process.
+    """
+    return _Copier(change, inner_workers).holder(holder, _DEPTH)
+
+
+class _Copier:
+    def __init__(self, change: Change, inner_workers: bool) -> None:
+        self._change, self._inner_workers, self._names = change, inner_workers, Names()
+        self._done: dict[int, Any] = {}
+
+    def holder(self, thing: Any, depth: int) -> Any:
+        # A copy's `__del__` would close the files, or stop the workers, of the original.
+        if not depth or not _is_a_holder(thing) or hasattr(type(thing), "__del__"):
+            return thing
+        if id(thing) in self._done:
+            return self._done[id(thing)]
+        self._done[id(thing)] = thing
+        found = {name: self._attribute(name, old, depth) for name, old in vars(thing).items()}
+        if all(new is vars(thing)[name] for name, new in found.items()):
+            return thing
+        twin = self._done[id(thing)] = object.__new__(type(thing))
+        for name, value in found.items():
+            vars(twin)[name] = copy.copy(value) if type(value) in (list, dict, set) else value
+        if type(thing).__name__ == "Queue" and "_subjects_iterable" in found:
+            vars(twin).update(_subjects_iterable=None, patches_list=[])
+            twin.num_workers *= self._inner_workers
+        return twin
+
+    def _attribute(self, name: str, value: Any, depth: int) -> Any:
+        if _is_compose(value):
+            if id(value) not in self._done:
+                self._done[id(value)] = self._transform(_copied(value))
+            return self._done[id(value)]
+        if name in _SINGLE and callable(value):
+            changed = self._transform(_copied(value))
+            return value if changed is None else changed
+        if type(value) in (list, tuple) and value and _is_a_holder(value[0]):
+            parts = [self.holder(each, depth - 1) for each in value]
+            same = all(new is old for new, old in zip(parts, value, strict=True))
+            return value if same else type(value)(parts)
+        return self.holder(value, depth - 1)
+
+    def _transform(self, transform: Any) -> Any:
+        if not _is_compose(transform):
+            return self._change(transform, self._names(_title(transform)))
+        twin, steps = copy.copy(transform), list(map(self._transform, transform.transforms))
+        if hasattr(twin, "weights"):  # a choice, whose weights go by position
+            pairs = zip(transform.transforms, steps, strict=True)
+            steps = [old if new is None else new for old, new in pairs]
+        twin.transforms = type(twin.transforms)(step for step in steps if step is not None)
+        return twin
+
+
+def _copied(transform: Any) -> Any:
+    """With random generators of its own, if it allows that."""
+    try:
+        return copy.deepcopy(transform)
+    except Exception:  # whatever a user's object raises
+        return transform
+
+
+def _is_compose(thing: Any) -> bool:
+    steps = getattr(thing, "__dict__", {}).get("transforms")
+    return callable(thing) and type(steps) in (list, tuple) and all(map(callable, steps))
+
+
+def _is_a_holder(thing: Any) -> bool:
+    """Whether this may be a dataset or a loader. Arrays, dicts and the like are data."""
+    kind = type(thing)
+    gives = any(hasattr(kind, name) for name in ("__getitem__", "__iter__", "__next__"))
+    if not gives or not hasattr(thing, "__dict__") or isinstance(thing, dict | list | tuple):
+        return False
+    is_array = hasattr(kind, "__array__") or hasattr(kind, "dtype")
+    return not is_array and not kind.__module__.startswith(("segloader.", "tensorflow."))
+
+
+def _title(transform: Any) -> str:
+    """Wrappers that only draw, or only call a function, take the name of what is inside."""
+    own = name_of(transform)
+    for name in _INSIDE if own.startswith(("RandomTransform", "Lambda", "RandLambda")) else ():
+        inner = getattr(transform, "__dict__", {}).get(name)
+        inner = inner[0] if type(inner) is tuple and inner else inner  # MONAI has one for each key
+        if callable(inner) and (title := _title(inner)) != "<lambda>":
+            return title
+    return own
+
+
+def shapes_of(batch: Any) -> Iterator[tuple[int, ...]]:
+    """The shapes of a batch's arrays, to tell whether a changed pipeline is still of use."""
+    torch = sys.modules.get("torch")
+    if hasattr(batch, "__array__") or (torch and isinstance(batch, torch.Tensor)):
+        yield tuple(batch.shape)
+    elif isinstance(batch, dict | list | tuple):
+        parts: Iterable[Any] = batch.values() if isinstance(batch, dict) else batch
+        for part in parts:
+            yield from shapes_of(part)

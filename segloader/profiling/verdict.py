@@ -1,0 +1,212 @@
+"""What a diagnosis holds, and how it is put in plain sentences."""
+
+import math
+from dataclasses import dataclass
+
+import pandas as pd
+
+from segloader._core.limits import usable_cores
+from segloader.profiling.machine import TOO_BUSY
+from segloader.profiling.scaling import DISK, GIL, WAITING, Cost, disk_seconds
+
+WARM = "with the cache in memory"
+_WORTH = 1.05  # the least speed-up that counts as one
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Diagnosis:
+    """What `diagnose` found. Print it for a summary.
+
+    Attributes:
+        input_bound: Whether `wait_fraction` is above a tenth.
+        wait_fraction: The share of a step, from 0 to 1, for which the device idles because of the
+            data: waiting for a batch, or for the GIL that the loader holds.
+        bottleneck: The name of the loader's dearest step, input-bound or not.
+        what_if: A row for each change that was tried, such as "read_threads=4" or "without Blur",
+            best first: `step` (seconds per training step), `speedup` and `wait_fraction`.
+        loader_seconds: Seconds per batch of the loader alone.
+        model_seconds: Seconds per training step on one repeated batch.
+        step_seconds: Seconds per training step of both together.
+        steps: Each `(stage, step)` on one thread, with the columns of `time_steps`.
+        limit: What holds the loader back: "CPU", "GIL", "disk" or other "waiting". None if
+            training is not input-bound.
+        gil_fraction: The part of `wait_fraction` that passes inside the step.
+        sharing_fraction: The share of a step that a model on the CPU loses by sharing cores with
+            the loader. It is no part of `wait_fraction`.
+        cores_needed: The cores on which the loader would keep up; None if no number would do.
+        scaling: The loader's predicted `seconds` per batch and `batches/s`, by `cores`.
+        spread: The standard error of `step_seconds`, as a share of it.
+        busy: The share of the cores that other programs took. Above 0.15, measure again.
+        cold_cases: How many cases were read from disk, because they were not in memory.
+    """
+
+    input_bound: bool
+    wait_fraction: float
+    bottleneck: str
+    what_if: pd.DataFrame
+    loader_seconds: float
+    model_seconds: float
+    step_seconds: float
+    steps: pd.DataFrame
+    limit: str | None = None
+    gil_fraction: float = 0.0
+    sharing_fraction: float = 0.0
+    cores_needed: int | None = None
+    scaling: pd.DataFrame | None = None
+    spread: float = math.nan
+    busy: float = math.nan
+    cold_cases: int = 0
+
+    def __repr__(self) -> str:
+        return summary(self)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1e3:.3g} ms"
+
+
+def summary(found: Diagnosis) -> str:
+    """For a diagnosis with a model."""
+    lines = [
+        f"Training is {'' if found.input_bound else 'not '}input-bound: it waits for data "
+        f"{found.wait_fraction:.0%} of the time.",
+        f"A step takes {duration(found.step_seconds)}{_spread(found)}. Alone, the model takes "
+        f"{duration(found.model_seconds)} and the loader {duration(found.loader_seconds)}.",
+        *_reasons(found),
+    ]
+    if found.sharing_fraction > 0.05:
+        lines.append(
+            f"The model runs on the CPU, and loses {found.sharing_fraction:.0%} of each step by "
+            "sharing cores with the loader. That is not counted as waiting."
+        )
+    width = max(map(len, found.what_if.index), default=0)
+    lines += [
+        f"  {change:{width}}  {row.step * 1e3:8.1f} ms a step, {row.speedup:.2f}× as fast"
+        for change, row in found.what_if.iterrows()
+    ]
+    return "\n".join([*lines, *_doubts(found)])
+
+
+def verdict(found: Diagnosis) -> list[str]:
+    """For a GPU whose step is given, or with no step for one of endless speed."""
+    step, pace = duration(found.model_seconds), duration(found.step_seconds) + _spread(found)
+    if not found.model_seconds:
+        opening = (
+            f"This machine can feed a GPU whose step takes {pace} or more; a faster one will "
+            "wait. Pass --step-ms to ask about yours."
+        )
+    elif found.input_bound:
+        opening = (
+            f"A GPU that takes {step} a step will wait for data {found.wait_fraction:.0%} of the "
+            f"time: here a step takes {pace}."
+        )
+    else:
+        opening = (
+            f"A GPU that takes {step} a step will not wait for data: it idles "
+            f"{found.wait_fraction:.0%} of the time, and a batch is ready every "
+            f"{duration(found.loader_seconds)}."
+        )
+    return [opening, *_reasons(found), _best_change(found), *_doubts(found)]
+
+
+def _spread(found: Diagnosis) -> str:
+    return "" if math.isnan(found.spread) else f" (±{found.spread:.0%})"
+
+
+def _reasons(found: Diagnosis) -> list[str]:
+    steps = found.steps
+    if "cpu" not in steps:  # a diagnosis that was made by hand
+        return [_dearest(steps)]
+    cost = Cost.of(steps)
+    limit = found.limit or cost.limit(found.loader_seconds)
+    lines = [_cores(found, limit), _limit(steps, cost, limit, found.input_bound)]
+    if found.gil_fraction > 0.05 and cost.gil > 0.1 * cost.seconds:
+        lines.append(
+            f"For {found.gil_fraction:.0%} of each step the batch is there, but the training "
+            "thread waits for the GIL."
+        )
+    return [line for line in lines if line]
+
+
+def _cores(found: Diagnosis, limit: str) -> str:
+    needed, cores = found.cores_needed, usable_cores()
+    if not found.model_seconds:
+        if limit == DISK or found.scaling is None:
+            return ""
+        more = found.scaling["seconds"][found.scaling.index > cores].head(2)
+        paces = "".join(f"; on {n}, about {duration(pace)}" for n, pace in more.items())
+        return f"That is on {_plural(cores)}{paces}."
+    if found.input_bound and limit == DISK:
+        return "More cores will not help while the disk is the limit."
+    if needed is None:
+        enough = math.ceil(Cost.of(found.steps).seconds / found.model_seconds)
+        return (
+            "No number of threads can keep up, since only one at a time can hold the GIL. Worker "
+            f"processes would need about {_plural(enough)}, and there are {cores} here."
+        )
+    return f"The loader needs {_plural(needed)} to keep up, and has {cores} here."
+
+
+def _plural(cores: int) -> str:
+    return f"{cores} core" + "s" * (cores != 1)
+
+
+def _limit(steps: pd.DataFrame, cost: Cost, limit: str, bound: bool) -> str:
+    opening = "The limit is" if bound else "With a faster model, the limit would be"
+    if limit == DISK:
+        return (
+            f"{opening} the disk: {_largest(disk_seconds(steps))} waits for it, which takes "
+            f"{_share(cost.disk, cost)} of the loader's time."
+        )
+    if limit == GIL:
+        return (
+            f"{opening} the GIL, which is held for {_share(cost.gil, cost)} of the loader's "
+            f"time, most of all by {_largest(steps['gil'])}."
+        )
+    if limit == WAITING:
+        return (
+            f"{opening} waiting: {_largest(steps['waiting'])} uses no CPU for "
+            f"{_share(steps['waiting'].max(), cost)} of the loader's time."
+        )
+    return f"{opening} the CPU. {_dearest(steps)}"
+
+
+def _share(seconds: float, cost: Cost) -> str:
+    return f"{min(seconds / cost.seconds, 1):.0%}"
+
+
+def _largest(column: pd.Series) -> str:
+    stage, step = column.idxmax()
+    return step if step == stage else f"{step} ({stage})"
+
+
+def _dearest(steps: pd.DataFrame) -> str:
+    share = steps["share"]
+    return f"{_largest(share)} costs most: {share.max():.0%} of the loader's time."
+
+
+def _best_change(found: Diagnosis) -> str:
+    if not found.input_bound:
+        return "No change is needed."
+    if found.what_if.empty or found.what_if["speedup"].iloc[0] < _WORTH:
+        return "None of the changes that were tried gains as much as 5%."
+    change, row = next(found.what_if.iterrows())
+    gain = f"{duration(row.step)} a step, {row.speedup:.2f}× as fast"
+    return (
+        f"The best change is to run {'' if change.startswith('with') else 'with '}{change}: {gain}."
+    )
+
+
+def _doubts(found: Diagnosis) -> list[str]:
+    lines = []
+    if found.cold_cases:
+        lines.append(
+            f"{found.cold_cases} cases were not in memory, and were read from disk throughout. "
+            "If the cache fits in memory, that cost ends after the first epochs."
+        )
+    if found.busy > TOO_BUSY:
+        lines.append(
+            f"The machine was too busy for these figures to count: other programs took "
+            f"{found.busy:.0%} of its cores. Measure again when it is quiet."
+        )
+    return lines

@@ -1,0 +1,158 @@
+"""Pipelines that are not ours."""
+
+import functools
+import itertools
+import time
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from segloader import profiling
+from segloader.profiling.sources.finding import source_of
+from tests.profiling.helpers import train_loader
+
+SLEEP = 0.015
+
+
+def slow(x):
+    time.sleep(SLEEP)
+    return x
+
+
+def steps_of(source, **options):
+    return profiling.time_steps(source, **options).droplevel([0, 1, 2])
+
+
+def calls_of(source, tmp_path, function="slow", **options):
+    table = profiling.read_profile(profiling.profile(source, tmp_path / "a.prof", **options))
+    return table.set_index("function").loc[function, "ncalls"]
+
+
+def test_an_endless_generator_is_not_drained(tmp_path):
+    def mine():
+        for number in made:
+            yield slow(np.full(2, number))
+
+    made = itertools.count()
+    assert steps_of(mine(), batches=2).loc["mine", "mean"] >= SLEEP
+    assert calls_of(mine(), tmp_path, batches=2) == 2
+    assert next(made) == 5
+    found = profiling.diagnose(mine(), SLEEP, seconds=0.01)
+    assert found.step_seconds >= 2 * SLEEP  # nothing was read ahead
+    assert found.what_if.index.tolist() == ["reading ahead on a thread"]
+    with pytest.raises(ValueError, match="too few batches"):
+        profiling.diagnose(iter([1, 2]), 0.001)
+
+
+def test_watch_gives_the_same_batches(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("segloader.profiling.watching.perf_counter", lambda: now[0])
+
+    class Batches(list):
+        def __iter__(self):
+            for batch in super().__iter__():
+                now[0] += 3
+                yield batch
+
+    watched, seen = profiling.watch(Batches("abc")), []
+    for _ in range(2):
+        for batch in watched:
+            now[0] += 1
+            seen.append(batch)
+        now[0] += 100  # validation
+    assert (seen, len(watched), watched.wait_fraction) == ([*"abcabc"], 3, 0.75)
+    assert "GIL is not seen" in repr(watched)
+    assert next(profiling.watch(itertools.count(5))) == 5
+
+
+def chain():
+    numbers = tf.data.Dataset.from_generator(itertools.count, tf.int64, ()).shuffle(2)
+    for factor in (2, 3):  # the closure changes after it is traced
+        numbers = numbers.map(lambda x: x * factor, name=f"times_{factor}")  # noqa: B023
+    slowed = numbers.map(lambda x: tf.ensure_shape(tf.numpy_function(slow, [x], tf.int64), ()))
+    pairs = tf.data.Dataset.zip({"x": slowed, "y": tf.data.Dataset.range(9).repeat()})
+    return pairs.filter(lambda pair: pair["x"] >= 0).batch(3).unbatch().batch(2).prefetch(1)
+
+
+def test_each_stage_of_a_tf_data_chain_is_timed(tmp_path):
+    source = source_of(chain(), None)
+    assert (next(source.stream())["x"].numpy() % 6 == 0).all()
+    steps = steps_of(source, batches=3)
+    assert steps.index[0] == "slow"
+    assert steps.loc["slow", "mean"] >= 2 * SLEEP * 0.8
+    assert {"from_generator", "shuffle", "times_3", "zip", "unbatch", "batch #2"} <= set(
+        steps.index
+    )
+    assert calls_of(source, tmp_path, batches=3) == 6
+    changes = dict(source.changes(source.record(1).steps(), thorough=True))
+    assert {"without slow", "num_parallel_calls=AUTOTUNE for slow"} <= set(changes)
+
+
+def test_our_dataset_after_map_stays_where_it_was():
+    def later(image, label):
+        return tf.ensure_shape(tf.numpy_function(slow, [image], image.dtype), image.shape), label
+
+    loader = train_loader()
+    dataset = loader.dataset(1, read_threads=1).map(later)
+    found = profiling.diagnose(dataset, 0.001, seconds=0.001)
+    assert (found.bottleneck, found.input_bound) == ("later", True)
+    assert np.array_equal(next(iter(dataset))[0][0], loader[0][0])
+
+
+def with_monai(torch):
+    monai = pytest.importorskip("monai")
+    steps = monai.transforms
+    compose = steps.Compose(
+        [steps.RandFlipd("x", 0.5), steps.Lambdad("x", slow), steps.RandGaussianNoised("x", 1)]
+    )
+    dataset = monai.data.Dataset([{"x": torch.zeros(1, 4, 4)}] * 4, compose.set_random_state(0))
+    return functools.partial(monai.data.DataLoader, dataset), "RandFlipd", lambda batch: batch["x"]
+
+
+def with_torchio(torch):
+    tio = pytest.importorskip("torchio")
+    subjects = [tio.Subject(x=tio.ScalarImage(tensor=torch.zeros(1, 4, 4, 4)))] * 4
+    compose = tio.Compose([tio.RandomFlip(), tio.Lambda(slow), tio.RandomNoise()])
+    make = functools.partial(tio.SubjectsLoader, tio.SubjectsDataset(subjects, compose))
+    return make, "RandomFlip", lambda batch: batch["x"]["data"]
+
+
+def with_batchgenerators(torch):
+    transforms = "batchgeneratorsv2.transforms."
+    compose = pytest.importorskip(transforms + "utils.compose").ComposeTransforms
+    mirror = pytest.importorskip(transforms + "spatial.mirroring").MirrorTransform
+
+    class Patches(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.chain = compose([mirror((0, 1)), functools.wraps(slow)(lambda **all: slow(all))])
+
+        def __iter__(self):
+            while True:
+                yield self.chain(image=torch.rand(1, 4, 4))["image"]
+
+    return functools.partial(torch.utils.data.DataLoader, Patches()), "MirrorTransform", lambda x: x
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+@pytest.mark.parametrize(
+    ("library", "workers"), [(with_monai, 0), (with_torchio, 1), (with_batchgenerators, 1)]
+)
+def test_each_transform_is_timed_and_the_loader_stays_as_it_was(library, workers, tmp_path):
+    torch = pytest.importorskip("torch")
+
+    def fresh():
+        torch.manual_seed(0)
+        make, other, voxels = library(torch)
+        return make(batch_size=2, num_workers=workers), other, voxels
+
+    loader, other, voxels = fresh()
+    expected = voxels(next(iter(loader)))
+    loader = fresh()[0]
+    steps = steps_of(loader, batches=3)
+    assert steps.loc["slow", "mean"] >= 2 * SLEEP and other in steps.index
+    assert calls_of(loader, tmp_path, batches=2) >= 4
+    if not workers:
+        found = profiling.diagnose(loader, 0.001, seconds=0.001)
+        assert found.bottleneck == "slow" and "without slow" in found.what_if.index
+    assert torch.equal(voxels(next(iter(loader))), expected)

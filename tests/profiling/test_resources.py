@@ -1,0 +1,85 @@
+"""The CPU, the GIL and the disk are told apart."""
+
+import os
+import time
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+
+import segloader as sl
+from segloader import profiling
+from segloader.cache.store import Store
+from segloader.profiling import cold, machine
+from segloader.profiling.scaling import Cost
+from tests.profiling.helpers import crunch, linux, nap, spin, train_loader
+
+pytestmark = linux
+
+
+def test_each_step_has_its_own_cpu_time_gil_time_and_waiting():
+    def holds(image, label, rng):
+        spin(0.02)
+        return image, label
+
+    def frees(image, label, rng):
+        crunch(0.02)
+        return image, label
+
+    steps = profiling.time_steps(train_loader(holds, frees, nap), batch_size=1, batches=6)
+    steps = steps.droplevel([0, 1, 2]).loc[["holds", "frees", "nap"]]
+    assert steps["cpu"].tolist() == pytest.approx([0.02, 0.022, 0], abs=0.005)
+    assert (steps["gil"] > 0.01).tolist() == [True, False, False]
+    assert steps.loc["nap", "waiting"] > 0.015 > steps.loc["frees", "waiting"]
+
+
+def test_a_slow_look_at_a_file_is_the_disks(train, monkeypatch):
+    opened = Store.open
+    monkeypatch.setattr(Store, "open", lambda *given: (time.sleep(0.01), opened(*given))[1])
+    steps = profiling.time_steps(train, batch_size=2, batches=3).droplevel([0, 1])
+    assert steps.index[0] == ("load file", "open case")
+    assert Cost.of(steps).limit(0.02) == "disk"
+
+
+def test_a_cache_on_disk_is_read_in_every_pass_and_charged_to_loading(tmp_path):
+    cases, shape = [], (32, 128, 128)
+    for name in "ab":
+        cases.append(sl.Case(name, [tmp_path / f"{name}.mha"]))
+        voxels = np.random.default_rng(0).random(shape, np.float32)
+        sitk.WriteImage(sitk.GetImageFromArray(voxels), cases[-1].images[0])
+    loader = sl.TestLoader(cases, sl.PatchSpec(shape, 2), cache=tmp_path / "cache")
+    options = {"batch_size": 1, "read_threads": 1, "batches": 4}
+    assert cold.as_found(loader) is loader
+    for path in (tmp_path / "cache").glob("*.safetensors"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if cold.as_found(loader) is loader:
+        pytest.skip("this file system keeps its files in memory")
+    assert profiling.time_loaders(loader, **options)["read MiB"].item() > 1.9
+
+    expected = next(iter(loader.dataset(1, case="b")))
+    assert np.array_equal(next(iter(cold.as_found(loader, True).dataset(1, case="b"))), expected)
+    steps = profiling.time_steps(loader, cold=True, **options).droplevel([0, 1])
+    assert steps.loc[("load file", "read from disk"), "batches"] == 4
+    assert steps.index[steps["disk"] > 0].tolist() == [("load file", "read from disk")]
+    with pytest.raises(ValueError, match="cache on disk"):
+        profiling.time_loaders(train_loader(cache=False), batch_size=1, cold=True)
+
+
+def test_only_other_programs_make_a_machine_busy(monkeypatch):
+    now, files = [0.0], {}
+
+    def tick(seconds, everyone, own):
+        now[0] = seconds
+        files["/proc/stat"] = f"cpu0 {everyone} 0 0 999 0 0 0 0\ncpu7 {9 * everyone} 0 0 0 0 0 0 0"
+        files["/proc/self/stat"] = "1 (a) b) " + "0 " * 11 + f"{own} 0 0 0"
+
+    monkeypatch.setattr(machine, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(machine, "_read", lambda path: files.get(path, ""))
+    monkeypatch.setattr(machine, "usable_cores", lambda: 1)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    tick(0, 50, 10)
+    others = machine.Others()
+    tick(2, 250, 160)
+    assert others.share() == pytest.approx(50 / os.sysconf("SC_CLK_TCK") / 2)
