@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from segloader.decoding.preprocess_geometry import ROUNDING
 from segloader.images.geometry import flattened, nearest_turn, sizes, turned
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Source
 
-ROUNDING = 0.05  # voxels by which two grids may differ in silence
-NEARLY = 0.3  # and with a warning: the nearest voxel is then still the same one
+NEARLY = 0.3  # voxels that only get a warning: the nearest voxel is then still the same one
 
 
 def fitted(

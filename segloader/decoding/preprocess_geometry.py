@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from segloader.decoding.alignment import ROUNDING
 from segloader.images.grid import Grid
 
+ROUNDING = 0.05  # voxels by which two grids may differ in silence
 _SAMPLES = 50_000
 
 
