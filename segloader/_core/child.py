@@ -3,7 +3,6 @@
 import gc
 import os
 import signal
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -20,10 +19,7 @@ def run_child(connection: Connection, parent: int) -> None:
         threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         connection.recv()(connection)
-    gc.collect()  # which ends the leases on the cache
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)  # taking the interpreter apart would keep the parent waiting
+    gc.collect()  # which ends the leases on the cache, even if the exit is then cut short
 
 
 def _end_with(parent: int) -> None:
@@ -31,4 +27,4 @@ def _end_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(_LOOK)
     time.sleep(2 * _LOOK)
-    os._exit(1)
+    os.kill(os.getpid(), signal.SIGKILL)
