@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import SimpleITK as sitk
 
+from segloader.images.formats.itk_files import check_is_image
 from segloader.images.grid import Grid
-from segloader.images.itk_files import check_is_image
 from segloader.images.scan import Scan
 
 

@@ -5,7 +5,7 @@ import threading
 
 from segloader._core.stamps import settled_stamp, tree
 from segloader.errors import DataError
-from segloader.images.detached import voxel_files
+from segloader.images.detached_header import voxel_files
 from segloader.images.geometry import placed, sizes
 from segloader.images.scan import Reader, Scan, Source
 

@@ -4,7 +4,7 @@ import SimpleITK as sitk
 
 from segloader._core.paths import StrPath, user_path
 from segloader.images.formats import WRITTEN, ending_of
-from segloader.images.itk_files import check_is_image
+from segloader.images.formats.itk_files import check_is_image
 
 
 def write_image(image: sitk.Image, path: StrPath) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from segloader._core.messages import warn
 from segloader.cases.case import Case, files_of, is_by_reader, label_files
 from segloader.errors import DataError
-from segloader.images.detached import voxel_files
+from segloader.images.detached_header import voxel_files
 from segloader.images.formats import DETACHED, NIFTI_GZ, PREDICTED, nrrd, prediction_ending, tiff
 from segloader.images.formats.nrrd_writer import write_nrrd
 from segloader.images.grid import Grid

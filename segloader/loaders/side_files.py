@@ -17,7 +17,7 @@ from segloader.decoding.statistics import Summary
 from segloader.images.formats import READ, ending_of
 from segloader.images.geometry import sizes
 from segloader.images.grid import Grid
-from segloader.inference.anchoring import anchors
+from segloader.inference.preprocessed_grid import anchors
 from segloader.spec.lattice import Box
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import smoothing_of

@@ -21,11 +21,11 @@ from segloader.errors import DataError
 from segloader.images.geometry import sizes
 from segloader.images.grid import Grid
 from segloader.images.scan import MAX_VOXELS, Reader
-from segloader.inference.anchoring import anchors
 from segloader.inference.assembly import IN_MEMORY, Assembly, Layout
 from segloader.inference.ensemble import Member
 from segloader.inference.model_outputs import Decoder, file_values
 from segloader.inference.models import Model, Predictor, main_output
+from segloader.inference.preprocessed_grid import anchors
 from segloader.inference.windows import Windows
 from segloader.loaders.base import AUTOTUNE, Loader, check_spec, checked_store
 from segloader.loaders.batch_maker import BatchMaker

@@ -14,7 +14,7 @@ from segloader.cache.eviction import Ledger
 from segloader.cache.folder import entry_name
 from segloader.cache.leases import Lease
 from segloader.cache.store import Store
-from segloader.images import itk_files
+from segloader.images.formats import itk_files
 from segloader.inference import prediction_files
 from segloader.io import Case, read_image, write_image
 from tests.files import as_image, assert_same, make_case, noise

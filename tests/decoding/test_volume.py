@@ -105,7 +105,8 @@ def test_resampling_onto_the_first_image(tmp_path):
     second, label = as_image(noise(seed=3), **other), as_image(classes(), **other)
     images = [*case.images, save(second, tmp_path / "t2.nrrd")]
     case = Case("a", images, save(label, tmp_path / "y.nrrd"))
-    volume, first = load_case(case, resample=True), sitk.ReadImage(case.images[0])
+    with pytest.warns(DataWarning, match="lie outside"):
+        volume, first = load_case(case, resample=True), sitk.ReadImage(case.images[0])
     linear = sitk.Resample(second, first, outputPixelType=sitk.sitkFloat32)
     nearest = sitk.Resample(label, first, interpolator=sitk.sitkNearestNeighbor)
     np.testing.assert_allclose(volume.image[..., 1], sitk.GetArrayFromImage(linear), atol=1e-2)

@@ -24,7 +24,7 @@ from segloader.images.formats.dicom_fields import DamageError, hint, parsing, wh
 from segloader.images.formats.dicom_files import fault, is_gzipped, open_dicom
 from segloader.images.formats.dicom_headers import DicomFile, read_header
 from segloader.images.formats.dicom_planes import Plane
-from segloader.images.itk_files import reader_of
+from segloader.images.formats.itk_files import reader_of
 from segloader.images.scan import Source
 
 _BY_PYDICOM = (*uid.UncompressedTransferSyntaxes, uid.RLELossless, "")

@@ -139,7 +139,7 @@ class Pixels:
         """pydicom needs a further package for JPEG-LS and lossless JPEG, and SimpleITK does not."""
         import SimpleITK as sitk
 
-        from segloader.images.itk_files import reader_of
+        from segloader.images.formats.itk_files import reader_of
 
         with tempfile.TemporaryDirectory() as folder:
             one.save_as(path := Path(folder, "frame.dcm"), enforce_file_format=True)

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
+from segloader.images.formats.itk_files import byte_count, reader_of, write_by_itk
 from segloader.images.geometry import placed
 from segloader.images.grid import Grid
-from segloader.images.itk_files import byte_count, reader_of, write_by_itk
 from segloader.images.scan import Scan, Source
 from segloader.images.time_series import doubt_time
 from segloader.images.voxel_blocks import GZIP, read_voxels, unpacks_to

@@ -60,7 +60,10 @@ def read(source: Source) -> Scan:
 
 
 def write(image: "sitk.Image", path: Path, ending: str) -> None:
-    from segloader.images.itk_files import byte_count, write_by_itk  # not needed for reading
+    from segloader.images.formats.itk_files import (  # not needed for reading
+        byte_count,
+        write_by_itk,
+    )
 
     def is_whole(draft: Path) -> bool:
         with open(draft, "rb") as file:

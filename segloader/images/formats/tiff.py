@@ -12,6 +12,7 @@ import tifffile
 
 from segloader._core.atomic import drafted
 from segloader.errors import DataError
+from segloader.images.formats.itk_files import write_by_itk
 from segloader.images.formats.picture import as_picture, with_print_size
 from segloader.images.formats.tiff_descriptions import (
     Stack,
@@ -25,7 +26,6 @@ from segloader.images.formats.tiff_pixels import pixels_of_pages, pixels_of_run
 from segloader.images.formats.tiff_side_files import side_spacing
 from segloader.images.geometry import sizes
 from segloader.images.grid import Grid, Triple
-from segloader.images.itk_files import write_by_itk
 from segloader.images.scan import Scan, Source
 from segloader.images.time_series import doubt_time
 

@@ -9,10 +9,10 @@ import numpy as np
 import tifffile
 from PIL import TiffImagePlugin as tags
 
+from segloader.images.formats.itk_files import reader_of
 from segloader.images.formats.picture import palette_segments, pixels_of
 from segloader.images.formats.tiff_pages import DEFLATE, bits_of
 from segloader.images.grid import Grid
-from segloader.images.itk_files import reader_of
 from segloader.images.scan import Scan, Segment, Source
 from segloader.images.voxel_blocks import read_voxels
 
