@@ -1,5 +1,5 @@
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
@@ -14,10 +14,13 @@ class Rotate(PerAxis):
 
     `Rotate(30)` draws an angle from −30° to 30° about each axis, and `Rotate(z=180)` turns in
     plane alone. A pair is a range of degrees. 2D patches turn about z. A positive angle about z
-    turns a slice as `numpy.rot90` does.
+    turns a slice as `numpy.rot90` does. The scan turns about z, then y, then x. With `inverse`,
+    the patch turns in that way instead, which undoes the same angles.
     """
 
     degrees: Range | None = None
+    _: KW_ONLY
+    inverse: bool = False
 
     def __post_init__(self) -> None:
         self._check_amounts("degrees")
@@ -32,19 +35,20 @@ class Rotate(PerAxis):
         )
 
     def apply(self, plan: PatchPlan, degrees: tuple[float, ...]) -> PatchPlan:
-        cz, sz = _cos_sin(degrees[0])
-        if plan.ndim == 2:
-            return times(plan, ((cz, sz), (-sz, cz)))
-        (cy, sy), (cx, sx) = _cos_sin(degrees[1]), _cos_sin(degrees[2])
-        # The scan turns about z, then y, then x.
-        return times(
-            plan,
-            (
-                (cy * cx, cy * sx, -sy),
-                (sz * sy * cx - cz * sx, sz * sy * sx + cz * cx, sz * cy),
-                (cz * sy * cx + sz * sx, cz * sy * sx - sz * cx, cz * cy),
-            ),
-        )
+        rows = _matrix(degrees, plan.ndim)
+        return times(plan, tuple(zip(*rows, strict=True)) if self.inverse else rows)
+
+
+def _matrix(degrees: tuple[float, ...], ndim: int) -> tuple[tuple[float, ...], ...]:
+    cz, sz = _cos_sin(degrees[0])
+    if ndim == 2:
+        return (cz, sz), (-sz, cz)
+    (cy, sy), (cx, sx) = _cos_sin(degrees[1]), _cos_sin(degrees[2])
+    return (
+        (cy * cx, cy * sx, -sy),
+        (sz * sy * cx - cz * sx, sz * sy * sx + cz * cx, sz * cy),
+        (cz * sy * cx + sz * sx, cz * sy * sx - sz * cx, cz * cy),
+    )
 
 
 def _cos_sin(degrees: float) -> tuple[float, float]:

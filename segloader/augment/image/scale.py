@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
@@ -12,9 +12,12 @@ class Scale(PerAxis):
     """Zoom about the patch centre; a factor above 1 makes structures larger.
 
     One `factor` is drawn for all axes. An axis named by `z`, `y` or `x` draws its own instead.
+    With `inverse`, the factor widens the view, so that one above 1 makes structures smaller.
     """
 
     factor: Range | None = None
+    _: KW_ONLY
+    inverse: bool = False
 
     def __post_init__(self) -> None:
         self._check_amounts("factor", positive=True)
@@ -28,4 +31,6 @@ class Scale(PerAxis):
         return tuple([shared if a is None else uniform(a, rng) for a in (self.z, self.y, self.x)])
 
     def apply(self, plan: PatchPlan, factors: tuple[float, ...]) -> PatchPlan:
+        if self.inverse:
+            return stretched(plan, *factors)
         return stretched(plan, 1 / factors[0], 1 / factors[1], 1 / factors[2])
