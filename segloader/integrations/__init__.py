@@ -1,0 +1,1 @@
+"""segloader inside other training frameworks."""

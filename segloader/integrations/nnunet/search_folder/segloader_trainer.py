@@ -1,0 +1,3 @@
+from segloader.integrations.nnunet.trainer import nnUNetTrainerSegloader
+
+__all__ = ["nnUNetTrainerSegloader"]
