@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from segloader._core.checks import one_of
 from segloader.inference.stitching import ScoreError
+from segloader.inference.torch_modules import EitherWay, is_module, on_tensors
 
 Model = Callable[..., Any]
 
@@ -16,10 +18,11 @@ class Predictor:
     """Averages the scores of several models, and of their mirrored inputs.
 
     Args:
-        models: A Keras model, any callable on a NumPy batch, or a list of them.
+        models: A Keras model, a torch module, any callable on a NumPy batch, or a list of them.
         ndim: 2 or 3, the windows' number of axes.
         mirror: The axes to mirror, such as "yx"; True for all.
         convert: Checks one output, given the batch's shape without channels, and returns scores.
+        framework: What all but Keras's models are called with; see `TestLoader.predict`.
     """
 
     def __init__(
@@ -28,20 +31,23 @@ class Predictor:
         ndim: int,
         mirror: bool | str,
         convert: Callable[[Any, tuple[int, ...]], np.ndarray],
+        framework: str | None = None,
     ) -> None:
+        if framework is not None:
+            one_of("framework", framework, ("numpy", "torch"))
         listed = list(models) if isinstance(models, list | tuple) else [models]
         if not listed or not all(callable(model) for model in listed):
             raise TypeError(
                 f"model must be a Keras model, a callable or a list of them, not {models!r}. "
                 "Load a saved one with keras.saving.load_model."
             )
-        # predict_on_batch is compiled, and runs with training=False.
-        self._calls: list[Any] = [getattr(model, "predict_on_batch", model) for model in listed]
+        self._calls = [_call_of(model, framework) for model in listed]
         axes = _mirror_axes(mirror, ndim)
         self._flips = [f for n in range(len(axes) + 1) for f in itertools.combinations(axes, n)]
         self._convert = convert
         # Another callable may use one buffer for every output, which the next call overwrites.
-        self.owns_scores = len(listed) * len(self._flips) > 1 or self._calls[0] is not listed[0]
+        is_keras = hasattr(listed[0], "predict_on_batch")
+        self.owns_scores = len(listed) * len(self._flips) > 1 or is_keras
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         runs = list(itertools.product(self._calls, self._flips))
@@ -57,6 +63,16 @@ class Predictor:
         assert total is not None
         total /= len(runs)
         return total
+
+
+def _call_of(model: Any, framework: str | None) -> Model:
+    if hasattr(model, "predict_on_batch"):  # it is compiled, and runs with training=False
+        return model.predict_on_batch
+    if framework == "torch":
+        return on_tensors(model, main_output)
+    if framework is None and is_module(model):
+        return EitherWay(model, on_tensors(model, main_output))
+    return model
 
 
 def main_output(output: Any) -> np.ndarray:

@@ -47,8 +47,12 @@ class Prediction:
     largest: Collection[int]
     probabilities: bool
 
-    def run(self, skip_existing: bool, progress: bool) -> pd.DataFrame:
+    def run(
+        self, skip_existing: bool, progress: bool, shard: tuple[int, int] = (0, 1)
+    ) -> pd.DataFrame:
+        """The whole list's files are checked, as other shards write to the same folder."""
         cases = self.store.cases
+        own = range(shard[0], len(cases), shard[1])
         if self.folder is not None:
             paths = [self.writer.path(case, self.folder) for case in cases]
             prediction_files.check_destinations(cases, paths, self.folder, self.probabilities)
@@ -56,15 +60,13 @@ class Prediction:
             prediction_files.make_folder(self.folder)
         rows: dict[int, Scores] = {}
         if skip_existing:
-            for case in tqdm(
-                range(len(cases)), "Scoring", delay=1, leave=False, disable=not progress
-            ):
+            for case in tqdm(own, "Scoring", delay=1, leave=False, disable=not progress):
                 if (scores := self._existing(case)) is not None:
                     rows[case] = scores
-        self._predict([case for case in range(len(cases)) if case not in rows], rows, progress)
+        self._predict([case for case in own if case not in rows], rows, progress)
         if self.labelled is not None:
             rows = {n: self.scorer.only(scores, self.labelled[n]) for n, scores in rows.items()}
-        return score_table({case.id: rows[number] for number, case in enumerate(cases)})
+        return score_table({cases[number].id: rows[number] for number in own})
 
     def _predict(self, cases: list[int], rows: dict[int, Scores], progress: bool) -> None:
         if len(self.members) > 1:

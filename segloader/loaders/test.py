@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -28,7 +29,9 @@ from segloader.inference.models import Model, Predictor, main_output
 from segloader.inference.preprocessed_grid import anchors
 from segloader.inference.windows import Windows
 from segloader.loaders.base import AUTOTUNE, Loader, check_spec, checked_store
-from segloader.loaders.batch_maker import BatchMaker
+from segloader.loaders.batch_maker import BatchMaker, checked_shard
+from segloader.loaders.feeds.batches import Batches, Framework
+from segloader.loaders.feeds.lookahead import processes_for
 from segloader.loaders.heads import Slot
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import SlidingWindows
@@ -42,6 +45,8 @@ if TYPE_CHECKING:
     import pandas as pd
     import SimpleITK as sitk
     import tensorflow as tf
+
+    from segloader.loaders.feeds.processes import Processes
 
 _LARGER = 16  # times max_voxels that a scan may have at the spec's spacing
 _ENLARGED = 1000  # times its own voxels that it may have, once that is over max_voxels / _LARGER
@@ -68,6 +73,7 @@ class TestLoader(Loader):
     """
 
     __test__ = False  # or pytest would collect it
+    _workers: "tuple[object, Processes | None]" = (None, None)
 
     def __init__(
         self,
@@ -127,13 +133,30 @@ class TestLoader(Loader):
         super().__init__(PatchReader(store, spec, made, self._windows, None))
 
     def dataset(
-        self, batch_size: int, *, case: str | Case, read_threads: int = AUTOTUNE
+        self, batch_size: int, *, case: str | Case, read_threads: int = AUTOTUNE, processes: int = 0
     ) -> "tf.data.Dataset":
-        """The windows of the case with this id, as images alone. The last batch may be short."""
+        """The windows of the case with this id, as images alone. The last batch may be short.
+
+        Worker `processes` go on from one case to the next, and end with the loader.
+        """
         from segloader.loaders.feeds import tf_data
 
         maker = self._maker(self._number(case), whole("batch_size", batch_size))
-        return tf_data.dataset(maker, read_threads)
+        return tf_data.dataset(maker, read_threads, self._processes(maker, "numpy", processes))
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        case: str | Case,
+        framework: Framework = "numpy",
+        read_threads: int = AUTOTUNE,
+        processes: int = 0,
+    ) -> Batches:
+        """`dataset`'s batches without TensorFlow, as in `TrainLoader.batches` but never sharded."""
+        maker_for = partial(self._maker, self._number(case), whole("batch_size", batch_size))
+        workers_for = partial(self._processes, framework=framework, count=processes)
+        return Batches(maker_for, (0, 1), framework, read_threads, workers_for)
 
     def stitch(
         self,
@@ -188,13 +211,15 @@ class TestLoader(Loader):
         tolerance: float | None = 1.0,
         progress: bool = True,
         format: str | None = None,
+        framework: Framework | None = None,
+        shard: tuple[int, int] = (0, 1),
     ) -> "pd.DataFrame":
         """Predict every case, write it to `out_dir` as `<id>` in its scan's format, and score it.
 
         Args:
-            model: A Keras model, any callable on a NumPy batch, or a list of them to average.
-                One that has another spec stands in the list as `(spec, model)`, or as
-                `(loader, model)` with a `TestLoader` of its own for the same cases.
+            model: A Keras model, a torch module, any callable on a NumPy batch, or a list of them
+                to average. One that has another spec stands in the list as `(spec, model)`,
+                or as `(loader, model)` with a `TestLoader` of its own for the same cases.
             out_dir: The folder for the predictions. With None they are only scored.
             batch_size: Windows per call of the model.
             mirror: Also predict the windows mirrored along these axes ("x", "yx"; True for all),
@@ -208,6 +233,10 @@ class TestLoader(Loader):
             progress: Whether to show a progress bar.
             format: "nifti", "seg.nrrd", or for DICOM scans "dicom-seg" or "rtstruct", in place of
                 the scan's own format.
+            framework: What models other than Keras's take and give: "numpy" for arrays with their
+                channels last, "torch" for tensors with their channels first. By default a torch
+                module gets tensors if it refuses an array, and other callables get arrays.
+            shard: `(rank, count)`: predict only every `count`th case, from number `rank` on.
 
         Returns:
             A row for each case, with the index `id`. For each class k above 0 the columns are
@@ -229,7 +258,7 @@ class TestLoader(Loader):
             largest_component = range(1, spec.num_classes) if largest_component else ()
         largest = entries("largest_component", largest_component)
         members = [
-            loader._member(models, batch_size, mirror, from_logits)
+            loader._member(models, batch_size, mirror, from_logits, framework)
             for loader, models in self._by_loader(model)
         ]
         return Prediction(
@@ -244,7 +273,7 @@ class TestLoader(Loader):
             writer=PredictionWriter(self._reader.store, spec, format),
             largest={class_number(spec, "largest_component", number) for number in largest},
             probabilities=bool(probabilities),
-        ).run(skip_existing, progress)
+        ).run(skip_existing, progress, checked_shard(shard))
 
     def _by_loader(self, model: Any) -> list[tuple["TestLoader", Any]]:
         """The models of `predict`, grouped by the loader whose windows they take."""
@@ -282,21 +311,35 @@ class TestLoader(Loader):
         return other
 
     def _member(
-        self, models: Any, batch_size: int, mirror: bool | str, from_logits: bool
+        self,
+        models: Any,
+        batch_size: int,
+        mirror: bool | str,
+        from_logits: bool,
+        framework: str | None,
     ) -> Member:
         decoder, to_numpy = Decoder(self.spec, from_logits), self._reader.engine.to_numpy
         return Member(
             self._layouts,
             lambda case, step: to_numpy(self._maker(case, batch_size).make(step)[0]),
-            Predictor(models, self.spec.ndim, mirror, decoder.scores),
+            Predictor(models, self.spec.ndim, mirror, decoder.scores, framework),
             decoder,
             len(models) if isinstance(models, list) else 1,
         )
 
-    def _maker(self, case: int, batch_size: int) -> BatchMaker:
+    def _maker(self, case: int, batch_size: int, shard: tuple[int, int] = (0, 1)) -> BatchMaker:
         slot = Slot((*self._windows.shape(case), self.image_shape[-1]), np.dtype(np.float32), True)
         numbers = self._windows.numbers(case)
-        return BatchMaker(self._reader, batch_size, numbers, [slot], itemgetter(0))
+        return BatchMaker(self._reader, batch_size, numbers, [slot], itemgetter(0), shard)
+
+    def _processes(self, maker: BatchMaker, framework: str, count: int) -> "Processes | None":
+        """The last case's workers if they fit, as starting takes longer than most cases do."""
+        key = id(self._reader), maker.batch_size, framework, whole("processes", count, 0)
+        if count and self._workers[0] != key:
+            largest = max(range(len(self.cases)), key=lambda n: math.prod(self._windows.shape(n)))
+            roomy = self._maker(largest, maker.batch_size)
+            self._workers = key, processes_for(roomy, framework, count)
+        return self._workers[1] if count else None
 
     def _number(self, case: str | Case) -> int:
         name = case.id if isinstance(case, Case) else str(case)

@@ -1,0 +1,95 @@
+"""Prediction with torch modules and `batches`, and the jobs that a Slurm array shares out."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import segloader as sl
+from segloader.cli import main
+from tests.inference.scans import oracle, plain_spec, random_label, voxels, write_case
+
+PHANTOMS = Path(__file__).parents[2] / "test_data" / "train.csv"
+
+
+@pytest.fixture
+def cases(tmp_path):
+    return [write_case(tmp_path, name, random_label(seed=n)) for n, name in enumerate("abc")]
+
+
+def oracle_module(torch):
+    """Scores `k * x - k * k / 2` are highest for the class k that x equals."""
+    layer = torch.nn.Conv3d(1, 3, 1, dtype=torch.float64)
+    layer.weight.data.view(-1)[:], layer.bias.data[:] = (
+        torch.arange(3),
+        -(torch.arange(3) ** 2) / 2,
+    )
+    return torch.nn.Sequential(layer, torch.nn.Dropout(0.9), torch.nn.Dropout(0.9).eval())
+
+
+def test_predict_tells_an_ordinary_module_from_one_that_takes_arrays(cases):
+    torch = pytest.importorskip("torch")
+
+    class OnArrays(torch.nn.Module):
+        def forward(self, images):
+            assert isinstance(images, np.ndarray)
+            return torch.as_tensor(oracle(images))
+
+    loader, module = sl.TestLoader(cases, plain_spec()), oracle_module(torch)
+    for model, options in [
+        (module, {"mirror": "x"}),
+        (OnArrays(), {}),
+        ([module, OnArrays(), oracle], {"from_logits": True}),
+        (lambda planes: [module[0](planes.double()), planes], {"framework": "torch"}),
+    ]:
+        scores = loader.predict(model, None, tolerance=None, **options)
+        assert (scores[["dice_1", "dice_2"]] == 1).all(axis=None)
+    assert [layer.training for layer in module.modules()] == [True, True, True, False]
+    with pytest.raises(RuntimeError, match="to have 2 channels"):
+        loader.predict(torch.nn.Conv3d(2, 3, 1), None)
+    with pytest.raises(TypeError, match="ndarray"):
+        loader.predict(module, None, framework="numpy")
+
+
+def test_one_set_of_workers_serves_the_windows_of_every_case(tmp_path):
+    labels = {"a": random_label()[:3, :4], "b": random_label()}
+    cases = [write_case(tmp_path, name, label) for name, label in labels.items()]
+    loader, pools = sl.TestLoader(cases, plain_spec((4, 4)), pad_to_multiple=4), set()
+    for case, label in labels.items():
+        for processes in (0, 1):
+            batches = loader.batches(2, case=case, processes=processes)
+            assert np.array_equal(voxels(loader.stitch(case, map(oracle, batches))), label)
+        pools.add(batches._processes)
+    assert len(pools) == 1
+
+
+def test_shards_of_predict_share_out_the_cases(cases, tmp_path):
+    loader, out = sl.TestLoader(cases, plain_spec()), tmp_path / "out"
+    first = loader.predict(oracle, out, shard=(0, 2))
+    assert sorted(path.name for path in out.iterdir()) == ["a.nii.gz", "c.nii.gz"]
+    second = loader.predict(oracle, out, shard=(1, 2), skip_existing=True)
+    assert pd.concat([first, second]).sort_index().equals(loader.predict(oracle, None))
+    assert loader.predict(oracle, out, shard=(3, 4)).empty
+
+
+@pytest.mark.parametrize("orientation", [None, "RAS"])
+def test_shards_of_cache_fill_leave_a_loader_nothing_to_decode(tmp_path, orientation):
+    spec = sl.PatchSpec((8, 8), 3, **({"orientation": orientation} if orientation else {}))
+    spec.save(tmp_path / "spec.json")
+    fill = ["cache", "fill", str(PHANTOMS), "--folder", str(cache := tmp_path / "cache")]
+    fill += ["--spec", str(tmp_path / "spec.json")] if orientation else []
+    for shard, total in [("1/3", 3), ("2/3", 5), ("9/10", 5), ("0/3", 8)]:
+        assert main([*fill, "--shard", shard]) == 0
+        assert len(entries := set(cache.glob("*.safetensors"))) == total
+    sl.TrainLoader(PHANTOMS, spec, cache=cache)
+    assert set(cache.glob("*.safetensors")) == entries
+
+
+def test_cache_fill_fails_when_it_cannot_fill_and_clear_takes_no_list(tmp_path, capsys):
+    (blocked := tmp_path / "file").touch()
+    assert main(["cache", "fill", str(PHANTOMS), "--folder", str(blocked / "cache")]) == 1
+    assert main(["cache", "fill"]) == main(["cache", "clear", str(PHANTOMS)]) == 1
+    with pytest.raises(SystemExit):
+        main(["cache", "fill", str(PHANTOMS), "--shard", "4/4"])
+    assert "from 0 to N-1" in capsys.readouterr().err
