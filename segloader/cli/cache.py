@@ -1,12 +1,18 @@
-"""Show, verify or clear the cache of decoded cases."""
+"""Show, fill, verify or clear the cache of decoded cases."""
 
 import argparse
 import contextlib
 import os
 import time
+import warnings
+from dataclasses import replace
 from pathlib import Path
 
-from segloader.errors import DataError
+from segloader._core.paths import user_path
+from segloader.cli._arguments import at_least
+from segloader.errors import DataError, DataWarning
+
+_OF_FILL = ("list", "spec", "shard", "image", "label", "resample", "max_voxels", "missing_channels")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,22 +20,74 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "action",
         nargs="?",
         default="show",
-        choices=["show", "verify", "clear"],
+        choices=["show", "verify", "clear", "fill"],
         help="show its size (the default), test every entry's checksum and remove the damaged "
-        "ones, or remove all entries that no running loader uses",
+        "ones, remove all entries that no running loader uses, or decode a list's cases into it",
     )
+    parser.add_argument("list", nargs="?", metavar="LIST", help="what to fill it with, after fill")
     parser.add_argument("--folder", help="the cache (default: SEGLOADER_CACHE, or the user's)")
+    add = parser.add_argument_group(
+        "fill", "Give these as the loaders will have them."
+    ).add_argument
+    add("--spec", type=user_path, metavar="JSON", help="the saved spec (default: a plain one)")
+    add("--shard", type=_shard, metavar="I/N", help="only every Nth case, from number I (0 to N-1)")
+    add("--image", action="append", metavar="COLUMN", help="an image column; repeat for more")
+    add("--label", metavar="COLUMN", help="the label column")
+    add("--resample", action="store_true", help="allow channels and labels on another grid")
+    add("--max-voxels", type=at_least(1), metavar="N", help="raise the limit on a file's voxels")
+    add("--missing-channels", choices=["zero"], help="allow cases that lack some of their images")
+
+
+def _shard(text: str) -> tuple[int, int]:
+    rank, _, count = text.partition("/")
+    if not (rank.isdecimal() and count.isdecimal() and int(rank) < int(count)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 0 to N-1, such as 0/4")
+    return int(rank), int(count)
 
 
 def run(args: argparse.Namespace) -> int:
     from segloader.cache.folder import cache_folder, own_files
 
     folder = cache_folder(args.folder or True)
+    if args.action == "fill":
+        return _fill(folder, args)
+    if any(getattr(args, name) for name in _OF_FILL):
+        raise DataError(f"`cache {args.action}` works on the whole cache, and takes only --folder.")
     action = {"show": _show, "verify": _verify, "clear": _clear}[args.action]
     try:
         return action(folder, own_files(folder))
     except OSError as error:
         raise DataError(f"{error.filename}: {error.strerror}. Check the cache's folder.") from None
+
+
+def _fill(folder: Path, args: argparse.Namespace) -> int:
+    from segloader.cache.store import Store
+    from segloader.cases.reading import case_list
+    from segloader.images.scan import MAX_VOXELS
+    from segloader.spec.patch_spec import PatchSpec
+    from segloader.spec.stores import Reading, open_store
+
+    if args.list is None:
+        raise DataError("say what to fill the cache with, as in `segloader cache fill train.csv`.")
+    spec, absent = args.spec and PatchSpec.load(args.spec), args.missing_channels
+    listed = case_list(args.list, images=args.image, label=args.label, missing_channels=absent)
+    (rank, count), total = args.shard or (0, 1), len(listed.cases)
+    own = replace(listed, cases=listed.cases[rank::count])
+    if rank:  # the first shard reports what is wrong with the list itself
+        own.bad_rows, own.doubts = [], []
+    if own.cases or not rank:
+        reading = Reading(folder, None, None, args.resample, args.max_voxels or MAX_VOXELS, absent)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "the cache in .* cannot be written", DataWarning)
+            try:
+                if spec:
+                    open_store(spec, own, reading, require_labels=False)
+                else:
+                    Store(own, require_labels=False, **reading.for_store())
+            except DataWarning as trouble:  # a loader could go on, but this job has failed
+                raise DataError(str(trouble)) from None
+    print(f"{len(own.cases):,} of {total:,} cases are in {folder}")
+    return 0
 
 
 def _show(folder: Path, files: dict[str, os.stat_result]) -> int:
