@@ -1,15 +1,15 @@
 # %% [markdown]
-# # Is training waiting for data?
+# # Is the GPU waiting for data?
 #
-# We give a loader one needlessly slow step, find it, and check that the cure works. Run the cells
-# in Jupyter (through jupytext) or VS Code, or the file as a script. It needs the `profiling` extra.
+# We diagnose a MONAI pipeline, and then the same recipe on segloader. Run the cells in Jupyter
+# (through jupytext) or VS Code, or the file as a script. It needs the `profiling` extra and MONAI,
+# but no GPU: a number stands for one.
 
 # %%
+import math
 import os
+import time
 from pathlib import Path
-
-import keras
-from scipy import ndimage
 
 import segloader as sl
 from segloader import augment, profiling
@@ -19,100 +19,98 @@ HERE = Path(globals().get("__file__", "notebook")).resolve().parent
 DATA = next(p / "test_data" for p in (HERE, *HERE.parents) if (p / "test_data").is_dir())
 OUT = Path("profiles/notebook")
 OUT.mkdir(parents=True, exist_ok=True)
+
+SIDE, SPACING = (16, 2.0) if QUICK else (64, 0.5)  # of a patch, in voxels and millimetres
 BATCH = 2
-
-
-def median_filter(image, label, rng):
-    return ndimage.median_filter(image, size=(3, 3, 3, 1)), label
-
-
-def train_loader(*array_steps):
-    recipe = augment.Augmentation(image=[augment.Rotate(30)], array=array_steps)
-    return sl.TrainLoader(
-        DATA / "train.csv", spec, samples_per_volume=2 if QUICK else 8, augment=recipe
-    )
-
-
-spec = sl.PatchSpec((16, 16, 16) if QUICK else (32, 48, 48), num_classes=3, spacing=(1, 1, 1))
-slow = train_loader(augment.GaussianNoise(0.1), median_filter)
+GPU_STEP = 0.02  # seconds; a compiled Keras model, or your own training step, would do as well
+SECONDS = 0.01 if QUICK else 2
+cases = sl.read_cases(DATA / "train.csv")
 
 # %% [markdown]
-# ## Look first
+# ## A MONAI pipeline
+#
+# The scans are resampled and normalised once, and kept in memory. Each patch is cut out, turned,
+# scaled and flipped, and then gets noise and gamma.
+
+
+# %%
+def monai_loader():
+    from monai import data, transforms
+
+    both, modes = ["image", "label"], ["bilinear", "nearest"]
+    recipe = transforms.Compose(
+        [
+            transforms.LoadImaged(both, ensure_channel_first=True),
+            transforms.Spacingd(both, (SPACING,) * 3, mode=modes),
+            transforms.NormalizeIntensityd("image", channel_wise=True),
+            transforms.SpatialPadd(both, (SIDE,) * 3),
+            transforms.RandSpatialCropd(both, (SIDE,) * 3),
+            transforms.RandAffined(
+                both, prob=1, rotate_range=[math.radians(30)] * 3, scale_range=[0.2] * 3, mode=modes
+            ),
+            transforms.RandFlipd(both, prob=0.5),
+            transforms.RandGaussianNoised("image", prob=1, std=0.1),
+            transforms.RandAdjustContrastd("image", prob=1, gamma=(0.7, 1.5)),
+        ]
+    )
+    files = [{"image": list(case.images), "label": case.label} for case in cases]
+    return data.DataLoader(data.CacheDataset(files, recipe, progress=False), batch_size=BATCH)
+
+
+try:
+    theirs = monai_loader()
+except ImportError:
+    print("MONAI is not installed, so only segloader is diagnosed.")
+else:
+    print(profiling.diagnose(theirs, GPU_STEP, seconds=SECONDS))
+
+    # Each transform has its row, in seconds per batch. `snakeviz` opens the profile.
+    print(profiling.time_steps(theirs).head(5)[["mean", "share", "cpu", "gil"]].round(4))
+    profiling.profile(theirs, OUT / "monai.prof")
+
+# %% [markdown]
+# ## The same recipe on segloader
+#
+# Resampling, cutting, turning, scaling and flipping are one interpolation here.
+
+# %%
+spec = sl.PatchSpec((SIDE,) * 3, num_classes=3, spacing=(SPACING,) * 3, labels="sparse")
+recipe = augment.Augmentation(
+    image=[augment.Rotate(30), augment.Scale((0.8, 1.2)), augment.Flip()],
+    array=[augment.GaussianNoise(0.1), augment.Gamma((0.7, 1.5))],
+)
+ours = sl.TrainLoader(cases, spec, augment=recipe)
+
+diagnosis = profiling.diagnose(ours, GPU_STEP, batch_size=BATCH, seconds=SECONDS)
+print(diagnosis)
+print(diagnosis.steps.head(5)[["mean", "share", "cpu", "gil"]].round(4))
+calls = profiling.read_profile(profiling.profile(ours, OUT / "segloader.prof", batch_size=BATCH))
+print(calls.nlargest(5, "tottime").drop(columns="file"))
+
+# %% [markdown]
+# A faster GPU would need more cores. This is the pace that each number of them should give.
+
+# %%
+print(diagnosis.scaling.round(4))
+
+# %% [markdown]
+# ## Look at the patches
 #
 # A fast loader of wrong patches helps nobody. The outlines should follow the anatomy.
 
 # %%
-figure = profiling.preview(slow)
+figure = profiling.preview(ours)
 figure.savefig(OUT / "preview.png")
-figure  # noqa: B018
-
-# %% [markdown]
-# ## Where the time goes
-#
-# The five stages are seconds per batch. On one thread they add up to about `step`.
-
-# %%
-loaders = {
-    "train": slow,
-    "validation": sl.ValidationLoader(DATA / "validation.csv", spec),
-    "test": sl.TestLoader(DATA / "test.csv", spec),
-}
-stages = profiling.time_loaders(loaders, batch_size=BATCH, read_threads=1, batches=8)
-print(stages.round(4).to_string())
-figure = profiling.plot_stages(stages)
-figure.savefig(OUT / "stages.png")
-figure  # noqa: B018
-
-# %% [markdown]
-# `augment np` stands out, and the long table names the step.
-
-# %%
-print(profiling.time_steps(slow, batch_size=BATCH).head().round(4).to_string())
-
-# %% [markdown]
-# ## Does it matter?
-#
-# Only if the model is quicker than the loader. This tiny one is, as a real one on a GPU may be.
-# `diagnose` trains for a moment with each change, and then puts the weights back.
-
-# %%
-model = keras.Sequential([keras.Input(slow.image_shape), keras.layers.Dense(3, "softmax")])
-model.compile("adam", "categorical_crossentropy")
-print(profiling.diagnose(slow, model, batch_size=BATCH, seconds=0.1 if QUICK else 2))
-
-# %% [markdown]
-# ## Cure it, and compare
-#
-# The built-in `Blur` smooths too. `snakeviz profiles/notebook/before.prof` shows the calls.
-
-# %%
-fast = train_loader(augment.GaussianNoise(0.1), augment.Blur(0.7))
-before = profiling.profile(slow, OUT / "before.prof", batch_size=BATCH)
-after = profiling.profile(fast, OUT / "after.prof", batch_size=BATCH)
-print(profiling.read_profile(after).head(10).drop(columns="file").to_string())
-changes = profiling.compare_profiles(before, after)
-print(changes[["function", "tottime_before", "tottime_after"]].iloc[[0, 1, -2, -1]].to_string())
-
-# %% [markdown]
-# ## Threads and memory
-#
-# Open the timeline in Perfetto or chrome://tracing to see what each thread did.
-
-# %%
-profiling.trace(fast, OUT / "timeline.json", batch_size=BATCH)
-print(profiling.stage_memory(fast, batch_size=BATCH).round(2))
-print(profiling.device_memory())
-figure = profiling.plot_threads(profiling.time_threads(fast, batch_size=BATCH))
-figure.savefig(OUT / "threads.png")
 figure  # noqa: B018
 
 # %% [markdown]
 # ## Keep watch in training
 #
-# The callback logs each epoch's share of waiting, beside the loss.
+# `watch` goes round any loader in a loop of your own. With Keras's `fit`, list
+# `profiling.WaitLogger()` among the callbacks.
 
 # %%
-history = model.fit(
-    fast.dataset(BATCH), epochs=2, shuffle=False, verbose=2, callbacks=[profiling.WaitLogger()]
-)
-print(history.history["wait_fraction"])
+batches = profiling.watch(ours.batches(BATCH))
+for _image, _label in batches:
+    time.sleep(GPU_STEP)  # your training step
+print(batches)

@@ -47,9 +47,12 @@ def look(seconds: float) -> Look:
 
 
 @contextmanager
-def sampling() -> Iterator[list[Look]]:
+def sampling(wanted: bool = True) -> Iterator[list[Look]]:
     """Look from a thread of its own, at random moments, until the block ends."""
     looks: list[Look] = []
+    if not wanted:
+        yield looks
+        return
     stop, rng = threading.Event(), random.Random(0)
 
     def run() -> None:

@@ -100,7 +100,7 @@ class ProcessMeter:
     def __init__(self) -> None:
         self._thread, self._counters = get_ident(), self._count()
 
-    def lap(self) -> tuple[float, ...]:
+    def lap(self) -> Usage:
         before, self._counters = self._counters, self._count()
         seconds, cpu, crowded, read, faults, system = map(_change, before, self._counters)
         if self._thread != get_ident():

@@ -40,7 +40,7 @@ class Device(Model):
     """Is busy for so many seconds, while the training thread waits without the GIL."""
 
     def __init__(self, seconds: float) -> None:
-        super().__init__(lambda batch: seconds and time.sleep(seconds))
+        super().__init__(lambda batch: time.sleep(seconds) if seconds else None)
         self._seconds = seconds
 
     def alone(self, source: Source, batch: Any, seconds: float) -> Trial:

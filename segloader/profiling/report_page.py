@@ -78,8 +78,12 @@ def _verdict(results: Results) -> Element:
     limit = found.limit or Cost.of(found.steps).limit(found.loader_seconds)
     values = {"fastest step that can be fed": duration(found.loader_seconds), "limit": limit}
     if found.model_seconds:
-        needed = "–" if found.cores_needed is None else str(found.cores_needed)
-        values = {"the GPU waits": f"{found.wait_fraction:.0%}", "cores needed": needed, **values}
+        needed = str(found.cores_needed or "processes")
+        values = {
+            "the GPU waits": f"{found.wait_fraction:.0%}",
+            "cores needed" if found.cores_needed else "needed in place of threads": needed,
+            **values,
+        }
     changes = found.what_if.reset_index().set_axis(["change", "ms a step", "gain", "waits"], axis=1)
     formats = {"ms a step": _milliseconds, "gain": "{:.2f}×".format, "waits": "{:.0%}".format}
     if not found.model_seconds:
@@ -128,7 +132,7 @@ def _step_table(steps: pd.DataFrame) -> Element:
 def _cores(results: Results) -> Element:
     found, size = results.diagnosis, results.batch_size
     cost = Cost.of(found.steps)
-    rates = results.threads["patches/s"]
+    rates = size / results.threads["step"]  # without the wait for the first batch
     measured = rates[rates.index.droplevel(-1) == rates.index[0][:2]].droplevel([0, 1])
     most = min(max(8, 2 * usable_cores(), (found.cores_needed or 0) + 2), 128)
     counts = range(1, most + 1)

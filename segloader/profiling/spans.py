@@ -11,7 +11,7 @@ from threading import get_ident
 from typing import Any
 
 from segloader.profiling.function_statistics import Statistics, merge, statistics_of
-from segloader.profiling.meters import ProcessMeter, Usage
+from segloader.profiling.meters import ProcessMeter
 from segloader.profiling.stopwatch import Batch, Lap
 
 
@@ -25,7 +25,7 @@ class _Open:
         self.meter = ProcessMeter()
 
     def lap(self) -> None:
-        usage = Usage(*self.meter.lap())
+        usage = self.meter.lap()
         if self.names:
             self.laps.append((*self.names[-1], usage))
 

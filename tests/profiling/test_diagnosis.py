@@ -15,6 +15,7 @@ from segloader import augment, profiling
 from segloader.profiling import gil, models, step_hooks, trials, wait_logger
 from segloader.profiling.running import recipe_of
 from segloader.profiling.scaling import Cost
+from segloader.profiling.sources.own import LoaderSource
 from segloader.profiling.trials import Trial, losses
 from tests.profiling.helpers import DATA, SPEC, linux, nap, spin, train_loader
 
@@ -51,7 +52,9 @@ def test_a_sleeping_step_is_named_and_dropping_it_helps_most():
 
 
 @linux
-def test_a_step_that_holds_the_gil_is_called_so():
+def test_a_step_that_holds_the_gil_is_called_so(monkeypatch):
+    monkeypatch.setattr(LoaderSource, "changes", lambda *_: iter(()))  # workers are slow to start
+
     def hog(image, label, rng):
         spin(0.008)
         return image, label

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, nullcontext
+from contextlib import closing
 from typing import Any
 
 import pandas as pd
@@ -65,7 +65,7 @@ class IterableSource(Source):
         others, count = Others(), batches or default_count(self._original)
         with (
             recorded_spans() as spans,
-            nullcontext([]) if self.in_workers else gil.sampling() as looks,
+            gil.sampling(not self.in_workers) as looks,
         ):
             with closing(self.timed_stream(spans)) as stream:
                 waits = take(stream, count, seconds)

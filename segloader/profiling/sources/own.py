@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import pandas as pd
 
 from segloader._core.checks import whole
+from segloader._core.limits import usable_cores
 from segloader._core.probe import CONVERT
 from segloader.loaders.base import AUTOTUNE, Loader
 from segloader.loaders.train import TrainLoader
@@ -41,6 +42,7 @@ from segloader.profiling.stopwatch import Batch, DeviceStopwatch, Stopwatch, lap
 
 T = TypeVar("T")
 _FAR = 2**30  # more batches than any run takes
+_HANDING_OVER = 1e-3  # about the seconds of the GIL that a batch from a worker process costs
 
 
 @dataclass
@@ -48,6 +50,7 @@ class LoaderSource(Source):
     loader: Loader
     batch_size: int
     read_threads: int
+    processes: int = 0
     # Each run has its own patches, so that none profits from pages that another has read.
     starts: Iterator[int] = field(default_factory=lambda: itertools.count(_FAR, _FAR))
 
@@ -61,16 +64,24 @@ class LoaderSource(Source):
         self.burst = thread_counts(self.loader)[-1]
         if threads != AUTOTUNE:
             self.burst = whole("read_threads", threads)
+        self._kept: Any = None  # a dataset with worker processes, which are slow to start
+        if self.processes:
+            self.burst, self.ahead = self.processes, 2 * self.processes + 2
 
     def dataset(self) -> Any:
         if not isinstance(self.loader, TrainLoader):
             return None
-        return self.loader.dataset(
+        if self._kept is not None:
+            return self._kept
+        made = self.loader.dataset(
             self.batch_size,
             n_epochs=_FAR,
             read_threads=self.read_threads,
             start_step=next(self.starts),
+            processes=self.processes,
         )
+        self._kept = made if self.processes else None
+        return made
 
     def stream(self) -> Generator[Any, None, None]:
         if (endless := self.dataset()) is not None:
@@ -91,7 +102,7 @@ class LoaderSource(Source):
         def run() -> tuple[Stopwatch, list[list[Wait]], list[gil.Look], float]:
             stopwatch, others = DeviceStopwatch(device) if device else Stopwatch(alone), Others()
             twin = watched(self.loader, stopwatch)
-            with gil.sampling() if sample_gil else nullcontext([]) as looks:
+            with gil.sampling(sample_gil) as looks:
                 parts = waits_by_dataset(twin, self.batch_size, self.read_threads, batches, seconds)
             return stopwatch, parts, looks, others.share()
 
@@ -125,6 +136,8 @@ class LoaderSource(Source):
             counts = [count for count in thread_counts(loader) if count != self.read_threads]
             for count in counts if thorough else counts[-1:]:
                 yield f"read_threads={count}", replace(self, read_threads=count)
+            if thorough and self.kind == "train" and _is_worth_processes(steps):
+                yield f"processes={usable_cores()}", replace(self, processes=usable_cores())
         if (recipe := recipe_of(loader)) is None:
             return
         spatial, own = step_names(recipe.image), step_names([*recipe.image, *recipe.array])
@@ -146,6 +159,12 @@ class LoaderSource(Source):
 
     def untouched(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()
+
+
+def _is_worth_processes(steps: pd.DataFrame) -> bool:
+    """They take seconds to start, and help only if the steps themselves hold the GIL."""
+    held = steps["gil"].drop((CONVERT, "hand over"), errors="ignore").sum()
+    return bool(held > max(0.25 * steps["mean"].sum(), _HANDING_OVER))
 
 
 def with_hand_over(batches: list[Batch], parts: list[list[Wait]]) -> list[Batch]:

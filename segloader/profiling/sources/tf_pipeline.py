@@ -148,8 +148,7 @@ class PipelineSource(Source):
     def untouched(self) -> Iterator[None]:
         with super().untouched(), ExitStack() as stack:
             for position in set(positions_of(self.original)):
-                stack.callback(position.seek, steps := position.advance() - position.start)
-                position.seek(steps)
+                stack.callback(position.seek, position.upcoming - position.start)
             yield
 
 

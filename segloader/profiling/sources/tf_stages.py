@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeAlias
 from unittest import mock
 
 import tensorflow as tf
@@ -16,7 +16,7 @@ import tensorflow as tf
 from segloader.loaders.feeds import tf_data, tf_internals
 from segloader.profiling.sources.base import Names, name_of
 
-Dataset = tf.data.Dataset
+Dataset: TypeAlias = tf.data.Dataset
 AUTOTUNE = tf.data.AUTOTUNE
 # For each class of dataset: the method that makes it, its function, and its arguments.
 _RECIPES = {

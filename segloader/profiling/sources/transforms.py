@@ -138,7 +138,7 @@ def _copied(transform: Any) -> Any:
 
 
 def _is_compose(thing: Any) -> bool:
-    steps = getattr(thing, "__dict__", {}).get("transforms")
+    steps: Any = getattr(thing, "__dict__", {}).get("transforms")
     return callable(thing) and type(steps) in (list, tuple) and all(map(callable, steps))
 
 
