@@ -1,5 +1,6 @@
 """Any iterable of batches, with its transforms timed apart if it holds a `Compose`."""
 
+import logging
 import math
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -103,11 +104,15 @@ class IterableSource(Source):
 
 
 def _first_shapes(source: Source) -> list[tuple[int, ...]] | None:
+    before = logging.root.manager.disable
+    logging.disable()  # MONAI logs whole volumes when a batch fails
     try:
         with closing(source.stream()) as stream:
             return list(shapes_of(next(stream)))
     except Exception:  # later transforms need what the missing one made
         return None
+    finally:
+        logging.disable(before)
 
 
 class _ReadAhead(IterableSource):
