@@ -5,7 +5,6 @@ import itertools
 import math
 import os
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,6 +15,7 @@ from typing import Any
 from segloader._core.buffers import BufferPool
 from segloader._core.denormals import keeping_denormals
 from segloader._core.limits import usable_memory
+from segloader._core.probe import working_seconds
 from segloader._core.stamps import settled_stamp, stamp
 from segloader.cache import entry_file
 from segloader.cache.direct_fill import DirectFill, Unsuited, is_worth_trying
@@ -124,6 +124,9 @@ class Fetcher:
         if self._ledger is not None:
             self._ledger.settle()
 
+    def paths(self) -> dict[int, str]:
+        return {index: entry.path for index, entry in self._entries.items()}
+
     def open(self, index: int) -> Voxels:
         found = self._maps.get(index)
         if found is not None and not found[1].changed():
@@ -188,7 +191,7 @@ class Fetcher:
         case = self._cases[index]
         files = files_of(case)
         stamps = {str(path): settled_stamp(path) for path in files}
-        start = time.perf_counter()
+        start = working_seconds()
         run = partial(decode, case, self._recipe, allocate)
         if self._rerun and self._keys:
             (decoded, read), generation = (
@@ -202,7 +205,7 @@ class Fetcher:
         summary, voxels = summarize(case, decoded, self._levels)
         checksum = entry_file.checksum_of(voxels)
         counts = [len(found) for found in voxels.locations.values()]
-        seconds = time.perf_counter() - start
+        seconds = working_seconds() - start
         companions = read | decoded.companions
         record = Record(summary, decoded.doubts, companions, seconds, counts, checksum, generation)
         return record, voxels

@@ -110,6 +110,10 @@ class Store:
         """Read a case again, in its file's axis order and without `preprocess`."""
         return decode(self.cases[index], replace(self.recipe, orientation=None, preprocess=None))
 
+    def paths(self) -> dict[int, str]:
+        """The file of each case that is in the cache, by its number."""
+        return self._fetcher.paths()
+
     def open(self, index: int) -> Voxels:
         """The voxels of case number `index`. Any thread may call this, once for every patch."""
         return self._fetcher.open(index)

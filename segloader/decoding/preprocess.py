@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from segloader._core.probe import DECODE, holding, span
 from segloader.decoding.alignment import fitted
 from segloader.decoding.labels import whole_numbers
 from segloader.decoding.preprocess_geometry import same_box, stayed_in_place
@@ -42,7 +43,7 @@ def preprocessed(
     for step in steps:
         before = image
         try:
-            with _one_at_a_time:
+            with holding(_one_at_a_time, DECODE), span(DECODE, name_of(step)):
                 image, label = _apply(step, image, label)
         except Exception as error:
             kind = "" if isinstance(error, DataError) else f"{type(error).__name__}: "

@@ -5,11 +5,16 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from segloader._core.probe import observer
+
 T = TypeVar("T")
 
 
 def read_ahead(jobs: Iterable[Callable[[], T]], depth: int = 2) -> Generator[T, None, None]:
     """Yield the jobs' results in order, while the next `depth` are being made."""
+    if observer.get():
+        yield from (job() for job in jobs)
+        return
     pool = ThreadPoolExecutor(depth, "segloader-read")
     waiting: deque[Future[T]] = deque()
     try:
@@ -33,7 +38,10 @@ class Background:
     def start(self, job: Callable[..., Any], *args: Any) -> None:
         """Wait for the last job, then start this one."""
         self.wait()
-        self._running = self._pool.submit(job, *args)
+        if observer.get():  # the profiler times each job on its own
+            job(*args)
+        else:
+            self._running = self._pool.submit(job, *args)
 
     def wait(self) -> None:
         running, self._running = self._running, None

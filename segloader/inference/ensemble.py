@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from segloader._core.probe import PREDICT, span
 from segloader.inference.assembly import IN_MEMORY, Allocate, Assembly, Layout
 from segloader.inference.model_outputs import Decoder
 from segloader.inference.models import Predictor
@@ -38,7 +39,11 @@ def averaged(members: Sequence[Member], case: int, allocate: Allocate | None) ->
     for member in members:
         assembly, step = Assembly(member.layouts[case], member.decoder, allocate or IN_MEMORY), 0
         while assembly.missing:
-            assembly.add(member.predictor(member.read(case, step)))
+            with span(PREDICT, "windows"):
+                images = member.read(case, step)
+            with span(PREDICT, "model"):
+                outputs = member.predictor(images)
+            assembly.add(outputs)
             step += 1
         scores = assembly.probabilities
         assert scores is not None

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+from segloader._core.probe import PREDICT, span
 from segloader.cache.store import Store
 from segloader.errors import DataError
 from segloader.images.scan import Scan
@@ -81,8 +82,12 @@ class Prediction:
         if self.probabilities and self.folder is not None:
             allocate = partial(prediction_files.array_on_disk, self.folder)
 
+        def windows(case: int, step: int) -> np.ndarray:
+            with span(PREDICT, "windows"):
+                return read(case, step)
+
         def stitch(case: int, assembly: Assembly, scores: np.ndarray) -> None:
-            with self._naming(case):
+            with self._naming(case), span(PREDICT, "stitching"):
                 assembly.add(scores)
             if not assembly.missing:
                 writer.start(lambda: rows.update({case: self._finish(case, assembly)}))
@@ -94,13 +99,13 @@ class Prediction:
             ) as bar,
             closing(Background("write")) as writer,
             closing(Background("stitch")) as stitcher,
-            closing(read_ahead(partial(read, *step) for step in steps)) as batches,
+            closing(read_ahead(partial(windows, *step) for step in steps)) as batches,
         ):
             for (case, step), images in zip(steps, batches, strict=True):
                 if step == 0:
                     assembly = Assembly(layouts[case], decoder, allocate)
                     bar.set_postfix_str(self.store.cases[case].id, refresh=False)
-                with self._naming(case):
+                with self._naming(case), span(PREDICT, "model"):
                     scores = predictor(images)
                 stitcher.start(stitch, case, assembly, scores)
                 if not predictor.owns_scores:
@@ -113,7 +118,7 @@ class Prediction:
     def _predict_ensemble(self, cases: list[int], rows: dict[int, Scores], progress: bool) -> None:
         allocate = self.folder and partial(prediction_files.array_on_disk, self.folder)
         for case in tqdm(cases, "Predicting", unit="case", delay=1, disable=not progress):
-            with self._naming(case):
+            with self._naming(case), span(PREDICT, "stitching"):
                 result = averaged(self.members, case, allocate)
             rows[case] = self._finish(
                 case, result if self.probabilities else result._replace(probabilities=None)
@@ -134,14 +139,17 @@ class Prediction:
         case, summary = self.store.cases[number], self.store.summaries[number]
         classes, grid = assembly.classes, summary.file_grid
         if self.largest:
-            keep_largest_components(classes, self.largest, self.spec.regions)
+            with span(PREDICT, "largest component"):
+                keep_largest_components(classes, self.largest, self.spec.regions)
         if self.folder is not None:  # the label file comes last, as it marks the case as finished
-            if assembly.probabilities is not None:
-                prediction_files.write_probabilities(
-                    assembly.probabilities, case, grid, summary.file_ndim, self.folder
-                )
-            self.writer.write(classes, number, self.folder)
-        return self.scorer.score(Scan(classes[None], grid), self._truth(number))
+            with span(PREDICT, "writing"):
+                if assembly.probabilities is not None:
+                    prediction_files.write_probabilities(
+                        assembly.probabilities, case, grid, summary.file_ndim, self.folder
+                    )
+                self.writer.write(classes, number, self.folder)
+        with span(PREDICT, "scoring"):
+            return self.scorer.score(Scan(classes[None], grid), self._truth(number))
 
     def _truth(self, number: int) -> Scan | None:
         return self.scorer.truth(self.store, number, self.layouts[number].anchor)

@@ -33,7 +33,7 @@ def as_found(loader: AnyLoader, cold: bool = False) -> AnyLoader:
         raise ValueError("a cold run needs Linux. Elsewhere, restart the computer before a run.")
     if sys.platform != "linux" or isinstance(reader.store, _ColdStore):
         return loader
-    paths = _paths(reader.store)
+    paths = reader.store.paths()
     if cold and not paths:
         raise ValueError("a cold run needs a loader whose cases are in a cache on disk")
     paths = {case: path for case, path in paths.items() if cold or not _is_in_memory(path)}
@@ -46,16 +46,16 @@ def as_found(loader: AnyLoader, cold: bool = False) -> AnyLoader:
 def cold_cases(loader: Loader) -> int:
     """How many cases a loader from `as_found` reads from disk."""
     store = reader_of(loader).store
-    return len(store.paths) if isinstance(store, _ColdStore) else 0
+    return len(store.cold) if isinstance(store, _ColdStore) else 0
 
 
 class _ColdStore:
     """A store that maps the cases at `paths` anew, and first drops their pages."""
 
     def __init__(self, store: Store, paths: Mapping[int, str]) -> None:
-        self.paths, self._store = paths, store
+        self.cold, self._store = paths, store
         self._entries: dict[int, Entry] = {}
-        self._last: tuple[int, Voxels] | None = None
+        self._last: int | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -63,42 +63,24 @@ class _ColdStore:
         return getattr(self._store, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _ColdStore, (self._store, self.paths)
+        return _ColdStore, (self._store, self.cold)
 
     def open(self, index: int) -> Voxels:
-        if index not in self.paths:
+        if index not in self.cold:
             return self._store.open(index)
-        last = self._last
-        if last is not None and last[0] == index and len(self._store.cases) > 1:
-            return last[1]  # as for a scan's next window
-        self._last = last = None
-        path, first = self.paths[index], index not in self._entries
+        is_next_window = index == self._last and len(self._store.cases) > 1
+        self._last = index
+        path, first = self.cold[index], index not in self._entries
         try:
             if first:
                 self._entries[index] = read_entry(path)
                 if _is_in_memory(path):
                     _page_out(self._store.open(index))
-            _drop_pages(path, first)
-            voxels = self._entries[index].map()
+            if not is_next_window:
+                _drop_pages(path, first)
+            return self._entries[index].map()
         except (OSError, BadEntry):  # it has left the cache, and the store knows what to do
             return self._store.open(index)
-        self._last = index, voxels
-        return voxels
-
-
-def _paths(store: Store) -> dict[int, str]:
-    from segloader._core.stamps import stamp
-    from segloader.cache.folder import cache_folder
-    from segloader.cache.keys import Keys
-    from segloader.cases.case import anchored, files_of
-
-    if store.settings["cache"] is False:
-        return {}
-    folder = cache_folder(store.settings["cache"])
-    keys = Keys(store.recipe, store.settings["quantiles"])
-    cases = map(anchored, store.cases)
-    paths = (folder / keys.name(case, list(map(stamp, files_of(case)))) for case in cases)
-    return {index: str(path) for index, path in enumerate(paths) if path.exists()}
 
 
 def _is_in_memory(path: str) -> bool:

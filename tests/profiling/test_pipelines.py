@@ -97,7 +97,16 @@ def test_our_dataset_after_map_stays_where_it_was():
     dataset = loader.dataset(1, read_threads=1).map(later)
     found = profiling.diagnose(dataset, 0.001, seconds=0.001)
     assert (found.bottleneck, found.input_bound) == ("later", True)
+    assert ("augment img.", "interpolate") in found.steps.index
     assert np.array_equal(next(iter(dataset))[0][0], loader[0][0])
+
+
+def test_our_batches_stay_where_they_were(tmp_path):
+    loader = train_loader(lambda image, label, rng: (slow(image), label))
+    batches = loader.batches(1)
+    assert profiling.diagnose(batches, 0.001, seconds=0.001).bottleneck == "<lambda>"
+    assert calls_of(batches, tmp_path, batches=2) == 2
+    assert np.array_equal(next(iter(batches))[0][0], loader[0][0])
 
 
 def with_monai(torch):

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from segloader._core.checks import one_of, whole
@@ -153,3 +155,12 @@ def position_of(batches: Batches) -> Position | None:
     """Where a training loader's batches stand; None for the other loaders'."""
     position = batches._maker().patches
     return position if isinstance(position, Position) else None
+
+
+def twin_of(batches: Batches) -> tuple[Batches, BatchMaker, int]:
+    """For the profiler: a copy with its own position and workers, its maker, and its processes."""
+    maker, processes = batches._maker(), batches._processes
+    maker = replace(maker, patches=copy(maker.patches))
+    settings = maker.shard, batches._framework, batches._threads
+    twin = Batches(lambda _: maker, *settings, lambda _: copy(processes))
+    return twin, maker, processes.count if processes else 0

@@ -53,7 +53,9 @@ def dataset(
         return maker.pack(tensors)
 
     batches = _numbers(maker).map(batch, num_parallel_calls=read_threads, deterministic=True)
-    return _marked(batches.prefetch(2), maker)
+    batches = _marked(batches.prefetch(2), maker)
+    batches.segloader_processes = processes.count if processes else 0  # for the profiler
+    return batches
 
 
 def distributed(

@@ -14,6 +14,7 @@ import pandas as pd
 
 from segloader.profiling.function_statistics import Statistics
 from segloader.profiling.recording import Recording
+from segloader.profiling.running import compiled_first
 
 T = TypeVar("T")
 MOST_BATCHES = 32
@@ -60,7 +61,7 @@ class Source(ABC):
 
     def compiled(self, run: Callable[[], T]) -> T:
         """The result of a `run` that had nothing to compile."""
-        return run()
+        return run() if self.once else compiled_first(run)[0]
 
     @contextmanager
     def untouched(self) -> Iterator[None]:

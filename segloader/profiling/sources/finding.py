@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from segloader.loaders.base import AUTOTUNE, Loader
+from segloader.loaders.feeds.batches import Batches
 from segloader.profiling.sources.base import Source
 from segloader.profiling.sources.iterables import IterableSource
 from segloader.profiling.sources.own import LoaderSource
+from segloader.profiling.sources.own_batches import BatchesSource
 
 
 def source_of(
@@ -23,6 +25,8 @@ def source_of(
         return LoaderSource.of(thing, batch_size, read_threads, cold)
     if cold:
         raise ValueError("cold needs one of segloader's loaders, whose files are known")
+    if isinstance(thing, Batches):
+        return BatchesSource(thing)
     if _is_a(thing, "tensorflow", "data.Dataset"):
         from segloader.profiling.sources.tf_pipeline import PipelineSource
 
@@ -48,7 +52,7 @@ def source_of(
 def is_a_pipeline(thing: Any) -> bool:
     """Whether this, as an entry of a list, is surely a source and not a batch."""
     return (
-        isinstance(thing, Loader)
+        isinstance(thing, Loader | Batches)
         or _is_a(thing, "tensorflow", "data.Dataset")
         or _is_a(thing, "torch", "utils.data.DataLoader")
     )

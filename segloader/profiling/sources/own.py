@@ -6,7 +6,6 @@ import sys
 import threading
 from bisect import bisect
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from cProfile import Profile
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -113,8 +112,8 @@ class LoaderSource(Source):
         return Recording(with_gil(laps, looks), waits, compile_seconds, busy)
 
     def profile(self, batches: int | None) -> Statistics:
-        def run() -> _Profiler:
-            probe = _Profiler(device_of(self.loader))
+        def run() -> Profiler:
+            probe = Profiler(device_of(self.loader))
             twin = watched(self.loader, probe)
             with kernels_visible():
                 for dataset, count in datasets(twin, self.batch_size, 1, batches):
@@ -124,8 +123,7 @@ class LoaderSource(Source):
                     next(iter(dataset.skip(count - 1)))
             return probe
 
-        probe = self.compiled(run)
-        return with_kernels(statistics_of(probe.profile), probe.kernel_calls)
+        return self.compiled(run).statistics()
 
     def on_one_thread(self) -> Source:
         return replace(self, read_threads=1)
@@ -156,9 +154,6 @@ class LoaderSource(Source):
 
     def compiled(self, run: Callable[[], T]) -> T:
         return compiled_first(run, self.loader)[0]
-
-    def untouched(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()
 
 
 def _is_worth_processes(steps: pd.DataFrame) -> bool:
@@ -197,7 +192,7 @@ def _gap(start: float, end: float, cpu: float = math.inf) -> Usage:
     return Usage(start, seconds, min(cpu, seconds), max(seconds - cpu, 0))
 
 
-class _Profiler:
+class Profiler:
     """Profiles the next `left` batches; tf.data may prefetch a few more."""
 
     def __init__(self, device: str | None) -> None:
@@ -223,3 +218,6 @@ class _Profiler:
         calls = run()
         if self.left >= 0:
             self.kernel_calls += calls
+
+    def statistics(self) -> Statistics:
+        return with_kernels(statistics_of(self.profile), self.kernel_calls)

@@ -17,7 +17,7 @@ import pandas as pd
 import tensorflow as tf
 
 from segloader._core.limits import usable_cores
-from segloader._core.probe import CONVERT
+from segloader._core.probe import CONVERT, STAGES
 from segloader._core.shutdown import calls
 from segloader.loaders.feeds.tf_data import positions_of
 from segloader.profiling import gil
@@ -25,7 +25,7 @@ from segloader.profiling.function_statistics import Statistics, add, merge, stat
 from segloader.profiling.machine import Others
 from segloader.profiling.meters import ProcessMeter, Usage
 from segloader.profiling.recording import Recording, Wait, take, with_gil
-from segloader.profiling.running import compiled_first, watched_reader
+from segloader.profiling.running import watched_reader
 from segloader.profiling.sources.base import DEAREST, MOST_BATCHES, Source, no_batches, passes
 from segloader.profiling.sources.tf_stages import (
     AUTOTUNE,
@@ -77,7 +77,10 @@ class PipelineSource(Source):
             relay, others = _Relay(), Others()
             with gil.sampling() as looks:
                 waits = self._read(relay, batches, seconds)
-            return Recording(with_gil(lap_table(relay.made()), looks), waits, busy=others.share())
+            laps = with_gil(lap_table(relay.made()), looks)
+            if any(getattr(each.dataset, "segloader_processes", 0) for each in self.last.walk()):
+                laps.loc[laps["stage"].isin(STAGES), "gil"] = 0.0  # that of a worker, in training
+            return Recording(laps, waits, busy=others.share())
 
         return self.compiled(run)
 
@@ -89,9 +92,6 @@ class PipelineSource(Source):
             return relay.statistics
 
         return self.compiled(run)
-
-    def compiled(self, run: Callable[[], T]) -> T:
-        return compiled_first(run)[0]
 
     def _read(self, relay: "_Relay", batches: int | None, seconds: float) -> list[Wait]:
         def build(stage: Stage, inputs: list[Dataset]) -> Dataset:
