@@ -17,10 +17,15 @@ _MOST_CAUSES = 50  # of those that the first lines do not show
 
 
 def refusal(
-    findings: Sequence[Finding], total: int, name: str | None = None, folder: Path | None = None
+    findings: Sequence[Finding],
+    total: int,
+    name: str | None = None,
+    folder: Path | None = None,
+    *,
+    verdict: str = "cannot be used",
 ) -> DataError:
     """One error for the bad ones among the `total` cases of the list `name`."""
-    title = headline(len(findings), total, name, "cannot be used")
+    title = headline(len(findings), total, name, verdict)
     error = DataError(f"{title}\n{listing(findings, folder)}")
     error.findings = tuple(findings)
     return error
@@ -51,7 +56,7 @@ def listing(
     width = min(max(len(name) for name, _ in shown), 32)
     text = "\n".join(f"  {name:{width}}  {shortened(line, folder)}" for name, line in shown)
     if len(shown) < len(lines):
-        text += f"\n  and {len(lines) - len(shown):,} more, which `segloader check` lists"
+        text += f"\n  and {len(lines) - len(shown):,} more, which its `findings` hold"
     return text
 
 

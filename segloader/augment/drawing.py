@@ -37,9 +37,13 @@ def fitted_to(recipe: Augmentation, spec: PatchSpec) -> Augmentation:
         if isinstance(step, OneOf):
             step = copy.copy(step)
             step.__dict__["steps"] = tuple(map(turned, step.steps))
-        return under(step, spec.orientation) if isinstance(step, Flip) else step
+        return under(step, spec.orientation, spec.ndim) if isinstance(step, Flip) else step
 
     return replace(recipe, image=list(map(turned, recipe.image)))
+
+
+def swaps_classes(recipe: Augmentation) -> bool:
+    return any(isinstance(step, Flip) and step.swap for step in flattened(recipe.image))
 
 
 def check_fits_channels(recipe: Augmentation, channels: int) -> None:

@@ -52,6 +52,7 @@ _BOOKKEEPING = {
     "_abc_impl",
 }
 _BY_NAME = {"globals", "eval", "exec"}  # with these, code can reach any of its globals
+_BY_TEXT = {"import_module", "__import__", "modules"}
 
 
 class Opaque(Exception):
@@ -64,6 +65,9 @@ def fingerprint(function: object) -> str:
     walk = _Walk(lenient=version is not None)
     try:
         digest = walk.digest((function, version))
+        if walk.names & _BY_TEXT:  # any text in the code may then be a module's name
+            names = sorted(text for text in walk.texts if re.fullmatch(r"\w+(\.\w+)*", text))
+            walk.files |= {(n, file) for n in names if n not in SCRIPTS and (file := own_file(n))}
     except RecursionError:
         raise Opaque("a very deeply nested object") from None
     named = walk.texts & os.environ.keys() if walk.names & {"environ", "getenv"} else ()

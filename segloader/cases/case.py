@@ -119,7 +119,8 @@ def label_files(case: Case) -> tuple[Path, ...]:
 
 def label_title(case: Case) -> str:
     """What messages call a case's label."""
-    return str(case.label or f"{label_files(case)[0]}, with the other masks,")
+    first, *others = label_files(case)
+    return f"{first}, with the other masks," if others else str(first)
 
 
 def series_of(case: Case) -> str | None:

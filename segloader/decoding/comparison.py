@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import median_high
+from statistics import median_high, median_low
 from typing import NamedTuple
 
 from segloader.cases.case import Case, label_title
@@ -34,7 +34,7 @@ def compared(
     yield from (Remark(n, s.unresolved, True) for n, s in summaries.items() if s.unresolved)
     resolved = {n: summary for n, summary in summaries.items() if not summary.unresolved}
     yield from disagreements(cases, resolved)
-    yield from _unlisted(resolved)
+    yield from unlisted(resolved)
 
 
 def disagreements(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator[Remark]:
@@ -100,7 +100,7 @@ def _odd_ones(
                 yield index, mine, other, next(iter(by_case[other].values()))
 
 
-def _unlisted(summaries: Mapping[int, Summary]) -> Iterator[Remark]:
+def unlisted(summaries: Mapping[int, Summary]) -> Iterator[Remark]:
     found = [one for summary in summaries.values() for one in summary.segments]
     names = distinct([_title(one) for one in found if one.is_listed is False and not one.is_empty])
     if names:
@@ -114,24 +114,29 @@ def _unlisted(summaries: Mapping[int, Summary]) -> Iterator[Remark]:
 
 
 def _scales(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator[Remark]:
-    finest = {
-        index: min(step for step, n in zip(s.grid.spacing, s.grid.shape, strict=True) if n > 1)
+    steps = {
+        index: [step for step, n in zip(s.grid.spacing, s.grid.shape, strict=True) if n > 1]
         for index, s in summaries.items()
         if s.dots_per_inch is None and max(s.grid.shape) > 1
     }
-    # Of two equal halves, the one nearer to a millimetre is taken for right.
-    middles = [
-        sign * median_high(sign * step for step in finest.values()) for sign in (1, -1) if finest
-    ]
-    usual = min(middles, key=lambda step: abs(math.log(step)), default=1.0)
-    for index, step in finest.items():
-        if not 1 / _OTHER_UNIT < step / usual < _OTHER_UNIT:
-            yield Remark(
-                index,
-                f"{cases[index].images[0]} has a spacing of {sizes(summaries[index].grid.spacing)} "
-                f"mm, where others have {usual:.3g}. If its header is in metres or microns, "
-                "correct the spacing there.",
-            )
+    odd: dict[int, float] = {}
+    for pick in (min, max) if steps else ():  # the unit may be wrong along one axis alone
+        picked = {index: pick(own) for index, own in steps.items()}
+        # Of two equal halves, the one nearer to a millimetre is taken for right.
+        middles = median_low(picked.values()), median_high(picked.values())
+        usual = min(middles, key=lambda step: abs(math.log(step)))
+        odd |= {
+            n: usual
+            for n, step in picked.items()
+            if not 1 / _OTHER_UNIT < step / usual < _OTHER_UNIT
+        }
+    for index, usual in sorted(odd.items()):
+        yield Remark(
+            index,
+            f"{cases[index].images[0]} has a spacing of {sizes(summaries[index].grid.spacing)} mm, "
+            f"where others have {usual:.3g}. If its header is in metres or microns, correct the "
+            "spacing there.",
+        )
 
 
 def _print_sizes(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator[Remark]:

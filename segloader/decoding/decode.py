@@ -113,6 +113,7 @@ class Decoded:
     unresolved: str | None = None
     dots_per_inch: float | None = None
     absent: tuple[int, ...] = ()
+    regridded: bool = False  # whether preprocess changed the size or the header
 
 
 @keeping_denormals
@@ -140,6 +141,7 @@ def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
         if absent:
             image = image.holding(image.voxels.copy())
             image.voxels[[n for n in absent if n < len(image.voxels)]] = 0
+    regridded = image.grid != first.grid
     image = oriented(image, recipe.orientation)
     if recipe.smoothing is not None:
         factors = recipe.smoothing.factors(image.grid)
@@ -158,6 +160,7 @@ def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
         marks.unresolved if marks else None,
         first.dots_per_inch,
         absent,
+        regridded,
     )
 
 

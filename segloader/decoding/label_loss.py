@@ -9,6 +9,8 @@ from segloader.images.grid import Grid
 from segloader.images.resampling import onto_grid
 from segloader.images.scan import Scan
 
+_INTERWOVEN = 64  # times the volume that the boxes round all values may add up to
+
 
 def loss_of(label: Scan, resampled: Scan) -> str | None:
     """The labelled voxels that were cut off, and the parts that fell between the new voxels."""
@@ -57,7 +59,10 @@ def _lost_parts(values: np.ndarray, kept: np.ndarray) -> list[int]:
         numbers = np.searchsorted(np.unique(values[values != 0]), values) + 1
         values = np.where(values != 0, numbers, 0)
     sizes: list[int] = []
-    for value, box in enumerate(ndimage.find_objects(values), start=1):
+    boxes = ndimage.find_objects(values)
+    if sum(values[box].size for box in boxes if box) > _INTERWOVEN * values.size:
+        return []  # these are intensities, and will be refused as such
+    for value, box in enumerate(boxes, start=1):
         if box is not None:
             parts, _ = ndimage.label(values[box] == value, np.ones((3, 3, 3)))
             counts = np.bincount(parts[parts > 0])

@@ -69,7 +69,7 @@ def merged(masks: Masks, naming: Naming, source: Source, read: Callable[[Path], 
             canvas = Canvas(mask.grid.shape, values, background)
             label = mask.holding(canvas.voxels[None])
         drawn[n] = canvas.paint(mask.voxels[0], None, target.value, name)
-        if len(drawn[n]) > 1 and len(masks) == 1:
+        if len(drawn[n]) > 1 and len(masks) == 1 and source.path.is_dir():
             source.doubt(
                 f"holds one mask, {path.name}, with several values, which all become one class. "
                 "If they are classes, list that file as the label."
@@ -78,9 +78,10 @@ def merged(masks: Masks, naming: Naming, source: Source, read: Callable[[Path], 
     if problems:
         raise DataError("\n".join(problems))
     if canvas is None or label is None:
+        present = [name for name, path in masks if path is not None]
         raise source.error(
-            f"has no mask of any class: its masks are {', '.join(name for name, _ in masks[:8])}. "
-            "Give the spec those names in class_names or label_map."
+            f"has no mask of any of the spec's classes, only of {', '.join(present[:8])}. If one "
+            "is a class, put its name in label_map; else empty its cell, or leave the case out."
         )
     if doubt := canvas.doubt():
         source.doubt(doubt)

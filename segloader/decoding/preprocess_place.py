@@ -51,8 +51,10 @@ def keeps_its_place(before: Scan, after: Scan, *, strict: bool = False) -> bool 
     if elsewhere and rival < min(misfit / 2, _CLOSE):
         return False
     closest = min(misfit, fit.misfit(claim, binned=True), misfit if elsewhere else rival)
-    if believed or closest < _CLOSE:
+    if closest < _CLOSE:
         return True
+    if believed:  # but an edge filter, say, leaves nothing by which to see that a crop is misplaced
+        return True if boxed or closest <= _UNRELATED else None
     return False if strict or closest > _UNRELATED or (elsewhere and rival < misfit / 2) else None
 
 

@@ -37,9 +37,6 @@ def as_one_layer(scan: Scan, source: Source, naming: Naming) -> Flat:
     scan = whole_numbers(scan, source)
     if scan.segments:
         return _by_palette(scan, source, naming)
-    greys = {c[0]: target.value for c, target in naming.colours.items() if len(set(c)) == 1}
-    if greys and not scan.placed:
-        scan = _renumbered(scan, {v: greys.get(v, v) for v in values_in(scan.voxels)})
     return Flat(scan)
 
 

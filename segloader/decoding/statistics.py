@@ -44,7 +44,7 @@ class Summary:
     reader read the first image. `segments` are what the label's file names or colours, and
     `unresolved` says why its values mean nothing without a spec's names, if so. `dots_per_inch` is
     set where the spacing is only a picture's print size. `absent` are the channels that have no
-    file.
+    file. `regridded` says whether preprocessing changed the size or the header.
     """
 
     grid: Grid
@@ -68,6 +68,7 @@ class Summary:
     unresolved: str | None = None
     dots_per_inch: float | None = None
     absent: tuple[int, ...] = ()
+    regridded: bool = True
 
     def to_json(self) -> dict[str, Any]:
         grids = {"grid": vars(self.grid), "file_grid": vars(self.file_grid)}
@@ -138,6 +139,7 @@ def summarize(
         decoded.unresolved,
         decoded.dots_per_inch,
         decoded.absent,
+        decoded.regridded,
     )
     return summary, Voxels(image, label, locations)
 

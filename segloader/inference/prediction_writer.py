@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from segloader._core.messages import headline, listing, warn
+from segloader._core.messages import refusal, warn_of_cases
 from segloader.cache.store import Store
 from segloader.cases.case import Case
-from segloader.errors import DataError
 from segloader.images.formats import slicer
 from segloader.inference.itk_placing import is_dicom, like_of, nifti_lies_off
 from segloader.inference.model_outputs import class_values, looked_up, value_table
@@ -58,12 +57,11 @@ class PredictionWriter:
             if cause:
                 problems.append((case.id, f"{case.images[0]} {cause}"))
         if problems:
-            verdict = f"cannot be written as {self._format}"
-            title = headline(len(problems), len(store.cases), None, verdict)
-            raise DataError(f"{title}\n{listing(problems, None)}")
+            raise refusal(
+                problems, len(store.cases), verdict=f"cannot be written as {self._format}"
+            )
         if doubts:
-            title = headline(len(doubts), len(store.cases), None, "may need a look")
-            warn(f"{title}\n{listing(doubts, None, most=40)}")
+            warn_of_cases(doubts, len(store.cases))
 
     def write(self, classes: np.ndarray, number: int, folder: Path) -> None:
         """Write the (z, y, x) classes of case `number`, which lie on its file's grid."""

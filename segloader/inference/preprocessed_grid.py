@@ -1,6 +1,6 @@
 """Where a file's voxels lie after `preprocess`, which may have rewritten its header."""
 
-from segloader._core.messages import headline, listing, warn
+from segloader._core.messages import refusal, warn_of_cases
 from segloader.cache.store import Store
 from segloader.decoding.alignment import carried
 from segloader.decoding.preprocess import name_of, preprocessed, steps_of
@@ -34,11 +34,9 @@ def anchors(store: Store) -> list[Grid]:
             problems.append((case.id, str(error)))
         doubts += [(case.id, doubt) for doubt in source.doubts]
     if problems:
-        title = headline(len(problems), len(store.cases), None, "cannot be used")
-        raise DataError(f"{title}\n{listing(problems, None)}")
+        raise refusal(problems, len(store.cases))
     if doubts:
-        title = headline(len(dict(doubts)), len(store.cases), None, "may need a look")
-        warn(f"{title}\n{listing(doubts, None, most=40)}")
+        warn_of_cases(doubts, len(store.cases))
     return grids
 
 
@@ -47,6 +45,8 @@ def _anchor(store: Store, number: int, source: Source) -> Grid:
 
     summary = store.summaries[number]
     grid, anchor = summary.grid, summary.file_grid
+    if not summary.regridded:
+        return anchor
     read = store.as_in_file(number)
     image = Scan(read.image, anchor, summary.file_ndim)
     resized = sorted(grid.shape) != sorted(anchor.shape)

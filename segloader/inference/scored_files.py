@@ -1,6 +1,7 @@
 """Reading labels and predictions for scoring, each as its file has it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from segloader.decoding.alignment import beside, fitted
 from segloader.decoding.case_label import read_label
 from segloader.decoding.label_loss import box_round, part_of
 from segloader.decoding.masks import masks_of
-from segloader.decoding.naming import Target, plain
+from segloader.decoding.naming import Found, Target, names_to_pass, plain
 from segloader.decoding.preprocess_geometry import corners_of, overlap
 from segloader.decoding.recipe import Recipe
 from segloader.errors import DataError
@@ -47,9 +48,18 @@ def own_label(case: Case, recipe: Recipe, grid: Grid, ndim: int) -> Scan | None:
 
 
 def read_prediction(
-    path: Path, case: Case, spec: PatchSpec, recipe: Recipe, grid: Grid, ndim: int
+    path: Path,
+    case: Case,
+    spec: PatchSpec,
+    recipe: Recipe,
+    grid: Grid,
+    ndim: int,
+    truth: Sequence[Found] = (),
 ) -> Scan:
-    """A prediction's values, on its scan's grid; or with `resample`, on its own if that differs."""
+    """A prediction's values, on its scan's grid; or with `resample`, on its own if that differs.
+
+    `truth` are the label's segments, which must not number a name otherwise.
+    """
     scan, ending = Scan(_NO_VOXELS, grid, ndim), ending_of(path.name)
     if ending and READ[ending] is DICOM:  # it refers to the scan's slices
         scan = first_image(case, recipe).holding(_NO_VOXELS)
@@ -62,6 +72,16 @@ def read_prediction(
     label = read_label(file, replace(recipe, naming=naming), scan, case.images[0], fit=False)
     if not recipe.naming.names and any(one.is_listed is False for one in label.found):
         label = read_label(file, recipe, scan, case.images[0], fit=False)
+        numbers = {plain(one.name): one.number for one in truth if one.name and not one.is_empty}
+        for one in label.found:
+            if (
+                not one.is_empty
+                and (number := numbers.get(plain(one.name or ""), one.number)) != one.number
+            ):
+                advice = names_to_pass([each.name for each in truth if each.name])
+                raise DataError(
+                    f"{path} has {one.name} as {one.number}, but its label as {number}. {advice}."
+                )
     placed = beside(label.scan, label.source, scan)
     if placed.grid != grid and not (recipe.resample and overlap(placed.grid, grid)):
         fitted(label.scan, label.source, scan, case.images[0], resample=recipe.resample)  # refuses

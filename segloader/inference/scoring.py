@@ -1,7 +1,7 @@
 """Score predictions against their cases' labels, on the label files' own grids."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,8 +18,9 @@ from segloader.cache.store import Store
 from segloader.cases.case import Case, as_read, label_files
 from segloader.cases.reading import Cases
 from segloader.decoding.alignment import beside, fitted
-from segloader.decoding.comparison import disagreements
+from segloader.decoding.comparison import disagreements, unlisted
 from segloader.decoding.decode import decode
+from segloader.decoding.naming import Found
 from segloader.decoding.recipe import Recipe
 from segloader.errors import DataError
 from segloader.images.grid import Grid
@@ -90,7 +91,7 @@ def score_folder(
             seen[index] = SimpleNamespace(segments=decoded.segments)
             grid, ndim = decoded.file_grid, decoded.file_ndim
             path = prediction_files.find(as_read(case, by_reader=decoded.by_reader), folder)
-            prediction, truth = scorer.read(path, case, grid, ndim, recipe), None
+            prediction, truth = scorer.read(path, case, grid, ndim, recipe, decoded.segments), None
             if decoded.label is not None:
                 label = own_label(case, recipe, grid, ndim) or Scan(decoded.label[None], grid)
                 truth = scorer.classes(label, label_files(case)[0])
@@ -99,7 +100,7 @@ def score_folder(
                 rows[case.id] = scorer.only(rows[case.id], known[index])
         except DataError as error:
             problems.append((case.id, str(error)))
-    for about, text, is_error in disagreements(listed.cases, seen):
+    for about, text, is_error in (*disagreements(listed.cases, seen), *unlisted(seen)):
         if is_error and about is not None:
             problems.append((listed.cases[about].id, text))
         else:
@@ -168,9 +169,17 @@ class Scorer:
         planes = [table[np.searchsorted(present, plane)] for plane in values]
         return label.holding(np.stack(planes)[None])
 
-    def read(self, path: Path, case: Case, grid: Grid, ndim: int, recipe: Recipe) -> Scan:
+    def read(
+        self,
+        path: Path,
+        case: Case,
+        grid: Grid,
+        ndim: int,
+        recipe: Recipe,
+        truth: Sequence[Found] = (),
+    ) -> Scan:
         """A prediction file's classes: on the scan's grid, or with `resample` on its own."""
-        scan = read_prediction(path, case, self._spec, recipe, grid, ndim)
+        scan = read_prediction(path, case, self._spec, recipe, grid, ndim, truth)
         return self.classes(scan, path, self._predicted)
 
     def truth(self, store: Store, index: int, anchor: Grid) -> Scan | None:

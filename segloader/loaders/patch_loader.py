@@ -9,7 +9,7 @@ import numpy as np
 from segloader._core.checks import one_of, real, whole
 from segloader._core.messages import warn_of_cases
 from segloader.augment.augmentation import Augmentation
-from segloader.augment.drawing import check_fits_channels, fitted_to
+from segloader.augment.drawing import check_fits_channels, fitted_to, swaps_classes
 from segloader.augment.image.base import ImageStep
 from segloader.augment.one_of import flattened
 from segloader.augment.step import name_of
@@ -30,8 +30,9 @@ from segloader.sampling.plan import PatchPlan
 from segloader.sampling.weighted_order import WeightedOrder
 from segloader.spec.classes import classes_of
 from segloader.spec.labelled import labelled_classes
+from segloader.spec.normalisers import Mask
 from segloader.spec.patch_spec import PatchSpec
-from segloader.spec.stores import Reading
+from segloader.spec.stores import Reading, channel_normalisers
 
 
 class PatchLoader(Loader):
@@ -75,6 +76,7 @@ class PatchLoader(Loader):
         store = checked_store(cases, spec, reading, labelled=missing_labels is None)
         if augment is not None:
             check_fits_channels(augment, store.summaries[0].channels)
+            _check_masks_have_no_sides(augment, spec, store)
         self._order = Order(len(store.cases), samples, share, seed)
         if case_weights is not None:
             self._order = WeightedOrder(_case_weights(store, case_weights), samples, share, seed)
@@ -156,6 +158,17 @@ def _check_maps_can_follow(recipe: Augmentation, targets: Any) -> None:
             f"a Map cannot follow the SimpleITK step {name_of(functions[0])}, which may move "
             "voxels. Use built-in image steps such as Elastic, or make it an array step."
         )
+
+
+def _check_masks_have_no_sides(recipe: Augmentation, spec: PatchSpec, store: Store) -> None:
+    for channel, normaliser in enumerate(channel_normalisers(spec, store)):
+        several = any(summary.maximum[channel] > 1 for summary in store.summaries)
+        if isinstance(normaliser, Mask) and several and swaps_classes(recipe):
+            raise ValueError(
+                "Flip swaps classes in the label, but cannot know which values to swap in the "
+                "Mask "
+                f"of channel {channel}. Give a mask of 0 and 1, or do not mirror left and right."
+            )
 
 
 def _check_labelled(store: Store, spec: PatchSpec, labelled: np.ndarray | None) -> None:

@@ -9,12 +9,12 @@ import numpy as np
 from segloader._core.checks import real
 from segloader._core.messages import Finding, refusal, warn
 from segloader.cache.store import Store
-from segloader.cases.case import Case, cell_of, details_of
+from segloader.cases.case import Case, Details, cell_of, details_of, label_title, with_details
 from segloader.cases.case_list import CaseList
 from segloader.decoding.alignment import NEARLY
 from segloader.decoding.preprocess_geometry import corners_of
 from segloader.decoding.statistics import Summary
-from segloader.images.formats import READ, ending_of
+from segloader.images.formats import DICOM, READ, ending_of
 from segloader.images.geometry import sizes
 from segloader.images.grid import Grid
 from segloader.inference.preprocessed_grid import anchors
@@ -37,7 +37,7 @@ def side_files(scans: Store, column: str, *, as_label: bool = False, **options: 
     for case in scans.cases:
         if text := cell_of(case, column):
             path = CaseList(folder=details_of(case).folder or Path.cwd()).path(text)
-            listed.cases.append(Case(case.id, path, path if as_label else None))
+            listed.cases.append(_as_region(case, path) if as_label else Case(case.id, path))
         else:
             listed.bad_rows.append((case.id, f"has nothing in the column {column!r}. Fill it in."))
     store = Store(
@@ -46,6 +46,7 @@ def side_files(scans: Store, column: str, *, as_label: bool = False, **options: 
         orientation=recipe.orientation,
         reader=recipe.reader,
         max_voxels=recipe.max_voxels,
+        resample=as_label and recipe.resample,
         require_labels=False,
         calibration=recipe.calibration,
         **options,
@@ -66,6 +67,15 @@ def side_files(scans: Store, column: str, *, as_label: bool = False, **options: 
     if problems:
         raise refusal(problems, len(store.cases), listed.name, None)
     return SideFiles(store, matrices)
+
+
+def _as_region(case: Case, path: Path) -> Case:
+    """A case whose label is the mask. Only those that cannot stand alone take the scan along."""
+    ending = ending_of(path.name)
+    alone = ending is not None and READ[ending] is not DICOM and ending != ".seg.nrrd"
+    images = path if alone else case.images[0]
+    region = Case(case.id, images, path if path.is_dir() else None, columns=case.columns)
+    return region if path.is_dir() else with_details(region, Details(masks=(("region", path),)))
 
 
 def _placed(case: Case, own: Summary, scan: Grid) -> Grid:
@@ -128,5 +138,5 @@ def region_boxes(
             boxes.append((z, y, x))
         else:
             boxes.append(None)
-            warn(f"{case.images[0]} marks nothing in its scan, so all of {case.id} is taken.")
+            warn(f"{label_title(case)} marks nothing in its scan, so all of {case.id} is taken.")
     return boxes

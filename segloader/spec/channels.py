@@ -24,6 +24,11 @@ def in_order(listed: CaseList, wanted: Sequence[str]) -> CaseList:
                     for a, b in pairs
                     if plain(a) != plain(b) and not plain(a).isdigit()
                 ]
+                if left := [name for n, name in enumerate(names) if n not in order]:
+                    doubts.append(
+                        f"{listed.name or 'The list'} has the channels {', '.join(left)}, which "
+                        "the spec lacks, so they are left out."
+                    )
                 if other and len(order) == len(wanted):
                     doubts.append(
                         f"{listed.name or 'The list'} has other channels than the spec, so they "

@@ -34,17 +34,22 @@ class Classes:
         self.fits_a_byte = count <= 255
         self.dtype = np.dtype(np.uint8 if self.fits_a_byte else np.int32)
         self._listed = {key: n for key, n in self._label_map.items() if isinstance(key, int)}
+        for key, number in self._label_map.items():  # a grey is also the value of a grey picture
+            if isinstance(key, tuple) and len(set(key)) == 1:
+                self._listed.setdefault(key[0], number)
         if ignore is not None:
             self._listed[ignore] = count
         self.renumbers = bool(self._listed)
         self._taken = set(self._listed.values()) - {0}
         self._tables: dict[tuple[int, ...] | None, np.ndarray] = {}
+        self._stand_ins: set[int] = set()
         if names or any(not isinstance(key, int) for key in self._label_map):
             # Segments are decoded to values, so each class needs one that leads back to it.
             unused = (value for value in itertools.count(count) if value not in self._listed)
             for number, value in enumerate(self.file_values()):
                 if self.of(value) != number:
-                    self._listed[next(unused)] = number
+                    self._listed[stand_in := next(unused)] = number
+                    self._stand_ins.add(stand_in)
 
     def naming(self) -> Naming:
         """What decoding needs to give segments and colours their values."""
@@ -100,7 +105,8 @@ class Classes:
 
     def problem(self, case: Case, summary: Summary) -> str | None:
         """Why a case's label cannot be used, if it holds a value that is no class."""
-        stray = [value for value in summary.label_values if self.of(value) is None]
+        made_up = () if summary.segments else self._stand_ins  # no file was meant to hold them
+        stray = [v for v in summary.label_values if self.of(v) is None or v in made_up]
         if not stray:
             return None
         drawn = [one for one in summary.segments if one.name and one.is_listed is None]

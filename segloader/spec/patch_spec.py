@@ -103,7 +103,7 @@ class PatchSpec:
             if len(self.class_names) != self.num_classes:
                 raise ValueError(
                     f"class_names needs {self.num_classes} names, the background's first, not "
-                    f"{self.class_names}"
+                    f"{self.class_names}. To go without names, pass class_names=None."
                 )
         if self.channel_names is not None:
             keep(channel_names=_checked_names("channel_names", self.channel_names))

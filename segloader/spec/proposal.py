@@ -11,6 +11,7 @@ import numpy as np
 from segloader._core.checks import entries, whole
 from segloader.cache.store import Store
 from segloader.cases.case import Declared, details_of
+from segloader.cases.case_list import CaseList
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.naming import distinct, plain
 from segloader.decoding.statistics import Summary
@@ -40,44 +41,40 @@ def proposed_spec(
     """A spec that is not yet fitted, the cases as it needs them, and the reasons for it."""
     if ndim not in (2, 3):
         raise ValueError(f"ndim must be 2 or 3, not {ndim!r}")
-    listed, given, reasons = (
-        case_list(cases, missing_channels=reading.missing_channels),
-        dict(given),
-        [],
-    )
+    listed = ordered = case_list(cases, missing_channels=reading.missing_channels)
     if given.get("channel_names") is not None:
-        listed = in_order(listed, entries("channel_names", given["channel_names"]))
-
-    def survey() -> Store:
-        orientation = given.get("orientation", "LPS")
-        return Store(
-            replace(listed, doubts=list(listed.doubts)),
-            orientation=orientation,
-            surveying=True,
-            **reading.for_store(),
-        )
-
-    store = survey()
-    if (
-        all(given.get(name) is None for name in ("shape", "spacing"))
-        and "orientation" not in given
-        and (turn := _orientation(store.summaries))
-    ):
-        given["orientation"] = turn[0]
+        ordered = in_order(listed, entries("channel_names", given["channel_names"]))
+    store, heard = _survey(ordered, given.get("orientation", "LPS"), reading)
+    reasons = []
+    is_free = given.get("shape") is given.get("spacing") is None and "orientation" not in given
+    if is_free and (turn := _orientation(store.summaries)):
+        code, plane, sideways = turn
+        given = {**given, "orientation": code}
         reasons.append(
-            f"orientation: the scans are {turn[1]}, so z is turned to cross their slices"
+            f"orientation: the scans are {plane}, so z is turned to cross their slices; left and "
+            f"right lie along {sideways}"
         )
-        with warnings.catch_warnings(action="ignore", category=DataWarning):  # they were given
-            store = survey()
+        store, heard = _survey(ordered, code, reading)
     arguments, whys = _arguments(store, given, ndim, budget)
     spec = build(**arguments)
     problems = map(classes_of(spec).problem, store.cases, store.summaries)
     named = any(summary.segments for summary in store.summaries)
-    if (
-        named or smoothing_of(spec) or quantile_levels(spec) or any(problems)
-    ):  # reading them again lists the problems
-        store = open_store(spec, store.cases, reading)
+    if named or smoothing_of(spec) or quantile_levels(spec) or any(problems):
+        store = open_store(spec, listed, reading)  # which lists the problems and doubts anew
+    else:
+        for one in heard:
+            warnings.warn(one.message, stacklevel=3)
     return spec, store, reasons + whys
+
+
+def _survey(
+    listed: CaseList, orientation: str | None, reading: Reading
+) -> tuple[Store, list[warnings.WarningMessage]]:
+    """The cases as their files have them, and the warnings, which a spec's names may settle."""
+    with warnings.catch_warnings(record=True, action="always", category=DataWarning) as heard:
+        listed = replace(listed, doubts=list(listed.doubts))
+        store = Store(listed, orientation=orientation, surveying=True, **reading.for_store())
+    return store, heard or []
 
 
 def _arguments(
@@ -129,15 +126,15 @@ def _channel_names(store: Store, declared: Declared) -> tuple[str, ...] | None:
     return None
 
 
-def _orientation(summaries: Sequence[Summary]) -> tuple[str, str] | None:
-    """The orientation and its name, if the scans' slices lie across another axis than z in LPS."""
+def _orientation(summaries: Sequence[Summary]) -> tuple[str, str, str] | None:
+    """If slices do not lie across z in LPS: the orientation, its name and its sideways axis."""
     if any(summary.grid.shape[0] == 1 for summary in summaries):
         return None
     spacing = np.median([summary.grid.spacing for summary in summaries], axis=0)
     coarsest = int(spacing.argmax())
     if spacing[coarsest] < _SLICED * np.delete(spacing, coarsest).max():
         return None
-    return {1: ("LIP", "coronal"), 2: ("PIL", "sagittal")}.get(coarsest)
+    return {1: ("LIP", "coronal", "x"), 2: ("PIL", "sagittal", "z")}.get(coarsest)
 
 
 def _spacing(store: Store, ndim: int) -> tuple[tuple[float, ...] | None, str]:

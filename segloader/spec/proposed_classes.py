@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from segloader._core.checks import entries
+from segloader._core.messages import warn
 from segloader.cache.store import Store
 from segloader.cases.case import Case, Declared, label_title
 from segloader.decoding.comparison import disagreements
@@ -35,7 +36,7 @@ def proposed_classes(store: Store, given: Mapping[str, Any], declared: Declared)
     if is_free and any(one.name for one in found):
         all_named = all(summary.segments for summary in store.summaries)
         if all_named and (is_mixed or not all(map(_has_lasting_numbers, store.cases))):
-            return _by_name(found, given)
+            return _by_name(store, found, given)
     elif is_free and is_mixed:
         return _by_colour(store, given)
     chosen, reasons = _by_value(store, given, declared)
@@ -52,8 +53,15 @@ def _has_lasting_numbers(case: Case) -> bool:
     return bool(ending) and "nrrd" in READ[str(ending)].name.lower()
 
 
-def _by_name(found: list[Found], given: Mapping[str, Any]) -> Chosen:
-    ordered = sorted(found, key=lambda one: (one.layer, one.number or 0))  # upper layers win
+def _by_name(store: Store, found: list[Found], given: Mapping[str, Any]) -> Chosen:
+    hidden = {
+        one.name
+        for summary in store.summaries
+        for one in summary.segments
+        if not one.is_empty and one.number not in summary.label_values
+    }
+    # The later class wins, so upper layers come later, and so does a mask that another would hide.
+    ordered = sorted(found, key=lambda one: (one.name in hidden, one.layer, one.number or 0))
     drawn = {plain(str(one.name)) for one in found if not one.is_empty}
     names = distinct([str(one.name) for one in ordered if plain(str(one.name)) in drawn])
     if given.get("ignore_label") is not None:
@@ -90,6 +98,8 @@ def _by_value(store: Store, given: Mapping[str, Any], declared: Declared) -> Cho
     if ignore is not None and "ignore_label" not in given and not is_a_class:
         chosen["ignore_label"] = ignore
         reasons.append(f"ignore_label: dataset.json names {ignore} for unlabelled voxels")
+    if None not in (ignore, given.get("ignore_label")) and given["ignore_label"] != ignore:
+        warn(f"dataset.json says that {ignore} is the ignore label, but with yours it is a class.")
     if "num_classes" in given:
         return chosen, reasons
     present = {value for summary in store.summaries for value in summary.label_values}
@@ -105,7 +115,8 @@ def _by_value(store: Store, given: Mapping[str, Any], declared: Declared) -> Cho
     values = sorted(present - {0, ignore})
     numbered = {value: number for number, value in enumerate(values, 1)}
     if label_map is not None:
-        highest = max(*label_map.values(), *(label_map.get(value, value) for value in values), 1)
+        mapped = (label_map.get(value, label_map.get((value,) * 3, value)) for value in values)
+        highest = max(*label_map.values(), *mapped, 1)
         chosen["num_classes"], why = (
             count or highest + 1,
             f"with your label_map, the highest class is {highest}",

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from segloader._core.messages import warn_of_cases
+from segloader._core.messages import warn, warn_of_cases
 from segloader._core.paths import StrPath
 from segloader.cache.store import Store
-from segloader.cases.case import Case
+from segloader.cases.case import Case, label_title
 from segloader.cases.case_list import CaseList
 from segloader.cases.reading import Cases, case_list
+from segloader.decoding.naming import plain
 from segloader.decoding.preprocess import Preprocess
 from segloader.decoding.smoothing import Shrinking
 from segloader.decoding.statistics import Summary
@@ -76,7 +77,31 @@ def open_store(
     pairs = zip(store.cases, store.summaries, strict=True)
     if doubts := [(case.id, text) for case, s in pairs if (text := scale_doubt(spec, case, s))]:
         warn_of_cases(doubts, len(store.cases))
+    _doubt_numbers_of_named_segments(spec, store)
     return store
+
+
+def _doubt_numbers_of_named_segments(spec: Described, store: Store) -> None:
+    """A number in `label_map` or `ignore_label` does nothing to a segment that goes by name."""
+    classes = classes_of(spec)
+    numbers, names = {*(spec.label_map or ()), spec.ignore_label}, classes.naming().names
+    for case, summary in zip(store.cases, store.summaries, strict=True):
+        for one in summary.segments:
+            if (
+                one.name
+                and one.number in numbers
+                and one.is_listed is not None
+                and not one.is_empty
+            ):
+                target = names.get(plain(one.name))
+                if classes.of(one.number or 0) != (target.number if target else 0):
+                    warn(
+                        f"{label_title(case)} numbers {one.name} {one.number}, but its name "
+                        "decides "
+                        f"its class, not what label_map or ignore_label says of {one.number}. Put "
+                        "its name in label_map, or pass class_names=None to go by numbers."
+                    )
+                    return
 
 
 def listed_for(spec: Described, cases: Cases, missing_channels: str | None = None) -> CaseList:
@@ -87,14 +112,19 @@ def listed_for(spec: Described, cases: Cases, missing_channels: str | None = Non
 
 def scale_doubt(spec: Described, case: Case, summary: Summary) -> str | None:
     """At a spacing in another unit, a whole scan is a few voxels, or a voxel fills a patch."""
-    wanted = {axis: step for axis, step in enumerate(spec.spacing or (), -len(spec.shape)) if step}
+    wanted = {
+        axis: step
+        for axis, step in enumerate(spec.spacing or (), -len(spec.shape))
+        if step and summary.grid.shape[axis] > 1
+    }
     own = [summary.grid.spacing[axis] for axis in wanted]
     ratios = [new / old for new, old in zip(wanted.values(), own, strict=True)]
-    if not ratios or (max(ratios) >= 1 / _OTHER_UNIT and min(ratios) <= _OTHER_UNIT):
+    if all(1 / _OTHER_UNIT <= ratio <= _OTHER_UNIT for ratio in ratios):
         return None
     return (
         f"{case.images[0]} has a spacing of {sizes(own)} mm and the spec "
-        f"{sizes([*wanted.values()])}, so it is {'enlarged' if max(ratios) < 1 else 'shrunk'} over "
+        f"{sizes([*wanted.values()])}, so it is "
+        f"{'enlarged' if min(ratios) < 1 / _OTHER_UNIT else 'shrunk'} over "
         f"{_OTHER_UNIT} times. Check that both are in millimetres."
     )
 

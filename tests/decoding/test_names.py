@@ -2,6 +2,7 @@
 
 import ast
 import re
+from contextlib import nullcontext
 
 import nrrd
 import numpy as np
@@ -119,7 +120,8 @@ def test_other_segments_are_background_in_one_warning(scan):
 
 @pytest.mark.parametrize("numbers", [{1: 2, 2: 1}, {1: 2}, {0: 1, 9: 0}])
 def test_numbers_in_label_map_leave_named_segments_alone(traded, numbers):
-    assert np.array_equal(labels(traded, class_names=NAMES, label_map=numbers)["a"], TRUTH)
+    with pytest.warns(sl.DataWarning, match="its name decides") if 1 in numbers else nullcontext():
+        assert np.array_equal(labels(traded, class_names=NAMES, label_map=numbers)["a"], TRUTH)
 
 
 def test_layers_merge_by_class(scan):
@@ -238,7 +240,9 @@ def test_channels_are_taken_by_name(tmp_path):
         loader = sl.TestLoader(pd.DataFrame([row]), raw_spec(SHAPE, channel_names=("flair", "t1")))
         return loader._reader.read([0])[0][0, 0, 0, 0].tolist()
 
-    assert first_voxel(T1="b", flair="a") == first_voxel(t2="c", t1="b", FLAIR="a") == [0, 1]
+    assert first_voxel(T1="b", flair="a") == [0, 1]
+    with pytest.warns(sl.DataWarning, match="channels t2, which the spec lacks"):
+        assert first_voxel(t2="c", t1="b", FLAIR="a") == [0, 1]
     with pytest.warns(sl.DataWarning, match="by position: t2 as flair"):
         assert first_voxel(t1="b", t2="c") == [2, 1]
     with pytest.raises(sl.DataError, match="has 1 channel, but the spec has 2: flair, t1"):
@@ -276,3 +280,29 @@ def test_a_scan_listed_as_a_label_is_refused_before_it_is_counted(tmp_path):
     case = sl.Case("a", path := write(tmp_path / "ct.nii", noise), path)
     with pytest.raises(sl.DataError, match=r"ct.nii holds over 256 .* columns swapped"):
         labels([case])
+
+
+def test_names_let_no_stray_value_through(scan):
+    case = sl.Case("a", scan, write(scan.with_name("label.mha"), 3 * LIVER))
+    with pytest.raises(sl.DataError, match="holds the value 3"):
+        labels([case], class_names=NAMES, label_map={1: 1, 2: 1})
+
+
+def test_a_grey_colour_is_predicted_and_scored_as_itself(tmp_path):
+    cases = [picture(tmp_path, "a", 255 * LIVER[0])]
+    assert proposed(cases, SHAPE[1:], label_map={(255, 255, 255): 1}).num_classes == 2
+    spec = raw_spec(SHAPE[1:], 2, label_map={(255, 255, 255): 0, (0, 0, 0): 1})
+    sl.TestLoader(cases, spec).predict(lambda x: 1.0 - LIVER[:1, ..., None], tmp_path / "out")
+    assert sl.inference.score_folder(cases, spec, tmp_path / "out")["dice_1"].item() == 1
+
+
+def test_a_hidden_mask_is_proposed_last_and_scored_by_name(scan):
+    for name, mask in (("cyst", TUMOUR), ("kidney", LIVER)):
+        write(scan.parent / "a" / f"{name}.mha", mask)
+    cases, out = [sl.Case("a", scan, scan.parent / "a")], scan.parent / "out"
+    spec = proposed(cases)
+    assert spec.class_names[1:] == ("kidney", "cyst")
+    sl.TestLoader(cases, spec).predict(lambda x: np.eye(3)[TRUTH[None]], out, format="seg.nrrd")
+    assert sl.inference.score_folder(cases, spec, out)["dice_2"].item() == 1
+    with pytest.raises(sl.DataError, match="has kidney as 1, but its label as 2"):
+        sl.inference.score_folder(cases, 3, out)

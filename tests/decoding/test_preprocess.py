@@ -1,4 +1,5 @@
 import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -196,7 +197,7 @@ def test_functions_that_keep_the_anatomy_in_place_pass(tmp_path, image):
     for step in (
         refine_and_window,
         lambda image: sitk.Median(trim(image)),
-        lambda image: sitk.GradientMagnitude(trim(image)),
+        [trim, sitk.GradientMagnitude],
         lambda image: sitk.MirrorPad(image, (3, 2, 1), (0, 5, 2)),
         lambda image: sitk.BinShrink(image, (3, 3, 1)),
         lambda image: sitk.Shrink(image, (2, 3, 2)),
@@ -214,3 +215,17 @@ def test_a_place_that_a_strong_filter_hides_gets_a_warning(tmp_path):
 
     with pytest.warns(DataWarning, match="cannot be confirmed"):
         load_case(make_case(tmp_path, image=noise((12, 20, 24))), preprocess=refine_and_blur)
+
+
+def test_a_module_that_is_imported_by_its_name_counts(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def clamp(image):
+        return sitk.Clamp(image, upperBound=importlib.import_module("by_its_name").HIGH)
+
+    digests = set()
+    for high in (200, 5000):
+        (tmp_path / "by_its_name.py").write_text(f"HIGH = {high}")
+        importlib.invalidate_caches()
+        digests.add(fingerprint(clamp))
+    assert len(digests) == 2

@@ -314,3 +314,20 @@ def test_folds_spread_each_stratum():
 def test_what_cannot_work_is_refused(tmp_path, spec, options, message):
     with pytest.raises(ValueError, match=message):
         train_loader(noise_case(tmp_path, has="all"), raw_spec((4, 4), **spec), **options)
+
+
+def test_a_mask_of_several_classes_cannot_follow_a_swap(tmp_path):
+    spec = raw_spec((4, 4), normalize=normalize.Mask())
+    with pytest.raises(ValueError, match="which values to swap in the Mask"):
+        train_loader(noise_case(tmp_path), spec, [a.Flip(swap=[(1, 2)])])
+
+
+def test_an_rtstruct_serves_as_a_region(shared):
+    folder = shared / "data/hospital/rtstruct"
+    columns = {"outline": folder / "RS.dcm", "mask": folder / "PET_mask.nii.gz"}
+    case = sl.Case("a", folder / "series", columns["mask"], columns=columns)
+    plans = [
+        train_loader(case, raw_spec((4, 4, 4), 2), roi=roi, foreground_fraction=0).plan(0)
+        for roi in (*columns, None)
+    ]
+    assert plans[0] == plans[1] != plans[2]

@@ -26,9 +26,9 @@ def propose(cases, **given):
 def data_set(tmp_path):
     def make(labels, channel="T2"):
         rng = np.random.default_rng(0)
-        for name, high in (("imagesTr/a_0000", 200), ("labelsTr/a", 4)):
+        for name, ends in (("imagesTr/a_0000", (-1000, 200)), ("labelsTr/a", (0, 4))):
             (tmp_path / name).parent.mkdir(exist_ok=True)
-            voxels = rng.integers(0, high, (8, 8, 8), np.int16)
+            voxels = rng.integers(*ends, (8, 8, 8), np.int16)
             sitk.WriteImage(sitk.GetImageFromArray(voxels), tmp_path / f"{name}.nii.gz")
         described = {"channel_names": {"0": channel}, "labels": labels, "file_ending": ".nii.gz"}
         (tmp_path / "dataset.json").write_text(
@@ -70,7 +70,7 @@ def test_the_callers_arguments_come_first(data_set, given, expected):
 )
 def test_a_padded_ct_is_told_from_signed_mr(tmp_path, low, padding, is_ct):
     image = np.random.default_rng(0).integers(low, -low // 2, (8, 20, 20), np.int16)
-    image[:, :3] = padding
+    image[:, :3], image[:, -2:] = padding, -2048
     spec = propose([write_case(tmp_path, "a", image, (image > 0).astype(np.uint8))])
     assert isinstance(spec.normalize, normalize.CT) == is_ct
 
@@ -174,3 +174,18 @@ def test_a_version_1_spec_goes_on_seeing_tiff_uncalibrated(tmp_path):
 def test_bad_names_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         sl.PatchSpec((8, 8), 3, **options)
+
+
+def test_a_flip_that_was_meant_to_spare_left_and_right_is_doubted(tmp_path):
+    with pytest.warns(sl.DataWarning, match="lie along z, which it mirrors"):
+        train_loader(
+            noise_case(tmp_path), raw_spec((4, 4, 4), orientation="PIL"), [augment.Flip(axes="zy")]
+        )
+
+
+def test_a_unit_that_is_wrong_along_one_axis_is_named(tmp_path):
+    cases = [noise_case(tmp_path, n, spacing=(s, 1, 1)) for n, s in (("a", 1), ("odd", 1000))]
+    with pytest.warns(sl.DataWarning, match=r"odd_0.mha .* metres or microns"):
+        train_loader(cases, raw_spec((4, 4, 4)))
+    with pytest.warns(sl.DataWarning, match=r"odd_0.mha .* enlarged over 50 times"):
+        train_loader(cases[1:], raw_spec((4, 4, 4), spacing=(1, 1, 1)))

@@ -61,11 +61,16 @@ class Flip(ImageStep):
         return plan
 
 
-def under(flip: Flip, orientation: str | None) -> Flip:
+def under(flip: Flip, orientation: str | None, ndim: int) -> Flip:
     """The step as it acts on patches in that orientation."""
-    if not flip.swap:
-        return flip
     axis = next(a for a, to in zip("xyz", orientation or "LPS", strict=True) if to in "LR")
+    if not flip.swap:
+        if axis in flip.axes and "x" not in flip.axes and axis in "zyx"[-ndim:]:
+            warn(
+                f"{flip!r} spares x, but in the orientation {orientation} the patient's left and "
+                f"right lie along {axis}, which it mirrors. To spare those, leave out {axis}."
+            )
+        return flip
     if not isinstance(flip.swap_axis, _LeftRight):
         if flip.swap_axis == "x" != axis:
             warn(
