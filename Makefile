@@ -48,7 +48,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.full: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -e ".[torch,profiling,dev,bench]"
+	$(INSTALL) -e ".[torch,nnunet,profiling,dev,bench]"
 	touch $@ .venv/.base
 
 # The libraries come first and alone, so that they can be installed beside `make setup`:

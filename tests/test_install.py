@@ -56,8 +56,10 @@ def test_every_requirement_is_pinned_to_a_version_that_it_allows(file, extras):
 
 
 def test_every_library_that_the_code_imports_is_declared():
-    declared = {canonicalize_name(each.name) for each in requirements("torch", "profiling")}
+    extras = "torch", "nnunet", "profiling"
+    declared = {canonicalize_name(each.name) for each in requirements(*extras)}
     declared.add("triton")  # torch brings the one that fits it
+    declared.add("monai")  # only to profile a MONAI pipeline
     owners = packages_distributions()
     undeclared = {
         module

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from segloader._core.checks import entries, real, whole
-from segloader._core.messages import headline, listing
+from segloader._core.messages import refusal
 from segloader._core.paths import StrPath, user_path
 from segloader.cache.store import Store
 from segloader.cases.case import Case
@@ -18,7 +18,6 @@ from segloader.cases.reading import Cases, case_list
 from segloader.decoding.preprocess import Preprocess
 from segloader.decoding.statistics import Summary
 from segloader.engines import make_engine
-from segloader.errors import DataError
 from segloader.images.geometry import sizes
 from segloader.images.grid import Grid
 from segloader.images.scan import MAX_VOXELS, Reader
@@ -50,6 +49,7 @@ if TYPE_CHECKING:
 
 _LARGER = 16  # times max_voxels that a scan may have at the spec's spacing
 _ENLARGED = 1000  # times its own voxels that it may have, once that is over max_voxels / _LARGER
+_STRETCHED = 100  # the same for one axis
 
 
 class TestLoader(Loader):
@@ -295,7 +295,7 @@ class TestLoader(Loader):
                     f"an ensemble's specs must agree in {name}, not {ours} and {theirs}"
                 )
         if not isinstance(other, TestLoader):
-            return TestLoader(self._listed, spec, **self._options)
+            other = TestLoader(self._listed, spec, **self._options)
         grids = [
             [
                 (case.id, layout.summary.file_grid)
@@ -359,6 +359,8 @@ def _check_sizes(store: Store, spec: PatchSpec) -> None:
     for case, summary in zip(store.cases, store.summaries, strict=True):
         shape = lattice_for(spec, summary.grid).shape
         enlarged = max(_ENLARGED * math.prod(summary.grid.shape), limit // _LARGER)
+        if max(np.divide(shape, summary.grid.shape)) > _STRETCHED:
+            enlarged = limit // _LARGER
         if math.prod(shape) > (most := int(min(_LARGER * limit, enlarged))):
             cause = (
                 f"{case.images[0]} has a spacing of {sizes(summary.grid.spacing)} mm, so at the "
@@ -367,8 +369,7 @@ def _check_sizes(store: Store, spec: PatchSpec) -> None:
             )
             problems.append((case.id, cause))
     if problems:
-        title = headline(len(problems), len(store.cases), None, "cannot be used")
-        raise DataError(f"{title}\n{listing(problems, None)}")
+        raise refusal(problems, len(store.cases))
 
 
 def _layout(

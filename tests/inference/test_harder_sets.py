@@ -112,3 +112,13 @@ def test_real_pictures_go_through_256_and_back_to_their_own_size(shared, tmp_pat
     assert scores["dice_1"].min() > 0.98
     for case in cases:
         assert read(tmp_path / f"{case.id}.png").shape == read(case.label).shape[:2]
+
+
+@pytest.mark.filterwarnings("ignore::segloader.DataWarning")
+@pytest.mark.parametrize("spacing", [(2500, 1, 1), (1000, 1000, 1000)])
+def test_a_spacing_in_micrometres_is_refused_before_windows_fill_the_memory(tmp_path, spacing):
+    voxels = np.zeros((20, 64, 64), np.uint8)
+    case = write_case(tmp_path, "a", voxels, voxels, spacing=spacing)
+    with pytest.raises(sl.DataError, match=r"a_0\.mha.*in millimetres") as error:
+        sl.TestLoader([case], raw_spec((8, 8, 8), spacing=(1, 1, 1)))
+    assert [name for name, _ in error.value.findings] == ["a"]
