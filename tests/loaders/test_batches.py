@@ -89,6 +89,14 @@ def test_a_state_resumes_within_a_pass_and_after_one(loader, stream):
         batches.load_state_dict({**states[0], "version": 2})
 
 
+def test_set_epoch_skips_forward_and_keeps_a_loaded_state(loader, stream):
+    batches = loader.batches(5)
+    batches.load_state_dict({"version": 1, "start": 4, "taken": 3})
+    for epoch, first, end in ((1, 35, 40), (3, 60, 80), (0, 80, 100)):
+        batches.sampler.set_epoch(epoch)
+        assert same_bits(patches(batches), stream[first:end])
+
+
 def test_a_copy_has_its_own_position():
     batches = sl.TrainLoader(PHANTOMS, SPEC, samples_per_volume=1).batches(4)
     list(batches)

@@ -71,7 +71,7 @@ class Batches(KerasProtocol):
             yield batch
 
     def state_dict(self) -> dict[str, int]:
-        """Where the stream stands, to be saved in a checkpoint. Lightning does so by itself."""
+        """Where the stream stands, to be saved in a checkpoint."""
         start, taken = self._unfinished or (self._upcoming(), self._skip)
         return {"version": _STATE_VERSION, "start": start, "taken": taken}
 
@@ -85,6 +85,20 @@ class Batches(KerasProtocol):
         if isinstance(position := self._made.patches, Position):
             position.upcoming = start
         self._skip, self._unfinished, self._reading = taken, None, iter(())
+
+    def set_epoch(self, epoch: int) -> None:
+        """Skip forward to pass number `epoch`, counted from 0. The stream never goes back."""
+        position, epoch = self._maker().patches, whole("epoch", epoch, 0)
+        if isinstance(position, Position):
+            steps = epoch * position.length
+            if position.start + steps > position.upcoming:
+                position.seek(steps)
+                self._skip, self._unfinished = 0, None
+
+    @property
+    def sampler(self) -> Self:
+        """Where Lightning calls `set_epoch`. It restores no state from the end of an epoch."""
+        return self
 
     def close(self) -> None:
         """End the threads or worker processes now. Another pass would start new ones."""

@@ -53,8 +53,15 @@ class _Worker:
     process: Any
     connection: Any
     memory: memoryview
-    free: deque[int]  # the starts of its unused blocks; the last is used first
+    free: list[int]  # the starts of its unused blocks; the last is used first
     orders: deque[Order] = field(default_factory=deque)
+    loans: dict[int, weakref.ref[np.ndarray]] = field(default_factory=dict)  # by start
+
+    def reclaim(self) -> None:
+        """Take back the blocks that the trainer has let go of."""
+        for start in [start for start, block in self.loans.items() if block() is None]:
+            del self.loans[start]
+            self.free.append(start)
 
 
 class Processes:
@@ -132,7 +139,7 @@ class Processes:
                 )
                 process.start()
             starts = range(number * share, (number + 1) * share, self._size)
-            self._workers.append(_Worker(process, ours, memoryview(shared.memory), deque(starts)))
+            self._workers.append(_Worker(process, ours, memoryview(shared.memory), list(starts)))
         for worker in self._workers:
             try:
                 worker.connection.send(serve)
@@ -147,6 +154,7 @@ class Processes:
         if not self._workers:
             self._start()
         worker = self._workers[next(self._turns)]
+        worker.reclaim()
         while not worker.free:
             self._receive(worker)
         order = Order(patches, worker, start := worker.free.pop())
@@ -172,16 +180,14 @@ class Processes:
             reply = worker.connection.recv_bytes()
         except (EOFError, OSError):
             raise _death(worker) from None
-        lent = self._blocks - len(worker.free) - len(worker.orders)
         order = worker.orders.popleft()
         if reply:
             order.outcome = pickle.loads(reply)
         elif order.is_wanted:
             # Views refer to `block` and no further, because a memoryview stands behind it.
             block = np.frombuffer(worker.memory[order.start : order.start + self._size], np.uint8)
-            if lent < self._lendable:
-                weakref.finalize(block, worker.free.append, order.start).atexit = False
-                order.outcome = block
+            if len(worker.loans) < self._lendable:
+                order.outcome, worker.loans[order.start] = block, weakref.ref(block)
                 return
             order.outcome = block.copy()
         worker.free.append(order.start)
