@@ -116,7 +116,7 @@ class Prediction:
             writer.wait()
 
     def _predict_ensemble(self, cases: list[int], rows: dict[int, Scores], progress: bool) -> None:
-        allocate = self.folder and partial(prediction_files.array_on_disk, self.folder)
+        allocate = partial(prediction_files.array_on_disk, self.folder) if self.folder else None
         for case in tqdm(cases, "Predicting", unit="case", delay=1, disable=not progress):
             with self._naming(case), span(PREDICT, "stitching"):
                 result = averaged(self.members, case, allocate)

@@ -76,9 +76,9 @@ def score_folder(
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder. Pass the folder that holds the predictions.")
     listed = listed_for(spec, cases, "zero")
-    recipe = Recipe(
-        None, None, resample, max_voxels, reader, **decoding_of(spec) | {"smoothing": None}
-    )
+    decoding = decoding_of(spec)
+    decoding["smoothing"] = None
+    recipe = Recipe(None, None, resample, max_voxels, reader, **decoding)
     if not listed.cases and not listed.bad_rows:
         raise DataError("there are no cases. Pass at least one.")
     problems = listed.bad_rows + [(listed.cases[i].id, p) for i, p in listed.duplicates().items()]

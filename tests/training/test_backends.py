@@ -1,26 +1,32 @@
-"""`segloader.training` and `batches` under Keras's other backends."""
+"""The manual's page for JAX, on that backend. profiling/check_backends.py goes further."""
 
-import json
 import os
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
-from tests.training import backend_run
+ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("backend", ["jax", "torch"])
-def test_fit_resumes_and_measures_as_on_tensorflow(backend, tmp_path):
-    if find_spec(backend) is None:
-        pytest.skip(f"{backend} is not installed")
+@pytest.mark.skipif(find_spec("jax") is None, reason="JAX is not installed")
+def test_keras_trains_and_predicts_on_jax_without_tensorflow(tmp_path):
+    shutil.copytree(ROOT / "test_data", tmp_path, dirs_exist_ok=True)
+    page = (ROOT / "docs" / "jax.md").read_text("utf-8")
+    lines = [
+        "import sys; sys.modules['tensorflow'] = None",
+        page.partition("```python")[2].partition("```")[0],
+        "assert keras.backend.backend() == 'jax' and len(scores)",
+        "assert batches.state_dict()['start'] == int(model.optimizer.iterations.value) == 20",
+    ]
     done = subprocess.run(
-        [sys.executable, backend_run.__file__, tmp_path],
-        env={**os.environ, "JAX_PLATFORMS": "cpu", "KERAS_BACKEND": backend},
+        [sys.executable, "-c", "\n".join(lines)],
+        cwd=tmp_path,
+        env={**os.environ, "JAX_PLATFORMS": "cpu", "KERAS_BACKEND": "jax"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    found = json.loads(done.stdout.splitlines()[-1])
-    assert found == pytest.approx(backend_run.measures(), rel=1e-5)

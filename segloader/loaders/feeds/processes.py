@@ -92,7 +92,7 @@ class Processes:
         _live.add(self)
 
     def start(self) -> None:
-        self._guarded(lambda _: self._workers or self._start(), None)
+        self._guarded(lambda _: self._start(), None)
 
     def close(self) -> None:
         with self._lock:
@@ -119,6 +119,8 @@ class Processes:
                 raise
 
     def _start(self) -> None:
+        if self._workers:
+            return
         try:
             parcel = stow((replace(self._reader, probe=None), self._form))
         except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
@@ -151,8 +153,7 @@ class Processes:
         shared.seal()
 
     def _order(self, patches: range) -> Order:
-        if not self._workers:
-            self._start()
+        self._start()
         worker = self._workers[next(self._turns)]
         worker.reclaim()
         while not worker.free:
