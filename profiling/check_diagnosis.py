@@ -19,8 +19,10 @@ missed.
 """
 
 import argparse
+import ctypes
 import hashlib
 import itertools
+import mmap
 import multiprocessing
 import os
 import sys
@@ -64,11 +66,12 @@ def free_the_gil(seconds, block=bytes(2**21)):
         hashlib.md5(block, usedforsecurity=False)
 
 
-def planted(work, seconds, p=1.0):
-    """An array step that is named "planted"."""
+def planted(work, seconds, every=1):
+    """An array step named "planted". It acts on every nth patch, so that its true cost is fixed."""
+    calls = itertools.count(1)
 
     def planted(image, label, rng):
-        if rng.random() < p:
+        if next(calls) % every == 0:
             work(seconds)
         return image, label
 
@@ -112,7 +115,7 @@ def fit_seconds(model, dataset, steps, skipped=6):
 
     ends = []
     clock = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: ends.append(perf_counter())
+        on_train_batch_end=lambda batch, logs: ends.append(perf_counter())
     )
     model.fit(dataset, steps_per_epoch=skipped + steps, shuffle=False, verbose=0, callbacks=[clock])
     return (ends[-1] - ends[skipped - 1]) / steps
@@ -153,7 +156,7 @@ def check_causes(folder):
         ("nothing", loader(), 80, None, None),
         ("a step that frees the GIL", loader(planted(free_the_gil, 0.06)), 60, "CPU", "planted"),
         ("a step that holds it", loader(planted(hold_the_gil, 0.03)), 50, "GIL", "planted"),
-        ("a rare long step", loader(planted(free_the_gil, 0.4, 0.04)), 300, "CPU", "planted"),
+        ("a rare long step", loader(planted(free_the_gil, 0.4, 25)), 125, "CPU", "planted"),
         ("a slow stat", loader(), 60, "disk", "open case"),
     ]
     met = True
@@ -166,12 +169,19 @@ def check_causes(folder):
     scans = itertools.repeat(workloads.make_scan((64, 256, 256), 0), 110)
     cases = workloads.write_cases(scans, folder / "cold", np.float32)
 
+    spec = sl.PatchSpec((64, 48, 48), 3, labels="sparse")
+    made = sl.TrainLoader(cases, spec, samples_per_volume=1, cache=folder / "cold cache")
+    os.sync()
+
     def cold():
-        spec = sl.PatchSpec((64, 48, 48), 3, labels="sparse")
-        made = sl.TrainLoader(cases, spec, samples_per_volume=1, cache=folder / "cold cache")
-        os.sync()
-        for path in (folder / "cold cache").glob("*.safetensors"):
-            with path.open("rb") as file:
+        store = reader_of(made).store
+        for case, path in store.paths().items():
+            voxels = store.open(case)
+            for array in (voxels.image, voxels.label):  # pages stay while a map holds them
+                start = array.ctypes.data // mmap.PAGESIZE * mmap.PAGESIZE
+                size = ctypes.c_size_t(array.ctypes.data + array.nbytes - start)
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)
+            with open(path, "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return made
 
@@ -292,7 +302,10 @@ def check_cores(folder):
 def baseline_run(before, slowdown=0.0):
     """What `segloader profile --baseline` does, on its six loaders, without its other tables."""
     loaders = {}
-    for spec in (sl.PatchSpec((64,) * 3, 3, (0.5,) * 3), sl.PatchSpec((256,) * 2, 3, (0.125,) * 2)):
+    for spec in (
+        sl.PatchSpec((64,) * 3, 3, spacing=(0.5,) * 3),
+        sl.PatchSpec((256,) * 2, 3, spacing=(0.125,) * 2),
+    ):
         cases, dim = DATA / "train.csv", f"{spec.ndim}D"
         loaders[f"train-{dim}"] = sl.TrainLoader(cases, spec, augment=augment.nnunet(spec))
         loaders[f"validation-{dim}"] = sl.ValidationLoader(cases, spec)

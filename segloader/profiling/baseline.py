@@ -7,10 +7,10 @@ made again and again, in turns with a small fixed workload, and each cost is giv
 import itertools
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
-from time import perf_counter, thread_time
+from time import thread_time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,13 +25,14 @@ from segloader.profiling.stopwatch import DISK, Stopwatch
 FILE = "baseline.json"
 _FORMAT, _VERSION = "segloader-baseline", 1  # another workload or other batches need a new version
 _BATCHES = 12
-_LEAST_ROUNDS = 3
-_TURN = 4e-3  # seconds of the loader's work between two runs of the fixed workload
-_TOLERATED = 0.13  # how much two runs of the same code may differ, beyond what their rounds show
-_TRIES = 3
+_TURNS = 5  # which the loaders take one after another, so that all meet the same slow spells
+_LEAST_ROUNDS = 2  # in a turn
+_BETWEEN = 5e-3  # seconds of the loader's work between two runs of the fixed workload
+_LOW = 0.2  # the quantile that stands for repeated work: disturbances only ever add to it
+_TOLERATED = 0.13  # how much two runs of the same code may differ, whatever their turns show
 
-Rounds = dict[str, list[float]]
-"""For each step, its cost per patch in each round."""
+Turns = dict[str, list[float]]
+"""For each step, its cost per patch in each turn."""
 
 
 class Change(NamedTuple):
@@ -55,49 +56,67 @@ class Change(NamedTuple):
 
 
 class _Workload:
-    """Python, scattered reads and arithmetic, in about the mix that a loader has."""
+    """The kinds of work that a loader does. A busy neighbour slows each in its own way."""
 
     def __init__(self) -> None:
         rng = np.random.default_rng(0)
-        self._values = rng.random(2**18, np.float32)
+        self._values, self._copy = rng.random((2, 2**20), np.float32)
         self._places = rng.integers(2**18, size=2**16)
         self._out = np.empty(2**16, np.float32)
 
     def seconds(self) -> float:
         start, out = thread_time(), self._out
         table: dict[int, tuple[int, float]] = {}
-        for number in range(1500):
+        for number in range(1000):  # plain Python
             table[number % 64] = number, max(number * 0.5, len(table))
-        for _ in range(3):
+        for seed in range(8):  # many small calls
+            matrix = np.eye(3) @ np.diag(np.random.default_rng(seed).random(3))
+            np.stack([np.clip(matrix, 0, 1), matrix]).max()
+        for _ in range(2):  # scattered reads, and arithmetic
             np.take(self._values, self._places, out=out)
             np.sqrt(np.multiply(np.add(out, 1, out=out), out, out=out), out=out)
+        np.add(self._values, 1, out=self._copy)  # a stream through memory
         return thread_time() - start
 
 
-def measure(loader: Loader, batch_size: int, seconds: float) -> Rounds:
-    batches = list(itertools.islice(_batches(loader, batch_size), _BATCHES))
-    reader, workload = watched_reader(reader_of(loader), None), _Workload()
-    for numbers in batches:  # which compiles their kernels, and reads their voxels
-        reader.read(numbers)
-    rounds: list[dict[str, float]] = []
-    end, patches = perf_counter() + seconds, sum(map(len, batches))
-    while len(rounds) < _LEAST_ROUNDS or perf_counter() < end:
-        timed = replace(reader, probe=(stopwatch := Stopwatch(alone=True)))
-        units, since = [workload.seconds()], perf_counter()
+def measure(loaders: Mapping[str, Loader], batch_size: int, seconds: float) -> dict[str, Turns]:
+    """Each loader gets about twice `seconds` of CPU time, the fixed workload's included."""
+    workload, turns = _Workload(), defaultdict(list)
+    batches = {
+        name: list(itertools.islice(_batches(loader, batch_size), _BATCHES))
+        for name, loader in loaders.items()
+    }
+    for name, loader in loaders.items():
+        for numbers in batches[name]:  # which compiles their kernels, and reads their voxels
+            reader_of(loader).read(numbers)
+    for name in [*loaders] * _TURNS:
+        turns[name].append(_turn(loaders[name], batches[name], workload, 2 * seconds / _TURNS))
+    return {
+        name: {step: [costs.get(step, 0) for costs in each] for step in each[0]}
+        for name, each in turns.items()
+    }
+
+
+def _turn(
+    loader: Loader, batches: list[range], workload: _Workload, seconds: float
+) -> dict[str, float]:
+    stopwatch, rounds, end = Stopwatch(alone=True), 0, thread_time() + seconds
+    reader = watched_reader(reader_of(loader), stopwatch)
+    units, since = [workload.seconds()], thread_time()
+    while rounds < _LEAST_ROUNDS or thread_time() < end:
         for numbers in batches:
-            timed.read(numbers)
-            if perf_counter() - since > _TURN or numbers is batches[-1]:
+            reader.read(numbers)
+            if thread_time() - since > _BETWEEN:
                 units.append(workload.seconds())
-                since = perf_counter()
-        costs: dict[str, float] = {}
-        unit = max(float(np.mean(units)), 1e-6)
-        for batch in stopwatch.batches():
-            for stage, step, usage in batch.laps:
-                name = f"{step} ({stage})"
-                if step != DISK:
-                    costs[name] = costs.get(name, 0) + usage.cpu / unit / patches
-        rounds.append(costs)
-    return {step: [costs.get(step, 0) for costs in rounds] for step in rounds[0]}
+                since = thread_time()
+        rounds += 1
+    used: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((rounds, len(batches))))
+    for number, batch in enumerate(stopwatch.batches()):
+        for stage, step, usage in batch.laps:
+            if step != DISK:
+                used[f"{step} ({stage})"].flat[number] += usage.cpu
+    unit = max(float(np.quantile(units, _LOW)), 1e-6) * sum(map(len, batches))
+    return {step: float(np.quantile(cpu, _LOW, axis=0).sum() / unit) for step, cpu in used.items()}
 
 
 def _batches(loader: Loader, size: int) -> Iterator[range]:
@@ -108,19 +127,19 @@ def _batches(loader: Loader, size: int) -> Iterator[range]:
     return (each[first : first + size] for each in cases for first in range(0, len(each), size))
 
 
-def compare(name: str, before: Rounds, after: Rounds) -> Change:
+def compare(name: str, before: Turns, after: Turns) -> Change:
     (old, old_error), (new, new_error) = _total(before), _total(after)
     grown = {
         step: np.median(costs) - np.median(before.get(step, 0)) for step, costs in after.items()
     }
     step = max(grown, key=lambda each: grown[each])
-    noise = max(_TOLERATED, 3 * math.hypot(old_error, new_error) / old)
+    noise = max(_TOLERATED, 2 * math.hypot(old_error, new_error) / old)
     return Change(name, new / old - 1, noise, step, float(grown[step] / old))
 
 
-def _total(rounds: Rounds) -> tuple[float, float]:
-    """The median of the rounds' sums, and its standard error."""
-    sums = np.sum(list(rounds.values()), axis=0)
+def _total(turns: Turns) -> tuple[float, float]:
+    """The median of the turns' sums, and its standard error."""
+    sums = np.sum(list(turns.values()), axis=0)
     middle = float(np.median(sums))
     deviation = 1.4826 * float(np.median(np.abs(sums - middle)))  # as a normal distribution's
     return middle, 1.2533 * deviation / math.sqrt(len(sums))
@@ -130,30 +149,30 @@ def checked(
     loaders: Mapping[str, Loader],
     batch_size: int,
     seconds: float,
-    before: Mapping[str, Rounds] | None,
-) -> tuple[dict[str, Rounds], list[Change]]:
-    """Measure, and compare. A loader counts as slower only if it is so several times running."""
-    costs = {name: measure(loader, batch_size, seconds) for name, loader in loaders.items()}
-    known = {name: rounds for name, rounds in (before or {}).items() if name in costs}
-    changes = {name: compare(name, known[name], costs[name]) for name in known}
-    for name in [*known] * (_TRIES - 1):
-        if changes[name].is_slower:
-            costs[name] = measure(loaders[name], batch_size, seconds)
-            changes[name] = compare(name, known[name], costs[name])
-    return costs, list(changes.values())
+    before: Mapping[str, Turns] | None,
+) -> tuple[dict[str, Turns], list[Change]]:
+    """Measure, and compare. A loader that is anywhere near the limit gets as many turns again."""
+    costs = measure(loaders, batch_size, seconds)
+    known = {name: turns for name, turns in (before or {}).items() if name in costs}
+    changes = [compare(name, known[name], costs[name]) for name in known]
+    doubtful = {one.loader: loaders[one.loader] for one in changes if one.change > _TOLERATED / 2}
+    for name, more in measure(doubtful, batch_size, seconds).items():
+        for step, turns in costs[name].items():
+            turns += more.get(step, [0.0] * _TURNS)
+    return costs, [compare(name, known[name], costs[name]) for name in known]
 
 
-def save(folder: Path, costs: Mapping[str, Rounds], settings: Mapping[str, str]) -> None:
+def save(folder: Path, costs: Mapping[str, Turns], settings: Mapping[str, str]) -> None:
     rounded = {
-        name: {step: [float(f"{cost:.4g}") for cost in each] for step, each in rounds.items()}
-        for name, rounds in costs.items()
+        name: {step: [float(f"{cost:.4g}") for cost in each] for step, each in turns.items()}
+        for name, turns in costs.items()
     }
     saved = {"format": _FORMAT, "version": _VERSION, "settings": settings, "costs": rounded}
     with drafted(folder / FILE) as draft:
         draft.write_text(json.dumps(saved), encoding="utf-8")
 
 
-def load(folder: Path) -> tuple[dict[str, Rounds], dict[str, str]]:
+def load(folder: Path) -> tuple[dict[str, Turns], dict[str, str]]:
     """The costs and the settings of the run that wrote this folder."""
     path = folder / FILE
     again = (
@@ -172,10 +191,10 @@ def load(folder: Path) -> tuple[dict[str, Rounds], dict[str, str]]:
                 f"those of version {_VERSION}. {again}"
             )
         costs = {
-            name: {step: list(map(float, each)) for step, each in rounds.items()}
-            for name, rounds in saved["costs"].items()
+            name: {step: list(map(float, each)) for step, each in turns.items()}
+            for name, turns in saved["costs"].items()
         }
-        if not all(0 < _total(rounds)[0] < math.inf for rounds in costs.values()):
+        if not all(0 < _total(turns)[0] < math.inf for turns in costs.values()):
             raise ValueError
         return costs, dict(saved["settings"])
     except DataError:

@@ -119,7 +119,7 @@ def report(loaders: Sequence[Loader], request: Request) -> bool:
 
 def _earlier(
     folder: Path | None, loaders: Mapping[str, Loader]
-) -> tuple[dict[str, baseline.Rounds], dict[str, str]] | None:
+) -> tuple[dict[str, baseline.Turns], dict[str, str]] | None:
     if folder is None:
         return None
     costs, settings = baseline.load(folder)
@@ -134,7 +134,7 @@ def _earlier(
 def _compare(
     loaders: Mapping[str, Loader],
     request: Request,
-    before: tuple[dict[str, baseline.Rounds], dict[str, str]] | None,
+    before: tuple[dict[str, baseline.Turns], dict[str, str]] | None,
 ) -> tuple[list[str], bool]:
     """Save this run as a baseline. Returns sentences on the earlier one, and if this is slower."""
     first = next(iter(loaders.values()))

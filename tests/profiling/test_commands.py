@@ -4,6 +4,7 @@ import subprocess
 import sys
 from html.parser import HTMLParser
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
@@ -25,6 +26,12 @@ def run(command, *arguments):
 
 
 QUICK = "--batches", 1, "--seconds", 0.005, "--no-augment"
+
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch):
+    monkeypatch.setattr(baseline, "_BATCHES", 2)
+    monkeypatch.setattr("segloader.profiling.sources.own._is_worth_processes", lambda steps: False)
 
 
 def test_profile_opens_with_a_verdict_and_writes_everything(tmp_path, capsys):
@@ -55,13 +62,18 @@ def test_a_slowdown_is_named_and_the_report_holds_only_text(tmp_path, capsys, mo
     names = "air", "</svg><script>alert(1)</script>", "a & b"
     sl.PatchSpec(FLAT.shape, 3, class_names=names).save(tmp_path / "spec.json")
     arguments = tmp_path / "list.csv", "-o", tmp_path, "--spec", tmp_path / "spec.json", *QUICK
-    assert run(profile, *arguments, "--verbose") == 0
+    arguments += "--batch-size", 16
+    keras.Sequential([keras.Input((16, 16, 2)), keras.layers.Dense(3, "softmax")]).save(
+        tmp_path / "model.keras"
+    )
+    assert run(profile, *arguments, "--verbose", "--model", tmp_path / "model.keras") == 0
+    assert "stitching" in (tmp_path / "per-case-steps.csv").read_text()
     text = capsys.readouterr().out
     assert text.startswith("This machine can feed a GPU whose step takes")
     assert (text.count("segloader[profiling]"), text.count("the top 15 functions")) == (2, 4)
 
     first, draw = (tmp_path / "baseline.json").read_bytes(), Placement.draw
-    monkeypatch.setattr(Placement, "draw", lambda *given: (spin(0.001), draw(*given))[1])
+    monkeypatch.setattr(Placement, "draw", lambda *given: (spin(0.0005), draw(*given))[1])
     assert run(profile, *arguments, "--baseline", tmp_path) == 1
     assert "of which place patch (get sample) adds" in " ".join(capsys.readouterr().out.split())
     assert (tmp_path / "baseline.json").read_bytes() == first

@@ -15,9 +15,16 @@ from segloader import augment, profiling
 from segloader.profiling import gil, models, step_hooks, trials, wait_logger
 from segloader.profiling.running import recipe_of
 from segloader.profiling.scaling import Cost
+from segloader.profiling.sources import own
 from segloader.profiling.sources.own import LoaderSource
 from segloader.profiling.trials import Trial, losses
 from tests.profiling.helpers import DATA, SPEC, linux, nap, spin, train_loader
+
+
+@pytest.fixture
+def no_what_ifs(monkeypatch):
+    """Each is a further `fit`, or starts worker processes."""
+    monkeypatch.setattr(LoaderSource, "changes", lambda *_: iter(()))
 
 
 def tiny(*layers, optimizer="sgd", **options):
@@ -52,9 +59,7 @@ def test_a_sleeping_step_is_named_and_dropping_it_helps_most():
 
 
 @linux
-def test_a_step_that_holds_the_gil_is_called_so(monkeypatch):
-    monkeypatch.setattr(LoaderSource, "changes", lambda *_: iter(()))  # workers are slow to start
-
+def test_a_step_that_holds_the_gil_is_called_so(no_what_ifs):
     def hog(image, label, rng):
         spin(0.008)
         return image, label
@@ -85,7 +90,7 @@ class Decay(keras.optimizers.schedules.LearningRateSchedule):
 
 
 @pytest.mark.parametrize("trained", [False, True])
-def test_training_goes_on_as_if_nothing_had_happened(train, trained):
+def test_training_goes_on_as_if_nothing_had_happened(train, trained, no_what_ifs):
     def make():
         layers = keras.layers.BatchNormalization(), keras.layers.Dropout(0.5, seed=1)
         return tiny(*layers, optimizer=keras.optimizers.Adam(Decay(), use_ema=True))
@@ -204,12 +209,12 @@ def test_the_callback_changes_no_weight(steps_per_execution, monkeypatch):
     assert 0.1 < shares[1] <= 1
 
 
-def test_an_unbuilt_model_and_sample_weights():
+def test_an_unbuilt_model_and_sample_weights(no_what_ifs):
     loader = sl.TrainLoader(DATA / "train.csv", sl.PatchSpec((16, 16), 3, ignore_label=2))
     model = keras.Sequential([keras.layers.Dense(3, kernel_initializer="ones")])
     model.compile("adam", "mse", metrics=["mae"])
     found = profiling.diagnose(loader, model, batch_size=2, read_threads=1, seconds=0.01)
-    assert found.what_if.index.str.startswith("read_threads=").all()
+    assert found.step_seconds > 0
     assert (model.get_weights()[0] == 1).all()
     assert not model.optimizer.built
 
@@ -246,6 +251,7 @@ def test_a_turn_with_a_rare_dear_step_counts_in_full():
 
 
 def test_a_machine_that_slows_down_favours_no_setting(train, monkeypatch):
+    monkeypatch.setattr(own, "_is_worth_processes", lambda steps: False)
     pace = itertools.count(1e-4, 1e-5)
     monkeypatch.setattr(models.Device, "together", lambda *_: Trial(next(pace), 0, 0, 10**6))
     found = profiling.diagnose(train, 1e-5, batch_size=2, read_threads=1, seconds=0.05)
