@@ -47,8 +47,11 @@ $(BIN)/python:
 	$(INSTALL) -e .
 	touch $@
 
+# nnU-Net brings torchvision, which no test needs. Beside a CPU build of torch it may not load, and
+# then Lightning does not either.
 .venv/.full: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e ".[torch,nnunet,profiling,dev,bench]"
+	$(BIN)/python -c "import torchvision" 2>/dev/null || $(BIN)/python -m pip uninstall -qy torchvision
 	touch $@ .venv/.base
 
 # The libraries come first and alone, so that they can be installed beside `make setup`:
