@@ -32,6 +32,8 @@ def run(arguments, folder):
     "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
 )
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
+    if page.name == "pytorch.md":
+        pytest.importorskip("torch")
     shutil.copytree(ROOT / "test_data", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "Agg")
