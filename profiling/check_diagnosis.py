@@ -14,7 +14,7 @@ loop's on two. It is the median of three rounds.
 baseline: of 20 new processes with the same code, 19 must pass against one baseline. Five with a
 planted slowdown of 25% must all fail, and name the step.
 
-It needs Linux, the `bench` extra, and a quiet machine for ten minutes. Exits with 1 if a limit is
+It needs Linux, the `bench` extra, and a quiet machine for a quarter of an hour. Exits with 1 if a limit is
 missed.
 """
 
@@ -45,7 +45,7 @@ from segloader import augment, profiling
 from segloader.cache import memory_map
 from segloader.loaders import planners
 from segloader.loaders.base import reader_of
-from segloader.profiling import baseline
+from segloader.profiling import baseline, machine
 
 DATA = Path(__file__).resolve().parents[1] / "test_data"
 BATCH = 2
@@ -366,9 +366,11 @@ def main() -> int:
     names = parser.parse_args().checks or list(checks)
     if not set(names) <= set(checks):
         parser.error(f"the checks are {', '.join(checks)}")
+    others = machine.Others()
     with tempfile.TemporaryDirectory() as folder:
         missed = [name for name in names if not checks[name](Path(folder))]
-    print(f"\nMissed: {', '.join(missed)}" if missed else "\nAll limits are met.")
+    print(f"\nOther programs took {others.share():.0%} of the cores.")
+    print(f"Missed: {', '.join(missed)}" if missed else "All limits are met.")
     return int(bool(missed))
 
 
