@@ -14,8 +14,8 @@ loop's on two. It is the median of three rounds.
 baseline: of 20 new processes with the same code, 19 must pass against one baseline. Five with a
 planted slowdown of 25% must all fail, and name the step.
 
-It needs Linux, the `bench` extra, and a quiet machine for a quarter of an hour. Exits with 1 if a limit is
-missed.
+It needs Linux, the `bench` extra, and a quiet machine for a quarter of an hour. Exits with 1 if
+a limit is missed.
 """
 
 import argparse

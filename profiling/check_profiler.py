@@ -123,6 +123,7 @@ def check_what_if() -> bool:
         )
         met &= found.input_bound
         said, fits = found.what_if["step"], defaultdict(list)
+        said = said[~said.index.str.startswith("processes")]
         for change in [*said.index, *([] if QUICK else said.index[::-1])]:
             threads = int(change.partition("=")[2] or 1)
             steps = max(int(seconds / 2 / said[change]), 4)

@@ -10,8 +10,9 @@ from time import perf_counter, process_time, thread_time
 from typing import NamedTuple
 
 _BLOCK = 512  # the unit in which Linux counts what was read
-_AWAY = 5e-5  # seconds off the CPU from which a lap is worth a closer look
-_LONG = 1e-3  # and so is a lap of this length
+_SHORT = 1.5e-4  # seconds below which a lap is taken to be all CPU time
+_AWAY = 1e-4  # seconds off the CPU from which a lap is worth a closer look
+_LONG = 5e-3  # and so is a lap of this length
 
 if sys.platform == "linux":
     import resource
@@ -65,7 +66,7 @@ class Usage(NamedTuple):
 class ThreadMeter:
     """Measures laps of the thread that made it.
 
-    Most laps are short and never leave the CPU, and cost only two clock readings. If this thread
+    Most laps are short and never leave the CPU, and need no call to the system. If this thread
     works `alone`, what other threads use while it waits counts as its own CPU time: SimpleITK's
     filters work that way.
     """
@@ -77,9 +78,13 @@ class ThreadMeter:
 
     def lap(self) -> tuple[float, ...]:
         """The fields of a `Usage`, or the first three of them."""
-        start, cpu = self._time, self._cpu
-        self._time, self._cpu = perf_counter(), thread_time()
-        seconds, cpu = self._time - start, self._cpu - cpu
+        start, self._time = self._time, perf_counter()
+        seconds = self._time - start
+        if seconds < _SHORT:
+            self._cpu += seconds
+            return start, seconds, seconds
+        before_cpu, self._cpu = self._cpu, thread_time()
+        cpu = max(self._cpu - before_cpu, 0)
         if seconds - cpu < _AWAY and seconds < _LONG:
             return start, seconds, cpu
         before, self._counters = self._counters, self._count()

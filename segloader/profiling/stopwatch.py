@@ -120,6 +120,7 @@ def laps_of(marks: list[Mark]) -> Iterator[Lap]:
         usage = Usage(*fields)
         if disk := usage.disk:
             reading, usage = _parted(usage)
+            disk = reading.seconds
             yield LOAD, DISK, reading
         if stage == _RAN:
             yield from _shared_out(usage, waiting, [seconds for _, seconds in step], disk)
@@ -129,10 +130,14 @@ def laps_of(marks: list[Mark]) -> Iterator[Lap]:
 
 
 def _parted(usage: Usage) -> tuple[Usage, Usage]:
-    """The part of a lap that went to reading from disk, and the rest."""
+    """The part of a lap that went to reading from disk, and the rest.
+
+    On a busy machine each read also ends in a wait for a core.
+    """
     start, seconds, cpu, crowded, waiting, disk, _, _ = usage
-    reading = usage._replace(seconds=disk, cpu=disk - waiting, crowded=0.0)
-    return reading, Usage(start + disk, max(seconds - disk, 0), max(cpu - reading.cpu, 0), crowded)
+    took = disk + crowded
+    reading = usage._replace(seconds=took, cpu=disk - waiting)
+    return reading, Usage(start + took, max(seconds - took, 0), max(cpu - reading.cpu, 0))
 
 
 def _shared_out(
