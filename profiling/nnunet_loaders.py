@@ -93,7 +93,8 @@ def compare(dataset, configuration, patches):
         theirs, ours = (np.array([row[name] for row in side], float) for side in rows)
         error = np.sqrt((theirs.var() + ours.var()) / timed)
         apart = (ours.mean() - theirs.mean()) / error if error else ours[0] - theirs[0]
-        p = stats.ks_2samp(theirs, ours, method="asymp").pvalue
+        # Many patches hold a whole scan, and so have the same mean but for rounding.
+        p = stats.ks_2samp(theirs.round(4), ours.round(4), method="asymp").pvalue
         print(f"{name:38}{theirs.mean():10.4f}{ours.mean():10.4f}{apart:8.1f}{p:8.3f}")
     theirs, ours = (1000 * total / timed for total in seconds)
     print(f"{'CPU ms a patch':38}{theirs:10.3f}{ours:10.3f}   1/{theirs / ours:.1f}")
