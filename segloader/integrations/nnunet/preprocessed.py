@@ -17,6 +17,7 @@ import SimpleITK as sitk
 
 from segloader.cache.store import Store
 from segloader.cases.case import Case
+from segloader.decoding.census import LOCATIONS
 from segloader.decoding.statistics import Summary
 from segloader.errors import DataError
 
@@ -73,6 +74,7 @@ def read_preprocessed(path: Path, ndim: int) -> sitk.Image:
 
 
 def bytes_in_cache(summary: Summary) -> int:
-    """A case's image and label, without the few voxel positions that are kept with them."""
+    """A case's image and label, and the positions that are kept of each code's voxels."""
     per_voxel = summary.channels * summary.dtype.itemsize + 1 + summary.label_is_indexed
-    return per_voxel * int(np.prod(summary.grid.shape))
+    positions = sum(min(count, LOCATIONS) for count in summary.label_counts)
+    return per_voxel * int(np.prod(summary.grid.shape)) + 8 * positions
