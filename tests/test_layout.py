@@ -13,6 +13,7 @@ FOREIGN = {
     "ops/_save_context.py",
     "loaders/feeds/tf_internals.py",
     "profiling/numba_monitoring.py",
+    "profiling/sources/tf_stages.py",
 }
 
 

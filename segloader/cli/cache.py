@@ -81,13 +81,28 @@ def _fill(folder: Path, args: argparse.Namespace) -> int:
             warnings.filterwarnings("error", "the cache in .* cannot be written", DataWarning)
             try:
                 if spec:
-                    open_store(spec, own, reading, require_labels=False)
+                    store = open_store(spec, own, reading, require_labels=False)
                 else:
-                    Store(own, require_labels=False, **reading.for_store())
+                    store = Store(own, require_labels=False, **reading.for_store())
             except DataWarning as trouble:  # a loader could go on, but this job has failed
                 raise DataError(str(trouble)) from None
+        if count > 1 and own.cases:
+            _check_room(folder, list(store.paths().values()), total)
     print(f"{len(own.cases):,} of {total:,} cases are in {folder}")
     return 0
+
+
+def _check_room(folder: Path, entries: list[str], total: int) -> None:
+    """Each shard may fit, and yet push the others' entries out."""
+    from segloader.cache.folder import format_size, own_files, size_limit
+
+    needed = sum(map(os.path.getsize, entries)) / max(len(entries), 1) * total
+    limit = size_limit(folder, sum(status.st_size for status in own_files(folder).values()))
+    if needed > limit:
+        raise DataError(
+            f"judging by this shard, all {total:,} cases need {format_size(needed)}, but the cache "
+            f"in {folder} has a limit of {format_size(limit)}. Raise SEGLOADER_CACHE_LIMIT."
+        )
 
 
 def _show(folder: Path, files: dict[str, os.stat_result]) -> int:

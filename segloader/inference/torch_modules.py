@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -47,9 +48,16 @@ class EitherWay:
             return self._chosen(images)
         try:
             output, self._chosen = self._module(images.copy()), self._module
-            return output
         except Exception as error:
             refusal = error
+        else:
+            if images.shape[1] == images.shape[-1]:
+                warnings.warn(
+                    f"the module took a NumPy batch of {images.shape} with its channels last, but "
+                    'that fits channels first too. Pass framework="numpy" or "torch".',
+                    stacklevel=2,
+                )
+            return output
         try:
             output, self._chosen = self._on_tensors(images), self._on_tensors
             return output

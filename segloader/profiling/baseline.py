@@ -180,8 +180,9 @@ def load(folder: Path) -> tuple[dict[str, Turns], dict[str, str]]:
     )
     if not path.exists() and (folder / "stages.csv").exists():
         raise DataError(
-            f"{folder} was written by segloader 0.1.0, which kept no CPU times, so it cannot be a "
-            f"baseline. {again} Its .prof files still work in segloader.profiling.compare_profiles."
+            f"{folder} cannot be a baseline, as it has no CPU times: its run did not finish, or "
+            "it was written by segloader 0.1.0. "
+            f"{again} Its .prof files still work in segloader.profiling.compare_profiles."
         )
     try:
         saved: Any = json.loads(path.read_text("utf-8"))

@@ -83,6 +83,9 @@ def diagnose(
     what_if = pd.DataFrame(rows, changes, ["step", "speedup", "wait_fraction"], float)
     # Turns differ by the machine's moods, and batches by their draws.
     spreads = spread([one.seconds for one in turns[""]]), _noise(run, now, loader_seconds)
+    notes, (less, more) = source.notes, sorted([loader_seconds, alone.seconds])
+    if bound and not source.ahead and less and now.seconds > more + less / 2:
+        notes += ("Nothing is read ahead: the loader runs only between steps, whatever the cores.",)
     return Diagnosis(
         input_bound=bound,
         wait_fraction=lost.wait_fraction,
@@ -100,6 +103,7 @@ def diagnose(
         spread=float(pd.Series(spreads).max()),
         busy=others.share(),
         cold_cases=source.cold_cases,
+        notes=notes,
     )
 
 

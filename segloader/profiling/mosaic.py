@@ -11,6 +11,7 @@ import numpy as np
 from segloader._core.checks import one_of, whole
 from segloader.loaders.base import Loader, reader_of
 from segloader.profiling.running import kind_of, watched
+from segloader.spec.lattice import lattice_for
 from segloader.spec.patch_spec import PatchSpec, segments_of
 from segloader.spec.stores import curves_of
 
@@ -126,10 +127,14 @@ def _legend(spec: PatchSpec) -> tuple[dict[int, str], dict[int, tuple[float, ...
 def _is_colour(loader: Loader) -> bool:
     """Whether each case is one flat picture, or one slice, of red, green and blue."""
     store = reader_of(loader).store
+    is_smoothed = store.recipe.smoothing is not None  # which makes floats of any type
     return all(
         len(case.images) == 1
         and (summary.channels, summary.file_grid.shape[0]) == (3, 1)
-        and (summary.dtype == np.uint8 or (summary.dtype == np.uint16 and summary.file_ndim == 2))
+        and (
+            summary.dtype == np.uint8
+            or (summary.file_ndim == 2 and (summary.dtype == np.uint16 or is_smoothed))
+        )
         for case, summary in zip(store.cases, store.summaries, strict=True)
     )
 
@@ -159,7 +164,8 @@ def _labelled(loader: Any, kind: str, start: int) -> Iterator[_Patch]:
         else:
             classes = (label if spec.labels == "sparse" else label.argmax(-1)).astype(np.int32)
         if weights:
-            classes[weights[0] == 0] = IGNORED
+            weight = weights[0].max(-1) if weights[0].ndim > classes.ndim else weights[0]
+            classes[np.broadcast_to(weight == 0, classes.shape)] = IGNORED
         found = np.bincount(classes.ravel() + 1, minlength=spec.num_classes + 1)
         if spec.regions:
             found = np.append(found[:2], np.count_nonzero(label.reshape(classes.size, -1), axis=0))
@@ -177,7 +183,8 @@ def _windows(loader: Any, start: int) -> Iterator[_Patch]:
     spec, twin = loader.spec, watched(loader)
     for case, summary in zip(loader.cases, reader_of(loader).store.summaries, strict=True):
         dataset = twin.dataset(1, case=case.id, read_threads=1)
-        spacing = spec.spacing or summary.grid.spacing[-spec.ndim :]
+        lattice = lattice_for(spec, summary.grid)
+        spacing = tuple(np.multiply(lattice.step, lattice.voxel_size))[-spec.ndim :]
         if start < len(dataset):
             for batch in dataset.skip(start):
                 yield _Patch(case.id, spacing, batch.numpy()[0], None, {})

@@ -38,6 +38,7 @@ class Diagnosis:
         spread: The standard error of `step_seconds`, as a share of it.
         busy: The share of the cores that other programs took. Above 0.15, measure again.
         cold_cases: How many cases were read from disk, because they were not in memory.
+        notes: What else the verdict says about this kind of pipeline.
     """
 
     input_bound: bool
@@ -56,6 +57,7 @@ class Diagnosis:
     spread: float = math.nan
     busy: float = math.nan
     cold_cases: int = 0
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return summary(self)
@@ -198,7 +200,7 @@ def _best_change(found: Diagnosis) -> str:
 
 
 def _doubts(found: Diagnosis) -> list[str]:
-    lines = []
+    lines = [*found.notes]
     if found.cold_cases:
         lines.append(
             f"{found.cold_cases} cases were not in memory, and were read from disk throughout. "

@@ -45,6 +45,9 @@ class Watch(Generic[T]):
 
 
 class _SizedWatch(Watch[T]):
+    def __bool__(self) -> bool:
+        return True  # an endless dataset has `__len__`, which raises
+
     def __len__(self) -> int:
         assert isinstance(self._iterable, Sized)
         return len(self._iterable)

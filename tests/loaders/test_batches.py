@@ -97,6 +97,13 @@ def test_set_epoch_skips_forward_and_keeps_a_loaded_state(loader, stream):
         assert same_bits(patches(batches), stream[first:end])
 
 
+def test_a_look_at_a_batch_does_not_move_the_epochs(loader, stream):
+    batches = loader.batches(5)
+    next(iter(batches))
+    batches.set_epoch(0)
+    assert same_bits(patches(batches), stream[:20])
+
+
 def test_a_copy_has_its_own_position():
     batches = sl.TrainLoader(PHANTOMS, SPEC, samples_per_volume=1).batches(4)
     list(batches)

@@ -93,3 +93,12 @@ def test_cache_fill_fails_when_it_cannot_fill_and_clear_takes_no_list(tmp_path, 
     with pytest.raises(SystemExit):
         main(["cache", "fill", str(PHANTOMS), "--shard", "4/4"])
     assert "from 0 to N-1" in capsys.readouterr().err
+
+
+def test_a_shard_of_cache_fill_fails_if_all_shards_would_not_fit(tmp_path, capsys, monkeypatch):
+    fill = ["cache", "fill", str(PHANTOMS), "--folder", str(tmp_path), "--shard", "0/4"]
+    assert main(fill) == 0
+    size = sum(entry.stat().st_size for entry in tmp_path.glob("*.safetensors"))
+    monkeypatch.setenv("SEGLOADER_CACHE_LIMIT", f"{2 * size // 1000}kB")
+    assert main(fill) == 1
+    assert "all 8 cases need" in capsys.readouterr().err

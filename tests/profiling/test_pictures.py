@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -150,3 +151,17 @@ def test_only_figures_need_matplotlib(cases, monkeypatch):
     assert profiling.preview_grid(whole(cases)).any()
     with pytest.raises(ImportError, match=r"matplotlib.*segloader\[profiling\]"):
         profiling.preview(whole(cases))
+
+
+def test_partial_labels_and_free_spacings_are_shown_like_any_others(cases):
+    spec = sl.PatchSpec(SHAPE, 3, spacing=(None, 1, 1))
+    partial = [replace(cases[0], columns={"has": "1 2"})]
+    whole = mosaic(sl.ValidationLoader(cases, spec), 1, axis="y", start=0, channel=0).pixels
+    shown = mosaic(
+        sl.ValidationLoader(partial, spec, labelled="has"), 1, axis="y", start=0, channel=0
+    ).pixels
+    np.testing.assert_array_equal(shown, whole)
+    assert (
+        mosaic(sl.TestLoader(cases, spec), 1, axis="y", start=0, channel=0).pixels.shape
+        == whole.shape
+    )

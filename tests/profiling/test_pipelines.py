@@ -165,3 +165,39 @@ def test_each_transform_is_timed_and_the_loader_stays_as_it_was(library, workers
         found = profiling.diagnose(loader, 0.001, seconds=0.001)
         assert found.bottleneck == "slow" and "without slow" in found.what_if.index
     assert torch.equal(voxels(next(iter(loader))), expected)
+
+
+@pytest.mark.parametrize("cache_dir", [None, "somewhere"])
+def test_a_dataset_that_stores_its_results_only_ever_stores_the_right_ones(cache_dir):
+    class Compose:
+        def __init__(self, *transforms):
+            self.transforms = transforms
+
+        def __call__(self, x):
+            return functools.reduce(lambda x, step: step(x), self.transforms, x)
+
+    class Stored:
+        def __init__(self):
+            self.cache_dir, self.rng = cache_dir, np.random.default_rng(0)
+            self.transform = Compose(lambda x: slow(x + 1), self.same)
+
+        def same(self, x):
+            owners.add(id(self))
+            return x
+
+        def __iter__(self):
+            self.rng.random()
+            results.add((batch := self.transform(np.zeros(1))).item())
+            yield batch
+
+    results, owners, dataset = set(), set(), Stored()
+    found = profiling.diagnose(dataset, SLEEP, seconds=0.01)
+    assert results == ({1} if cache_dir else {0, 1})
+    assert owners == {id(dataset)}
+    assert dataset.rng.random() == np.random.default_rng(0).random()
+    assert "Nothing is read ahead" in str(found)
+
+
+def test_the_verdict_says_that_a_cache_may_not_be_full():
+    dataset = tf.data.Dataset.range(8).cache().batch(2)
+    assert "first epoch" in str(profiling.diagnose(dataset, 0.001, seconds=0.01))

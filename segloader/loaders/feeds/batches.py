@@ -49,6 +49,7 @@ class Batches(KerasProtocol):
         self._lookahead: Lookahead | None = None
         self._skip = 0  # batches of the next pass that were taken before a break
         self._unfinished: tuple[int, int] | None = None  # a pass's first step, and batches given
+        self._is_fresh = True  # at most looked at: no pass has ended, and no position was set
 
     def __len__(self) -> int:
         """The batches in a pass."""
@@ -68,6 +69,7 @@ class Batches(KerasProtocol):
         for taken, number in enumerate(numbers[skip:], skip + 1):
             batch = self._batch(number)
             self._unfinished = (start, taken) if taken < len(numbers) else None
+            self._is_fresh &= taken < len(numbers)
             yield batch
 
     def state_dict(self) -> dict[str, int]:
@@ -85,15 +87,20 @@ class Batches(KerasProtocol):
         if isinstance(position := self._made.patches, Position):
             position.upcoming = start
         self._skip, self._unfinished, self._reading = taken, None, iter(())
+        self._is_fresh = False
 
     def set_epoch(self, epoch: int) -> None:
-        """Skip forward to pass number `epoch`, counted from 0. The stream never goes back."""
+        """Skip forward to pass number `epoch`, counted from 0.
+
+        The stream never goes back, except over batches that were looked at before training.
+        """
         position, epoch = self._maker().patches, whole("epoch", epoch, 0)
         if isinstance(position, Position):
             steps = epoch * position.length
-            if position.start + steps > position.upcoming:
+            if self._is_fresh or position.start + steps > position.upcoming:
                 position.seek(steps)
                 self._skip, self._unfinished = 0, None
+        self._is_fresh = False
 
     @property
     def sampler(self) -> Self:

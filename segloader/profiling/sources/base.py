@@ -35,6 +35,8 @@ class Source(ABC):
     once = False
     """Whether it gives each batch only once, as a generator does."""
     cold_cases = 0
+    notes: tuple[str, ...] = ()
+    """What the verdict must add about this kind of pipeline."""
 
     @abstractmethod
     def stream(self) -> Generator[Any, None, None]:

@@ -2,11 +2,13 @@
 
 import logging
 import math
+import random
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from segloader.profiling import gil
@@ -25,8 +27,10 @@ from segloader.profiling.sources.transforms import (
     TRANSFORM,
     Change,
     dropping,
+    holders_in,
     keeping,
     shapes_of,
+    stores_results,
     timing,
     with_transforms,
 )
@@ -90,11 +94,27 @@ class IterableSource(Source):
             yield "reading ahead on a thread", _ReadAhead(self._original)
         yield from self.omissions(steps, thorough)
 
+    @contextmanager
+    def untouched(self) -> Iterator[None]:
+        with super().untouched(), ExitStack() as stack:
+            for holder in holders_in(self._original):
+                for value in vars(holder).values():
+                    if isinstance(value, np.random.Generator):
+                        bits = value.bit_generator
+                        stack.callback(setattr, bits, "state", bits.state)
+                    elif isinstance(value, np.random.RandomState):
+                        stack.callback(value.set_state, value.get_state())
+                    elif type(value) is random.Random:
+                        stack.callback(value.setstate, value.getstate())
+            yield
+
     def changed(self, change: Change) -> Source:
         return IterableSource(self._original, change)
 
     def omissions(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, Source]]:
         """Without each of the dearest transforms, if the batches then keep their shapes."""
+        if any(map(stores_results, holders_in(self._original))):
+            return
         names = [step for stage, step in steps.index if stage == TRANSFORM]
         shapes = _first_shapes(self) if len(names) > 1 else None
         for name in names[: DEAREST if thorough else 1] if shapes is not None else ():

@@ -65,6 +65,11 @@ class PipelineSource(Source):
             int(each.arguments["buffer_size"]) for each in stages if each.method == "prefetch"
         ]
         self.ahead = min(max([2, *buffers]), 16)
+        if any("Cache" in type(stage.dataset).__name__ for stage in stages):
+            self.notes = (
+                "Unless its `cache` was full, these figures are for the first epoch. For the "
+                "others, read the whole dataset once and measure again.",
+            )
 
     def dataset(self) -> Dataset:
         return self.feed.repeat()

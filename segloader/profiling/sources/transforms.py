@@ -81,10 +81,23 @@ def with_transforms(holder: Any, change: Change, inner_workers: bool = True) -> 
     return _Copier(change, inner_workers).holder(holder, _DEPTH)
 
 
+def holders_in(thing: Any) -> list[Any]:
+    """A dataset or a loader, and those inside it."""
+    copier = _Copier(keeping, True)
+    copier.holder(thing, _DEPTH)
+    return list(copier.originals.values())
+
+
+def stores_results(holder: Any) -> bool:
+    """Whether a changed copy would write its results where the original reads them, as in MONAI."""
+    return any(vars(holder).get(name) for name in ("cache_dir", "runtime_cache"))
+
+
 class _Copier:
     def __init__(self, change: Change, inner_workers: bool) -> None:
         self._change, self._inner_workers, self._names = change, inner_workers, Names()
         self._done: dict[int, Any] = {}
+        self.originals: dict[int, Any] = {}
 
     def holder(self, thing: Any, depth: int) -> Any:
         # A copy's `__del__` would close the files, or stop the workers, of the original.
@@ -92,7 +105,7 @@ class _Copier:
             return thing
         if id(thing) in self._done:
             return self._done[id(thing)]
-        self._done[id(thing)] = thing
+        self._done[id(thing)] = self.originals[id(thing)] = thing
         found = {name: self._attribute(name, old, depth) for name, old in vars(thing).items()}
         if all(new is vars(thing)[name] for name, new in found.items()):
             return thing
@@ -107,10 +120,10 @@ class _Copier:
     def _attribute(self, name: str, value: Any, depth: int) -> Any:
         if _is_compose(value):
             if id(value) not in self._done:
-                self._done[id(value)] = self._transform(_copied(value))
+                self._done[id(value)] = self._transform(_copied(value, self.originals))
             return self._done[id(value)]
         if name in _SINGLE and callable(value):
-            changed = self._transform(_copied(value))
+            changed = self._transform(_copied(value, self.originals))
             return value if changed is None else changed
         if type(value) in (list, tuple) and value and _is_a_holder(value[0]):
             parts = [self.holder(each, depth - 1) for each in value]
@@ -129,10 +142,10 @@ class _Copier:
         return twin
 
 
-def _copied(transform: Any) -> Any:
-    """With random generators of its own, if it allows that."""
+def _copied(transform: Any, shared: dict[int, Any]) -> Any:
+    """With random generators of its own, if it allows that. The `shared` objects go by their id."""
     try:
-        return copy.deepcopy(transform)
+        return copy.deepcopy(transform, dict(shared))
     except Exception:  # whatever a user's object raises
         return transform
 
