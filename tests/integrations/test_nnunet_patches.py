@@ -192,6 +192,7 @@ def test_without_deep_supervision_the_target_is_one_tensor(make):
 
 
 def test_the_stream_follows_the_seed_the_rank_and_the_epoch(make, monkeypatch):
+    before = set(threading.enumerate())
     trainer = make(SOLID, [scan((14, 25, 28), seed) for seed in range(3)])
     trainer.num_iterations_per_epoch = 2
 
@@ -204,7 +205,8 @@ def test_the_stream_follows_the_seed_the_rank_and_the_epoch(make, monkeypatch):
     first = stream()
     monkeypatch.setenv("nnUNet_n_proc_DA", "2")
     assert stream() == first and len(set(first)) == 24
-    assert not [each for each in threading.enumerate() if each.name.startswith("segloader_")]
+    started = set(threading.enumerate()) - before
+    assert not [each for each in started if each.name.startswith("segloader_")]
     trainer.current_epoch = 1
     assert stream()[:12] == first[12:]
     trainer.current_epoch, trainer.local_rank = 0, 1
