@@ -58,7 +58,8 @@ def _following(source: Source, tiff: tifffile.TiffFile, page: tifffile.TiffPage)
     entries = file.read(count * form.tagsize)
     (following,) = struct.unpack(form.offsetformat, file.read(form.offsetsize))
     if count != len(page.tags):  # tifffile drops those of unknown type, and those cut off
-        for _, kind, values, place in struct.iter_unpack(form.tagheaderformat, entries):
+        layout = f"{form.byteorder}HH{form.offsetformat[1:]}{form.offsetsize}s"
+        for _, kind, values, place in struct.iter_unpack(layout, entries):
             size = values * struct.calcsize(tifffile.TIFF.DATA_FORMATS.get(kind, ""))
             (start,) = struct.unpack(form.offsetformat, place)
             if size > form.offsetsize and start + size > file.size:
