@@ -1,0 +1,1 @@
+"""A whole study: training, the model folder, and predicting with it."""
