@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 from collections.abc import Callable
+from functools import reduce
+from importlib import import_module, util
+from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from segloader._core.paths import user_path
@@ -21,6 +27,71 @@ def at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def shard(text: str) -> tuple[int, int]:
+    rank, _, count = text.partition("/")
+    if not (rank.isdecimal() and count.isdecimal() and int(rank) < int(count)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 0 to N-1, such as 0/4")
+    return int(rank), int(count)
+
+
+def named_function(text: str) -> Callable[..., Any]:
+    """The function or class that `module:name` or `file.py:name` stands for. It is imported."""
+    place, _, name = text.rpartition(":")
+    if not place or not all(part.isidentifier() for part in name.split(".")):
+        raise argparse.ArgumentTypeError(f"{text!r} is not module:function or file.py:function")
+    is_file = place.endswith(".py")
+    if is_file and not user_path(place).is_file():
+        raise argparse.ArgumentTypeError(f"there is no file {place}")
+    try:
+        module = _module_in(user_path(place).absolute()) if is_file else _module_called(place)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise argparse.ArgumentTypeError(f"{place} cannot be imported ({cause})") from None
+    found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    if not callable(found):
+        raise argparse.ArgumentTypeError(f"{place} has no function {name}")
+    return found
+
+
+def _module_called(name: str) -> ModuleType:
+    _search_last(os.getcwd())  # as `python -m segloader` would, and the installed command does not
+    return import_module(name)
+
+
+def _module_in(file: Path) -> ModuleType:
+    """Imported by its name where that leads to it, so that worker processes find it too."""
+    _search_last(str(file.parent))
+    name = file.stem
+    while True:
+        if name in sys.modules:
+            origin = getattr(sys.modules[name], "__file__", None)
+        elif name.isidentifier() and (found := util.find_spec(name)):
+            origin = found.origin
+        else:
+            break
+        if origin and os.path.exists(origin) and file.samefile(origin):
+            return import_module(name)
+        name += "_"
+    spec = util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = module = util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    import cloudpickle
+
+    cloudpickle.register_pickle_by_value(module)  # no other process can import it by that name
+    return module
+
+
+def _search_last(folder: str) -> None:
+    """Last, so that no file there takes the place of a library."""
+    if folder not in sys.path:
+        sys.path.append(folder)
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
