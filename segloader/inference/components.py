@@ -1,48 +1,104 @@
-"""Keep the largest connected component of each class or region."""
+"""Remove connected parts of each class or region: the small ones, or all but the largest."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy import ndimage
 
+from segloader._core.checks import real
 from segloader.decoding.label_loss import box_round
+from segloader.decoding.naming import plain
 from segloader.inference.model_outputs import painting_order
+from segloader.spec.classes import classes_of
+from segloader.spec.patch_spec import PatchSpec, class_number
+
+Rule = Callable[[np.ndarray], np.ndarray]
+"""From the parts' numbers of voxels to whether each is removed."""
 
 
-def keep_largest_components(
-    classes: np.ndarray, chosen: Container[int], regions: Sequence[Sequence[int]] | None = None
-) -> None:
-    """Remove the other components of the chosen classes, in place. Corners connect.
+def cleaned(
+    classes: np.ndarray,
+    spec: PatchSpec,
+    *,
+    voxel_ml: float,
+    largest: Collection[int],
+    min_volume: Mapping[int, float],
+) -> np.ndarray:
+    """A copy of (z, y, x) class numbers without the unwanted parts. Corners connect.
 
-    With `regions`, a class stands for the region that is painted as it.
+    Parts below their class's `min_volume`, in ml, go first. Then each class in `largest` keeps
+    only its largest part. With regions, a class stands for the region that is painted as it.
     """
+    classes = classes.copy()
+    # Files keep spacing in float32: a part of exactly the least volume must still stay.
+    least = {number: ml / voxel_ml * (1 - 1e-6) for number, ml in min_volume.items()}
+    small = {number: partial(np.greater, voxels) for number, voxels in least.items() if voxels > 1}
+    _remove(classes, small, spec.regions)
+    _remove(classes, dict.fromkeys(largest, _is_lesser), spec.regions)
+    return classes
+
+
+def least_volumes(spec: PatchSpec, min_volume: Any) -> dict[int, float]:
+    """`predict`'s `min_volume` as millilitres by class number, for the classes that have one."""
+    if not isinstance(min_volume, Mapping):
+        ml = real("min_volume", min_volume, 0)
+        return dict.fromkeys(range(1, spec.num_classes), ml) if ml else {}
+    classes = classes_of(spec)
+    numbers = {name: target.number for name, target in classes.naming().names.items()}
+    numbers |= {plain(classes.name(number)): number for number in range(classes.count)}
+    volumes: dict[int, float] = {}
+    for key, ml in min_volume.items():
+        if not isinstance(key, str):
+            number = class_number(spec, "min_volume", key)
+        elif (number := numbers.get(plain(key), classes.count)) == classes.count:
+            names = ", ".join(classes.name(each) for each in range(1, classes.count))
+            raise ValueError(f"min_volume has the name {key!r}, but the classes are {names}")
+        if number == 0:
+            raise ValueError(f"min_volume cannot remove background: leave out {key!r}")
+        if number in volumes:
+            raise ValueError(f"min_volume has class {number} twice, once as {key!r}")
+        volumes[number] = real(f"min_volume[{key!r}]", ml, 0)
+    return {number: ml for number, ml in volumes.items() if ml}
+
+
+def _is_lesser(sizes: np.ndarray) -> np.ndarray:
+    return np.arange(len(sizes)) != sizes.argmax()
+
+
+def _remove(
+    classes: np.ndarray, rules: Mapping[int, Rule], regions: Sequence[Sequence[int]] | None
+) -> None:
+    """Apply each class's rule, in place."""
     if regions:
         painted = [(set(regions[channel]) - {0}, n) for channel, n in painting_order(regions)]
         for region, number in painted:
-            if number in chosen:
-                _keep_largest_of_region(classes, region, [p for p in painted if p[0] > region])
-        return
-    for number, box in enumerate(ndimage.find_objects(classes), start=1):
-        if box is not None and number in chosen:
-            classes[box][_lesser_parts(classes[box] == number) > 0] = 0
+            if number in rules:
+                around = [pair for pair in painted if pair[0] > region]
+                _remove_from_region(classes, region, around, rules[number])
+    elif rules:
+        for number, box in enumerate(ndimage.find_objects(classes), start=1):
+            if box is not None and number in rules:
+                mask = classes[box] == number
+                classes[box][mask] = np.where(_unwanted(mask, rules[number]), 0, number)
 
 
-def _keep_largest_of_region(
-    classes: np.ndarray, region: set[int], around: list[tuple[set[int], int]]
+def _remove_from_region(
+    classes: np.ndarray, region: set[int], around: list[tuple[set[int], int]], rule: Rule
 ) -> None:
     """A part that is removed joins the innermost region `around` that it touches."""
     if not (mask := _members(classes, region)).any():
         return
     box = tuple(slice(max(0, side.start - 1), side.stop + 1) for side in box_round(mask))
     classes, mask = classes[box], mask[box]
-    parts = _lesser_parts(mask)
-    if not (removed := parts > 0).any():
+    if not (parts := _unwanted(mask, rule)).any():
         return
-    becomes = np.zeros(parts.max() + 1, classes.dtype)
+    becomes = np.zeros(int(parts.max()) + 1, classes.dtype)
     for outer, number in sorted(around, key=lambda pair: -len(pair[0])):
         touching = ndimage.maximum_filter(_members(classes, outer - region), 3)
-        becomes[parts[touching & removed]] = number
-    classes[removed] = becomes[parts[removed]]
+        becomes[parts[touching[mask]]] = number
+    classes[mask] = np.where(parts, becomes[parts], classes[mask])
 
 
 def _members(classes: np.ndarray, numbers: set[int]) -> np.ndarray:
@@ -52,8 +108,9 @@ def _members(classes: np.ndarray, numbers: set[int]) -> np.ndarray:
     return mask
 
 
-def _lesser_parts(mask: np.ndarray) -> np.ndarray:
-    """A number for each component but the largest, which is 0 like the outside."""
-    parts, _ = ndimage.label(mask, np.ones((3,) * mask.ndim, bool))
-    parts[parts == np.bincount(parts[mask]).argmax()] = 0
+def _unwanted(mask: np.ndarray, rule: Rule) -> np.ndarray:
+    """For each voxel of the mask, the number of its part if that is to go, and else 0."""
+    parts = ndimage.label(mask, np.ones((3,) * mask.ndim, bool))[0][mask]
+    goes = np.append(False, rule(np.bincount(parts)[1:]))
+    parts[~goes[parts]] = 0
     return parts

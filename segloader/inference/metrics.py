@@ -1,4 +1,4 @@
-"""Overlap, surface distances and volumes of one prediction."""
+"""Overlap, surface distances, volumes and lesion counts of one prediction."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,15 @@ import pandas as pd
 from scipy import ndimage
 from scipy.spatial import KDTree
 
-MEASURES = ("dice", "hd95", "nsd", "volume", "label_volume")
+from segloader.inference.lesions import lesion_scores
+
+# In the table's order. Users pick columns by `filter(like="dice")` and the like, so a new measure
+# must not have an older one's name within its own.
+MEASURES = (
+    *("dice", "hd95", "nsd", "volume", "label_volume"),
+    *("precision", "recall", "assd"),
+    *("lesions_found", "lesions_missed", "lesions_false", "lesion_f1"),
+)
 
 Box = tuple[slice, ...]
 
@@ -35,7 +43,8 @@ def score_arrays(
         truth: Class numbers on the same grid; with None, only volumes are measured.
         spacing: Millimetres per voxel along each axis.
         structures: The classes of each structure.
-        tolerance: The surface Dice's, in millimetres; None leaves out the surface distances.
+        tolerance: The surface Dice's, in millimetres. None leaves out the slow measures: surface
+            distances and lesion counts.
         ignored: True where the truth is unknown.
     """
     millilitres = math.prod(spacing) / 1000
@@ -51,11 +60,15 @@ def score_arrays(
             if unknown is not None:
                 predicted &= ~unknown
                 true &= ~unknown
-            row["label_volume"] = np.count_nonzero(true) * millilitres
-            total = np.count_nonzero(predicted) + np.count_nonzero(true)
-            row["dice"] = 2 * np.count_nonzero(predicted & true) / total if total else math.nan
+            ours, theirs, both = map(np.count_nonzero, (predicted, true, predicted & true))
+            row["label_volume"] = theirs * millilitres
+            row["dice"] = 2 * both / (ours + theirs) if ours or theirs else math.nan
+            row["precision"] = both / ours if ours else math.nan
+            row["recall"] = both / theirs if theirs else math.nan
             if tolerance is not None:
-                row["hd95"], row["nsd"] = _distances(predicted, true, unknown, spacing, tolerance)
+                distances = _distances(predicted, true, unknown, spacing, tolerance)
+                row["hd95"], row["nsd"], row["assd"] = distances
+                row |= lesion_scores(predicted, true)
         scores.update({f"{key}_{structure_name(classes)}": float(row[key]) for key in row})
     return scores
 
@@ -105,20 +118,22 @@ def _distances(
     unknown: np.ndarray | None,
     spacing: Sequence[float],
     tolerance: float,
-) -> tuple[float, float]:
-    """The 95% Hausdorff distance and the surface Dice."""
+) -> tuple[float, float, float]:
+    """The 95% Hausdorff distance, the surface Dice and the mean surface distance."""
     if predicted.any() != true.any():
-        return math.inf, 0.0
+        return math.inf, 0.0, math.inf
     if not true.any():
-        return math.nan, math.nan
+        return math.nan, math.nan, math.nan
     surfaces = _surface(predicted, unknown), _surface(true, unknown)
     if not all(surface.any() for surface in surfaces):
-        return math.nan, math.nan
+        return math.nan, math.nan, math.nan
     points = [np.argwhere(surface) * np.asarray(spacing, float) for surface in surfaces]
     both_ways = [
         KDTree(to, leafsize=32, balanced_tree=False).query(start)[0]
         for start, to in (points, points[::-1])
     ]
+    pooled = np.concatenate(both_ways)
     # Files keep spacing in float32: one voxel of 1.1 mm must still be within 1.1 mm.
-    close = np.concatenate(both_ways) <= tolerance * (1 + 1e-6)
-    return max(float(np.percentile(each, 95)) for each in both_ways), float(close.mean())
+    close = pooled <= tolerance * (1 + 1e-6)
+    hd95 = max(float(np.percentile(each, 95)) for each in both_ways)
+    return hd95, float(close.mean()), float(pooled.mean())

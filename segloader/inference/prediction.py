@@ -1,6 +1,7 @@
 """Predict a list of cases, with reading, the model, stitching and writing side by side."""
 
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +18,7 @@ from segloader.images.scan import Scan
 from segloader.inference import prediction_files
 from segloader.inference._threads import Background, read_ahead
 from segloader.inference.assembly import Assembly, Layout
-from segloader.inference.components import keep_largest_components
+from segloader.inference.components import cleaned
 from segloader.inference.ensemble import Averaged, Member, averaged
 from segloader.inference.metrics import score_table
 from segloader.inference.prediction_writer import PredictionWriter
@@ -46,6 +47,7 @@ class Prediction:
     folder: Path | None
     writer: PredictionWriter
     largest: Collection[int]
+    min_volume: Mapping[int, float]
     probabilities: bool
 
     def run(
@@ -138,9 +140,15 @@ class Prediction:
     def _finish(self, number: int, assembly: Assembly | Averaged) -> Scores:
         case, summary = self.store.cases[number], self.store.summaries[number]
         classes, grid = assembly.classes, summary.file_grid
-        if self.largest:
-            with span(PREDICT, "largest component"):
-                keep_largest_components(classes, self.largest, self.spec.regions)
+        if self.largest or self.min_volume:
+            with span(PREDICT, "removing parts"):
+                classes = cleaned(
+                    classes,
+                    self.spec,
+                    voxel_ml=math.prod(grid.spacing) / 1000,
+                    largest=self.largest,
+                    min_volume=self.min_volume,
+                )
         if self.folder is not None:  # the label file comes last, as it marks the case as finished
             with span(PREDICT, "writing"):
                 if assembly.probabilities is not None:

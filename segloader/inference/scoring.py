@@ -55,7 +55,8 @@ def score_folder(
             classes, with the background.
         folder: The predictions, which hold the label files' values and lie on their scans' grids,
             in any axis order.
-        tolerance: The surface Dice's, in millimetres. None leaves out both surface measures.
+        tolerance: The surface Dice's, in millimetres. None leaves out the slow measures, which are
+            those of surfaces and lesions.
         reader: As for a loader. It reads the scans and labels, and not the predictions.
         resample: Accept labels and predictions that lie on another grid than the scan. The
             prediction is then put on the label's grid, by nearest voxel.
@@ -65,7 +66,9 @@ def score_folder(
 
     Returns:
         A row for each case, with the index `id`. For each class k above 0 the columns are `dice_k`,
-        `hd95_k` (mm), `nsd_k` (surface Dice), `volume_k` and `label_volume_k` (ml).
+        `hd95_k` (mm), `nsd_k` (surface Dice), `volume_k` and `label_volume_k` (ml), `precision_k`,
+        `recall_k`, `assd_k` (mean surface distance, mm), `lesions_found_k`, `lesions_missed_k`,
+        `lesions_false_k` and `lesion_f1_k`.
 
     Raises:
         DataError: One for all the cases with a file that is missing, damaged or off its grid.

@@ -213,6 +213,7 @@ class TestLoader(Loader):
         format: str | None = None,
         framework: Framework | None = None,
         shard: tuple[int, int] = (0, 1),
+        min_volume: float | Mapping[Any, float] = 0.0,
     ) -> "pd.DataFrame":
         """Predict every case, write it to `out_dir` as `<id>` in its scan's format, and score it.
 
@@ -229,7 +230,8 @@ class TestLoader(Loader):
             probabilities: Also write `probabilities/<id>.nii.gz`, with a volume for each channel.
             from_logits: Whether the model ends without its softmax or sigmoid.
             skip_existing: Score the predictions that `out_dir` has, and predict only the others.
-            tolerance: The surface Dice's, in millimetres. None leaves out both surface measures.
+            tolerance: The surface Dice's, in millimetres. None leaves out the slow measures, which
+                are those of surfaces and lesions.
             progress: Whether to show a progress bar.
             format: "nifti", "seg.nrrd", or for DICOM scans "dicom-seg" or "rtstruct", in place of
                 the scan's own format.
@@ -237,16 +239,21 @@ class TestLoader(Loader):
                 channels last, "torch" for tensors with their channels first. By default a torch
                 module gets tensors if it refuses an array, and other callables get arrays.
             shard: `(rank, count)`: predict only every `count`th case, from number `rank` on.
+            min_volume: Remove connected parts below this many ml, before `largest_component`: one
+                number, or `{class: ml}` with classes by number or name.
 
         Returns:
             A row for each case, with the index `id`. For each class k above 0 the columns are
-            `dice_k`, `hd95_k` (mm), `nsd_k` (surface Dice), `volume_k` and `label_volume_k` (ml).
+            `dice_k`, `hd95_k` (mm), `nsd_k` (surface Dice), `volume_k` and `label_volume_k` (ml),
+            `precision_k`, `recall_k`, `assd_k` (mean surface distance, mm), `lesions_found_k`,
+            `lesions_missed_k`, `lesions_false_k` and `lesion_f1_k`.
             A case without a label has `volume_k` alone.
 
         Raises:
             DataError: A prediction would overwrite an input, or a scan cannot have that format.
                 Nothing has been written then.
         """
+        from segloader.inference.components import least_volumes
         from segloader.inference.prediction import Prediction
         from segloader.inference.prediction_writer import PredictionWriter
         from segloader.inference.scoring import Scorer
@@ -272,6 +279,7 @@ class TestLoader(Loader):
             folder=None if out_dir is None else user_path(out_dir).absolute(),
             writer=PredictionWriter(self._reader.store, spec, format),
             largest={class_number(spec, "largest_component", number) for number in largest},
+            min_volume=least_volumes(spec, min_volume),
             probabilities=bool(probabilities),
         ).run(skip_existing, progress, checked_shard(shard))
 

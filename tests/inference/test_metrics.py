@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from segloader.inference.components import keep_largest_components
+from segloader import PatchSpec
+from segloader.inference.components import cleaned
 from segloader.inference.metrics import score_arrays, score_table
 
 
@@ -19,9 +20,13 @@ def assert_equals_monai(prediction, truth, spacing, classes, tolerance):
     scores = score_arrays(prediction, truth, spacing, [(c,) for c in classes], tolerance=tolerance)
     pair = [torch.tensor(np.stack([a == c for c in classes])[None]) for a in (prediction, truth)]
     options = {"include_background": True, "spacing": list(spacing)}
+    confusion = metrics.get_confusion_matrix(*pair)
     expected = {
         "dice": metrics.compute_dice(*pair),
         "hd95": metrics.compute_hausdorff_distance(*pair, percentile=95, **options),
+        "assd": metrics.compute_average_surface_distance(*pair, symmetric=True, **options),
+        "precision": metrics.compute_confusion_matrix_metric("precision", confusion),
+        "recall": metrics.compute_confusion_matrix_metric("recall", confusion),
         "nsd": metrics.compute_surface_dice(*pair, [tolerance] * len(classes), **options),
     }
     for measure, values in expected.items():
@@ -106,5 +111,5 @@ def test_largest_components_equal_simpleitk():
         ranked = sitk.GetArrayFromImage(sitk.RelabelComponent(sitk.ConnectedComponent(mask, True)))
         assert ranked.max() > 1
         expected[ranked == 1] = c
-    keep_largest_components(classes, {1, 2})
+    classes = cleaned(classes, PatchSpec((1, 1, 1), 4), voxel_ml=1, largest={1, 2}, min_volume={})
     np.testing.assert_array_equal(classes, expected)

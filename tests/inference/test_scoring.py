@@ -6,7 +6,7 @@ import SimpleITK as sitk
 
 from segloader import Case, DataError, DataWarning, TestLoader
 from segloader.inference import score_folder
-from segloader.inference.components import keep_largest_components
+from segloader.inference.components import cleaned
 from tests.files import save
 from tests.inference.scans import oracle, plain_spec, random_label, write_case
 
@@ -96,7 +96,8 @@ def test_a_class_without_a_value_in_the_labels_survives_its_file(tmp_path, optio
 )
 def test_largest_component_leaves_no_hole_in_a_region(chosen, expected):
     classes = np.array([[list(map(int, "1233232121102030"))]], np.uint8)
-    keep_largest_components(classes, chosen, ((1, 2, 3), (2, 3), (3,)))
+    spec = plain_spec(classes=4, regions=((1, 2, 3), (2, 3), (3,)))
+    classes = cleaned(classes, spec, voxel_ml=1, largest=chosen, min_volume={})
     assert "".join(map(str, classes.ravel())) == expected
 
 

@@ -1,0 +1,146 @@
+"""The summary of scores as a short table, with a line for each class."""
+
+import textwrap
+from typing import NamedTuple
+
+import pandas as pd
+
+from segloader.inference.metrics import structure_name
+from segloader.inference.summaries import by_class, summary
+from segloader.spec.patch_spec import PatchSpec
+
+_WIDTH = 100
+_LONGEST_NAME = 30
+_ROWS_PER_HEADER = 40
+_SPARED = ("ASSD", "median", "F1", "NSD", "precision", "recall")  # in turn, if lines are too long
+_MEANS = {
+    "precision": "precision",
+    "recall": "recall",
+    "hd95": "HD95",
+    "assd": "ASSD",
+    "nsd": "NSD",
+}
+
+
+class Overview(NamedTuple):
+    """`cells` holds text, with a row for each class. `notes` are sentences on how to read it."""
+
+    cells: pd.DataFrame
+    notes: list[str]
+
+
+def summary_text(scores: pd.DataFrame, spec: PatchSpec) -> str:
+    """A line for each class and region, and notes below, for a terminal 100 characters wide."""
+    cells, notes = overview(scores, spec)
+    rows = [["class", *cells.columns]]
+    rows += [[_shortened(str(name)), *row] for name, *row in cells.itertuples()]
+    columns = {column[0]: column for column in zip(*rows, strict=True)}
+    widths = {title: max(map(len, column)) for title, column in columns.items()}
+    for title in _SPARED:
+        if sum(widths.values()) + 2 * (len(widths) - 1) > _WIDTH:
+            widths.pop(title, None)
+    padded = [
+        [cell.ljust(width) if title == "class" else cell.rjust(width) for cell in columns[title]]
+        for title, width in widths.items()
+    ]
+    header, *body = ("  ".join(row).rstrip() for row in zip(*padded, strict=True))
+    blocks = [
+        "\n".join([header, *body[start : start + _ROWS_PER_HEADER]])
+        for start in range(0, len(body), _ROWS_PER_HEADER)
+    ]
+    return "\n\n".join([*blocks, "\n".join(textwrap.fill(note, _WIDTH) for note in notes)])
+
+
+def overview(scores: pd.DataFrame, spec: PatchSpec) -> Overview:
+    """The main figures of `summary`. Classes that no case has are named in a note."""
+    figures, tables = summary(scores, spec), by_class(scores, spec)
+    if not any("dice" in table and table["dice"].notna().any() for _, table in tables):
+        return _volumes(figures, has_labels=_has_labels(tables))
+    rows, absent = {}, []
+    for name, table in tables:
+        if "dice" in table and table["dice"].notna().any():
+            rows[name] = _row(figures.loc[name], table)
+        else:
+            absent.append(name)
+    cells = pd.DataFrame.from_dict(rows, orient="index").fillna("-")
+    cells = cells.drop(
+        columns=[c for c in ("missed", "spurious") if cells[c].isin(["0", "-"]).all()]
+    )
+    notes = ["Figures are means over the cases, and the interval is that of the mean Dice."]
+    if "HD95" in cells:
+        notes[0] += " Distances are in mm."
+    if "lesions" in cells:
+        notes.append("lesions: found/labelled, in all cases. false: predicted, and matching none.")
+    if "missed" in cells:
+        notes.append("missed: cases in which the class is labelled, and none of it predicted.")
+    if "spurious" in cells:
+        notes.append("spurious: cases in which the class is predicted, and none of it labelled.")
+    if "HD95" in cells and ("missed" in cells or "spurious" in cells):
+        notes.append("Those cases count as 0 in Dice, and are left out of the distances.")
+    if absent:
+        notes.append(f"No case has a score for {_listing(absent)}.")
+    if len(means := _dice_means(scores, spec)) > 1:
+        kind = "regions" if spec.regions else "classes"
+        notes.insert(0, f"Mean Dice of the {len(means)} {kind}: {means.mean():.3f}")
+    return Overview(cells, notes)
+
+
+def dice_columns(scores: pd.DataFrame, spec: PatchSpec) -> list[str]:
+    """Those that make up a mean Dice: the regions' if the spec has any, and else the classes'."""
+    structures = spec.regions or [(number,) for number in range(1, spec.num_classes)]
+    names = dict.fromkeys(f"dice_{structure_name(classes)}" for classes in structures)
+    return [name for name in names if name in scores]
+
+
+def _dice_means(scores: pd.DataFrame, spec: PatchSpec) -> pd.Series:
+    return scores[dice_columns(scores, spec)].astype(float).mean().dropna()
+
+
+def _has_labels(tables: list[tuple[str, pd.DataFrame]]) -> bool:
+    return any("label_volume" in t and t["label_volume"].notna().any() for _, t in tables)
+
+
+def _row(figures: pd.DataFrame, table: pd.DataFrame) -> dict[str, str]:
+    dice, means = figures.loc["dice"], figures["mean"]
+    row = {
+        "cases": f"{dice['cases']:.0f}",
+        "Dice": _number(dice["mean"]),
+        "95% interval": "-" if pd.isna(dice["low"]) else f"{dice['low']:.3f}-{dice['high']:.3f}",
+        "median": _number(dice["median"]),
+    }
+    for measure, title in _MEANS.items():
+        if measure in means:
+            row[title] = _number(means[measure], 2 if measure in ("hd95", "assd") else 3)
+    if {"lesions_found", "lesions_missed", "lesions_false", "lesion_f1"} <= set(table):
+        found, missed, false = (table[f"lesions_{n}"].sum() for n in ("found", "missed", "false"))
+        row["lesions"], row["false"] = f"{found:.0f}/{found + missed:.0f}", f"{false:.0f}"
+        row["F1"] = _number(means["lesion_f1"])
+    return row | {count: _number(dice[count], 0) for count in ("missed", "spurious")}
+
+
+def _volumes(figures: pd.DataFrame, *, has_labels: bool) -> Overview:
+    """What can be said of predictions that have no Dice."""
+    volumes = figures[figures.index.get_level_values("measure") == "volume"].droplevel("measure")
+    found = volumes[volumes["mean"] > 0]
+    cells = found[["mean", "median"]].map(_number).add_suffix(" ml")
+    cells.insert(0, "cases", found["cases"].astype(str))
+    why = "The labels hold only background" if has_labels else "No case has a label"
+    notes = [f"{why}, so there are only predicted volumes."]
+    if absent := [str(name) for name in volumes.index if name not in found.index]:
+        notes.append(f"Nothing is predicted as {_listing(absent)}.")
+    return Overview(cells, notes)
+
+
+def _number(value: float, decimals: int = 3) -> str:
+    return "-" if pd.isna(value) else f"{value:.{decimals}f}"
+
+
+def _listing(names: list[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def _shortened(name: str) -> str:
+    """Without its middle, as names often differ only in an ending such as `_left`."""
+    name = "".join(letter if letter.isprintable() else " " for letter in name)
+    keep = _LONGEST_NAME // 2 - 1
+    return name if len(name) <= _LONGEST_NAME else f"{name[:keep]}..{name[-keep:]}"
