@@ -18,5 +18,6 @@ from .loaders import ValidationLoader as ValidationLoader
 from .profiling import preview as preview
 from .sampling.plan import PatchPlan as PatchPlan
 from .spec.patch_spec import PatchSpec as PatchSpec
+from .workflow.segmenter import Segmenter as Segmenter
 
 __version__: str

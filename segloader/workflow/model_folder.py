@@ -1,0 +1,296 @@
+"""A model's folder: writing it whole, and checking it before Keras is imported."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from segloader import __version__
+from segloader._core import drafts
+from segloader._core.checks import entries, whole
+from segloader._core.paths import StrPath, user_path
+from segloader.errors import DataError
+from segloader.spec.patch_spec import PatchSpec
+from segloader.workflow import architecture
+from segloader.workflow.seen_ranges import SeenRanges
+from segloader.workflow.settings import Settings
+
+FORMAT, VERSION = "segloader.Segmenter", 1
+MANIFEST, SPEC = "model.json", "spec.json"
+_OURS = re.compile(r"model\.json|spec\.json|network_\d+\.(json|weights\.h5)")
+_LITTER = re.compile(r"\.DS_Store|Thumbs\.db|\.writing-\w+")
+_AGAIN = "Copy the model's folder again."
+
+
+@dataclass(frozen=True)
+class Description:
+    """All of a model but its networks.
+
+    `channel_names` are the spec's, or else the training list's. `preprocess` and `reader` are the
+    names of the functions that it needs.
+    """
+
+    spec: PatchSpec
+    settings: Settings
+    channels: int
+    channel_names: tuple[str, ...] | None
+    preprocess: tuple[str, ...]
+    reader: str | None
+    seen: SeenRanges | None
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A folder whose files are all as they were saved."""
+
+    folder: Path
+    description: Description
+    configs: list[Any]
+
+    def networks(self, custom_objects: Mapping[str, Any]) -> list[Any]:
+        from segloader.workflow import networks
+
+        return [
+            networks.load(config, *_network_files(self.folder, number), custom_objects)
+            for number, config in enumerate(self.configs)
+        ]
+
+
+def is_model_folder(folder: Path) -> bool:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return False
+    return isinstance(manifest, dict) and manifest.get("format") == FORMAT
+
+
+def check_replaceable(folder: StrPath) -> None:
+    """Raise a DataError unless the folder can be made, is empty, or holds just an earlier model."""
+    folder = user_path(folder)
+    target = Path(os.path.realpath(folder))
+    advice = "Choose another folder for the model."
+    nearest = next(path for path in (target, *target.parents) if os.path.exists(path))
+    if not nearest.is_dir():
+        raise DataError(f"{folder if nearest == target else nearest} is a file. {advice}")
+    if not os.access(nearest, os.W_OK | os.X_OK | (os.R_OK if nearest == target else 0)):
+        raise DataError(f"{folder} cannot be written, as {nearest} is closed to you. {advice}")
+    if nearest != target:
+        return
+    held = sorted(path for path in target.iterdir() if not _LITTER.fullmatch(path.name))
+    if is_model_folder(target):
+        held = [path for path in held if not (_OURS.fullmatch(path.name) and path.is_file())]
+    if held:
+        more = f" and {len(held) - 1:,} more" * (len(held) > 1)
+        raise DataError(
+            f"{folder} holds {held[0].name}{more}, which is no part of an earlier model and would "
+            "be lost. Move that elsewhere, or choose another folder for the model."
+        )
+
+
+def write(folder: StrPath, description: Description, models: Sequence[Any]) -> None:
+    check_replaceable(folder)
+    target = Path(os.path.realpath(user_path(folder)))
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        stays = target.exists() and not _can_be_renamed(target)
+        drafts.clear_abandoned(home := target if stays else target.parent)
+        with drafts.folder_in(home) as scratch:
+            (draft := scratch / "model").mkdir()
+            _fill(draft, description, models)
+            check_replaceable(folder)
+            (_move_files if stays else _swap)(draft, target)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise DataError(
+            f"{folder} cannot be written ({cause}). Free some space, or choose another folder."
+        ) from error
+
+
+def read(folder: StrPath) -> Checked:
+    """Raise a DataError that names the file, unless the folder is whole and of a known version."""
+    folder = user_path(folder)
+    manifest, path = _manifest(folder), folder / MANIFEST
+    try:
+        count = whole("networks", manifest["networks"])
+        _check_file(folder / SPEC, manifest["files"])
+        configs = []
+        for number in range(count):
+            for file in (files := _network_files(folder, number)):
+                _check_file(file, manifest["files"])
+            configs.append(_config(files[0]))
+        description = _description(manifest, PatchSpec.load(folder / SPEC))
+    except DataError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise DataError(f"{path} does not describe a model ({cause}). {_AGAIN}") from None
+    return Checked(folder, description, configs)
+
+
+def _network_files(folder: Path, number: int) -> tuple[Path, Path]:
+    return folder / f"network_{number}.json", folder / f"network_{number}.weights.h5"
+
+
+def _fill(draft: Path, description: Description, models: Sequence[Any]) -> None:
+    import keras
+
+    from segloader.workflow import networks
+
+    spec = description.spec
+    spec.save(draft / SPEC)
+    for number, model in enumerate(models):
+        networks.save(model, spec, description.channels, *_network_files(draft, number))
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written_by": {"segloader": __version__, "keras": keras.version()},
+        "networks": len(models),
+        "channels": description.channels,
+        "channel_names": description.channel_names,
+        "needs": {"preprocess": description.preprocess, "reader": description.reader},
+        "settings": description.settings.to_json(),
+        "seen": description.seen and asdict(description.seen),
+        "files": {path.name: _digest(path) for path in sorted(draft.iterdir())},
+    }
+    text = json.dumps({"checksum": _checksum(manifest), **manifest}, indent=2)
+    (draft / MANIFEST).write_bytes(f"{text}\n".encode())
+
+
+def _can_be_renamed(folder: Path) -> bool:
+    """A container's volume cannot, and a shell would be left in a folder that is gone."""
+    is_fixed = os.path.ismount(folder) or os.path.samefile(folder, os.curdir)
+    return not is_fixed and os.access(folder.parent, os.W_OK)
+
+
+def _swap(draft: Path, target: Path) -> None:
+    """The earlier model is removed only once the new one has its place."""
+    if not target.exists():
+        draft.rename(target)
+        return
+    earlier = target.with_name(f".{target.name[:100]}.earlier-{secrets.token_hex(4)}")
+    shutil.copymode(target, draft)
+    target.rename(earlier)
+    try:
+        draft.rename(target)
+    except BaseException:
+        earlier.rename(target)
+        raise
+    shutil.rmtree(earlier, ignore_errors=True)
+
+
+def _move_files(draft: Path, target: Path) -> None:
+    """The manifest goes first, so that it refuses any mixture of two models."""
+    names = sorted(os.listdir(draft), key=lambda name: name != MANIFEST)
+    for name in names:
+        os.replace(draft / name, target / name)
+    for path in target.iterdir():
+        if _OURS.fullmatch(path.name) and path.name not in names:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    if not os.path.isdir(folder):
+        fault = "is a file" if os.path.exists(folder) else "does not exist"
+        raise DataError(
+            f"{folder} {fault}. Pass the folder that `segloader train` or Segmenter.save wrote."
+        )
+    try:
+        manifest = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise DataError(
+            f"{path} does not exist, so {folder} is no model, or only a part of one. Pass the "
+            "whole folder that `segloader train` or Segmenter.save wrote."
+        ) from None
+    except OSError as error:
+        raise DataError(f"{path} cannot be read ({error.strerror}). Check its rights.") from None
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is damaged, or is not JSON ({error}). {_AGAIN}") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise DataError(
+            f"{path} is damaged, or is not segloader's. Pass a folder that `segloader train` or "
+            "Segmenter.save wrote."
+        )
+    version = manifest.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise DataError(
+            f"{path} has format version {version}, and this segloader reads up to version "
+            f"{VERSION}. Upgrade segloader."
+        )
+    stated = manifest.pop("checksum", None)
+    if version != VERSION or stated not in (None, _checksum(manifest)):
+        raise DataError(
+            f"{path} has changed since it was saved. Copy it again or, if you edited its settings "
+            'yourself, delete its "checksum" line.'
+        )
+    return manifest
+
+
+def _check_file(path: Path, digests: Mapping[str, Any]) -> None:
+    stated = digests[path.name]
+    try:
+        found = _digest(path)
+    except FileNotFoundError:
+        raise DataError(f"{path} is missing. {_AGAIN}") from None
+    except OSError as error:
+        raise DataError(f"{path} cannot be read ({error.strerror}). Check its rights.") from None
+    if found["bytes"] < stated["bytes"]:
+        raise DataError(
+            f"{path} has only {found['bytes']:,} of its {stated['bytes']:,} bytes. {_AGAIN}"
+        )
+    if found != stated:
+        raise DataError(f"{path} is damaged, or has changed since it was saved. {_AGAIN}")
+
+
+def _config(path: Path) -> Any:
+    try:
+        config = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is not JSON ({error}). {_AGAIN}") from None
+    if part := architecture.refused_part(config):
+        raise DataError(
+            f"{path} has {part}. Segmenter.save writes no such file, and it is not loaded. Ask "
+            "for the model to be saved again."
+        )
+    return config
+
+
+def _description(manifest: Mapping[str, Any], spec: PatchSpec) -> Description:
+    channels, names = whole("channels", manifest["channels"]), manifest["channel_names"]
+    names = None if names is None else tuple(map(str, entries("channel_names", names)))
+    seen = None if manifest["seen"] is None else SeenRanges.from_json(manifest["seen"])
+    if (names is not None and len(names) != channels) or (
+        seen is not None and len(seen.intensities) != channels
+    ):
+        raise ValueError(f"it has {channels} channels, but lists another number")
+    return Description(
+        spec,
+        Settings.from_json(spec, manifest["settings"]),
+        channels,
+        names,
+        tuple(map(str, entries("preprocess", manifest["needs"]["preprocess"]))),
+        manifest["needs"]["reader"],
+        seen,
+    )
+
+
+def _digest(path: Path) -> dict[str, Any]:
+    """Text counts with Unix line ends, as git on Windows changes them."""
+    if path.suffix == ".json":
+        text = path.read_bytes().replace(b"\r\n", b"\n")
+        return {"bytes": len(text), "sha256": hashlib.sha256(text).hexdigest()}
+    with open(path, "rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return {"bytes": path.stat().st_size, "sha256": digest}
+
+
+def _checksum(manifest: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,144 @@
+"""Storing a Keras model as a config and weights, and building it again on any backend."""
+
+import inspect
+import json
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+import segloader.training  # noqa: F401 (it registers the U-Net's layers)
+from segloader.errors import DataError
+from segloader.inference.model_outputs import Decoder
+from segloader.inference.models import main_output
+from segloader.inference.stitching import ScoreError
+from segloader.spec.patch_spec import PatchSpec
+from segloader.workflow import architecture
+
+# How far a rebuilt model's output may lie from the original's, as a share of its usual size.
+_ROUNDING, _MIXED_ROUNDING = 5e-3, 0.2
+
+
+def save(model: Any, spec: PatchSpec, channels: int, config_file: Path, weights: Path) -> None:
+    """Write both files, and make sure that they give a model which computes the same."""
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"only Keras models can be saved in a model folder, not {model!r}")
+    if not model.built:
+        raise ValueError(f"the model {model.name} has no weights yet. Train it, or build it.")
+    refusal = f"the model {model.name} cannot be saved, as it could not be loaded again:"
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The object being serialized includes a `lambda`")
+            original = json.loads(model.to_json())
+    except (TypeError, ValueError, NotImplementedError, OSError) as error:
+        raise ValueError(f"{refusal} {_gist(error)}") from error
+    config = architecture.for_prediction(original)
+    if part := architecture.refused_part(config):
+        raise ValueError(f"{refusal} it has {part}. Write that as a subclass of keras.Layer.")
+    try:
+        own = _own_objects(model)
+        copy = _built(config, own)  # which has no optimizer to save
+        copy.set_weights(model.get_weights())
+    except Exception as error:
+        raise ValueError(
+            f"{refusal} {_gist(error)} Own layers need `get_config`, and own models `build`."
+        ) from error
+    config_file.write_bytes(json.dumps(config).encode())
+    copy.save_weights(weights)
+    copy = _built(config, own)
+    copy.load_weights(weights)
+
+    shape = (1, *spec.shape, channels * (2 * spec.context + 1))
+    noise = np.random.default_rng(0).standard_normal(shape, np.float32)
+    try:
+        found = Decoder(spec, False).scores(_output(copy, noise), shape[:-1])
+    except ScoreError as error:
+        raise ValueError(f"the model {model.name} does not fit the spec. {error}") from None
+    rounding = _MIXED_ROUNDING if architecture.is_mixed(original) else _ROUNDING
+    wanted = _output(model, noise)
+    is_off = np.abs(found - wanted).mean() > rounding * max(np.abs(wanted).mean(), 0.25)
+    if is_off and np.allclose(wanted, _output(model, noise), atol=1e-4):  # or it draws at random
+        raise ValueError(
+            f"{refusal} built from its config, it gives other scores. Have `get_config` of each "
+            "own layer return all of its arguments."
+        )
+
+
+def load(config: Any, config_file: Path, weights: Path, custom_objects: Mapping[str, Any]) -> Any:
+    """`config` has passed `architecture.refused_part`."""
+    own, lacking = {}, []
+    for registered, name in architecture.own_parts(config).items():
+        own[registered] = (
+            custom_objects.get(registered)
+            or keras.saving.get_registered_object(registered)
+            or custom_objects.get(name)
+        )
+        lacking += [name] * (own[registered] is None)
+    if lacking:
+        first = lacking[0]
+        raise DataError(
+            f"{config_file} needs {', '.join(lacking)}, which is no layer of Keras, and a model "
+            f"folder holds no code. Get it from the model's author, and pass custom_objects={{\""
+            f'{first}": {first}}}, or --custom-object FILE.py:{first}.'
+        )
+    file = config_file
+    try:
+        model = _built(config, own)
+        file = weights
+        model.load_weights(weights)
+    except Exception as error:
+        raise DataError(
+            f"{file} cannot be loaded by Keras {keras.version()}: {_gist(error)} Install the "
+            "versions that model.json names beside it, and check any layers of the model's own."
+        ) from error
+    return model
+
+
+def _built(config: Any, own: Mapping[str, Any]) -> Any:
+    """In float32, also where an own layer leaves the type of its inner layers to the program."""
+    policy = keras.config.dtype_policy()
+    keras.config.set_dtype_policy("float32")
+    try:
+        model = keras.saving.deserialize_keras_object(
+            json.loads(json.dumps(config)), dict(own), safe_mode=True
+        )
+    finally:
+        keras.config.set_dtype_policy(policy)
+    if not isinstance(model, keras.Model):
+        raise ValueError("it is no model.")
+    return model
+
+
+def _own_objects(model: Any) -> dict[str, Any]:
+    """The classes and functions within a model that are not Keras's, by their registered names."""
+    found, seen, pending = {}, {}, [model]
+    while pending:
+        if id(one := pending.pop()) in seen:
+            continue
+        seen[id(one)] = one
+        if isinstance(one, dict | list | tuple):
+            pending += one.values() if isinstance(one, dict) else one
+        elif inspect.isfunction(one) or (hasattr(one, "get_config") and not inspect.isclass(one)):
+            kind = one if inspect.isfunction(one) else type(one)
+            if str(kind.__module__).partition(".")[0] != "keras":
+                found[keras.saving.get_registered_name(kind)] = kind
+            pending += getattr(one, "__dict__", {}).values()
+    return found
+
+
+def _output(model: Any, batch: np.ndarray) -> np.ndarray:
+    if keras.backend.backend() == "torch":  # where a plain call would keep all for the gradients
+        output = model.predict_on_batch(batch)
+    else:  # one call does not repay compiling
+        output = model(keras.ops.convert_to_tensor(batch), training=False)
+    return main_output(keras.tree.map_structure(keras.ops.convert_to_numpy, output)).astype("f4")
+
+
+def _gist(error: BaseException) -> str:
+    """Keras's messages quote whole configs, and end with the cause."""
+    text = str(error).rpartition("Exception encountered: ")[2].partition("Full object config")[0]
+    text = " ".join(text.split())
+    return f"{text[:300].rstrip('.')}."

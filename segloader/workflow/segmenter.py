@@ -1,0 +1,190 @@
+"""A trained model with all that it needs to predict."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
+
+from segloader._core.messages import warn
+from segloader._core.paths import StrPath
+from segloader.cache.store import Store
+from segloader.cases.case import details_of
+from segloader.decoding.naming import distinct
+from segloader.decoding.preprocess import Preprocess, name_of, steps_of
+from segloader.errors import DataError
+from segloader.images.scan import Reader
+from segloader.images.user_reader import check_reader
+from segloader.loaders.base import Loader, reader_of
+from segloader.spec.patch_spec import PatchSpec
+from segloader.spec.stores import check_is_fitted
+from segloader.workflow import model_folder
+from segloader.workflow.model_folder import Description
+from segloader.workflow.seen_ranges import SeenRanges
+from segloader.workflow.settings import Settings
+
+
+class Segmenter:
+    """A trained model with its spec and settings, which is saved as a folder and predicts scans.
+
+    Args:
+        models: A Keras model, or a list of them to average, such as a cross-validation's folds.
+        spec: The spec that they were trained with.
+        trained_on: A loader of the training cases. Only the range of their spacings and
+            intensities is kept, to warn of scans far from it. Its `preprocess` and `reader` count
+            unless others are given.
+        mirror, largest_component, min_volume, from_logits: As for `TestLoader.predict`.
+        overlap, missing_channels, resample: As for `TestLoader`.
+        preprocess, reader: As for a loader. The folder keeps only their names, so `load` must be
+            given them again.
+    """
+
+    def __init__(
+        self,
+        models: Any,
+        spec: PatchSpec,
+        *,
+        trained_on: Loader | None = None,
+        mirror: bool | str = False,
+        largest_component: bool | Collection[int] = False,
+        min_volume: float | Mapping[Any, float] = 0.0,
+        from_logits: bool = False,
+        overlap: float = 0.5,
+        preprocess: Preprocess = None,
+        reader: Reader | None = None,
+        missing_channels: Literal["zero"] | None = None,
+        resample: bool = False,
+    ) -> None:
+        self._models = tuple(models) if isinstance(models, list | tuple) else (models,)
+        if not self._models or not all(map(callable, self._models)):
+            raise TypeError(
+                f"models must be a Keras model or a list of them, not {models!r}. For a model's "
+                "folder, call Segmenter.load."
+            )
+        if not isinstance(spec, PatchSpec):
+            raise TypeError(f"Segmenter's second argument is a PatchSpec, not {spec!r}")
+        if not isinstance(trained_on, Loader | None):
+            raise TypeError(f"trained_on must be a loader of segloader's, not {trained_on!r}")
+        check_is_fitted(spec)
+        check_reader(reader)
+        settings = Settings.checked(
+            spec,
+            mirror=mirror,
+            largest_component=largest_component,
+            min_volume=min_volume,
+            from_logits=from_logits,
+            overlap=overlap,
+            missing_channels=missing_channels,
+            resample=resample,
+        )
+        store = None if trained_on is None else reader_of(trained_on).store
+        if store is not None:
+            preprocess = store.recipe.preprocess if preprocess is None else preprocess
+            reader = store.recipe.reader if reader is None else reader
+        self._preprocess, self._reader = steps_of(preprocess), reader
+        self._description = Description(
+            spec,
+            settings,
+            _channel_count(self._models, spec, store),
+            tuple(spec.channel_names) if spec.channel_names else store and _column_names(store),
+            tuple(map(name_of, self._preprocess)),
+            reader and name_of(reader),
+            store and SeenRanges.of(store),
+        )
+
+    @property
+    def models(self) -> tuple[Any, ...]:
+        """The Keras models."""
+        return self._models
+
+    @property
+    def spec(self) -> PatchSpec:
+        """The spec that they were trained with."""
+        return self._description.spec
+
+    def save(self, folder: StrPath) -> None:
+        """Write the model's folder, whole or not at all. An earlier model there is replaced.
+
+        Raises:
+            DataError: The folder holds anything else, or cannot be written.
+            ValueError: A model does not fit the spec, or could not be loaded again, as one with a
+                `Lambda` layer.
+        """
+        model_folder.write(folder, self._description, self._models)
+
+    @classmethod
+    def load(
+        cls,
+        folder: StrPath,
+        *,
+        preprocess: Preprocess = None,
+        reader: Reader | None = None,
+        custom_objects: Mapping[str, Any] | None = None,
+    ) -> "Segmenter":
+        """Read a model's folder, on any Keras backend. No code from the folder is run.
+
+        Args:
+            folder: What `save` or `segloader train` wrote.
+            preprocess, reader: The functions that the model was trained with, if any.
+            custom_objects: By name, the model's own layers, unless they are registered with Keras.
+
+        Raises:
+            DataError: The folder is damaged, incomplete or of a newer format, or the model needs
+                a function or a layer that it was not given.
+        """
+        steps = steps_of(preprocess)
+        check_reader(reader)
+        checked = model_folder.read(folder)
+        needs = checked.description
+        _check_given(folder, "preprocess", needs.preprocess, steps)
+        _check_given(
+            folder, "reader", [needs.reader] if needs.reader else [], [reader] * bool(reader)
+        )
+        self = cls.__new__(cls)
+        self._models = tuple(checked.networks(custom_objects or {}))
+        self._description, self._preprocess, self._reader = needs, steps, reader
+        return self
+
+
+def _check_given(folder: StrPath, role: str, needed: Sequence[str], given: Sequence[Any]) -> None:
+    names, wanted = list(map(name_of, given)), " and ".join(needed)
+    if needed and not given:
+        raise DataError(
+            f"{folder} was trained with the {role} function {wanted}, and a model folder holds no "
+            f"code. Get it from the model's author, and pass it as {role}= to Segmenter.load, or "
+            f"as --{role} FILE.py:{needed[0]}."
+        )
+    if needed and names != list(needed):
+        warn(
+            f"{folder} was trained with the {role} function {wanted}, but is given "
+            f"{' and '.join(names)}. Check that this does the same."
+        )
+
+
+def _channel_count(models: Sequence[Any], spec: PatchSpec, store: Store | None) -> int:
+    """Of a scan. With `context`, a model takes each channel from several slices."""
+    counts: dict[str, float] = {}
+    if store is not None:
+        counts["trained_on"] = store.summaries[0].channels
+    if spec.channel_names:
+        counts["the spec's channel_names"] = len(spec.channel_names)
+    if isinstance(spec.normalize, Sequence):
+        counts["the spec's normalize"] = len(spec.normalize)
+    for number, model in enumerate(models):
+        shape = getattr(model, "input_shape", None)
+        if shape is None and hasattr(model, "get_build_config"):
+            shape = (model.get_build_config() or {}).get("input_shape")
+        if isinstance(shape, list | tuple) and shape and isinstance(shape[-1], int):
+            counts[f"the input of model {number}"] = shape[-1] / (2 * spec.context + 1)
+    if not counts:
+        raise ValueError(
+            "the number of channels is not known. Pass trained_on, or a model that has been built."
+        )
+    if len(set(counts.values())) > 1 or max(counts.values()) % 1:
+        told = ", ".join(f"{count:g} by {source}" for source, count in counts.items())
+        raise ValueError(f"the model does not fit the spec: a scan's channels would be {told}")
+    return int(max(counts.values()))
+
+
+def _column_names(store: Store) -> tuple[str, ...] | None:
+    """So that a spec without names still gets its channels in the order of the training."""
+    columns = {details_of(case).channels for case in store.cases}
+    names = columns.pop() if len(columns) == 1 else ()
+    return names if len(distinct(list(names))) == store.summaries[0].channels else None
