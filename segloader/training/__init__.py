@@ -1,4 +1,4 @@
-"""A loss, a metric and callbacks for `model.fit`.
+"""A U-Net, a loss, a metric and callbacks for `model.fit`.
 
 Import this package before loading a model that was saved with its loss or metric.
 """
@@ -6,6 +6,7 @@ Import this package before loading a model that was saved with its loss or metri
 from segloader.training.callback import VolumeDice
 from segloader.training.loss import DiceCrossEntropy
 from segloader.training.metric import Dice
+from segloader.training.network import unet
 from segloader.training.resume import ResumeStream
 
-__all__ = ["Dice", "DiceCrossEntropy", "ResumeStream", "VolumeDice"]
+__all__ = ["Dice", "DiceCrossEntropy", "ResumeStream", "VolumeDice", "unet"]

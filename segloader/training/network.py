@@ -1,0 +1,149 @@
+"""A U-Net that fits a spec."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import keras
+from keras import layers
+
+from segloader._core.checks import one_of, whole
+from segloader.spec.patch_spec import PatchSpec, pyramid_of
+from segloader.training._levels import Level, levels_of
+from segloader.training._sliced_convolution import SlicedConv3D
+
+
+class Size(NamedTuple):
+    """Features and residual blocks, from the patch's own level down."""
+
+    widths: tuple[int, ...]
+    blocks: tuple[int, ...]
+    for_gpu: bool
+
+
+SIZES = {
+    "small": Size((0, 16, 32, 64, 96, 128), (0, 1, 1, 1, 1, 1), False),
+    "large": Size((32, 64, 128, 256, 320, 320, 320, 320), (1, 2, 3, 3, 3, 3, 3, 3), True),
+}
+
+
+def unet(
+    spec: PatchSpec, channels: int, *, size: Literal["small", "large"] = "small"
+) -> keras.Model:
+    """A 2D or 3D U-Net with a residual encoder, for patches of this spec.
+
+    Each level halves the sides of 8 voxels or more. An axis with thick slices is left alone until
+    the others are about as coarse. The model gives float32 probabilities: a softmax over the
+    classes, or a sigmoid for each region. With deep supervision it has an output for each of the
+    spec's labels, the finest first.
+
+    Args:
+        spec: What the patches are. Any shape will do.
+        channels: The images' channels, which is `loader.image_shape[-1]`.
+        size: "small" trains well on a CPU: it has 16 to 128 features, and convolves from half the
+            resolution down. "large" is for a GPU: it has 32 to 320, from the full resolution down.
+    """
+    if not isinstance(spec, PatchSpec):
+        raise TypeError(f"unet's first argument is a PatchSpec, not {spec!r}")
+    one_of("size", size, tuple(SIZES))
+    widths, counts, for_gpu = SIZES[size]
+    levels = levels_of(spec, len(widths) - 1)
+    if len(levels) == 1 and not widths[0]:  # too small a patch to halve
+        widths, counts = widths[1:], counts[1:]
+
+    image = x = keras.Input((*spec.shape, whole("channels", channels)), name="image")
+    skips = []
+    for level, width, count in zip(levels, widths, counts, strict=False):
+        if width:
+            x = _dense(_fold(x, level.stride), width)
+            for _ in range(count):
+                x = _residual(x, level.kernel, for_gpu)
+            skips.append((level, x))
+
+    decoded = [skips.pop()]
+    for level, skip in reversed(skips):
+        width = skip.shape[-1]
+        x = layers.Add()([_unfold(x, decoded[-1][0].stride, skip.shape[1:-1], width), skip])
+        x = layers.ReLU()(_convolve(x, level.kernel, for_gpu))
+        decoded.append((level, x))
+
+    factors = [(1,) * spec.ndim, *pyramid_of(spec)]
+    outputs = [_head(decoded, spec, factor, number) for number, factor in enumerate(factors)]
+    return keras.Model(image, tuple(outputs) if len(outputs) > 1 else outputs[0], name="unet")
+
+
+def _head(
+    decoded: Sequence[tuple[Level, Any]], spec: PatchSpec, factor: Sequence[int], number: int
+) -> Any:
+    """Probabilities at that factor, from the coarsest level that is no coarser, or the finest."""
+    level, x = next(
+        (one for one in decoded if not any(map(int.__mod__, factor, one[0].factor))), decoded[-1]
+    )
+    common = list(map(math.gcd, factor, level.factor))
+    up, down, shape = (_divided(each, common) for each in (level.factor, factor, spec.shape))
+    count = len(spec.regions) if spec.regions else spec.num_classes
+    if max(down) == 1:
+        x = _unfold(x, up, shape, count)
+    else:
+        x = _dense(_fold(_unfold(x, up, shape, x.shape[-1]), down), count)
+    name = f"label_{number}" if number else "label"
+    return layers.Activation("sigmoid" if spec.regions else "softmax", dtype="float32", name=name)(
+        x
+    )
+
+
+def _residual(x: Any, kernel: Sequence[int], for_gpu: bool) -> Any:
+    inner = layers.ReLU()(_convolve(x, kernel, for_gpu))
+    return layers.ReLU()(layers.Add()([x, _convolve(inner, kernel, for_gpu)]))
+
+
+def _convolve(x: Any, kernel: Sequence[int], for_gpu: bool) -> Any:
+    convolution = layers.Conv2D if len(kernel) == 2 else layers.Conv3D if for_gpu else SlicedConv3D
+    x = convolution(
+        x.shape[-1], kernel, padding="same", use_bias=False, data_format="channels_last"
+    )(x)
+    if for_gpu:  # each patch alone, as nnU-Net does; on a CPU that slows a step by a tenth
+        return layers.GroupNormalization(groups=-1, epsilon=1e-5)(x)
+    return layers.BatchNormalization(momentum=0.95)(x)
+
+
+def _dense(x: Any, width: int) -> Any:
+    return layers.Dense(width)(x)
+
+
+# TensorFlow's strided and transposed 3D convolutions train about ten times slower on a CPU than
+# these two, which with a dense layer compute the same.
+
+
+def _fold(x: Any, block: Sequence[int]) -> Any:
+    """Every block of voxels becomes one voxel's channels. A side with a remainder is padded."""
+    if max(block) == 1:
+        return x
+    sides, channels, n = x.shape[1:-1], x.shape[-1], len(block)
+    if any(extra := [-side % step for side, step in zip(sides, block, strict=True)]):
+        pad = layers.ZeroPadding3D if n == 3 else layers.ZeroPadding2D
+        x = pad([(0, more) for more in extra], data_format="channels_last")(x)
+    sides = _divided(x.shape[1:-1], block)
+    *split, last = (part for pair in zip(sides, block, strict=True) for part in pair)
+    x = layers.Reshape((*split, last * channels))(x)
+    x = layers.Permute((*range(1, 2 * n, 2), *range(2, 2 * n + 1, 2)))(x)
+    return layers.Reshape((*sides, channels * math.prod(block)))(x)
+
+
+def _unfold(x: Any, block: Sequence[int], shape: Sequence[int], channels: int) -> Any:
+    """Every voxel predicts a block of voxels. What lies beyond `shape` is cut off."""
+    sides, n = x.shape[1:-1], len(block)
+    x = _dense(x, channels * math.prod(block))
+    whole_sides = [side * step for side, step in zip(sides, block, strict=True)]
+    if max(block) > 1:
+        x = layers.Reshape((*sides, *block[:-1], block[-1] * channels))(x)
+        x = layers.Permute([a for axis in range(1, n + 1) for a in (axis, axis + n)])(x)
+        x = layers.Reshape((*whole_sides, channels))(x)
+    if any(extra := [side - kept for side, kept in zip(whole_sides, shape, strict=True)]):
+        crop = layers.Cropping3D if n == 3 else layers.Cropping2D
+        x = crop([(0, more) for more in extra], data_format="channels_last")(x)
+    return x
+
+
+def _divided(sides: Sequence[int], factors: Sequence[int]) -> list[int]:
+    return [side // factor for side, factor in zip(sides, factors, strict=True)]
