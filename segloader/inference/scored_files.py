@@ -4,12 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from segloader.cases.case import Case, series_of
+from segloader._core.messages import warn
+from segloader.cases.case import Case, as_read, label_files, series_of
 from segloader.decoding.alignment import beside, fitted
 from segloader.decoding.case_label import read_label
+from segloader.decoding.decode import decode
 from segloader.decoding.label_loss import box_round, part_of
 from segloader.decoding.masks import masks_of
 from segloader.decoding.naming import Found, Target, names_to_pass, plain
@@ -27,6 +30,29 @@ from segloader.spec.patch_spec import PatchSpec, segments_of
 _NO_VOXELS = np.zeros((1, 0, 0, 0), np.uint8)
 
 
+class Truth(NamedTuple):
+    """A case's label, with its file's values, and the grid on which its prediction should lie.
+
+    That grid is of `case`'s first image. Only with `resample` can the label have another.
+    """
+
+    case: Case
+    grid: Grid
+    ndim: int
+    label: Scan | None
+    segments: tuple[Found, ...]
+    unresolved: str | None
+
+
+def truth_on_scan(case: Case, recipe: Recipe) -> Truth:
+    decoded, label = decode(case, recipe), None
+    grid, ndim = decoded.file_grid, decoded.file_ndim
+    if decoded.label is not None:
+        label = own_label(case, recipe, grid, ndim) or Scan(decoded.label[None], grid)
+    case = as_read(case, by_reader=decoded.by_reader)
+    return Truth(case, grid, ndim, label, decoded.segments, decoded.unresolved)
+
+
 def first_image(case: Case, recipe: Recipe) -> Scan:
     """The case's first image as its file stores it, with its DICOM series if it has one."""
     return read_scan(_source(case.images[0], case, recipe), recipe.reader)
@@ -37,7 +63,12 @@ def own_label(case: Case, recipe: Recipe, grid: Grid, ndim: int) -> Scan | None:
     if not recipe.resample:
         return None
     scan = replace(first_image(case, recipe), voxels=_NO_VOXELS, grid=grid, ndim=ndim)
-    source = Source(case.label or case.images[0], is_label=True)
+    return label_beside(case, recipe, scan)
+
+
+def label_beside(case: Case, recipe: Recipe, scan: Scan) -> Scan | None:
+    """The label on its own grid, unless that is the scan's."""
+    source, grid = Source(case.label or case.images[0], is_label=True), scan.grid
     if masks := [path for _, path in masks_of(case, source) if path]:
         scan = replace(scan, grid=_holding_all(masks, case, recipe, scan))
         if scan.grid == grid:
@@ -61,7 +92,8 @@ def read_prediction(
     `truth` are the label's segments, which must not number a name otherwise.
     """
     scan, ending = Scan(_NO_VOXELS, grid, ndim), ending_of(path.name)
-    if ending and READ[ending] is DICOM:  # it refers to the scan's slices
+    has_scan = case.images[0] not in (path, *label_files(case))  # or one of those stands in
+    if has_scan and ending and READ[ending] is DICOM:  # it refers to the scan's slices
         scan = first_image(case, recipe).holding(_NO_VOXELS)
     file = Case(case.id, case.images, path, columns=case.columns)
     recipe = replace(recipe, reader=None)
@@ -82,6 +114,11 @@ def read_prediction(
                 raise DataError(
                     f"{path} has {one.name} as {one.number}, but its label as {number}. {advice}."
                 )
+    if strange := [str(n.name) for n in label.found if n.is_listed is False and not n.is_empty]:
+        warn(
+            "Predictions have segments that are none of the classes, so they are background: "
+            f"{', '.join(strange)}. If one is a class under another name, add it to label_map."
+        )
     placed = beside(label.scan, label.source, scan)
     if placed.grid != grid and not (recipe.resample and overlap(placed.grid, grid)):
         fitted(label.scan, label.source, scan, case.images[0], resample=recipe.resample)  # refuses

@@ -1,7 +1,7 @@
 """Score predictions against their cases' labels, on the label files' own grids."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,14 +12,13 @@ import pandas as pd
 from tqdm import tqdm
 
 from segloader._core.checks import real
-from segloader._core.messages import warn
+from segloader._core.messages import Finding, warn
 from segloader._core.paths import StrPath, user_path
 from segloader.cache.store import Store
-from segloader.cases.case import Case, as_read, label_files
+from segloader.cases.case import Case, label_files
 from segloader.cases.reading import Cases
 from segloader.decoding.alignment import beside, fitted
 from segloader.decoding.comparison import disagreements, unlisted
-from segloader.decoding.decode import decode
 from segloader.decoding.naming import Found
 from segloader.decoding.recipe import Recipe
 from segloader.errors import DataError
@@ -28,7 +27,13 @@ from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
 from segloader.inference import prediction_files
 from segloader.inference.metrics import score_arrays, score_table, structure_name
 from segloader.inference.model_outputs import class_values, looked_up
-from segloader.inference.scored_files import on_one_grid, own_label, read_prediction
+from segloader.inference.scored_files import (
+    Truth,
+    on_one_grid,
+    own_label,
+    read_prediction,
+    truth_on_scan,
+)
 from segloader.spec.classes import classes_of
 from segloader.spec.labelled import labelled_classes
 from segloader.spec.patch_spec import PatchSpec
@@ -74,7 +79,6 @@ def score_folder(
         DataError: One for all the cases with a file that is missing, damaged or off its grid.
     """
     spec = spec if isinstance(spec, PatchSpec) else PatchSpec((1, 1, 1), spec)
-    scorer = Scorer(spec, tolerance)
     folder = user_path(folder)
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder. Pass the folder that holds the predictions.")
@@ -85,32 +89,55 @@ def score_folder(
     if not listed.cases and not listed.bad_rows:
         raise DataError("there are no cases. Pass at least one.")
     problems = listed.bad_rows + [(listed.cases[i].id, p) for i, p in listed.duplicates().items()]
-    rows, known = {}, labelled_classes(spec, listed.cases, labelled)
+
+    def read(case: Case) -> tuple[Truth, Path]:
+        truth = truth_on_scan(case, recipe)
+        return truth, prediction_files.find(truth.case, folder)
+
+    scores, faults = score_cases(
+        listed.cases, spec, recipe, read, tolerance=tolerance, labelled=labelled, progress=progress
+    )
+    if problems := problems + faults:
+        raise listed.error(problems)
+    return scores
+
+
+def score_cases(
+    cases: Sequence[Case],
+    spec: PatchSpec,
+    recipe: Recipe,
+    read: Callable[[Case], tuple[Truth, Path]],
+    *,
+    tolerance: float | None,
+    labelled: str | None,
+    progress: bool,
+) -> tuple[pd.DataFrame, list[Finding]]:
+    """The table of the cases that can be scored, and what is wrong with the others.
+
+    `read` gives a case's label, and the path of its prediction.
+    """
+    scorer, known = Scorer(spec, tolerance), labelled_classes(spec, cases, labelled)
+    rows, problems = {}, []
     seen: dict[int, Any] = {}  # of a case's summary, comparing needs only the segments
-    bar = tqdm(listed.cases, "Scoring", unit="case", delay=1, disable=not progress)
+    bar = tqdm(cases, "Scoring", unit="case", delay=1, disable=not progress)
     for index, case in enumerate(bar):
         try:
-            decoded = decode(case, recipe)
-            seen[index] = SimpleNamespace(segments=decoded.segments)
-            grid, ndim = decoded.file_grid, decoded.file_ndim
-            path = prediction_files.find(as_read(case, by_reader=decoded.by_reader), folder)
-            prediction, truth = scorer.read(path, case, grid, ndim, recipe, decoded.segments), None
-            if decoded.label is not None:
-                label = own_label(case, recipe, grid, ndim) or Scan(decoded.label[None], grid)
-                truth = scorer.classes(label, label_files(case)[0])
-            rows[case.id] = scorer.score(prediction, truth, name=path)
+            truth, path = read(case)
+            seen[index] = SimpleNamespace(segments=truth.segments)
+            ours = scorer.read(path, truth.case, truth.grid, truth.ndim, recipe, truth.segments)
+            theirs = truth.label and scorer.classes(truth.label, label_files(case)[0])
+            rows[case.id] = scorer.score(ours, theirs, name=path)
             if known is not None:
                 rows[case.id] = scorer.only(rows[case.id], known[index])
         except DataError as error:
             problems.append((case.id, str(error)))
-    for about, text, is_error in (*disagreements(listed.cases, seen), *unlisted(seen)):
+    for about, text, is_error in (*disagreements(cases, seen), *unlisted(seen)):
         if is_error and about is not None:
-            problems.append((listed.cases[about].id, text))
+            problems.append((cases[about].id, text))
+            rows.pop(cases[about].id, None)
         else:
             warn(text)
-    if problems:
-        raise listed.error(problems)
-    return score_table(rows)
+    return score_table(rows), problems
 
 
 class Scorer:
