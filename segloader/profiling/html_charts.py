@@ -52,19 +52,26 @@ def line_chart(
     y_title: str,
     x_ticks: Sequence[float] | None = None,
     height: int = 250,
+    *,
+    x_end: float | None = None,
+    y_end: float | None = None,
 ) -> Element:
-    """Both axes start at 0. Points that are not finite are left out."""
+    """Both axes take in 0, and reach as far as the points do, unless their ends are given.
+
+    Points that are not finite are left out.
+    """
     points = [
         [(a, b) for a, b in zip(line.x, line.y, strict=True) if math.isfinite(a + b)]
         for line in lines
     ]
-    x_ticks = x_ticks or _ticks(max((a for each in points for a, _ in each), default=1))
-    y_ticks = _ticks(1.05 * max((b for each in points for _, b in each), default=1))
+    x_ticks = x_ticks or _ticks(x_end or max((a for each in points for a, _ in each), default=1))
+    heights = [1.05 * b for each in points for _, b in each] or [1]
+    y_ticks = _ticks(y_end or max(0, *heights), min(0, *heights))
     left, right, bottom = 70, WIDTH - 24, height - 40
-    x, y = _scale(0, x_ticks[-1], left, right), _scale(0, y_ticks[-1], bottom, 10)
+    x, y = _scale(0, x_ticks[-1], left, right), _scale(y_ticks[0], y_ticks[-1], bottom, 10)
     parts = [_line(left, y(tick), right, y(tick)) for tick in y_ticks]
     parts += [_text(f"{tick:,g}", left - 8, y(tick) + 4, "end") for tick in y_ticks]
-    parts += [_text(f"{tick:,g}", x(tick), bottom + 16, "middle") for tick in x_ticks]
+    parts += [_text(f"{tick:,.9g}", x(tick), bottom + 16, "middle") for tick in x_ticks]
     parts.append(_text(x_title, (left + right) / 2, height - 6, "middle"))
     parts.append(tag("g", _text(y_title, -bottom / 2, 14, "middle"), transform="rotate(-90)"))
     for line, each in zip(lines, points, strict=True):
@@ -77,12 +84,13 @@ def line_chart(
     return tag("svg", *parts, viewBox=f"0 0 {WIDTH} {height}", role="img")
 
 
-def _ticks(top: float) -> list[float]:
-    """Round numbers from 0 to `top` or just beyond."""
-    top = top if 0 < top < math.inf else 1
-    power = 10.0 ** math.floor(math.log10(top / 6))
-    step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * 6 >= top)
-    return [step * n for n in range(math.ceil(top / step) + 1)]
+def _ticks(top: float, bottom: float = 0) -> list[float]:
+    """Round numbers from `bottom` to `top`, or just beyond."""
+    bottom, top = (bottom, top) if 0 < top - bottom < math.inf else (0, 1)
+    span = top - bottom
+    power = 10.0 ** math.floor(math.log10(span / 6))
+    step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * 6 >= span)
+    return [step * n for n in range(math.floor(bottom / step), math.ceil(top / step) + 1)]
 
 
 def _scale(low: float, high: float, first: float, last: float) -> Callable[[float], float]:

@@ -5,7 +5,6 @@ Pieces are ElementTree's elements, so a string is always text, whatever it holds
 
 import base64
 import io
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,10 @@ body { margin: 0; background: #f5f6f8; color: var(--ink); font: 15px/1.5 system-
 main { max-width: 960px; margin: 0 auto; padding: 20px 16px 40px; }
 h1 { font-size: 22px; margin: 0; overflow-wrap: anywhere; }
 h2 { font-size: 17px; margin: 0 0 8px; }
-p { margin: 6px 0; overflow-wrap: anywhere; }
+h3 { font-size: 15px; margin: 16px 0 6px; overflow-wrap: anywhere; }
+p, li { margin: 6px 0; overflow-wrap: anywhere; }
+ul { margin: 0; padding-left: 20px; }
+li { white-space: pre-line; }
 section { background: white; border: 1px solid var(--line); border-radius: 8px; margin-top: 14px;
   padding: 16px 20px; }
 section.good { border-left: 5px solid #009e73; }
@@ -94,7 +96,7 @@ def table(
     def cell(column: str, value: Any) -> Element:
         if column not in formats:
             return tag("td", str(value))
-        return tag("td", "–" if math.isnan(value) else formats[column](value), class_="number")
+        return tag("td", "–" if pd.isna(value) else formats[column](value), class_="number")
 
     heads = (tag("th", str(name), class_="number" * (name in formats)) for name in frame)
     rows = (tag("tr", *map(cell, frame.columns, row)) for row in frame.itertuples(index=False))

@@ -71,7 +71,7 @@ def mosaic(
     if whole("channel", channel, 0) >= channels:
         raise ValueError(f"channel must be from 0 to {channels - 1}, not {channel}")
 
-    in_colour, (names, colours) = channel == 0 and _is_colour(loader), _legend(spec)
+    in_colour, (names, colours) = channel == 0 and _is_colour(loader), legend_of(spec)
     views, samples, cases, rng = [], [], [], np.random.default_rng(0)
     counts: dict[int, int] = {}
     source = _windows(loader, start) if kind == "test" else _labelled(loader, kind, start)
@@ -95,22 +95,22 @@ def mosaic(
     if in_colour:
         low, high = 0, 1
     palette = np.array(list(colours.values()))
-    tiles = [_tile(*view, float(low), float(high), palette) for view in views]
-    height, width = (max(tile.shape[n] for tile in tiles) + GAP for n in (0, 1))
+    tiles = [tile(*view, float(low), float(high), palette) for view in views]
+    height, width = (max(one.shape[n] for one in tiles) + GAP for n in (0, 1))
     columns = min(columns or math.ceil(math.sqrt(len(tiles))), len(tiles))
     rows = -(-len(tiles) // columns)
     pixels = np.full((rows * height - GAP, columns * width - GAP, 3), 255, np.uint8)
     captions = []
-    for place, (tile, case) in enumerate(zip(tiles, cases, strict=True)):
+    for place, (one, case) in enumerate(zip(tiles, cases, strict=True)):
         top, left = place // columns * height, place % columns * width
-        pixels[top : top + tile.shape[0], left : left + tile.shape[1]] = tile
+        pixels[top : top + one.shape[0], left : left + one.shape[1]] = one
         captions.append((left, top, case))
     total = len(tiles) * math.prod(spec.shape)
     shares = {number: found / total for number, found in counts.items()}
     return Mosaic(pixels, captions, intensities, shares, names, colours, in_colour)
 
 
-def _legend(spec: PatchSpec) -> tuple[dict[int, str], dict[int, tuple[float, ...]]]:
+def legend_of(spec: PatchSpec) -> tuple[dict[int, str], dict[int, tuple[float, ...]]]:
     """The name and colour of each class or region, in order from `IGNORED` up."""
     segments = segments_of(spec)
     names = [(spec.class_names or ["background"])[0], *(str(each.name) for each in segments)]
@@ -213,17 +213,22 @@ def _view(
     )
 
 
-def _tile(
+def tile(
     image: np.ndarray,
     classes: np.ndarray,
     spacing: tuple[float, ...],
     low: float,
     high: float,
     palette: np.ndarray,
+    side: int | None = None,
 ) -> np.ndarray:
-    """The slice in its true proportions, with each class tinted and outlined."""
+    """The slice in its true proportions, with each class tinted and outlined.
+
+    `palette` starts at `IGNORED`, and `side` is the number of pixels along the longer side.
+    """
     extent = np.multiply(classes.shape, spacing)
-    size = np.maximum(np.rint(extent / extent.max() * max(TILE, *classes.shape)), 1).astype(int)
+    side = side or max(TILE, *classes.shape)
+    size = np.maximum(np.rint(extent / extent.max() * side), 1).astype(int)
     nearest = np.ix_(
         *((2 * np.arange(n) + 1) * m // (2 * n) for n, m in zip(size, classes.shape, strict=True))
     )

@@ -1,0 +1,218 @@
+"""report.html: how a training went, and how its model does on the cases that it never saw."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from xml.etree.ElementTree import Element
+
+import numpy as np
+import pandas as pd
+
+from segloader import __version__
+from segloader._core.paths import StrPath, user_path
+from segloader.cases.case import Case
+from segloader.decoding.preprocess import Preprocess
+from segloader.errors import DataError
+from segloader.images.scan import Reader
+from segloader.inference.summaries import summary
+from segloader.inference.summary_text import dice_columns, overview
+from segloader.profiling.html_charts import Line, line_chart
+from segloader.profiling.html_page import (
+    css_colour,
+    figures,
+    legend,
+    note,
+    picture,
+    section,
+    table,
+    tag,
+    write_page,
+)
+from segloader.profiling.mosaic import colour_of
+from segloader.spec.patch_spec import PatchSpec
+from segloader.workflow.overlays import SIDE, Shown, overlay, read_shown
+
+_INPUT_BOUND = 0.1  # the profiler's threshold
+_MOST_POINTS = 400  # in a curve
+_FEW_POINTS = 25
+_LISTED_CASES = 20
+_FOLD_COLOURS = (7, 1, 3, 5, 6, 2)  # of `colour_of`, without yellow, which is faint on white
+
+
+def write_report(
+    path: StrPath,
+    *,
+    spec: PatchSpec,
+    choices: Sequence[str],
+    curves: pd.DataFrame,
+    scores: pd.DataFrame,
+    cases: Iterable[Case],
+    predictions: StrPath,
+    wait_fraction: float | None,
+    reader: Reader | None = None,
+    preprocess: Preprocess = None,
+) -> None:
+    """Write one HTML file, which needs no other.
+
+    Args:
+        path: The file.
+        spec: The model's.
+        choices: Sentences on what the training chose, and its warnings.
+        curves: The columns `fold` (from 0), `step`, `seconds`, `loss` and `dice`, which is NaN
+            where validation was not scored.
+        scores: `predict`'s table for the held-out cases, with their `fold`.
+        cases: The held-out cases. Three of them are read again.
+        predictions: The folder of their predictions, in the default format.
+        wait_fraction: The share of a step for which the device waited for data, if measured.
+        reader, preprocess: As the loaders had them.
+    """
+    dice = scores[dice_columns(scores, spec)].mean(axis=1).sort_values(kind="stable")
+    read = partial(
+        read_shown, spec=spec, folder=user_path(predictions), reader=reader, preprocess=preprocess
+    )
+    write_page(
+        user_path(path),
+        "Training report",
+        note(f"segloader {__version__}. This page shows patients' scans and ids."),
+        _summary(scores, spec),
+        _waiting(wait_fraction),
+        _curves(curves, scores, spec),
+        _overlays(dice, {case.id: case for case in cases}, spec, read),
+        _choices(choices, spec),
+    )
+
+
+def _summary(scores: pd.DataFrame, spec: PatchSpec) -> Element:
+    if scores.empty:
+        return section("Scores", tag("p", "No case was scored."))
+    cells, notes = overview(scores, spec)
+    values = {"mean Dice": _mean_dice(scores, spec), "cases scored": f"{len(scores):,}"}
+    if "fold" in scores and (folds := scores["fold"].nunique()) > 1:
+        values["folds"] = str(folds)
+    everything = summary(scores, spec).astype(float).reset_index()
+    everything = everything[everything["cases"] > 0]
+    formats = dict.fromkeys(["mean", "median", "low", "high"], "{:,.3f}".format)
+    formats |= dict.fromkeys(["cases", "missed", "spurious"], "{:,.0f}".format)
+    return section(
+        "Scores",
+        figures(values),
+        table(cells.reset_index(names="class"), dict.fromkeys(cells, str)),
+        note(" ".join(notes)),
+        tag("details", tag("summary", "Every measure"), table(everything, formats)),
+    )
+
+
+def _mean_dice(scores: pd.DataFrame, spec: PatchSpec) -> str:
+    mean = scores[dice_columns(scores, spec)].mean().mean()
+    return "–" if math.isnan(mean) else f"{mean:.3f}"
+
+
+def _waiting(share: float | None) -> Element:
+    if share is None or math.isnan(share):
+        return section(None, tag("p", "Whether the device waited for data was not measured."))
+    idle = f"{share:.0%}" if share >= 0.01 else "under 1%"
+    if share <= _INPUT_BOUND:
+        text = f"The data kept up: the device waited for it {idle} of the time."
+        return section(None, tag("p", text, class_="lead"), tone="good")
+    return section(
+        None,
+        tag("p", f"The device waited for data {idle} of the time.", class_="lead"),
+        tag("p", tag("code", "segloader profile"), " on the same data shows what would help."),
+        tone="bad",
+    )
+
+
+def _curves(curves: pd.DataFrame, scores: pd.DataFrame, spec: PatchSpec) -> Element | None:
+    if curves.empty:
+        return None
+    losses, dices, colours, rows = [], [], [], []
+    for place, fold in enumerate(sorted(curves["fold"].unique())):
+        own = curves[curves["fold"] == fold].astype(float).sort_values("step")
+        colour = css_colour(colour_of(dict(enumerate(_FOLD_COLOURS)).get(place, place + 2)))
+        losses += _lines(own, "loss", colour)
+        dices += _lines(own, "dice", colour)
+        colours.append((f"fold {fold:.0f}", colour))
+        held = scores[scores["fold"] == fold] if "fold" in scores else scores
+        rows.append(
+            {
+                "fold": f"{fold:.0f}",
+                "steps": f"{own['step'].max():,.0f}",
+                "minutes": f"{own['seconds'].max() / 60:,.1f}",
+                "best validation Dice": own["dice"].max(),
+                "cases scored": f"{len(held):,}",
+                "their mean Dice": _mean_dice(held, spec),
+            }
+        )
+    formats = dict.fromkeys(list(rows[0])[1:], str) | {"best validation Dice": "{:.3f}".format}
+    last = float(curves["step"].max())
+    return section(
+        "Curves",
+        legend(colours) if len(colours) > 1 else None,
+        line_chart(losses, "step", "training loss", x_end=last),
+        line_chart(dices, "step", "validation Dice", x_end=last, y_end=1) if dices else None,
+        table(pd.DataFrame(rows), formats),
+    )
+
+
+def _lines(curve: pd.DataFrame, column: str, colour: str) -> list[Line]:
+    """A long curve is averaged in pieces, and a short one has its points marked."""
+    points = curve.loc[np.isfinite(curve[column]), ["step", column]]
+    if len(points) > _MOST_POINTS:
+        points = points.groupby(np.arange(len(points)) * _MOST_POINTS // len(points)).mean()
+    styles = ("solid", "dots") if len(points) <= _FEW_POINTS else ("solid",)
+    x, y = points["step"].tolist(), points[column].tolist()
+    return [Line(x, y, colour, style) for style in styles if x]
+
+
+def _overlays(
+    dice: pd.Series, cases: dict[str, Case], spec: PatchSpec, read: Callable[[Case], Shown]
+) -> Element | None:
+    """`dice` rises. It is NaN for a case that has nothing labelled and nothing predicted."""
+    dice = dice.set_axis(dice.index.astype(str))
+    ranked = dice.dropna() if dice.notna().any() else dice[:1]
+    if ranked.empty:
+        return None
+    titles = {(len(ranked) - 1) // 2: "Median", len(ranked) - 1: "Best", 0: "Worst"}
+    parts: list[Element | None] = []
+    for place in sorted(titles):
+        name, value = ranked.index[place], ranked.iloc[place]
+        title = titles[place] if len(ranked) > 1 else "Case"
+        score = "no Dice, as it has no foreground" if math.isnan(value) else f"Dice {value:.3f}"
+        parts.append(tag("h3", f"{title}: {name}, {score}"))
+        try:
+            shown = read(cases[name])
+        except DataError as error:  # the rest of the report is still worth having
+            parts.append(tag("p", f"It cannot be shown: {error}"))
+        else:
+            parts += _drawing(shown, spec)
+    lowest = ranked[:_LISTED_CASES].rename("Dice").rename_axis("id").reset_index()
+    listing = table(lowest, {"Dice": "{:.3f}".format})
+    return section(
+        "Cases",
+        note(
+            "A case's Dice is the mean of its classes'. Each slice is the one with the most "
+            "foreground, where mistakes count twice. Where a scan says how the patient lies, the "
+            "patient's left is on the right."
+        ),
+        *parts,
+        tag("details", tag("summary", "The cases with the lowest Dice"), listing),
+    )
+
+
+def _drawing(shown: Shown, spec: PatchSpec) -> list[Element | None]:
+    drawn = overlay(shown, spec)
+    sides = {"labelled": shown.label, "predicted": shown.prediction}
+    empty = " or ".join(side for side, classes in sides.items() if not classes.any())
+    return [
+        tag("p", f"Nothing is {empty} in this scan.") if empty else None,
+        picture(drawn.pixels, drawn.captions, SIDE),
+        legend((name, css_colour(colour)) for name, colour in drawn.colours),
+    ]
+
+
+def _choices(choices: Sequence[str], spec: PatchSpec) -> Element:
+    return section(
+        "What the training chose",
+        tag("ul", *(tag("li", sentence) for sentence in choices)),
+        tag("details", tag("summary", "The spec"), tag("p", tag("code", repr(spec)))),
+    )

@@ -1,0 +1,147 @@
+import base64
+import io
+import re
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import SimpleITK as sitk
+from PIL import Image
+
+from segloader import Case, TestLoader
+from segloader.profiling.mosaic import colour_of
+from segloader.workflow.overlays import SIDE, overlay, read_shown
+from segloader.workflow.report import write_report
+from tests.inference.scans import oracle, plain_spec, write_case
+
+pytestmark = pytest.mark.filterwarnings("ignore::segloader.DataWarning")
+SPEC = plain_spec((8, 16, 12), class_names=("air", "<b>liver</b>", "cyst"))
+CURVES = pd.DataFrame(
+    {
+        "fold": [0, 0, 1, 1],
+        "step": [10, 20, 10, 20],
+        "seconds": [30, 60, 30, 60],
+        "loss": [0.5, -0.25, np.inf, np.nan],
+        "dice": [np.nan, 0.625, np.nan, np.nan],
+    }
+)
+
+
+def block(width=4, value=1):
+    """Towards the head, the front and the patient's left."""
+    label = np.zeros((8, 16, 12), np.uint8)
+    label[5:7, 2:6, 7 : 7 + width] = value
+    return label
+
+
+def page_of(tmp_path, cases, wait_fraction=0.02, curves=CURVES):
+    scores = TestLoader(cases, SPEC, cache=False).predict(oracle, tmp_path / "out")
+    (tmp_path / "out/gone.nii.gz").unlink(missing_ok=True)
+    write_report(
+        tmp_path / "report.html",
+        spec=SPEC,
+        choices=["Mirroring <i>gained</i> nothing."],
+        curves=curves,
+        scores=scores.assign(fold=0),
+        cases=cases,
+        predictions=tmp_path / "out",
+        wait_fraction=wait_fraction,
+    )
+    return (tmp_path / "report.html").read_text("utf-8")
+
+
+def drawn(tmp_path, case, spec=SPEC, model=oracle, preprocess=None):
+    """Each tile by its caption, and the legend's names."""
+    TestLoader([case], spec, cache=False, preprocess=preprocess).predict(model, tmp_path / "out")
+    made = overlay(read_shown(case, spec, tmp_path / "out", None, preprocess), spec)
+    tops = sorted({top for _, top, _ in made.captions} | {len(made.pixels)})
+    tiles = {
+        name: made.pixels[top : tops[tops.index(top) + 1] - 4, left : left + SIDE]
+        for left, top, name in made.captions
+    }
+    return tiles, [name for name, _ in made.colours]
+
+
+def outline(tile, number=1):
+    return np.argwhere((tile == np.rint(255 * np.array(colour_of(number)))).all(axis=-1))
+
+
+def test_the_page_has_it_all_and_needs_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    widths = {"good": 4, "a&b": 0, "fair": 2, "poor": 1, "fine": 3}
+    cases = [write_case(tmp_path, name, block(), image=block(n)) for name, n in widths.items()]
+    page = page_of(tmp_path, [*cases, write_case(tmp_path, "healthy", block(0))])
+    assert re.findall("<h3>(.*?)</h3>", page) == [
+        "Worst: a&amp;b, Dice 0.000",
+        "Median: fair, Dice 0.667",
+        "Best: good, Dice 1.000",
+    ]
+    assert "Nothing is predicted in this scan." in page and "0.625" in page
+    assert "the device waited for it 2% of the time" in page
+    assert "&lt;b&gt;liver" in page and "&lt;i&gt;gained" in page
+    assert not re.search(r"<script|http:|https:|\b(nan|inf)\b", re.sub('base64,[^"]*', "", page))
+    pictures = re.findall('href="data:image/png;base64,(.*?)"', page)
+    assert [Image.open(io.BytesIO(base64.b64decode(one))).mode for one in pictures] == ["RGB"] * 3
+    heights = [float(y) for y in re.findall(r'cy="(.*?)"', page)]
+    assert len(heights) == 3 and all(10 <= y <= 210 for y in heights)
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "wait_fraction", "expected"),
+    [
+        ("a", 0, None, ["Nothing is labelled or predicted", "was not measured"]),
+        ("gone", 4, 0.4, ["gone.nii.gz does not exist", "waited for data 40% of the time"]),
+    ],
+)
+def test_little_to_show_still_gives_a_page(tmp_path, name, width, wait_fraction, expected):
+    page = page_of(tmp_path, [write_case(tmp_path, name, block(width))], wait_fraction, CURVES[:0])
+    assert all(text in page for text in expected)
+
+
+@pytest.mark.parametrize("stored", ["LPS", "IRA"])
+def test_slices_are_upright_and_in_proportion_however_the_file_is_stored(tmp_path, stored):
+    case = write_case(tmp_path, "a", block(), spacing=(1, 1, 3))
+    for path in (*case.images, case.label):
+        sitk.WriteImage(sitk.DICOMOrient(sitk.ReadImage(path), stored), path)
+    tiles, names = drawn(tmp_path, case)
+    assert names == ["<b>liver</b>"]
+    for plane, on_the_right, tall in (("axial", 1, 1), ("coronal", 1, 1.5), ("sagittal", 0, 1.5)):
+        tile = tiles[f"label, {plane}"]
+        np.testing.assert_array_equal(tile, tiles[f"prediction, {plane}"])
+        points = outline(tile)
+        assert points[:, 0].max() < len(tile) / 2
+        assert (points[:, 1].mean() > SIDE / 2) == on_the_right
+        assert np.divide(*np.ptp(points, axis=0)) == pytest.approx(tall, abs=0.05)
+
+
+def test_a_colour_picture_keeps_its_colours(tmp_path):
+    Image.fromarray(np.full((16, 12, 3), (200, 40, 90), np.uint8)).save(tmp_path / "a.png")
+    Image.fromarray(block()[5]).save(tmp_path / "b.png")
+    case = Case("a", tmp_path / "a.png", tmp_path / "b.png")
+    tiles, _ = drawn(tmp_path, case, plain_spec((16, 12)), lambda x: oracle(0 * x))
+    assert list(tiles) == ["scan", "label", "prediction"]
+    assert tiles["scan"][200, 180].tolist() == [200, 40, 90]
+    assert len(outline(tiles["label"])) and not len(outline(tiles["prediction"]))
+
+
+def test_channels_regions_and_the_ignore_label(tmp_path):
+    label = block() + block(2)
+    one = write_case(tmp_path, "a", label + 9 * np.roll(block(), 8, axis=1), image=label)
+    options = {"regions": [(2,), (1, 2)], "ignore_label": 9, "channel_names": ("t1", "t2")}
+    tiles, names = drawn(
+        tmp_path,
+        Case("a", one.images * 2, one.label),
+        plain_spec((8, 16, 12), class_names=("air", "liver", "cyst"), **options),
+        lambda x: np.stack([x[..., 0] > 1.5, x[..., 0] > 0.5], -1),
+    )
+    assert names == ["ignored", "cyst", "liver + cyst"] and list(tiles)[-2:] == ["t1", "t2"]
+    cyst, liver = (outline(tiles["prediction, axial"], n)[:, 1] for n in (1, 2))
+    assert cyst.max() < liver.min()
+
+
+def test_a_label_is_drawn_as_preprocess_numbers_it(tmp_path):
+    case = write_case(tmp_path, "a", block(value=50), image=block(value=2))
+    tiles, names = drawn(tmp_path, case, preprocess=lambda image, label: (image, label // 25))
+    assert names == ["cyst"]
+    np.testing.assert_array_equal(tiles["label, axial"], tiles["prediction, axial"])
