@@ -52,6 +52,18 @@ def read_dataset(text: str, listed: CaseList) -> None:
         )
 
 
+def channels_beside(folder: Path) -> tuple[str, ...]:
+    """The names of `_0000`, `_0001` and so on, if this is a folder such as `imagesTs` of a set."""
+    if not folder.name.startswith("images"):
+        return ()
+    try:
+        described = json.loads((folder.parent / "dataset.json").read_bytes())
+        declared = declared_in(described, CaseList())
+    except (OSError, ValueError, RecursionError, AttributeError):
+        return ()
+    return channel_names(declared, len(declared.modalities))
+
+
 def _files(images: Any, item: Any, listed: CaseList) -> tuple[list[Path], Path | None]:
     names = [images] if isinstance(images, str) else list(images)
     if not names or not all(isinstance(name, str) and name for name in names):

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Collection
 
 _LABEL = (
     r"seg(mentation)?s?|masks?|label_?maps?|labels?|lbl|gt|(ground_?)?truth|annotations?"
@@ -60,6 +61,11 @@ def is_split(name: str) -> bool:
 
 def is_modality(key: str) -> bool:
     return re.fullmatch(rf"({_MODALITY})(_({_MODALITY}|ce|gd|pre|post))*", key) is not None
+
+
+def is_channel(key: str, known: Collection[str]) -> bool:
+    """Whether it is a modality, or one of the `known` keys, which have no `_` in them."""
+    return is_modality(key) or key.replace("_", "") in known
 
 
 def is_numbered(key: str) -> bool:

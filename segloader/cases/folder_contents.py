@@ -50,12 +50,17 @@ def contents_of(folder: Path) -> Contents:
             held.files.append(folder / name)
         elif _NOT_READ.search(name):
             held.unread.append(folder / name)
-        elif not _SIDE_FILE.search(name):
+        elif not is_side_file(folder / name):
             others.append(folder / name)
     has_header = any(ending_of(path.name, _HEADERS) for path in held.files)
     if others := [path for path in others if not (has_header and _VOXELS.search(path.name))]:
         _add_dicom(others, held)
     return held
+
+
+def is_side_file(path: Path) -> bool:
+    """Whether its name is that of a table, a text or a script."""
+    return _SIDE_FILE.search(path.name) is not None
 
 
 def name_of(path: Path) -> str:

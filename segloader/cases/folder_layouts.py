@@ -5,6 +5,7 @@ image or label, which takes the subfolder's name and is paired like a file.
 """
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,13 +21,16 @@ _DEEPEST = 8
 class Search:
     """One search of the folder `top`.
 
+    Where a model says what to expect, `known` are the keys of its channels and `count` is their
+    number.
+
     Attributes:
         unread: The files met that look like scans, in a format that is not read.
         sure: The files that cannot be labels, as they lie in `images` with `labels` beside that.
     """
 
-    def __init__(self, top: Path) -> None:
-        self.top = top
+    def __init__(self, top: Path, known: Collection[str] = (), count: int = 1) -> None:
+        self.top, self._known, self._count = top, known, count
         self.unread: list[Path] = []
         self.sure: set[Path] = set()
 
@@ -52,7 +56,14 @@ class Search:
             return [joined(_title(folder), channels, labels), *whole]
         is_nnunet = names.plain((of_images or folder).name) in ("imagestr", "imagests")
         named = [replace(image, name=image.name or _title(folder)) for image in images]
-        return paired(named, labels, is_nnunet=is_nnunet) + whole
+        is_nnunet = is_nnunet or self._are_numbered_channels(images)
+        return paired(named, labels, is_nnunet=is_nnunet, known=self._known) + whole
+
+    def _are_numbered_channels(self, images: list[Found]) -> bool:
+        """`brain_0000` and `brain_0001` are one scan to a model of two channels."""
+        ends = [image.key.rpartition("_")[2] for image in images if not _is_picture(image.path)]
+        numbers = [int(end) for end in ends if names.is_numbered(end)]
+        return bool(numbers) and max(numbers) < self._count
 
     def _parts(
         self, folder: Path, held: Contents, are_images: bool
@@ -158,13 +169,14 @@ class Search:
         """The images with their channels' keys, if they can be those of one subject."""
         keys = [names.key_within(image.name, _title(folder)) for image in images]
         if len(images) == 1:
-            key = keys[0] if names.is_modality(keys[0]) else ""
+            key = keys[0] if names.is_channel(keys[0], self._known) else ""
             if key or not keys[0] or folder != self.top:
                 return [(key, images[0])]
         if not images or any(len(image.images) > 1 for image in images):
             return None
         fits = names.is_modality if folder == self.top else names.may_be_channel
-        if not all(fits(key) if key else folder != self.top for key in keys):
+        others = [key for key in keys if not names.is_channel(key, self._known)]
+        if not all(fits(key) if key else folder != self.top for key in others):
             return None
         if all(map(names.is_numbered, keys)) and "0000" not in keys:
             return None
@@ -177,7 +189,8 @@ class Search:
         images = [image for _, image in channels]
         if folder == self.top and len(images) == 1 and not labels:  # a lone scan keeps its name
             return False
-        are_known = len(labels) < 2 and all(names.is_modality(key) for key, _ in channels)
+        keys = [key for key, _ in channels]
+        are_known = len(labels) < 2 and all(names.is_channel(key, self._known) for key in keys)
         if len(images) > 1 and not are_known and any_pair(images, labels):
             return False
         return all(

@@ -1,7 +1,7 @@
 """Putting images and labels together by their names."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +21,7 @@ class Found:
         label: A file, or a folder of masks.
         is_drawn: Whether the label is a SEG or RTSTRUCT, which names its series itself.
         problem: Why it cannot be used.
+        rivals: The files that could each be its label, if that is the problem.
     """
 
     name: str
@@ -28,6 +29,7 @@ class Found:
     label: Path | None = None
     is_drawn: bool = False
     problem: str | None = None
+    rivals: tuple[Path, ...] = ()
 
     @cached_property
     def key(self) -> str:
@@ -52,20 +54,29 @@ def any_pair(images: Iterable[Found], labels: Iterable[Found]) -> bool:
     return any(label.key and _key(label, keys) in keys for label in labels)
 
 
-def paired(images: list[Found], labels: list[Found], *, is_nnunet: bool = False) -> list[Found]:
-    """Cases, and what is left over: images without a label, and labels without an image."""
+def paired(
+    images: list[Found],
+    labels: list[Found],
+    *,
+    is_nnunet: bool = False,
+    known: Collection[str] = (),
+) -> list[Found]:
+    """Cases, and what is left over: images without a label, and labels without an image.
+
+    `known` are keys that name a channel, beside those of modalities.
+    """
     image_keys = keys_for(images)
     labels_of = defaultdict(list)
     for label in labels:
         labels_of[_key(label, image_keys)].append(label)
-    places = [_place(image.key, labels_of) for image in images]
+    places = [_place(image.key, labels_of, known) for image in images]
     loose = [image.key for image, place in zip(images, places, strict=True) if place is None]
     by_number = _are_channels(
         loose, is_nnunet or any(p and names.is_numbered(p[1]) for p in places)
     )
     groups = defaultdict(list)
     for image, place in zip(images, places, strict=True):
-        key, ending = place or _own_place(image.key, by_number)
+        key, ending = place or _own_place(image.key, by_number, known)
         groups[key].append((ending, image))
     is_plain = not labels and all(len(group) == 1 for group in groups.values())
     found = []
@@ -91,6 +102,7 @@ def joined(name: str, channels: list[tuple[str, Found]], labels: list[Found]) ->
             case,
             problem=f"{some(label.path for label in labels)} could each be its label. Keep one, "
             "or put a mask for each class in a folder of their own.",
+            rivals=tuple(label.path for label in labels),
         )
     if len(images) > 1 and ("" in case.channels or len(set(case.channels)) < len(images)):
         return replace(
@@ -116,19 +128,22 @@ def _key(label: Found, image_keys: set[str]) -> str:
     return key if key in image_keys else key.removesuffix("_0000")
 
 
-def _place(key: str, labels: dict[str, list[Found]]) -> tuple[str, str] | None:
+def _place(
+    key: str, labels: dict[str, list[Found]], known: Collection[str]
+) -> tuple[str, str] | None:
     """The key of an image's label, and the rest of its own."""
     if key in labels:
         return key, ""
     for start, rest in names.splits_of(key):
-        if start in labels and names.may_be_channel(names.key_of(rest)):
+        channel = names.key_of(rest)
+        if start in labels and (names.may_be_channel(channel) or names.is_channel(channel, known)):
             return start, rest
     return None
 
 
-def _own_place(key: str, by_number: bool) -> tuple[str, str]:
+def _own_place(key: str, by_number: bool, known: Collection[str]) -> tuple[str, str]:
     for start, rest in reversed(names.splits_of(key)):
-        if names.is_modality(rest) or (by_number and names.is_numbered(rest)):
+        if names.is_channel(rest, known) or (by_number and names.is_numbered(rest)):
             return start, rest
     return key, ""
 

@@ -1,8 +1,10 @@
 """A trained model with all that it needs to predict."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
 
+from segloader._core.checks import one_of, whole
 from segloader._core.messages import warn
 from segloader._core.paths import StrPath
 from segloader.cache.store import Store
@@ -10,7 +12,7 @@ from segloader.cases.case import details_of
 from segloader.decoding.naming import distinct
 from segloader.decoding.preprocess import Preprocess, name_of, steps_of
 from segloader.errors import DataError
-from segloader.images.scan import Reader
+from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.images.user_reader import check_reader
 from segloader.loaders.base import Loader, reader_of
 from segloader.spec.patch_spec import PatchSpec
@@ -19,6 +21,9 @@ from segloader.workflow import model_folder
 from segloader.workflow.model_folder import Description
 from segloader.workflow.seen_ranges import SeenRanges
 from segloader.workflow.settings import Settings
+
+if TYPE_CHECKING:
+    from segloader.workflow.predicting import Runner
 
 
 class Segmenter:
@@ -83,10 +88,10 @@ class Segmenter:
             spec,
             settings,
             _channel_count(self._models, spec, store),
-            tuple(spec.channel_names) if spec.channel_names else store and _column_names(store),
+            tuple(spec.channel_names) if spec.channel_names else _column_names(store),
             tuple(map(name_of, self._preprocess)),
-            reader and name_of(reader),
-            store and SeenRanges.of(store),
+            None if reader is None else name_of(reader),
+            None if store is None else SeenRanges.of(store),
         )
 
     @property
@@ -142,6 +147,85 @@ class Segmenter:
         self._description, self._preprocess, self._reader = needs, steps, reader
         return self
 
+    def predict(
+        self,
+        scans: Any,
+        out: StrPath | None = None,
+        *,
+        format: str | None = None,
+        shard: tuple[int, int] = (0, 1),
+        images: str | Sequence[str] | None = None,
+        label: str | None = None,
+        probabilities: bool = False,
+        skip_existing: bool = False,
+        batch_size: int = 2,
+        resample: bool = False,
+        missing_channels: Literal["zero"] | None = None,
+        max_voxels: int = MAX_VOXELS,
+        progress: bool = True,
+    ) -> Any:
+        """Predict scans one at a time, write each to `out`, and score those that have a label.
+
+        Nothing enters the cache. A scan far from the training data gives a `DataWarning`, and so
+        does a bad label, whose scan is still predicted.
+
+        Args:
+            scans: A file, a DICOM series, a folder, a CSV list, a DataFrame or `Case` objects; or
+                several files, which may be one scan's channels. Or else a SimpleITK image, or a
+                list or dict by name of one for each channel.
+            out: The folder for the predictions, and for `scores.csv` if there are labels. A
+                SimpleITK image takes none.
+            format, shard, probabilities, skip_existing, batch_size, progress: As for
+                `TestLoader.predict`.
+            images, label: As for `read_cases`.
+            resample, missing_channels: As for a loader, where the model does not allow it already.
+            max_voxels: As for a loader.
+
+        Returns:
+            `TestLoader.predict`'s table of scores; or for a SimpleITK image, its label image.
+
+        Raises:
+            DataError: Before anything is written, if a prediction would overwrite an input. Or at
+                the end, for the scans that were skipped: its `findings` list them, and its
+                `scores` are the table of the others.
+        """
+        from segloader.workflow import in_memory, scan_files
+
+        runner = self._runner(resample, missing_channels, max_voxels, batch_size)
+        if in_memory.is_in_memory(scans):
+            if out is not None or format or probabilities or skip_existing or images or label:
+                raise ValueError(
+                    "a SimpleITK image gives an image and writes nothing, so it takes no options "
+                    "for files. Write the result with segloader.io.write_image."
+                )
+            return in_memory.predict(runner, scans)
+        if out is None:
+            raise ValueError('give a folder for the predictions, as in predict(scans, "out")')
+        job = scan_files.Job(runner, out, format, probabilities, skip_existing, progress)
+        return job.run(scans, images, label, shard)
+
+    def _runner(
+        self, resample: bool, missing_channels: Any, max_voxels: int, batch_size: int
+    ) -> "Runner":
+        from segloader.workflow.predicting import Runner
+
+        if missing_channels is not None:
+            one_of("missing_channels", missing_channels, ("zero",))
+        own = self._description.settings
+        settings = replace(
+            own,
+            resample=own.resample or bool(resample),
+            missing_channels=own.missing_channels or missing_channels,
+        )
+        return Runner(
+            list(self._models),
+            replace(self._description, settings=settings),
+            self._preprocess,
+            self._reader,
+            whole("max_voxels", max_voxels),
+            whole("batch_size", batch_size),
+        )
+
 
 def _check_given(folder: StrPath, role: str, needed: Sequence[str], given: Sequence[Any]) -> None:
     names, wanted = list(map(name_of, given)), " and ".join(needed)
@@ -183,8 +267,10 @@ def _channel_count(models: Sequence[Any], spec: PatchSpec, store: Store | None) 
     return int(max(counts.values()))
 
 
-def _column_names(store: Store) -> tuple[str, ...] | None:
+def _column_names(store: Store | None) -> tuple[str, ...] | None:
     """So that a spec without names still gets its channels in the order of the training."""
+    if store is None:
+        return None
     columns = {details_of(case).channels for case in store.cases}
     names = columns.pop() if len(columns) == 1 else ()
     return names if len(distinct(list(names))) == store.summaries[0].channels else None

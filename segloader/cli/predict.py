@@ -1,0 +1,105 @@
+"""Predict scans with a model's folder, and score those that have labels."""
+
+import argparse
+import os
+import sys
+import warnings
+from typing import Any
+
+from segloader._core.paths import user_path
+from segloader.cli._arguments import at_least, named_function, shard
+from segloader.errors import DataError, DataWarning
+
+_FORMATS = ("nifti", "seg.nrrd", "dicom-seg", "rtstruct")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=user_path, metavar="MODEL", help="the model's folder")
+    add(
+        "scans",
+        type=user_path,
+        nargs="+",
+        metavar="SCANS",
+        help="a file, a DICOM series, a folder or a CSV list; or several files, such as channels",
+    )
+    add("out", type=user_path, metavar="OUT", help="the folder for the predictions")
+    add("--format", choices=_FORMATS, help="what to write (default: each scan's own format)")
+    add("--shard", type=shard, metavar="I/N", help="only every Nth scan, from number I (0 to N-1)")
+    add("--probabilities", action="store_true", help="also write each class's probability")
+    add("--skip-existing", action="store_true", help="keep the predictions that OUT has")
+    add(
+        "--batch-size", type=at_least(1), default=2, metavar="N", help="windows a call (default: 2)"
+    )
+    add("--image", action="append", metavar="NAME", help="a column or channel; repeat for more")
+    add("--label", metavar="COLUMN", help="the label column")
+    add("--resample", action="store_true", help="allow channels and labels on another grid")
+    add("--missing-channels", choices=["zero"], help="allow scans that lack some of their images")
+    add("--max-voxels", type=at_least(1), metavar="N", help="raise the limit on a file's voxels")
+    add = parser.add_argument_group(
+        "code that a model needs", "Each is given as module:name or file.py:name, and is run."
+    ).add_argument
+    own: dict[str, Any] = {"type": named_function, "metavar": "FUNCTION"}
+    add("--preprocess", action="append", help="as in training; repeat for more", **own)
+    add("--reader", help="as in training", **own)
+    own["metavar"] = "LAYER"
+    add("--custom-object", action="append", help="a layer of its own; repeat for more", **own)
+
+
+def run(args: argparse.Namespace) -> int:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # its notes would bury the warnings
+    if lost := [path for path in args.scans if not os.path.exists(path)][:1]:
+        raise DataError(f"{lost[0]} does not exist. Check the path.")
+    if args.out.is_file():  # as when OUT is forgotten after several files
+        raise DataError(f"{args.out} is a file. End the command with a folder for the predictions.")
+    with warnings.catch_warnings(action="always", category=DataWarning):
+        warnings.showwarning = _show
+        try:
+            return _predict(args)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise DataError(f"{error.filename or args.out}: {error.strerror or error}") from None
+
+
+def _predict(args: argparse.Namespace) -> int:
+    from segloader.images.scan import MAX_VOXELS
+    from segloader.inference.summary_text import summary_text
+    from segloader.workflow.scan_files import SkippedScans, has_scores, scores_file
+    from segloader.workflow.segmenter import Segmenter
+
+    own = {one.__name__: one for one in args.custom_object or ()}
+    model = Segmenter.load(
+        args.model, preprocess=args.preprocess, reader=args.reader, custom_objects=own
+    )
+    share, skipped = args.shard or (0, 1), None
+    try:
+        scores = model.predict(
+            args.scans,
+            args.out,
+            format=args.format,
+            shard=share,
+            images=args.image,
+            label=args.label,
+            probabilities=args.probabilities,
+            skip_existing=args.skip_existing,
+            batch_size=args.batch_size,
+            resample=args.resample,
+            missing_channels=args.missing_channels,
+            max_voxels=args.max_voxels or MAX_VOXELS,
+        )
+    except SkippedScans as error:
+        scores, skipped = error.scores, error
+    if len(scores):
+        print(summary_text(scores, model.spec), end="\n\n")
+    table = f", with their scores in {scores_file(args.out, share).name}" * has_scores(scores)
+    if len(scores) or not skipped:
+        count = f"{len(scores):,} prediction{'s are' if len(scores) != 1 else ' is'}"
+        print(f"{count} in {args.out}{table}", flush=True)
+    if skipped:
+        raise skipped
+    return 0
+
+
+def _show(message: Any, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)
