@@ -56,13 +56,13 @@ class Scans(CaseList):
 class _Search(Search):
     """With `only`, the top folder seems to hold nothing else."""
 
-    def __init__(self, top: Path, expected: Expected, only: Sequence[Path] = ()) -> None:
+    def __init__(self, top: Path, expected: Expected, only: Contents | None = None) -> None:
         super().__init__(top, expected.known, expected.count)
-        self._given, self._any_format = list(only), expected.any_format
+        self._only_these, self._any_format = only, expected.any_format
 
     def _contents(self, folder: Path) -> Contents:
-        if self._given:
-            return _sorted_out(folder, self._given)
+        if self._only_these is not None:
+            return self._only_these
         held = super()._contents(folder)
         if self._any_format:
             held.files, self.unread = sorted(held.files + held.unread), []
@@ -71,7 +71,7 @@ class _Search(Search):
 
 def read_scans(paths: Sequence[Path], expected: Expected) -> Scans:
     """The cases in these files and folders."""
-    listed = Scans(str(paths[0]) if len(paths) == 1 else None)
+    listed = Scans(str(paths[0]) if len(paths) == 1 and paths[0].is_dir() else None)
     paths = list(dict.fromkeys(path.absolute() for path in paths))
     folders, files = [path for path in paths if path.is_dir()], dict[Path, list[Path]]()
     for path in paths:
@@ -79,12 +79,16 @@ def read_scans(paths: Sequence[Path], expected: Expected) -> Scans:
             files.setdefault(path.parent, []).append(path)
     found = [one for folder in folders for one in _in_folder(folder, expected, listed)]
     for parent, given in files.items():
-        found += _among(parent, given, expected)
+        found += _among(parent, given, expected, listed)
+    if not any(one.images or one.problem for one in found):  # whatever their names say
+        found = [Found(name_of(path), (("", path),)) for path in paths]
     if _are_channels(paths, found, expected):
         found = [_as_one_scan(paths, expected)]
     elif len(paths) > 1 and len({one.name for one in found}) < len(found):
         ids = ids_from_paths([one.path for one in found])
         found = [replace(one, name=name) for one, name in zip(found, ids, strict=True)]
+    if len(found) == 2 and found[1].is_drawn and not (found[0].label or found[0].problem):
+        found = [replace(found[0], label=found[1].label)]  # a series, and what was drawn on it
     if len(paths) == 1:
         listed.folder = paths[0] if folders else paths[0].parent
     for one in found:
@@ -115,11 +119,9 @@ def _in_folder(folder: Path, expected: Expected, listed: Scans) -> list[Found]:
     return found
 
 
-def _among(parent: Path, files: list[Path], expected: Expected) -> list[Found]:
-    """Paired as in a folder. Files that all seem to be labels were still given as scans."""
-    found = _Search(parent, expected, files).cases(parent)
-    if not any(one.images for one in found):
-        return [Found(name_of(path), (("", path),)) for path in files]
+def _among(parent: Path, files: list[Path], expected: Expected, listed: Scans) -> list[Found]:
+    """Paired as in a folder, with each scan's files in the order given."""
+    found = _Search(parent, expected, _sorted_out(parent, files, listed)).cases(parent)
     places = {path: place for place, path in enumerate(files)}
     return [
         replace(one, images=tuple(sorted(one.images, key=lambda pair: places.get(pair[1], 0))))
@@ -127,17 +129,18 @@ def _among(parent: Path, files: list[Path], expected: Expected) -> list[Found]:
     ]
 
 
-def _sorted_out(folder: Path, files: list[Path]) -> Contents:
+def _sorted_out(folder: Path, files: list[Path], listed: Scans) -> Contents:
     """Slices count as their series, if all of the folder's are given."""
     endings = {ending_of(path.name) for path in files}
-    if len(files) == 1 or not folder.is_dir() or all(e and READ[e] is not DICOM for e in endings):
+    if not folder.is_dir() or all(ending and READ[ending] is not DICOM for ending in endings):
         return Contents(files=list(files))
     held, given = contents_of(folder), set(files)
-    if len(slices := given.intersection(held.slices)) not in (0, len(held.slices)):
-        raise DataError(
-            f"{some(sorted(slices), 1)} are only a part of the DICOM slices in {folder}. Pass that "
-            "folder."
+    if 0 < len(slices := given.intersection(held.slices)) < len(held.slices):
+        listed.doubts.append(
+            f"{min(slices)} is predicted alone, though it is one of {len(held.slices):,} DICOM "
+            f"slices. For the whole series, pass {folder}."
         )
+        slices = set()
     drawn = [path for path in held.drawn if path in given]
     rest = [path for path in files if path not in slices and path not in drawn]
     return Contents(files=rest, slices=sorted(slices), drawn=drawn)
@@ -145,7 +148,11 @@ def _sorted_out(folder: Path, files: list[Path]) -> Contents:
 
 def _are_channels(paths: list[Path], found: list[Found], expected: Expected) -> bool:
     """Whether paths whose names do not put them together are one scan all the same."""
-    if not 1 < len(paths) <= expected.count or len(found) != len(paths):
+    if not 1 < len(paths) <= expected.count:
+        return False
+    if any(one.label and _claimed(one.label, expected) for one in found):  # a channel "mask"
+        return len({_claimed(path, expected) for path in paths} - {None}) == expected.count
+    if len(found) != len(paths):
         return False
     if any(one.label or one.problem or len(one.images) != 1 for one in found):
         return False

@@ -6,7 +6,6 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
-from functools import reduce
 from importlib import import_module, util
 from pathlib import Path
 from types import ModuleType
@@ -49,7 +48,9 @@ def named_function(text: str) -> Callable[..., Any]:
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise argparse.ArgumentTypeError(f"{place} cannot be imported ({cause})") from None
-    found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
     if not callable(found):
         raise argparse.ArgumentTypeError(f"{place} has no function {name}")
     return found

@@ -63,12 +63,17 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _predict(args: argparse.Namespace) -> int:
+    from segloader.decoding.preprocess import name_of, steps_of
     from segloader.images.scan import MAX_VOXELS
     from segloader.inference.summary_text import summary_text
     from segloader.workflow.scan_files import SkippedScans, has_scores, scores_file
     from segloader.workflow.segmenter import Segmenter
 
-    own = {one.__name__: one for one in args.custom_object or ()}
+    try:
+        steps_of(args.preprocess)
+    except TypeError as error:
+        raise DataError(f"--{error}") from None
+    own = {name_of(one): one for one in args.custom_object or ()}
     model = Segmenter.load(
         args.model, preprocess=args.preprocess, reader=args.reader, custom_objects=own
     )

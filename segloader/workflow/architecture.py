@@ -24,7 +24,7 @@ _REFUSED = {
 }
 _OF_CLASSES = re.compile(
     r"keras(\.(layers|initializers|regularizers|constraints|dtype_policies|quantizers"
-    r"|src\.models\.functional|src\.ops\.\w+))?"
+    r"|src\.models\.functional|src\.(ops|applications)\.\w+))?"
 )
 _OF_FUNCTIONS = re.compile(r"builtins|keras\.(activations|ops(\.nn|\.numpy)?)")
 _MIXED = ("mixed_float16", "mixed_bfloat16")

@@ -52,10 +52,10 @@ def arranged(
             )
     details = details_of(case)
     if details.absent and not model.settings.missing_channels:
+        titles = [_title(place, model, is_by_number) for place in details.absent]
         raise DataError(
-            f"{case.images[0]} has no file beside it for the channel "
-            f"{some(_title(place, model, is_by_number) for place in details.absent)}. Add that. "
-            'A model that was trained for it can go without, with missing_channels="zero".'
+            f"{case.images[0]} comes without the channel{'s' * (len(titles) > 1)} {some(titles)}. "
+            'Give a file for each. Only a model trained for it can take missing_channels="zero".'
         )
     return with_details(case, replace(details, channels=())), doubts
 

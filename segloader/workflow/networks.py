@@ -38,8 +38,10 @@ def save(model: Any, spec: PatchSpec, channels: int, config_file: Path, weights:
     config = architecture.for_prediction(original)
     if part := architecture.refused_part(config):
         raise ValueError(f"{refusal} it has {part}. Write that as a subclass of keras.Layer.")
+    own = _own_objects(model)
+    if lacking := _resolved(config, own)[1]:
+        raise ValueError(f"{refusal} it has {lacking[0]}, which is no layer. Put that in one.")
     try:
-        own = _own_objects(model)
         copy = _built(config, own)  # which has no optimizer to save
         copy.set_weights(model.get_weights())
     except Exception as error:
@@ -69,14 +71,7 @@ def save(model: Any, spec: PatchSpec, channels: int, config_file: Path, weights:
 
 def load(config: Any, config_file: Path, weights: Path, custom_objects: Mapping[str, Any]) -> Any:
     """`config` has passed `architecture.refused_part`."""
-    own, lacking = {}, []
-    for registered, name in architecture.own_parts(config).items():
-        own[registered] = (
-            custom_objects.get(registered)
-            or keras.saving.get_registered_object(registered)
-            or custom_objects.get(name)
-        )
-        lacking += [name] * (own[registered] is None)
+    own, lacking = _resolved(config, custom_objects)
     if lacking:
         first = lacking[0]
         raise DataError(
@@ -95,6 +90,19 @@ def load(config: Any, config_file: Path, weights: Path, custom_objects: Mapping[
             "versions that model.json names beside it, and check any layers of the model's own."
         ) from error
     return model
+
+
+def _resolved(config: Any, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The objects for building it, and the names of those that are neither given nor registered."""
+    own, lacking = dict(given), []
+    for registered, name in architecture.own_parts(config).items():
+        own[registered] = (
+            given.get(registered)
+            or keras.saving.get_registered_object(registered)
+            or given.get(name)
+        )
+        lacking += [name] * (own[registered] is None)
+    return own, lacking
 
 
 def _built(config: Any, own: Mapping[str, Any]) -> Any:

@@ -97,7 +97,9 @@ def test_given_files_are_one_scan_by_any_word_of_their_names_or_else_in_order(sc
     model.predict(write(scans, {"t1/p2.mha": OTHER, "t2/p2.mha": TRUTH}), out)
     with pytest.warns(DataWarning, match="by position b as t2 and a as t1"):
         model.predict(write(scans, {"b.mha": TRUTH, "a.mha": OTHER}), out)
-    assert written(out) == {"p1": True, "p2": True, "b": True}
+    with_prior = write(scans, {"p3_mask.mha": TRUTH, "p3_t1.mha": OTHER})
+    segmenter("mask", "t1").predict(with_prior[::-1], out)
+    assert written(out) == {"p1": True, "p2": True, "p3": True, "b": True}
 
 
 def test_given_files_of_several_patients_are_never_one_scan(scans, out):
@@ -135,7 +137,7 @@ def test_the_trainings_columns_name_the_channels_of_a_spec_without_names(scans, 
 def test_a_scan_that_lacks_a_channel_is_skipped_or_gets_zeros(scans, out, first, second):
     names = [f"p1_{first}", f"p1_{second}", f"p2_{first}", f"p3_{second}"]
     write(scans, {f"{name}.mha": TRUTH for name in names})
-    with pytest.raises(DataError, match=f"p2_{first}.mha has no file .* the channel {second}"):
+    with pytest.raises(DataError, match=f"p2_{first}.mha comes without the channel {second}"):
         segmenter("t2", "t1").predict(scans, out)
     assert written(out) == {"p1": True}
     table = segmenter("t2", "t1", missing_channels="zero").predict(scans, out)
@@ -310,9 +312,10 @@ def test_a_series_gets_each_format_with_its_names(shared, out, format):
     model.predict(sorted(series.iterdir()), out, format=format)
     (file,) = out.iterdir()
     assert file.name.startswith("series.") and b"brighter" in file.read_bytes()
-    swapped = sl.PatchSpec((1, 1, 1), 3, class_names=("background", "brighter", "bright"))
-    table = segmenter(spec={"class_names": swapped.class_names}).predict(
-        [sl.Case("again", series, file)], out
-    )
-    ratio = table.loc["again", "label_volume_2"] / table.loc["again", "label_volume_1"]
+    swapped = {"class_names": ("background", "brighter", "bright")}
+    given = [sl.Case("again", series, file)] if format == "seg.nrrd" else [series, file]
+    (_, row), *_ = segmenter(spec=swapped).predict(given, out / "again").iterrows()
+    ratio = row["label_volume_2"] / row["label_volume_1"]
     assert ratio == pytest.approx((wanted == 1).sum() / (wanted == 2).sum())
+    with pytest.warns(DataWarning, match="is one of 3 DICOM slices"):
+        model.predict(min(series.iterdir()), out)
