@@ -35,7 +35,7 @@ def folder_in(parent: Path) -> Iterator[Path]:
     try:
         with open(folder / CLAIM, "xb", buffering=0) as claim:
             with contextlib.suppress(OSError):
-                _lock(claim)
+                lock(claim)
                 claim.write(_machine())
             yield folder
     finally:
@@ -63,7 +63,7 @@ def _is_abandoned(folder: Path) -> bool:
         with open(folder / CLAIM, "r+b", buffering=0) as claim:
             machine = claim.read(300)
             if machine:  # or its writer has not locked it yet, and must find it free
-                _lock(claim)
+                lock(claim)
     except BlockingIOError:
         return False
     except OSError:
@@ -72,7 +72,7 @@ def _is_abandoned(folder: Path) -> bool:
     return machine == _machine() or time.time() - touched > _ABANDONED
 
 
-def _lock(file: BinaryIO) -> None:
+def lock(file: BinaryIO) -> None:
     """Raises BlockingIOError if another holds the lock, and OSError where there are no locks."""
     if sys.platform == "win32":
         raise OSError("no flock")

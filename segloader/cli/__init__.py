@@ -11,7 +11,7 @@ from typing import TextIO
 from segloader import __version__
 from segloader.errors import DataError
 
-_COMMANDS = ("demo", "predict", "check", "score", "preview", "profile", "cache")
+_COMMANDS = ("train", "predict", "score", "check", "preview", "profile", "cache", "demo")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

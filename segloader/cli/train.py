@@ -1,0 +1,80 @@
+"""Train a U-Net on labelled scans, and write a model folder, scores and a report."""
+
+import argparse
+import math
+
+from segloader._core.paths import user_path
+from segloader.cli._arguments import add_reading_arguments, at_least, named_function, reading_of
+from segloader.errors import DataError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", metavar="DATA", help="a folder, a CSV list or a dataset.json")
+    add(
+        "-o",
+        "--output",
+        type=user_path,
+        required=True,
+        metavar="MODEL",
+        help="the model's folder; scores, the report and the state go to MODEL_training",
+    )
+    add("--folds", type=at_least(2), metavar="K", help="train K models, and score every case")
+    length = parser.add_mutually_exclusive_group().add_argument
+    length("--minutes", type=_minutes, metavar="M", help="train this long, over all folds")
+    length(
+        "--steps",
+        type=at_least(1),
+        metavar="N",
+        help="train this many steps, over all folds (default: 5,000 a fold, or 50,000 if large)",
+    )
+    add("--seed", type=at_least(0), metavar="N", help="of the folds, patches and first weights")
+    add("--patient", metavar="COLUMN", help="the column that says whose scan a case is")
+    add("--size", choices=("small", "large"), help="of the U-Net (default: large on a GPU)")
+    add("--batch-size", type=at_least(1), metavar="N", help="patches a step, over all GPUs")
+
+    own = parser.add_argument_group("your own pieces", "FUNCTION is file.py:name or module:name.")
+    either = own.add_mutually_exclusive_group().add_argument
+    either("--spec", type=user_path, metavar="JSON", help="a saved spec (default: propose one)")
+    either("--shape", type=at_least(1), nargs="+", metavar="N", help="the patch: Z Y X, or Y X")
+    function = {"type": named_function, "metavar": "FUNCTION"}
+    own.add_argument("--model", help="(spec, channels) -> keras.Model", **function)
+    own.add_argument("--augment", help="(spec) -> Augmentation", **function)
+    own.add_argument("--preprocess", action="append", help="as a loader's; repeatable", **function)
+    own.add_argument("--reader", help="as a loader's", **function)
+
+    add_reading_arguments(parser)
+    add("--missing-channels", choices=("zero",), help="take cases that lack some channels")
+    add("--labelled", metavar="COLUMN", help="the column that lists each label's classes")
+
+
+def run(args: argparse.Namespace) -> int:
+    from segloader.cases.reading import case_list
+    from segloader.spec.patch_spec import PatchSpec
+    from segloader.spec.stores import Reading
+
+    if args.shape and len(args.shape) not in (2, 3):
+        raise DataError(f"--shape takes Z Y X or Y X, not {' '.join(map(str, args.shape))}.")
+    spec = args.spec and PatchSpec.load(args.spec)
+    missing = args.missing_channels
+    listed = case_list(args.data, images=args.image, label=args.label, missing_channels=missing)
+    reading = Reading(
+        reader=args.reader, preprocess=args.preprocess, missing_channels=missing, **reading_of(args)
+    )
+
+    from segloader.workflow.hardware import Hardware
+    from segloader.workflow.study import Options, train
+
+    given = {name: getattr(args, name) for name in Options.__annotations__} | {"spec": spec}
+    train(listed, args.output, Options(**given), reading, Hardware.found())
+    return 0
+
+
+def _minutes(text: str) -> float:
+    try:
+        minutes = float(text)
+    except ValueError:
+        minutes = math.nan
+    if not 0 < minutes < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of minutes above 0")
+    return minutes

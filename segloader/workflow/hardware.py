@@ -1,0 +1,77 @@
+"""The devices that a training runs on, under each of Keras's backends."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import keras
+
+from segloader.loaders import TrainLoader
+from segloader.training import ResumeStream
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """`gpus` are Keras's names of the devices that share each batch, and none means the CPU."""
+
+    gpus: tuple[str, ...] = ()
+
+    @classmethod
+    def found(cls) -> "Hardware":
+        backend = keras.backend.backend()
+        if backend == "torch":  # on which Keras's `fit` uses one device
+            import torch
+
+            return cls(("cuda",) * torch.cuda.is_available())
+        if backend == "tensorflow":
+            import tensorflow as tf
+
+            return cls(tuple(device.name for device in tf.config.list_logical_devices("GPU")))
+        return cls(tuple(name for name in keras.distribution.list_devices() if "gpu" in name))
+
+    def __str__(self) -> str:
+        count = len(self.gpus)
+        devices = f"{count} GPU{'s' * (count > 1)} in mixed precision" if count else "the CPU"
+        return f"{devices}, with {keras.backend.backend()}"
+
+    def for_batches_of(self, size: int) -> "Hardware":
+        """As many of the devices as can share such a batch evenly."""
+        counts = (count for count in range(1, len(self.gpus) + 1) if size % count == 0)
+        return Hardware(self.gpus[: max(counts, default=0)])
+
+    @property
+    def is_distributed(self) -> bool:
+        return len(self.gpus) > 1
+
+    @contextlib.contextmanager
+    def precision(self) -> Iterator[None]:
+        """Build models in here."""
+        before = keras.config.dtype_policy()
+        keras.config.set_dtype_policy("mixed_float16" if self.gpus else "float32")
+        try:
+            yield
+        finally:
+            keras.config.set_dtype_policy(before)
+
+    def scope(self) -> Any:
+        """Build, compile and fit the model that trains in here."""
+        return self._strategy.scope() if self.is_distributed else contextlib.nullcontext()
+
+    def feed(self, loader: TrainLoader, size: int, first: int, steps: int) -> tuple[Any, list[Any]]:
+        """Those batches of the stream for `fit`, and the callbacks that they need."""
+        if keras.backend.backend() != "tensorflow":
+            return loader.batches(size, start_step=first, steps=steps), []
+        if not self.is_distributed:
+            return loader.dataset(size, start_step=first, steps=steps), []
+        dataset = loader.distribute(self._strategy, size, start_step=first, steps=steps)
+        return dataset, [ResumeStream(dataset)]
+
+    @cached_property
+    def _strategy(self) -> Any:
+        if keras.backend.backend() != "tensorflow":
+            return keras.distribution.DataParallel(devices=list(self.gpus))
+        import tensorflow as tf
+
+        return tf.distribute.MirroredStrategy(list(self.gpus))
