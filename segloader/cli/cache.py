@@ -1,18 +1,28 @@
 """Show, fill, verify or clear the cache of decoded cases."""
 
 import argparse
+import ast
 import contextlib
 import os
 import time
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from segloader._core.paths import user_path
 from segloader.cli._arguments import at_least
 from segloader.errors import DataError, DataWarning
 
-_OF_FILL = ("list", "spec", "shard", "image", "label", "resample", "max_voxels", "missing_channels")
+if TYPE_CHECKING:
+    from segloader.cache.store import Store
+    from segloader.loaders.targets import Map
+    from segloader.spec.patch_spec import PatchSpec
+
+_OF_FILL = (
+    *("list", "spec", "shard", "image", "label"),
+    *("resample", "max_voxels", "missing_channels", "roi", "map"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +46,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--resample", action="store_true", help="allow channels and labels on another grid")
     add("--max-voxels", type=at_least(1), metavar="N", help="raise the limit on a file's voxels")
     add("--missing-channels", choices=["zero"], help="allow cases that lack some of their images")
+    add("--roi", metavar="COLUMN", help="the column of masks that the loaders' roi names")
+    add(
+        "--map",
+        action="append",
+        type=_map,
+        metavar="COLUMN[:NORMALISER]",
+        help="a Map target's column, and its normaliser if any, as in 'dose:Quantiles(0, 0.99)'; "
+        "repeat for more",
+    )
+
+
+def _map(text: str) -> "Map":
+    from segloader import normalize
+    from segloader.loaders.targets import Map
+
+    column, _, source = text.partition(":")
+    try:
+        match ast.parse(source.strip() or "None", mode="eval").body:
+            case ast.Constant(None):
+                return Map(column)
+            case ast.Call(ast.Name(name), values, named) if name in normalize.__all__:
+                options = {str(each.arg): ast.literal_eval(each.value) for each in named}
+                made = getattr(normalize, name)(*map(ast.literal_eval, values), **options)
+                return Map(column, normalize=made)
+        cause = "write it as in Python, such as Mask() or Quantiles(0, 0.99)"
+    except (SyntaxError, TypeError, ValueError) as error:
+        cause = str(error)
+    raise argparse.ArgumentTypeError(f"{source!r} is no normaliser of segloader.normalize: {cause}")
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -84,20 +122,45 @@ def _fill(folder: Path, args: argparse.Namespace) -> int:
                     store = open_store(spec, own, reading, require_labels=False)
                 else:
                     store = Store(own, require_labels=False, **reading.for_store())
+                stores = [store, *_side_stores(store, spec, args)] if own.cases else []
             except DataWarning as trouble:  # a loader could go on, but this job has failed
                 raise DataError(str(trouble)) from None
         if count > 1 and own.cases:
-            _check_room(folder, list(store.paths().values()), total)
+            _check_room(folder, stores, total)
     print(f"{len(own.cases):,} of {total:,} cases are in {folder}")
     return 0
 
 
-def _check_room(folder: Path, entries: list[str], total: int) -> None:
-    """Each shard may fit, and yet push the others' entries out."""
-    from segloader.cache.folder import format_size, own_files, size_limit
+def _side_stores(
+    scans: "Store", spec: "PatchSpec | None", args: argparse.Namespace
+) -> list["Store"]:
+    """The files of `roi` and of each `Map`, stored as a loader stores them."""
+    from segloader.loaders.side_files import side_files
+    from segloader.spec.patch_spec import PatchSpec
+    from segloader.spec.stores import decoding_of, quantile_levels
 
-    needed = sum(map(os.path.getsize, entries)) / max(len(entries), 1) * total
-    limit = size_limit(folder, sum(status.st_size for status in own_files(folder).values()))
+    found = [side_files(scans, args.roi, as_label=True, surveying=True)] if args.roi else []
+    for target in args.map or ():
+        own = replace(spec or PatchSpec((1, 1), 2), normalize=target.normalize)
+        decoding = {name: decoding_of(own)[name] for name in ("masks", "smoothing")}
+        found.append(side_files(scans, target.column, quantiles=quantile_levels(own), **decoding))
+    return [files.store for files in found]
+
+
+def _size_and_limit(folder: Path, files: dict[str, os.stat_result]) -> tuple[int, int]:
+    from segloader.cache.folder import size_limit
+
+    used = sum(status.st_size for status in files.values())
+    return used, size_limit(folder, used)
+
+
+def _check_room(folder: Path, stores: list["Store"], total: int) -> None:
+    """Each shard may fit, and yet push the others' entries out."""
+    from segloader.cache.folder import format_size, own_files
+
+    entries = {path for store in stores for path in store.paths().values()}
+    needed = sum(map(os.path.getsize, entries)) / max(len(stores[0].paths()), 1) * total
+    _, limit = _size_and_limit(folder, own_files(folder))
     if needed > limit:
         raise DataError(
             f"judging by this shard, all {total:,} cases need {format_size(needed)}, but the cache "
@@ -106,10 +169,10 @@ def _check_room(folder: Path, entries: list[str], total: int) -> None:
 
 
 def _show(folder: Path, files: dict[str, os.stat_result]) -> int:
-    from segloader.cache.folder import format_size, size_limit
+    from segloader.cache.folder import format_size
     from segloader.cache.leases import names_in_use
 
-    used = sum(status.st_size for status in files.values())
+    used, limit = _size_and_limit(folder, files)
     entries = [status for name, status in files.items() if not name.endswith(".part")]
     print(f"folder      {folder}")
     print(f"entries     {len(entries):,}")
@@ -118,7 +181,7 @@ def _show(folder: Path, files: dict[str, os.stat_result]) -> int:
     if len(files) > len(entries):
         print(f"unfinished  {len(files) - len(entries):,}")
     print(f"size        {format_size(used)}")
-    print(f"limit       {format_size(size_limit(folder, used))}")
+    print(f"limit       {format_size(limit)}")
     if entries:
         days = [time.strftime("%Y-%m-%d", time.localtime(entries[i].st_atime)) for i in (0, -1)]
         print(f"last used   {days[0]} to {days[1]}")

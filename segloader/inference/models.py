@@ -9,7 +9,7 @@ from scipy import special
 
 from segloader._core.checks import one_of
 from segloader.inference.stitching import ScoreError
-from segloader.inference.torch_modules import EitherWay, is_module, on_tensors
+from segloader.inference.torch_modules import Convert, EitherWay, is_module, on_arrays, on_tensors
 
 Model = Callable[..., Any]
 
@@ -30,7 +30,7 @@ class Predictor:
         models: Model | Sequence[Model],
         ndim: int,
         mirror: bool | str,
-        convert: Callable[[Any, tuple[int, ...]], np.ndarray],
+        convert: Convert,
         framework: str | None = None,
     ) -> None:
         if framework is not None:
@@ -41,7 +41,7 @@ class Predictor:
                 f"model must be a Keras model, a callable or a list of them, not {models!r}. "
                 "Load a saved one with keras.saving.load_model."
             )
-        self._calls = [_call_of(model, framework) for model in listed]
+        self._calls = [_call_of(model, framework, convert) for model in listed]
         axes = _mirror_axes(mirror, ndim)
         self._flips = [f for n in range(len(axes) + 1) for f in itertools.combinations(axes, n)]
         self._convert = convert
@@ -65,14 +65,16 @@ class Predictor:
         return total
 
 
-def _call_of(model: Any, framework: str | None) -> Model:
+def _call_of(model: Any, framework: str | None, convert: Convert) -> Model:
     if hasattr(model, "predict_on_batch"):  # it is compiled, and runs with training=False
         return model.predict_on_batch
     if framework == "torch":
         return on_tensors(model, main_output)
-    if framework is None and is_module(model):
-        return EitherWay(model, on_tensors(model, main_output))
-    return model
+    if not is_module(model):
+        return model
+    if framework == "numpy":
+        return on_arrays(model)
+    return EitherWay(on_arrays(model), on_tensors(model, main_output), convert)
 
 
 def main_output(output: Any) -> np.ndarray:

@@ -5,9 +5,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import special
 
 import segloader as sl
 from segloader.cli import main
+from segloader.inference.models import Predictor, main_output
 from tests.inference.scans import oracle, plain_spec, random_label, voxels, write_case
 
 PHANTOMS = Path(__file__).parents[2] / "test_data" / "train.csv"
@@ -52,6 +54,49 @@ def test_predict_tells_an_ordinary_module_from_one_that_takes_arrays(cases):
         loader.predict(module, None, framework="numpy")
 
 
+@pytest.mark.parametrize("framework", [None, "numpy"])
+def test_a_module_that_takes_arrays_is_in_evaluation_mode_meanwhile(cases, framework):
+    torch = pytest.importorskip("torch")
+
+    class OnArrays(torch.nn.Sequential):
+        def forward(self, images):
+            assert torch.is_grad_enabled()
+            return super().forward(torch.from_numpy(images).movedim(-1, 1).double()).movedim(1, -1)
+
+    module = OnArrays(norm := torch.nn.BatchNorm3d(1, dtype=torch.float64), oracle_module(torch))
+    options = {"tolerance": None, "from_logits": True, "framework": framework}
+    scores = sl.TestLoader(cases, plain_spec()).predict(module, None, **options)
+    assert (scores[["dice_1", "dice_2"]] == 1).all(axis=None)
+    assert module.training and norm.training and norm.num_batches_tracked == 0
+
+
+def test_a_depth_that_equals_the_channels_misleads_no_module(cases):
+    torch = pytest.importorskip("torch")
+
+    class Lenient(torch.nn.Sequential):
+        """Like a compiled module, it takes an array for a tensor as it stands."""
+
+        def forward(self, batch):
+            return super().forward(torch.as_tensor(batch).double())
+
+    loader, first = sl.TestLoader(cases, plain_spec((1, 6, 5))), oracle_module(torch)[0]
+    last = torch.nn.Linear(1, 3, dtype=torch.float64)
+    last.weight.data, last.bias.data = first.weight.data.view(3, 1), first.bias.data
+    for layer in (first, last):
+        scores = loader.predict(Lenient(layer), None, tolerance=None, from_logits=True)
+        assert (scores[["dice_1", "dice_2"]] == 1).all(axis=None)
+
+    def predict(module, **options):
+        convert = lambda output, shape: main_output(output)  # noqa: E731
+        return Predictor(module, 3, False, convert, **options)(images)
+
+    images = np.random.default_rng(0).random((1, 2, 4, 4, 2), np.float32)
+    assert np.allclose(predict(Lenient(torch.nn.Sigmoid())), special.expit(images))
+    with pytest.raises(ValueError, match=r'they differ\. Pass framework="torch"'):
+        predict(either := Lenient(torch.nn.Softmax(1)))
+    assert np.allclose(predict(either, framework="torch"), special.softmax(images, -1))
+
+
 def test_one_set_of_workers_serves_the_windows_of_every_case(tmp_path):
     labels = {"a": random_label()[:3, :4], "b": random_label()}
     cases = [write_case(tmp_path, name, label) for name, label in labels.items()]
@@ -84,6 +129,30 @@ def test_shards_of_cache_fill_leave_a_loader_nothing_to_decode(tmp_path, orienta
         assert len(entries := set(cache.glob("*.safetensors"))) == total
     sl.TrainLoader(PHANTOMS, spec, cache=cache)
     assert set(cache.glob("*.safetensors")) == entries
+
+
+@pytest.mark.parametrize("sizing", [None, {"spacing": (4, 4, 4), "antialias": True}])
+def test_cache_fill_takes_the_files_of_roi_and_maps(cases, tmp_path, sizing):
+    rows = [{"image": case.images[0], "label": case.label, "side": case.label} for case in cases]
+    pd.DataFrame(rows).to_csv(listed := tmp_path / "list.csv", index=False)
+    spec = sl.PatchSpec((4, 4, 4), 3, **sizing or {})
+    spec.save(tmp_path / "spec.json")
+    fill = ["cache", "fill", str(listed), "--folder", str(cache := tmp_path / "cache")]
+    fill += ["--spec", str(tmp_path / "spec.json")] if sizing else []
+    fill += ["--roi=side", "--map=side", "--map=side:Mask()", "--map=side:Quantiles(0, high=0.9)"]
+    assert [main([*fill, "--shard", shard]) for shard in ("0/2", "1/2", "4/5")] == [0, 0, 0]
+    entries = set(cache.glob("*.safetensors"))
+    kinds = {"a": None, "b": sl.normalize.Mask(), "c": sl.normalize.Quantiles(0, 0.9)}
+    maps = {name: sl.targets.Map("side", normalize=kind) for name, kind in kinds.items()}
+    sl.TrainLoader(listed, spec, cache=cache, roi="side", targets=maps)
+    assert len(entries) > 6 and set(cache.glob("*.safetensors")) == entries
+
+
+@pytest.mark.parametrize("wrong", ["Mask", "print(1)", "Quantiles(2)", "Window(x)", "Mask("])
+def test_cache_fill_names_a_wrong_normaliser(wrong, capsys):
+    with pytest.raises(SystemExit):
+        main(["cache", "fill", str(PHANTOMS), "--map", f"dose:{wrong}"])
+    assert f"{wrong!r} is no normaliser" in capsys.readouterr().err
 
 
 def test_cache_fill_fails_when_it_cannot_fill_and_clear_takes_no_list(tmp_path, capsys):
