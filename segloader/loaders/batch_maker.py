@@ -1,5 +1,6 @@
 """Which patches make up each batch, and where a stream of batches stands. No framework is used."""
 
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -82,13 +83,10 @@ class BatchMaker:
         stride = count * self.per_step
         return range(step * stride + rank, (step + self.patches.length) * stride, count)
 
-    def onwards(self, number: int, most: int) -> range:
-        """This batch's number and the shard's next ones. An endless stream's cross its passes."""
-        count = self.shard[1]
-        stop = number + most * count
-        if isinstance(self.patches, range):
-            stop = min(stop, self.pass_from(0).stop)
-        return range(number, stop, count)
+    @property
+    def end(self) -> int:
+        """What every batch's number is below."""
+        return self.pass_from(0).stop if isinstance(self.patches, range) else sys.maxsize
 
     def patches_of(self, number: int) -> range:
         first, end = number * self.batch_size, (number + 1) * self.batch_size

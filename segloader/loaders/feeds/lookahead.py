@@ -2,25 +2,35 @@
 
 import os
 import threading
+from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Protocol
 
 from segloader._core.buffers import BufferPool
 from segloader._core.checks import whole
 from segloader.engines.base import Array
-from segloader.loaders.batch_maker import BatchMaker
+from segloader.loaders.batch_maker import BatchMaker, Position
 from segloader.loaders.feeds.forms import Form, Span
 
 if TYPE_CHECKING:
     from segloader.loaders.feeds.processes import Order, Processes
 
+# Bytes up to which batches go to a worker in pairs. They may be so quick to make that one message
+# for each would limit how many workers a trainer can keep busy.
+_SMALL = 2**23
+
 
 class Crew(Protocol):
-    """Who makes batches. `depth` is how many it should be asked for in advance."""
+    """Who makes batches.
 
+    It is asked for up to `burst` of them at once, and for `depth` such bursts in advance.
+    """
+
+    burst: int
     depth: int
 
-    def begin(self, number: int) -> Any: ...
+    def begin(self, numbers: range) -> Sequence[Any]: ...
     def finish(self, job: Any) -> list[Array]: ...
     def drop(self, job: Any) -> None: ...
     def close(self) -> None: ...
@@ -32,31 +42,41 @@ class Lookahead:
     def __init__(self, maker: BatchMaker, crew: Crew) -> None:
         self._maker, self._crew, self.pid = maker, crew, os.getpid()
         self._lock = threading.Lock()
-        self._jobs: dict[int, Any] = {}
+        self._jobs: deque[Any] = deque()  # for the numbers from `_expected` up to `_unbegun`
         self._expected: int | None = None
+        self._unbegun, self._stride, self._end = 0, maker.shard[1], maker.end
 
     def make(self, number: int) -> list[Array]:
         crew, jobs = self._crew, self._jobs
         with self._lock:
-            wanted = self._maker.onwards(number, crew.depth + 1)
-            expected, self._expected = self._expected, wanted[1] if len(wanted) > 1 else None
-            if expected not in (None, number):
+            expected, self._expected = self._expected, None
+            if number != expected:
                 self._drop()
-                wanted = wanted[:1]
-            for each in wanted:
-                if each not in jobs:
-                    jobs[each] = crew.begin(each)
-            job = jobs.pop(number)
+                self._unbegun = number
+            if expected in (None, number):
+                while len(jobs) <= crew.depth * crew.burst and self._unbegun < self._end:
+                    self._begin(crew.burst)
+            else:
+                self._begin(1)
+            job = jobs.popleft()
+            if number + self._stride < self._end:
+                self._expected = number + self._stride
         return crew.finish(job)
 
     def close(self) -> None:
         with self._lock:
             self._drop()
+            self._expected = None
             self._crew.close()
+
+    def _begin(self, count: int) -> None:
+        first, stop = self._unbegun, min(self._unbegun + count * self._stride, self._end)
+        self._jobs.extend(self._crew.begin(range(first, stop, self._stride)))
+        self._unbegun = stop
 
     def _drop(self) -> None:
         while self._jobs:
-            self._crew.drop(self._jobs.popitem()[1])
+            self._crew.drop(self._jobs.pop())
 
 
 class ThreadCrew:
@@ -65,10 +85,10 @@ class ThreadCrew:
     def __init__(self, maker: BatchMaker, form: Form, count: int, stay: bool) -> None:
         self._maker, self._form, self._stay, self._pool = maker, form, stay, BufferPool()
         self._threads = ThreadPoolExecutor(count, "segloader")
-        self.depth = count + 1
+        self.burst, self.depth = 1, count + 1
 
-    def begin(self, number: int) -> Future[list[Array]]:
-        return self._threads.submit(self._make, number)
+    def begin(self, numbers: range) -> list[Future[list[Array]]]:
+        return [self._threads.submit(self._make, number) for number in numbers]
 
     def finish(self, job: Future[list[Array]]) -> list[Array]:
         return job.result()
@@ -98,17 +118,20 @@ class ProcessCrew:
         from segloader.loaders.feeds.processes import AHEAD
 
         self._maker, self._form, self._processes = maker, form, processes
-        self._spans: dict[int, list[Span]] = {}
-        self.depth = AHEAD * processes.count
+        self._size, self._spans = maker.batch_size, self._spans_of(maker.batch_size)
+        self.burst, self.depth = processes.burst, AHEAD * processes.count
 
-    def begin(self, number: int) -> "Order":
-        return self._processes.order(self._maker.patches_of(number))
+    def begin(self, numbers: range) -> list["Order"]:
+        batches = list(map(self._maker.patches_of, numbers))
+        size = len(batches[0])  # only an endless stream has bursts, and its batches are all full
+        spans = self._spans if size == self._size else self._spans_of(size)
+        return self._processes.order(batches, spans)
 
     def finish(self, job: "Order") -> list[Array]:
-        block, count = self._processes.block(job), len(job.patches)
-        if count not in self._spans:
-            self._spans[count] = self._form.spans((count, *s.shape) for s in self._maker.slots)
-        return [span.within(block) for span in self._spans[count]]
+        return self._processes.arrays(job)
+
+    def _spans_of(self, count: int) -> list[Span]:
+        return self._form.spans((count, *slot.shape) for slot in self._maker.slots)
 
     def drop(self, job: "Order") -> None:
         job.is_wanted, job.outcome = False, None
@@ -125,4 +148,5 @@ def processes_for(maker: BatchMaker, framework: str, count: int) -> "Processes |
 
     form = Form.of(maker.slots, framework)
     size = form.spans((maker.batch_size, *slot.shape) for slot in maker.slots)[-1].stop
-    return Processes(maker.reader, form, size, int(count))
+    burst = 2 if size <= _SMALL and isinstance(maker.patches, Position) else 1
+    return Processes(maker.reader, form, size, int(count), burst)

@@ -3,10 +3,14 @@
 loky starts them as new interpreters: nothing is forked, and the user's script is not run again.
 Its executor is not used, because the threads and pickles behind each of its tasks would cost the
 trainer more than all the rest. An order here is 32 bytes down a worker's own pipe.
+
+The trainer comes here once a batch, with cold CPU caches, so that every call on that path counts.
+profiling/time_processes.py measures it.
 """
 
 import atexit
 import itertools
+import mmap
 import os
 import pickle
 import signal
@@ -15,8 +19,9 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from multiprocessing import Pipe
 from typing import Any, TypeVar
 
@@ -25,64 +30,73 @@ from loky.backend import get_context
 
 from segloader._core.child import run_child
 from segloader._core.shutdown import calls
-from segloader.loaders.feeds.forms import Form, aligned
+from segloader.loaders.feeds import pipes
+from segloader.loaders.feeds.forms import Form, Span, aligned
 from segloader.loaders.feeds.shared_memory import Segment, stow
-from segloader.loaders.feeds.worker import ORDER, serve
+from segloader.loaders.feeds.worker import FAILED, NO_ORDER, ORDER, serve
 from segloader.loaders.patch_reader import PatchReader
 
 T = TypeVar("T")
 
-AHEAD = 2  # batches that each worker is asked for in advance
+AHEAD = 2  # bursts of batches that each worker is asked for in advance
 HELD = 8  # batches that the trainer can hold at least, before further ones are copied
 _PATIENCE = 2.0  # seconds that workers get to end by themselves
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Order:
-    """Patches that a worker has been asked for. The outcome is their block, or what went wrong."""
+    """Patches that a worker has been asked for. The outcome is their arrays, or what went wrong."""
 
     patches: range
+    spans: list[Span]
     worker: "_Worker"
     start: int
-    outcome: np.ndarray | BaseException | None = None
+    outcome: list[np.ndarray] | BaseException | None = None
     is_wanted: bool = True
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Worker:
     process: Any
     connection: Any
-    memory: memoryview
+    memory: mmap.mmap
     free: list[int]  # the starts of its unused blocks; the last is used first
+    line: Any = None  # a `pipes.Line`, once the worker has been sent all else
     orders: deque[Order] = field(default_factory=deque)
-    loans: dict[int, weakref.ref[np.ndarray]] = field(default_factory=dict)  # by start
+    loans: list[tuple[int, list[weakref.ref[np.ndarray]]]] = field(default_factory=list)
 
     def reclaim(self) -> None:
-        """Take back the blocks that the trainer has let go of."""
-        for start in [start for start, block in self.loans.items() if block() is None]:
-            del self.loans[start]
-            self.free.append(start)
+        """Take back the blocks whose arrays the trainer has let go of."""
+        loans, self.loans = self.loans, []
+        for loan in loans:
+            for array in loan[1]:
+                if array() is not None:
+                    self.loans.append(loan)
+                    break
+            else:
+                self.free.append(loan[0])
 
 
 class Processes:
     """`count` workers, whose batches take up to `size` bytes. Any thread may call this.
 
+    A worker takes up to `burst` orders in one message, and answers them in one.
     They start when first needed and end with this object. After a failure they start anew.
     """
 
-    def __init__(self, reader: PatchReader, form: Form, size: int, count: int) -> None:
+    def __init__(self, reader: PatchReader, form: Form, size: int, count: int, burst: int) -> None:
         if reader.engine.device is not None:
             raise ValueError(
                 f"the engine on {reader.engine.device} keeps its batches there, so worker "
                 "processes cannot share them. Pass processes=0, or use engine='numba'."
             )
         self._reader, self._form, self._size, self.count = reader, form, aligned(size), count
-        self._lendable = -(-HELD // count) + 1
-        self._blocks = AHEAD + 1 + self._lendable
+        self.burst, self._lendable = burst, -(-HELD // count) + burst
+        self._blocks = (AHEAD + 1) * burst + self._lendable
         self._reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Processes, (self._reader, self._form, self._size, self.count)
+        return Processes, (self._reader, self._form, self._size, self.count, self.burst)
 
     def _reset(self) -> None:
         self._pid, self._lock = os.getpid(), threading.Lock()
@@ -92,28 +106,28 @@ class Processes:
         _live.add(self)
 
     def start(self) -> None:
-        self._guarded(lambda _: self._start(), None)
+        self._guarded(self._start)
 
     def close(self) -> None:
         with self._lock:
             _stop(self._workers, self._pid)
 
-    def order(self, patches: range) -> Order:
-        return self._guarded(self._order, patches)
+    def order(self, batches: list[range], spans: list[Span]) -> list[Order]:
+        return self._guarded(self._order, batches, spans)
 
-    def block(self, order: Order) -> np.ndarray:
-        """The bytes of an order's batch, which stay as they are while any view of them lives."""
+    def arrays(self, order: Order) -> list[np.ndarray]:
+        """An order's batch, which stays as it is while any view of one of its arrays lives."""
         outcome = self._guarded(self._outcome, order)
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
 
-    def _guarded(self, function: Callable[[Any], T], argument: Any) -> T:
+    def _guarded(self, function: Callable[..., T], *arguments: Any) -> T:
         if self._pid != os.getpid():  # after a fork, the workers are still the parent's
             self._reset()
         with self._lock:
             try:
-                return function(argument)
+                return function(*arguments)
             except BaseException:  # Ctrl-C may have cut a message in two
                 _stop(self._workers, self._pid)
                 raise
@@ -141,56 +155,70 @@ class Processes:
                 )
                 process.start()
             starts = range(number * share, (number + 1) * share, self._size)
-            self._workers.append(_Worker(process, ours, memoryview(shared.memory), list(starts)))
+            self._workers.append(_Worker(process, ours, shared.memory, list(starts)))
         for worker in self._workers:
             try:
-                worker.connection.send(serve)
+                worker.connection.send(partial(serve, burst=self.burst))
                 parcel.send(worker.connection, worker.process.pid)
                 shared.send(worker.connection, worker.process.pid)
+                worker.line = pipes.offer(worker.connection, worker.process.pid)
             except OSError:
                 raise _death(worker) from None
         parcel.seal()
         shared.seal()
 
-    def _order(self, patches: range) -> Order:
-        self._start()
+    def _order(self, batches: list[range], spans: list[Span]) -> list[Order]:
+        if not self._workers:
+            self._start()
         worker = self._workers[next(self._turns)]
         worker.reclaim()
-        while not worker.free:
+        while len(worker.free) < len(batches):
             self._receive(worker)
-        order = Order(patches, worker, start := worker.free.pop())
-        worker.orders.append(order)
+        orders, message = [], b""
+        for patches in batches:
+            orders.append(Order(patches, spans, worker, start := worker.free.pop()))
+            message += ORDER.pack(start, start + self._size, patches.start, patches.stop)
+        worker.orders.extend(orders)
         try:
-            message = ORDER.pack(start, start + self._size, patches.start, patches.stop)
-            worker.connection.send_bytes(message)
+            worker.line.write(message + NO_ORDER * (self.burst - len(batches)))
         except OSError:
             raise _death(worker) from None
-        return order
+        return orders
 
-    def _outcome(self, order: Order) -> np.ndarray | BaseException:
+    def _outcome(self, order: Order) -> list[np.ndarray] | BaseException:
         if order.outcome is None and order.worker not in self._workers:  # it has been stopped
-            order = self._order(order.patches)
+            (order,) = self._order([order.patches], order.spans)
         while order.outcome is None:
             self._receive(order.worker)
         outcome, order.outcome = order.outcome, None
         return outcome
 
     def _receive(self, worker: _Worker) -> None:
-        """Wait for the worker's oldest order."""
+        """Wait for the worker's oldest order, and take those that come with it."""
         try:
-            reply = worker.connection.recv_bytes()
+            replies = worker.line.read(self.burst)
+            for reply in replies:
+                self._settle(worker, worker.connection.recv_bytes() if reply == FAILED else None)
         except (EOFError, OSError):
             raise _death(worker) from None
+        if not replies:
+            raise _death(worker)
+
+    def _settle(self, worker: _Worker, report: bytes | None) -> None:
         order = worker.orders.popleft()
-        if reply:
-            order.outcome = pickle.loads(reply)
+        if report is not None:
+            order.outcome = pickle.loads(report)
         elif order.is_wanted:
-            # Views refer to `block` and no further, because a memoryview stands behind it.
-            block = np.frombuffer(worker.memory[order.start : order.start + self._size], np.uint8)
+            # Views refer to these arrays and no further, because no array stands behind them.
+            arrays, watched = [], []
+            for shape, dtype, start, _ in order.spans:
+                arrays.append(array := np.ndarray(shape, dtype, worker.memory, order.start + start))
+                watched.append(weakref.ref(array))
             if len(worker.loans) < self._lendable:
-                order.outcome, worker.loans[order.start] = block, weakref.ref(block)
+                order.outcome = arrays
+                worker.loans.append((order.start, watched))
                 return
-            order.outcome = block.copy()
+            order.outcome = [array.copy() for array in arrays]
         worker.free.append(order.start)
 
 
@@ -213,7 +241,9 @@ def _stop(workers: list[_Worker], owner: int) -> None:
         return
     for worker in stopping:
         with suppress(OSError), worker.connection:
-            worker.connection.send_bytes(b"")
+            if worker.line is not None:
+                with closing(worker.line):
+                    worker.line.write(NO_ORDER)
         worker.orders.clear()
     deadline = time.monotonic() + _PATIENCE
     for worker in stopping:

@@ -5,6 +5,7 @@ import pickle
 import struct
 import traceback
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
@@ -15,30 +16,38 @@ from numpy.typing import DTypeLike
 
 from segloader._core.buffers import BufferPool
 from segloader.engines.numba_engine import NumbaEngine
-from segloader.loaders.feeds import shared_memory
+from segloader.loaders.feeds import pipes, shared_memory
 from segloader.loaders.feeds.forms import Form
 from segloader.loaders.patch_reader import PatchReader
 
 ORDER = struct.Struct("4q")
 """The start and stop of a block in the shared memory, and those of the patches' numbers.
 
-The reply is empty, or a pickled exception. An empty order ends the worker.
+A message is a burst of them, filled up with `NO_ORDER`. One that begins so ends the worker. The
+reply is a byte for each order. For each `FAILED` a pickled exception follows on the connection.
 """
+NO_ORDER = bytes(ORDER.size)
+DONE, FAILED = 0, 1
 
 
-def serve(connection: Connection) -> None:
+def serve(connection: Connection, burst: int) -> None:
     parcel = shared_memory.receive(connection, private=True)
     memory = np.frombuffer(shared_memory.receive(connection), np.uint8)
     writer = None
-    while order := connection.recv_bytes():
-        start, stop, first, end = ORDER.unpack(order)
-        try:
-            writer = writer or Writer(*_unpacked(parcel))
-            writer.write(range(first, end), memory[start:stop])
-            reply = b""
-        except Exception as error:
-            reply = _pickled(error)
-        connection.send_bytes(reply)
+    with closing(pipes.accept(connection)) as line:
+        while (message := line.read(burst * ORDER.size)) and not message.startswith(NO_ORDER):
+            replies, reports = [], []
+            for start, stop, first, end in filter(any, ORDER.iter_unpack(message)):
+                try:
+                    writer = writer or Writer(*_unpacked(parcel))
+                    writer.write(range(first, end), memory[start:stop])
+                    replies.append(DONE)
+                except Exception as error:
+                    replies.append(FAILED)
+                    reports.append(_pickled(error))
+            line.write(bytes(replies))
+            for report in reports:
+                connection.send_bytes(report)
 
 
 class Writer(BufferPool):
