@@ -5,6 +5,7 @@
 Each check starts several interpreters, so all of them take a few minutes. Linux and macOS only.
 """
 
+import logging
 import os
 import signal
 import socket
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -180,36 +182,92 @@ def check_jax(folder):
 
 
 def check_lightning(folder):
-    """Lightning reads the stream, and resumes it within an epoch and after one."""
+    """Lightning resumes loaders of unequal length from any checkpoint, in each of its modes."""
     import lightning
     import torch
     from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.utilities import CombinedLoader
 
     class Reader(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.layer, self.seen = torch.nn.Conv2d(2, 3, 1), []
 
-        def training_step(self, batch, index):
-            self.seen.append(batch[0].movedim(1, -1))
-            return torch.nn.functional.cross_entropy(self.layer(batch[0]), batch[1])
+        def training_step(self, batches, index):
+            self.seen.append(
+                [each and each[0].movedim(1, -1).numpy().tobytes() for each in batches]
+            )
+            return torch.nn.functional.cross_entropy(self.layer(batches[0][0]), batches[0][1])
+
+        def validation_step(self, batch, index):
+            pass
 
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters())
 
-    def fit(name=None):
-        callbacks = [
-            ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1),
-            ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
-        ]
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        trainer = lightning.Trainer(max_epochs=3, accelerator="cpu", callbacks=callbacks, **quiet)
-        batches = make_loader().batches(2, framework="torch", steps=4)
-        trainer.fit(model := Reader(), batches, ckpt_path=name and folder / f"{name}.ckpt")
-        return np.concatenate(model.seen)
+    class AfterValidation(ModelCheckpoint):
+        """Lightning takes one of each class."""
 
-    for name, step in ((None, 0), ("step=6", 6), ("step=4", 4), ("epoch=1", 8)):
-        assert np.array_equal(fit(name), stream(24)[2 * step :]), name
+    def fit(place, mode, validates, limits, checkpoint=None):
+        callbacks = [
+            ModelCheckpoint(place, "{step}", save_top_k=-1, every_n_train_steps=1),
+            ModelCheckpoint(place, "{step}-end", save_top_k=-1, save_on_train_epoch_end=True),
+            AfterValidation(place, "{step}-val", save_top_k=-1, save_on_train_epoch_end=False),
+        ]
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            enable_checkpointing=not checkpoint,
+            callbacks=[] if checkpoint else callbacks,
+            **limits,
+        )
+        feeds = [train.batches(1, framework="torch", steps=steps) for steps in (5, 2)]
+        checks = validation.batches(64, framework="torch") if validates else None
+        trainer.fit(model := Reader(), CombinedLoader(feeds, mode), checks, ckpt_path=checkpoint)
+        return model.seen
+
+    def are_new(steps):
+        given = [(loader, image) for step in steps for loader, image in enumerate(step) if image]
+        return len(set(given)) == len(given)
+
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    train, validation = make_loader(), make_loader(sl.ValidationLoader)
+    for number, settings in enumerate(
+        [
+            ("max_size_cycle", False, {"max_epochs": 3}),
+            ("max_size_cycle", True, {"max_epochs": 3}),
+            ("max_size_cycle", False, {"max_steps": 15}),
+            ("max_size_cycle", False, {"max_epochs": 3, "limit_train_batches": 3}),
+            ("max_size", False, {"max_epochs": 3}),
+            ("min_size", False, {"max_epochs": 3}),
+        ]
+    ):
+        whole = fit(place := folder / str(number), *settings)
+        assert are_new(whole), settings
+        if number == 0:
+            assert [long for long, _ in whole] == [image.tobytes() for image in stream(15)]
+        for checkpoint in sorted(place.iterdir()):
+            step = torch.load(checkpoint)["global_step"]
+            resumed = fit(place, *settings, checkpoint)
+            if "max_steps" in settings[2] and checkpoint.stem.endswith("end"):
+                # Lightning itself ends the next epoch at once, so that its patches are passed over.
+                assert are_new(whole[:step] + resumed), (settings, checkpoint.name)
+            else:
+                assert resumed == whole[step:], (settings, checkpoint.name)
+
+
+def check_compiled(folder):
+    """`predict` gives a compiled module tensors, also if a window's depth equals its channels."""
+    import torch
+
+    loader = sl.TestLoader(PHANTOMS.with_name("test.csv"), sl.PatchSpec((2, 32, 32), 3))
+    module = torch.nn.Sequential(torch.nn.Conv3d(2, 3, 1), torch.nn.Dropout())
+    compiled, options = torch.compile(module, backend="eager"), {"from_logits": True}
+    wanted = loader.predict(module, None, framework="torch", **options)
+    assert loader.predict(compiled, None, **options).equals(wanted) and module.training
 
 
 CHECKS = {name[6:]: check for name, check in globals().copy().items() if name.startswith("check_")}

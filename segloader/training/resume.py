@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from segloader.loaders.batch_maker import Position
-from segloader.loaders.feeds.batches import Batches, position_of
+from segloader.loaders.feeds.batches import Batches, position_of, seek
 from segloader.training._best_score import BestScore, follow_checkpoints
 
 
@@ -25,7 +25,8 @@ class ResumeStream(keras.callbacks.Callback):
     Args:
         dataset: The one given to `fit`, from `TrainLoader.dataset`, `batches` or `distribute`, or
             a tf.data dataset made of several. If their positions cannot be told from the epoch,
-            a new run warns and a resumed one raises `ValueError`.
+            or `steps_per_epoch` would cut the epochs elsewhere, a new run warns and a resumed one
+            raises `ValueError`.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -50,33 +51,62 @@ class ResumeStream(keras.callbacks.Callback):
         self._begun = True
 
     def _place(self, epoch: int) -> None:
-        dataset, steps = self._dataset, self.params.get("steps") or None
+        dataset, steps = self._dataset, self._steps()
         if isinstance(dataset, Batches):
-            (position,) = _positions(dataset)  # it is a new one if the shard has changed since
+            steps = steps or len(dataset)
+            self._check_cuts(len(dataset), steps, epoch)
             # Keras ends an epoch early where the pass ends.
-            passes, epochs = divmod(epoch, -(-len(dataset) // (steps or len(dataset))))
-            position.seek(passes * len(dataset) + epochs * (steps or 0))
+            passes, epochs = divmod(epoch, -(-len(dataset) // steps))
+            seek(dataset, passes * len(dataset) + epochs * steps)
             self._placed = True
             return
         from segloader.loaders.feeds import tf_progress
 
+        if steps:
+            self._check_cuts(tf_progress.length_of(dataset), steps, epoch)
         # With `steps_per_epoch` a pass can go on into the next epoch, and must be left alone.
         self._placed = tf_progress.in_step(dataset) or not tf_progress.restarts(dataset, steps)
         try:
             # At the start, ask about the next epoch: the user should hear now, not after a crash.
             gone = tf_progress.steps_before(dataset, epoch or 1, steps)
         except tf_progress.UnknownProgress as error:
-            message = (
-                f"ResumeStream cannot resume this dataset: {error}. Make each step take one batch "
-                "of each loader, as tf.data.Dataset.zip(a.repeat(), b.repeat()) does, or leave "
-                "ResumeStream out and give each loader's dataset its own start_step."
+            _cannot_resume(
+                f"{error}. Make each step take one batch of each loader, as "
+                "tf.data.Dataset.zip(a.repeat(), b.repeat()) does, or leave ResumeStream out and "
+                "give each loader's dataset its own start_step.",
+                epoch,
             )
-            if epoch:
-                raise ValueError(message) from None
-            warnings.warn(message, stacklevel=2)
             self._placed = True
         for position in self._positions:
             position.seek(gone[position] if epoch else 0)
+
+    def _steps(self) -> int | None:
+        """The batches that an epoch asks for. Keras rounds them up to whole executions."""
+        steps, at_once = self.params.get("steps"), getattr(self.model, "steps_per_execution", 1)
+        return -(-steps // at_once) * at_once if steps else None
+
+    def _check_cuts(self, length: int, steps: int, epoch: int) -> None:
+        """Keras cuts a pass's last epoch short, and counts towards that from where `fit` began."""
+        full, rest = divmod(length, steps)
+        if length <= steps or not rest:
+            return
+        place, last = epoch % (full + 1), self.params.get("epochs")
+        meets_the_end = last is None or place + last - epoch > full
+        if meets_the_end and (place or not epoch):
+            _cannot_resume(
+                f"epochs of {steps} steps do not divide a pass of {length} batches, so Keras cuts "
+                "some short, and a resumed run would cut others. Leave steps_per_epoch out, and "
+                f"give the loader's dataset or batches steps={steps} and n_epochs=1.",
+                epoch,
+            )
+
+
+def _cannot_resume(reason: str, epoch: int) -> None:
+    """A new run only warns, as it may never be resumed."""
+    message = f"ResumeStream cannot resume this dataset: {reason}"
+    if epoch:
+        raise ValueError(message) from None
+    warnings.warn(message, stacklevel=3)
 
 
 def _positions(dataset: Any) -> list[Position]:

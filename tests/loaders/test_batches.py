@@ -6,18 +6,24 @@ import pickle
 import signal
 import threading
 import warnings
-from itertools import islice
+from contextlib import suppress
+from itertools import accumulate, count, islice
 from multiprocessing import active_children
 from pathlib import Path
+from types import SimpleNamespace
 
 import keras
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import segloader as sl
 from segloader import augment as a
+from segloader.loaders.batch_maker import BatchMaker
 from segloader.loaders.feeds import shared_memory
 from segloader.loaders.feeds.forms import Form
+from segloader.loaders.feeds.lookahead import Lookahead
 from segloader.loaders.feeds.worker import Writer
 from segloader.training import ResumeStream
 from tests.scans import same_bits
@@ -86,15 +92,91 @@ def test_a_state_resumes_within_a_pass_and_after_one(loader, stream):
         assert same_bits(patches(resumed), stream[taken * 5 : end])
         assert same_bits(patches(resumed), stream[end : end + 20])
     with pytest.raises(ValueError, match="state_dict"):
-        batches.load_state_dict({**states[0], "version": 2})
+        batches.load_state_dict({**states[0], "version": 3})
 
 
 def test_set_epoch_skips_forward_and_keeps_a_loaded_state(loader, stream):
     batches = loader.batches(5)
     batches.load_state_dict({"version": 1, "start": 4, "taken": 3})
     for epoch, first, end in ((1, 35, 40), (3, 60, 80), (0, 80, 100)):
-        batches.sampler.set_epoch(epoch)
+        batches.set_epoch(epoch)
         assert same_bits(patches(batches), stream[first:end])
+
+
+def reloaded(loader, batches):
+    twin = loader.batches(5, steps=len(batches))
+    twin.load_state_dict(batches.state_dict())
+    return twin
+
+
+@pytest.mark.parametrize("taken", [1, 3, 4])
+def test_after_a_break_a_resumed_run_goes_on_as_the_unbroken_one(loader, stream, taken):
+    batches = loader.batches(5)
+    for number, _ in enumerate(batches, 1):
+        if number == taken:
+            break
+    resumed = reloaded(loader, batches)
+    assert resumed.state_dict() == batches.state_dict()
+    assert same_bits(patches(resumed), stream[20:40])
+    assert same_bits(patches(batches), stream[20:40])
+
+
+def test_set_epoch_takes_up_a_pass_that_was_left(loader, stream):
+    batches = loader.batches(5)
+    list(batches)
+    with suppress(KeyboardInterrupt):
+        for _ in batches:
+            raise KeyboardInterrupt
+    for each in (reloaded(loader, batches), batches):
+        each.set_epoch(1)
+        assert same_bits(patches(each) + patches(each), stream[25:60])
+
+
+def test_closing_an_old_loop_leaves_the_running_one_alone(loader, stream):
+    batches = loader.batches(5)
+    old, new = iter(batches), iter(batches)
+    next(old), next(new)
+    del old
+    assert same_bits(patches(reloaded(loader, batches)), stream[25:40])
+
+
+def as_lightning(batches, epoch_length, step=0, state=None):
+    """Three epochs from `step` on, beside a loader of `epoch_length`: each batch and its state.
+
+    profiling/check_feeds.py does this with Lightning itself.
+    """
+    seen = []
+    if state:
+        batches.load_state_dict(state)
+    for epoch in range(step // epoch_length, 3):
+        batches.sampler.set_epoch(epoch)
+        cycle = (batch for _ in count() for batch in batches)
+        for image, _ in islice(cycle, (epoch + 1) * epoch_length - step - len(seen)):
+            seen.append((image.tobytes(), batches.state_dict()))
+    return seen
+
+
+@pytest.mark.parametrize("steps", [1, 2, 5, 7])
+def test_lightnings_epochs_resume_whatever_the_loaders_length(loader, stream, steps):
+    images, states = zip(*as_lightning(loader.batches(1, steps=steps), 5), strict=True)
+    assert len(set(images)) == 15
+    assert list(images[::5]) == [stream[epoch * steps][0].tobytes() for epoch in range(3)]
+    for step, state in [*enumerate(states, 1), (5, None), (10, None)]:
+        resumed = as_lightning(loader.batches(1, steps=steps), 5, step, state)
+        assert tuple(image for image, _ in resumed) == images[step:]
+
+
+def test_lightning_finds_both_samplers_on_validation_batches():
+    batches = sl.ValidationLoader(PHANTOMS, SPEC, samples_per_volume=1).batches(4)
+    first = patches(batches)
+    batches.sampler.set_epoch(3)
+    assert batches.batch_sampler is None and same_bits(patches(batches), first)
+
+
+def test_a_first_version_state_from_a_cycled_loader_repeats_nothing(loader, stream):
+    resumed = as_lightning(loader.batches(1, steps=2), 5, 6, {"version": 1, "start": 6, "taken": 1})
+    assert resumed[0][0] == stream[7][0].tobytes()
+    assert not {image for image, _ in resumed} & {image.tobytes() for image, _ in stream[:7]}
 
 
 def test_a_look_at_a_batch_does_not_move_the_epochs(loader, stream):
@@ -141,19 +223,47 @@ def test_torchs_data_loader_is_warned_off_an_endless_stream(loader):
         next(iter(data.DataLoader(loader, 2, sampler=range(500, 502))))
 
 
-@pytest.mark.parametrize(("first", "steps", "begins"), [(0, None, 0), (2, None, 8), (1, 2, 2)])
-def test_fit_reads_the_stream_in_order_though_it_shuffles(loader, stream, first, steps, begins):
+def fitted(batches, first, steps, epochs=2, *, resume=True, at_once=1):
+    """The patches that `fit` reads in that many epochs from `first` on."""
+
     class Reader(keras.Model):
         def train_step(self, batch):
             seen.append(batch)
             return {"loss": 0.0}
 
-    seen, model, batches = [], Reader(), loader.batches(5)
-    model.compile(run_eagerly=True)
-    callbacks = [ResumeStream(batches)] if first else []
+    seen, model = [], Reader()
+    model.compile(run_eagerly=True, steps_per_execution=at_once)
     options = {"initial_epoch": first, "steps_per_epoch": steps, "verbose": 0}
-    model.fit(batches, epochs=first + 2, callbacks=callbacks, **options)
-    assert same_bits(patches(seen), stream[begins * 5 :][: (steps or 4) * 10])
+    model.fit(batches, epochs=first + epochs, callbacks=[ResumeStream(batches)] * resume, **options)
+    return patches(seen)
+
+
+@pytest.mark.parametrize(("first", "steps", "begins"), [(0, None, 0), (2, None, 8), (1, 2, 2)])
+def test_fit_reads_the_stream_in_order_though_it_shuffles(loader, stream, first, steps, begins):
+    seen = fitted(loader.batches(5), first, steps, resume=first > 0)
+    assert same_bits(seen, stream[begins * 5 :][: (steps or 4) * 10])
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out", "ignore:`shuffle=True`")
+@pytest.mark.parametrize("feed", ["batches", "dataset"])
+def test_epochs_that_do_not_divide_a_pass_resume_exactly_or_not_at_all(loader, stream, feed):
+    def fit(first, epochs):  # unbroken, the epochs have 2, 2, 1, 2, 2 and 1 batches
+        return fitted(getattr(loader, feed)(1, steps=5), first, 2, epochs)
+
+    with pytest.warns(UserWarning, match="do not divide a pass of 5"):
+        assert same_bits(fit(0, 6), stream[:10])
+    assert same_bits(fit(3, 3), stream[5:10])
+    assert same_bits(fit(1, 1), stream[2:4])
+    for first, epochs in ((1, 2), (2, 1)):
+        with pytest.raises(ValueError, match="steps=2 and n_epochs=1"):
+            fit(first, epochs)
+    assert same_bits(fitted(getattr(loader, feed)(1, steps=2), 2, None), stream[4:8])
+
+
+@pytest.mark.filterwarnings("ignore:`shuffle=True`")
+def test_resuming_counts_the_steps_that_an_execution_adds(loader, stream):
+    assert same_bits(fitted(loader.dataset(1).repeat(), 0, 3, at_once=2), stream[:8])
+    assert same_bits(fitted(loader.dataset(1).repeat(), 2, 3, at_once=2), stream[8:16])
 
 
 @pytest.mark.parametrize(
@@ -170,10 +280,10 @@ def test_a_worker_writes_any_batch_whatever_came_before(framework, labels):
     maker = heads(labels=labels).batches(3)._maker()
     form = Form.of(maker.slots, framework)
     writer = Writer(maker.reader, form)
-    for first, count in enumerate([3, 3, 1, 3, 2, 2, 3]):
-        numbers, block = range(first, first + count), np.full(400_000, 255, np.uint8)
+    for first, size in enumerate([3, 3, 1, 3, 2, 2, 3]):
+        numbers, block = range(first, first + size), np.full(400_000, 255, np.uint8)
         writer.write(numbers, block)
-        spans = form.spans((count, *slot.shape) for slot in maker.slots)
+        spans = form.spans((size, *slot.shape) for slot in maker.slots)
         for span, array in zip(spans, form.views(maker.reader.read(numbers)), strict=True):
             assert np.array_equal(span.within(block), array)
 
@@ -184,6 +294,26 @@ def test_a_workers_engine_works_in_the_shared_block(loader):
     writer.write(range(2), block := np.zeros(10_000, np.uint8))
     writer._asked.clear()
     assert all(np.shares_memory(array, block) for array in writer._reader.read(range(2, 4)))
+
+
+@given(
+    jumps=st.lists(st.sampled_from([1, 1, 1, 1, 0, 3, -2]), max_size=30),
+    burst=st.integers(1, 2),
+    shards=st.integers(1, 3),
+)
+def test_the_lookahead_gives_each_batch_asked_for_and_begins_none_past_the_end(
+    jumps, burst, shards
+):
+    begun, dropped = [], []
+    crew = SimpleNamespace(burst=burst, depth=2, finish=int, drop=dropped.append, close=list)
+    crew.begin = lambda numbers: begun.extend(numbers) or numbers
+    maker = BatchMaker(None, 2, range(45), (), tuple, (shards - 1, shards))
+    numbers, lookahead = maker.next_pass(), Lookahead(maker, crew)
+    assert list(map(lookahead.make, numbers)) == begun == list(numbers)
+    asked = [numbers[place % len(numbers)] for place in accumulate(jumps)]
+    assert list(map(lookahead.make, asked)) == asked
+    lookahead.close()
+    assert sorted(begun) == sorted([*numbers, *asked, *dropped]) and set(begun) == set(numbers)
 
 
 def test_tf_data_gets_the_same_bits_from_a_process(stream):

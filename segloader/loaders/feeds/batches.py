@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from segloader._core.checks import one_of, whole
 from segloader.loaders.base import AUTOTUNE
 from segloader.loaders.batch_maker import BatchMaker, Position, checked_shard
+from segloader.loaders.feeds.cursor import Cursor, upcoming
 from segloader.loaders.feeds.forms import Form
 from segloader.loaders.feeds.keras_protocol import KerasProtocol
 from segloader.loaders.feeds.lookahead import Crew, Lookahead, ProcessCrew, ThreadCrew
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
 Framework = Literal["numpy", "torch"]
 Shard = tuple[int, int]
 
-_STATE_VERSION = 1
-
 
 class Batches(KerasProtocol):
     """What a loader's `batches` returns. It has a length, and each loop over it is one pass.
@@ -30,6 +29,8 @@ class Batches(KerasProtocol):
     A batch stays valid for as long as it is held. Threads and worker processes start with the
     first batch, and end with this object, with `close`, or with a `with` block round it.
     """
+
+    batch_sampler = None  # Lightning reads this of whatever has a `sampler`
 
     def __init__(
         self,
@@ -47,9 +48,7 @@ class Batches(KerasProtocol):
         self._framework, self._threads = framework, read_threads
         self._processes = processes_for(self._made)
         self._lookahead: Lookahead | None = None
-        self._skip = 0  # batches of the next pass that were taken before a break
-        self._unfinished: tuple[int, int] | None = None  # a pass's first step, and batches given
-        self._is_fresh = True  # at most looked at: no pass has ended, and no position was set
+        self._cursor, self._pack = Cursor(), self._made.pack
 
     def __len__(self) -> int:
         """The batches in a pass."""
@@ -59,53 +58,31 @@ class Batches(KerasProtocol):
 
     def __iter__(self) -> Iterator[Any]:
         """A generator, so that a pass counts only once a batch is asked for."""
-        maker, skip, self._skip = self._maker(), self._skip, 0
-        if skip >= len(maker):  # the passes were longer before the break
-            if isinstance(maker.patches, Position):
-                maker.patches.upcoming += skip
-            skip = 0
-        start, numbers = self._upcoming(), maker.next_pass()
-        self._unfinished = (start, skip) if numbers else None
-        for taken, number in enumerate(numbers[skip:], skip + 1):
-            batch = self._batch(number)
-            self._unfinished = (start, taken) if taken < len(numbers) else None
-            self._is_fresh &= taken < len(numbers)
-            yield batch
+        yield from self._cursor.one_pass(self._maker(), self._batch)
 
     def state_dict(self) -> dict[str, int]:
         """Where the stream stands, to be saved in a checkpoint."""
-        start, taken = self._unfinished or (self._upcoming(), self._skip)
-        return {"version": _STATE_VERSION, "start": start, "taken": taken}
+        return self._cursor.state(self._made)
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Go on from there. After a break within a pass, the next loop is the rest of that pass."""
-        if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION:
-            raise ValueError(
-                f"expected what state_dict gave in this version of segloader, not {state!r}"
-            )
-        start, taken = (whole(name, state.get(name), 0) for name in ("start", "taken"))
-        if isinstance(position := self._made.patches, Position):
-            position.upcoming = start
-        self._skip, self._unfinished, self._reading = taken, None, iter(())
-        self._is_fresh = False
+        """Go on from there: with the rest of the pass, if it was saved inside a loop."""
+        self._cursor.load(self._made, state)
+        self._reading = iter(())
 
     def set_epoch(self, epoch: int) -> None:
         """Skip forward to pass number `epoch`, counted from 0.
 
-        The stream never goes back, except over batches that were looked at before training.
+        If that pass's loop was left early, the next loop is its rest. No batch is given twice,
+        except those that were looked at before training.
         """
-        position, epoch = self._maker().patches, whole("epoch", epoch, 0)
-        if isinstance(position, Position):
-            steps = epoch * position.length
-            if self._is_fresh or position.start + steps > position.upcoming:
-                position.seek(steps)
-                self._skip, self._unfinished = 0, None
-        self._is_fresh = False
+        position, epoch = position_of(self), whole("epoch", epoch, 0)
+        if position is not None:
+            self._cursor.set_epoch(position, epoch)
 
     @property
-    def sampler(self) -> Self:
-        """Where Lightning calls `set_epoch`. It restores no state from the end of an epoch."""
-        return self
+    def sampler(self) -> "_Sampler":
+        """Where Lightning calls `set_epoch`."""
+        return _Sampler(self)
 
     def close(self) -> None:
         """End the threads or worker processes now. Another pass would start new ones."""
@@ -121,7 +98,8 @@ class Batches(KerasProtocol):
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: value for name, value in vars(self).items() if name != "_reading"}
-        return object.__new__, (Batches,), {**state, "_lookahead": None, "_is_training": False}
+        state.update(_lookahead=None, _is_training=False, _cursor=copy(self._cursor))
+        return object.__new__, (Batches,), state
 
     def _maker(self) -> BatchMaker:
         """Lightning forms its group of processes after the batches are made, so keep asking."""
@@ -135,9 +113,6 @@ class Batches(KerasProtocol):
     def _is_endless(self) -> bool:
         return isinstance(self._made.patches, Position)
 
-    def _upcoming(self) -> int:
-        return position.upcoming if isinstance(position := self._made.patches, Position) else 0
-
     def _check_ranks_agree(self) -> None:
         maker = self._maker()
         step = maker.batch_size * maker.shard[1]
@@ -150,17 +125,19 @@ class Batches(KerasProtocol):
             )
 
     def _coming_pass(self) -> range:
-        return self._maker().pass_from(self._upcoming())
+        return self._maker().pass_from(upcoming(self._made))
 
     def _batch(self, number: int) -> Any:
         if self._lookahead is None or self._lookahead.pid != os.getpid():
             self._lookahead = Lookahead(self._made, self._crew())
+            places = tuple(range(len(self._made.slots)))
+            self._pack = tuple if self._made.pack(places) == places else self._made.pack  # quicker
         arrays = self._lookahead.make(number)
         if self._framework == "torch":
             import torch
 
             arrays = list(map(torch.as_tensor, arrays))
-        return self._made.pack(arrays)
+        return self._pack(arrays)
 
     def _crew(self) -> Crew:
         maker, form = self._made, Form.of(self._made.slots, self._framework)
@@ -170,6 +147,24 @@ class Batches(KerasProtocol):
             return ThreadCrew(maker, form, 1, self._framework == "torch")
         count = own_threads() if self._threads == AUTOTUNE else self._threads
         return ThreadCrew(maker, form, count, False)
+
+
+class _Sampler:
+    """Lightning restores no state from an epoch's end, so the epoch must decide the batches."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches = batches
+
+    def set_epoch(self, epoch: int) -> None:
+        position, epoch = position_of(self._batches), whole("epoch", epoch, 0)
+        if position is not None:
+            self._batches._cursor.begin_epoch(position, epoch)
+
+
+def seek(batches: Batches, steps: int) -> None:
+    """Make a training loader's next pass begin that many steps after its first."""
+    if (position := position_of(batches)) is not None:
+        batches._cursor.seek(position, steps)
 
 
 def position_of(batches: Batches) -> Position | None:
