@@ -317,5 +317,6 @@ def test_a_series_gets_each_format_with_its_names(shared, out, format):
     (_, row), *_ = segmenter(spec=swapped).predict(given, out / "again").iterrows()
     ratio = row["label_volume_2"] / row["label_volume_1"]
     assert ratio == pytest.approx((wanted == 1).sum() / (wanted == 2).sum())
-    with pytest.warns(DataWarning, match="is one of 3 DICOM slices"):
+    with pytest.warns(DataWarning) as said:
         model.predict(min(series.iterdir()), out)
+    assert "is one of 3 DICOM slices" in str(said[0].message)
