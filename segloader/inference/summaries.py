@@ -16,6 +16,16 @@ _RESAMPLES = 2000
 _AT_ONCE = 100  # resamples
 
 
+class _Whole(pd.DataFrame):
+    """Prints every row and column, where pandas would hide the intervals and most classes.
+
+    What is made from it is a plain DataFrame again.
+    """
+
+    def __repr__(self) -> str:
+        return self.to_string(float_format="{:.3f}".format)
+
+
 def summary(scores: pd.DataFrame, spec: PatchSpec | int) -> pd.DataFrame:
     """Each class's and region's mean, median and 95% interval, for every measure in `scores`.
 
@@ -52,7 +62,7 @@ def summary(scores: pd.DataFrame, spec: PatchSpec | int) -> pd.DataFrame:
         "missed": missed,
         "spurious": spurious,
     }
-    return pd.DataFrame(columns, _index(index))
+    return _Whole(columns, _index(index))
 
 
 def by_class(scores: pd.DataFrame, spec: PatchSpec) -> list[tuple[str, pd.DataFrame]]:

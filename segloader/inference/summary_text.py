@@ -81,7 +81,7 @@ def overview(scores: pd.DataFrame, spec: PatchSpec) -> Overview:
         notes.append(f"No case has a score for {_listing(absent)}.")
     if len(means := _dice_means(scores, spec)) > 1:
         kind = "regions" if spec.regions else "classes"
-        notes.insert(0, f"Mean Dice of the {len(means)} {kind}: {means.mean():.3f}")
+        notes.insert(0, f"Mean Dice of the {len(means)} {kind}: {means.mean():.3f}.")
     return Overview(cells, notes)
 
 

@@ -171,7 +171,9 @@ def _window(shown: Shown, channel: int, places: Sequence[int]) -> tuple[float, f
         return shown.windows[channel]
     slices = [_cut(shown.image[channel], shown.grid, *where) for where in enumerate(places)]
     values = np.concatenate([one.ravel() for one in slices])
-    low, high = np.percentile(values, [0.5, 99.5]).tolist()
+    inside = values[values > values.min()]  # an empty background would make all else too bright
+    low = float(np.percentile(values, 0.5))
+    high = float(np.percentile(inside, 99.5)) if inside.size else low
     return (low, high) if low < high else (float(values.min()), float(values.max()))
 
 

@@ -1,4 +1,4 @@
-"""report.html: how a training went, and how its model does on the cases that it never saw."""
+"""report.html: how a training went, and how its model does on the validation cases."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -191,8 +191,8 @@ def _overlays(
         "Cases",
         note(
             "A case's Dice is the mean of its classes'. Each slice is the one with the most "
-            "foreground, where mistakes count twice. Where a scan says how the patient lies, the "
-            "patient's left is on the right."
+            "foreground, where mistakes count twice. Axial and coronal slices have the "
+            "patient's left on the right."
         ),
         *parts,
         tag("details", tag("summary", "The cases with the lowest Dice"), listing),

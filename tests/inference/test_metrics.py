@@ -5,6 +5,7 @@ import pytest
 import SimpleITK as sitk
 
 from segloader import PatchSpec
+from segloader.decoding.label_loss import box_round
 from segloader.inference.components import cleaned
 from segloader.inference.metrics import score_arrays, score_table
 
@@ -20,7 +21,7 @@ def assert_equals_monai(prediction, truth, spacing, classes, tolerance):
     scores = score_arrays(prediction, truth, spacing, [(c,) for c in classes], tolerance=tolerance)
     pair = [torch.tensor(np.stack([a == c for c in classes])[None]) for a in (prediction, truth)]
     options = {"include_background": True, "spacing": list(spacing)}
-    confusion = metrics.get_confusion_matrix(*pair)
+    confusion = metrics.get_confusion_matrix(*(one.float() for one in pair))
     expected = {
         "dice": metrics.compute_dice(*pair),
         "hd95": metrics.compute_hausdorff_distance(*pair, percentile=95, **options),
@@ -50,6 +51,19 @@ def test_equal_monai_on_organs_that_touch_the_scans_edge(shared):
     truth, spacing = read(shared / "data/clinical/totalsegmentator/example_seg_mr.nii.gz")
     largest = np.argsort(np.bincount(truth.ravel()))[-5:-1].tolist()
     assert_equals_monai(np.roll(truth, (1, 2), (0, 2)), truth, spacing, largest, tolerance=4.0)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_nine_of_37_lesions_have_a_good_dice_and_show_their_misses(shared):
+    label = sitk.ReadImage(shared / "data/clinical/ms_lesions/patient07_label.nii.gz")
+    box = box_round(sitk.GetArrayFromImage(label) > 0)
+    parts = sitk.RelabelComponent(sitk.ConnectedComponent(label[box[::-1]] > 0, True))
+    ranks, spacing = sitk.GetArrayFromImage(parts), label.GetSpacing()[::-1]
+    prediction, truth = np.uint8((ranks > 0) & (ranks <= 9)), np.uint8(ranks > 0)
+    scores = score_arrays(prediction, truth, spacing, [(1,)])
+    assert [scores[f"lesions_{n}_1"] for n in ("found", "missed", "false")] == [9, 28, 0]
+    assert (round(scores["dice_1"], 2), scores["lesion_f1_1"]) == (0.8, 18 / 46)
+    assert_equals_monai(prediction, truth, spacing, [1], tolerance=1.5)
 
 
 def test_dice_and_volumes_equal_simpleitk(shared):

@@ -45,6 +45,7 @@ def test_missed_and_spurious_classes_are_counted_apart(tolerance):
     assert table.loc[("cyst", "volume"), "cases"] == 6
     assert table.loc[("stent", "dice"), "cases"] == 0
     assert not np.isinf(table.astype(float)).any(axis=None)
+    assert "..." not in str(table) and len(str(table).splitlines()) == len(table) + 2
     if tolerance:
         assert table.loc[("cyst", "hd95"), ["mean", "cases"]].tolist() == [9.5, 1]
 
