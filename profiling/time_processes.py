@@ -43,10 +43,10 @@ def turn(stream, workers):
         theirs = sum(sum(worker.cpu_times()[:2]) for worker in workers)
         return np.array([time.perf_counter(), time.process_time(), theirs])
 
-    for _ in islice(stream, 6):  # those that were made ahead
+    for _ in islice(stream, 12):  # those made ahead, while the last turn's workers come to rest
         pass
     start, count = now(), 0
-    while time.perf_counter() < start[0] + SECONDS or count % 2:
+    while time.perf_counter() < start[0] + SECONDS or count % 4:  # a pair from each worker
         next(stream)
         count += 1
     return (now() - start) / count
