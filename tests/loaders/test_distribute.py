@@ -1,11 +1,9 @@
 """Real tf.distribute workers, on this machine's loopback address, against one plain `fit`."""
 
-import json
 import os
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import keras
@@ -52,28 +50,18 @@ def alone():
     return model.get_weights(), sorted(made)
 
 
-def run(mode, folder, environments):
-    command = [sys.executable, "-m", "tests.loaders.distributed_run", mode, folder]
-    outputs = [folder / f"{number}.npz" for number in range(len(environments))]
-    with ExitStack() as stack:
-        processes = []
-        for output, environment in zip(outputs, environments, strict=True):
-            processes.append(
-                subprocess.Popen([*command, output], cwd=ROOT, env={**os.environ, **environment})
-            )
-            stack.callback(processes[-1].kill)
-        assert [process.wait(240) for process in processes] == [0] * len(processes)
-    return [dict(np.load(output)) for output in outputs]
-
-
-def test_two_workers_train_to_the_weights_of_one(tmp_path, alone):
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in (a, b)]}
-    configs = [{"cluster": cluster, "task": {"type": "worker", "index": n}} for n in (0, 1)]
-    environments = [
-        {"TF_CONFIG": json.dumps(config), "no_grpc_proxy": "127.0.0.1"} for config in configs
-    ]
-    workers = run("workers", tmp_path, environments)
+        addresses = [f"127.0.0.1:{server.getsockname()[1]}" for server in (a, b)]
+    folder = tmp_path_factory.mktemp("distributed")
+    command = [sys.executable, "-m", "tests.loaders.distributed_run", folder, *addresses]
+    subprocess.run(command, cwd=ROOT, env={**os.environ, "no_grpc_proxy": "127.0.0.1"}, check=True)
+    return {path.stem: dict(np.load(path)) for path in folder.glob("*.npz")}
+
+
+def test_two_workers_train_to_the_weights_of_one(results, alone):
+    workers = results["0"], results["1"]
     weights, patches = alone
     for worker in workers:
         assert worker["steps"].tolist() == [5, 5]
@@ -85,7 +73,6 @@ def test_two_workers_train_to_the_weights_of_one(tmp_path, alone):
     np.testing.assert_array_equal(resumed, wanted)
 
 
-def test_fit_on_two_replicas_reaches_the_weights_of_one(tmp_path, alone):
-    (result,) = run("mirrored", tmp_path, [{}])
-    for found, wanted in zip(result.values(), alone[0] * 2, strict=True):
+def test_fit_on_two_replicas_reaches_the_weights_of_one(results, alone):
+    for found, wanted in zip(results["mirrored"].values(), alone[0] * 2, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-5)

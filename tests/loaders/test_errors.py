@@ -87,9 +87,20 @@ def test_every_odd_file_has_its_outcome_through_a_loader(shared):
 
 
 FIT = """
-import sys, time
+import os, signal, sys, time
 import keras
 import segloader as sl
+import segloader.loaders.feeds.tf_data
+
+# Each failure gets a process of its own. They share the imports, which start nothing.
+for failure in sys.argv[2:]:
+    if not os.fork():
+        break
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+else:
+    os._exit(0)
+os.dup2(os.open(failure, os.O_WRONLY | os.O_CREAT), 2)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def fragile(image, label, rng):
     time.sleep(0.005)
@@ -100,14 +111,15 @@ def fragile(image, label, rng):
 def before_batch(batch, logs):
     if batch == 3:
         started.append(batch)
-        print("training", flush=True)
+        signal.alarm(60)  # only a hang takes this long
         if failure == "callback":
             raise OSError("disk full")
         # Ctrl-C lands here: inside its own get_next_as_optional, TensorFlow 2.22 may abort.
-        while failure == "interrupt":
-            time.sleep(0.001)
+        if failure == "interrupt":
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(60)
 
-failure, started = sys.argv[2], []
+started = []
 augment = sl.augment.Augmentation(image=[sl.augment.Rotate(30)], array=[fragile])
 train = sl.TrainLoader(sys.argv[1], sl.PatchSpec((8, 16, 16), 3), augment=augment)
 model = keras.Sequential([keras.Input(train.image_shape), keras.layers.Dense(3, "softmax")])
@@ -118,34 +130,19 @@ model.fit(dataset, epochs=10**6, shuffle=False, verbose=0, callbacks=[callback])
 """
 
 
-@pytest.mark.parametrize(
-    ("failure", "words"),
-    [
-        ("callback", ["disk full"]),
-        ("interrupt", ["KeyboardInterrupt"]),
-        ("step", ["the step fragile failed on case phantom_", "no such atlas"]),
-    ],
-)
-def test_a_failure_in_fit_ends_the_process(tmp_path, failure, words):
+@pytest.mark.skipif(sys.platform != "linux", reason="forks after importing TensorFlow")
+def test_a_failure_in_fit_ends_the_process(tmp_path):
+    failures = {
+        "callback": ["disk full"],
+        "interrupt": ["KeyboardInterrupt"],
+        "step": ["the step fragile failed on case phantom_", "no such atlas"],
+    }
     listed = Path(__file__).parents[2] / "test_data" / "train.csv"
-    with (
-        (tmp_path / "errors").open("w") as errors,
-        subprocess.Popen(
-            [sys.executable, "-c", FIT, listed, failure],
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-        ) as process,
-    ):
-        try:
-            assert process.stdout.readline() == b"training\n"
-            if failure == "interrupt":
-                process.send_signal(signal.SIGINT)
-            process.communicate(timeout=60)  # only a hang takes this long
-        finally:
-            process.kill()
-    assert process.returncode in (1, -signal.SIGINT)
-    assert all(word in (tmp_path / "errors").read_text() for word in words)
+    codes = subprocess.check_output([sys.executable, "-c", FIT, listed, *failures], cwd=tmp_path)
+    for (failure, words), code in zip(failures.items(), codes.split(), strict=True):
+        errors = (tmp_path / failure).read_text()
+        assert int(code) in (1, -signal.SIGINT), errors
+        assert all(word in errors for word in words), errors
 
 
 def test_a_3d_spec_on_pictures_gets_a_warning(tmp_path):
