@@ -96,7 +96,7 @@ def _scored(
     cases = [case for case in listed.cases if case.id in paths]
     recipe = Recipe(None, None, args.resample, args.max_voxels or MAX_VOXELS)
     spec = spec or found_spec(cases, paths, recipe, args.names or ())
-    recipe = replace(recipe, **decoding_of(spec) | {"smoothing": None})
+    recipe = replace(replace(recipe, **decoding_of(spec)), smoothing=None)
     scores, problems = score_cases(
         cases,
         spec,

@@ -29,7 +29,7 @@ def _parts(mask: np.ndarray, within: np.ndarray) -> tuple[np.ndarray, np.ndarray
     if not mask.any():
         return np.zeros(0, np.int64), np.zeros(0, np.int32)
     for axis in range(mask.ndim):  # one empty plane keeps parts apart as well as many do
-        filled = mask.any(axis=tuple(other for other in range(mask.ndim) if other != axis))
+        filled = np.asarray(mask.any(axis=tuple(n for n in range(mask.ndim) if n != axis)))
         needed = filled | np.append(False, filled[:-1])
         if needed.mean() < 0.8:
             mask, within = mask.compress(needed, axis), within.compress(needed, axis)

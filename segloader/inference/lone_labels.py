@@ -21,17 +21,17 @@ def read_truth(case: Case, prediction: Path, recipe: Recipe) -> Truth:
     Pictures have no place, outlines no voxels, and Slicer and DICOM may leave out empty margins.
     """
     path, scan = label_files(case)[0], case.images[0]
-    case = with_details(replace(case, images=[scan]), replace(details_of(case), absent=()))
+    case = with_details(replace(case, images=(scan,)), replace(details_of(case), absent=()))
     has_scan = scan not in label_files(case) and scan.exists()
     is_simple = case.label is not None and not (path.is_dir() or _is_dicom(prediction))
     label = _alone(case, recipe) if is_simple or not has_scan else None
     if has_scan and not (label and _is_whole(label, path)):
         return truth_on_scan(case, recipe)
-    case, onto = replace(case, images=[path]), label and label.scan
+    case, onto = replace(case, images=(path,)), label.scan if label else None
     if not (label and _is_whole(label, path)):
         other = _alone(Case(case.id, prediction, prediction), replace(recipe, surveying=True))
         if other and other.scan.placed and (not label or _says_more(other.scan, label.scan)):
-            case, onto, label = replace(case, images=[prediction]), other.scan, None
+            case, onto, label = replace(case, images=(prediction,)), other.scan, None
     if label is None:
         label = read_label(case, recipe, onto, case.images[0])
     if not label.scan.placed and set(label.scan.grid.spacing) == {1}:

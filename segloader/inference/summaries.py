@@ -121,7 +121,7 @@ def _intervals(samples: Sequence[np.ndarray]) -> np.ndarray:
     bounds = np.full((len(samples), 2), np.nan)
     sizes = np.array([len(sample) for sample in samples])
     for size in np.unique(sizes[sizes > 1]):
-        rows = np.flatnonzero(sizes == size)
+        rows = np.flatnonzero(sizes == size).tolist()
         values = np.stack([samples[row] for row in rows], axis=1)
         rng, means = np.random.default_rng(0), []
         for _ in range(_RESAMPLES // _AT_ONCE):

@@ -63,7 +63,8 @@ def read_shown(
     case: Case, spec: PatchSpec, folder: Path, reader: Reader | None, preprocess: Preprocess
 ) -> Shown:
     """The scan as its file has it, which is where predictions lie and are scored."""
-    recipe = Recipe(None, None, True, _ANY_SIZE, reader, **decoding_of(spec) | {"smoothing": None})
+    recipe = Recipe(None, None, True, _ANY_SIZE, reader, **decoding_of(spec))
+    recipe = replace(recipe, smoothing=None)
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the loaders gave them
         case, scorer = listed_for(spec, [case], "zero").cases[0], Scorer(spec, None)
         decoded = decode(case, recipe)
@@ -136,7 +137,9 @@ def overlay(shown: Shown, spec: PatchSpec) -> Overlay:
 
 
 def _on(scan: Scan | None, grid: Grid) -> np.ndarray:
-    voxels = scan and (scan.voxels if scan.grid == grid else onto_grid(scan, grid, label=True))
+    if scan is not None and scan.grid == grid:
+        return scan.voxels
+    voxels = None if scan is None else onto_grid(scan, grid, label=True)
     return np.zeros((1, *grid.shape), np.uint8) if voxels is None else voxels
 
 
