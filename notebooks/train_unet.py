@@ -3,7 +3,8 @@
 #
 # This notebook trains a 3D U-Net on MR scans of the hippocampus, on a CPU. It saves the model and
 # its spec, predicts the test scans and plots them. Run it cell by cell, or as
-# `python notebooks/train_unet.py`; it needs matplotlib.
+# `python notebooks/train_unet.py`; it needs matplotlib. `segloader train` does such a study in one
+# command, and this is a start for a loop of your own.
 #
 # The scans are Task04 of the Medical Segmentation Decathlon (Simpson et al., arXiv:1902.09063),
 # scanned and traced at Vanderbilt University Medical Center, under CC BY-SA 4.0. Class 1 is the
@@ -19,11 +20,10 @@ from pathlib import Path
 import keras
 import matplotlib.pyplot as plt
 import numpy as np
-from keras import layers
 
 import segloader as sl
 from segloader import augment
-from segloader.training import Dice, DiceCrossEntropy, VolumeDice
+from segloader.training import Dice, DiceCrossEntropy, VolumeDice, unet
 
 ROOT = Path(sl.__file__).parents[1] if "__file__" not in globals() else Path(__file__).parents[1]
 QUICK = os.environ.get("SEGLOADER_QUICK") == "1"
@@ -31,7 +31,7 @@ SHARED = Path(os.environ.get("SEGLOADER_SHARED", ROOT.resolve().parent / "shared
 DATA = ROOT / "test_data" if QUICK else SHARED / "data/hippocampus"
 DATA = Path(os.environ.get("SEGLOADER_DATA", DATA))
 OUT = Path("runs/train_unet")
-EPOCHS = 2 if QUICK else 10
+EPOCHS = 1 if QUICK else 5
 
 OUT.mkdir(parents=True, exist_ok=True)
 keras.utils.set_random_seed(0)
@@ -48,43 +48,19 @@ steps = augment.Augmentation(
     image=[augment.Rotate(10, p=0.5), augment.Scale((0.9, 1.1), p=0.5)],
     array=[augment.GaussianNoise(0.1, p=0.15)],
 )
-train = sl.TrainLoader(DATA / "train.csv", spec, samples_per_volume=4, augment=steps)
+train = sl.TrainLoader(
+    DATA / "train.csv", spec, samples_per_volume=1 if QUICK else 4, augment=steps
+)
 validation = sl.TestLoader(DATA / "validation.csv", spec)
 batches = train.dataset(2)
 
 # %% [markdown]
 # ## The model
 #
-# TensorFlow's strided and transposed 3D convolutions are very slow on a CPU. This U-Net changes
-# level by moving blocks of 2×2×2 voxels into channels and back, and convolves from half resolution
-# down.
-
+# Its depth and strides follow the spec. Any Keras model with the same input and output will do.
 
 # %%
-def convolve(x, width):
-    x = layers.Conv3D(width, 3, padding="same", use_bias=False)(x)
-    return layers.ReLU()(layers.BatchNormalization(momentum=0.9)(x))
-
-
-def down(x, width):
-    (d, h, w), channels = (size // 2 for size in x.shape[1:4]), x.shape[-1]
-    x = layers.Permute((1, 3, 5, 2, 4, 6, 7))(layers.Reshape((d, 2, h, 2, w, 2, channels))(x))
-    return layers.Dense(width)(layers.Reshape((d, h, w, 8 * channels))(x))
-
-
-def up(x, width):
-    d, h, w = x.shape[1:4]
-    x = layers.Reshape((d, h, w, 2, 2, 2, width))(layers.Dense(8 * width)(x))
-    return layers.Reshape((2 * d, 2 * h, 2 * w, width))(layers.Permute((1, 4, 2, 5, 3, 6, 7))(x))
-
-
-image = keras.Input(train.image_shape)
-fine = convolve(convolve(down(image, 16), 16), 16)
-middle = convolve(convolve(down(fine, 32), 32), 32)
-coarse = convolve(convolve(down(middle, 64), 64), 64)
-middle = convolve(up(coarse, 32) + middle, 32)
-fine = convolve(up(middle, 16) + fine, 16)
-model = keras.Model(image, layers.Softmax()(up(fine, spec.num_classes)))
+model = unet(spec, train.image_shape[-1])
 
 # %% [markdown]
 # ## Training

@@ -2,7 +2,7 @@
 
     python profiling/partial_labels.py FOLDER [--steps 1500]
 
-FOLDER holds train.csv and test.csv. The demo's U-Net is trained three times with the same seed: on
+FOLDER holds train.csv and test.csv. The small U-Net is trained three times with the same seed: on
 the full labels; with every other case labelled for class 1 alone and the rest for class 2 alone;
 and on those same files with their gaps taken for background.
 """
@@ -16,7 +16,6 @@ import keras
 
 import segloader as sl
 from segloader import augment
-from segloader.cli._unet import small_unet
 
 
 def halved(cases, folder):
@@ -28,7 +27,7 @@ def halved(cases, folder):
 
 def trained(loader, steps):
     keras.utils.set_random_seed(0)
-    model = small_unet(loader.spec.shape, loader.image_shape[-1], loader.spec.num_classes)
+    model = sl.training.unet(loader.spec, loader.image_shape[-1])
     rate = keras.optimizers.schedules.CosineDecay(
         5e-4, steps - steps // 20, warmup_target=5e-3, warmup_steps=steps // 20
     )

@@ -1,7 +1,9 @@
+import json
 import re
 import runpy
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -31,12 +33,14 @@ sys.exit(main())
 
 
 def test_demo_learns_the_phantoms_without_torch_or_matplotlib(tmp_path):
-    command = [sys.executable, "-c", WITHOUT_EXTRAS, "demo", "--steps", "250"]
+    command = [sys.executable, "-c", WITHOUT_EXTRAS, "demo", "--steps", "120"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert "Warning" not in done.stderr
     out = tmp_path / "runs/demo"
     spec = PatchSpec.load(out / "spec.json")
+    with zipfile.ZipFile(out / "model.keras") as saved:
+        assert "segloader" not in str(json.loads(saved.read("config.json"))["config"])
     for name in ("validation", "test"):
         printed = float(re.search(rf"{name.title()} Dice: (\S+)", done.stdout)[1])
         scores = score_folder(out / f"phantoms/{name}.csv", spec, out / name)

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 _BATCH = 2
 _EPOCHS = 5
-_MULTIPLE = 8  # the U-Net halves a patch three times
 _VOXELS = 32 * 48 * 32
 
 
@@ -77,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
         test = sl.TestLoader(data / "test.csv", spec, cache=cache)
 
     model = _train(train, validation, args.steps)
-    model.save(args.output / "model.keras")
+    _of_stock_layers(model).save(args.output / "model.keras")
     spec.save(args.output / "spec.json")
     print(f"The model and its spec are in {args.output}")
     _report("Validation", validation, model, args.output / "validation")
@@ -90,20 +89,18 @@ def _spec(cases: Path, cache: bool) -> "PatchSpec":
     from segloader.spec.patch_spec import PatchSpec
 
     spec = PatchSpec.from_cases(cases, voxel_budget=_VOXELS, verbose=False, cache=cache)
-    shape = tuple(max(1, size // _MULTIPLE) * _MULTIPLE for size in spec.shape)
-    return dataclasses.replace(spec, shape=shape, labels="sparse")
+    return dataclasses.replace(spec, labels="sparse")
 
 
 def _train(train: "TrainLoader", validation: "TestLoader", steps: int) -> "keras.Model":
     import keras
 
-    from segloader.cli._unet import small_unet
-    from segloader.training import DiceCrossEntropy, VolumeDice
+    from segloader.training import DiceCrossEntropy, VolumeDice, unet
 
     scores = VolumeDice(validation)
     epochs = min(_EPOCHS, steps)
     keras.utils.set_random_seed(0)
-    model = small_unet(train.spec.shape, train.image_shape[-1], train.spec.num_classes)
+    model = unet(train.spec, train.image_shape[-1])
     warm_up = steps // 20
     rate = keras.optimizers.schedules.CosineDecay(
         5e-4, steps - warm_up, warmup_target=5e-3, warmup_steps=warm_up
@@ -119,6 +116,20 @@ def _train(train: "TrainLoader", validation: "TestLoader", steps: int) -> "keras
         verbose=2,
     )
     return model
+
+
+def _of_stock_layers(model: "keras.Model") -> "keras.Model":
+    """The same model, which Keras alone can load with `compile=False`."""
+    import keras
+
+    def stock(layer: keras.Layer) -> keras.Layer:
+        kind = keras.layers.Conv3D if isinstance(layer, keras.layers.Conv3D) else type(layer)
+        return kind.from_config(layer.get_config())
+
+    copy = keras.models.clone_model(model, clone_function=stock)
+    copy.set_weights(model.get_weights())
+    copy.compile_from_config(model.get_compile_config())
+    return copy
 
 
 def _report(title: str, loader: "TestLoader", model: "keras.Model", folder: Path) -> None:

@@ -2,9 +2,12 @@
 
 import argparse
 import math
+import os
+import sys
 
 from segloader._core.paths import user_path
 from segloader.cli._arguments import add_reading_arguments, at_least, named_function, reading_of
+from segloader.cli._warnings import plain_warnings
 from segloader.errors import DataError
 
 
@@ -49,6 +52,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # its notes would bury the warnings
+    with plain_warnings():
+        try:
+            _train(args)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise DataError(f"{error.filename or args.output}: {error.strerror or error}") from None
+        except KeyboardInterrupt:
+            print("\nStopped. The same command goes on from the last saved step.", file=sys.stderr)
+            raise
+    return 0
+
+
+def _train(args: argparse.Namespace) -> None:
     from segloader.cases.reading import case_list
     from segloader.spec.patch_spec import PatchSpec
     from segloader.spec.stores import Reading
@@ -67,7 +85,6 @@ def run(args: argparse.Namespace) -> int:
 
     given = {name: getattr(args, name) for name in Options.__annotations__} | {"spec": spec}
     train(listed, args.output, Options(**given), reading, Hardware.found())
-    return 0
 
 
 def _minutes(text: str) -> float:

@@ -39,6 +39,9 @@ def proposed_patches(
             "spacing: coarser than the files', so that a small patch shows enough and a CPU "
             "predicts a scan in seconds; --size large keeps the files'"
         ] * bool(changes)
+    if size == "small" and not shape and (inner := _within_the_scans(spec, store)) != spec.shape:
+        spec = replace(spec, shape=inner)
+        reasons.append("shape: then rounded down into the median scan, as padding slows a CPU")
     spec = replace(spec, normalize=fitted_normalisers(spec, store))
     if not spec.regions:
         spec = replace(spec, labels="sparse")
@@ -54,13 +57,25 @@ def batch_size_for(spec: PatchSpec, size: str, devices: int) -> int:
     return min(max(_BATCH[size][spec.ndim] // math.prod(spec.shape), 2), 16) * max(devices, 1)
 
 
+def _median_scan(spec: PatchSpec, store: Store) -> np.ndarray:
+    sizes = [Lattice.of(s.grid, spec.spacing).shape[-spec.ndim :] for s in store.summaries]
+    return np.median(sizes, axis=0)
+
+
+def _within_the_scans(spec: PatchSpec, store: Store) -> tuple[int, ...]:
+    """Sides stay multiples of 8, which models of the user's own may need."""
+    return tuple(
+        int(scan) // 8 * 8 if side > scan >= 16 else side
+        for side, scan in zip(spec.shape, _median_scan(spec, store), strict=True)
+    )
+
+
 def _coarser(spec: PatchSpec, store: Store) -> tuple[float, ...] | None:
     """The spacing at which the median scan is small enough, with its finest axes raised first."""
     if spec.spacing is None:
         return None
-    sizes = [Lattice.of(s.grid, spec.spacing).shape[-spec.ndim :] for s in store.summaries]
     spacing = np.array(spec.spacing, float)
-    extent, least = np.median(sizes, axis=0) * spacing, spacing.min()
+    extent, least = _median_scan(spec, store) * spacing, spacing.min()
     while np.prod(extent / np.maximum(spacing, least)) > _SMALL_SCAN[spec.ndim]:
         least *= 1.02
     if least < 1.1 * spacing.min():  # not worth the interpolation

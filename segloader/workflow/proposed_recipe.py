@@ -25,8 +25,8 @@ def proposed_recipe(spec: PatchSpec, size: str, mirror: str) -> augment.Augmenta
     in_plane = spec.ndim == 3 and levels_of(spec, 0)[0].kernel[0] == 1
     return augment.Augmentation(
         image=[
-            augment.Rotate(z=15, p=0.5) if in_plane else augment.Rotate(15, p=0.5),
-            augment.Scale((0.85, 1.15), z=1 if in_plane else None, p=0.5),
+            augment.Rotate(z=15, p=0.3) if in_plane else augment.Rotate(15, p=0.3),
+            augment.Scale((0.85, 1.15), z=1 if in_plane else None, p=0.3),
             *flip,
         ],
         array=[

@@ -219,7 +219,8 @@ class _Study:
         length, seed = self._length(number), self.seed * count + number
         patches = min(_VALIDATION_PATCHES[self.plan.size], max(length.rough_steps // 10, 4))
         held = held[:: -(-len(held) // patches)]
-        with _bar(title, length.share(state.step, state.seconds)) as bar:
+        share = length.share(state.step, state.seconds)
+        with self.folder.keeping(number) as keep, _bar(title, share) as bar:
             keras.utils.set_random_seed(seed % 2**32)
             Fold(
                 build=self._build,
@@ -242,7 +243,7 @@ class _Study:
                 batch_size=self.plan.batch_size,
                 length=length,
                 hardware=self.hardware,
-                keep=partial(self.folder.keep, number),
+                keep=keep,
                 show=partial(_show, bar),
             ).run(state)
             _show(bar, 1, state)

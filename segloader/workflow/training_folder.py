@@ -4,8 +4,9 @@ import contextlib
 import json
 import os
 import zipfile
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -140,7 +141,26 @@ class TrainingFolder:
         except (OSError, EOFError, ValueError, LookupError, TypeError, zipfile.BadZipFile):
             raise DataError(f"{path} is damaged. Remove it to train that fold anew.") from None
 
-    def keep(self, fold: int, state: State) -> None:
+    @contextlib.contextmanager
+    def keeping(self, fold: int) -> Iterator[Callable[[State], None]]:
+        """A function that stores a state beside the training, which a slow disk would hold up.
+
+        While one state is being written, only a fold's last is waited for.
+        """
+        writes: list[Future[None]] = []
+
+        def keep(state: State) -> None:
+            if writes and (writes[0].done() or state.finished):
+                writes.pop().result()
+            if not writes:
+                writes.append(pool.submit(self._store, fold, replace(state, rows=[*state.rows])))
+
+        with ThreadPoolExecutor(1) as pool:
+            yield keep
+        for write in writes:
+            write.result()
+
+    def _store(self, fold: int, state: State) -> None:
         facts, arrays = dict(vars(state)), {}
         for name in ("current", "best"):
             arrays |= {f"{name}_{n}": array for n, array in enumerate(facts[name])}

@@ -1,0 +1,165 @@
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import SimpleITK as sitk
+
+from segloader import PatchSpec, Segmenter
+from segloader.cli import main
+from segloader.workflow import fold, study
+from segloader.workflow.training_folder import TrainingFolder
+from tests.inference.scans import voxels, write_case
+
+OWN = """
+import keras
+from segloader import augment
+
+def tiny(spec, channels):
+    layers = [keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)]
+    image = keras.Input((*spec.shape, channels))
+    return keras.Sequential([image, *layers, keras.layers.Dense(spec.num_classes)])
+
+def with_lambda(spec, channels):
+    image = keras.Input((*spec.shape, channels))
+    return keras.Sequential([image, keras.layers.Dense(2), keras.layers.Lambda(lambda x: x)])
+
+def recipe(spec):
+    return augment.Augmentation(image=[augment.Flip(axes="y")])
+"""
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    """Bright boxes in noise, as images/ and labels/."""
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "data").mkdir()
+    rng = np.random.default_rng(0)
+    for number in range(4):
+        label = np.zeros((16, 16), np.uint8)
+        label[2 + number : 9 + number, 4:12] = 1
+        image = (100 * label + rng.integers(0, 40, label.shape)).astype(np.uint8)
+        write_case(folder, f"case{number}", label, image=image, ending=".png")
+    (tmp_path / "own.py").write_text(OWN)
+    return folder
+
+
+def train(*flags, to="model"):
+    return main(["train", "data", "-o", to, *flags])
+
+
+def test_two_commands_lead_from_a_folder_to_predictions(data, tmp_path, capsys):
+    assert train("--steps", "80") == 0
+    said = capsys.readouterr().out
+    assert "PatchSpec((16, 16)" in said and "1 held out of 4" in said
+    assert main(["predict", "model", "data/images", "out"]) == 0
+    for number in range(4):
+        found, true = (voxels(f"{kind}/case{number}.png") for kind in ("out", "data/labels"))
+        assert (found == true).mean() > 0.9
+
+    scores = pd.read_csv("model_training/scores.csv", index_col="id")
+    (held,) = scores.index
+    np.testing.assert_array_equal(
+        voxels(f"model_training/predictions/{held}.png"), voxels(f"out/{held}.png")
+    )
+    assert held in (tmp_path / "model_training/report.html").read_text("utf-8")
+    for file in (tmp_path / "model").iterdir():
+        assert b"case" + held[-1].encode() not in file.read_bytes()
+    capsys.readouterr()
+    assert train("--steps", "80") == 0
+    assert "is finished" in capsys.readouterr().out
+
+
+def test_a_broken_run_of_folds_goes_on_to_the_same_weights(data, monkeypatch, capsys):
+    flags = [
+        "--steps",
+        "12",
+        "--folds",
+        "2",
+        "--model",
+        "own.py:tiny",
+        "--augment",
+        "own.py:recipe",
+    ]
+    assert train(*flags, to="whole") == 0
+    scores = pd.read_csv("whole_training/scores.csv")
+    assert sorted(scores["id"]) == [f"case{n}" for n in range(4)]
+    assert sorted(scores["fold"]) == [0, 0, 1, 1]
+    assert "Mirroring y" in capsys.readouterr().out
+
+    show = study._show
+
+    def killed(bar, share, state):
+        if bar.desc == "Fold 2 of 2" and state.step == 4:
+            raise KeyboardInterrupt
+        show(bar, share, state)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(study, "_show", killed)
+        patch.setattr(fold, "_STRETCH", (0, 0))  # the state is kept after every step
+        assert train(*flags) == 130
+
+    assert train(*flags[2:], "--steps", "14") == 1
+    assert "was started with --steps 12" in capsys.readouterr().err
+    shutil.copy("data/images/case0.png", "kept.png")
+    sitk.WriteImage(sitk.ReadImage("kept.png") + 1, "data/images/case0.png")
+    assert train(*flags) == 1
+    assert "have changed" in capsys.readouterr().err
+    shutil.copy("kept.png", "data/images/case0.png")
+
+    assert train(*flags) == 0
+    assert "Fold 2 of 2 goes on from step" in capsys.readouterr().out
+    whole, resumed = (Segmenter.load(name).models for name in ("whole", "model"))
+    for one, other in zip(whole, resumed, strict=True):
+        for ours, theirs in zip(one.get_weights(), other.get_weights(), strict=True):
+            np.testing.assert_array_equal(ours, theirs)
+    assert not np.array_equal(whole[0].get_weights()[0], whole[1].get_weights()[0])
+
+
+def test_the_best_weights_are_kept_and_a_single_case_is_warned_of(data, monkeypatch, capsys):
+    for path in data.glob("*/case[123].png"):
+        path.unlink()
+    seen, dices = [], iter([0.2, 0.9, 0.5])
+    monkeypatch.setattr(
+        fold.Fold, "_dice", lambda _, m: seen.append(m.get_weights()) or next(dices)
+    )
+    PatchSpec((8, 8), 2, regions=[(1,)]).save("spec.json")
+    assert train("--steps", "60", "--model", "own.py:tiny", "--spec", "spec.json") == 0
+    assert "none can be held out" in capsys.readouterr().err
+    model = Segmenter.load("model")
+    assert model.spec == PatchSpec.load("spec.json")
+    np.testing.assert_array_equal(model.models[0].get_weights()[0], seen[1][0])
+    assert not np.array_equal(seen[1][0], seen[2][0])
+
+
+def test_minutes_are_shared_by_the_folds(data, monkeypatch):
+    ticks = iter(range(10**6))
+    monkeypatch.setattr(fold, "monotonic", lambda: next(ticks) / 4)
+    assert train("--minutes", "0.2", "--folds", "2", "--model", "own.py:tiny") == 0
+    ends = pd.read_csv("model_training/curves.csv").groupby("fold")["seconds"].max()
+    assert ends.tolist() == pytest.approx([6, 6], abs=0.6)
+
+
+def test_what_cannot_end_well_is_refused_before_it_starts(data, tmp_path, capsys):
+    def refusal(*flags, **options):
+        assert train("--steps", "2", *flags, **options) == 1
+        return capsys.readouterr().err
+
+    assert "Lambda" in refusal("--model", "own.py:with_lambda")
+    assert "would be lost" in refusal(to="data")
+    assert "total over all folds" in refusal("--folds", "3")
+    with TrainingFolder(tmp_path / "model").claimed():
+        assert "another training" in refusal()
+    (data / "images/case1.png").write_bytes((data / "images/case1.png").read_bytes()[:60])
+    assert "case1.png" in refusal()
+    assert sorted(path.name for path in tmp_path.glob("[!_]*")) == ["data", "own.py"]
+
+    (folder := tmp_path / "model_training").mkdir()
+    (folder / "notes.txt").write_text("mine")
+    assert "holds notes.txt" in refusal()
+    (folder / "fold_0.npz").write_bytes(b"")
+    (folder / "training.json").write_text(
+        json.dumps({"format": "segloader.training", "version": 9})
+    )
+    assert "Upgrade segloader" in refusal()

@@ -1,0 +1,128 @@
+"""What `segloader train` chooses: the folds, the patches, the flips and what to keep."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from segloader import Case, DataError, DataWarning, PatchSpec, TestLoader, TrainLoader, augment
+from segloader.cases.reading import case_list
+from segloader.loaders.base import reader_of
+from segloader.spec.stores import Reading
+from segloader.workflow import proposed_patches as patches
+from segloader.workflow.finishing import chosen_finish, gain_of
+from segloader.workflow.patients import patients_of, split
+from segloader.workflow.proposed_recipe import axes_to_mirror, mirrored_axes
+from tests.inference.scans import oracle, plain_spec, write_case
+
+READING = Reading(False, None, None, False, 2**31, None)
+
+
+def named(*ids, **columns):
+    return [
+        Case(name, f"{name}.nii", columns={key: values[n] for key, values in columns.items()})
+        for n, name in enumerate(ids)
+    ]
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        named("a", "b", "c", **{"Patient ID": ["x", "y", "X"]}),
+        named("a_sub-01_ses-1", "b_sub-011_ses-1", "c_sub-01_ses-2"),
+        named("a_patient7_frame01", "b_patient8_frame01", "c_patient7_frame12"),
+        [Case("a", "one.nii"), Case("b", "two.nii"), Case("c", "one.nii")],
+    ],
+)
+def test_a_patients_cases_are_known(cases):
+    first, other, again = patients_of(cases, None)[0].values()
+    assert first == again != other
+    assert len(set(patients_of(cases, "id")[0].values())) == 3
+
+
+def test_dicom_series_go_by_their_patient_id(shared):
+    seg = shared / "data/hospital/seg"
+    slices = sorted(path for path in seg.rglob("*.dcm") if path.name != "mf.dcm")
+    cases = [Case("a", slices[0]), Case("b", slices[1].parent)]
+    patients, told = patients_of([*cases, Case("c", shared / "data/hospital/rtstruct")], None)
+    assert patients == {"a": "a", "b": "a", "c": "c"} and "DICOM" in told
+
+
+@pytest.mark.parametrize(("folds", "held"), [(None, 8), (4, 40)])
+def test_no_patient_is_on_both_sides(folds, held):
+    cases = named(*map(str, range(40)), person=[n // 2 for n in range(40)])
+    pairs = split(cases, folds, "person", 0).folds
+    assert len({case.id for _, part in pairs for case in part}) == held
+    for parts in pairs:
+        train, validation = ({case.columns["person"] for case in part} for part in parts)
+        assert not train & validation and len(train | validation) == 20
+
+
+def test_too_few_patients_are_warned_of_or_refused():
+    cases = named("a", "b", "c", patient=["x"] * 3)
+    with pytest.warns(DataWarning, match="none can be held out.*--patient id"):
+        assert split(cases, 5, None, 0).folds == [(cases, cases)]
+    with pytest.raises(DataError, match="Pass --folds 3"):
+        split(cases, 5, "id", 0)
+
+
+def test_no_axis_is_mirrored_along_which_classes_are_known_by_their_side(tmp_path):
+    def axes(size, *starts):
+        cases = []
+        for number, (one, two) in enumerate(starts):
+            label = np.zeros((6, 8, 20), np.uint8)
+            label[2:4, 2:6, one : one + 4], label[2:4, 2:6, two : two + 4] = 1, 2
+            cases.append(write_case(tmp_path, f"c{number}", label))
+        loader = TrainLoader(cases, spec := plain_spec(), cache=False)
+        return axes_to_mirror(spec, reader_of(loader).store, size)
+
+    kidneys, anywhere = [(2, 14), (3, 13)], [(2, 14), (13, 3)]
+    assert (axes("small", *kidneys), axes("large", *kidneys)) == ("", "zy")
+    assert (axes("small", *anywhere), axes("large", *anywhere)) == ("x", "zyx")
+    assert mirrored_axes(augment.Augmentation(image=[augment.Flip(axes="zx")]), 2) == "x"
+    assert mirrored_axes(augment.Augmentation(image=[augment.Flip(swap=[(1, 2)])]), 3) == ""
+
+
+def test_the_small_network_gets_a_large_scan_coarser_and_the_large_one_as_it_is(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setitem(patches._SMALL_SCAN, 3, 16**3)
+    label = (np.arange(16 * 64 * 64).reshape(16, 64, 64) % 3).astype(np.uint8)
+    listed = case_list([write_case(tmp_path, "a", label, spacing=(1, 1, 4))])
+    small, large = (
+        patches.proposed_patches(listed, READING, size, None, own_model=False)[0]
+        for size in ("small", "large")
+    )
+    assert small.spacing == pytest.approx((4, 4, 4), rel=0.02) and small.labels == "sparse"
+    assert large.spacing == (4, 1, 1) and not small.deep_supervision
+    assert large.deep_supervision == ((1, 2, 2), (1, 4, 4), (2, 8, 8))
+
+
+def test_a_gain_within_the_noise_does_not_count():
+    def gain(*after, before=0.5):
+        tables = (pd.DataFrame({"d": values}) for values in ([before] * len(after), after))
+        return gain_of(*tables, ["d"])
+
+    assert gain(0.6, 0.6, 0.5) == (pytest.approx(0.2 / 3), True)
+    assert gain(0.6, 0.5, 0.5)[1]
+    assert gain(0.8, 0.3, 0.5) == (pytest.approx(0.1 / 3), False)
+    assert not gain(0.5, 0.5)[1]
+    assert gain(np.nan, before=0.0) == (1, True)  # a false find is gone
+
+
+def test_parts_are_removed_for_the_class_that_gains_and_mirroring_only_if_it_does(tmp_path):
+    label = np.zeros((8, 16, 16), np.uint8)
+    label[1:6, 1:6, 1:6], label[1:6, 9:14, 1:6] = 1, 1  # two organs, so the largest is not enough
+    label[1:4, 1:4, 10:13], label[6, 8, 10] = 2, 2  # and a true speck
+    image = label.copy()
+    image[6, 14, 14] = 1  # a false one
+    case = write_case(tmp_path, "a", label, image=image, spacing=(1, 1, 1))
+    loader = TestLoader([case], PatchSpec(label.shape, 3, normalize=None), cache=False)
+    finish = chosen_finish([(loader, oracle)], "x", False, tmp_path)
+    assert finish.options == {"mirror": "", "largest_component": [], "min_volume": {1: 0.01}}
+
+    def doubtful_on_one_side(images):
+        scores = oracle(images)
+        scores[:, :, :, :3] = 0.4, 0.3, 0.3
+        return scores
+
+    assert chosen_finish([(loader, doubtful_on_one_side)], "x", False, tmp_path).mirror == "x"
