@@ -124,7 +124,7 @@ def test_the_best_weights_are_kept_and_a_single_case_is_warned_of(data, monkeypa
     monkeypatch.setattr(
         fold.Fold, "_dice", lambda _, m: seen.append(m.get_weights()) or next(dices)
     )
-    PatchSpec((8, 8), 2, regions=[(1,)]).save("spec.json")
+    PatchSpec((8, 8), 2, label_map={1: 1}, spacing=(2, 2)).save("spec.json")
     assert train("--steps", "60", "--model", "own.py:tiny", "--spec", "spec.json") == 0
     assert "none can be held out" in capsys.readouterr().err
     model = Segmenter.load("model")

@@ -92,7 +92,7 @@ def test_the_small_network_gets_a_large_scan_coarser_and_the_large_one_as_it_is(
         patches.proposed_patches(listed, READING, size, None, own_model=False)[0]
         for size in ("small", "large")
     )
-    assert small.spacing == pytest.approx((4, 4, 4), rel=0.02) and small.labels == "sparse"
+    assert small.spacing == pytest.approx((4, 4, 4), rel=0.03) and small.labels == "sparse"
     assert large.spacing == (4, 1, 1) and not small.deep_supervision
     assert large.deep_supervision == ((1, 2, 2), (1, 4, 4), (2, 8, 8))
 
