@@ -57,9 +57,19 @@ def test_the_reference_matches_the_docstrings():
     [
         ("profiling/time_loaders.py", "train-3D.prof"),
         ("notebooks/profile_loaders.py", "*.prof"),
-        ("notebooks/train_unet.py", "*.keras"),
     ],
 )
+def test_the_profiling_examples_run_at_a_small_size(script, product, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SEGLOADER_QUICK", "1")
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    monkeypatch.setattr(sys, "argv", [script])
+    runpy.run_path(str(ROOT / script), run_name="__main__")
+    assert capsys.readouterr().out
+    assert list(tmp_path.rglob(product))
+
+
+@pytest.mark.parametrize(("script", "product"), [("notebooks/train_unet.py", "*.keras")])
 def test_scripts_and_notebooks_run_at_a_small_size(script, product, tmp_path):
     assert run([ROOT / script], tmp_path)
     assert list(tmp_path.rglob(product))

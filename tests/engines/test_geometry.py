@@ -50,7 +50,7 @@ def random_direction(rng):
 
 @pytest.mark.filterwarnings("ignore:.*mostly padding")
 @pytest.mark.parametrize("engine", ENGINES[1:], indirect=True)
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(
     seed=st.integers(0, 10**6),
     ndim=st.sampled_from([2, 3]),

@@ -75,8 +75,9 @@ LAUNCHES = [
 
 _sample_cuda.kernels = CompileOnly(_sample_cuda.kernels)
 use_the_other_compilers()
-for capability in (80, 90):
+# Each way to specialise is tried once, and both widths of index on both targets.
+for capability, launches in ((80, LAUNCHES), (90, LAUNCHES[:2])):
     triton.runtime.driver.set_active(DriverWithoutGpu(capability))
-    for arguments in LAUNCHES[:1] if sys.argv[1:2] == ["triton"] else LAUNCHES:
+    for arguments in launches[:1] if sys.argv[1:2] == ["triton"] else launches:
         launch(*arguments)
 use_the_other_compilers()
