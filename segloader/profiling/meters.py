@@ -69,27 +69,35 @@ class ThreadMeter:
     Most laps are short and never leave the CPU, and need no call to the system. If this thread
     works `alone`, what other threads use while it waits counts as its own CPU time: SimpleITK's
     filters work that way.
+
+    The caller sets `start` after each lap, so that the measuring itself falls between two laps.
+    With small patches it would be a tenth of their time.
     """
+
+    __slots__ = ("_alone", "_counters", "_cpu", "_cpu_read", "start")
 
     def __init__(self, alone: bool = False) -> None:
         self._alone = alone
         self._counters = self._count()
-        self._time, self._cpu = perf_counter(), thread_time()
+        self._cpu = thread_time()
+        self.start = self._cpu_read = perf_counter()
 
-    def lap(self) -> tuple[float, ...]:
-        """The fields of a `Usage`, or the first three of them."""
-        start, self._time = self._time, perf_counter()
-        seconds = self._time - start
+    def lap(self, end: float) -> tuple[float, ...]:
+        """From `start` to `end`: the fields of a `Usage`, or the first three of them."""
+        start = self.start
+        seconds = end - start
         if seconds < _SHORT:
-            self._cpu += seconds
             return start, seconds, seconds
-        before_cpu, self._cpu = self._cpu, thread_time()
+        before_cpu = self._cpu + (start - self._cpu_read)  # the short laps since were all CPU time
+        self._cpu, self._cpu_read = thread_time(), perf_counter()
         cpu = max(self._cpu - before_cpu, 0)
-        if seconds - cpu < _AWAY and seconds < _LONG:
-            return start, seconds, cpu
+        longer = self._cpu_read - start  # a busy system often takes the core during that call
+        if longer - cpu < _AWAY and seconds < _LONG:
+            return start, seconds, min(cpu, seconds)
         before, self._counters = self._counters, self._count()
         crowded, read, faults, system, helpers = map(_change, before, self._counters)
-        usage = _usage(start, seconds, cpu, crowded, read, faults, system)
+        usage = _usage(start, longer, cpu, crowded, read, faults, system)
+        self._cpu, self._cpu_read = thread_time(), perf_counter()
         if usage.disk or helpers < seconds / 2:  # a little is the consumer's, who works anyway
             return usage
         return usage._replace(cpu=cpu + helpers, waiting=max(usage.waiting - helpers, 0))

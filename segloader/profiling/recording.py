@@ -10,6 +10,7 @@ import pandas as pd
 
 from segloader._core.probe import STAGES
 from segloader.profiling import gil
+from segloader.profiling.garbage import no_full_collections
 
 MIB = 2**20
 LEAST_BATCHES = 4
@@ -81,6 +82,7 @@ def spread(values: Sequence[float] | np.ndarray) -> float:
     return float(np.std(values, ddof=1) / np.mean(values) / math.sqrt(len(values)))
 
 
+@no_full_collections()
 def take(batches: Iterable[Any], most: float, seconds: float = math.inf) -> list[Wait]:
     """Take batches as fast as they come: `most`, or for `seconds` after the first few."""
     waits: list[Wait] = []

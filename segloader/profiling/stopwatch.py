@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from threading import get_ident
-from time import process_time
+from time import perf_counter, process_time
 from typing import Any, NamedTuple, TypeVar
 
 import pandas as pd
@@ -16,6 +16,7 @@ _QUEUED, _PAUSED, _RAN = "queued", "paused", "ran"  # marks that end no step
 
 Mark = tuple[str, Any, Any]
 Lap = tuple[str, str, Usage]
+QUEUED: Mark = _QUEUED, None, None
 
 
 class Batch(NamedTuple):
@@ -23,6 +24,7 @@ class Batch(NamedTuple):
     patches: int
     laps: list[Lap]
     process_cpu: tuple[float, float] = (0.0, 0.0)  # that clock at its start and end
+    preparing: float = 0.0  # the stopwatch's own seconds before the first lap
 
 
 def lap_table(batches: Iterable[Batch]) -> pd.DataFrame:
@@ -45,10 +47,11 @@ class Stopwatch:
         self._batches: list[list[Any]] = []
 
     def batch(self, make: Callable[..., T], *args: Any) -> T:
-        thread = get_ident()
+        began, thread = perf_counter(), get_ident()
         marks: list[Mark] = []
-        self._batches.append(noted := [thread, None, marks, process_time()])
-        self._open[thread] = ThreadMeter(self._alone), marks
+        self._batches.append(noted := [thread, None, marks, 0.0, process_time()])
+        self._open[thread] = (meter := ThreadMeter(self._alone)), marks
+        noted[3] = meter.start - began
         try:
             arrays: Any = make(*args)
             self.lap(CONVERT, "clean up")
@@ -58,17 +61,16 @@ class Stopwatch:
         noted[1] = len(arrays[0])
         return arrays
 
-    def current(self) -> tuple[Any, list[Mark]] | None:
-        """The meter and the marks of the batch that this thread is making."""
-        return self._open.get(get_ident())
-
     def lap(self, stage: str, step: Any) -> None:
-        if found := self.current():
-            found[1].append((stage, step, found[0].lap()))
+        end = perf_counter()
+        if found := self._open.get(get_ident()):
+            meter, marks = found
+            marks.append((stage, step, meter.lap(end)))
+            meter.start = perf_counter()
 
     def queued(self) -> None:
-        if found := self.current():
-            found[1].append((_QUEUED, None, None))
+        if found := self._open.get(get_ident()):
+            found[1].append(QUEUED)
 
     def run_queued(self, run: Callable[[], Sequence[tuple[Any, float]]]) -> None:
         self.lap(_PAUSED, None)
@@ -77,8 +79,8 @@ class Stopwatch:
     def batches(self, most: int | None = None) -> list[Batch]:
         """The finished ones among the first `most` batches, in the order they began."""
         return [
-            Batch(thread, patches, list(laps_of(marks)), (cpu[0], cpu[1]))
-            for thread, patches, marks, *cpu in self._batches[:most]
+            Batch(thread, patches, list(laps_of(marks)), (cpu[0], cpu[1]), preparing)
+            for thread, patches, marks, preparing, *cpu in self._batches[:most]
             if patches is not None
         ]
 

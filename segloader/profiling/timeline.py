@@ -47,7 +47,8 @@ def write_trace(run: Recording, path: Path) -> None:
     events += [span("wait", "wait", 0, asked, came - asked) for asked, came in run.waits]
     for number, laps in run.laps.groupby("batch"):
         track, start = tracks[laps["thread"].iloc[0]], laps["start"].iloc[0]
-        events.append(span(f"batch {number}", "batch", track, start, laps["seconds"].sum()))
+        end = (laps["start"] + laps["seconds"]).max()
+        events.append(span(f"batch {number}", "batch", track, start, end - start))
         events += [
             span(lap.step, lap.stage, track, lap.start, lap.seconds) for lap in laps.itertuples()
         ]

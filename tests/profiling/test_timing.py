@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 import threading
@@ -23,6 +24,7 @@ def clock(monkeypatch):
     """A stopwatch clock that moves only when a test moves it."""
     now = [0.0]
     monkeypatch.setattr(meters, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(stopwatch, "perf_counter", lambda: now[0])
     monkeypatch.setattr(recording, "perf_counter", lambda: now[0])
     monkeypatch.setattr(meters, "_reading", lambda process: (0, 0, 0.0))
     return now
@@ -141,6 +143,36 @@ def test_threads_laps_are_kept_apart(clock):
         "inner": [1, 1, 2],
         "outer": [0, 3, 3],
     }
+
+
+def test_the_meters_own_time_is_in_no_lap(clock, monkeypatch):
+    def slow_count(_):
+        clock[0] += 100
+        return (0,) * 5
+
+    def make():
+        for step in "ab":
+            clock[0] += 1
+            watch.lap("augment np", step)
+        return [np.zeros(1)]
+
+    monkeypatch.setattr(meters.ThreadMeter, "_count", slow_count)
+    watch = stopwatch.Stopwatch()
+    watch.batch(make), watch.batch(make)
+    batches = with_hand_over(watch.batches(), [[(0, 0), (0, clock[0])]])
+    assert stopwatch.lap_table(batches)["seconds"].tolist() == [1, 1, 0, 0] * 2
+
+
+def test_no_full_collection_falls_in_a_timed_run():
+    def batches():
+        full = gc.get_stats()[2]["collections"]
+        kept = [[] for _ in range(len(gc.get_objects()))]
+        assert kept and gc.get_stats()[2]["collections"] == full
+        yield
+
+    thresholds = gc.get_threshold()
+    assert len(recording.take(batches(), 1)) == 1
+    assert gc.get_threshold() == thresholds
 
 
 def test_a_lap_on_a_gpu_waits_for_the_device(clock, monkeypatch):

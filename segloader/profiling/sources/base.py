@@ -57,6 +57,10 @@ class Source(ABC):
         """For `record`, so that no step's time includes another thread's hold on the GIL."""
         return self
 
+    def plain(self) -> "Source | None":
+        """What `record` times, to be run untimed; None unless that is one thread's CPU work."""
+        return None
+
     def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, "Source"]]:
         """What to try. If training hardly waits there is little to gain, and two runs show that."""
         return iter(())

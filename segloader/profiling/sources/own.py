@@ -8,6 +8,7 @@ from bisect import bisect
 from collections.abc import Callable, Generator, Iterator, Sequence
 from cProfile import Profile
 from dataclasses import dataclass, field, replace
+from statistics import median
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -128,6 +129,9 @@ class LoaderSource(Source):
     def on_one_thread(self) -> Source:
         return replace(self, read_threads=1)
 
+    def plain(self) -> Source | None:
+        return None if device_of(self.loader) else self.on_one_thread()
+
     def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, Source]]:
         loader = watched(self.loader)  # whose steps have the table's names
         if not device_of(loader):
@@ -169,7 +173,7 @@ def with_hand_over(batches: list[Batch], parts: list[list[Wait]]) -> list[Batch]
     `setup`, and that in which the profiler builds the next dataset is nobody's.
     """
     firsts = [0, *itertools.accumulate(map(len, parts))]
-    result = []
+    result, preparing = [], median([batch.preparing for batch in batches] or [0])
     for number, batch in enumerate(batches):
         part = bisect(firsts, number) - 1
         laps, start, last = list(batch.laps), batch.laps[0][2].start, batch.laps[-1][2]
@@ -181,7 +185,8 @@ def with_hand_over(batches: list[Batch], parts: list[list[Wait]]) -> list[Batch]
             gap = _gap(end, parts[part][-1][1])
         else:
             after = batches[number + 1]
-            gap = _gap(end, after.laps[0][2].start, after.process_cpu[0] - batch.process_cpu[1])
+            cpu = after.process_cpu[0] - batch.process_cpu[1]
+            gap = _gap(end, after.laps[0][2].start - preparing, cpu)
         result.append(batch._replace(laps=[*laps, (CONVERT, "hand over", gap)]))
     return result
 

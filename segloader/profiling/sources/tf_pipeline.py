@@ -36,7 +36,7 @@ from segloader.profiling.sources.tf_stages import (
     stages_of,
     whole_element,
 )
-from segloader.profiling.stopwatch import Batch, Mark, Stopwatch, lap_table, laps_of
+from segloader.profiling.stopwatch import QUEUED, Batch, Mark, Stopwatch, lap_table, laps_of
 
 T = TypeVar("T")
 _CLOCK = "clock"  # the stage of a lap that holds nothing but a reading of the clock
@@ -216,8 +216,11 @@ class _Relay(Stopwatch):
     def end(self) -> None:
         self._ended.append((self._marks, self._readings))
 
-    def current(self) -> tuple[ProcessMeter, list[Mark]]:
-        return self._meter, self._marks
+    def lap(self, stage: str, step: Any) -> None:
+        self._marks.append((stage, step, self._meter.lap()))
+
+    def queued(self) -> None:
+        self._marks.append(QUEUED)
 
     def batch(self, make: Callable[..., T], *args: Any) -> T:
         self.lap(CONVERT, "hand over")
