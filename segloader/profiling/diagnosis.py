@@ -1,5 +1,6 @@
 """Whether training waits for its data, and what would help."""
 
+import gc
 import math
 from collections import defaultdict
 from contextlib import closing
@@ -12,10 +13,11 @@ import pandas as pd
 from segloader._core.checks import real
 from segloader._core.limits import usable_cores
 from segloader.loaders.base import AUTOTUNE
-from segloader.profiling.machine import Others
+from segloader.profiling.garbage import no_full_collections
+from segloader.profiling.machine import TOO_BUSY, Others
 from segloader.profiling.models import Model, model_of
 from segloader.profiling.recording import Recording, spread
-from segloader.profiling.scaling import Cost, scaling_table
+from segloader.profiling.scaling import CPU, GIL, Cost, scaling_table
 from segloader.profiling.sources.base import Source, no_batches
 from segloader.profiling.sources.finding import source_of
 from segloader.profiling.trials import Clock, Trial, loop, losses
@@ -57,21 +59,25 @@ def diagnose(
     trainer = model_of(model)
     seconds = real("seconds", seconds, positive=True)
     source, others = source_of(loader, batch_size, read_threads, cold), Others()
-    with source.untouched():
+    with source.untouched(), no_full_collections():
         with closing(source.stream()) as stream:
             batch = next(stream, source)
         if batch is source:
             raise no_batches(source.kind)
         run, loader_seconds = _loader_alone(source, seconds)
-        steps = run.steps()
-        cost = Cost.of(steps)
+        steps, plain = run.steps(), _plain(source, seconds)
         with trainer.prepared(source, batch):
             alone = trainer.alone(source, batch, seconds)
             turns = _turns(source, trainer, alone, run, steps, seconds)
+        plain += _plain(source, seconds)  # at both ends, since the machine's speed drifts
+    if any(name.startswith("processes=") for name in turns):
+        gc.collect()  # their workers end with their dataset
+    timed = Cost.of(steps)
+    cost = timed.corrected(Trial.pooled(plain)) if plain else timed
     tried = {name: Trial.pooled(trials) for name, trials in turns.items()}
     now = tried.pop("")
-    if source.cold_cases and cost.disk:  # estimated: to try it, the cache must fit in memory
-        pace = max(alone.seconds, loader_seconds * (1 - cost.disk / cost.seconds))
+    if source.cold_cases and timed.disk:  # estimated: to try it, the cache must fit in memory
+        pace = max(alone.seconds, loader_seconds * (1 - timed.disk / timed.seconds))
         tried[WARM] = Trial(pace, pace - alone.seconds + alone.fetching, now.cpu)
     lost = losses(now, alone, cost.gil)
     bound = lost.wait_fraction > BOUND
@@ -86,6 +92,11 @@ def diagnose(
     notes, (less, more) = source.notes, sorted([loader_seconds, alone.seconds])
     if bound and not source.ahead and less and now.seconds > more + less / 2:
         notes += ("Nothing is read ahead: the loader runs only between steps, whatever the cores.",)
+    limit, busy = timed.limit(loader_seconds, lost.gil > lost.batch), others.share()
+    needed, cores = cost.cores_for(alone.seconds) if alone.seconds else None, usable_cores()
+    is_short = lost.batch > BOUND and source.burst >= cores and limit in (CPU, GIL)
+    if needed and is_short and not busy > TOO_BUSY:  # what was seen counts for more than the model
+        needed = max(needed, cores + 1)
     return Diagnosis(
         input_bound=bound,
         wait_fraction=lost.wait_fraction,
@@ -95,13 +106,13 @@ def diagnose(
         model_seconds=alone.seconds,
         step_seconds=now.seconds,
         steps=steps,
-        limit=cost.limit(loader_seconds, lost.gil > lost.batch) if bound else None,
+        limit=limit if bound else None,
         gil_fraction=lost.gil,
         sharing_fraction=lost.sharing,
-        cores_needed=cost.cores_for(alone.seconds) if alone.seconds else None,
-        scaling=scaling_table(cost, usable_cores()),
+        cores_needed=needed,
+        scaling=scaling_table(cost, cores),
         spread=float(pd.Series(spreads).max()),
-        busy=others.share(),
+        busy=busy,
         cold_cases=source.cold_cases,
         notes=notes,
     )
@@ -112,15 +123,25 @@ def _loader_alone(source: Source, seconds: float) -> tuple[Recording, float]:
     if source.once:  # it may be short, and training needs batches too
         run = source.record(8, seconds)
         return run, fmean(run.batch_seconds())
-
-    def pace() -> Trial | None:
-        with closing(source.stream()) as batches:
-            return loop(batches, lambda batch: None, _clock(source, seconds))
-
-    if (trial := source.compiled(pace)) is None:
+    if (trial := _pace(source, seconds)) is None:
         raise no_batches(source.kind)
     count = min(max(4 * trial.steps, 32), 2048)
     return source.on_one_thread().record(count, seconds), trial.seconds
+
+
+def _pace(source: Source, seconds: float) -> Trial | None:
+    def run() -> Trial | None:
+        with closing(source.stream()) as batches:
+            return loop(batches, lambda batch: None, _clock(source, seconds))
+
+    return source.compiled(run)
+
+
+def _plain(source: Source, seconds: float) -> list[Trial]:
+    """A run on one thread with no probe, if the source allows one."""
+    single = source.plain()
+    trial = single and _pace(single, seconds)
+    return [trial] if trial else []
 
 
 def _clock(source: Source, seconds: float) -> Clock:

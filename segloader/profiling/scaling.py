@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from segloader._core.probe import LOAD
+from segloader.profiling.trials import Trial
 
 CPU, GIL, DISK, WAITING = "CPU", "GIL", "disk", "waiting"
 _MOST_CORES = 1024
@@ -27,6 +28,19 @@ class Cost(NamedTuple):
         waiting = (steps["waiting"] - disk).clip(lower=0)
         parts = steps["cpu"], steps["gil"], disk, waiting, busy
         return cls(*(float(part.sum()) for part in parts))
+
+    def corrected(self, plain: Trial) -> "Cost":
+        """With the CPU time of a `plain` run on one thread, whose steps were not timed.
+
+        Timing them and sampling the GIL make small patches up to a fifth dearer.
+        """
+        if not self.cpu or not self.seconds:
+            return self
+        # The process's clock also counts threads that have nothing to do with the loader.
+        cpu = min(plain.cpu, plain.seconds * max(self.cpu / self.seconds, 1))
+        scale, idle = cpu / self.cpu, max(self.seconds - self.cpu, 0)
+        seconds = idle + (self.seconds - idle) * scale
+        return self._replace(cpu=cpu, gil=self.gil * scale, seconds=seconds) if cpu else self
 
     def pace(self, cores: int) -> float:
         """The seconds per batch with a thread on each of so many cores.

@@ -141,7 +141,8 @@ def _cores(found: Diagnosis, limit: str) -> str:
     if found.input_bound and limit == DISK:
         return "More cores will not help while the disk is the limit."
     if needed is None:
-        enough = math.ceil(Cost.of(found.steps).seconds / found.model_seconds)
+        one = Cost.of(found.steps).seconds if found.scaling is None else found.scaling["seconds"][1]
+        enough = math.ceil(one / found.model_seconds)
         return (
             "No number of threads can keep up, since only one at a time can hold the GIL. Worker "
             f"processes would need about {_plural(enough)}, and there are {cores} here."
@@ -203,7 +204,7 @@ def _doubts(found: Diagnosis) -> list[str]:
     lines = [*found.notes]
     if found.cold_cases:
         lines.append(
-            f"{found.cold_cases} cases were not in memory, and were read from disk throughout. "
+            f"Cases that were not in memory ({found.cold_cases}) were read from disk throughout. "
             "If the cache fits in memory, that cost ends after the first epochs."
         )
     if found.busy > TOO_BUSY:

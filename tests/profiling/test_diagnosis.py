@@ -12,7 +12,7 @@ import pytest
 
 import segloader as sl
 from segloader import augment, profiling
-from segloader.profiling import gil, models, step_hooks, trials, wait_logger
+from segloader.profiling import diagnosis, gil, models, step_hooks, stopwatch, trials, wait_logger
 from segloader.profiling.running import recipe_of
 from segloader.profiling.scaling import Cost
 from segloader.profiling.sources import own
@@ -236,6 +236,32 @@ def test_throughput_follows_cores_until_the_gil_is_full():
     assert [held.pace(n) for n in (1, 2, 8)] == pytest.approx([1, 1, 1])
     assert (half.pace(2), half.pace(64)) == pytest.approx(((1 + 0.5**2) / 2, 0.5))
     assert [cost.cores_for(0.3) for cost in (free, half)] == [4, None]
+
+
+def test_a_cost_takes_its_cpu_time_from_a_plain_run_and_keeps_its_waiting():
+    timed = Cost(cpu=10, gil=5, disk=1, waiting=2, seconds=13)
+    assert timed.corrected(Trial(11, 11, cpu=8)) == pytest.approx((8, 4, 1, 2, 11))
+    assert timed.corrected(Trial(11, 11, cpu=22)).cpu == 11  # another thread was at work
+
+
+def test_what_timing_the_steps_costs_is_not_in_the_prediction(train, no_what_ifs, monkeypatch):
+    queued = stopwatch.Stopwatch.run_queued
+    monkeypatch.setattr(
+        stopwatch.Stopwatch, "run_queued", lambda *given: (spin(0.03), queued(*given))
+    )
+    found = profiling.diagnose(train, 0, batch_size=1, seconds=0.02)
+    assert found.scaling["seconds"][1] < found.steps["cpu"].sum() / 2
+
+
+def test_cores_that_were_seen_to_be_too_few_are_not_called_enough(train, no_what_ifs, monkeypatch):
+    monkeypatch.setattr(models.Device, "alone", lambda *_: Trial(1, 0, 0, 10**6))
+    monkeypatch.setattr(models.Device, "together", lambda *_: Trial(2, 1, 0, 10**6))
+    monkeypatch.setattr(Cost, "limit", lambda *_: "CPU")
+    monkeypatch.setattr(diagnosis.Others, "share", lambda _: 0.0)
+    monkeypatch.setattr(diagnosis, "usable_cores", lambda: 2)
+    for threads, needed in [(1, 1), (2, 3)]:
+        found = profiling.diagnose(train, 1, batch_size=1, read_threads=threads, seconds=0.01)
+        assert found.cores_needed == needed
 
 
 def test_looks_that_a_blocked_thread_missed_are_filled_in():
