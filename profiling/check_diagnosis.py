@@ -275,7 +275,9 @@ def predicted_for_two(*which):
 def measured_on_two(*which):
     assert len(os.sched_getaffinity(0)) == 2
     loader, batch = scaling_loader(*which)
-    return 1 / loop_seconds(loader.dataset(batch, n_epochs=10_000, read_threads=2), 0, 100)
+    dataset = loader.dataset(batch, n_epochs=10_000, read_threads=2)
+    steps = round(2 / loop_seconds(dataset, 0, 10))  # the machine's speed wavers within a second
+    return 1 / loop_seconds(dataset, 0, max(steps, 100))
 
 
 def check_cores(folder):
@@ -312,7 +314,7 @@ def baseline_run(before, slowdown=0.0):
         loaders[f"test-{dim}"] = sl.TestLoader(cases, spec)
     if slowdown:
         slow_down(loaders["train-3D"], slowdown)
-    return baseline.checked(loaders, BATCH, 1.0, before)
+    return baseline.checked(loaders, BATCH, 1.0, before and baseline.Baseline(before, {}))
 
 
 def slow_down(loader, share):

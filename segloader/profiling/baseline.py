@@ -1,38 +1,31 @@
-"""Whether the loaders have become slower than in an earlier run.
+"""Whether the loaders have become slower than in an earlier run, and the file that holds one."""
 
-A shared machine's speed changes from minute to minute, in CPU time too. So the same batches are
-made again and again, in turns with a small fixed workload, and each cost is given in units of it.
-"""
-
-import itertools
 import json
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from time import thread_time
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from segloader._core.atomic import drafted
 from segloader.errors import DataError
-from segloader.loaders.base import Loader, reader_of
-from segloader.loaders.planners import SlidingWindows
-from segloader.profiling.running import watched_reader
-from segloader.profiling.stopwatch import DISK, Stopwatch
+from segloader.loaders.base import Loader
+from segloader.profiling.baseline_v1 import WorkloadV1
+from segloader.profiling.relative_cost import Turns, measure
 
 FILE = "baseline.json"
-_FORMAT, _VERSION = "segloader-baseline", 1  # another workload or other batches need a new version
-_BATCHES = 12
-_TURNS = 5  # which the loaders take one after another, so that all meet the same slow spells
-_LEAST_ROUNDS = 2  # in a turn
-_BETWEEN = 5e-3  # seconds of the loader's work between two runs of the fixed workload
-_LOW = 0.2  # the quantile that stands for repeated work: disturbances only ever add to it
+VERSION = 2  # any change to the workload, the batches or the way of measuring needs a new one
+_FORMAT = "segloader-baseline"
 _TOLERATED = 0.13  # how much two runs of the same code may differ, whatever their turns show
 
-Turns = dict[str, list[float]]
-"""For each step, its cost per patch in each turn."""
+
+class Baseline(NamedTuple):
+    """An earlier run: each loader's costs, and the settings that it had."""
+
+    costs: Mapping[str, Turns]
+    settings: Mapping[str, str]
+    version: int = VERSION
 
 
 class Change(NamedTuple):
@@ -55,78 +48,6 @@ class Change(NamedTuple):
         )
 
 
-class _Workload:
-    """The kinds of work that a loader does. A busy neighbour slows each in its own way."""
-
-    def __init__(self) -> None:
-        rng = np.random.default_rng(0)
-        self._values, self._copy = rng.random((2, 2**20), np.float32)
-        self._places = rng.integers(2**18, size=2**16)
-        self._out = np.empty(2**16, np.float32)
-
-    def seconds(self) -> float:
-        start, out = thread_time(), self._out
-        table: dict[int, tuple[int, float]] = {}
-        for number in range(1000):  # plain Python
-            table[number % 64] = number, max(number * 0.5, len(table))
-        for seed in range(8):  # many small calls
-            matrix = np.eye(3) @ np.diag(np.random.default_rng(seed).random(3))
-            np.stack([np.clip(matrix, 0, 1), matrix]).max()
-        for _ in range(2):  # scattered reads, and arithmetic
-            np.take(self._values, self._places, out=out)
-            np.sqrt(np.multiply(np.add(out, 1, out=out), out, out=out), out=out)
-        np.add(self._values, 1, out=self._copy)  # a stream through memory
-        return thread_time() - start
-
-
-def measure(loaders: Mapping[str, Loader], batch_size: int, seconds: float) -> dict[str, Turns]:
-    """Each loader gets about twice `seconds` of CPU time, the fixed workload's included."""
-    workload, turns = _Workload(), defaultdict(list)
-    batches = {
-        name: list(itertools.islice(_batches(loader, batch_size), _BATCHES))
-        for name, loader in loaders.items()
-    }
-    for name, loader in loaders.items():
-        for numbers in batches[name]:  # which compiles their kernels, and reads their voxels
-            reader_of(loader).read(numbers)
-    for name in [*loaders] * _TURNS:
-        turns[name].append(_turn(loaders[name], batches[name], workload, 2 * seconds / _TURNS))
-    return {
-        name: {step: [costs.get(step, 0) for costs in each] for step in each[0]}
-        for name, each in turns.items()
-    }
-
-
-def _turn(
-    loader: Loader, batches: list[range], workload: _Workload, seconds: float
-) -> dict[str, float]:
-    stopwatch, rounds, end = Stopwatch(alone=True), 0, thread_time() + seconds
-    reader = watched_reader(reader_of(loader), stopwatch)
-    units, since = [workload.seconds()], thread_time()
-    while rounds < _LEAST_ROUNDS or thread_time() < end:
-        for numbers in batches:
-            reader.read(numbers)
-            if thread_time() - since > _BETWEEN:
-                units.append(workload.seconds())
-                since = thread_time()
-        rounds += 1
-    used: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((rounds, len(batches))))
-    for number, batch in enumerate(stopwatch.batches()):
-        for stage, step, usage in batch.laps:
-            if step != DISK:
-                used[f"{step} ({stage})"].flat[number] += usage.cpu
-    unit = max(float(np.quantile(units, _LOW)), 1e-6) * sum(map(len, batches))
-    return {step: float(np.quantile(cpu, _LOW, axis=0).sum() / unit) for step, cpu in used.items()}
-
-
-def _batches(loader: Loader, size: int) -> Iterator[range]:
-    planner = reader_of(loader).planner
-    if not isinstance(planner, SlidingWindows):
-        return (range(first, first + size) for first in itertools.count(0, size))
-    cases = map(planner.numbers, range(len(loader.cases)))
-    return (each[first : first + size] for each in cases for first in range(0, len(each), size))
-
-
 def compare(name: str, before: Turns, after: Turns) -> Change:
     (old, old_error), (new, new_error) = _total(before), _total(after)
     grown = {
@@ -146,20 +67,21 @@ def _total(turns: Turns) -> tuple[float, float]:
 
 
 def checked(
-    loaders: Mapping[str, Loader],
-    batch_size: int,
-    seconds: float,
-    before: Mapping[str, Turns] | None,
+    loaders: Mapping[str, Loader], batch_size: int, seconds: float, before: Baseline | None
 ) -> tuple[dict[str, Turns], list[Change]]:
     """Measure, and compare. A loader that is anywhere near the limit gets as many turns again."""
     costs = measure(loaders, batch_size, seconds)
-    known = {name: turns for name, turns in (before or {}).items() if name in costs}
-    changes = [compare(name, known[name], costs[name]) for name in known]
+    if before is None:
+        return costs, []
+    known = {name: loaders[name] for name in before.costs if name in loaders}
+    turn = WorkloadV1(before.costs).turn if before.version == 1 else None
+    alike = measure(known, batch_size, seconds, turn) if turn else costs
+    changes = [compare(name, before.costs[name], alike[name]) for name in known]
     doubtful = {one.loader: loaders[one.loader] for one in changes if one.change > _TOLERATED / 2}
-    for name, more in measure(doubtful, batch_size, seconds).items():
-        for step, turns in costs[name].items():
-            turns += more.get(step, [0.0] * _TURNS)
-    return costs, [compare(name, known[name], costs[name]) for name in known]
+    for name, more in measure(doubtful, batch_size, seconds, turn).items():
+        for step, turns in alike[name].items():
+            turns += more.get(step, [0.0] * len(turns))
+    return costs, [compare(name, before.costs[name], alike[name]) for name in known]
 
 
 def save(folder: Path, costs: Mapping[str, Turns], settings: Mapping[str, str]) -> None:
@@ -167,13 +89,13 @@ def save(folder: Path, costs: Mapping[str, Turns], settings: Mapping[str, str]) 
         name: {step: [float(f"{cost:.4g}") for cost in each] for step, each in turns.items()}
         for name, turns in costs.items()
     }
-    saved = {"format": _FORMAT, "version": _VERSION, "settings": settings, "costs": rounded}
+    saved = {"format": _FORMAT, "version": VERSION, "settings": settings, "costs": rounded}
     with drafted(folder / FILE) as draft:
         draft.write_text(json.dumps(saved), encoding="utf-8")
 
 
-def load(folder: Path) -> tuple[dict[str, Turns], dict[str, str]]:
-    """The costs and the settings of the run that wrote this folder."""
+def load(folder: Path) -> Baseline:
+    """The run that wrote this folder."""
     path = folder / FILE
     again = (
         "Write a new one: run `segloader profile` on the code to compare with, with `-o FOLDER`."
@@ -186,10 +108,10 @@ def load(folder: Path) -> tuple[dict[str, Turns], dict[str, str]]:
         )
     try:
         saved: Any = json.loads(path.read_text("utf-8"))
-        if saved["format"] == _FORMAT and saved["version"] != _VERSION:
+        if saved["format"] == _FORMAT and saved["version"] not in (1, VERSION):
             raise DataError(
-                f"{path} is a baseline of version {saved['version']}, and this segloader measures "
-                f"those of version {_VERSION}. {again}"
+                f"{path} is a baseline of version {saved['version']}, and this segloader reads "
+                f"those up to version {VERSION}. {again}"
             )
         costs = {
             name: {step: list(map(float, each)) for step, each in turns.items()}
@@ -197,7 +119,7 @@ def load(folder: Path) -> tuple[dict[str, Turns], dict[str, str]]:
         }
         if not all(0 < _total(turns)[0] < math.inf for turns in costs.values()):
             raise ValueError
-        return costs, dict(saved["settings"])
+        return Baseline(costs, dict(saved["settings"]), saved["version"])
     except DataError:
         raise
     except OSError as error:

@@ -117,24 +117,20 @@ def report(loaders: Sequence[Loader], request: Request) -> bool:
     return not is_slower
 
 
-def _earlier(
-    folder: Path | None, loaders: Mapping[str, Loader]
-) -> tuple[dict[str, baseline.Turns], dict[str, str]] | None:
+def _earlier(folder: Path | None, loaders: Mapping[str, Loader]) -> baseline.Baseline | None:
     if folder is None:
         return None
-    costs, settings = baseline.load(folder)
-    if not set(costs) & set(loaders):
+    before = baseline.load(folder)
+    if not set(costs := before.costs) & set(loaders):
         raise DataError(
             f"{folder} has timed {', '.join(costs)}, and this run would time {', '.join(loaders)}. "
             "Give both runs the same --spec or --shape."
         )
-    return costs, settings
+    return before
 
 
 def _compare(
-    loaders: Mapping[str, Loader],
-    request: Request,
-    before: tuple[dict[str, baseline.Turns], dict[str, str]] | None,
+    loaders: Mapping[str, Loader], request: Request, before: baseline.Baseline | None
 ) -> tuple[list[str], bool]:
     """Save this run as a baseline. Returns sentences on the earlier one, and if this is slower."""
     first = next(iter(loaders.values()))
@@ -146,7 +142,7 @@ def _compare(
         "engine": type(reader_of(first).engine).__name__,
     }
     size, seconds = request.batch_size, request.seconds
-    costs, changes = baseline.checked(loaders, size, seconds, before[0] if before else None)
+    costs, changes = baseline.checked(loaders, size, seconds, before)
     slower = sorted((one for one in changes if one.is_slower), key=lambda one: -one.change)
     # A slower run must not become the measure of the next.
     if not (slower and request.baseline and request.baseline.samefile(request.folder)):
@@ -157,8 +153,10 @@ def _compare(
     if not lines:
         worst = max(changes, key=lambda one: one.change)
         lines = [f"No slower than {request.baseline}. At the worst, {worst}."]
-    if other := [name for name, value in settings.items() if before[1].get(name) != value]:
+    if other := [name for name, value in settings.items() if before.settings.get(name) != value]:
         lines.append(f"The baseline had another {' and '.join(other)}.")
+    if before.version < baseline.VERSION:
+        lines.append("The baseline is of an older kind, which is less exact. Write a new one.")
     return lines, bool(slower)
 
 

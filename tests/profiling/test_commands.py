@@ -12,7 +12,7 @@ from PIL import Image
 
 import segloader as sl
 from segloader.cli import preview, profile
-from segloader.profiling import baseline
+from segloader.profiling import relative_cost
 from segloader.sampling.placement import Placement
 from tests.profiling.helpers import DATA, FLAT, spin
 
@@ -30,7 +30,8 @@ QUICK = "--batches", 1, "--seconds", 0.005, "--no-augment"
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr(baseline, "_BATCHES", 2)
+    monkeypatch.setattr(relative_cost, "_BATCHES", 2)
+    monkeypatch.setattr(relative_cost, "_TURNS", 5)
     monkeypatch.setattr("segloader.profiling.sources.own._is_worth_processes", lambda steps: False)
 
 
@@ -87,19 +88,11 @@ def test_a_slowdown_is_named_and_the_report_holds_only_text(tmp_path, capsys, mo
     assert all(any(text.startswith(start) for text in texts) for start in (*names[1:], "snakeviz "))
 
 
-def test_a_baseline_tolerates_noise_and_no_more():
-    before = {"a": [1.0, 1.02, 0.98], "b": [3.0, 3.0, 3.0]}
-    assert not baseline.compare("train", before, before | {"b": [3.3, 3.2, 3.4]}).is_slower
-    assert not baseline.compare("train", before, before | {"b": [2, 4, 6]}).is_slower
-    change = baseline.compare("train", before, before | {"new": [1, 1, 1]})
-    assert (change.is_slower, change.change, change.step) == (True, 0.25, "new")
-
-
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("stages.csv", "loader,dim", "written by segloader 0.1.0"),
-        ("baseline.json", '{"format": "segloader-baseline", "version": 2}', "of version 2"),
+        ("baseline.json", '{"format": "segloader-baseline", "version": 3}', "of version 3"),
         ("baseline.json", '{"format": "segloader-baseline", "version": 1, "costs": 3}', "damaged"),
         ("baseline.json", "[", "damaged"),
         ("other.txt", "", "cannot be read"),

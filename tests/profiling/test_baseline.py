@@ -1,0 +1,76 @@
+"""Costs in units of a fixed workload, on a machine whose clock the tests move."""
+
+import itertools
+import json
+
+import pytest
+
+from segloader.profiling import baseline, baseline_v1, meters, relative_cost, stopwatch
+from tests.profiling.helpers import train_loader
+
+
+class Machine:
+    """Work takes `slowness` times its cost."""
+
+    now, slowness, step_cost = 0.0, 1.0, 1.0
+
+    def work(self, cost):
+        self.now += cost * self.slowness
+        return cost * self.slowness
+
+    def loaders(self):
+        def planted(image, label, rng):
+            self.work(self.step_cost)
+            return image, label
+
+        return {"train": train_loader(planted)}
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    machine = Machine()
+    for module in (meters, relative_cost, baseline_v1):
+        monkeypatch.setattr(module, "thread_time", lambda: machine.now)
+    for module in (meters, stopwatch):
+        monkeypatch.setattr(module, "perf_counter", lambda: machine.now)
+    monkeypatch.setattr(meters.ThreadMeter, "_count", lambda _: (0,) * 5)
+    monkeypatch.setattr(relative_cost, "_BATCHES", 3)
+    monkeypatch.setattr(relative_cost.Workload, "seconds", lambda _: machine.work(0.5))
+    monkeypatch.setattr(baseline_v1.WorkloadV1, "seconds", lambda _: machine.work(0.25))
+    return machine
+
+
+def test_a_cost_does_not_follow_the_machines_speed(machine, monkeypatch):
+    """The speed changes from batch to batch, in the middle of the workload between them."""
+    spells = itertools.cycle([1.0, 1.0, 2.0, 4.0, 4.0, 2.0, 1.0])
+
+    def seconds(_):
+        ending = machine.work(0.25)
+        machine.slowness = next(spells)
+        return ending + machine.work(0.25)
+
+    monkeypatch.setattr(relative_cost.Workload, "seconds", seconds)
+    costs = relative_cost.measure(machine.loaders(), 1, 100)["train"]
+    assert costs["planted (augment np)"] == pytest.approx([2] * 10, rel=0.1)
+
+
+@pytest.mark.parametrize(("version", "turns", "cost"), [(1, 5, 4), (1, 7, 4), (2, 10, 2)])
+def test_each_version_is_compared_in_its_own_units(machine, tmp_path, version, turns, cost):
+    costs = {"train": {"planted (augment np)": [cost] * turns}}
+    saved = {"format": "segloader-baseline", "version": version, "settings": {}, "costs": costs}
+    (tmp_path / "baseline.json").write_text(json.dumps(saved))
+    machine.slowness, machine.step_cost = 3.0, 1.25
+    now, [change] = baseline.checked(machine.loaders(), 1, 0.01, baseline.load(tmp_path))
+    assert change.is_slower and change.step == "planted (augment np)"
+    assert change.change == pytest.approx(0.25)
+    baseline.save(tmp_path, now, {})
+    again = baseline.load(tmp_path)
+    assert (again.version, set(again.costs["train"][change.step])) == (2, {2.5})
+
+
+def test_a_baseline_tolerates_noise_and_no_more():
+    before = {"a": [1.0, 1.02, 0.98], "b": [3.0, 3.0, 3.0]}
+    assert not baseline.compare("train", before, before | {"b": [3.3, 3.2, 3.4]}).is_slower
+    assert not baseline.compare("train", before, before | {"b": [2, 4, 6]}).is_slower
+    change = baseline.compare("train", before, before | {"new": [1, 1, 1]})
+    assert (change.is_slower, change.change, change.step) == (True, 0.25, "new")
