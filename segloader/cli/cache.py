@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segloader._core.paths import user_path
-from segloader.cli._arguments import at_least
+from segloader.cli._arguments import at_least, shard
 from segloader.errors import DataError, DataWarning
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "fill", "Give these as the loaders will have them."
     ).add_argument
     add("--spec", type=user_path, metavar="JSON", help="the saved spec (default: a plain one)")
-    add("--shard", type=_shard, metavar="I/N", help="only every Nth case, from number I (0 to N-1)")
+    add("--shard", type=shard, metavar="I/N", help="only every Nth case, from number I (0 to N-1)")
     add("--image", action="append", metavar="COLUMN", help="an image column; repeat for more")
     add("--label", metavar="COLUMN", help="the label column")
     add("--resample", action="store_true", help="allow channels and labels on another grid")
@@ -74,13 +74,6 @@ def _map(text: str) -> "Map":
     except (SyntaxError, TypeError, ValueError) as error:
         cause = str(error)
     raise argparse.ArgumentTypeError(f"{source!r} is no normaliser of segloader.normalize: {cause}")
-
-
-def _shard(text: str) -> tuple[int, int]:
-    rank, _, count = text.partition("/")
-    if not (rank.isdecimal() and count.isdecimal() and int(rank) < int(count)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 0 to N-1, such as 0/4")
-    return int(rank), int(count)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -135,15 +128,13 @@ def _side_stores(
     scans: "Store", spec: "PatchSpec | None", args: argparse.Namespace
 ) -> list["Store"]:
     """The files of `roi` and of each `Map`, stored as a loader stores them."""
-    from segloader.loaders.side_files import side_files
+    from segloader.loaders.side_files import map_files, side_files
     from segloader.spec.patch_spec import PatchSpec
-    from segloader.spec.stores import decoding_of, quantile_levels
 
     found = [side_files(scans, args.roi, as_label=True, surveying=True)] if args.roi else []
     for target in args.map or ():
         own = replace(spec or PatchSpec((1, 1), 2), normalize=target.normalize)
-        decoding = {name: decoding_of(own)[name] for name in ("masks", "smoothing")}
-        found.append(side_files(scans, target.column, quantiles=quantile_levels(own), **decoding))
+        found.append(map_files(scans, target.column, own))
     return [files.store for files in found]
 
 

@@ -2,13 +2,12 @@
 
 import argparse
 import os
-import sys
-import warnings
 from typing import Any
 
 from segloader._core.paths import user_path
 from segloader.cli._arguments import at_least, named_function, shard
-from segloader.errors import DataError, DataWarning
+from segloader.cli._warnings import plain_warnings
+from segloader.errors import DataError
 
 _FORMATS = ("nifti", "seg.nrrd", "dicom-seg", "rtstruct")
 
@@ -52,8 +51,7 @@ def run(args: argparse.Namespace) -> int:
         raise DataError(f"{lost[0]} does not exist. Check the path.")
     if args.out.is_file():  # as when OUT is forgotten after several files
         raise DataError(f"{args.out} is a file. End the command with a folder for the predictions.")
-    with warnings.catch_warnings(action="always", category=DataWarning):
-        warnings.showwarning = _show
+    with plain_warnings():
         try:
             return _predict(args)
         except BrokenPipeError:
@@ -104,7 +102,3 @@ def _predict(args: argparse.Namespace) -> int:
     if skipped:
         raise skipped
     return 0
-
-
-def _show(message: Any, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)

@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 import sys
+from typing import Any
 
 from segloader._core.paths import user_path
 from segloader.cli._arguments import add_reading_arguments, at_least, named_function, reading_of
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     either = own.add_mutually_exclusive_group().add_argument
     either("--spec", type=user_path, metavar="JSON", help="a saved spec (default: propose one)")
     either("--shape", type=at_least(1), nargs="+", metavar="N", help="the patch: Z Y X, or Y X")
-    function = {"type": named_function, "metavar": "FUNCTION"}
+    function: dict[str, Any] = {"type": named_function, "metavar": "FUNCTION"}
     own.add_argument("--model", help="(spec, channels) -> keras.Model", **function)
     own.add_argument("--augment", help="(spec) -> Augmentation", **function)
     own.add_argument("--preprocess", action="append", help="as a loader's; repeatable", **function)
@@ -83,7 +84,9 @@ def _train(args: argparse.Namespace) -> None:
     from segloader.workflow.hardware import Hardware
     from segloader.workflow.study import Options, train
 
-    given = {name: getattr(args, name) for name in Options.__annotations__} | {"spec": spec}
+    given: dict[str, Any] = {name: getattr(args, name) for name in Options.__annotations__} | {
+        "spec": spec
+    }
     train(listed, args.output, Options(**given), reading, Hardware.found())
 
 

@@ -12,17 +12,12 @@ from segloader.augment.result_checks import checked_image
 from segloader.augment.step import step_failure
 from segloader.cache.store import Store
 from segloader.engines.base import Array, Engine
-from segloader.loaders.side_files import side_files
+from segloader.loaders.side_files import map_files
 from segloader.loaders.targets import Column, FromLabel, Image, Map, SignedDistance, Target, View
 from segloader.sampling.plan import PatchPlan
 from segloader.sampling.voxel_map import VoxelMap
 from segloader.spec.patch_spec import PatchSpec
-from segloader.spec.stores import (
-    check_is_fitted,
-    curves_of,
-    decoding_of,
-    quantile_levels,
-)
+from segloader.spec.stores import check_is_fitted, curves_of
 
 
 class Slot(NamedTuple):
@@ -107,8 +102,7 @@ class _Maps:
     def __init__(self, target: Map, spec: PatchSpec, scans: Store) -> None:
         self._spec = own = replace(spec, normalize=target.normalize)
         check_is_fitted(own)
-        decoding = {name: decoding_of(own)[name] for name in ("masks", "smoothing")}
-        self._files = side_files(scans, target.column, quantiles=quantile_levels(own), **decoding)
+        self._files = map_files(scans, target.column, own)
         self.slot = Slot((*spec.shape, self._files.store.summaries[0].channels), REAL, True)
 
     def make(self, made: Made) -> Array:

@@ -20,7 +20,7 @@ from segloader.images.grid import Grid
 from segloader.inference.preprocessed_grid import anchors
 from segloader.spec.lattice import Box
 from segloader.spec.patch_spec import PatchSpec
-from segloader.spec.stores import smoothing_of
+from segloader.spec.stores import decoding_of, quantile_levels, smoothing_of
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,12 @@ def side_files(scans: Store, column: str, *, as_label: bool = False, **options: 
     if problems:
         raise refusal(problems, len(store.cases), listed.name, None)
     return SideFiles(store, matrices)
+
+
+def map_files(scans: Store, column: str, spec: PatchSpec) -> SideFiles:
+    """The files of a `Map`, for a spec that has that target's normaliser."""
+    decoding = {name: decoding_of(spec)[name] for name in ("masks", "smoothing")}
+    return side_files(scans, column, quantiles=quantile_levels(spec), **decoding)
 
 
 def _as_region(case: Case, path: Path) -> Case:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import keras
+import numpy as np
 from keras import layers
 
 from segloader._core.checks import one_of, whole
@@ -21,6 +22,7 @@ class Size(NamedTuple):
     for_gpu: bool
 
 
+_FOREGROUND = 0.03  # the share that a new model expects
 SIZES = {
     "small": Size((0, 16, 32, 64, 96, 128), (0, 1, 1, 1, 1, 1), False),
     "large": Size((32, 64, 128, 256, 320, 320, 320, 320), (1, 2, 3, 3, 3, 3, 3, 3), True),
@@ -55,7 +57,7 @@ def unet(
     skips = []
     for level, width, count in zip(levels, widths, counts, strict=False):
         if width:
-            x = _dense(_fold(x, level.stride), width)
+            x = layers.Dense(width)(_fold(x, level.stride))
             for _ in range(count):
                 x = _residual(x, level.kernel, for_gpu)
             skips.append((level, x))
@@ -82,10 +84,15 @@ def _head(
     common = list(map(math.gcd, factor, level.factor))
     up, down, shape = (_divided(each, common) for each in (level.factor, factor, spec.shape))
     count = len(spec.regions) if spec.regions else spec.num_classes
-    if max(down) == 1:
-        x = _unfold(x, up, shape, count)
-    else:
-        x = _dense(_fold(_unfold(x, up, shape, x.shape[-1]), down), count)
+    # Starting from mostly background saves the steps in which that would be learnt.
+    odds = math.log(_FOREGROUND / (1 - _FOREGROUND))
+    prior = (
+        [odds] * count if spec.regions else [math.log(max(count - 1, 1)) - odds] + [0] * (count - 1)
+    )
+    if max(down) > 1:
+        x = _fold(_unfold(x, up, shape, x.shape[-1]), down)
+        up, shape = [1] * spec.ndim, x.shape[1:-1]
+    x = _unfold(x, up, shape, count, prior)
     name = f"label_{number}" if number else "label"
     return layers.Activation("sigmoid" if spec.regions else "softmax", dtype="float32", name=name)(
         x
@@ -107,10 +114,6 @@ def _convolve(x: Any, kernel: Sequence[int], for_gpu: bool) -> Any:
     return layers.BatchNormalization(momentum=0.95)(x)
 
 
-def _dense(x: Any, width: int) -> Any:
-    return layers.Dense(width)(x)
-
-
 # TensorFlow's strided and transposed 3D convolutions train about ten times slower on a CPU than
 # these two, which with a dense layer compute the same.
 
@@ -130,10 +133,14 @@ def _fold(x: Any, block: Sequence[int]) -> Any:
     return layers.Reshape((*sides, channels * math.prod(block)))(x)
 
 
-def _unfold(x: Any, block: Sequence[int], shape: Sequence[int], channels: int) -> Any:
+def _unfold(
+    x: Any, block: Sequence[int], shape: Sequence[int], channels: int, bias: Sequence[float] = ()
+) -> Any:
     """Every voxel predicts a block of voxels. What lies beyond `shape` is cut off."""
     sides, n = x.shape[1:-1], len(block)
-    x = _dense(x, channels * math.prod(block))
+    x = (dense := layers.Dense(channels * math.prod(block)))(x)
+    if bias:
+        dense.bias.assign(np.tile(np.array(bias, np.float32), math.prod(block)))
     whole_sides = [side * step for side, step in zip(sides, block, strict=True)]
     if max(block) > 1:
         x = layers.Reshape((*sides, *block[:-1], block[-1] * channels))(x)

@@ -60,9 +60,8 @@ def _sided_axes(spec: PatchSpec, store: Store) -> str:
     """
     classes, count = classes_of(spec), spec.num_classes
     votes, both = np.zeros((count, count, 3)), np.zeros((count, count, 1))
-    for case in sorted(range(len(store.cases)), key=lambda n: store.cases[n].id)[
-        :: -(-len(store.cases) // _CASES)
-    ]:
+    by_id = sorted(range(len(store.cases)), key=lambda n: store.cases[n].id)
+    for case in by_id[:: -(-len(by_id) // _CASES)]:
         shape = store.summaries[case].grid.shape
         centres, spreads = np.full((count, 3), np.nan), np.zeros((count, 3))
         centres[0] = np.subtract(shape, 1) / 2
@@ -74,4 +73,4 @@ def _sided_axes(spec: PatchSpec, store: Store) -> str:
         votes += apart > (spreads[:, None] + spreads) / 2
         both += ~np.isnan(apart[..., :1])
     sided = ((votes >= _MOSTLY * both) & (both > 0)).any(axis=(0, 1))
-    return "".join(axis for axis, is_sided in zip("zyx", sided, strict=True) if is_sided)
+    return "".join("zyx"[axis] for axis in np.flatnonzero(sided))

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import keras
-import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
@@ -33,6 +32,7 @@ from segloader.workflow.fold import Fold, Length
 from segloader.workflow.hardware import Hardware
 from segloader.workflow.own_model import gives_logits
 from segloader.workflow.patients import Split, split
+from segloader.workflow.predicting import tracing_in_silence
 from segloader.workflow.proposed_patches import batch_size_for, proposed_patches
 from segloader.workflow.proposed_recipe import axes_to_mirror, mirrored_axes, proposed_recipe
 from segloader.workflow.report import write_report
@@ -71,7 +71,7 @@ def train(
     """Start the training for the model folder `output`, or go on with it."""
     model_folder.check_replaceable(output)
     folder = TrainingFolder(output)
-    with folder.claimed():
+    with folder.claimed(), tracing_in_silence():
         _Study(listed, folder, options, reading, hardware).run()
 
 
@@ -277,7 +277,7 @@ class _Study:
             self.spec,
             trained_on=self.all,
             from_logits=self.from_logits,
-            missing_channels=self.reading.missing_channels,
+            missing_channels="zero" if self.reading.missing_channels else None,
             resample=self.reading.resample,
             **finish.options,
         ).save(self.folder.model)
@@ -302,7 +302,7 @@ def _digest(loader: TrainLoader, split: Split, recipe: Augmentation | None) -> s
     """Of what the cases hold, and not of where their files are or when they were copied."""
     store = reader_of(loader).store
     facts = sorted(
-        (case.id, s.grid.shape, s.minimum, s.maximum, np.float32(s.mean).tolist(), s.label_counts)
+        (case.id, s.grid.shape, s.minimum, s.maximum, [f"{v:.6g}" for v in s.mean], s.label_counts)
         for case, s in zip(store.cases, store.summaries, strict=True)
     )
     held = [[case.id for case in cases] for _, cases in split.folds]

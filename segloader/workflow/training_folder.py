@@ -161,7 +161,8 @@ class TrainingFolder:
             write.result()
 
     def _store(self, fold: int, state: State) -> None:
-        facts, arrays = dict(vars(state)), {}
+        facts = dict(vars(state))
+        arrays: dict[str, Any] = {}
         for name in ("current", "best"):
             arrays |= {f"{name}_{n}": array for n, array in enumerate(facts[name])}
             facts[name] = len(facts[name])
