@@ -34,7 +34,7 @@ def read_folder(path: Path, wanted: Wanted) -> CaseList:
         )
     if wanted.images:
         found = _chosen(found, wanted.images, listed)
-    found = _with_same_channels(found)
+    found = _with_same_channels(found, chosen=bool(wanted.images))
     is_labelled = any(one.label for one in found)
     for one in found:
         problem = one.problem or _left_over(one, is_labelled)
@@ -64,7 +64,8 @@ def read_folder(path: Path, wanted: Wanted) -> CaseList:
 
 def _case(found: Found) -> Case:
     channels = found.channels if all(found.channels) else ()
-    details = Details(channels=() if all(map(names.is_numbered, channels)) else channels)
+    in_turn = channels == tuple(f"{number:04}" for number in range(len(channels)))
+    details = Details(channels=() if in_turn else channels)  # such numbers say no more than places
     return Case(found.name, [path for _, path in found.images], found.label, _details=details)
 
 
@@ -92,7 +93,7 @@ def _chosen(found: list[Found], wanted: tuple[str, ...], listed: CaseList) -> li
     return chosen
 
 
-def _with_same_channels(found: list[Found]) -> list[Found]:
+def _with_same_channels(found: list[Found], *, chosen: bool) -> list[Found]:
     sound = [one for one in found if one.images and not one.problem]
     counts = Counter(one.channels for one in [one for one in sound if one.label] or sound)
     if not counts:
@@ -100,7 +101,7 @@ def _with_same_channels(found: list[Found]) -> list[Found]:
     if len({one.channels for one in sound}) > 1 and all(_is_lone(one) for one in sound):
         return [replace(one, images=(("", one.path),)) if _is_lone(one) else one for one in found]
     usual = max(counts, key=lambda channels: (counts[channels], len(channels)))
-    if all(map(names.is_numbered, usual)) and list(usual) == sorted(usual):
+    if not chosen and all(map(names.is_numbered, usual)) and list(usual) == sorted(usual):
         usual = tuple(f"{number:04}" for number in range(int(max(usual)) + 1))
     return [
         replace(one, problem=_lack(one, usual) or _excess(one, usual))

@@ -1,4 +1,4 @@
-"""What one folder holds, without its hidden files, side files and detached voxels."""
+"""What one folder holds, without hidden files, side files, detached voxels or a training's."""
 
 import os
 import re
@@ -17,6 +17,7 @@ _NOT_READ = re.compile(
     r"\.(mnc|h5|hdf5|vt[ki]|gipl|mrc|czi|nd2|lsm|lif|svs|par|webp|jp2|nii\.\w+)(\.gz)?$",
     re.IGNORECASE,
 )
+_OUTPUTS = (("spec.json", "model.json", "network_0.json"), ("spec.json", "training.json"))
 _NO_SCANS = {"RTDOSE", "RTPLAN", "RTRECORD", "REG", "SR", "PR", "KO", "DOC"}
 _CT_MR_OR_PET = re.compile(rb"1\.2\.840\.10008\.5\.1\.4\.1\.1\.(2|4|128)[^.0-9]")
 
@@ -41,6 +42,8 @@ def contents_of(folder: Path) -> Contents:
             f"{folder} cannot be read ({error.strerror}). Check its permissions."
         ) from None
     held, others = Contents(), []
+    if any({(name, False) for name in own} <= set(listed) for own in _OUTPUTS):
+        return held
     for name, is_folder in listed:
         ending = ending_of(name)
         if is_folder:

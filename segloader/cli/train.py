@@ -74,7 +74,9 @@ def _train(args: argparse.Namespace) -> None:
 
     if args.shape and len(args.shape) not in (2, 3):
         raise DataError(f"--shape takes Z Y X or Y X, not {' '.join(map(str, args.shape))}.")
-    spec = args.spec and PatchSpec.load(args.spec)
+    spec = args.spec and PatchSpec.load(
+        args.spec / "spec.json" if args.spec.is_dir() else args.spec
+    )
     missing = args.missing_channels
     listed = case_list(args.data, images=args.image, label=args.label, missing_channels=missing)
     reading = Reading(

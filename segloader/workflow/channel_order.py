@@ -27,7 +27,9 @@ def arranged(
     details, doubts = details_of(case), []
     own = details.channels if len(details.channels) == len(image_columns(case)) else ()
     wanted = model.channel_names
-    if is_by_number := bool(own) and all(map(is_numbered, own)):
+    # A model whose own channels are numbers, as from `--image 0001`, takes them like any names.
+    is_by_number = bool(own) and all(map(is_numbered, own))
+    if is_by_number := is_by_number and not (wanted and all(map(is_numbered, wanted))):
         wanted = tuple(f"{number:04}" for number in range(model.channels))
     if own and wanted:
         lacking = [name for name in wanted if plain(name) not in map(plain, own)]

@@ -78,9 +78,9 @@ def gain_of(before: pd.DataFrame, after: pd.DataFrame, columns: list[str]) -> tu
     before, after = before[columns], after[columns]
     gains = (after.fillna(1) - before.fillna(1)).where(before.notna() | after.notna())
     by_case = gains.mean(axis="columns").dropna()
-    if by_case.empty:
-        return 0.0, False
-    error = by_case.sem() if len(by_case) > 1 else 0
+    if len(by_case) < 2:  # which has no standard error
+        return float(by_case.sum()), False
+    error = by_case.sem()
     # A gain in a single case equals the standard error, but for rounding.
     return float(by_case.mean()), bool(by_case.mean() >= max(0.999 * error, _LEAST_GAIN))
 
@@ -101,6 +101,8 @@ def _choose_removal(finish: Finish, folds: Folds, scores: pd.DataFrame, folder: 
     groups = [(numbers, _judged(spec))] if spec.regions else [([n], [f"dice_{n}"]) for n in numbers]
     kept: dict[str, list[str]] = {}
     for group, columns in groups:
+        if not all(scores[name.replace("dice", "label_volume")].sum() for name in columns):
+            continue  # no case shows what true parts would be lost
         known = scores[columns].notna()  # which a class that nobody labelled is not
         gains = [gain_of(scores, table[columns].where(known), columns) for table in tables]
         if real := [n for n, (_, is_real) in enumerate(gains) if is_real]:
@@ -114,7 +116,7 @@ def _choose_removal(finish: Finish, folds: Folds, scores: pd.DataFrame, folder: 
             kept.setdefault(rule, []).append(f"{name} (Dice {gains[best][0]:+.4f})")
     finish.reasons += [f"Removing {rule}: kept for {', '.join(of)}." for rule, of in kept.items()]
     if not kept:
-        finish.reasons.append("Removing small or lesser parts: left out, as it gains nothing.")
+        finish.reasons.append("Removing small or lesser parts: left out, as no gain shows.")
 
 
 def _scores_after(rules: Sequence[float | None], folds: Folds, folder: Path) -> list[pd.DataFrame]:

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from segloader.errors import DataError
+from segloader.inference.metrics import structure_name
 from segloader.inference.models import main_output
 from segloader.loaders import TrainLoader, ValidationLoader
 from segloader.profiling.wait_logger import WaitLogger
@@ -50,13 +51,17 @@ class Length(NamedTuple):
 
 @dataclass(frozen=True)
 class Fold:
-    """`build` makes a new model, `keep` stores a state, and `show` is told of each step."""
+    """`build` makes a new model, `keep` stores a state, and `show` is told of each step.
+
+    `present` are the classes that the validation cases hold.
+    """
 
     build: Callable[[], keras.Model]
     from_logits: bool
     peak_rate: float
     train: TrainLoader
     validation: ValidationLoader
+    present: set[int]
     batch_size: int
     length: Length
     hardware: Hardware
@@ -65,28 +70,25 @@ class Fold:
 
     def run(self, state: State) -> None:
         """Go on from `state` to the end. Where the stretches end never changes the weights."""
-        began = monotonic() - state.seconds
+        clock = _Clock(state.seconds)
         with self.hardware.scope():
             model = self._compiled()
-            variables = [*model.variables, *model.optimizer.variables]
-            if state.current:
-                for variable, value in zip(variables, state.current, strict=True):
-                    variable.assign(value)
+            variables = _restored(model, state.current)
         # A distributed model would give each device the whole of a batch to predict.
         scored = self.build() if self.hardware.is_distributed else model
         while not state.finished:
-            if self._stretch(model, state, began):
+            if self._stretch(model, state, clock):
                 weights = model.get_weights()
                 if scored is not model:
                     scored.set_weights(weights)
                 state.rows[-1]["dice"] = dice = self._dice(scored)
-                if dice >= state.best_dice:
+                if dice is None or dice >= (state.best_dice or 0):
                     state.best_dice, state.best = dice, weights
                 share = self.length.share(state.step, state.rows[-1]["seconds"])
                 state.validations = max(state.validations + 1, int(share * self.length.validations))
                 state.finished = share == 1
             state.current = [] if state.finished else [np.array(one) for one in variables]
-            state.seconds = monotonic() - began
+            state.seconds = clock.seconds
             self.keep(state)
 
     def _compiled(self) -> keras.Model:
@@ -103,10 +105,10 @@ class Fold:
         model.optimizer.build(model.trainable_variables)
         return model
 
-    def _stretch(self, model: keras.Model, state: State, began: float) -> bool:
+    def _stretch(self, model: keras.Model, state: State, clock: "_Clock") -> bool:
         """Train until the state is to be kept, and say whether a validation is due then."""
         length, part = self.length, state.validations + 1
-        stop = monotonic() - began + min(max(state.seconds / 20, _STRETCH[0]), _STRETCH[1])
+        stop = clock.seconds + min(max(state.seconds / 20, _STRETCH[0]), _STRETCH[1])
         if length.steps:
             due_step, due_seconds = -(-length.steps * part // length.validations), math.inf
         else:
@@ -114,11 +116,12 @@ class Fold:
             due_seconds = length.seconds * min(part / length.validations, 1)
 
         def before() -> None:
-            rate = length.rate(state.step, monotonic() - began)
+            rate = length.rate(state.step, clock.seconds)
             pacer.model.optimizer.learning_rate = self.peak_rate * rate
 
         def after() -> None:
-            state.step, state.seconds = state.step + 1, monotonic() - began
+            clock.start()
+            state.step, state.seconds = state.step + 1, clock.seconds
             self.show(length.share(state.step, state.seconds), state)
             model.stop_training = state.seconds >= min(stop, due_seconds)
 
@@ -129,9 +132,11 @@ class Fold:
             )
             callbacks = [WaitLogger(), *needed, pacer]
             logs = model.fit(batches, shuffle=False, callbacks=callbacks, verbose=0).history
-        if not math.isfinite(loss := float(logs["loss"][0])):
+        # The loss alone may overflow in mixed precision, in a step that is then skipped.
+        loss = float(logs["loss"][0])
+        if not math.isfinite(loss) and not all(np.isfinite(w).all() for w in model.get_weights()):
             raise DataError(
-                f"the loss became {loss} between the steps {first:,} and {state.step:,}. Check "
+                f"the weights overflowed between the steps {first:,} and {state.step:,}. Check "
                 "that the spec normalises the scans, and any model or recipe of your own."
             )
         waited = logs.get("wait_fraction", [None])[0]
@@ -146,15 +151,54 @@ class Fold:
         )
         return state.step >= due_step or state.seconds >= due_seconds
 
-    def _dice(self, model: keras.Model) -> float:
-        """The mean over the classes, of all validation patches together."""
+    def _dice(self, model: keras.Model) -> float | None:
+        """The mean over the classes that are there to find, of all validation patches together."""
         spec = self.validation.spec
         dice = Dice(spec.num_classes, regions=spec.regions, from_logits=self.from_logits)
         size = self.batch_size // max(len(self.hardware.gpus), 1)
         for images, labels, *weights in self.validation.batches(size):
             dice.update_state(labels, main_output(model.predict_on_batch(images)), *weights)
-        mean = float(dice.result()["dice"])
-        return 1.0 if math.isnan(mean) else mean  # nothing to find, and none found
+        structures = spec.regions or [(number,) for number in range(1, spec.num_classes)]
+        names = [f"dice_{structure_name(one)}" for one in structures if self.present & set(one)]
+        scores = dice.result()
+        found = [score for name in names if not math.isnan(score := float(scores[name]))]
+        return sum(found) / len(found) if found else None
+
+
+def _restored(model: keras.Model, values: list[np.ndarray]) -> list[Any]:
+    """The variables of a training, which are given `values` if there are any.
+
+    Those of the loss scale come last, as a run may be resumed with mixed precision or without.
+    """
+    inner = getattr(model.optimizer, "inner_optimizer", model.optimizer).variables
+    variables = [*model.variables, *inner]
+    if values and [tuple(v.shape) for v in variables] != [
+        v.shape for v in values[: len(variables)]
+    ]:
+        raise DataError(
+            "the saved state does not fit the model as it is built now. Go on with the versions of "
+            "segloader and Keras that began this training, or choose another folder for the model."
+        )
+    variables += [one for one in model.optimizer.variables if not any(one is v for v in inner)]
+    for variable, value in zip(variables, values, strict=False):
+        variable.assign(value)
+    return variables
+
+
+class _Clock:
+    """A fold's training time. It stands until a first step has compiled the model."""
+
+    def __init__(self, seconds: float) -> None:
+        self._before = seconds
+        self._since: float | None = None
+
+    def start(self) -> None:
+        if self._since is None:
+            self._since = monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return self._before + (0 if self._since is None else monotonic() - self._since)
 
 
 class _EachStep(keras.callbacks.Callback):

@@ -8,8 +8,11 @@ from typing import Any
 
 import keras
 
+from segloader._core.limits import usable_cores
 from segloader.loaders import TrainLoader
 from segloader.training import ResumeStream
+
+_THREADS = 8  # that make batches for each GPU, at most
 
 
 @dataclass(frozen=True)
@@ -63,10 +66,15 @@ class Hardware:
         """Those batches of the stream for `fit`, and the callbacks that they need."""
         if keras.backend.backend() != "tensorflow":
             return loader.batches(size, start_step=first, steps=steps), []
-        if not self.is_distributed:
-            return loader.dataset(size, start_step=first, steps=steps), []
-        dataset = loader.distribute(self._strategy, size, start_step=first, steps=steps)
-        return dataset, [ResumeStream(dataset)]
+        import tensorflow as tf
+
+        # Dropping an iterator can wait up to a minute for the autotuner's thread to wake.
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        threads = max(min(usable_cores() - 1, _THREADS * len(self.gpus)), 1)
+        dataset = loader.dataset(size, start_step=first, steps=steps, read_threads=threads)
+        dataset = dataset.with_options(options)
+        return dataset, [ResumeStream(dataset)] if self.is_distributed else []
 
     @cached_property
     def _strategy(self) -> Any:

@@ -1,56 +1,24 @@
-"""Which cases are one patient's, and which patients each fold holds out."""
+"""Which cases are one patient's."""
 
 import contextlib
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from segloader._core.messages import warn
 from segloader.cases.case import Case, cell_of, files_of
-from segloader.cases.splits import k_fold
+from segloader.cases.pairing import some
 from segloader.decoding.naming import plain
 from segloader.errors import DataError
 from segloader.images.formats.dicom_fields import DamageError, hint, parsing
 from segloader.images.formats.dicom_files import is_dicom_file, open_dicom
 from segloader.images.formats.dicom_headers import read_header
 
-_COLUMN = re.compile(r"(patient|subject|participant)(id)?")
+_COLUMN = re.compile(r"(patient|subject|participant)(id|name|no|nr|number|code|key)?")
 _IN_ID = re.compile(r"(?<![a-z])(sub-[a-z0-9]+|(patient|subject)[-_ ]?\d+)", re.IGNORECASE)
-_FEWEST = 3  # patients of whom one is held out
-_ENOUGH = 20  # patients to validate on
-
-
-class Split(NamedTuple):
-    """Each fold's cases for training and for validation, and a sentence that says so."""
-
-    folds: list[tuple[list[Case], list[Case]]]
-    held_out: bool
-    text: str
-
-
-def split(cases: Sequence[Case], folds: int | None, column: str | None, seed: int) -> Split:
-    """Without `folds`, a fifth of the patients is held out, or of many as little as a tenth."""
-    patients, source = patients_of(cases, column)
-    count = len(set(patients.values()))
-    whose = f"{_counted(len(cases), 'case')} of {_counted(count, 'patient')}, {source}"
-    way_out = " If the cases are of different patients, pass --patient id." * (count < len(cases))
-    if count < (2 if folds else _FEWEST):
-        warn(
-            f"with {whose}, none can be held out. One model is trained, and validated on its own "
-            f"training cases, so its scores say nothing of new scans.{way_out}"
-        )
-        text = f"Validation: on the training cases themselves ({whose}), which flatters the scores."
-        return Split([(list(cases), list(cases))], False, text)
-    if folds and count < folds:
-        raise DataError(f"{whose}, cannot fill {folds} folds. Pass --folds {count}.{way_out}")
-    parts = folds or min(count, max(5, min(count // _ENOUGH, 10)))
-    pairs = k_fold(cases, parts, seed=seed, group=lambda case: patients[case.id])
-    if folds:
-        return Split(pairs, True, f"Validation: {folds} folds over {whose}.")
-    pair = min(pairs, key=lambda pair: abs(len(pair[1]) - len(cases) / parts))
-    return Split([pair], True, f"Validation: {len(pair[1]):,} held out of {whose}.")
+_STEM = re.compile(r"(\D*\d+)[-_ /].+")  # P007 in P007_followup
+_FEWEST_STEMS = 3  # fewer are rather a year or a data set's number
 
 
 def patients_of(cases: Sequence[Case], column: str | None) -> tuple[dict[str, str], str]:
@@ -62,10 +30,14 @@ def patients_of(cases: Sequence[Case], column: str | None) -> tuple[dict[str, st
             name = leaders[name]
         return name
 
+    stems = {case.id: found[1] for case in cases if (found := _STEM.fullmatch(case.id))}
+    stems = stems if len(stems) > len(set(stems.values())) >= _FEWEST_STEMS else {}
+    if not column:
+        _doubt_empty_cells(cases)
     sources: dict[str, None] = {}
     first_with: dict[tuple[str, str], str] = {}
     for case in cases:
-        source, patient = _named(case, column) if column else _guessed(case)
+        source, patient = _named(case, column) if column else _guessed(case, stems)
         keys = [(source, patient)] * bool(patient)
         sources |= {source: None} if patient else {}
         if column != "id" and "series" not in map(plain, case.columns):
@@ -83,16 +55,28 @@ def _named(case: Case, column: str) -> tuple[str, str]:
     patient = case.id if column == "id" else cell_of(case, column)
     if not patient:
         raise DataError(f"case {case.id} has nothing for {column}. Fill that in for every case.")
-    return f"the column {column}", patient
+    return f"the column {column}", patient if column == "id" else patient.casefold()
 
 
-def _guessed(case: Case) -> tuple[str, str]:
+def _doubt_empty_cells(cases: Sequence[Case]) -> None:
+    for name in (name for name in cases[0].columns if _COLUMN.fullmatch(plain(name))):
+        empty = [case.id for case in cases if not case.columns.get(name, "").strip()]
+        if 0 < len(empty) < len(cases):
+            warn(
+                f"the column {name} is empty for {some(empty)}, so the other scans of such a "
+                "patient may be trained on while that one is held out. Fill it in."
+            )
+
+
+def _guessed(case: Case, stems: dict[str, str]) -> tuple[str, str]:
     for name, text in case.columns.items():
         if _COLUMN.fullmatch(plain(name)) and text.strip():
             return f"the column {name}", text.strip().casefold()
     if found := _IN_ID.search(case.id):
         return "the cases' ids", plain(found[1])
-    return "DICOM's patient id", _dicom_patient(case.images[0])
+    if patient := _dicom_patient(case.images[0]):
+        return "DICOM's patient id", patient
+    return "the start of the cases' ids", stems.get(case.id, "")
 
 
 def _dicom_patient(image: Path) -> str:
@@ -103,7 +87,3 @@ def _dicom_patient(image: Path) -> str:
             if "Rows" in (header := read_header(file)):
                 return hint(header, "PatientID").strip()
     return ""
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

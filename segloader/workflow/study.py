@@ -1,8 +1,5 @@
 """A whole training: from a list of cases to a model folder, scores and a report."""
 
-import hashlib
-import re
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,31 +9,31 @@ from typing import Any, TypeVar
 
 import keras
 import pandas as pd
-from tqdm import tqdm
 
 from segloader.augment import Augmentation
 from segloader.cases.case import Case
 from segloader.cases.case_list import CaseList
 from segloader.decoding.preprocess import name_of, steps_of
 from segloader.errors import DataError, DataWarning
-from segloader.inference import summary
+from segloader.inference import prediction_files, summary
 from segloader.inference.summary_text import summary_text
 from segloader.loaders import TestLoader, TrainLoader, ValidationLoader
 from segloader.loaders.base import reader_of
+from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading
 from segloader.training import unet
-from segloader.workflow import model_folder
+from segloader.workflow import model_folder, progress, sameness
 from segloader.workflow.finishing import Finish, chosen_finish, predicted
 from segloader.workflow.fold import Fold, Length
 from segloader.workflow.hardware import Hardware
-from segloader.workflow.own_model import gives_logits
-from segloader.workflow.patients import Split, split
+from segloader.workflow.own_pieces import Tried, tried_model, tried_recipe
 from segloader.workflow.predicting import tracing_in_silence
 from segloader.workflow.proposed_patches import batch_size_for, proposed_patches
 from segloader.workflow.proposed_recipe import axes_to_mirror, mirrored_axes, proposed_recipe
 from segloader.workflow.report import write_report
 from segloader.workflow.segmenter import Segmenter
+from segloader.workflow.splitting import classes_in, split
 from segloader.workflow.training_folder import Plan, State, TrainingFolder
 
 _STEPS = {"small": 5_000, "large": 50_000}  # of each fold, by default
@@ -85,45 +82,55 @@ class _Study:
         hardware: Hardware,
     ) -> None:
         self.folder, self.options, self.reading = folder, options, reading
-        self.seed, flags = options.seed or 0, _flags(options, reading)
+        self.seed = options.seed or 0
+        functions = {"reader": reading.reader, "preprocess": steps_of(reading.preprocess)}
+        flags = sameness.as_flags(vars(options) | functions)
+        folder.check_model_is_own()
         if begun := folder.begun():
             folder.check_options(begun[0], flags)
             self.spec, size, reasons = begun[1], begun[0].size, begun[0].reasons
         elif model_folder.is_model_folder(folder.model):
-            raise DataError(
-                f"{folder.model} holds a model already. Remove it, or choose another -o."
-            )
+            raise DataError(f"{folder.model} holds a model already. {folder.way_out}")
         else:
             size = options.size or ("large" if hardware.gpus else "small")
             self.spec, reasons = self._spec(listed, size)
+        spec, labelled = self.spec, options.labelled
 
-        own = self._own_recipe()
-        self.all = TrainLoader(
-            listed, self.spec, augment=own, labelled=options.labelled, **reading._asdict()
-        )
+        own = tried_recipe(options.augment, spec) if options.augment else None
+        self.all = TrainLoader(listed, spec, augment=own, labelled=labelled, **reading._asdict())
         store, self.channels = reader_of(self.all).store, self.all.image_shape[-1]
-        self.recipe = own or proposed_recipe(
-            self.spec, size, axes_to_mirror(self.spec, store, size)
+        self.recipe = own or proposed_recipe(spec, size, axes_to_mirror(spec, store, size))
+        cases, self.predictions = (
+            sorted(store.cases, key=lambda c: c.id),
+            folder.path / "predictions",
         )
-        cases = sorted(self.all.cases, key=lambda case: case.id)
-        self.split = split(cases, options.folds, options.patient, self.seed)
+        paths = [prediction_files.label_path(case, self.predictions) for case in cases]
+        prediction_files.check_destinations(cases, paths, self.predictions, False)
+
+        self.holds, name = classes_in(store, spec), classes_of(spec).name
+        named = {case: set(map(name, numbers)) for case, numbers in self.holds.items()}
+        self.split = split(cases, named, options.folds, options.patient, self.seed)
         if options.steps and options.steps < len(self.split.folds):
             raise DataError(f"--steps is the total over all folds, so {options.steps} is too few.")
-        self.from_logits = bool(
-            options.model and gives_logits(options.model, self.spec, self.channels)
-        )
+        tried = tried_model(options.model, spec, self.channels) if options.model else Tried()
+        self.from_logits = tried.from_logits
 
-        data = _digest(self.all, self.split, own)
-        batch_size = options.batch_size or batch_size_for(self.spec, size, len(hardware.gpus))
-        self.plan = begun[0] if begun else Plan(flags, data, size, batch_size, reasons)
-        if self.plan.data != data:
+        pieces = {
+            "split": sameness.digest([[c.id for c in held] for _, held in self.split.folds]),
+            "recipe": sameness.digest(own and sameness.steps_text(own)),
+            "model": sameness.digest(tried.outline),
+        }
+        batch_size = options.batch_size or batch_size_for(spec, size, len(hardware.gpus))
+        digests = sameness.case_digests(store, spec, labelled)
+        plan = Plan(flags, digests, pieces, size, batch_size, reasons)
+        self.plan = begun[0] if begun else plan
+        if changed := sameness.changes(self.plan, plan):
             raise DataError(
-                f"the cases, their voxels or the recipe have changed since the training in "
-                f"{folder.path} was started. {folder.way_out}"
+                f"{changed} since the training in {folder.path} began. {folder.way_out}"
             )
         self.hardware = hardware.for_batches_of(self.plan.batch_size)
         if not begun:
-            folder.begin(self.plan, self.spec)
+            folder.begin(plan, spec)
 
     def run(self) -> None:
         folder, choices = self.folder, self._choices()
@@ -146,7 +153,7 @@ class _Study:
                 self._save(folds, finish)
             print(*finish.reasons, sep="\n")
 
-        predictions = folder.path / "predictions"
+        predictions = self.predictions
         scores = predicted(folds, predictions, from_logits=self.from_logits, **finish.options)
         curves = pd.DataFrame(
             [{"fold": n, **row} for n, state in enumerate(states) for row in state.rows]
@@ -168,7 +175,7 @@ class _Study:
         )
         whose = "held-out" if self.split.held_out else "training"
         print(f"\nScores of the {whose} cases:\n{summary_text(scores, self.spec)}\n")
-        print(f"The model is in {folder.model}. It holds no patient data, and can be handed on.")
+        print(f"The model is in {folder.model}. It holds no scan, id or path, so hand it on.")
         print(f"The scores, the predictions and report.html are in {folder.path}.")
 
     def _spec(self, listed: CaseList, size: str) -> tuple[PatchSpec, list[str]]:
@@ -178,15 +185,6 @@ class _Study:
         own_model = options.model is not None
         return proposed_patches(listed, self.reading, size, options.shape, own_model=own_model)
 
-    def _own_recipe(self) -> Augmentation | None:
-        if (function := self.options.augment) is None:
-            return None
-        if not isinstance(recipe := function(self.spec), Augmentation):
-            raise DataError(
-                f"{name_of(function)}(spec) must return an Augmentation, not {recipe!r}."
-            )
-        return recipe
-
     def _choices(self) -> list[str]:
         own, folds = self.options.model, len(self.split.folds)
         length, network = self._length(0), name_of(own) if own else f"the {self.plan.size} U-Net"
@@ -194,7 +192,7 @@ class _Study:
         return [
             f"Patches: {self.spec}",
             *(f"  {reason}" for reason in self.plan.reasons),
-            f"Augmentation: {_steps_of(self.recipe)}",
+            f"Augmentation: {sameness.steps_text(self.recipe)}",
             f"Network: {network}, on {self.hardware}.",
             f"Training: {time}{' a fold' * (folds > 1)}, in batches of {self.plan.batch_size}.",
             self.split.text,
@@ -218,9 +216,10 @@ class _Study:
         cases, held = self.split.folds[number]
         length, seed = self._length(number), self.seed * count + number
         patches = min(_VALIDATION_PATCHES[self.plan.size], max(length.rough_steps // 10, 4))
+        held = sorted(held, key=lambda case: -len(self.holds[case.id]))
         held = held[:: -(-len(held) // patches)]
         share = length.share(state.step, state.seconds)
-        with self.folder.keeping(number) as keep, _bar(title, share) as bar:
+        with self.folder.keeping(number) as keep, progress.progress_bar(title, share) as bar:
             keras.utils.set_random_seed(seed % 2**32)
             Fold(
                 build=self._build,
@@ -240,13 +239,14 @@ class _Study:
                     samples_per_volume=patches // len(held),
                     foreground_fraction=_FOREGROUND,
                 ),
+                present={number for case in held for number in self.holds[case.id]},
                 batch_size=self.plan.batch_size,
                 length=length,
                 hardware=self.hardware,
                 keep=keep,
-                show=partial(_show, bar),
+                show=partial(progress.show, bar),
             ).run(state)
-            _show(bar, 1, state)
+            progress.show(bar, 1, state)
         return state
 
     def _loader(
@@ -262,7 +262,8 @@ class _Study:
             return kind(cases, spec or self.spec, **options)
 
     def _build(self) -> keras.Model:
-        function: Any = self.options.model or partial(unet, size=self.plan.size)  # type: ignore[arg-type]
+        size: Any = self.plan.size
+        function = self.options.model or partial(unet, size=size)
         with self.hardware.precision():
             return function(self.spec, self.channels)
 
@@ -272,7 +273,7 @@ class _Study:
         return model
 
     def _save(self, folds: Sequence[tuple[TestLoader, keras.Model]], finish: Finish) -> None:
-        Segmenter(
+        segmenter = Segmenter(
             [model for _, model in folds],
             self.spec,
             trained_on=self.all,
@@ -280,38 +281,9 @@ class _Study:
             missing_channels="zero" if self.reading.missing_channels else None,
             resample=self.reading.resample,
             **finish.options,
-        ).save(self.folder.model)
-
-
-def _flags(options: Options, reading: Reading) -> dict[str, Any]:
-    """The options as text, by their flags."""
-    given = vars(options) | {"reader": reading.reader, "preprocess": steps_of(reading.preprocess)}
-
-    def text(value: Any) -> str:
-        if isinstance(value, list | tuple):
-            return " ".join(map(text, value))
-        return name_of(value) if callable(value) else str(value).removesuffix(".0")
-
-    return {
-        f"--{name.replace('_', '-')}": text(value) if value else None
-        for name, value in given.items()
-    }
-
-
-def _digest(loader: TrainLoader, split: Split, recipe: Augmentation | None) -> str:
-    """Of what the cases hold, and not of where their files are or when they were copied."""
-    store = reader_of(loader).store
-    facts = sorted(
-        (case.id, s.grid.shape, s.minimum, s.maximum, [f"{v:.6g}" for v in s.mean], s.label_counts)
-        for case, s in zip(store.cases, store.summaries, strict=True)
-    )
-    held = [[case.id for case in cases] for _, cases in split.folds]
-    return hashlib.sha256(ascii((facts, held, recipe and _steps_of(recipe))).encode()).hexdigest()
-
-
-def _steps_of(recipe: Augmentation) -> str:
-    steps = ", ".join(map(repr, [*recipe.image, *recipe.array]))
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", steps) or "none"
+        )
+        with self.folder.saving_model():
+            segmenter.save(self.folder.model)
 
 
 def _is_whole(folder: Path) -> bool:
@@ -326,21 +298,3 @@ def _wait_fraction(curves: pd.DataFrame) -> float | None:
         curves.groupby("fold")["step"].diff().fillna(curves["step"]).where(curves["wait"].notna())
     )
     return float((curves["wait"] * steps).sum() / steps.sum()) if steps.sum() else None
-
-
-def _bar(title: str, share: float) -> tqdm:
-    return tqdm(
-        desc=title,
-        total=1,
-        initial=share,
-        bar_format="{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}",
-        mininterval=0.5 if sys.stderr.isatty() else 30,  # a log file needs few lines
-        miniters=0,
-    )
-
-
-def _show(bar: tqdm, share: float, state: State) -> None:
-    loss = f", loss {state.rows[-1]['loss']:.3f}" if state.rows else ""
-    dice = f", best Dice {state.best_dice:.3f}" if state.best else ""
-    bar.set_postfix_str(f"step {state.step:,}{loss}{dice}", refresh=False)
-    bar.update(share - bar.n)

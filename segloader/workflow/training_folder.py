@@ -1,8 +1,10 @@
 """The folder beside a model: its training's plan, its state for resuming, and its results."""
 
 import contextlib
+import hashlib
 import json
 import os
+import shutil
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,20 +18,24 @@ from segloader._core import drafts
 from segloader._core.atomic import drafted
 from segloader.errors import DataError
 from segloader.spec.patch_spec import PatchSpec
+from segloader.workflow import model_folder
 
 FORMAT, VERSION = "segloader.training", 1
-_PLAN, _LOCK = "training.json", ".lock"
+_PLAN, _LOCK, _SAVED = "training.json", ".lock", "model.sha256"
+_RESULTS = ("report.html", "scores.csv", "summary.csv", "curves.csv", _SAVED)
 
 
 @dataclass(frozen=True)
 class Plan:
     """What a training was asked for and what it chose, which a resumed run must keep to.
 
-    `options` go by their flags, and `data` is a digest of the cases and their folds.
+    `options` go by their flags. `cases` has a digest by each id, and `pieces` of the split and of
+    the user's own model and recipe.
     """
 
     options: dict[str, Any]
-    data: str
+    cases: dict[str, str]
+    pieces: dict[str, str]
     size: str
     batch_size: int
     reasons: list[str]
@@ -47,7 +53,7 @@ class State:
     step: int = 0
     seconds: float = 0.0
     validations: int = 0
-    best_dice: float = -1.0
+    best_dice: float | None = None
     finished: bool = False
     rows: list[dict[str, Any]] = field(default_factory=list)
     current: list[np.ndarray] = field(default_factory=list)
@@ -108,6 +114,10 @@ class TrainingFolder:
         return plan, PatchSpec.load(self.path / "spec.json")
 
     def begin(self, plan: Plan, spec: PatchSpec) -> None:
+        """Results that are here belong to a training whose state was removed."""
+        shutil.rmtree(self.path / "predictions", ignore_errors=True)
+        for name in _RESULTS:
+            (self.path / name).unlink(missing_ok=True)
         self.write(
             _PLAN, json.dumps({"format": FORMAT, "version": VERSION, **asdict(plan)}, indent=1)
         )
@@ -122,6 +132,26 @@ class TrainingFolder:
                     f"the training in {self.path} was started {how}. Give the same options to go "
                     f"on with it. {self.way_out}"
                 )
+
+    def check_model_is_own(self) -> None:
+        """Refuse to replace a model that this training did not save."""
+        if model_folder.is_model_folder(self.model):
+            noted = self.path / _SAVED
+            if not noted.exists() or noted.read_text("utf-8") not in ("", self._checksum()):
+                raise DataError(
+                    f"{self.model} holds a model that another training made, or that was edited. "
+                    "Move it away, or choose another folder for the model."
+                )
+
+    @contextlib.contextmanager
+    def saving_model(self) -> Iterator[None]:
+        self.check_model_is_own()
+        self.write(_SAVED, "")  # after a kill in here, the model is ours whatever it holds
+        yield
+        self.write(_SAVED, self._checksum())
+
+    def _checksum(self) -> str:
+        return hashlib.sha256((self.model / model_folder.MANIFEST).read_bytes()).hexdigest()
 
     @property
     def way_out(self) -> str:

@@ -1,14 +1,16 @@
+import itertools
 import json
 import shutil
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
 import SimpleITK as sitk
 
-from segloader import PatchSpec, Segmenter
+from segloader import DataError, PatchSpec, Segmenter
 from segloader.cli import main
-from segloader.workflow import fold, study
+from segloader.workflow import fold, progress
 from segloader.workflow.training_folder import TrainingFolder
 from tests.inference.scans import voxels, write_case
 
@@ -24,6 +26,15 @@ def tiny(spec, channels):
 def with_lambda(spec, channels):
     image = keras.Input((*spec.shape, channels))
     return keras.Sequential([image, keras.layers.Dense(2), keras.layers.Lambda(lambda x: x)])
+
+def with_sigmoid(spec, channels):
+    image = keras.Input((*spec.shape, channels))
+    return keras.Sequential([image, keras.layers.Dense(2, "sigmoid")])
+
+HEAD = keras.layers.Dense(2)
+
+def sharing(spec, channels):
+    return keras.Sequential([keras.Input((*spec.shape, channels)), HEAD])
 
 def recipe(spec):
     return augment.Augmentation(image=[augment.Flip(axes="y")])
@@ -88,7 +99,7 @@ def test_a_broken_run_of_folds_goes_on_to_the_same_weights(data, monkeypatch, ca
     assert sorted(scores["fold"]) == [0, 0, 1, 1]
     assert "Mirroring y" in capsys.readouterr().out
 
-    show = study._show
+    show = progress.show
 
     def killed(bar, share, state):
         if bar.desc == "Fold 2 of 2" and state.step == 4:
@@ -96,17 +107,22 @@ def test_a_broken_run_of_folds_goes_on_to_the_same_weights(data, monkeypatch, ca
         show(bar, share, state)
 
     with monkeypatch.context() as patch:
-        patch.setattr(study, "_show", killed)
+        patch.setattr(progress, "show", killed)
         patch.setattr(fold, "_STRETCH", (0, 0))  # the state is kept after every step
         assert train(*flags) == 130
 
     assert train(*flags[2:], "--steps", "14") == 1
     assert "was started with --steps 12" in capsys.readouterr().err
-    shutil.copy("data/images/case0.png", "kept.png")
-    sitk.WriteImage(sitk.ReadImage("kept.png") + 1, "data/images/case0.png")
+    for kind in ("images", "labels"):  # mirrored, which changes no statistic
+        shutil.copy(path := f"data/{kind}/case0.png", "kept.png")
+        sitk.WriteImage(sitk.GetImageFromArray(voxels(path)[::-1]), path)
+        assert train(*flags) == 1
+        assert "the case case0 has changed" in capsys.readouterr().err
+        shutil.copy("kept.png", path)
+    shutil.copytree("whole", "model")
     assert train(*flags) == 1
-    assert "have changed" in capsys.readouterr().err
-    shutil.copy("kept.png", "data/images/case0.png")
+    assert "another training made" in capsys.readouterr().err
+    shutil.rmtree("model")
 
     assert train(*flags) == 0
     assert "Fold 2 of 2 goes on from step" in capsys.readouterr().out
@@ -133,6 +149,38 @@ def test_the_best_weights_are_kept_and_a_single_case_is_warned_of(data, monkeypa
     assert not np.array_equal(seen[1][0], seen[2][0])
 
 
+def test_numbered_channels_keep_their_training_order_and_the_model_may_lie_in_the_data(data):
+    for number in range(4):
+        image = sitk.ReadImage(path := data / f"images/case{number}.png")
+        path.unlink()
+        for channel, values in enumerate([255 - image, image, image * 0]):
+            sitk.WriteImage(values, data / f"images/case{number}_000{channel}.png")
+    flags = ["--steps", "10", "--model", "own.py:tiny", "--image", "0001", "--image", "0000"]
+    assert train(*flags, to="data/model") == 0
+    model = Segmenter.load("data/model")
+    assert main(["predict", "data/model", "data", "out"]) == 0
+    images = [sitk.ReadImage(data / f"images/case0_000{channel}.png") for channel in (1, 0)]
+    np.testing.assert_array_equal(voxels("out/case0.png"), voxels(model.predict(images)))
+    assert (voxels("out/case0.png") != voxels(model.predict(images[::-1]))).any()
+
+
+def test_a_state_is_restored_with_mixed_precision_or_without():
+    def compiled(policy):
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, dtype=policy)])
+        optimizer = keras.optimizers.Adam()
+        scaled = keras.optimizers.LossScaleOptimizer(optimizer) if "mixed" in policy else optimizer
+        model.compile(scaled, "mse")
+        scaled.build(model.trainable_variables)
+        return model
+
+    for first, then in itertools.permutations(["float32", "mixed_float16"]):
+        values = [np.full(one.shape, 3, one.dtype) for one in fold._restored(compiled(first), [])]
+        fold._restored(model := compiled(then), values)
+        assert int(model.optimizer.iterations) == 3 and (model.get_weights()[0] == 3).all()
+    with pytest.raises(DataError, match="does not fit"):
+        fold._restored(model, values[1:])
+
+
 def test_minutes_are_shared_by_the_folds(data, monkeypatch):
     ticks = iter(range(10**6))
     monkeypatch.setattr(fold, "monotonic", lambda: next(ticks) / 4)
@@ -147,6 +195,9 @@ def test_what_cannot_end_well_is_refused_before_it_starts(data, tmp_path, capsys
         return capsys.readouterr().err
 
     assert "Lambda" in refusal("--model", "own.py:with_lambda")
+    assert "softmax" in refusal("--model", "own.py:with_sigmoid")
+    assert "share weights" in refusal("--model", "own.py:sharing")
+    assert "tiny(spec) failed" in refusal("--augment", "own.py:tiny")
     assert "would be lost" in refusal(to="data")
     assert "total over all folds" in refusal("--folds", "3")
     with TrainingFolder(tmp_path / "model").claimed():

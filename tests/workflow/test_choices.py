@@ -1,5 +1,7 @@
 """What `segloader train` chooses: the folds, the patches, the flips and what to keep."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,11 +12,17 @@ from segloader.loaders.base import reader_of
 from segloader.spec.stores import Reading
 from segloader.workflow import proposed_patches as patches
 from segloader.workflow.finishing import chosen_finish, gain_of
-from segloader.workflow.patients import patients_of, split
+from segloader.workflow.patients import patients_of
 from segloader.workflow.proposed_recipe import axes_to_mirror, mirrored_axes
-from tests.inference.scans import oracle, plain_spec, write_case
+from segloader.workflow.splitting import split as split_by_class
+from tests.inference import scans
+from tests.inference.scans import plain_spec, write_case
 
 READING = Reading(False, None, None, False, 2**31, None)
+
+
+def split(cases, *options):
+    return split_by_class(cases, {case.id: {"liver"} for case in cases}, *options)
 
 
 def named(*ids, **columns):
@@ -37,6 +45,33 @@ def test_a_patients_cases_are_known(cases):
     first, other, again = patients_of(cases, None)[0].values()
     assert first == again != other
     assert len(set(patients_of(cases, "id")[0].values())) == 3
+
+
+def test_visits_go_by_the_start_of_their_ids_but_a_year_does_not():
+    visits = named(*(f"P{n}_{visit}" for n in (1, 2, 10) for visit in ("baseline", "later")))
+    assert len(set(patients_of(visits, None)[0].values())) == 3
+    years = named("BraTS19_001", "BraTS19_002", "BraTS20_001")
+    assert len(set(patients_of(years, None)[0].values())) == 3
+
+
+def test_a_patient_column_ignores_capitals_and_its_gaps_are_warned_of():
+    cases = named("a", "b", "c", who=["P1", "p1", "P2"], patient_name=["x", "", "y"])
+    assert patients_of(cases, "who")[0] == {"a": "a", "b": "a", "c": "c"}
+    with pytest.warns(DataWarning, match="patient_name is empty for b"):
+        patients_of(cases, None)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rare_class_is_on_both_sides_or_warned_of(seed):
+    cases = named(*"abcdefghij")
+    holds = {case.id: {"tumour"} if case.id in "cg" else set() for case in cases}
+    for part in split_by_class(cases, holds, None, None, seed).folds[0]:
+        assert sum(case.id in "cg" for case in part) == 1
+    holds["g"] = set()
+    with pytest.warns(DataWarning, match="no held-out case has tumour"):
+        assert cases[2] in split_by_class(cases, holds, None, None, seed).folds[0][0]
+    with pytest.warns(DataWarning, match="too few patients have tumour"):
+        split_by_class(cases, holds, 2, None, seed)
 
 
 def test_dicom_series_go_by_their_patient_id(shared):
@@ -106,7 +141,8 @@ def test_a_gain_within_the_noise_does_not_count():
     assert gain(0.6, 0.5, 0.5)[1]
     assert gain(0.8, 0.3, 0.5) == (pytest.approx(0.1 / 3), False)
     assert not gain(0.5, 0.5)[1]
-    assert gain(np.nan, before=0.0) == (1, True)  # a false find is gone
+    assert not gain(0.9)[1]
+    assert gain(np.nan, np.nan, before=0.0) == (1, True)  # false finds are gone
 
 
 def test_parts_are_removed_for_the_class_that_gains_and_mirroring_only_if_it_does(tmp_path):
@@ -115,14 +151,16 @@ def test_parts_are_removed_for_the_class_that_gains_and_mirroring_only_if_it_doe
     label[1:4, 1:4, 10:13], label[6, 8, 10] = 2, 2  # and a true speck
     image = label.copy()
     image[6, 14, 14] = 1  # a false one
-    case = write_case(tmp_path, "a", label, image=image, spacing=(1, 1, 1))
-    loader = TestLoader([case], PatchSpec(label.shape, 3, normalize=None), cache=False)
+    image[6, 14, 1] = 3  # and one of a class that no label has, whose true size is unknown
+    cases = [write_case(tmp_path, name, label, image=image, spacing=(1, 1, 1)) for name in "ab"]
+    oracle = partial(scans.oracle, classes=4)
+    loader = TestLoader(cases, PatchSpec(label.shape, 4, normalize=None), cache=False)
     finish = chosen_finish([(loader, oracle)], "x", False, tmp_path)
     assert finish.options == {"mirror": "", "largest_component": [], "min_volume": {1: 0.01}}
 
     def doubtful_on_one_side(images):
         scores = oracle(images)
-        scores[:, :, :, :3] = 0.4, 0.3, 0.3
+        scores[:, :, :, :3] = 0.4, 0.3, 0.3, 0
         return scores
 
     assert chosen_finish([(loader, doubtful_on_one_side)], "x", False, tmp_path).mirror == "x"
