@@ -151,7 +151,7 @@ def test_parts_are_removed_for_the_class_that_gains_and_mirroring_only_if_it_doe
     label[1:4, 1:4, 10:13], label[6, 8, 10] = 2, 2  # and a true speck
     image = label.copy()
     image[6, 14, 14] = 1  # a false one
-    image[6, 14, 1] = 3  # and one of a class that no label has, whose true size is unknown
+    image[7, 14, 8] = 3  # and one of a class that no label has, whose true size is unknown
     cases = [write_case(tmp_path, name, label, image=image, spacing=(1, 1, 1)) for name in "ab"]
     oracle = partial(scans.oracle, classes=4)
     loader = TestLoader(cases, PatchSpec(label.shape, 4, normalize=None), cache=False)
