@@ -110,7 +110,7 @@ def main():
     training = commands.add_parser("train")
     training.add_argument("trainer", choices=["nnUNetTrainer", "nnUNetTrainerSegloader"])
     training.add_argument("--seed", type=int, nargs="+", default=[0, 1, 2])
-    training.add_argument("--steps", type=int, default=1600)
+    training.add_argument("--steps", type=int, default=3200)
     arguments = parser.parse_args()
     if arguments.command == "prepare":
         prepare(arguments.source)
