@@ -30,9 +30,9 @@ class Split(NamedTuple):
 
 def classes_in(store: Store, spec: PatchSpec) -> dict[str, set[int]]:
     """By each case's id, the classes above 0 that its label holds."""
-    classes, wanted = classes_of(spec), range(1, spec.num_classes)
+    classes, wanted = classes_of(spec), set(range(1, spec.num_classes))
     return {
-        case.id: {number for number in map(classes.of, summary.label_values) if number in wanted}
+        case.id: {classes.of(value) or 0 for value in summary.label_values} & wanted
         for case, summary in zip(store.cases, store.summaries, strict=True)
     }
 
