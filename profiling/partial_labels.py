@@ -1,6 +1,6 @@
 """What partial labels cost in Dice, on a data set with two classes.
 
-    python profiling/partial_labels.py FOLDER [--steps 1500]
+    python profiling/partial_labels.py FOLDER [--steps 1000]
 
 FOLDER holds train.csv and test.csv. The small U-Net is trained three times with the same seed: on
 the full labels; with every other case labelled for class 1 alone and the rest for class 2 alone;
@@ -40,7 +40,7 @@ def trained(loader, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=1000)
     args = parser.parse_args()
     full = sl.read_cases(args.folder / "train.csv")
     spec = sl.PatchSpec((32, 48, 32), 3, labels="sparse")

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--steps",
         type=at_least(1),
         default=1000,
-        help="training steps (default: %(default)s, one or two minutes on two cores)",
+        help="training steps (default: %(default)s, about two minutes on two cores)",
     )
     parser.add_argument(
         "-o",
