@@ -126,11 +126,23 @@ def add_loader_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-augment", action="store_true", help="leave out nnU-Net's augmentation")
 
 
+def spec_in(path: Path) -> PatchSpec:
+    from segloader.spec.patch_spec import PatchSpec
+
+    if path.is_dir() and not (path := path / "spec.json").exists():
+        raise DataError(f"{path.parent} has no spec.json. Pass a model's folder, or a saved spec.")
+    return PatchSpec.load(path)
+
+
+def check_shape(args: argparse.Namespace) -> None:
+    if args.shape and len(args.shape) not in (2, 3):
+        raise DataError(f"--shape takes Z Y X or Y X, not {' '.join(map(str, args.shape))}.")
+
+
 def cases_of(args: argparse.Namespace) -> Any:
     from segloader.cases.reading import read_cases
 
-    if args.shape and len(args.shape) not in (2, 3):
-        raise DataError(f"--shape takes Z Y X or Y X, not {' '.join(map(str, args.shape))}.")
+    check_shape(args)
     chosen = args.image or args.label
     return read_cases(args.list, images=args.image, label=args.label) if chosen else args.list
 

@@ -1,12 +1,24 @@
-"""Warnings as a command's user should see them."""
+"""Warnings and file errors as a command's user should see them."""
 
 import contextlib
 import sys
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from segloader.errors import DataWarning
+from segloader.errors import DataError, DataWarning
+
+
+@contextlib.contextmanager
+def file_errors(output: Path) -> Iterator[None]:
+    """Turn an OSError into a DataError that names its file, or else the command's output."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise DataError(f"{error.filename or output}: {error.strerror or error}") from None
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 
 from segloader._core.paths import user_path
 from segloader.cli._arguments import at_least, named_function, shard
-from segloader.cli._warnings import plain_warnings
+from segloader.cli._warnings import file_errors, plain_warnings
 from segloader.errors import DataError
 
 _FORMATS = ("nifti", "seg.nrrd", "dicom-seg", "rtstruct")
@@ -51,13 +51,8 @@ def run(args: argparse.Namespace) -> int:
         raise DataError(f"{lost[0]} does not exist. Check the path.")
     if args.out.is_file():  # as when OUT is forgotten after several files
         raise DataError(f"{args.out} is a file. End the command with a folder for the predictions.")
-    with plain_warnings():
-        try:
-            return _predict(args)
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise DataError(f"{error.filename or args.out}: {error.strerror or error}") from None
+    with plain_warnings(), file_errors(args.out):
+        return _predict(args)
 
 
 def _predict(args: argparse.Namespace) -> int:

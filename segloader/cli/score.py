@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segloader._core.paths import user_path
-from segloader.cli._arguments import at_least
+from segloader.cli._arguments import at_least, spec_in
 from segloader.errors import DataError, DataWarning
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def _scored(
     from segloader.inference.scoring import score_cases
     from segloader.spec.stores import decoding_of
 
-    spec = _spec_in(args.spec) if args.spec else None
+    spec = spec_in(args.spec) if args.spec else None
     paths, missing = predictions_for(listed.cases, args.predictions)
     _check_outputs(args, listed)
     cases = [case for case in listed.cases if case.id in paths]
@@ -123,14 +123,6 @@ def _without_gaps(scores: pd.DataFrame, spec: PatchSpec) -> pd.DataFrame:
         and not (scores.filter([f"volume_{n}", f"label_volume_{n}"]) > 0).any(axis=None)
     }
     return scores[[c for c in scores if c.rpartition("_")[2] not in gaps] or scores.columns]
-
-
-def _spec_in(path: Path) -> PatchSpec:
-    from segloader.spec.patch_spec import PatchSpec
-
-    if path.is_dir() and not (path := path / "spec.json").exists():
-        raise DataError(f"{path.parent} has no spec.json. Pass a model's folder, or a saved spec.")
-    return PatchSpec.load(path)
 
 
 def _check_outputs(args: argparse.Namespace, listed: CaseList) -> None:

@@ -7,9 +7,15 @@ import sys
 from typing import Any
 
 from segloader._core.paths import user_path
-from segloader.cli._arguments import add_reading_arguments, at_least, named_function, reading_of
-from segloader.cli._warnings import plain_warnings
-from segloader.errors import DataError
+from segloader.cli._arguments import (
+    add_reading_arguments,
+    at_least,
+    check_shape,
+    named_function,
+    reading_of,
+    spec_in,
+)
+from segloader.cli._warnings import file_errors, plain_warnings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,13 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # its notes would bury the warnings
-    with plain_warnings():
+    with plain_warnings(), file_errors(args.output):
         try:
             _train(args)
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise DataError(f"{error.filename or args.output}: {error.strerror or error}") from None
         except KeyboardInterrupt:
             print("\nStopped. The same command goes on from the last saved step.", file=sys.stderr)
             raise
@@ -69,14 +71,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _train(args: argparse.Namespace) -> None:
     from segloader.cases.reading import case_list
-    from segloader.spec.patch_spec import PatchSpec
     from segloader.spec.stores import Reading
 
-    if args.shape and len(args.shape) not in (2, 3):
-        raise DataError(f"--shape takes Z Y X or Y X, not {' '.join(map(str, args.shape))}.")
-    spec = args.spec and PatchSpec.load(
-        args.spec / "spec.json" if args.spec.is_dir() else args.spec
-    )
+    check_shape(args)
+    spec = args.spec and spec_in(args.spec)
     missing = args.missing_channels
     listed = case_list(args.data, images=args.image, label=args.label, missing_channels=missing)
     reading = Reading(

@@ -22,6 +22,13 @@ MEASURES = (
 Box = tuple[slice, ...]
 
 
+def judged_structures(
+    num_classes: int, regions: Sequence[Sequence[int]] | None
+) -> Sequence[Sequence[int]]:
+    """What a model's mean Dice is taken over: its regions, or else each class above 0."""
+    return regions or [(number,) for number in range(1, num_classes)]
+
+
 def structure_name(classes: Sequence[int]) -> str:
     """How a column names a class ("2") or a region ("1+2")."""
     return "+".join(str(number) for number in sorted(classes))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from segloader.inference.metrics import structure_name
+from segloader.inference.metrics import judged_structures, structure_name
 from segloader.inference.summaries import by_class, summary
 from segloader.spec.patch_spec import PatchSpec
 
@@ -87,7 +87,7 @@ def overview(scores: pd.DataFrame, spec: PatchSpec) -> Overview:
 
 def dice_columns(scores: pd.DataFrame, spec: PatchSpec) -> list[str]:
     """Those that make up a mean Dice: the regions' if the spec has any, and else the classes'."""
-    structures = spec.regions or [(number,) for number in range(1, spec.num_classes)]
+    structures = judged_structures(spec.num_classes, spec.regions)
     names = dict.fromkeys(f"dice_{structure_name(classes)}" for classes in structures)
     return [name for name in names if name in scores]
 

@@ -8,7 +8,7 @@ import keras
 from segloader._core.checks import whole
 from segloader.cases.case import label_files
 from segloader.errors import DataError
-from segloader.inference.metrics import structure_name
+from segloader.inference.metrics import judged_structures, structure_name
 from segloader.loaders.test import TestLoader
 
 
@@ -74,7 +74,7 @@ class VolumeDice(keras.callbacks.Callback):
             progress=False,
         )
         spec = self._loader.spec
-        structures = spec.regions or [(number,) for number in range(1, spec.num_classes)]
+        structures = judged_structures(spec.num_classes, spec.regions)
         names = dict.fromkeys(structure_name(classes) for classes in structures)
         means = table[[f"dice_{name}" for name in names]].mean()
         scores = {f"{self._name}_{name}": float(means[f"dice_{name}"]) for name in names}

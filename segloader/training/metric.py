@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from segloader.inference.metrics import structure_name
+from segloader.inference.metrics import judged_structures, structure_name
 from segloader.training._targets import as_regions, flatten
 
 
@@ -41,7 +41,7 @@ class Dice(keras.metrics.Metric):
         self.regions = as_regions(regions)
         self.from_logits = from_logits
         self._direction = "up"  # how ModelCheckpoint and EarlyStopping know that more is better
-        self._structures = self.regions or [(number,) for number in range(1, num_classes)]
+        self._structures = judged_structures(num_classes, self.regions)
         shape = (len(self._structures),)
         self._shared = self.add_variable(shape, "zeros", name="shared")
         self._total = self.add_variable(shape, "zeros", name="total")

@@ -14,13 +14,12 @@ from segloader._core import drafts
 from segloader.images.scan import Scan
 from segloader.inference import prediction_files
 from segloader.inference.components import cleaned
-from segloader.inference.metrics import structure_name
 from segloader.inference.preprocessed_grid import anchors
 from segloader.inference.scoring import Scorer
+from segloader.inference.summary_text import dice_columns
 from segloader.loaders import TestLoader
 from segloader.loaders.base import reader_of
 from segloader.spec.classes import classes_of
-from segloader.spec.patch_spec import PatchSpec
 
 _LEAST_GAIN = 1e-4
 _PARTS = (10, 100, 1000)  # voxels of the median scan below which parts are tried for removal
@@ -52,7 +51,7 @@ def chosen_finish(folds: Folds, axes: str, from_logits: bool, folder: Path) -> F
         if axes:
             options = {"from_logits": from_logits, "tolerance": None, "mirror": axes}
             mirrored = predicted(folds, scratch / "mirrored", **options)
-            gain, is_real = gain_of(scores, mirrored, _judged(folds[0][0].spec))
+            gain, is_real = gain_of(scores, mirrored, dice_columns(scores, folds[0][0].spec))
             verdict = "kept" if is_real else "left out"
             finish.reasons.append(f"Mirroring {axes} in prediction: {verdict} (Dice {gain:+.4f}).")
             if is_real:
@@ -85,11 +84,6 @@ def gain_of(before: pd.DataFrame, after: pd.DataFrame, columns: list[str]) -> tu
     return float(by_case.mean()), bool(by_case.mean() >= max(0.999 * error, _LEAST_GAIN))
 
 
-def _judged(spec: PatchSpec) -> list[str]:
-    structures = spec.regions or [(number,) for number in range(1, spec.num_classes)]
-    return list(dict.fromkeys(f"dice_{structure_name(classes)}" for classes in structures))
-
-
 def _choose_removal(finish: Finish, folds: Folds, scores: pd.DataFrame, folder: Path) -> None:
     """For each class apart, or for all together where regions tie them."""
     spec = folds[0][0].spec
@@ -98,7 +92,11 @@ def _choose_removal(finish: Finish, folds: Folds, scores: pd.DataFrame, folder: 
     rules: list[float | None] = [*(float(f"{count * voxel:.3g}") for count in _PARTS), None]
     tables = _scores_after(rules, folds, folder)
     numbers = list(range(1, spec.num_classes))
-    groups = [(numbers, _judged(spec))] if spec.regions else [([n], [f"dice_{n}"]) for n in numbers]
+    groups = (
+        [(numbers, dice_columns(scores, spec))]
+        if spec.regions
+        else [([n], [f"dice_{n}"]) for n in numbers]
+    )
     kept: dict[str, list[str]] = {}
     for group, columns in groups:
         if not all(scores[name.replace("dice", "label_volume")].sum() for name in columns):

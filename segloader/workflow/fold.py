@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from segloader.errors import DataError
-from segloader.inference.metrics import structure_name
+from segloader.inference.metrics import judged_structures, structure_name
 from segloader.inference.models import main_output
 from segloader.loaders import TrainLoader, ValidationLoader
 from segloader.profiling.wait_logger import WaitLogger
@@ -158,7 +158,7 @@ class Fold:
         size = self.batch_size // max(len(self.hardware.gpus), 1)
         for images, labels, *weights in self.validation.batches(size):
             dice.update_state(labels, main_output(model.predict_on_batch(images)), *weights)
-        structures = spec.regions or [(number,) for number in range(1, spec.num_classes)]
+        structures = judged_structures(spec.num_classes, spec.regions)
         names = [f"dice_{structure_name(one)}" for one in structures if self.present & set(one)]
         scores = dice.result()
         found = [score for name in names if not math.isnan(score := float(scores[name]))]

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from segloader import augment
+from segloader.augment.image.flip import left_right_axis
 from segloader.augment.one_of import flattened
 from segloader.cache.store import Store
 from segloader.spec.classes import classes_of
@@ -39,7 +40,7 @@ def proposed_recipe(spec: PatchSpec, size: str, mirror: str) -> augment.Augmenta
 
 def axes_to_mirror(spec: PatchSpec, store: Store, size: str) -> str:
     """Those along which no class is known by its side. The small network mirrors one at most."""
-    sideways = next(a for a, to in zip("xyz", spec.orientation or "LPS", strict=True) if to in "LR")
+    sideways = left_right_axis(spec.orientation)
     sided = _sided_axes(spec, store)
     free = [axis for axis in "zyx"[-spec.ndim :] if axis not in sided]
     return "".join(axis for axis in free if size == "large" or axis == sideways)

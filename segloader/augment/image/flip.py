@@ -61,9 +61,13 @@ class Flip(ImageStep):
         return plan
 
 
+def left_right_axis(orientation: str | None) -> str:
+    return next(a for a, to in zip("xyz", orientation or "LPS", strict=True) if to in "LR")
+
+
 def under(flip: Flip, orientation: str | None, ndim: int) -> Flip:
     """The step as it acts on patches in that orientation."""
-    axis = next(a for a, to in zip("xyz", orientation or "LPS", strict=True) if to in "LR")
+    axis = left_right_axis(orientation)
     if not flip.swap:
         if axis in flip.axes and "x" not in flip.axes and axis in "zyx"[-ndim:]:
             warn(
