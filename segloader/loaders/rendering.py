@@ -70,8 +70,8 @@ class Renderer:
                 clean[place] = image
             run_array_steps(patch.plan, image, label, self._highest, engine, probe)
         engine.finish()
-        images = self._channels_last(planes)
-        return images, None if clean is None else self._channels_last(clean), classes
+        images = self._channels_last(planes, engine)
+        return images, None if clean is None else self._channels_last(clean, engine), classes
 
     @cached_property
     def _classes(self) -> Classes:
@@ -158,10 +158,10 @@ class Renderer:
         image.flags.writeable = classes.flags.writeable = False  # as the kernels were compiled
         return _Source(Voxels(image, classes, {}), mapping, middle)
 
-    def _channels_last(self, planes: Array) -> Array:
+    def _channels_last(self, planes: Array, engine: Engine) -> Array:
         """Planes as (patches, *shape, channels). A channel's neighbouring slices lie together."""
         shape = planes.shape[-self.spec.ndim :]
-        image = self.engine.channels_last(planes.reshape(len(planes), -1, *shape))
+        image = engine.channels_last(planes.reshape(len(planes), -1, *shape))
         if self.probe:
             self.probe.lap(CONVERT, "channels last")
         return image
