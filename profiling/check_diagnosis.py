@@ -42,7 +42,7 @@ import workloads
 
 import segloader as sl
 from segloader import augment, profiling
-from segloader.cache import memory_map
+from segloader.cache import watch
 from segloader.loaders import planners
 from segloader.loaders.base import reader_of
 from segloader.profiling import baseline, machine
@@ -147,9 +147,9 @@ def check_causes(folder):
         recipe = augment.Augmentation(image=[augment.Rotate(30)], array=steps)
         return partial(sl.TrainLoader, DATA / "train.csv", spec, augment=recipe)
 
-    def slow_stat(*arguments, stat=memory_map._stat):
+    def slow_stat(*arguments, status=watch._status):
         time.sleep(0.04)  # a file server's answer
-        return stat(*arguments)
+        return status(*arguments)
 
     print(f"\n{'Planted in our loader':28}{HEADING}")
     causes = [
@@ -161,7 +161,7 @@ def check_causes(folder):
     ]
     met = True
     for title, make, steps, limit, step in causes:
-        slowed = mock.patch.object(memory_map, "_stat", slow_stat)
+        slowed = mock.patch.object(watch, "_status", slow_stat)
         with slowed if step == "open case" else nullcontext():
             met &= check_cause(title, make, 0.02, steps, limit, step)
 

@@ -91,7 +91,7 @@ class DirectFill:
             decoded = replace(decoded, segments=marks.found, unresolved=marks.unresolved)
         summary, self._voxels = summarize(case, decoded, (), [(_WIDEST,) * 6] * len(scans))
         companions = {k: v for source in self._sources for k, v in source.companions.items()}
-        counts = [len(found) for found in self._voxels.locations.values()]
+        counts = entry_file.location_counts(self._voxels)
         record = Record(summary, self._doubts(), companions, _WIDEST, counts, "f" * 32)
         self.planned = entry_file.plan_entry(path, record)[0]
 

@@ -10,7 +10,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -18,13 +18,22 @@ import numpy as np
 import xxhash
 
 from segloader._core.atomic import drafted_privately
-from segloader.cache.memory_map import map_file
+from segloader.cache.memory_map import map_file, open_to_read
+from segloader.decoding.locations import Searched, location_type, stored
 from segloader.decoding.statistics import Summary, Voxels
 from segloader.errors import DataError
 
 FORMAT = "segloader-cache"
-VERSION = 2  # it is part of every key, so only `cache verify` reads earlier ones
-_TYPES = {"uint8": "U8", "int16": "I16", "uint16": "U16", "float32": "F32", "int64": "I64"}
+VERSION = 3  # it is part of every key, so only `cache verify` reads earlier ones
+_TYPES = {
+    "uint8": "U8",
+    "uint16": "U16",
+    "uint32": "U32",
+    "int16": "I16",
+    "int64": "I64",
+    "float32": "F32",
+}
+_BYTE, _WORD = np.dtype(np.uint8), np.dtype(np.uint16)
 _BLANK = "0" * 32
 _PREFIX = 128  # bytes at the start, which include the header's checksum
 
@@ -39,7 +48,10 @@ class NewerEntry(DataError):
 
 @dataclass(frozen=True)
 class Record:
-    """What a decode found. `checksum` covers all arrays. For `generation`, see `Rerun`."""
+    """What a decode found. `checksum` covers all arrays. For `generation`, see `Rerun`.
+
+    `location_counts` has one for each label value, or none if the label is searched instead.
+    """
 
     summary: Summary
     doubts: list[str]
@@ -60,6 +72,7 @@ class Entry:
     seal: int
     prefix: bytes
     start: int
+    version: int
 
     def is_sealed(self, status: os.stat_result) -> bool:
         return status.st_size == self.size and status.st_mtime_ns == self.seal
@@ -69,28 +82,23 @@ class Entry:
         with contextlib.suppress(OSError):
             os.utime(self.path, ns=(time.time_ns(), self.seal))
 
-    def map(self) -> Voxels:
-        """The arrays, if the file is still this very entry."""
-        descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    def map(self, *, copy: bool = False) -> Voxels:
+        """The arrays, if the file is still this very entry. With `copy` they are read at once."""
+        descriptor = open_to_read(self.path)
         try:
             status = os.fstat(descriptor)
             if status.st_size != self.size:
                 raise BadEntry(f"it has {status.st_size:,} bytes, not {self.size:,}")
-            data = map_file(descriptor, self.size)
+            data = os.read(descriptor, self.size) if copy else map_file(descriptor, self.size)
         finally:
             os.close(descriptor)
-        if data[:_PREFIX].tobytes() != self.prefix:
+        if len(data) != self.size or bytes(data[:_PREFIX]) != self.prefix:
             raise BadEntry("it was replaced")
         arrays, offset = {}, self.start
-        for name, dtype, shape in _layout(self.record):
+        for name, dtype, shape in _layout(self.record, self.version):
             arrays[name] = array = np.ndarray(shape, dtype, data, offset)
             offset += array.nbytes
-        locations, offset = {}, 0
-        values = self.record.summary.label_values
-        for value, count in zip(values, self.record.location_counts, strict=True):
-            locations[value] = arrays["locations"][offset : offset + count]
-            offset += count
-        voxels = Voxels(arrays["image"], arrays.get("label"), locations)
+        voxels = Voxels(arrays["image"], arrays.get("label"), _locations(self.record, arrays))
         if not self.is_sealed(status):  # copied, or written to
             self.verify(voxels)
             self.touch()
@@ -101,11 +109,15 @@ class Entry:
             raise BadEntry("its voxels fail their checksum")
 
 
+def location_counts(voxels: Voxels) -> list[int]:
+    return list(map(len, stored(voxels.locations)))
+
+
 def checksum_of(voxels: Voxels, hasher: xxhash.xxh3_128 | None = None) -> str:
     """`hasher`, if given, has already seen the image."""
     hasher = hasher or xxhash.xxh3_128(voxels.image.data)
     if voxels.label is not None:
-        for array in (voxels.label, *voxels.locations.values()):
+        for array in (voxels.label, *stored(voxels.locations)):
             hasher.update(array.data)
     return hasher.hexdigest()
 
@@ -124,7 +136,7 @@ def plan_entry(path: str, record: Record, like: Entry | None = None) -> tuple[En
     }
     fields: dict[str, Any] = {"__metadata__": metadata}
     end = 0
-    for name, dtype, shape in _layout(record):
+    for name, dtype, shape in _layout(record, VERSION):
         offsets = [end, end := end + math.prod(shape) * dtype.itemsize]
         fields[name] = {"dtype": _TYPES[dtype.name], "shape": shape, "data_offsets": offsets}
     text = json.dumps(fields, separators=(",", ":")).encode()
@@ -132,7 +144,8 @@ def plan_entry(path: str, record: Record, like: Entry | None = None) -> tuple[En
     text = text.ljust(like.start - 8 if like else 0)
     text = text.replace(_BLANK.encode(), xxhash.xxh3_128_hexdigest(text).encode(), 1)
     header = len(text).to_bytes(8, "little") + text
-    return Entry(record, path, len(header) + end, seal, header[:_PREFIX], len(header)), header
+    start = len(header)
+    return Entry(record, path, start + end, seal, header[:_PREFIX], start, VERSION), header
 
 
 def write_entry(
@@ -149,7 +162,7 @@ def write_entry(
 def write_arrays(
     file: BinaryIO, entry: Entry, voxels: Voxels, write_image: Callable[[], object]
 ) -> None:
-    for name, _, _ in _layout(entry.record):
+    for name, _, _ in _layout(entry.record, entry.version):
         if name == "image":
             write_image()
         elif name == "locations":
@@ -193,20 +206,32 @@ def read_entry(path: str) -> Entry:
     except (ValueError, KeyError, TypeError):
         raise BadEntry("its header does not describe a case") from None
     size = 8 + length + max(tensor["data_offsets"][1] for tensor in fields.values())
-    entry = Entry(record, path, size, int(metadata["seal"]), (lead + text)[:_PREFIX], 8 + length)
+    prefix = (lead + text)[:_PREFIX]
+    entry = Entry(record, path, size, int(metadata["seal"]), prefix, 8 + length, version)
     if not entry.is_sealed(status):
         entry.map()
     return entry
 
 
-def _layout(record: Record) -> list[tuple[str, np.dtype, tuple[int, ...]]]:
+def _layout(record: Record, version: int) -> list[tuple[str, np.dtype, tuple[int, ...]]]:
     """The arrays in file order. With the widest type first, each is aligned without padding."""
-    summary = record.summary
-    image = ("image", summary.dtype, (summary.channels, *summary.grid.shape))
-    if not summary.label_values:
-        return [image]
-    locations = ("locations", np.dtype(np.int64), (sum(record.location_counts),))
-    if summary.label_is_indexed and summary.dtype.itemsize == 1:
-        return [locations, ("label", np.dtype(np.uint16), summary.grid.shape), image]
-    label_type = np.dtype(np.uint16 if summary.label_is_indexed else np.uint8)
-    return [locations, image, ("label", label_type, summary.grid.shape)]
+    summary, shape = record.summary, record.summary.grid.shape
+    arrays: list[tuple[str, np.dtype, tuple[int, ...]]] = []
+    if record.location_counts:
+        dtype = location_type(math.prod(shape)) if version >= 3 else np.dtype(np.int64)
+        arrays.append(("locations", dtype, (sum(record.location_counts),)))
+    arrays.append(("image", summary.dtype, (summary.channels, *shape)))
+    if summary.label_values:
+        arrays.append(("label", _WORD if summary.label_is_indexed else _BYTE, shape))
+    return sorted(arrays, key=lambda array: -array[1].itemsize)
+
+
+def _locations(record: Record, arrays: dict[str, np.ndarray]) -> Mapping[int, np.ndarray]:
+    values = record.summary.label_values
+    if values and not record.location_counts:
+        return Searched(arrays["label"], values)
+    locations, offset = {}, 0
+    for value, count in zip(values, record.location_counts, strict=True):
+        locations[value] = arrays["locations"][offset : offset + count]
+        offset += count
+    return locations

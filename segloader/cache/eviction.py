@@ -23,7 +23,7 @@ class Ledger:
         self._others: set[str] = set()  # on other loaders' leases
         self._collected = False
         self._kept: dict[str, int] = {}
-        self._spare: list[tuple[str, int]] = []  # the least recently used last
+        self._spare: dict[str, int] = {}  # the least recently used last
         self._writing: dict[str, int] = {}
         self._limit = self._kept_size = self._spare_size = 0
 
@@ -55,6 +55,13 @@ class Ledger:
             self._kept[name] = self._writing[name] = size
             self._evict()
 
+    def drop(self, name: str) -> None:
+        """Remove an entry that is of no more use, unless another loader has it."""
+        if (self._folder / name).exists() and not self.is_used_by_others(name):
+            with self._lock:
+                if self._remove(name):
+                    self._spare_size -= self._spare.pop(name, 0)
+
     def release(self, name: str) -> None:
         with self._lock:
             self._writing.pop(name, None)
@@ -77,20 +84,20 @@ class Ledger:
         start = time.monotonic()
         files = own_files(self._folder)  # first, since an entry is leased before it appears
         self._others = names_in_use(self._folder, but=self._lease)
-        self._kept, self._spare = dict(self._writing), []
+        self._kept, self._spare = dict(self._writing), {}
         for name, status in reversed(files.items()):
             if name in self._lease or name in self._others:
                 self._kept[name] = status.st_size
             elif not name.endswith(".part"):
-                self._spare.append((name, status.st_size))
+                self._spare[name] = status.st_size
         self._kept_size = sum(self._kept.values())
-        self._spare_size = sum(size for _, size in self._spare)
+        self._spare_size = sum(self._spare.values())
         self._limit = size_limit(self._folder, self._kept_size + self._spare_size)
         self._due = start + (time.monotonic() - start) * _RECOUNT
 
     def _evict(self) -> None:
         while self._spare and self._kept_size + self._spare_size > self._limit:
-            name, size = self._spare.pop()
+            name, size = self._spare.popitem()
             self._spare_size -= size
             if name not in self._kept and (name in self._lease or not self._remove(name)):
                 self._kept_size += size  # it still takes room, so another must go

@@ -24,17 +24,19 @@ from segloader.cache.eviction import Ledger
 from segloader.cache.folder import stated_limit
 from segloader.cache.keys import Keys
 from segloader.cache.leases import Lease, names_in_use
-from segloader.cache.memory_map import Watch
 from segloader.cache.opened_files import watched
 from segloader.cache.rerun import Rerun, differs_by_rounding, is_same
+from segloader.cache.watch import Pace, Watch
 from segloader.cases.case import Case, anchored, files_of
 from segloader.decoding.decode import decode
+from segloader.decoding.locations import stored
 from segloader.decoding.recipe import Recipe
 from segloader.decoding.statistics import Voxels, summarize
 from segloader.errors import DataError
 from segloader.images.allocation import Allocate, fresh
 
 MAX_MAPS = 4096  # Linux allows a process 65,530
+_SMALL = 2**15  # bytes up to which an entry is quicker to read than to map and unmap
 
 
 class Fetcher:
@@ -65,19 +67,19 @@ class Fetcher:
 
     def _start(self) -> None:
         self._maps: OrderedDict[int, tuple[Voxels, Watch]] = OrderedDict()
-        self._lock = threading.Lock()
+        self.pace, self._lock = Pace(), threading.Lock()
         self._pool = BufferPool(spares=4, headroom=0.25, smallest=1 << 22)
         self._turns = [threading.Lock() for _ in range(64)]
         self._ledger = Ledger(self.folder, self._lease) if self.folder and self._lease else None
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_maps", "_lock", "_pool", "_turns", "_ledger")
+        own = ("_maps", "pace", "_lock", "_pool", "_turns", "_ledger")
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         for voxels in self._held.values():
-            for array in (voxels.image, voxels.label, *voxels.locations.values()):
+            for array in (voxels.image, voxels.label, *stored(voxels.locations)):
                 if array is not None:
                     array.flags.writeable = False
         self._start()
@@ -99,7 +101,12 @@ class Fetcher:
     @keeping_denormals
     def make(self, index: int, *, keep: bool = True) -> Record:
         """Decode a case, unless another process has just done so."""
-        if record := self.find(index) or (self._fill_directly(index) if keep else None):
+        if record := self.find(index):
+            return record
+        if keep and self._ledger and self._keys:  # first, since that makes room for the new one
+            for name in self._keys.former_names(self._cases[index], self._stamps.get(index, ())):
+                self._ledger.drop(name)
+        if keep and (record := self._fill_directly(index)):
             return record
         stays = keep and (self.folder is None or self.trouble)  # in memory
         record, voxels = self._decode(index, fresh if stays else self._pool.allocate)
@@ -128,6 +135,10 @@ class Fetcher:
         return {index: entry.path for index, entry in self._entries.items()}
 
     def open(self, index: int) -> Voxels:
+        return self._held.get(index) or self.from_entry(index) or self._restore(index)
+
+    def from_entry(self, index: int) -> Voxels | None:
+        """The case's voxels, if its entry is still what it was."""
         found = self._maps.get(index)
         if found is not None and not found[1].changed():
             try:  # noqa: SIM105 (suppress would double the cost of a hit)
@@ -135,7 +146,7 @@ class Fetcher:
             except KeyError:  # another thread has just dropped it
                 pass
             return found[0]
-        return self._held.get(index) or self._map(index) or self._restore(index)
+        return self._map(index)
 
     def _variants(self, index: int) -> Iterator[tuple[str, Entry | None]]:
         """The paths for a case's entry and what each holds, up to the first without a sound one."""
@@ -204,7 +215,7 @@ class Fetcher:
         self._stamps[index] = [stamps[str(path)] for path in files]
         summary, voxels = summarize(case, decoded, self._levels)
         checksum = entry_file.checksum_of(voxels)
-        counts = [len(found) for found in voxels.locations.values()]
+        counts = entry_file.location_counts(voxels)
         seconds = working_seconds() - start
         companions = read | decoded.companions
         record = Record(summary, decoded.doubts, companions, seconds, counts, checksum, generation)
@@ -280,10 +291,10 @@ class Fetcher:
         self._maps.pop(index, None)
         if (entry := self._entries.get(index)) is None:
             return None
-        watch = Watch(entry.path)
+        watch = Watch(entry.path, self.pace)
         try:
             try:
-                voxels = entry.map()
+                voxels = entry.map(copy=entry.size <= _SMALL and len(self._cases) > MAX_MAPS)
             except MemoryError:  # out of address space, or of maps
                 self._maps.clear()
                 voxels = entry.map()

@@ -13,6 +13,7 @@ from segloader.decoding.preprocess import steps_of
 from segloader.decoding.recipe import Recipe, case_settings
 
 DECODER = 4  # raise it whenever the same files and settings would give another entry
+_NO_STEPS_IN_1 = "c24ff855f6730c1b1e83a94b80402a1b"  # format 1's digest of no preprocessing
 
 
 class Keys:
@@ -28,6 +29,9 @@ class Keys:
         if recipe.reader is not None:
             settings.append(self._digest("reader", recipe.reader))
         self.salt = ascii((entry_file.VERSION, DECODER, *settings))
+        self._salt_of_2 = ascii((2, 4, *settings))
+        is_plain = not steps and recipe.reader is None
+        self._salt_of_1 = ascii((1, 3, *settings[:3], _NO_STEPS_IN_1)) if is_plain else None
 
     def name(self, case: Case, stamps: Sequence[str], variant: int = 0) -> str:
         """`stamps` are those of the case's files.
@@ -35,10 +39,12 @@ class Keys:
         An entry may be out of date for a reason that no key shows. While another loader uses it,
         its successor is the next `variant`.
         """
-        paths = [str(path) for path in files_of(case)]
-        own = case_settings(self._recipe, case)
-        key = ascii((self.salt, len(case.images), paths, list(stamps), own, variant))
-        return entry_name(xxhash.xxh3_128_hexdigest(key.encode()))
+        return _name(self.salt, case, stamps, case_settings(self._recipe, case), variant)
+
+    def former_names(self, case: Case, stamps: Sequence[str]) -> list[str]:
+        """What formats 2 and 1 called this entry. Format 1 told functions apart in another way."""
+        names = [_name(self._salt_of_2, case, stamps, case_settings(self._recipe, case), 0)]
+        return [*names, _name(self._salt_of_1, case, stamps)] if self._salt_of_1 else names
 
     def _digest(self, argument: str, function: object) -> str:
         try:
@@ -46,3 +52,9 @@ class Keys:
         except Opaque as error:
             self.opaque = f"{argument} uses {error}"
             return secrets.token_hex()
+
+
+def _name(salt: str, case: Case, stamps: Sequence[str], *more: object) -> str:
+    paths = [str(path) for path in files_of(case)]
+    key = ascii((salt, len(case.images), paths, list(stamps), *more))
+    return entry_name(xxhash.xxh3_128_hexdigest(key.encode()))

@@ -1,6 +1,6 @@
 """A decoded case as the loaders use it: its voxels, and the facts about them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from segloader.cases.case import Case
 from segloader.decoding.census import NO_BOX, NoLabel, census
 from segloader.decoding.decode import Decoded
+from segloader.decoding.locations import as_kept, stored
 from segloader.decoding.naming import Found
 from segloader.errors import DataError
 from segloader.images.grid import Grid
@@ -24,13 +25,13 @@ class Voxels:
         image: (c, z, y, x), finite, in uint8, int16, uint16 or float32.
         label: (z, y, x) or None. uint8 holding the file's values if all lie in 0..255, else
             uint16 holding indices into `Summary.label_values`.
-        locations: For each value in the file, sorted flat int64 indices into `label`, spread
-            evenly over that value's voxels.
+        locations: For each value in the file, sorted flat indices into `label`, spread evenly
+            over that value's voxels. Their type may be narrow and unsigned.
     """
 
     image: np.ndarray
     label: np.ndarray | None
-    locations: dict[int, np.ndarray]
+    locations: Mapping[int, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def summarize(
     from segloader._kernels.moments import moments  # a warm start does without numba
 
     image, label = decoded.image, decoded.label
-    locations: dict[int, np.ndarray] = {}
+    locations: Mapping[int, np.ndarray] = {}
     counts: list[int] = []
     indexed, box = False, NO_BOX
     if label is not None:
@@ -108,10 +109,10 @@ def summarize(
                 f"{case.label} holds {error}, so it looks like intensities rather than classes. "
                 "Are the image and label columns swapped?"
             ) from None
-        locations = dict(zip(found.values.tolist(), found.locations, strict=True))
         counts, indexed, box = found.counts, found.indexed, found.box
         label = _indices(label, found.values) if indexed else label.astype(np.uint8, copy=False)
-    for array in (image, label, *locations.values()):
+        locations = as_kept(label, dict(zip(found.values.tolist(), found.locations, strict=True)))
+    for array in (image, label, *stored(locations)):
         if array is not None:
             array.flags.writeable = False
     low, high, mean, std, nonzero_mean, nonzero_std = zip(

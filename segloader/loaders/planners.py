@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -14,17 +14,21 @@ from segloader.augment.augmentation import Augmentation
 from segloader.augment.drawing import augmented
 from segloader.cache.store import Store
 from segloader.decoding.statistics import Voxels
+from segloader.images.grid import Grid
 from segloader.inference.assembly import Layout
 from segloader.sampling.foreground import holding_foreground
 from segloader.sampling.order import Order
 from segloader.sampling.placement import Placement
 from segloader.sampling.plan import PatchPlan, changed, plan_on
 from segloader.sampling.seeding import generator
-from segloader.spec.classes import classes_of
-from segloader.spec.lattice import Box, lattice_for
+from segloader.spec.classes import Classes, classes_of
+from segloader.spec.lattice import Box, Lattice, lattice_for
 from segloader.spec.normalisers import Mask
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import channel_normalisers
+
+T = TypeVar("T")
+_REMEMBERED = 256  # cases' placements, and lattices; far more than are in use at a time
 
 
 class Planner(Protocol):
@@ -47,6 +51,7 @@ class RandomPatches:
     boxes: Sequence[Box | None] | None = None
     labelled: np.ndarray | None = None
     placements: dict[int, Placement] = field(default_factory=dict)
+    lattices: dict[object, Lattice] = field(default_factory=dict)
 
     def case(self, number: int) -> int:
         return self.order.case(number)
@@ -73,21 +78,36 @@ class RandomPatches:
     def _placed(
         self, number: int, case: int, voxels: Voxels, rng: np.random.Generator
     ) -> PatchPlan:
-        placement = self.placements.get(case)
-        if placement is None:
-            summary, box = self.store.summaries[case], self.boxes[case] if self.boxes else None
-            lacking = () if self.labelled is None else np.flatnonzero(~self.labelled[case]).tolist()
-            placement = self.placements[case] = Placement(
-                self.store.cases[case].id,
-                summary,
-                lattice_for(self.spec, summary.grid, box),
-                self.spec.shape,
-                classes_of(self.spec),
-                {**self.class_weights, **dict.fromkeys(lacking, 0.0)},
-                box=box,
-                resized=self.spec.resize is not None,
-            )
+        placement = self.placements.get(case) or _remember(
+            self.placements, case, self._placement(case)
+        )
         return placement.draw(voxels, self.order.is_foreground(number), rng)
+
+    def _placement(self, case: int) -> Placement:
+        summary, box = self.store.summaries[case], self.boxes[case] if self.boxes else None
+        weights = self.class_weights
+        if self.labelled is not None:
+            lacking = np.flatnonzero(~self.labelled[case]).tolist()
+            weights = {**weights, **dict.fromkeys(lacking, 0.0)}
+        return Placement(
+            self.store.cases[case].id,
+            summary,
+            lattice_for(self.spec, summary.grid, box) if box else self._lattice(summary.grid),
+            self.spec.shape,
+            self._classes,
+            weights,
+            box=box,
+            resized=self.spec.resize is not None,
+        )
+
+    def _lattice(self, grid: Grid) -> Lattice:
+        """Pictures mostly share one."""
+        key = grid.shape, grid.spacing
+        return self.lattices.get(key) or _remember(self.lattices, key, lattice_for(self.spec, grid))
+
+    @cached_property
+    def _classes(self) -> Classes:
+        return classes_of(self.spec)
 
     def _augmented(
         self, plan: PatchPlan, case: int, rng: np.random.Generator, probe: Probe | None
@@ -102,6 +122,13 @@ class RandomPatches:
     def _masks(self) -> list[int]:
         normalisers = channel_normalisers(self.spec, self.store)
         return [n for n, normaliser in enumerate(normalisers) if isinstance(normaliser, Mask)]
+
+
+def _remember(memory: dict[Any, T], key: object, value: T) -> T:
+    if len(memory) >= _REMEMBERED:
+        memory.clear()
+    memory[key] = value
+    return value
 
 
 class SlidingWindows:

@@ -2,6 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -54,21 +55,32 @@ class Placement:
         self._extent = summary.grid.shape
         self._window = (1, *shape)[-3:]
         self._coarser = max(lattice.step) > 1
+        self._summary, self._classes, self._class_weights = summary, classes, class_weights
+        self._labelled = None
+        if classes.count in map(classes.of, summary.label_values):
+            # In a partly labelled scan, a patch from anywhere might have nothing to learn from.
+            members = self._members().values()
+            self._labelled = _Lottery.of({v: n for counts in members for v, n in counts.items()})
+
+    def _members(self) -> dict[int | None, dict[int, int]]:
+        """For each class, how many voxels hold each of its values."""
         members: dict[int | None, dict[int, int]] = {}
+        summary, classes = self._summary, self._classes
         for value, count in zip(summary.label_values, summary.label_counts, strict=True):
             members.setdefault(classes.of(value), {})[value] = count
-        partly_labelled = members.pop(classes.count, None) is not None
-        self._foreground = _Lottery.of(
+        members.pop(classes.count, None)
+        return members
+
+    @cached_property
+    def _foreground(self) -> _Lottery | None:
+        return _Lottery.of(
             {
-                value: class_weights.get(number, 1.0) * count / sum(counts.values())
-                for number, counts in members.items()
+                value: self._class_weights.get(number, 1.0) * count / sum(counts.values())
+                for number, counts in self._members().items()
                 for value, count in counts.items()
                 if number
             }
         )
-        # In a partly labelled scan, a patch from anywhere might have nothing to learn from.
-        labelled = {value: n for counts in members.values() for value, n in counts.items()}
-        self._labelled = _Lottery.of(labelled) if partly_labelled else None
 
     def draw(self, voxels: Voxels, foreground: bool, rng: np.random.Generator) -> PatchPlan:
         lattice = self._lattice

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from segloader import DataError, DataWarning
-from segloader.cache import entry_file, fetching, memory_map
+from segloader.cache import entry_file, fetching, memory_map, watch
 from segloader.cache.store import Store
 from segloader.decoding.statistics import Summary
 from segloader.io import Case
@@ -63,8 +63,10 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("when", ["before the start", "before opening", "while mapped"])
-def test_a_damaged_entry_costs_only_time(cases, cache, damage, when):
+@pytest.mark.parametrize("when", ["before the start", "before opening", "while mapped", "to copy"])
+def test_a_damaged_entry_costs_only_time(cases, cache, damage, when, monkeypatch):
+    if when == "to copy":  # as small entries of a long list are
+        monkeypatch.setattr(fetching, "MAX_MAPS", 1)
     store = Store(cases[:2], cache=cache)
     if when == "while mapped":
         assert_right(store)
@@ -73,7 +75,7 @@ def test_a_damaged_entry_costs_only_time(cases, cache, damage, when):
 
 
 def test_the_watch_without_the_c_library(cases, cache, monkeypatch):
-    monkeypatch.setattr(memory_map, "_stat", None)
+    monkeypatch.setattr(watch, "_stat_keeping_the_gil", None)
     monkeypatch.setattr(memory_map, "_libc", None)
     assert_right(store := Store(cases, cache=cache))
     flip_bit(min(cache.glob("*.safetensors*")), -9000)
@@ -98,7 +100,7 @@ def test_an_entry_that_lacks_a_fact_is_made_again(cases, cache, monkeypatch):
 def test_a_newer_format_is_refused(cases, cache):
     Store(cases[:1], cache=cache)
     (path,) = cache.glob("*.safetensors*")
-    path.write_bytes(path.read_bytes().replace(b'"version":"2"', b'"version":"7"'))
+    path.write_bytes(path.read_bytes().replace(b'"version":"3"', b'"version":"7"'))
     with pytest.raises(DataError, match=r"format 7.*Upgrade"):
         Store(cases[:1], cache=cache)
 

@@ -90,7 +90,7 @@ def test_a_disk_that_fills_up_meanwhile(tmp_path):
     case = make_case(tmp_path, image=noise(SHAPE))
     Store([case], cache=tmp_path / "other")  # numba saves its compiled code
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (130_000, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (80_000, limits[1]))
     try:
         with pytest.warns(DataWarning, match="cannot be written"):
             store = Store([case], cache=tmp_path / "cache")
