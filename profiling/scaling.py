@@ -1,6 +1,6 @@
 """How the train loader scales: with threads, volume size, the number of cases, and time.
 
-    python profiling/scaling.py [threads] [volume] [copy] [cases] [memory] [pressure]
+    python profiling/scaling.py [threads] [volume] [copy] [cases] [memory]
 
 All use compare_peers.py's recipe through tf.data. Figures are medians of alternating rounds.
 """
@@ -185,25 +185,13 @@ def memory(folder):
                 )
 
 
-def pressure(folder):
-    """Run it in a cgroup that allows a few times less memory than the 6 GiB cache takes."""
-    workload = VOLUMES
-    first = write_cases([make_scan(workload.volume, 0)], folder, np.int16)[0]
-    listed = copies(first, 128, folder)
-    few, many = (make_loader(listed[:n], workload.patch, folder / "cache") for n in (4, 128))
-    time_loader(few, workload.batch, 128)
-    for title, loader in (("4 cases", few), ("128 cases", many), ("128 cases again", many)):
-        cpu, wall = time_loader(loader, workload.batch, 1024, threads=-1)
-        print(f"{title:16}{wall:7.2f} ms a patch, {cpu:.2f} of CPU")
-
-
 def main():
-    parts = {part.__name__: part for part in (threads, volume, copy, cases, memory, pressure)}
+    parts = {part.__name__: part for part in (threads, volume, copy, cases, memory)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", help="by default all but pressure")
-    names = parser.parse_args().parts or list(parts)[:-1]
+    parser.add_argument("parts", nargs="*", help="by default all")
+    names = parser.parse_args().parts or list(parts)
     if unknown := set(names) - set(parts):
         parser.error(f"there is no part {unknown.pop()}")
     for name in names:

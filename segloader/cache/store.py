@@ -10,6 +10,7 @@ from segloader.cache.checking import Check, check_cases
 from segloader.cache.code_fingerprint import version_of
 from segloader.cache.fetching import Fetcher
 from segloader.cache.folder import cache_folder
+from segloader.cache.opening import Opener
 from segloader.cases.case import as_read
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.decode import Decoded, decode
@@ -53,6 +54,7 @@ class Store:
         folder = None if cache is False else cache_folder(cache)
         listed = case_list(cases)
         self._fetcher = fetcher = Fetcher(listed.cases, folder, recipe, levels)
+        self._opener = Opener(fetcher)
         found = check_cases(listed, fetcher, require_labels=require_labels, check=check)
         fetcher.announce()
         if errors := found.errors():
@@ -116,7 +118,7 @@ class Store:
 
     def open(self, index: int) -> Voxels:
         """The voxels of case number `index`. Any thread may call this, once for every patch."""
-        return self._fetcher.open(index)
+        return self._opener.open(index)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "settings": {**self.settings, "check": None}}

@@ -12,6 +12,7 @@ from segloader.loaders.heads import Slot
 from segloader.loaders.patch_reader import PatchReader
 
 _advancing = threading.Lock()  # not a position's own, which must pickle
+_AHEAD = 4  # batches by which a slow disk is asked in advance
 
 
 class Position:
@@ -94,7 +95,8 @@ class BatchMaker:
 
     def make(self, number: int) -> list[Array]:
         """A batch's arrays in the order of `slots`. Any thread may call this, in any order."""
-        return self.reader.read(self.patches_of(number))
+        coming = self.patches_of(number + _AHEAD * self.shard[1])
+        return self.reader.read(self.patches_of(number), coming)
 
 
 def checked_shard(shard: Any) -> tuple[int, int]:

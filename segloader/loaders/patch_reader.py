@@ -6,14 +6,18 @@ from functools import cached_property
 
 from segloader._core.denormals import keeping_denormals
 from segloader._core.probe import CONVERT, LOAD, PLAN, Probe
+from segloader.cache.opening import Batch, current_batch
 from segloader.cache.store import Store
 from segloader.engines.base import Array, Engine
+from segloader.engines.numba_engine import NumbaEngine
 from segloader.loaders.heads import Made
 from segloader.loaders.outputs import Outputs
+from segloader.loaders.paging import Pager
 from segloader.loaders.planners import Planner, RandomPatches
 from segloader.loaders.rendering import Planned, Renderer
 from segloader.spec.curve import Curve
 from segloader.spec.patch_spec import PatchSpec
+from segloader.spec.stores import curves_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class PatchReader:
     outputs: Outputs | None
     probe: Probe | None = None
     curves: dict[int, tuple[Curve, ...]] = field(default_factory=dict)
+    pager: Pager = field(default_factory=Pager)
 
     def planned(self, number: int) -> Planned:
         probe, case = self.probe, self.planner.case(number)
@@ -38,12 +43,19 @@ class PatchReader:
         voxels = self.store.open(case)
         if probe:
             probe.lap(LOAD, "open case")
-        return Planned(case, voxels, self.planner.plan(number, case, voxels, probe))
+        return self._paged(Planned(case, voxels, self.planner.plan(number, case, voxels, probe)))
 
     @keeping_denormals
-    def read(self, numbers: Sequence[int]) -> list[Array]:
-        """A batch's arrays, as the engine holds them, in the order of the outputs' slots."""
-        return self.probe.batch(self._read, numbers) if self.probe else self._read(numbers)
+    def read(self, numbers: Sequence[int], coming: Sequence[int] = ()) -> list[Array]:
+        """A batch's arrays, as the engine holds them, in the order of the outputs' slots.
+
+        `coming` are the patches of a batch that is likely to be asked for soon.
+        """
+        before = self.pager.before_batch()
+        with Batch(self.planner.case, numbers, coming):
+            arrays = self.probe.batch(self._read, numbers) if self.probe else self._read(numbers)
+        self.pager.after_batch(before)
+        return arrays
 
     def _read(self, numbers: Sequence[int]) -> list[Array]:
         engine = self.engine.for_one_batch(self.probe)
@@ -58,13 +70,27 @@ class PatchReader:
                 Planned(case, voxels, self.planner.view(number, case, voxels, name, aligned))
                 for number, (case, voxels, _) in zip(numbers, patches, strict=True)
             ]
-            return self._renderer.render(again, engine)[0]
+            return self._renderer.render(list(map(self._paged, again)), engine)[0]
 
         cases, plans = [patch.case for patch in patches], [patch.plan for patch in patches]
         arrays = self.outputs.arrays(Made(cases, plans, image, clean, classes, engine, view))
         if self.probe:
             self.probe.lap(CONVERT, "encode labels")
         return arrays
+
+    def _paged(self, patch: Planned) -> Planned:
+        """Have the disk begin on the patch, unless all of its case is about to be read."""
+        is_whole = self.outputs is None or self.engine.device is not None
+        if self.pager.is_on and not is_whole and current_batch():
+            boxed = (
+                not isinstance(self.engine, NumbaEngine)
+                or not isinstance(self.planner, RandomPatches)
+                or any(curve.knots for curve in curves_of(self.spec, self.store, patch.case))
+            )
+            self.pager.ask(patch.voxels, patch.plan, self.spec, boxed)
+            if self.probe:
+                self.probe.lap(LOAD, "open case")
+        return patch
 
     @cached_property
     def _renderer(self) -> Renderer:

@@ -16,6 +16,7 @@ import numpy as np
 
 from segloader.cache.entry_file import BadEntry, Entry, read_entry
 from segloader.cache.memory_map import map_file
+from segloader.cache.opening import current_batch
 from segloader.cache.store import Store
 from segloader.decoding.statistics import Voxels
 from segloader.loaders.base import AnyLoader, Loader, reader_of, with_reader
@@ -68,6 +69,12 @@ class _ColdStore:
     def open(self, index: int) -> Voxels:
         if index not in self.cold:
             return self._store.open(index)
+        opened = batch.opened if (batch := current_batch()) else {}
+        if (self, index) not in opened:  # or it would drop what an earlier patch has asked for
+            opened[self, index] = self._from_disk(index)
+        return opened[self, index]
+
+    def _from_disk(self, index: int) -> Voxels:
         is_next_window = index == self._last and len(self._store.cases) > 1
         self._last = index
         path, first = self.cold[index], index not in self._entries

@@ -1,0 +1,91 @@
+"""Reading from disk just what a patch needs, while the cache is not in memory.
+
+Left alone, the system reads a mapped file as it is touched: one piece after another, each with
+much that lies round it. A plan says beforehand which rows will be touched, so all can be asked
+for at once. It is only advice. Whatever it misses is still read in the usual way.
+"""
+
+import mmap
+import sys
+from typing import Any
+
+import numpy as np
+
+from segloader._kernels.paging import page_runs, will_need
+from segloader.augment.sitk_steps import margin_of, sitk_steps
+from segloader.decoding.statistics import Voxels
+from segloader.engines.base import SPLINE_MARGIN
+from segloader.sampling.plan import PatchPlan
+from segloader.sampling.voxel_map import VoxelMap
+from segloader.spec.patch_spec import PatchSpec
+
+_SMALL = 2**18  # bytes that the system reads in a piece or two anyway
+_GAP = 2**14  # bytes between two runs that are quicker to read than to pass over
+_PATIENCE = 32  # batches in a row from memory, after which asking is a waste of time
+_NEIGHBOURS = 1.01  # voxels that linear interpolation reaches, with room for rounding
+
+if sys.platform != "win32" and hasattr(mmap, "MADV_WILLNEED"):
+    import resource
+
+    def _reading() -> tuple[int, int]:
+        """This thread's bytes from disk, and its waits for a page. Not all disks count bytes."""
+        used = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
+        return used.ru_inblock * 512, used.ru_majflt
+
+else:
+
+    def _reading() -> tuple[int, int]:
+        return 0, 0
+
+
+class Pager:
+    """Asks for patches' pages for as long as batches are seen to read from disk."""
+
+    def __init__(self) -> None:
+        self._left = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pager, ()
+
+    @property
+    def is_on(self) -> bool:
+        return self._left > 0
+
+    def before_batch(self) -> tuple[int, int]:
+        return _reading()
+
+    def after_batch(self, before: tuple[int, int]) -> None:
+        read, waits = _reading()
+        is_cold = read - before[0] >= _SMALL or waits - before[1] > 1
+        self._left = _PATIENCE if is_cold else max(self._left - 1, 0)
+
+    def ask(self, voxels: Voxels, plan: PatchPlan, spec: PatchSpec, boxed: bool) -> None:
+        if voxels.image.nbytes > _SMALL:
+            will_need(pages_of(voxels, plan, spec, boxed))
+
+
+def pages_of(
+    voxels: Voxels, plan: PatchPlan, spec: PatchSpec, boxed: bool, gap: int = _GAP
+) -> np.ndarray:
+    """The addresses that a patch reads, as rows of a start and a stop.
+
+    `boxed` says that it is made from a copy of the whole box round it, as it also is with cubic
+    interpolation or SimpleITK steps.
+    """
+    mapping, shape, extent = VoxelMap.of(plan), (1, *plan.shape)[-3:], voxels.image.shape[1:]
+    steps, cubic = sitk_steps(plan), spec.interpolation == "cubic"
+    margin = sum(margin_of(draw.step) for draw in steps)
+    if boxed or cubic or steps:
+        box = mapping.box(shape, extent, margin + (SPLINE_MARGIN if cubic else 1))
+        centre = [(side.start + side.stop - 1) / 2 for side in box]
+        edges, reach = np.zeros((3, 3)), [(side.stop - side.start - 1) / 2 for side in box]
+    else:
+        centre, edges = list(plan.centre), mapping.affine[:, :3] * (np.array(shape) - 1)
+        bends = (np.abs(field.control).max(axis=(1, 2, 3)) for field in mapping.fields)
+        reach = sum(bends, np.full(3, _NEIGHBOURS)).tolist()
+    if plan.ndim == 2:
+        centre[0], reach[0] = round(plan.centre[0]), spec.context + margin
+    arrays = [*voxels.image, *([] if voxels.label is None else [voxels.label])]
+    volumes = np.array([(array.ctypes.data, array.itemsize) for array in arrays], np.int64)
+    where = tuple(map(float, centre)), np.ascontiguousarray(edges), tuple(map(float, reach))
+    return page_runs(volumes, extent, *where, mmap.PAGESIZE, gap)
