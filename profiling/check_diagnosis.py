@@ -148,7 +148,7 @@ def check_causes(folder):
         return partial(sl.TrainLoader, DATA / "train.csv", spec, augment=recipe)
 
     def slow_stat(*arguments, status=watch._status):
-        time.sleep(0.04)  # a file server's answer
+        time.sleep(0.3)  # too long to be hidden by looking ahead
         return status(*arguments)
 
     print(f"\n{'Planted in our loader':28}{HEADING}")
@@ -157,7 +157,7 @@ def check_causes(folder):
         ("a step that frees the GIL", loader(planted(free_the_gil, 0.06)), 60, "CPU", "planted"),
         ("a step that holds it", loader(planted(hold_the_gil, 0.03)), 50, "GIL", "planted"),
         ("a rare long step", loader(planted(free_the_gil, 0.4, 25)), 125, "CPU", "planted"),
-        ("a slow stat", loader(), 60, "disk", "open case"),
+        ("a slow stat", loader(), 30, "disk", "open case"),
     ]
     met = True
     for title, make, steps, limit, step in causes:
@@ -169,7 +169,7 @@ def check_causes(folder):
     scans = itertools.repeat(workloads.make_scan((64, 256, 256), 0), 110)
     cases = workloads.write_cases(scans, folder / "cold", np.float32)
 
-    spec = sl.PatchSpec((64, 48, 48), 3, labels="sparse")
+    spec = sl.PatchSpec((64, 192, 12), 3, labels="sparse")  # few voxels on many pages
     made = sl.TrainLoader(cases, spec, samples_per_volume=1, cache=folder / "cold cache")
     os.sync()
 

@@ -29,6 +29,7 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -86,11 +87,11 @@ class Jobs:
                 os.fsync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def run(self, name, batch, epochs=1, threads=-1, stat_microseconds=None):
+    def run(self, name, batch, epochs=1, threads=-1, steps=None, stat_microseconds=None):
         """For a patch of the loader's next epochs: wall and CPU milliseconds, and MiB read."""
         options = {"n_epochs": epochs, "read_threads": threads, "start_step": self.steps[name]}
         dataset = self.loaders[name].dataset(batch, **options)
-        count, batches = len(dataset), iter(dataset)
+        count, batches = steps or len(dataset), iter(dataset)
         self.steps[name] += count
         if stat_microseconds is not None:
             ctypes.c_int.in_dll(ctypes.CDLL(None), "stat_microseconds").value = stat_microseconds
@@ -301,12 +302,18 @@ def check_pictures(other, folder):
             met &= ours <= 2
             title = f"{count:,} {name}: blocks on disk ÷ raw pixels"
             print(f"{title:44}{theirs:7.2f}{ours:7.2f}{verdict(ours <= 2)}", flush=True)
-        for checkout in both:  # to compile
-            checkout("run", "rgb", 8)
-        runs = in_turns(4, *[lambda c=c: c("run", "grey", 32, threads=1) for c in both], *peers)
-    itk, pillow = np.median(runs[:, 2:, 1], axis=0) * 1e3
-    for title, some in (("the first epoch", runs[:1]), ("later epochs", runs[1:])):
-        theirs, ours = np.median(some[:, :2, 1], axis=0) * 1e3
+        for checkout in both:
+            checkout("run", "rgb", 8)  # to compile
+            checkout("build", "eight", tables["grey"], (64, 64), recipe=False)
+
+        def timers(name, steps=None):
+            return [partial(checkout, "run", name, 32, threads=1, steps=steps) for checkout in both]
+
+        first = in_turns(1, *timers("grey"))[0, :, 1] * 1e3
+        runs = in_turns(5, *timers("grey", 200), *timers("eight", 200), *peers)
+    later, eight, (itk, pillow) = np.median(runs[..., 1], axis=0).reshape(3, 2) * 1e3
+    rows = {"the first epoch": first, "later epochs": later, "8 from each picture": eight}
+    for title, (theirs, ours) in rows.items():
         met &= ours <= itk / 2
         print(f"{'CPU µs a patch, ' + title:44}{theirs:7.0f}{ours:7.0f}{verdict(ours <= itk / 2)}")
     print(f"Decoding a pair takes {itk:.0f} µs with SimpleITK, and {pillow:.0f} with Pillow.")

@@ -37,6 +37,7 @@ from segloader.images.allocation import Allocate, fresh
 
 MAX_MAPS = 4096  # Linux allows a process 65,530
 _SMALL = 2**15  # bytes up to which an entry is quicker to read than to map and unmap
+_MAX_COPIES = 256  # of those; far more than are in use at a time
 
 
 class Fetcher:
@@ -292,16 +293,17 @@ class Fetcher:
         if (entry := self._entries.get(index)) is None:
             return None
         watch = Watch(entry.path, self.pace)
+        copy = entry.size <= _SMALL and len(self._cases) > MAX_MAPS  # no map would last an epoch
         try:
             try:
-                voxels = entry.map(copy=entry.size <= _SMALL and len(self._cases) > MAX_MAPS)
+                voxels = entry.map(copy=copy)
             except MemoryError:  # out of address space, or of maps
                 self._maps.clear()
                 voxels = entry.map()
         except (OSError, BadEntry, MemoryError):
             return None
         self._maps[index] = voxels, watch
-        if len(self._maps) > MAX_MAPS:
+        if len(self._maps) > MAX_MAPS or (copy and len(self._maps) > _MAX_COPIES):
             with contextlib.suppress(KeyError):
                 self._maps.popitem(last=False)
         return voxels

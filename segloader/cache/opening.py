@@ -48,6 +48,7 @@ class Batch:
         _thread.batch = self._outer
         for opener in self.looks:
             opener.leave(self)
+        self.opened.clear()
 
 
 class _Thread(threading.local):

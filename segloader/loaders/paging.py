@@ -19,6 +19,7 @@ from segloader.sampling.plan import PatchPlan
 from segloader.sampling.voxel_map import VoxelMap
 from segloader.spec.patch_spec import PatchSpec
 
+ASK = "ask for pages"  # the step, as the profiler hears of it
 _SMALL = 2**18  # bytes that the system reads in a piece or two anyway
 _GAP = 2**14  # bytes between two runs that are quicker to read than to pass over
 _PATIENCE = 32  # batches in a row from memory, after which asking is a waste of time

@@ -12,7 +12,7 @@ from segloader.engines.base import Array, Engine
 from segloader.engines.numba_engine import NumbaEngine
 from segloader.loaders.heads import Made
 from segloader.loaders.outputs import Outputs
-from segloader.loaders.paging import Pager
+from segloader.loaders.paging import ASK, Pager
 from segloader.loaders.planners import Planner, RandomPatches
 from segloader.loaders.rendering import Planned, Renderer
 from segloader.spec.curve import Curve
@@ -79,9 +79,8 @@ class PatchReader:
         return arrays
 
     def _paged(self, patch: Planned) -> Planned:
-        """Have the disk begin on the patch, unless all of its case is about to be read."""
-        is_whole = self.outputs is None or self.engine.device is not None
-        if self.pager.is_on and not is_whole and current_batch():
+        """Have the disk begin on the patch. Windows, and a device's engine, read whole cases."""
+        if self.pager.is_on and self.outputs and self.engine.device is None and current_batch():
             boxed = (
                 not isinstance(self.engine, NumbaEngine)
                 or not isinstance(self.planner, RandomPatches)
@@ -89,7 +88,7 @@ class PatchReader:
             )
             self.pager.ask(patch.voxels, patch.plan, self.spec, boxed)
             if self.probe:
-                self.probe.lap(LOAD, "open case")
+                self.probe.lap(LOAD, ASK)
         return patch
 
     @cached_property

@@ -8,7 +8,10 @@ import ctypes
 import mmap
 import os
 import sys
+import weakref
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -28,7 +31,7 @@ _MADV_PAGEOUT = 21
 
 def as_found(loader: AnyLoader, cold: bool = False) -> AnyLoader:
     """A loader that reads from disk the cases that are not in memory now, or with `cold` all."""
-    kind_of(loader)
+    in_order = kind_of(loader) == "test"
     reader = reader_of(loader)
     if cold and sys.platform != "linux":
         raise ValueError("a cold run needs Linux. Elsewhere, restart the computer before a run.")
@@ -40,7 +43,7 @@ def as_found(loader: AnyLoader, cold: bool = False) -> AnyLoader:
     paths = {case: path for case, path in paths.items() if cold or not _is_in_memory(path)}
     if not paths:
         return loader
-    store = cast(Store, _ColdStore(reader.store, paths))
+    store = cast(Store, _ColdStore(reader.store, paths, in_order))
     return with_reader(loader, replace(reader, store=store))
 
 
@@ -51,10 +54,16 @@ def cold_cases(loader: Loader) -> int:
 
 
 class _ColdStore:
-    """A store that maps the cases at `paths` anew, and first drops their pages."""
+    """A store that maps the cases at `paths` anew for each batch, without their pages.
 
-    def __init__(self, store: Store, paths: Mapping[int, str]) -> None:
-        self.cold, self._store = paths, store
+    Dropping pages is no work of the loader's, so another thread does it after the batch if it can.
+    Cases that are read `in_order` keep theirs until their last window.
+    """
+
+    def __init__(self, store: Store, paths: Mapping[int, str], in_order: bool) -> None:
+        self.cold, self._store, self._in_order = paths, store, in_order
+        self._cleaner = ThreadPoolExecutor(1, "segloader-cold")
+        self._cleaned: dict[int, Future[None]] = {}
         self._entries: dict[int, Entry] = {}
         self._last: int | None = None
 
@@ -64,18 +73,28 @@ class _ColdStore:
         return getattr(self._store, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _ColdStore, (self._store, self.cold)
+        return _ColdStore, (self._store, self.cold, self._in_order)
 
     def open(self, index: int) -> Voxels:
         if index not in self.cold:
             return self._store.open(index)
         opened = batch.opened if (batch := current_batch()) else {}
         if (self, index) not in opened:  # or it would drop what an earlier patch has asked for
-            opened[self, index] = self._from_disk(index)
+            opened[self, index] = voxels = self._from_disk(index)
+            if batch and not self._in_order:
+                weakref.finalize(batch, self._clean_later, index, [voxels]).atexit = False
         return opened[self, index]
 
+    def _clean_later(self, index: int, held: list[Voxels]) -> None:
+        def clean() -> None:
+            held.clear()  # which unmaps them
+            _drop_pages(self.cold[index], False)
+
+        with suppress(RuntimeError):  # Python is shutting down
+            self._cleaned[index] = self._cleaner.submit(clean)
+
     def _from_disk(self, index: int) -> Voxels:
-        is_next_window = index == self._last and len(self._store.cases) > 1
+        is_next_window = self._in_order and index == self._last and len(self._store.cases) > 1
         self._last = index
         path, first = self.cold[index], index not in self._entries
         try:
@@ -83,7 +102,9 @@ class _ColdStore:
                 self._entries[index] = read_entry(path)
                 if _is_in_memory(path):
                     _page_out(self._store.open(index))
-            if not is_next_window:
+            if cleaning := self._cleaned.pop(index, None):
+                cleaning.result()
+            elif not is_next_window:
                 _drop_pages(path, first)
             return self._entries[index].map()
         except (OSError, BadEntry):  # it has left the cache, and the store knows what to do

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import pandas as pd
 
 from segloader._core.probe import CONVERT, LOAD, SAMPLE
+from segloader.loaders.paging import ASK
 from segloader.profiling.meters import ThreadMeter, Usage
 
 T = TypeVar("T")
@@ -109,8 +110,12 @@ class DeviceStopwatch(Stopwatch):
 def laps_of(marks: list[Mark]) -> Iterator[Lap]:
     """Each queued call goes to its own step, and all reading from disk to `load file`.
 
-    The cache is memory-mapped, so the disk is read by whichever step first touches a voxel.
+    The cache is memory-mapped, so the disk is read by whichever step first touches a voxel. If
+    its pages were asked for ahead, the system counts no reading for the step that waits for them.
     """
+    is_on_its_way = any(step == ASK for _, step, _ in marks) and any(
+        Usage(*fields).disk for _, _, fields in marks if fields
+    )
     owners: list[Any] = []  # for each mark, the lap that ends the step under way
     for stage, step, _ in reversed(marks):
         owners.append(owners[-1] if stage in (_QUEUED, _PAUSED, _RAN) else (stage, step))
@@ -120,6 +125,12 @@ def laps_of(marks: list[Mark]) -> Iterator[Lap]:
             waiting.append(owner)
             continue
         usage = Usage(*fields)
+        if step == ASK:
+            owner = LOAD, "open case"
+            if is_on_its_way:
+                usage = usage._replace(disk=usage.cpu + usage.waiting)
+        elif is_on_its_way and (stage == _RAN or owner == (SAMPLE, "interpolate")):
+            usage = usage._replace(disk=max(usage.disk, usage.waiting))
         if disk := usage.disk:
             reading, usage = _parted(usage)
             disk = reading.seconds

@@ -1,7 +1,9 @@
 """The CPU, the GIL and the disk are told apart."""
 
 import os
+import resource
 import time
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,8 +12,11 @@ import SimpleITK as sitk
 import segloader as sl
 from segloader import profiling
 from segloader.cache.store import Store
-from segloader.profiling import cold, machine
+from segloader.loaders import paging
+from segloader.loaders.base import reader_of
+from segloader.profiling import cold, machine, stopwatch
 from segloader.profiling.scaling import Cost
+from tests.files import classes, make_case, noise
 from tests.profiling.helpers import crunch, linux, nap, spin, train_loader
 
 pytestmark = linux
@@ -83,3 +88,41 @@ def test_only_other_programs_make_a_machine_busy(monkeypatch):
     others = machine.Others()
     tick(2, 250, 160)
     assert others.share() == pytest.approx(50 / os.sysconf("SC_CLK_TCK") / 2)
+
+
+@pytest.mark.parametrize("read", [0, 4096])
+def test_waiting_for_pages_that_were_asked_for_is_the_disks(read):
+    def mark(stage, step, cpu, waiting, read=0):
+        return (
+            stage,
+            step,
+            (0, cpu + waiting, cpu, 0, waiting, (cpu + waiting) * bool(read), read, 0),
+        )
+
+    marks = [
+        mark("load file", paging.ASK, 1, 0, read),
+        stopwatch.QUEUED,
+        mark("augment img.", "interpolate", 2, 0),
+        mark("augment np", "nap", 0, 4),
+        mark("ran", [(None, 24)], 8, 16),
+        mark("conv. img.", "clean up", 0, 0),
+    ]
+    seconds = Counter()
+    for _, step, usage in stopwatch.laps_of(marks):
+        seconds[step] += usage.seconds
+    own = {"read from disk": 17, "interpolate": 10} if read else {"open case": 1, "interpolate": 26}
+    assert +seconds == {**own, "nap": 4}
+
+
+def test_every_training_batch_of_a_cold_run_reads_its_case(tmp_path):
+    shape = (16, 128, 128)
+    case = make_case(tmp_path, image=noise(shape), label=classes(shape), ending=".mha")
+    loader = sl.TrainLoader([case], sl.PatchSpec(shape, 3), cache=tmp_path / "cache")
+    reader, read = reader_of(cold.as_found(loader, cold=True)), []
+    for number in range(4):
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+        reader.read([number])
+        read.append((resource.getrusage(resource.RUSAGE_THREAD).ru_inblock - before) * 512)
+    if not read[0]:
+        pytest.skip("this file system keeps its files in memory")
+    assert min(read) >= 3 * np.prod(shape)
