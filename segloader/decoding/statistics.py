@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -79,8 +80,8 @@ class Summary:
     def from_json(cls, saved: dict[str, Any]) -> "Summary":
         fields: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in saved.items()}
         fields.update(
-            grid=Grid(**saved["grid"]),
-            file_grid=Grid(**saved["file_grid"]),
+            grid=_grid(saved["grid"]),
+            file_grid=_grid(saved["file_grid"]),
             dtype=np.dtype(saved["dtype"]),
             quantiles=tuple(map(tuple, saved["quantiles"])),
             segments=tuple(
@@ -89,6 +90,15 @@ class Summary:
             ),
         )
         return cls(**fields)
+
+
+def _grid(saved: dict[str, Any]) -> Grid:
+    """One object for equal grids, which are a third of what a list of pictures holds in memory."""
+    vectors = (tuple(saved[name]) for name in ("shape", "spacing", "origin"))
+    return _shared_grid(*vectors, tuple(map(tuple, saved["direction"])))
+
+
+_shared_grid = lru_cache(64)(Grid)
 
 
 def summarize(
