@@ -13,7 +13,7 @@ pictures: 20,000 pairs of 64² PNGs must take at most twice their raw pixels on 
 most half the time in which SimpleITK decodes its pair.
 
 Each checkout has a process of its own, and they take turns. Batches come through tf.data, and
-figures are medians of rounds. It needs Linux and 8 GB of disk. Exits with 1 if a limit is missed.
+figures are medians of rounds. It needs Linux and 9 GB of disk. Exits with 1 if a limit is missed.
 """
 
 import argparse
@@ -211,13 +211,13 @@ def check_memory(other, folder):
         for checkout in both:
             for patch in (small, large):  # to fill the cache and to compile
                 checkout("build", "ct", table, *patch)
-                checkout("run", "ct", 2)
+                checkout("run", "ct", 2, steps=16)
         firsts = [lambda c=c: from_disk(c, small) or c("run", "ct", 2) for c in both]
         met = row("96³, first epoch, all fits", in_turns(3, *firsts), 1, 1)
         for checkout in both:
             size = checkout("on_disk", table) // 3
             limits.enter_context(memory_limit(checkout.process.pid, size))
-        epochs = [lambda c=c: c("run", "ct", 2) for c in both]
+        epochs = [partial(checkout, "run", "ct", 2) for checkout in both]
         for title, patch, rounds, limit in [
             ("96³, a third fits", small, 3, (1 / 3, 2)),
             ("128³ at 1.5 mm, a third fits", large, 1, (1, 1)),
@@ -242,14 +242,12 @@ def check_stat(other, folder):
     with checkouts(other, folder, LD_PRELOAD=str(shim)) as both:
         for title, table, shape, batch, epochs in rows:
             figures = []
-            for checkout, rounds in zip(both, (1, 15), strict=True):
+            for checkout, rounds in zip(both, (1, 11), strict=True):
                 timers = []
                 for delay in (2000, 0):  # a loader for each, as it remembers a slow disk
                     checkout("build", delay, table, shape)
                     options = {"epochs": epochs, "stat_microseconds": delay}
-                    timers.append(
-                        lambda c=checkout, d=delay, b=batch, o=options: c("run", d, b, **o)
-                    )
+                    timers.append(partial(checkout, "run", delay, batch, **options))
                     checkout("run", delay, batch, stat_microseconds=0)
                 slow, quick = in_turns(rounds, *timers)[..., 0].T
                 figures += [np.median(quick), np.median(slow), np.median(slow / quick) - 1]
@@ -288,7 +286,7 @@ def check_pictures(other, folder):
         return (meters() - before) / count
 
     peers = [
-        lambda: decoding(lambda path: sitk.GetArrayFromImage(sitk.ReadImage(path)), 100),
+        lambda: decoding(lambda path: sitk.GetArrayFromImage(sitk.ReadImage(path)), 50),
         lambda: decoding(lambda path: np.asarray(Image.open(path)), 1000),
     ]
     print(f"\n{'Pictures of 64²':44}{'other':>7}{'here':>7}")
@@ -310,7 +308,7 @@ def check_pictures(other, folder):
             return [partial(checkout, "run", name, 32, threads=1, steps=steps) for checkout in both]
 
         first = in_turns(1, *timers("grey"))[0, :, 1] * 1e3
-        runs = in_turns(5, *timers("grey", 200), *timers("eight", 200), *peers)
+        runs = in_turns(9, *timers("grey", 100), *timers("eight", 100), *peers)
     later, eight, (itk, pillow) = np.median(runs[..., 1], axis=0).reshape(3, 2) * 1e3
     rows = {"the first epoch": first, "later epochs": later, "8 from each picture": eight}
     for title, (theirs, ours) in rows.items():

@@ -82,7 +82,8 @@ class Opener:
             return self._fetcher.open(index)
         voxels = batch.opened.get((self, index))
         if voxels is None:
-            if self._fetcher.pace.is_slow() and self not in batch.looks:
+            pace = self._fetcher.pace
+            if pace.slow_until and pace.is_slow() and self not in batch.looks:
                 self._enter(batch)
             if batch.looks and (look := batch.looks.get(self, {}).get(index)):
                 voxels = look.result()

@@ -20,14 +20,15 @@ class Pace:
     """Whether a disk is slow to answer. That takes two slow looks in a row: one may be chance."""
 
     def __init__(self) -> None:
-        self._was_slow, self._until = False, 0.0
+        self._was_slow = False
+        self.slow_until = 0.0  # so it stays on a local disk, which saves reading the clock
 
     def is_slow(self) -> bool:
-        return perf_counter() < self._until
+        return perf_counter() < self.slow_until
 
     def note(self, seconds: float) -> None:
         if seconds > SLOW and self._was_slow:
-            self._until = perf_counter() + _RETRY
+            self.slow_until = perf_counter() + _RETRY
         self._was_slow = seconds > SLOW
 
 
@@ -52,11 +53,11 @@ class Watch:
         return now is None or now != self._seen
 
     def _look(self) -> object:
-        if self._pace.is_slow():
+        if (pace := self._pace).slow_until and pace.is_slow():
             return _status(self._path, _stat_freeing_it)
         began = perf_counter()
         found = _status(self._path, _stat_keeping_the_gil)
-        self._pace.note(perf_counter() - began)
+        pace.note(perf_counter() - began)
         return found
 
 

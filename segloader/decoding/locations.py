@@ -1,6 +1,7 @@
 """The sampled places of a label's values, in as little room as they need."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,14 +17,20 @@ def location_type(voxels: int) -> np.dtype:
 
 
 class Searched(Mapping[int, np.ndarray]):
-    """The very places that a census gives, found anew each time. See `Voxels` for `label`."""
+    """The very places that a census gives, found when first asked for. See `Voxels` for `label`."""
 
-    __slots__ = ("_label", "_values")
+    __slots__ = ("_found", "_label", "_values")
 
     def __init__(self, label: np.ndarray, values: Sequence[int]) -> None:
         self._label, self._values = label, values
+        self._found: dict[int, np.ndarray] = {}
 
     def __getitem__(self, value: int) -> np.ndarray:
+        if (places := self._found.get(value)) is None:
+            places = self._found[value] = self._search(value)
+        return places
+
+    def _search(self, value: int) -> np.ndarray:
         label, values = self._label, self._values
         if value not in values:
             raise KeyError(value)
@@ -31,8 +38,12 @@ class Searched(Mapping[int, np.ndarray]):
         places = (label.ravel() == stored).nonzero()[0]
         if len(places) > (most := _kept(len(values))):
             places = places[_spread(len(places), most)]
+        places = places.astype(location_type(label.size))
         places.flags.writeable = False
         return places
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Searched, (self._label, self._values)
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._values)

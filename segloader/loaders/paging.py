@@ -7,6 +7,7 @@ for at once. It is only advice. Whatever it misses is still read in the usual wa
 
 import mmap
 import sys
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,9 @@ ASK = "ask for pages"  # the step, as the profiler hears of it
 _SMALL = 2**18  # bytes that the system reads in a piece or two anyway
 _GAP = 2**14  # bytes between two runs that are quicker to read than to pass over
 _PATIENCE = 32  # batches in a row from memory, after which asking is a waste of time
+_QUICK = 5e-4  # seconds for a batch, below which the next is not worth the cost of watching
 _NEIGHBOURS = 1.01  # voxels that linear interpolation reaches, with room for rounding
+_Before = tuple[float, tuple[int, int] | None]
 
 if sys.platform != "win32" and hasattr(mmap, "MADV_WILLNEED"):
     import resource
@@ -43,22 +46,22 @@ class Pager:
     """Asks for patches' pages for as long as batches are seen to read from disk."""
 
     def __init__(self) -> None:
-        self._left = 0
+        self.is_on, self._left, self._was_quick = False, 0, False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pager, ()
 
-    @property
-    def is_on(self) -> bool:
-        return self._left > 0
+    def before_batch(self) -> _Before:
+        return perf_counter(), None if self._was_quick else _reading()
 
-    def before_batch(self) -> tuple[int, int]:
-        return _reading()
-
-    def after_batch(self, before: tuple[int, int]) -> None:
-        read, waits = _reading()
-        is_cold = read - before[0] >= _SMALL or waits - before[1] > 1
-        self._left = _PATIENCE if is_cold else max(self._left - 1, 0)
+    def after_batch(self, before: _Before) -> None:
+        began, reading = before
+        if reading:
+            read, waits = _reading()
+            is_cold = read - reading[0] >= _SMALL or waits - reading[1] > 1
+            self._left = _PATIENCE if is_cold else max(self._left - 1, 0)
+            self.is_on = self._left > 0
+        self._was_quick = not self.is_on and perf_counter() - began < _QUICK
 
     def ask(self, voxels: Voxels, plan: PatchPlan, spec: PatchSpec, boxed: bool) -> None:
         if voxels.image.nbytes > _SMALL:

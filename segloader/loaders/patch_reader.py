@@ -43,7 +43,8 @@ class PatchReader:
         voxels = self.store.open(case)
         if probe:
             probe.lap(LOAD, "open case")
-        return self._paged(Planned(case, voxels, self.planner.plan(number, case, voxels, probe)))
+        patch = Planned(case, voxels, self.planner.plan(number, case, voxels, probe))
+        return self._paged(patch) if self.pager.is_on else patch
 
     @keeping_denormals
     def read(self, numbers: Sequence[int], coming: Sequence[int] = ()) -> list[Array]:

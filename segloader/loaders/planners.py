@@ -28,7 +28,7 @@ from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import channel_normalisers
 
 T = TypeVar("T")
-_REMEMBERED = 256  # cases' placements, and lattices; far more than are in use at a time
+_REMEMBERED = 4096  # cases' placements, and lattices; a few megabytes
 
 
 class Planner(Protocol):

@@ -53,7 +53,8 @@ class Placement:
         self._box, self._resized = box, resized
         self._case, self._lattice, self._shape = case, lattice, shape
         self._extent = summary.grid.shape
-        self._window = (1, *shape)[-3:]
+        windows = (1, *shape)[-3:]
+        self._axes = tuple(zip(lattice.shape, windows, lattice.start, lattice.step, strict=True))
         self._coarser = max(lattice.step) > 1
         self._summary, self._classes, self._class_weights = summary, classes, class_weights
         self._labelled = None
@@ -89,16 +90,14 @@ class Placement:
         if voxel is None:
             corner = [
                 below(size - window + 1, rng) if size >= window else centred_corner(size, window)
-                for size, window in zip(lattice.shape, self._window, strict=True)
+                for size, window, _, _ in self._axes
             ]
             return plan_on(lattice, self._case, corner, self._shape)
         corner = [
             min(max(int((v + 0.5 - start) / step) - window // 2, 0), size - window)
             if size >= window
             else centred_corner(size, window)
-            for v, start, step, size, window in zip(
-                voxel, lattice.start, lattice.step, lattice.shape, self._window, strict=True
-            )
+            for v, (size, window, start, step) in zip(voxel, self._axes, strict=True)
         ]
         plan = plan_on(lattice, self._case, corner, self._shape)
         return (

@@ -102,6 +102,7 @@ def test_pages_are_asked_for_only_while_batches_read_from_disk(case, monkeypatch
     monkeypatch.setattr(paging, "_reading", lambda: (next(read), 0))
     monkeypatch.setattr(paging, "will_need", calls.append)
     monkeypatch.setattr(paging, "_PATIENCE", 3)
+    monkeypatch.setattr(paging, "_QUICK", 0)
     spec = sl.PatchSpec((8, 16, 24), 3)
     loader = sl.TrainLoader([case], spec)
 
@@ -132,7 +133,7 @@ def test_a_patch_from_disk_reads_little(tmp_path):
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         reader.store.open(0)
-        reader.pager._left, before = int(is_on), paging._reading()[0]
+        reader.pager.is_on, before = is_on, paging._reading()[0]
         loader[0]
         return paging._reading()[0] - before
 
