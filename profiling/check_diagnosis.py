@@ -19,10 +19,8 @@ a limit is missed.
 """
 
 import argparse
-import ctypes
 import hashlib
 import itertools
-import mmap
 import multiprocessing
 import os
 import sys
@@ -125,8 +123,10 @@ def check_cause(title, make, device, steps, limit, step, passes=1):
     """`make` gives a new loader in the state that is to be measured."""
     import tensorflow as tf
 
+    starts = itertools.count(0, 55_000)  # new patches, as a disk may have a cache of its own
+
     def data():
-        return make().dataset(BATCH, n_epochs=10_000)
+        return make().dataset(BATCH, n_epochs=10_000, start_step=next(starts))
 
     model = stand_in(make().image_shape, device)
     alone = fit_seconds(model, tf.data.Dataset.from_tensors(next(iter(data()))).repeat(), 20)
@@ -175,12 +175,8 @@ def check_causes(folder):
 
     def cold():
         store = reader_of(made).store
-        for case, path in store.paths().items():
-            voxels = store.open(case)
-            for array in (voxels.image, voxels.label):  # pages stay while a map holds them
-                start = array.ctypes.data // mmap.PAGESIZE * mmap.PAGESIZE
-                size = ctypes.c_size_t(array.ctypes.data + array.nbytes - start)
-                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)
+        store._fetcher._maps.clear()  # pages stay while a map holds them
+        for path in store.paths().values():
             with open(path, "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return made

@@ -89,10 +89,11 @@ class Entry:
             status = os.fstat(descriptor)
             if status.st_size != self.size:
                 raise BadEntry(f"it has {status.st_size:,} bytes, not {self.size:,}")
-            data = os.read(descriptor, self.size) if copy else map_file(descriptor, self.size)
+            head = os.read(descriptor, self.size if copy else _PREFIX)  # a map would keep the GIL
+            data = head if copy else map_file(descriptor, self.size)
         finally:
             os.close(descriptor)
-        if len(data) != self.size or bytes(data[:_PREFIX]) != self.prefix:
+        if len(data) != self.size or head[:_PREFIX] != self.prefix:
             raise BadEntry("it was replaced")
         arrays, offset = {}, self.start
         for name, dtype, shape in _layout(self.record, self.version):

@@ -96,16 +96,16 @@ class _ColdStore:
     def _from_disk(self, index: int) -> Voxels:
         is_next_window = self._in_order and index == self._last and len(self._store.cases) > 1
         self._last = index
-        path, first = self.cold[index], index not in self._entries
+        path, is_warm = self.cold[index], False
         try:
-            if first:
+            if index not in self._entries:
                 self._entries[index] = read_entry(path)
-                if _is_in_memory(path):
+                if is_warm := _is_in_memory(path):
                     _page_out(self._store.open(index))
             if cleaning := self._cleaned.pop(index, None):
                 cleaning.result()
             elif not is_next_window:
-                _drop_pages(path, first)
+                _drop_pages(path, is_warm)
             return self._entries[index].map()
         except (OSError, BadEntry):  # it has left the cache, and the store knows what to do
             return self._store.open(index)
@@ -135,6 +135,6 @@ def _page_out(voxels: Voxels) -> None:
 def _drop_pages(path: str, flush: bool) -> None:
     if sys.platform == "linux":
         with open(path, "rb", buffering=0) as file:
-            if flush:  # pages that are not yet written cannot be dropped
+            if flush:  # pages that are not yet written cannot be dropped; it stalls the disk
                 os.fdatasync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
