@@ -36,20 +36,32 @@ class BufferPool:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size < self._smallest:
             return _aligned(size).view(dtype).reshape(shape)
-        block = self._block(size)
-        # Views refer to `lease` and not to `block`, because a memoryview stands between them.
-        lease = np.frombuffer(block.data[:size], dtype)
-        weakref.finalize(lease, self._free.append, block).atexit = False
-        return lease.reshape(shape)
+        return self._lent(self._block(size), size, dtype).reshape(shape)
 
     def allocate(self, size: int) -> np.ndarray:
         """That many uninitialised bytes."""
         return self.empty((size,), np.uint8)
 
+    def allocate_at_least(self, size: int) -> np.ndarray:
+        """The spare block that came back last. If it is too small, a new one takes its place."""
+        try:
+            block = self._free.pop()
+        except IndexError:
+            block = None
+        if block is None or block.size < size:
+            block = _aligned(size + int(size * self._headroom))
+        return self._lent(block, block.size, np.uint8)
+
     def release(self) -> None:
         """Free the spare blocks now, and those on loan when they come back."""
         spare, self._free = self._free, deque(maxlen=self._free.maxlen)
         spare.clear()
+
+    def _lent(self, block: np.ndarray, size: int, dtype: DTypeLike) -> np.ndarray:
+        # Views refer to `lease` and not to `block`, because a memoryview stands between them.
+        lease = np.frombuffer(block.data[:size], dtype)
+        weakref.finalize(lease, self._free.append, block).atexit = False
+        return lease
 
     def _block(self, size: int) -> np.ndarray:
         free, largest = self._free, size * (1 + 4 * self._headroom)

@@ -12,6 +12,7 @@ from typing import Any
 import llvmlite
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 from numba.core.serialize import dumps
 
 from segloader._core.atomic import drafted
@@ -79,3 +80,11 @@ class CodeCache(FunctionCache):
 def keep_on_disk(dispatcher: Any) -> None:
     with contextlib.suppress(RuntimeError):  # no folder can be written to
         dispatcher._cache = CodeCache(dispatcher.py_func)
+
+
+def kept_callback(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    compiled: Any = CFunc(function, (arguments, numba.void), {}, options)
+    with contextlib.suppress(RuntimeError):
+        compiled._cache = CodeCache(function)
+    compiled.compile()
+    return compiled

@@ -7,9 +7,9 @@ from typing import Any
 import numba.extending
 
 try:
-    from segloader._kernels.code_cache import keep_on_disk
+    from segloader._kernels.code_cache import keep_on_disk, kept_callback
 except ImportError:  # it builds on classes that numba does not promise to keep
-    keep_on_disk = None  # type: ignore[assignment]
+    keep_on_disk = kept_callback = None  # type: ignore[assignment]
     warnings.warn(
         f"segloader cannot keep compiled code on disk with numba {numba.__version__}, so every run "
         "compiles its kernels again. Upgrade segloader, or install an earlier numba.",
@@ -25,6 +25,13 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
     if keep_on_disk is not None:
         keep_on_disk(compiled)
     return compiled
+
+
+def callback(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """Compile now, to a C function without a result, whose `address` lasts as long as it does."""
+    if kept_callback is None:
+        return numba.cfunc(numba.void(*arguments), error_model="numpy")(function)
+    return kept_callback(function, arguments, {"error_model": "numpy"})
 
 
 def intrinsic(function: Callable[..., Any]) -> Any:

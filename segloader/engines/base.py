@@ -9,7 +9,8 @@ from numpy.typing import DTypeLike
 
 from segloader._core.buffers import BufferPool
 from segloader._core.probe import Probe
-from segloader._kernels import array_operations, batch_layout
+from segloader._kernels.array_operations import ArrayOperations
+from segloader._kernels.samplers import spline
 from segloader.augment.array.operations import Operations
 from segloader.decoding.statistics import Voxels
 from segloader.sampling.voxel_map import VoxelMap
@@ -18,7 +19,7 @@ from segloader.spec.curve import Curve
 Array = Any
 """A NumPy array, or a tensor for the engines that use torch."""
 
-SPLINE_MARGIN = 12
+SPLINE_MARGIN = spline.MARGIN
 """Voxels beyond which a value's weight in a cubic B-spline is below float32 rounding."""
 
 
@@ -49,10 +50,12 @@ class Engine(ABC):
     them and cubic mirrors about them. Labels take the nearest voxel, and halves round up.
     """
 
-    backend: Operations = array_operations
+    backend: Operations = ArrayOperations()
     """What runs the array steps."""
     device: str | None = None
     """The torch device that batches stay on; None if they reach TensorFlow as NumPy arrays."""
+    keeps_planes = True
+    """Whether a batch's channels wait in planes for `channels_last`, and not for `interleave`."""
 
     def __init__(self, pool: BufferPool | None = None) -> None:
         self._pool = pool or BufferPool()
@@ -129,7 +132,7 @@ class Engine(ABC):
         return self
 
     def finish(self) -> None:  # noqa: B027
-        """Call this before touching arrays that `sample` or the backend was given."""
+        """Call this before touching arrays that the engine or its backend was given, or made."""
 
     def volumes(self, voxels: Voxels, case: Hashable) -> tuple[Array, Array]:
         """The image, (channels, z, y, x), and the label or None, where the engine reads them.
@@ -153,16 +156,22 @@ class Engine(ABC):
         if channels == 1:
             return planes.reshape(batch, *shape, 1)
         out = self.empty((batch, *shape, channels), np.float32)
-        batch_layout.interleave_channels(
-            planes.reshape(batch, channels, -1), out.reshape(batch, -1, channels)
-        )
+        for patch, place in zip(planes, out, strict=True):
+            self.interleave(patch, place)
         return out
+
+    def interleave(self, planes: Array, out: Array) -> None:
+        """The same for one patch, into `out`. Its planes may be in any shape."""
+        out[...] = planes.reshape(out.shape[-1], -1).T.reshape(out.shape)
+
+    def shrunk(self, classes: Array, factors: tuple[int, ...]) -> Array:
+        """A batch's labels at the voxel nearest to each coarser one's centre; halves round up."""
+        picked = classes[:, *(slice(factor // 2, None, factor) for factor in factors)]
+        level = self.empty(tuple(picked.shape), np.uint8 if picked.itemsize == 1 else np.int32)
+        level[...] = picked
+        return level
 
     def look_up(self, classes: Array, table: np.ndarray) -> Array:
         """`table[classes]`, for a table of float32 rows or values, or of classes."""
         out = self.empty((*classes.shape, *table.shape[1:]), table.dtype)
-        if table.ndim == 1:
-            batch_layout.look_up_values(classes.reshape(-1), table, out.reshape(-1))
-        else:
-            batch_layout.encode_one_hot(classes.reshape(-1), table, out.reshape(-1))
-        return out
+        return np.take(table, classes, axis=0, out=out)

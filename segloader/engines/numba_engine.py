@@ -4,33 +4,65 @@ import numpy as np
 
 from segloader._core.buffers import BufferPool
 from segloader._core.probe import Probe
+from segloader._kernels import batch_layout
+from segloader._kernels.array_operations import ArrayOperations
 from segloader._kernels.histogram_match import map_histogram
-from segloader._kernels.samplers.cubic import interpolate_cubic
-from segloader._kernels.samplers.linear import interpolate_linear
-from segloader._kernels.taps import unchanged
-from segloader.engines import spline
+from segloader._kernels.job_queue import JobQueue
+from segloader._kernels.simd import LANES
 from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
-from segloader.engines.job_queue import JobQueue
-from segloader.sampling.field import Field
+from segloader.engines.patch_jobs import Patch, queue_nearest, queue_patch
 from segloader.sampling.voxel_map import VoxelMap
 from segloader.spec.curve import Curve
 
-_NO_LABELS = Labels(
-    np.frombuffer(b"", np.uint8).reshape(0, 0, 0), None, np.empty((0, 0, 0), np.uint8), (0,) * 6
-)
 _INT32 = 2**31 - 1
+_MOST_THREADS = 256
 
 
 class NumbaEngine(Engine):
-    def __init__(self, pool: BufferPool | None = None, probe: Probe | None = None) -> None:
+    keeps_planes = False
+
+    def __init__(
+        self,
+        pool: BufferPool | None = None,
+        rooms: BufferPool | None = None,
+        probe: Probe | None = None,
+    ) -> None:
         super().__init__(pool)
-        self.backend = self._queue = JobQueue(probe)
+        self._rooms = rooms or BufferPool(spares=_MOST_THREADS, headroom=0.25)
+        self._queue = JobQueue(self._rooms, probe)
+        self.backend = ArrayOperations(self._queue)
 
     def for_one_batch(self, probe: Probe | None) -> "NumbaEngine":
-        return NumbaEngine(self._pool, probe)
+        return type(self)(self._pool, self._rooms, probe)
+
+    def release(self) -> None:
+        super().release()
+        self._rooms.release()
 
     def finish(self) -> None:
         self._queue.run()
+
+    def sample(
+        self,
+        mapping: VoxelMap,
+        middle: int | None,
+        volume: np.ndarray,
+        curves: tuple[Curve, ...],
+        cubic: bool,
+        out: np.ndarray,
+        labels: Labels | None,
+    ) -> None:
+        if volume.size // len(volume) > _INT32 or any(c.knots or c.nearest for c in curves):
+            super().sample(mapping, middle, volume, curves, cubic, out, labels)
+        elif middle is None:
+            queue_patch(self._queue, Patch(mapping, volume, curves, cubic, out, labels))
+        else:
+            context, affine = out.shape[1] // 2, mapping.affine.copy()
+            affine[0, 0], affine[0, 3] = 1, middle - context
+            labels = labels and Labels(labels.codes, labels.table, labels.out[None], labels.box)
+            mapping = VoxelMap(affine, mapping.fields)
+            patch = Patch(mapping, volume, curves, cubic, out, labels, context, is_flat=True)
+            queue_patch(self._queue, patch)
 
     def resample(
         self,
@@ -41,9 +73,7 @@ class NumbaEngine(Engine):
         out: np.ndarray,
         labels: Labels | None,
     ) -> None:
-        whole = mapping.keeps_voxels_whole()
-        cubic = cubic and not whole
-        if cubic or curve.knots or source.size > _INT32:
+        if curve.knots or source.size > _INT32:
             # These work on a copy of just the part that the patch reads.
             box = mapping.box(out.shape, source.shape, SPLINE_MARGIN if cubic else 1)
             mapping, source = mapping.within(box), _normalised(source[*box], curve)
@@ -51,22 +81,9 @@ class NumbaEngine(Engine):
             curve = Curve()
             if source.size > _INT32 // 2:
                 raise ValueError(f"a patch spans {source.shape} voxels of its scan: too many")
-        shift, scale, low, high, keep_zero = curve[:5]
-        numbers = shift, scale, low, high, shift if keep_zero else min(max(0.0, low), high)
-        labels = labels or _NO_LABELS
-        solid = len(source) > 1 or mapping.leaves_slice() or None
-        if whole or not (cubic or mapping.fields or source.shape[2] == 1):
-            self._queue.sample(whole, solid, source, mapping.affine, numbers, out, labels)
-            return
-        bend = self._bend(mapping.fields, out.shape) if mapping.fields else (None, None)
-        where = source.shape, mapping.affine, *bend
-        if labels.codes.size or not cubic:
-            wide, codes = source, labels.codes
-            if source.shape[2] == 1:  # the sampler reads voxels in pairs along x
-                wide, codes = source.repeat(2, axis=2), codes.repeat(2, axis=2)
-            interpolate_linear(wide, *where, solid, numbers, out, codes, *labels[1:])
-        if cubic:
-            interpolate_cubic(spline.coefficients(source, self.backend), *where, out)
+        is_flat = len(out) == 1 and not mapping.leaves_slice()
+        patch = Patch(mapping, source[None], [curve], cubic, out[None], labels, is_flat=is_flat)
+        queue_patch(self._queue, patch)
 
     def nearest(self, mapping: VoxelMap, source: np.ndarray, out: np.ndarray) -> None:
         """The samplers fetch labels as integers, so floats go through them as their bits."""
@@ -78,21 +95,35 @@ class NumbaEngine(Engine):
         self.finish()
         out[...] = picked.view(np.float32) if is_float else picked
 
-    def _bend(self, fields: tuple[Field, ...], shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
-        """The fields evaluated along z and x; the samplers do y as they go."""
-        z, y, x = map(np.arange, shape)
-        rows, weights = [], []
-        for field in fields:
-            control = np.ascontiguousarray(field.control.transpose(1, 2, 0, 3), np.float32)
-            depth, points, _, width = control.shape
-            flat = control.reshape(depth, points * 3, width)
-            mixed = self.backend.mix(
-                flat, field.taps(0, z), unchanged(points * 3), field.taps(2, x)
-            )
-            rows.append(mixed.reshape(len(z), points, 3, len(x)))
-            weights.append(field.basis(1, y))
-        joined = rows[0] if len(rows) == 1 else np.concatenate(rows, axis=1)
-        return joined, np.concatenate(weights, axis=1, dtype=np.float32)
+    def interleave(self, planes: np.ndarray, out: np.ndarray) -> None:
+        queue, channels = self._queue, out.shape[-1]
+        job = batch_layout.Planes(
+            queue.hold(planes), channels, out.size // channels, queue.hold(out)
+        )
+        queue.add(batch_layout.interleave_channels, job)
+
+    def shrunk(self, classes: np.ndarray, factors: tuple[int, ...]) -> np.ndarray:
+        count, *shape = classes.shape
+        small = [size // factor for size, factor in zip(shape, factors, strict=True)]
+        level = self.empty((count, *small), classes.dtype)
+        codes, out = classes.reshape(-1, *shape[-2:]), level.reshape(-1, *small[-2:])
+        lines = [n for factor in (1, *factors)[-3:] for n in (factor // 2, factor)]
+        whole = tuple(edge for size in codes.shape for edge in (0, size))
+        queue_nearest(self._queue, Labels(codes, None, out, whole), lines)
+        return level
+
+    def look_up(self, classes: np.ndarray, table: np.ndarray) -> np.ndarray:
+        queue, out = self._queue, self.empty((*classes.shape, *table.shape[1:]), table.dtype)
+        if table.ndim == 1:
+            queue.run()
+            batch_layout.look_up_values(classes.reshape(-1), table, out.reshape(-1))
+            return out
+        width, rows = table.shape[1], np.zeros(table.size + LANES, np.float32)
+        rows[: table.size] = table.reshape(-1)
+        read = queue.hold(classes), classes.itemsize, classes.size, queue.hold(rows), width
+        room = queue.room(batch_layout.room_for_encoding(width))
+        queue.add(batch_layout.encode_rows, batch_layout.Encoding(*read, queue.hold(out), room))
+        return out
 
 
 def _normalised(part: np.ndarray, curve: Curve) -> np.ndarray:

@@ -1,14 +1,15 @@
 """The array steps' operations on torch tensors, on whichever device they live."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from segloader._kernels.array_operations import FEW_PHOTONS
+from segloader._kernels.noise import FEW_PHOTONS
 from segloader._kernels.simd import LANES
 from segloader._kernels.simd.maths import MIX_1, MIX_2, STRIDE
-from segloader._kernels.taps import Taps
+from segloader._kernels.taps import Taps, convolution, down_and_up
 
 
 def like(x: torch.Tensor, values: np.ndarray) -> torch.Tensor:
@@ -24,7 +25,7 @@ def extremes(x: torch.Tensor) -> tuple[float, float]:
     return low, high
 
 
-def moments(x: torch.Tensor) -> tuple[float, float]:
+def _moments(x: torch.Tensor) -> tuple[float, float]:
     std, mean = torch.stack(torch.std_mean(x.double(), correction=0)).tolist()
     return mean, std
 
@@ -35,11 +36,31 @@ def rescale(
     x.sub_(origin).mul_(scale).add_(shift).clamp_(low, high)
 
 
-def apply_gamma(x: torch.Tensor, gamma: float, invert: bool) -> None:
+def stretch(x: torch.Tensor, factor: float) -> None:
+    mean = _moments(x)[0]
+    rescale(x, mean, factor, mean, *extremes(x))
+
+
+def apply_gamma(x: torch.Tensor, gamma: float, invert: bool, keep_stats: bool) -> None:
     low, high = extremes(x)
-    if high - low > 1e-20:
-        origin, span = (high, low - high) if invert else (low, high - low)
-        x.sub_(origin).div_(span).abs_().pow_(gamma).mul_(span).add_(origin)
+    if not high - low > 1e-20:
+        return
+    before = _moments(x) if keep_stats else None
+    origin, span = (high, low - high) if invert else (low, high - low)
+    x.sub_(origin).div_(span).abs_().pow_(gamma).mul_(span).add_(origin)
+    if before is not None:
+        mean, std = _moments(x)
+        if std > 0:
+            rescale(x, mean, before[1] / std, before[0], -math.inf, math.inf)
+
+
+def convolve(x: torch.Tensor, weights: Sequence[Sequence[float]]) -> None:
+    filters = (np.array([*half[:0:-1], *half]) for half in weights)
+    x[...] = mix(x, *map(convolution, x.shape, filters))
+
+
+def coarsen(x: torch.Tensor, sizes: Sequence[int]) -> None:
+    x[...] = mix(x, *map(down_and_up, x.shape, sizes))
 
 
 def amplify(x: torch.Tensor, origin: float, log_gain: torch.Tensor) -> None:

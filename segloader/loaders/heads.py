@@ -116,8 +116,9 @@ class _Maps:
             engine.sample(
                 mapping, None, volume, curves_of(self._spec, store, case), cubic, out, None
             )
+        maps = engine.channels_last(planes.reshape(len(planes), channels, *shape))
         engine.finish()
-        return engine.channels_last(planes.reshape(len(planes), channels, *shape))
+        return maps
 
 
 class _Computed:

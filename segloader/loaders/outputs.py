@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from segloader.cache.store import Store
-from segloader.engines.base import Array, Engine
+from segloader.engines.base import Array
 from segloader.loaders.heads import REAL, Made, Slot, checked_targets, head_for
 from segloader.loaders.targets import FromLabel, Image, SignedDistance, Target
 from segloader.sampling.plan import swaps_of
@@ -91,12 +91,13 @@ class Outputs:
         y, weights, engine = {}, {}, made.engine
         flags = None if self.labelled is None else engine.from_numpy(self._flags(made))
         for name, factors in zip(self._names, self._factors, strict=True):
-            level = made.classes if name == "label" else _shrunk(made.classes, factors, engine)
+            level = made.classes if name == "label" else engine.shrunk(made.classes, factors)
             y[name] = level if self._table is None else engine.look_up(level, self._table)
             weights[name] = flags
             if self.ignores:
                 known = engine.look_up(level, self._weights)
                 weights[name] = known if flags is None else known[..., None] * flags
+        engine.finish()
         for name, head in self._heads.items():
             y[name] = head.make(made)
             if self._has_weights:
@@ -137,11 +138,3 @@ class Outputs:
     def _flat(self, image: Any, y: Mapping[str, Any], weights: Mapping[str, Any]) -> list[Any]:
         parts = [y, weights] if self._has_weights else [y]
         return [image, *(part[name] for part in parts for name in self._order())]
-
-
-def _shrunk(classes: Array, factors: tuple[int, ...], engine: Engine) -> Array:
-    """The nearest voxel to each coarser one's centre; halves round up."""
-    picked = classes[:, *(slice(factor // 2, None, factor) for factor in factors)]
-    level = engine.empty(tuple(picked.shape), np.uint8 if picked.itemsize == 1 else np.int32)
-    level[...] = picked
-    return level

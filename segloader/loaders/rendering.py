@@ -1,5 +1,6 @@
 """From planned patches to a batch's images and classes."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -39,6 +40,38 @@ class _Source(NamedTuple):
     middle: int | None
 
 
+class _Images:
+    """A batch's images. Each is made in planes, (channels, z, y, x), and ends with channels last.
+
+    Where the engine can, all patches take turns in one set of planes, which so stays in the CPU's
+    cache. A channel's neighbouring slices lie together.
+    """
+
+    def __init__(
+        self, engine: Engine, count: int, planes: tuple[int, ...], shape: tuple[int, ...]
+    ) -> None:
+        channels = math.prod(planes) // math.prod(shape)
+        self._engine, self._shape = engine, (count, channels, *shape)
+        self._takes_turns = channels > 1 and not engine.keeps_planes
+        self._planes = engine.empty((1 if self._takes_turns else count, *planes), np.float32)
+        if self._takes_turns:
+            self._out = engine.empty((count, *shape, channels), np.float32)
+
+    def planes(self, place: int) -> Array:
+        return self._planes[0 if self._takes_turns else place]
+
+    def close(self, place: int, probe: Probe | None) -> None:
+        if self._takes_turns:
+            self._engine.interleave(self._planes, self._out[place])
+            if probe:
+                probe.lap(CONVERT, "channels last")
+
+    def batch(self) -> Array:
+        if self._takes_turns:
+            return self._out
+        return self._engine.channels_last(self._planes.reshape(self._shape))
+
+
 @dataclass(frozen=True)
 class Renderer:
     """Interpolates patches and runs their steps. Without `outputs` it makes images alone."""
@@ -54,24 +87,29 @@ class Renderer:
         outputs, probe = self.outputs, self.probe
         count, shape = len(patches), patches[0].plan.shape
         solid = (2 * self.spec.context + 1, *shape)[-3:]  # in 2D, z holds the context
-        planes = engine.empty((count, len(patches[0].voxels.image), *solid), np.float32)
+        planes = len(patches[0].voxels.image), *solid
+        images = _Images(engine, count, planes, shape)
         classes = clean = None
         if outputs is not None:
             classes = engine.empty((count, *shape), self._classes.dtype)
             if outputs.needs_clean_image:
-                clean = engine.empty(tuple(planes.shape), np.float32)
+                clean = _Images(engine, count, planes, shape)
         if probe:
             probe.lap(CONVERT, "allocate")
         for place, patch in enumerate(patches):
-            image, label = planes[place], None if classes is None else classes[place]
+            image, label = images.planes(place), None if classes is None else classes[place]
             self._sample(engine, patch, image, label)
             if clean is not None:
                 engine.finish()
-                clean[place] = image
+                clean.planes(place)[...] = image
+                clean.close(place, probe)
             run_array_steps(patch.plan, image, label, self._highest, engine, probe)
+            images.close(place, probe)
+        made = images.batch(), clean and clean.batch(), classes
         engine.finish()
-        images = self._channels_last(planes, engine)
-        return images, None if clean is None else self._channels_last(clean, engine), classes
+        if probe:
+            probe.lap(CONVERT, "channels last")
+        return made
 
     @cached_property
     def _classes(self) -> Classes:
@@ -157,11 +195,3 @@ class Renderer:
         image[list(summary.absent)] = 0
         image.flags.writeable = classes.flags.writeable = False  # as the kernels were compiled
         return _Source(Voxels(image, classes, {}), mapping, middle)
-
-    def _channels_last(self, planes: Array, engine: Engine) -> Array:
-        """Planes as (patches, *shape, channels). A channel's neighbouring slices lie together."""
-        shape = planes.shape[-self.spec.ndim :]
-        image = engine.channels_last(planes.reshape(len(planes), -1, *shape))
-        if self.probe:
-            self.probe.lap(CONVERT, "channels last")
-        return image

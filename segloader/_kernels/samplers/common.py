@@ -5,78 +5,57 @@ from typing import Any
 import numpy as np
 
 from segloader._kernels.compiling import inlined
-from segloader._kernels.simd import (
-    floats,
-    fma,
-    lane_numbers,
-    load,
-    maximum,
-    minimum,
-    pointer,
-    select,
-)
-
-TILE = 32  # rows that go through all slices before the next ones start, to stay in the cache
+from segloader._kernels.simd import LANES, floats, fma, maximum, minimum, select
 
 
 @inlined
-def row_start(affine: Any, z: int, y: int) -> Any:
-    return (
-        floats(affine[0] * z + affine[1] * y + affine[3]),
-        floats(affine[4] * z + affine[5] * y + affine[7]),
-        floats(affine[8] * z + affine[9] * y + affine[11]),
-    )
-
-
-@inlined
-def positions(start: Any, step: Any, x: int) -> Any:
-    return positions_of(start, step, lane_numbers() + x)
-
-
-@inlined
-def positions_of(start: Any, step: Any, voxels: Any) -> Any:
-    along = floats(voxels)
-    return (
-        fma(along, step[0], start[0]),
-        fma(along, step[1], start[1]),
-        fma(along, step[2], start[2]),
-    )
-
-
-@inlined
-def bent(position: Any, bend: Any, weights: Any, z: int, y: int, x: int) -> Any:
-    pz, py, px = position
-    points, width, data = bend.shape[1], bend.shape[3], pointer(bend)
-    for j in range(points):
-        weight = weights[y, j]
-        if weight != 0:
-            at = (z * points + j) * 3 * width + x
-            pz = fma(load(data, at, width - x), weight, pz)
-            py = fma(load(data, at + width, width - x), weight, py)
-            px = fma(load(data, at + 2 * width, width - x), weight, px)
-    return pz, py, px
-
-
-@inlined
-def is_inside(position: Any, size: int) -> Any:
-    return (position >= -0.5) & (position < size - 0.5)
+def curve_at(numbers: Any) -> Any:
+    """A curve as vectors, and whether it clips and whether it moves 0."""
+    shift, scale, low, high, zero = numbers[0], numbers[1], numbers[2], numbers[3], numbers[4]
+    vectors = floats(shift), floats(scale), floats(low), floats(high), floats(zero)
+    return vectors, low > -np.inf or high < np.inf, zero != min(max(0.0, low), high)
 
 
 @inlined
 def limited(value: Any, curve: Any) -> Any:
-    return select(value == 0, curve[4], minimum(maximum(value, curve[2]), curve[3]))
+    """The part of a curve that must act before voxels are blended."""
+    (_, _, low, high, zero), clips, moves_zero = curve
+    result = minimum(maximum(value, low), high) if clips else value
+    return select(value == 0, zero, result) if moves_zero else result
 
 
 @inlined
-def has_limits(curve: Any) -> bool:
-    return curve[2] > -np.inf or curve[3] < np.inf or curve[4] != 0
+def scaled(value: Any, curve: Any) -> Any:
+    """The rest of it."""
+    return (value - curve[0][0]) * curve[0][1]
 
 
 @inlined
-def four_from(indices: Any, k: int) -> Any:
-    return (
-        np.int64(indices[k]),
-        np.int64(indices[k + 1]),
-        np.int64(indices[k + 2]),
-        np.int64(indices[k + 3]),
-    )
+def between(a: Any, b: Any, share: Any) -> Any:
+    return fma(b - a, share, a)
+
+
+@inlined
+def flush_with_end(start: int, size: int) -> int:
+    """Where a vector begins. The last one overlaps its neighbour, as part vectors are slow."""
+    return max(min(start, size - LANES), 0)
+
+
+@inlined
+def padded(size: int) -> int:
+    """Rounded up to whole vectors."""
+    return (size + LANES - 1) & -LANES
+
+
+@inlined
+def rounding_up(size: int, run: float) -> float:
+    """A half and float32's error in a position, so that exact halves always round up."""
+    return 0.5 + min(2.0**-22 * (size + abs(run)), 0.005)
+
+
+@inlined
+def spline_weights(t: Any) -> Any:
+    """Of the four coefficients round a position that lies `t` past the second."""
+    s = 1 - t
+    inner = t * t * (t * 0.5 - 1) + 2 / 3, s * s * (s * 0.5 - 1) + 2 / 3
+    return s * s * s * (1 / 6), inner[0], inner[1], t * t * t * (1 / 6)

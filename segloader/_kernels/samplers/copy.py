@@ -1,84 +1,39 @@
-"""Patches that need no interpolation."""
+"""Patches that need no interpolation: crops, with flips and quarter turns."""
 
 from typing import Any
 
 import numpy as np
 
-from segloader._kernels.compiling import inlined, kernel
-from segloader._kernels.samplers.common import has_limits, limited
-from segloader._kernels.simd import LANES, floats, load, pointer, prefetch, reverse, scratch, store
+from segloader._kernels.routines import call_with, routine
+from segloader._kernels.samplers.aligned import CURVE, Aligned, cell, inside
+from segloader._kernels.samplers.rows import Rows
+from segloader._kernels.simd import address_of, fill_bytes, pointer_at
 
 
-@kernel
-def copy_patch(
-    source: np.ndarray,
-    affine: np.ndarray,
-    curve: tuple[float, float, float, float, float],
-    out: np.ndarray,
-    codes: np.ndarray,
-    table: np.ndarray | None,
-    out_label: np.ndarray,
-) -> None:
-    """For a map that takes whole voxels to whole voxels: a crop, with flips and quarter turns."""
-    depth, height, width = out.shape
-    data, target, matrix = pointer(source), pointer(out), pointer(affine)
-    extent = source.shape
-    strides = (extent[1] * extent[2], extent[2], 1)
-    step = round(matrix[2]) * strides[0] + round(matrix[6]) * strides[1] + round(matrix[10])
-    onward = round(matrix[1]) * strides[0] + round(matrix[5]) * strides[1] + round(matrix[9])
-    limit, run = has_limits(curve), scratch(source.dtype, LANES)
-    labelled, label_run = codes.size > 0, scratch(codes.dtype, LANES)
-    for z in range(depth):
-        for y in range(height):
-            begin, first, last = 0, 0, width  # the row is inside the volume from first to last
-            for axis in range(3):
-                row = 4 * axis
-                index = round(matrix[row]) * z + round(matrix[row + 1]) * y + round(matrix[row + 3])
-                along, size = round(matrix[row + 2]), extent[axis]
-                begin += index * strides[axis]
-                if along > 0:
-                    first, last = max(first, -index), min(last, size - index)
-                elif along < 0:
-                    first, last = max(first, index - size + 1), min(last, index + 1)
-                elif not 0 <= index < size:
-                    last = 0
-            first = min(first, width)
-            last = max(last, first)
-            at = (z * height + y) * width
-            for x in range(first):
-                target[at + x] = 0
-            for x in range(last, width):
-                target[at + x] = 0
-            for x in range(first, last, LANES):
-                prefetch(data, begin + x * step + 4 * onward)
-                prefetch(target, at + x + 4 * width)
-                value = floats(_strided(data, begin + x * step, step, last - x, run))
-                if limit:
-                    value = limited(value, curve)
-                store(target, at + x, (value - curve[0]) * curve[1], last - x)
-            if labelled:
-                labels, into = pointer(codes), pointer(out_label)
-                for x in range(first):
-                    into[at + x] = 0
-                for x in range(last, width):
-                    into[at + x] = 0
-                for x in range(first, last, 64):
-                    prefetch(labels, begin + x * step + 4 * onward)
-                if table is None:
-                    for x in range(first, last, LANES):
-                        found = _strided(labels, begin + x * step, step, last - x, label_run)
-                        store(into, at + x, found, last - x)
-                else:
-                    for x in range(first, last):
-                        into[at + x] = pointer(table)[labels[begin + x * step]]
+def room_for_copy(height: int) -> int:
+    return 16 * height
 
 
-@inlined
-def _strided(data: Any, index: int, step: int, count: int, run: Any) -> Any:
-    if step == 1:
-        return load(data, index, count)
-    if step == -1 and count >= LANES:
-        return reverse(load(data, index - LANES + 1, LANES))
-    for k in range(min(count, LANES)):
-        run[k] = data[index + k * step]
-    return load(run, 0, count)
+@routine(Aligned)
+def copy_patch(given: Any, numbers: Any) -> None:
+    job = given[0]
+    z0, z1 = inside(numbers, 0, job.depth, job.nz)
+    y0, y1 = inside(numbers, 1, job.height, job.ny)
+    x0, x1 = inside(numbers, 2, job.width, job.nx)
+    plane, starts = job.height * job.width, pointer_at(job.room, np.int64)
+    for y in range(y0, y1):
+        start = cell(numbers, 1, y)[0] * job.row_stride + cell(numbers, 2, x0)[0] * job.voxel_stride
+        starts[2 * (y - y0)] = starts[2 * (y - y0) + 1] = start
+    step = round(numbers[5]) * job.voxel_stride
+    ahead = 8 * round(numbers[3]) * job.row_stride
+    if job.depth > 1:
+        ahead = round(numbers[1]) * job.slice_stride
+    for z in range(job.depth):
+        out = job.out + 4 * z * plane
+        if not z0 <= z < z1 or (y1 - y0) * (x1 - x0) < plane:
+            fill_bytes(out, 0, 4 * plane)
+        if z0 <= z < z1:
+            out, curve = out + 4 * (y0 * job.width + x0), address_of(numbers, CURVE)
+            rows = Rows(job.room, 0, y1 - y0, x1 - x0, step, out, job.width, curve, ahead)
+            source = job.source + cell(numbers, 0, z)[0] * job.slice_stride * job.itemsize
+            call_with(job.reader, rows, source)

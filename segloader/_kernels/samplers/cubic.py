@@ -1,96 +1,70 @@
-"""Cubic B-spline interpolation."""
+"""Cubic B-spline interpolation of a sheet, from coefficients with a border.
+
+One vector holds a voxel's four rows of four coefficients, which are blended along z first. Then
+the vectors of `LANES` voxels are turned, and blended along y and x together.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from segloader._kernels.compiling import inlined, kernel
-from segloader._kernels.samplers.common import (
-    TILE,
-    bent,
-    four_from,
-    is_inside,
-    positions,
-    row_start,
-)
+from segloader._kernels.routines import routine
+from segloader._kernels.samplers.aligned import SQUARE
+from segloader._kernels.samplers.common import spline_weights
+from segloader._kernels.samplers.sheet import VOXELS, Sheet
+from segloader._kernels.samplers.spline import without_trace
 from segloader._kernels.simd import (
     LANES,
-    any_lane,
-    copy_pairs,
     floats,
-    floor,
     fma,
-    ints,
-    load_pairs,
-    maximum,
-    minimum,
-    pointer,
+    load_quads,
+    pointer_at,
+    prefetch,
+    put,
     scratch,
     select,
+    shifted,
     store,
+    transpose,
+    whole,
 )
 
-_PAIRS = 16 * LANES  # four rows of two pairs for each lane
+_FOUR_VECTORS = 4 * LANES
 
 
-@inlined
-def _spline_weights(position: Any, size: int) -> Any:
-    """The first of four taps, in an array with a border of two, and their weights."""
-    position = minimum(maximum(position, -0.5), size - 0.5)
-    low = floor(position)
-    t = position - low
-    s = 1 - t
-    inner = fma(t * t, (1 + s) * -0.5, 2 / 3), fma(s * s, (1 + t) * -0.5, 2 / 3)
-    return ints(low) + 1, (s * s * s * (1 / 6), inner[0], inner[1], t * t * t * (1 / 6))
-
-
-@kernel
-def interpolate_cubic(
-    coefficients: np.ndarray,
-    extent: tuple[int, int, int],
-    affine: np.ndarray,
-    bend: np.ndarray | None,
-    bend_weights: np.ndarray | None,
-    out: np.ndarray,
-) -> None:
-    """The image alone, from B-spline coefficients with a mirrored border of two voxels.
-
-    A single slice has no border along z.
-    """
-    nz, ny, nx = extent
-    depth, height, width = out.shape
-    data, target, matrix = pointer(coefficients), pointer(out), pointer(affine)
-    dy, dz = coefficients.shape[2], coefficients.shape[1] * coefficients.shape[2] * (nz > 1)
-    step = floats(matrix[2]), floats(matrix[6]), floats(matrix[10])
-    corner, pairs = scratch(np.int32, LANES), scratch(np.float32, _PAIRS)
-    for y0 in range(0, height, TILE):
-        for z in range(depth):
-            for y in range(y0, min(y0 + TILE, height)):
-                start = row_start(matrix, z, y)
-                for x in range(0, width, LANES):
-                    position = positions(start, step, x)
-                    if bend is not None:
-                        position = bent(position, bend, bend_weights, z, y, x)
-                    pz, py, px = position
-                    inside = is_inside(pz, nz) & is_inside(py, ny) & is_inside(px, nx)
-                    value = floats(0)
-                    if any_lane(inside):
-                        iz, wz = _spline_weights(pz, nz)
-                        iy, wy = _spline_weights(py, ny)
-                        ix, wx = _spline_weights(px, nx)
-                        store(corner, 0, iz * dz + iy * dy + ix, LANES)
-                        for a in range(4 if dz else 1):
-                            for b in range(4):
-                                row = a * dz + b * dy
-                                for k in range(0, LANES, 4):
-                                    four = four_from(corner, k)
-                                    copy_pairs(pairs, 2 * b * LANES + k, data, four, row)
-                                    copy_pairs(pairs, (2 * b + 1) * LANES + k, data, four, row + 2)
-                            plane = floats(0)
-                            for b in range(4):
-                                p, q = load_pairs(pairs, 2 * b * LANES)
-                                r, s = load_pairs(pairs, (2 * b + 1) * LANES)
-                                line = fma(p, wx[0], fma(q, wx[1], fma(r, wx[2], s * wx[3])))
-                                plane = fma(line, wy[b], plane)
-                            value = fma(plane, wz[a], value) if dz else plane
-                    store(target, (z * height + y) * width + x, select(inside, value, 0), width - x)
+@routine(Sheet)
+def blend_cubic(given: Any, coefficients: Any) -> None:
+    """In plane if `dz` is 0."""
+    job = given[0]
+    corners, shares = pointer_at(job.corners, np.int32), pointer_at(job.shares, np.float32)
+    places, target = pointer_at(job.places, np.int64), pointer_at(job.out, np.float32)
+    square, turned = scratch(np.float32, SQUARE), scratch(np.float32, SQUARE)
+    wz, dz, dy = scratch(np.float32, _FOUR_VECTORS), job.dz, job.dy
+    for k in range(0, job.count, LANES):
+        fz = whole(shares, k)
+        if dz:
+            found = spline_weights(fz)
+            for t in range(4):
+                put(wz, t * LANES, found[t])
+            for lane in range(LANES):
+                corner = shifted(coefficients, corners[k + lane])
+                prefetch(corner, job.ahead + 2 * (dz + dy))
+                value = load_quads(corner, dy) * wz[lane]
+                for t in range(1, 4):
+                    value = fma(
+                        load_quads(shifted(corner, t * dz), dy), wz[t * LANES + lane], value
+                    )
+                put(square, lane * LANES, value)
+        else:
+            for lane in range(LANES):
+                put(square, lane * LANES, load_quads(shifted(coefficients, corners[k + lane]), dy))
+        transpose(square, LANES, turned, LANES)
+        wy = spline_weights(whole(shares, k + VOXELS))
+        wx = spline_weights(whole(shares, k + 2 * VOXELS))
+        value = floats(0)
+        for t in range(4):
+            row = shifted(turned, 4 * t * LANES)
+            line = fma(whole(row, 0), wx[0], whole(row, LANES) * wx[1])
+            line += fma(whole(row, 2 * LANES), wx[2], whole(row, 3 * LANES) * wx[3])
+            value = fma(line, wy[t], value)
+        store(target, places[k // LANES], select(fz >= 0, without_trace(value), 0), job.width)

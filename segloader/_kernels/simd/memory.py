@@ -19,7 +19,7 @@ from segloader._kernels.simd.vector import (
     wide,
 )
 
-_I64 = ir.IntType(64)
+_I8, _I64 = ir.IntType(8), ir.IntType(64)
 
 
 def _name(vector: ir.VectorType) -> str:
@@ -34,6 +34,11 @@ def _widen(builder: Any, value: Any, dtype: Any) -> Any:
     if dtype.bitwidth == 32:
         return value
     return (builder.sext if dtype.signed else builder.zext)(value, LLVM[INTS])
+
+
+def place(builder: Any, base: Any, index: Any, kind: ir.Type) -> Any:
+    """The element at `index`, as the start of something of another kind."""
+    return builder.bitcast(builder.gep(base, [index]), kind.as_pointer())
 
 
 def _first(builder: Any, count: Any) -> Any:
@@ -51,13 +56,37 @@ def pointer(_: Any, array: Any) -> Any:
 
 
 @intrinsic
-def pointer_at(_: Any, address: Any, like: Any) -> Any:
-    """An address as a pointer to elements of the array `like`'s type."""
+def pointer_at(_: Any, address: Any, dtype: Any) -> Any:
+    """An address as a pointer to elements of a type such as `np.float32`."""
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
 
-    return types.CPointer(like.dtype)(types.int64, like), lower
+    return types.CPointer(dtype.dtype)(types.int64, dtype), lower
+
+
+@intrinsic
+def address_of(_: Any, base: Any, index: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(builder.gep(args[0], [args[1]]), _I64)
+
+    return types.int64(base, types.int64), lower
+
+
+@intrinsic
+def shifted(_: Any, base: Any, index: Any) -> Any:
+    """A pointer to the element at `index`."""
+    return base(base, types.int64), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
+
+
+@intrinsic
+def fill_bytes(_: Any, address: Any, value: Any, count: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        target = builder.inttoptr(args[0], _I8.as_pointer())
+        call(builder, "llvm.memset.p0.i64", ir.VoidType(), target, *args[1:], ir.IntType(1)(0))
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.uint8, types.int64), lower
 
 
 @intrinsic
@@ -66,9 +95,9 @@ def load(_: Any, base: Any, index: Any, count: Any) -> Any:
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = wide(context.get_data_type(base.dtype))
-        address = builder.bitcast(builder.gep(args[0], [args[1]]), vector.as_pointer())
-        whole = builder.icmp_signed(">=", args[2], _I64(LANES))
-        with builder.if_else(whole, likely=True) as (then, otherwise):
+        address = place(builder, args[0], args[1], vector)
+        is_whole = builder.icmp_signed(">=", args[2], _I64(LANES))
+        with builder.if_else(is_whole, likely=True) as (then, otherwise):
             with then:
                 plain = builder.load(address, align=1), builder.block
             with otherwise:
@@ -92,10 +121,10 @@ def store(_: Any, base: Any, index: Any, value: Any, count: Any) -> Any:
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = wide(context.get_data_type(base.dtype))
-        address = builder.bitcast(builder.gep(args[0], [args[1]]), vector.as_pointer())
+        address = place(builder, args[0], args[1], vector)
         lanes = args[2] if base.dtype.bitwidth == 32 else builder.trunc(args[2], vector)
-        whole = builder.icmp_signed(">=", args[3], _I64(LANES))
-        with builder.if_else(whole, likely=True) as (then, otherwise):
+        is_whole = builder.icmp_signed(">=", args[3], _I64(LANES))
+        with builder.if_else(is_whole, likely=True) as (then, otherwise):
             with then:
                 builder.store(lanes, address, align=1)
             with otherwise:
@@ -107,11 +136,56 @@ def store(_: Any, base: Any, index: Any, value: Any, count: Any) -> Any:
 
 
 @intrinsic
+def whole(_: Any, base: Any, index: Any) -> Any:
+    """`load` for all lanes, which compiles much more quickly."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = wide(context.get_data_type(base.dtype))
+        return _widen(builder, builder.load(place(builder, *args, vector), align=1), base.dtype)
+
+    return _kind(base.dtype)(base, types.int64), lower
+
+
+@intrinsic
+def put(_: Any, base: Any, index: Any, value: Any) -> Any:
+    """`store` for all lanes."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = wide(context.get_data_type(base.dtype))
+        lanes = args[2] if base.dtype.bitwidth == 32 else builder.trunc(args[2], vector)
+        builder.store(lanes, place(builder, args[0], args[1], vector), align=1)
+        return context.get_dummy_value()
+
+    return types.none(base, types.int64, _kind(base.dtype)), lower
+
+
+@intrinsic
+def stream(_: Any, base: Any, index: Any, value: Any) -> Any:
+    """`put` for floats on a 64-byte boundary, past the caches. `end_streams` must follow."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        written = builder.store(args[2], place(builder, args[0], args[1], LLVM[FLOATS]), align=64)
+        written.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+        return context.get_dummy_value()
+
+    return types.none(types.CPointer(types.float32), types.int64, FLOATS), lower
+
+
+@intrinsic
+def end_streams(_: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.fence("seq_cst")
+        return context.get_dummy_value()
+
+    return types.none(), lower
+
+
+@intrinsic
 def prefetch(_: Any, base: Any, index: Any) -> Any:
     """Ask for an element's cache line to be brought into the second-level cache."""
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = builder.bitcast(builder.gep(args[0], [args[1]]), ir.IntType(8).as_pointer())
+        address = place(builder, args[0], args[1], _I8)
         call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
         return context.get_dummy_value()
 
@@ -143,8 +217,8 @@ def copy_pairs(_: Any, target: Any, slot: Any, source: Any, indices: Any, offset
         word, base = ir.IntType(2 * source.dtype.bitwidth), builder.gep(args[2], [args[4]])
         pairs = wide(word, len(indices))(None)
         for lane in range(len(indices)):
-            place = builder.gep(base, [builder.extract_value(args[3], lane)])
-            pair = builder.load(builder.bitcast(place, word.as_pointer()), align=1)
+            index = builder.extract_value(args[3], lane)
+            pair = builder.load(place(builder, base, index, word), align=1)
             pairs = builder.insert_element(pairs, pair, I32(lane))
         first = builder.gep(builder.bitcast(args[0], word.as_pointer()), [args[1]])
         builder.store(pairs, builder.bitcast(first, pairs.type.as_pointer()), align=1)
@@ -177,16 +251,25 @@ def load_pairs(_: Any, base: Any, slot: Any) -> Any:
 
 
 @intrinsic
+def scratch_like(_: Any, base: Any, count: Any) -> Any:
+    """`scratch` for the type that `base` points to."""
+    return _on_stack(base.dtype, base, count)
+
+
+@intrinsic
 def scratch(_: Any, dtype: Any, count: Any) -> Any:
     """Room on the stack for a constant `count` of elements, aligned to a cache line."""
+    return _on_stack(dtype.dtype, dtype, count)
+
+
+def _on_stack(element: Any, given: Any, count: Any) -> Any:
     if not isinstance(count, types.IntegerLiteral):
         return None
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        element = context.get_data_type(dtype.dtype)
         with builder.goto_entry_block():
-            room = builder.alloca(element, size=count.literal_value)
+            room = builder.alloca(context.get_data_type(element), size=count.literal_value)
         room.align = 64
         return room
 
-    return types.CPointer(dtype.dtype)(dtype, count), lower
+    return types.CPointer(element)(given, count), lower

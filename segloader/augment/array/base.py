@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from segloader._core.checks import entries, real, whole
-from segloader._kernels import array_operations
+from segloader._kernels.array_operations import ArrayOperations
 from segloader.augment.array.operations import Operations
 from segloader.augment.step import Step, happens, name_of
 
@@ -95,7 +95,7 @@ class BuiltInStep(ArrayStep):
 
     def apply(self, x: np.ndarray, parameters: Any, /) -> np.ndarray:
         x = np.array(x, np.float32, order="C")
-        self._run(x.reshape((1, *x.shape)[-3:]), parameters, array_operations)
+        self._run(x.reshape((1, *x.shape)[-3:]), parameters, ArrayOperations())
         return x
 
     def _run(self, x: Any, parameters: Any, backend: Operations, /) -> None:

@@ -1,9 +1,9 @@
+import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
-from segloader._kernels.taps import Taps, convolution, unchanged
 from segloader.augment.array.base import BuiltInStep, Shape
 from segloader.augment.array.operations import Operations
 from segloader.augment.step import Range, uniform
@@ -32,12 +32,11 @@ class Blur(BuiltInStep):
         )
 
     def _run(self, x: Any, sigmas: tuple[float, ...], backend: Operations) -> None:
-        x[...] = backend.mix(x, *map(_gaussian, x.shape, sigmas))
+        backend.convolve(x, [_gaussian(sigma) for sigma in sigmas])
 
 
-def _gaussian(size: int, sigma: float) -> Taps:
-    radius = int(4 * sigma + 0.5)
-    if radius == 0:
-        return unchanged(size)
-    weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
-    return convolution(size, weights / weights.sum())
+def _gaussian(sigma: float) -> list[float]:
+    """From the centre out."""
+    sides = [math.exp(-0.5 * (k / sigma) ** 2) for k in range(1, int(4 * sigma + 0.5) + 1)]
+    total = 1 + 2 * sum(sides)
+    return [weight / total for weight in (1, *sides)]

@@ -22,5 +22,4 @@ class Contrast(BuiltInStep):
         return float(uniform(self.factor, rng))
 
     def _run(self, x: Any, factor: float, backend: Operations) -> None:
-        mean = backend.moments(x)[0]
-        backend.rescale(x, mean, factor, mean, *backend.extremes(x))
+        backend.stretch(x, factor)

@@ -1,4 +1,3 @@
-import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -39,9 +38,4 @@ class Gamma(BuiltInStep):
         return float(uniform(gamma, rng))
 
     def _run(self, x: Any, gamma: float, backend: Operations) -> None:
-        before = backend.moments(x) if self.keep_stats else None
-        backend.apply_gamma(x, gamma, bool(self.invert))
-        if before is not None:
-            mean, std = backend.moments(x)
-            if std > 0:
-                backend.rescale(x, mean, before[1] / std, before[0], -math.inf, math.inf)
+        backend.apply_gamma(x, gamma, bool(self.invert), bool(self.keep_stats))

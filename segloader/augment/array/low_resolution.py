@@ -3,7 +3,6 @@ from typing import Any
 
 import numpy as np
 
-from segloader._kernels.taps import Taps, unchanged
 from segloader.augment.array.base import BuiltInStep, Shape
 from segloader.augment.array.operations import Operations
 from segloader.augment.step import Range, uniform
@@ -27,15 +26,5 @@ class LowResolution(BuiltInStep):
         return tuple(factor if a in self.axes and a in present else 1.0 for a in "zyx")
 
     def _run(self, x: Any, factors: tuple[float, ...], backend: Operations) -> None:
-        x[...] = backend.mix(x, *map(_down_and_up, x.shape, factors))
-
-
-def _down_and_up(size: int, factor: float) -> Taps:
-    small = max(round(size * factor), 1)
-    if small == size:
-        return unchanged(size)
-    kept = (2 * np.arange(small) + 1) * size // (2 * small)
-    position = np.clip((np.arange(size) + 0.5) * small / size - 0.5, 0, small - 1)
-    low = position.astype(np.int64)
-    share = position - low
-    return kept[np.array([low, np.minimum(low + 1, small - 1)])], np.array([1 - share, share])
+        pairs = zip(x.shape, factors, strict=True)
+        backend.coarsen(x, [max(round(size * factor), 1) for size, factor in pairs])

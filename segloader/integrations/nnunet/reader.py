@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segloader._core.probe import Probe
 from segloader.decoding.statistics import Voxels
 from segloader.engines.numba_engine import NumbaEngine
 from segloader.integrations.nnunet.planner import WindowPlanner, is_interpolated
@@ -20,8 +19,7 @@ from segloader.spec.patch_spec import PatchSpec
 class _PlanarEngine(NumbaEngine):
     """Leaves channels in planes, as torch wants them, and only shows them as the last axis."""
 
-    def for_one_batch(self, probe: Probe | None) -> "_PlanarEngine":
-        return _PlanarEngine(self._pool, probe)
+    keeps_planes = True
 
     def channels_last(self, planes: np.ndarray) -> np.ndarray:
         return np.moveaxis(planes, 1, -1)

@@ -1,0 +1,175 @@
+"""Maps of a patch's intensities, and the statistics that they go by."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from segloader._kernels.compiling import inlined, kernel
+from segloader._kernels.routines import routine
+from segloader._kernels.simd import (
+    LANES,
+    exp2,
+    floats,
+    fma,
+    greatest,
+    lane_numbers,
+    least,
+    load,
+    log2,
+    maximum,
+    minimum,
+    pointer,
+    pointer_at,
+    prefetch,
+    put,
+    scratch,
+    select,
+    shifted,
+    store,
+    total,
+    whole,
+)
+
+_BLOCK = 512  # elements
+_AHEAD = 1024
+_LOG2_E = 1 / math.log(2)
+
+
+class Rescale(NamedTuple):
+    """(x - origin) * scale + shift, clipped."""
+
+    x: int
+    size: int
+    origin: float
+    scale: float
+    shift: float
+    low: float
+    high: float
+
+
+class Contrast(NamedTuple):
+    x: int
+    size: int
+    factor: float
+
+
+class Gamma(NamedTuple):
+    x: int
+    size: int
+    gamma: float
+    invert: int
+    keep_stats: int
+
+
+@inlined
+def _padded(data: Any, i: int, count: int, filler: Any) -> Any:
+    value = load(data, i, count - i)
+    return value if count - i >= LANES else select(lane_numbers() < count - i, value, filler)
+
+
+@inlined
+def _tally(sums: Any, near: float, count: int, first: Any, second: Any) -> Any:
+    """Short float32 sums about a nearby value add up in float64, about the first such value."""
+    seen, origin, linear, squares = sums
+    origin = origin if seen else np.float64(near)
+    offset, block = near - origin, np.float64(total(first))
+    squares += total(second) + offset * (2 * block + count * offset)
+    return seen + count, origin, linear + block + count * offset, squares
+
+
+@inlined
+def _moments(sums: Any) -> Any:
+    seen, origin, linear, squares = sums
+    mean = linear / seen
+    return origin + mean, math.sqrt(max(squares / seen - mean * mean, 0.0))
+
+
+@inlined
+def _measure(data: Any, size: int, with_moments: bool) -> Any:
+    """The lowest and highest value, and the mean and standard deviation or else NaN."""
+    low = high = floats(data[0])
+    sums = 0, 0.0, 0.0, 0.0
+    for start in range(0, size, _BLOCK):
+        block, count, near = shifted(data, start), min(_BLOCK, size - start), data[start]
+        first = second = floats(0)
+        for i in range(0, count, LANES):
+            prefetch(block, i + _AHEAD)
+            value = _padded(block, i, count, near)
+            low, high = minimum(value, low), maximum(value, high)
+            if with_moments:
+                value -= near
+                first, second = first + value, fma(value, value, second)
+        if with_moments:
+            sums = _tally(sums, near, count, first, second)
+    return least(low), greatest(high), _moments(sums)
+
+
+@inlined
+def _rescale(data: Any, size: int, line: Any, low: float, high: float) -> None:
+    origin, scale, shift = line
+    for i in range(0, size, LANES):
+        prefetch(data, i + _AHEAD)
+        value = fma(load(data, i, size - i) - origin, scale, shift)
+        store(data, i, minimum(maximum(value, low), high), size - i)
+
+
+@kernel
+def extremes(x: np.ndarray) -> tuple[float, float]:
+    return _measure(pointer(x), x.size, False)[:2]
+
+
+@routine(Rescale)
+def rescale(given: Any, _: Any) -> None:
+    job = given[0]
+    line = job.origin, job.scale, job.shift
+    _rescale(pointer_at(job.x, np.float32), job.size, line, job.low, job.high)
+
+
+@routine(Contrast)
+def stretch(given: Any, _: Any) -> None:
+    job = given[0]
+    data = pointer_at(job.x, np.float32)
+    low, high, (mean, _) = _measure(data, job.size, True)
+    _rescale(data, job.size, (mean, job.factor, mean), low, high)
+
+
+@routine(Gamma)
+def apply_gamma(given: Any, _: Any) -> None:
+    """From the end backwards: that is the part which the pass before left in the CPU's cache.
+
+    A block's logarithms come before its powers, since a CPU overlaps short chains of steps better.
+    """
+    job = given[0]
+    data, size = pointer_at(job.x, np.float32), job.size
+    low, high, (mean, std) = _measure(data, size, job.keep_stats != 0)
+    if not high - low > 1e-20:
+        return
+    origin, span = (high, low - high) if job.invert else (low, high - low)
+    logs, sums = scratch(np.float32, _BLOCK), (0, 0.0, 0.0, 0.0)
+    for start in range((size - 1) // _BLOCK * _BLOCK, -1, -_BLOCK):
+        block, count = shifted(data, start), min(_BLOCK, size - start)
+        for i in range(0, count, LANES):
+            share = (load(block, i, count - i) - origin) * (1 / span)
+            put(logs, i, select(share > 0, log2(share) * job.gamma, -np.inf))
+        for i in range(0, count, LANES):
+            prefetch(block, i - _AHEAD)
+            log = whole(logs, i)
+            store(block, i, fma(select(log > -np.inf, exp2(log), 0), span, origin), count - i)
+        if job.keep_stats:
+            near, first, second = block[0], floats(0), floats(0)
+            for i in range(0, count, LANES):
+                value = _padded(block, i, count, near) - near
+                first, second = first + value, fma(value, value, second)
+            sums = _tally(sums, near, count, first, second)
+    new_mean, new_std = _moments(sums)
+    if new_std > 0:
+        _rescale(data, size, (new_mean, std / new_std, mean), -np.inf, np.inf)
+
+
+@kernel
+def amplify(x: np.ndarray, origin: float, log_gain: np.ndarray) -> None:
+    data, gain, size = pointer(x), pointer(log_gain), x.size
+    for i in range(0, size, LANES):
+        factor = exp2(load(gain, i, size - i) * _LOG2_E)
+        store(data, i, fma(load(data, i, size - i) - origin, factor, origin), size - i)

@@ -1,0 +1,80 @@
+"""Noise of three kinds, from counted variates."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from segloader._kernels.compiling import kernel
+from segloader._kernels.routines import routine
+from segloader._kernels.simd import (
+    LANES,
+    any_lane,
+    exp2,
+    floats,
+    floor,
+    fma,
+    load,
+    maximum,
+    normal_pair,
+    pointer,
+    pointer_at,
+    prefetch,
+    select,
+    sqrt,
+    store,
+    uniforms,
+)
+
+FEW_PHOTONS = 32  # below this mean, counts are drawn exactly; above it, from a corrected normal
+_AHEAD = 1024  # elements
+_LOG2_E = 1 / math.log(2)
+
+
+class Noise(NamedTuple):
+    x: int
+    size: int
+    sigma: float
+    seed: int
+
+
+@routine(Noise)
+def add_noise(given: Any, _: Any) -> None:
+    job = given[0]
+    data, size = pointer_at(job.x, np.float32), job.size
+    for start in range(0, size, 2 * LANES):
+        normals = normal_pair(start, job.seed)
+        for half in range(2):
+            i = start + half * LANES
+            prefetch(data, i + _AHEAD)
+            store(data, i, fma(normals[half], job.sigma, load(data, i, size - i)), size - i)
+
+
+@kernel
+def add_rician_noise(x: np.ndarray, origin: float, sigma: float, seed: int) -> None:
+    data, size = pointer(x), x.size
+    for i in range(0, size, LANES):
+        first, second = normal_pair(2 * i, seed)
+        real, imaginary = fma(first, sigma, load(data, i, size - i) - origin), second * sigma
+        store(data, i, sqrt(fma(real, real, imaginary * imaginary)) + origin, size - i)
+
+
+@kernel
+def count_photons(x: np.ndarray, origin: float, gain: float, seed: int) -> None:
+    """Replace x by origin + Poisson((x - origin) * gain) / gain."""
+    data, size = pointer(x), x.size
+    for i in range(0, size, LANES):
+        mean = maximum((load(data, i, size - i) - origin) * gain, 0)
+        z = normal_pair(2 * i, seed)[0]
+        many = maximum(floor(mean + sqrt(mean) * z + (z * z - 1) * (1 / 6) + 0.5), 0)
+        # Exactly: take terms off a uniform variate until it is used up, or they no longer count.
+        term, few, k = exp2(mean * -_LOG2_E), floats(0), 0
+        rest = select(mean < FEW_PHOTONS, uniforms(2 * i, seed) - term, 0)
+        going = rest > 0
+        while any_lane(going):
+            k += 1
+            few = select(going, few + 1, few)
+            term = select(going, term * mean * (1 / k), 0)
+            rest -= term
+            going &= (rest > 0) & ((term > 1e-7) | (mean > k))
+        store(data, i, fma(select(mean < FEW_PHOTONS, few, many), 1 / gain, origin), size - i)

@@ -1,0 +1,127 @@
+"""Labels, by nearest voxel."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from segloader._kernels.compiling import inlined
+from segloader._kernels.routines import call_with, routine
+from segloader._kernels.samplers.aligned import Aligned, inside
+from segloader._kernels.samplers.common import flush_with_end, padded, rounding_up
+from segloader._kernels.simd import (
+    LANES,
+    address_of,
+    fill_bytes,
+    pick_bytes,
+    pointer_at,
+    prefetch,
+    shifted,
+    store,
+    whole,
+)
+
+
+class Codes(NamedTuple):
+    indices: int  # int32, in whole vectors; each is replaced by its class
+    count: int
+    table: int  # int32, or the address 0
+    ahead: int
+
+
+@routine(Codes)
+def read_codes(given: Any, codes: Any) -> None:
+    job = given[0]
+    indices, table = pointer_at(job.indices, np.int32), pointer_at(job.table, np.int32)
+    for start in range(0, job.count, 8):
+        prefetch(codes, indices[start] + job.ahead)
+        prefetch(codes, indices[start + 4] + job.ahead)
+        for k in range(8):
+            indices[start + k] = codes[indices[start + k]]
+    if job.table:
+        for k in range(job.count):
+            indices[k] = table[indices[k]]
+
+
+@inlined
+def store_classes(label: int, itemsize: int, index: int, classes: Any, count: int) -> None:
+    if itemsize == 1:
+        store(pointer_at(label, np.uint8), index, classes, count)
+    else:
+        store(pointer_at(label, np.int32), index, classes, count)
+
+
+def room_for_nearest(width: int) -> int:
+    return 16 * (width + LANES)
+
+
+@inlined
+def _nearest(numbers: Any, axis: int, i: int, size: int, run: float) -> int:
+    position = numbers[2 * axis] + numbers[2 * axis + 1] * i + rounding_up(size, run)
+    return min(max(math.floor(position), 0), size - 1)
+
+
+@routine(Aligned)
+def take_nearest(given: Any, numbers: Any) -> None:
+    """The numbers go on with the label's item size, the table's address and the box along z and y.
+
+    Rows outside that box hold 0 alone, and are not read.
+    """
+    job = given[0]
+    itemsize, table = int(numbers[6]), int(numbers[7])
+    z0, z1 = inside(numbers, 0, job.depth, job.nz)
+    y0, y1 = inside(numbers, 1, job.height, job.ny)
+    x0, x1 = inside(numbers, 2, job.width, job.nx)
+    count, plane = x1 - x0, job.height * job.width
+    skips = table == 0 or pointer_at(table, np.int32)[0] == 0
+    pitch = padded(count)
+    offsets, found = pointer_at(job.room, np.int32), pointer_at(job.room + 4 * pitch, np.int32)
+    for i in range(pitch):
+        voxel = _nearest(numbers, 2, min(x0 + i, x1 - 1), job.nx, numbers[5] * job.width)
+        offsets[i] = voxel * job.voxel_stride
+
+    # Bytes that lie close together are picked a vector at a time, from windows of two vectors.
+    windows = pointer_at(job.room + 8 * pitch, np.int32)
+    places = pointer_at(job.room + 12 * pitch, np.uint8)
+    in_windows, reach = itemsize == 1 == job.itemsize and table == 0 and count >= LANES, 0
+    for start in range(0, count if in_windows else 0, LANES):
+        x = flush_with_end(start, count)
+        windows[start] = window = min(offsets[x], offsets[x + LANES - 1])
+        reach = max(reach, window + 2 * LANES)
+        for k in range(LANES):
+            places[start + k] = offsets[x + k] - window
+            in_windows &= offsets[x + k] - window < 2 * LANES
+    end, codes = job.nz * job.ny * job.nx, pointer_at(job.source, np.uint8)
+    ahead = round(min(max(8 * numbers[3], -64), 64)) * job.row_stride
+
+    for z in range(job.depth):
+        out = job.out + z * plane * itemsize
+        along_z = _nearest(numbers, 0, z, job.nz, 0.0) if z0 <= z < z1 else -1
+        if along_z < 0 or (skips and not numbers[8] <= along_z < numbers[9]):
+            fill_bytes(out, 0, plane * itemsize)
+            continue
+        if z + 1 < z1:
+            ahead = (_nearest(numbers, 0, z + 1, job.nz, 0.0) - along_z) * job.slice_stride
+        is_clear = (y1 - y0) * count < plane
+        if is_clear:
+            fill_bytes(out, 0, plane * itemsize)
+        for y in range(y0, y1):
+            along_y, at = _nearest(numbers, 1, y, job.ny, 0.0), y * job.width + x0
+            row = along_z * job.slice_stride + along_y * job.row_stride
+            if skips and not numbers[10] <= along_y < numbers[11]:
+                fill_bytes(out + at * itemsize, 0, 0 if is_clear else count * itemsize)
+            elif in_windows and row + reach <= end:
+                target = pointer_at(out + at, np.uint8)
+                for start in range(0, count, LANES):
+                    source = shifted(codes, row + windows[start])
+                    prefetch(source, ahead)
+                    x = min(start, count - LANES)
+                    pick_bytes(shifted(target, x), source, shifted(places, start))
+            else:
+                for x in range(0, pitch, LANES):
+                    store(found, x, whole(offsets, x), LANES)
+                wanted = Codes(address_of(found, 0), pitch, table, ahead)
+                call_with(job.reader, wanted, job.source + row * job.itemsize)
+                for start in range(0, count, LANES):
+                    x = flush_with_end(start, count)
+                    store_classes(out, itemsize, at + x, whole(found, x), count)

@@ -1,0 +1,72 @@
+"""Rows of a scan as normalised floats: all that the aligned samplers need to know of its type."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from segloader._kernels.routines import routine
+from segloader._kernels.samplers.common import between, curve_at, limited, scaled
+from segloader._kernels.simd import (
+    LANES,
+    floats,
+    pointer_at,
+    prefetch,
+    put,
+    reverse,
+    scratch_like,
+    shifted,
+    store,
+    whole,
+)
+
+
+class Rows(NamedTuple):
+    """Row r blends those that start at the voxels `starts[2 * r]` and `starts[2 * r + 1]`."""
+
+    starts: int  # int64
+    shares: int  # float32, of each second row; the address 0 is for the first rows alone
+    count: int
+    width: int
+    step: int  # from one voxel of a row to the next
+    out: int
+    out_stride: int
+    curve: int
+    ahead: int  # how many voxels on lie the rows that will be read next
+
+
+@routine(Rows)
+def read_rows(given: Any, source: Any) -> None:
+    job = given[0]
+    starts, shares = pointer_at(job.starts, np.int64), pointer_at(job.shares, np.float32)
+    curve, width, step = curve_at(pointer_at(job.curve, np.float64)), job.width, job.step
+    one, two = scratch_like(source, LANES), scratch_like(source, LANES)
+    last = width - LANES
+    for r in range(job.count):
+        a, b = shifted(source, starts[2 * r]), shifted(source, starts[2 * r + 1])
+        target = shifted(pointer_at(job.out, np.float32), r * job.out_stride)
+        share = shares[r] if job.shares else np.float32(0)
+        if last >= 0 and step == 1 and share != 0:
+            for start in range(0, width, LANES):
+                x = min(start, last)
+                prefetch(a, x + job.ahead)
+                prefetch(b, x + job.ahead)
+                p, q = limited(floats(whole(a, x)), curve), limited(floats(whole(b, x)), curve)
+                put(target, x, scaled(between(p, q, share), curve))
+        elif last >= 0 and step == 1:
+            for start in range(0, width, LANES):
+                x = min(start, last)
+                prefetch(a, x + job.ahead)
+                put(target, x, scaled(limited(floats(whole(a, x)), curve), curve))
+        elif last >= 0 and step == -1 and share == 0:
+            for start in range(0, width, LANES):
+                x = min(start, last)
+                prefetch(a, job.ahead - x - (LANES - 1))
+                value = reverse(floats(whole(a, -x - (LANES - 1))))
+                put(target, x, scaled(limited(value, curve), curve))
+        else:
+            for x in range(0, width, LANES):
+                for k in range(LANES):
+                    along = min(x + k, width - 1) * step
+                    one[k], two[k] = a[along], b[along]
+                p, q = limited(floats(whole(one, 0)), curve), limited(floats(whole(two, 0)), curve)
+                store(target, x, scaled(between(p, q, share) if share else p, curve), width - x)

@@ -1,0 +1,208 @@
+"""Choosing the quickest sampler for a patch, and queueing its jobs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from segloader._kernels.job_queue import JobQueue
+from segloader._kernels.mixing import mix
+from segloader._kernels.samplers.aligned import NUDGE, Aligned
+from segloader._kernels.samplers.coefficients import (
+    BORDER,
+    Box,
+    layout_of_coefficients,
+    make_coefficients,
+)
+from segloader._kernels.samplers.copy import copy_patch, room_for_copy
+from segloader._kernels.samplers.cubic import blend_cubic
+from segloader._kernels.samplers.linear import blend_linear, blend_linear_in_plane
+from segloader._kernels.samplers.nearest import read_codes, room_for_nearest, take_nearest
+from segloader._kernels.samplers.rows import read_rows
+from segloader._kernels.samplers.separable import interpolate_separably, room_for_separable
+from segloader._kernels.samplers.spline import interpolate_spline, room_for_spline
+from segloader._kernels.samplers.warp import Warp, warp
+from segloader._kernels.taps import unchanged
+from segloader.engines.base import SPLINE_MARGIN, Labels
+from segloader.sampling.field import Field
+from segloader.sampling.voxel_map import VoxelMap
+from segloader.spec.curve import Curve
+
+_NOTHING = 1e-13  # voxels of the scan for one of the patch: what a turn by 180° leaves of a sine
+_IN_ORDER = 0, 1, 2
+_REAL = np.dtype(np.float32)
+_NO_CURVE = 0.0, 1.0, -np.inf, np.inf, 0.0
+
+
+class Patch(NamedTuple):
+    """All channels of one patch. `label_front` is the first of its slices that the label covers."""
+
+    mapping: VoxelMap
+    volume: np.ndarray
+    curves: Sequence[Curve]
+    cubic: bool
+    out: np.ndarray
+    labels: Labels | None
+    label_front: int = 0
+    is_flat: bool = False  # whether all its slices are bent alike, and in plane alone
+
+
+def queue_patch(queue: JobQueue, patch: Patch) -> None:
+    rows = patch.mapping.affine.tolist()
+    if patch.out.shape[1] == 1:
+        rows[0][0], rows[1][0], rows[2][0] = 1.0, 0.0, 0.0
+    axes = None if patch.mapping.fields else _axes(rows)
+    if axes is not None:
+        lines = [n for j, axis in enumerate(axes) for n in (rows[axis][3], rows[axis][j])]
+        is_whole = all(map(_is_whole, lines))
+        if axes == _IN_ORDER or (is_whole and max(map(abs, lines[1::2])) < 1.5):
+            _queue_aligned(queue, patch, axes, lines, is_whole)
+            return
+    _queue_warp(queue, patch, rows)
+
+
+def queue_nearest(
+    queue: JobQueue, labels: Labels, lines: Sequence[float], axes: Sequence[int] = _IN_ORDER
+) -> None:
+    """`lines` has a start and a step for each of the label's axes, which lie along `axes`."""
+    codes, table, out, box = labels
+    source = read_codes.address(codes.dtype), queue.hold(codes), codes.itemsize
+    room = queue.room(room_for_nearest(out.shape[2]))
+    job = Aligned._make((*source, *_along(codes.shape, axes), queue.hold(out), *out.shape, room))
+    z, y = 2 * axes[0], 2 * axes[1]
+    limits = box[z], box[z + 1], box[y], box[y + 1]
+    queue.add(take_nearest, job, (*lines, out.itemsize, _table(queue, table), *limits))
+
+
+def _queue_aligned(
+    queue: JobQueue, patch: Patch, axes: tuple[int, ...], lines: list[float], is_whole: bool
+) -> None:
+    volume, out, rest = patch.volume, patch.out, ()
+    extent, shape = volume.shape[1:], out.shape[1:]
+    if is_whole and abs(lines[5]) < 1.5:
+        lines = [float(round(n)) for n in lines]
+        routine, room = copy_patch, room_for_copy(shape[1])
+    elif patch.cubic:
+        routine, room = interpolate_spline, room_for_spline(shape, extent, lines[1::2])
+    else:
+        routine, room = interpolate_separably, room_for_separable(*shape, extent[2])
+        rest = 0, 0, 0
+    reader, itemsize, room = read_rows.address(volume.dtype), volume.itemsize, queue.room(room)
+    source, target, sizes = queue.hold(volume), queue.hold(out), _along(extent, axes)
+    for curve in patch.curves:
+        job = Aligned._make((reader, source, itemsize, *sizes, target, *shape, room))
+        queue.add(routine, job, (*lines, *_numbers(curve), *rest))
+        source, target = source + volume.nbytes // len(volume), target + out.nbytes // len(out)
+    if patch.labels is not None:
+        lines[0] += lines[1] * patch.label_front
+        queue_nearest(queue, patch.labels, lines, axes)
+
+
+def _queue_warp(queue: JobQueue, patch: Patch, rows: list[list[float]]) -> None:
+    volume, out, fields = patch.volume, patch.out, patch.mapping.fields
+    extent, shape = volume.shape[1:], out.shape[1:]
+    (step, a, b, start), (c, *_), (d, *_) = rows
+    planar = (
+        max(abs(a), abs(b), abs(c), abs(d)) < _NOTHING
+        and _is_whole(start)
+        and _is_whole(step)
+        and (patch.is_flat or not fields)
+    )
+    bend = _bend(queue, fields, (1, *shape[1:]) if planar else shape) if fields else (0, 0, 0)
+    labelling, box = (0,) * 8, (0,) * 6
+    if patch.labels is not None:
+        codes, table, label, box = patch.labels
+        labelling = (
+            *(read_codes.address(codes.dtype), queue.hold(codes), codes.itemsize),
+            *(_table(queue, table), queue.hold(label), label.itemsize),
+            *(patch.label_front, len(label)),
+        )
+    affine, target = [*rows[0], *rows[1], *rows[2]], queue.hold(out)
+    if not patch.cubic or patch.mapping.keeps_voxels_whole():
+        source = volume.repeat(2, axis=3) if extent[2] == 1 else volume  # voxels are read in pairs
+        blender = (blend_linear_in_plane if planar else blend_linear).address(volume.dtype)
+        size, plane, row = (stride // source.itemsize for stride in _strides(source))
+        read = blender, queue.hold(source), source.itemsize, len(patch.curves), size, plane, row, 0
+        steps = plane * (extent[0] > 1), row * (extent[1] > 1)
+        limits = [n for size in extent for n in (0, size - 1, max(size - 2, 0))]
+        curves = [n for curve in patch.curves for n in _numbers(curve)]
+        job = Warp._make((*read, *steps, *extent, target, *shape, planar, *bend, *labelling))
+        queue.add(warp, job, (*affine, *limits, *box, *curves))
+        return
+
+    part = patch.mapping.box(shape, extent, SPLINE_MARGIN)
+    if planar:
+        part[0] = patch.mapping.box(shape, extent, 0)[0]
+    (z, y, x), sizes = (side.start for side in part), [side.stop - side.start for side in part]
+    plane, pitch, size, more = layout_of_coefficients(*sizes, not planar)
+    if size >= 2**33:
+        raise ValueError(f"a patch spans {tuple(sizes)} voxels of its scan: too many")
+    room, itemsize = queue.room(size + more), volume.itemsize
+    channel_stride, slice_stride, row_stride = _strides(volume)
+    first = queue.hold(volume) + z * slice_stride + y * row_stride + x * itemsize
+    strides = itemsize, slice_stride // itemsize, row_stride // itemsize
+    origin = (BORDER - 1 - y) * pitch + BORDER - 1 - x + (0 if planar else (BORDER - 1 - z) * plane)
+    source = room - 4 * z * plane if planar else room
+    read = blend_cubic.address(_REAL), source, 4, 1, 0, plane, pitch, origin
+    limits = [n for side in part for n in (side.start - 0.5, side.stop - 0.5, side.stop - 1)]
+    for channel, curve in enumerate(patch.curves):
+        given = read_rows.address(volume.dtype), first + channel * channel_stride, *strides, *sizes
+        made = not planar, room, plane, pitch, room + size
+        queue.add(make_coefficients, Box._make((*given, *made)), _numbers(curve))
+        where = *extent, target + channel * (out.nbytes // len(out)), *shape, planar
+        job = Warp._make((*read, 0 if planar else plane, pitch, *where, *bend, *labelling))
+        queue.add(warp, job, (*affine, *limits, *box, *_NO_CURVE))
+        labelling = (0,) * 8
+
+
+def _axes(rows: list[list[float]]) -> tuple[int, ...] | None:
+    """The scan's axis that each of the patch's lies along, if they do."""
+    (a, b, c, _), (d, e, f, _), (g, h, i, _) = rows
+    if not (b or c or d or f or g or h):
+        return _IN_ORDER if a and e and i else None
+    found = [j for row in rows for j in range(3) if abs(row[j]) >= _NOTHING]
+    if sorted(found) != [0, 1, 2] or any(abs(rows[i][j]) < _NOTHING for i, j in enumerate(found)):
+        return None
+    return tuple(map(found.index, range(3)))
+
+
+def _is_whole(number: float) -> bool:
+    return abs(number - round(number)) < NUDGE / 4
+
+
+def _along(extent: tuple[int, ...], axes: Sequence[int]) -> tuple[int, ...]:
+    """A volume's sizes and strides in the order of `axes`."""
+    strides, (z, y, x) = (extent[1] * extent[2], extent[2], 1), axes
+    return extent[z], extent[y], extent[x], strides[z], strides[y], strides[x]
+
+
+def _strides(volume: np.ndarray) -> tuple[int, int, int]:
+    """In bytes. NumPy's own may be anything along an axis of one."""
+    _, depth, height, width = volume.shape
+    row = width * volume.itemsize
+    return depth * height * row, height * row, row
+
+
+def _numbers(curve: Curve) -> tuple[float, ...]:
+    shift, scale, low, high, keep_zero = curve[:5]
+    return shift, scale, low, high, shift if keep_zero else min(max(0.0, low), high)
+
+
+def _table(queue: JobQueue, table: np.ndarray | None) -> int:
+    return 0 if table is None else queue.hold(table.astype(np.int32, copy=False))
+
+
+def _bend(queue: JobQueue, fields: tuple[Field, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The fields evaluated along z and x, as `Warp` takes them; it does y as it goes."""
+    z, y, x = map(np.arange, shape)
+    rows, weights = [], []
+    for field in fields:
+        control = np.ascontiguousarray(field.control.transpose(1, 2, 0, 3), np.float32)
+        depth, points, _, width = control.shape
+        flat = control.reshape(depth, points * 3, width)
+        mixed = mix(flat, field.taps(0, z), unchanged(points * 3), field.taps(2, x))
+        rows.append(mixed.reshape(len(z), points, 3, len(x)))
+        weights.append(field.basis(1, y))
+    bend = rows[0] if len(rows) == 1 else np.concatenate(rows, axis=1)
+    along_y = np.concatenate(weights, axis=1, dtype=np.float32)
+    return queue.hold(bend), queue.hold(along_y), bend.shape[1]
