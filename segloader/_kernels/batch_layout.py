@@ -11,21 +11,21 @@ from segloader._kernels.compiling import inlined, kernel
 from segloader._kernels.routines import routine
 from segloader._kernels.simd import (
     LANES,
-    copy_quad,
     end_streams,
+    floats,
     interleaved,
+    minimum,
     pointer,
     pointer_at,
     prefetch,
     put,
-    shifted,
     store,
     stream,
     whole,
 )
 
+MOST_MEMBERS = 32
 _LARGE = 1 << 18  # floats
-_RUN = 2 * LANES  # voxels that are encoded at a time
 _AHEAD = 512
 
 
@@ -43,11 +43,22 @@ class Encoding(NamedTuple):
     table: int  # float32 rows of `width`, with a vector to spare after them
     width: int
     out: int
-    room: int
 
 
-def room_for_encoding(width: int) -> int:
-    return 4 * (_RUN * width + LANES)
+class Memberships(NamedTuple):
+    """Up to four columns of 0 and 1, for classes in bytes. Each has a bit for each of its classes.
+
+    The last of `MOST_MEMBERS` bits stands for all higher classes too.
+    """
+
+    classes: int
+    size: int
+    width: int
+    first: int
+    second: int
+    third: int
+    fourth: int
+    out: int
 
 
 @inlined
@@ -89,25 +100,42 @@ def encode_rows(given: Any, _: Any) -> None:
     """Copy each voxel's row in whole vectors; the next voxel overwrites what went too far."""
     job = given[0]
     narrow, broad = pointer_at(job.classes, np.uint8), pointer_at(job.classes, np.int32)
-    table, run = pointer_at(job.table, np.float32), pointer_at(job.room, np.float32)
-    width, streams = job.width, job.out % 64 == 0 and job.size * job.width >= _LARGE
-    for start in range(0, job.size, _RUN):
-        count = min(job.size - start, _RUN)
-        if width <= 4 and job.itemsize == 1 and count == _RUN:
-            for i in range(_RUN):
-                copy_quad(run, i * width, table, narrow[start + i] * width)
+    table, target = pointer_at(job.table, np.float32), pointer_at(job.out, np.float32)
+    width, end = job.width, job.size * job.width
+    for i in range(job.size):
+        row = (narrow[i] if job.itemsize == 1 else broad[i]) * width
+        for j in range(0, width, LANES):
+            store(target, i * width + j, whole(table, row + j), end - i * width - j)
+
+
+@inlined
+def _is_member(classes: Any, members: int) -> Any:
+    return floats((members >> classes) & 1)
+
+
+@routine(Memberships)
+def encode_memberships(given: Any, _: Any) -> None:
+    job = given[0]
+    source, target = pointer_at(job.classes, np.uint8), pointer_at(job.out, np.float32)
+    width, done = job.width, job.size & -LANES
+    members = job.first, job.second, job.third, job.fourth
+    streams = job.out % 64 == 0 and job.size * width >= _LARGE
+    for i in range(0, done, LANES):
+        classes = minimum(whole(source, i), MOST_MEMBERS - 1)
+        a, b = _is_member(classes, members[0]), _is_member(classes, members[1])
+        c, d = _is_member(classes, members[2]), _is_member(classes, members[3])
+        if width == 1:
+            _put_all(target, i, (a,), streams)
+        elif width == 2:
+            _put_all(target, 2 * i, interleaved((a, b)), streams)
+        elif width == 3:
+            _put_all(target, 3 * i, interleaved((a, b, c)), streams)
         else:
-            for i in range(count):
-                row = (narrow[start + i] if job.itemsize == 1 else broad[start + i]) * width
-                for j in range(0, width, LANES):
-                    put(run, i * width + j, whole(table, row + j))
-        target = shifted(pointer_at(job.out, np.float32), start * width)
-        for j in range(0, count * width, LANES):
-            if streams and count == _RUN:
-                stream(target, j, whole(run, j))
-            else:
-                store(target, j, whole(run, j), count * width - j)
+            _put_all(target, 4 * i, interleaved((a, b, c, d)), streams)
     end_streams()
+    for i in range(done, job.size):
+        for j in range(width):
+            target[i * width + j] = (members[j] >> min(source[i], MOST_MEMBERS - 1)) & 1
 
 
 @kernel

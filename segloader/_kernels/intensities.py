@@ -13,7 +13,6 @@ from segloader._kernels.simd import (
     floats,
     fma,
     greatest,
-    lane_numbers,
     least,
     load,
     log2,
@@ -26,13 +25,14 @@ from segloader._kernels.simd import (
     scratch,
     select,
     shifted,
+    small_exp2,
     store,
     total,
     whole,
 )
 
 _BLOCK = 512  # elements
-_AHEAD = 1024
+_AHEAD = 2048
 _LOG2_E = 1 / math.log(2)
 
 
@@ -63,19 +63,28 @@ class Gamma(NamedTuple):
 
 
 @inlined
-def _padded(data: Any, i: int, count: int, filler: Any) -> Any:
-    value = load(data, i, count - i)
-    return value if count - i >= LANES else select(lane_numbers() < count - i, value, filler)
+def _block(data: Any, start: int, size: int, spare: Any) -> Any:
+    """Its elements and their count. A short one is copied, and filled up with its first."""
+    block, count = shifted(data, start), min(_BLOCK, size - start)
+    if count == _BLOCK:
+        return block, count
+    for i in range(_BLOCK):
+        spare[i] = block[i if i < count else 0]
+    return spare, count
 
 
 @inlined
-def _tally(sums: Any, near: float, count: int, first: Any, second: Any) -> Any:
-    """Short float32 sums about a nearby value add up in float64, about the first such value."""
+def _tally(sums: Any, block: Any, count: int) -> Any:
+    """Short float32 sums about a block's first value add up in float64, about the very first."""
+    near, first, second = block[0], floats(0), floats(0)
+    for i in range(0, _BLOCK, 2 * LANES):
+        a, b = whole(block, i) - near, whole(block, i + LANES) - near
+        first, second = first + (a + b), second + fma(a, a, b * b)
     seen, origin, linear, squares = sums
     origin = origin if seen else np.float64(near)
-    offset, block = near - origin, np.float64(total(first))
-    squares += total(second) + offset * (2 * block + count * offset)
-    return seen + count, origin, linear + block + count * offset, squares
+    offset, summed = near - origin, np.float64(total(first))
+    squares += total(second) + offset * (2 * summed + count * offset)
+    return seen + count, origin, linear + summed + count * offset, squares
 
 
 @inlined
@@ -89,19 +98,16 @@ def _moments(sums: Any) -> Any:
 def _measure(data: Any, size: int, with_moments: bool) -> Any:
     """The lowest and highest value, and the mean and standard deviation or else NaN."""
     low = high = floats(data[0])
-    sums = 0, 0.0, 0.0, 0.0
+    sums, spare = (0, 0.0, 0.0, 0.0), scratch(np.float32, _BLOCK)
     for start in range(0, size, _BLOCK):
-        block, count, near = shifted(data, start), min(_BLOCK, size - start), data[start]
-        first = second = floats(0)
-        for i in range(0, count, LANES):
+        block, count = _block(data, start, size, spare)
+        for i in range(0, _BLOCK, 2 * LANES):
             prefetch(block, i + _AHEAD)
-            value = _padded(block, i, count, near)
-            low, high = minimum(value, low), maximum(value, high)
-            if with_moments:
-                value -= near
-                first, second = first + value, fma(value, value, second)
+            prefetch(block, i + _AHEAD + LANES)
+            a, b = whole(block, i), whole(block, i + LANES)
+            low, high = minimum(minimum(a, b), low), maximum(maximum(a, b), high)
         if with_moments:
-            sums = _tally(sums, near, count, first, second)
+            sums = _tally(sums, block, count)
     return least(low), greatest(high), _moments(sums)
 
 
@@ -146,22 +152,19 @@ def apply_gamma(given: Any, _: Any) -> None:
     if not high - low > 1e-20:
         return
     origin, span = (high, low - high) if job.invert else (low, high - low)
-    logs, sums = scratch(np.float32, _BLOCK), (0, 0.0, 0.0, 0.0)
+    logs, spare, sums = scratch(np.float32, _BLOCK), scratch(np.float32, _BLOCK), (0, 0.0, 0.0, 0.0)
     for start in range((size - 1) // _BLOCK * _BLOCK, -1, -_BLOCK):
-        block, count = shifted(data, start), min(_BLOCK, size - start)
-        for i in range(0, count, LANES):
-            share = (load(block, i, count - i) - origin) * (1 / span)
-            put(logs, i, select(share > 0, log2(share) * job.gamma, -np.inf))
-        for i in range(0, count, LANES):
+        block, count = _block(data, start, size, spare)
+        for i in range(0, _BLOCK, LANES):
+            put(logs, i, log2((whole(block, i) - origin) * (1 / span)) * job.gamma)
+        for i in range(0, _BLOCK, LANES):
             prefetch(block, i - _AHEAD)
-            log = whole(logs, i)
-            store(block, i, fma(select(log > -np.inf, exp2(log), 0), span, origin), count - i)
+            powered = select(whole(block, i) == origin, 0, small_exp2(whole(logs, i)))
+            put(block, i, fma(powered, span, origin))
         if job.keep_stats:
-            near, first, second = block[0], floats(0), floats(0)
-            for i in range(0, count, LANES):
-                value = _padded(block, i, count, near) - near
-                first, second = first + value, fma(value, value, second)
-            sums = _tally(sums, near, count, first, second)
+            sums = _tally(sums, block, count)
+        for i in range(count if count < _BLOCK else 0):
+            data[start + i] = block[i]
     new_mean, new_std = _moments(sums)
     if new_std > 0:
         _rescale(data, size, (new_mean, std / new_std, mean), -np.inf, np.inf)

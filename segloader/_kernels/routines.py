@@ -46,6 +46,12 @@ def routine(arguments: Any) -> Callable[[Callable[..., None]], Routine]:
     return partial(Routine, arguments)
 
 
+def variant(arguments: Any, function: Callable[..., None], *flags: bool) -> Routine:
+    """A routine that is defined inside another function, whose `flags` are constants in it."""
+    function.__qualname__ = function.__name__ + "".join(f"_{int(flag)}" for flag in flags)
+    return Routine(arguments, function)  # numba names machine code and its file by that name
+
+
 def _emit_call(builder: Any, routine: Any, *addresses: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [_ADDRESS, _ADDRESS]).as_pointer()
     builder.call(

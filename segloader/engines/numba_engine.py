@@ -1,5 +1,7 @@
 """The default engine: compiled kernels that read the scan as stored, without the GIL."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from segloader._core.buffers import BufferPool
@@ -118,12 +120,24 @@ class NumbaEngine(Engine):
             queue.run()
             batch_layout.look_up_values(classes.reshape(-1), table, out.reshape(-1))
             return out
-        width, rows = table.shape[1], np.zeros(table.size + LANES, np.float32)
-        rows[: table.size] = table.reshape(-1)
-        read = queue.hold(classes), classes.itemsize, classes.size, queue.hold(rows), width
-        room = queue.room(batch_layout.room_for_encoding(width))
-        queue.add(batch_layout.encode_rows, batch_layout.Encoding(*read, queue.hold(out), room))
+        width, source, target = table.shape[1], queue.hold(classes), queue.hold(out)
+        if classes.itemsize == 1 and width <= 4 and (members := _members(table.tobytes(), width)):
+            job = batch_layout.Memberships._make((source, classes.size, width, *members, target))
+            queue.add(batch_layout.encode_memberships, job)
+        else:
+            rows = queue.hold(np.append(table, np.zeros(LANES, np.float32)))
+            encoding = source, classes.itemsize, classes.size, rows, width, target
+            queue.add(batch_layout.encode_rows, batch_layout.Encoding(*encoding))
         return out
+
+
+@lru_cache(16)
+def _members(rows: bytes, width: int) -> tuple[int, ...] | None:
+    """A table's columns as `Memberships` has them, if it can hold them."""
+    table, count = np.frombuffer(rows, np.float32).reshape(-1, width), batch_layout.MOST_MEMBERS
+    if not np.isin(table, (0, 1)).all() or (table[count:] != table[count - 1]).any():
+        return None
+    return *(table[:count].T.astype(np.int64) @ 2 ** np.arange(count)).tolist(), *[0] * (4 - width)
 
 
 def _normalised(part: np.ndarray, curve: Curve) -> np.ndarray:

@@ -16,7 +16,7 @@ from segloader._kernels.samplers.coefficients import (
 )
 from segloader._kernels.samplers.copy import copy_patch, room_for_copy
 from segloader._kernels.samplers.cubic import blend_cubic
-from segloader._kernels.samplers.linear import blend_linear, blend_linear_in_plane
+from segloader._kernels.samplers.linear import linear_blender
 from segloader._kernels.samplers.nearest import read_codes, room_for_nearest, take_nearest
 from segloader._kernels.samplers.rows import read_rows
 from segloader._kernels.samplers.separable import interpolate_separably, room_for_separable
@@ -120,7 +120,9 @@ def _queue_warp(queue: JobQueue, patch: Patch, rows: list[list[float]]) -> None:
     affine, target = [*rows[0], *rows[1], *rows[2]], queue.hold(out)
     if not patch.cubic or patch.mapping.keeps_voxels_whole():
         source = volume.repeat(2, axis=3) if extent[2] == 1 else volume  # voxels are read in pairs
-        blender = (blend_linear_in_plane if planar else blend_linear).address(volume.dtype)
+        clips = any(curve.low > -np.inf or curve.high < np.inf for curve in patch.curves)
+        moves_zero = any(curve.keep_zero for curve in patch.curves)
+        blender = linear_blender(not planar, clips, moves_zero).address(volume.dtype)
         size, plane, row = (stride // source.itemsize for stride in _strides(source))
         read = blender, queue.hold(source), source.itemsize, len(patch.curves), size, plane, row, 0
         steps = plane * (extent[0] > 1), row * (extent[1] > 1)

@@ -2,18 +2,19 @@
 
 from typing import Any
 
-import numpy as np
-
 from segloader._kernels.compiling import inlined
 from segloader._kernels.simd import LANES, floats, fma, maximum, minimum, select
 
 
 @inlined
-def curve_at(numbers: Any) -> Any:
-    """A curve as vectors, and whether it clips and whether it moves 0."""
+def curve_at(numbers: Any, clips: bool, moves_zero: bool) -> Any:
+    """A curve as vectors. The flags say whether it clips, and whether it moves 0."""
     shift, scale, low, high, zero = numbers[0], numbers[1], numbers[2], numbers[3], numbers[4]
-    vectors = floats(shift), floats(scale), floats(low), floats(high), floats(zero)
-    return vectors, low > -np.inf or high < np.inf, zero != min(max(0.0, low), high)
+    return (
+        (floats(shift), floats(scale), floats(low), floats(high), floats(zero)),
+        clips,
+        moves_zero,
+    )
 
 
 @inlined

@@ -4,12 +4,13 @@ Plain loads fetch neighbouring pairs of voxels, and then vectors blend them. On 
 plain loads beat the gather instructions, and they leave room to prefetch what comes next.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from segloader._kernels.compiling import inlined
-from segloader._kernels.routines import routine
+from segloader._kernels.routines import Routine, variant
 from segloader._kernels.samplers.common import between, curve_at, limited, scaled
 from segloader._kernels.samplers.sheet import VOXELS, Sheet
 from segloader._kernels.simd import (
@@ -43,10 +44,9 @@ def _in_plane(pairs: Any, k: int, fy: Any, fx: Any, curve: Any) -> Any:
 
 
 @inlined
-def _interpolate(job: Any, source: Any, solid: bool | None) -> None:
-    """Numba leaves out the branches that a None rules out. Rows are at least two voxels long."""
+def _interpolate(job: Any, source: Any, solid: bool, clips: bool, moves_zero: bool) -> None:
     places, target = pointer_at(job.places, np.int64), pointer_at(job.out, np.float32)
-    curve = curve_at(pointer_at(job.curve, np.float64))
+    curve = curve_at(pointer_at(job.curve, np.float64), clips, moves_zero)
     pairs, dz, dy, ahead = scratch_like(source, _FOUR_RUNS_OF_PAIRS), job.dz, job.dy, job.ahead
     for start in range(0, job.count, _RUN):
         count = min(job.count - start, _RUN)
@@ -57,24 +57,24 @@ def _interpolate(job: Any, source: Any, solid: bool | None) -> None:
             prefetch(source, four[0] + ahead)
             copy_pairs(pairs, k, source, four, 0)
             copy_pairs(pairs, k + _RUN, source, four, dy)
-            if solid is not None:
+            if solid:
                 prefetch(source, four[2] + (ahead + dy + dz))
                 copy_pairs(pairs, k + 2 * _RUN, source, four, dz)
                 copy_pairs(pairs, k + 3 * _RUN, source, four, dy + dz)
         for k in range(0, count, LANES):
             fz, fy, fx = whole(shares, k), whole(shares, k + VOXELS), whole(shares, k + 2 * VOXELS)
             value = _in_plane(pairs, k, fy, fx, curve)
-            if solid is not None:
+            if solid:
                 value = between(value, _in_plane(pairs, k + 2 * _RUN, fy, fx, curve), fz)
             value = select(fz >= 0, scaled(value, curve), 0)
             store(target, places[(start + k) // LANES], value, job.width)
 
 
-@routine(Sheet)
-def blend_linear(given: Any, source: Any) -> None:
-    _interpolate(given[0], source, True)
+@cache
+def linear_blender(solid: bool, clips: bool, moves_zero: bool) -> Routine:
+    """It blends along z only if `solid`. The scan's rows are at least two voxels long."""
 
+    def blend_linear(given: Any, source: Any) -> None:
+        _interpolate(given[0], source, solid, clips, moves_zero)
 
-@routine(Sheet)
-def blend_linear_in_plane(given: Any, source: Any) -> None:
-    _interpolate(given[0], source, None)
+    return variant(Sheet, blend_linear, solid, clips, moves_zero)

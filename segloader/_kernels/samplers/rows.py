@@ -38,7 +38,11 @@ class Rows(NamedTuple):
 def read_rows(given: Any, source: Any) -> None:
     job = given[0]
     starts, shares = pointer_at(job.starts, np.int64), pointer_at(job.shares, np.float32)
-    curve, width, step = curve_at(pointer_at(job.curve, np.float64)), job.width, job.step
+    numbers, width, step = pointer_at(job.curve, np.float64), job.width, job.step
+    low, high = numbers[2], numbers[3]
+    curve = curve_at(
+        numbers, low > -np.inf or high < np.inf, numbers[4] != min(max(0.0, low), high)
+    )
     one, two = scratch_like(source, LANES), scratch_like(source, LANES)
     last = width - LANES
     for r in range(job.count):

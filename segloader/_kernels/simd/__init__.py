@@ -4,7 +4,7 @@ A vector has `LANES` lanes whatever the CPU: LLVM splits it into the registers t
 Nothing here uses fast-math, so a kernel gives the same bits for the same input on one machine.
 """
 
-from segloader._kernels.simd.maths import exp2, log2, normal_pair, uniforms
+from segloader._kernels.simd.maths import exp2, log2, normal_pair, small_exp2, uniforms
 from segloader._kernels.simd.memory import (
     address_of,
     copy_pairs,
@@ -25,7 +25,6 @@ from segloader._kernels.simd.memory import (
     whole,
 )
 from segloader._kernels.simd.shuffles import (
-    copy_quad,
     interleaved,
     load_quads,
     pick_bytes,
@@ -56,7 +55,6 @@ __all__ = [
     "all_lanes",
     "any_lane",
     "copy_pairs",
-    "copy_quad",
     "end_streams",
     "exp2",
     "fill_bytes",
@@ -86,6 +84,7 @@ __all__ = [
     "scratch_like",
     "select",
     "shifted",
+    "small_exp2",
     "sqrt",
     "store",
     "stream",

@@ -7,9 +7,7 @@ from segloader._kernels.compiling import inlined
 from segloader._kernels.simd.vector import (
     LANES,
     floats,
-    floor,
     fma,
-    ints,
     lane_numbers,
     maximum,
     minimum,
@@ -20,9 +18,17 @@ from segloader._kernels.simd.vector import (
 _LN2 = math.log(2)
 _ROOT_HALF_BITS = 0x3F3504F3  # float32 bits of the square root of 1/2
 
-# Taylor series, highest power first.
-_LOG = tuple(2 / (_LN2 * n) for n in (7, 5, 3, 1))  # log2((1 + s) / (1 - s)) / s, in s²
-_EXP = tuple(_LN2**n / math.factorial(n) for n in range(6, -1, -1))
+# Highest power first. The first two have the least greatest error: 3e-8, and 9e-8 of the result.
+_LOG = 0.5989753485500702, 0.9614707661777415, 2.885391289603009  # log2((1+s)/(1-s))/s, in s²
+_EXP = (
+    0.001326474226366,
+    0.009671517975545,
+    0.055507337565169,
+    0.240222420045869,
+    0.693146977559231,
+    1.0,
+)
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's lowest bits
 _SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(4, -1, -1))
 _COS = tuple((-1) ** n / math.factorial(2 * n) for n in range(5, -1, -1))
 
@@ -41,17 +47,23 @@ def _polynomial(x: Any, coefficients: Any) -> Any:
 @inlined
 def log2(x: Any) -> Any:
     """For x >= 0. Zero gives -127."""
-    bits = recast(x) + (0x3F800000 - _ROOT_HALF_BITS)
-    mantissa = recast((bits & 0x7FFFFF) + _ROOT_HALF_BITS)
+    exponent = (recast(x) - _ROOT_HALF_BITS) & -(1 << 23)
+    mantissa = recast(recast(x) - exponent)
     s = (mantissa - 1) / (mantissa + 1)
-    return fma(_polynomial(s * s, _LOG), s, floats((bits >> 23) - 127))
+    return fma(_polynomial(s * s, _LOG), s, floats(exponent) * 2.0**-23)
 
 
 @inlined
 def exp2(x: Any) -> Any:
-    x = minimum(maximum(x, -100), 100)  # far from subnormal numbers, which are slow
-    whole = floor(x + 0.5)
-    return recast(recast(_polynomial(x - whole, _EXP)) + (ints(whole) << 23))
+    return small_exp2(minimum(x, 100))
+
+
+@inlined
+def small_exp2(x: Any) -> Any:
+    """For x <= 100."""
+    x = maximum(x, -100)  # far from subnormal numbers, which are slow
+    rounded = x + _ROUNDER
+    return recast(recast(_polynomial(x - (rounded - _ROUNDER), _EXP)) + (recast(rounded) << 23))
 
 
 @inlined

@@ -71,18 +71,6 @@ def load_quads(_: Any, base: Any, stride: Any) -> Any:
 
 
 @intrinsic
-def copy_quad(_: Any, target: Any, slot: Any, source: Any, index: Any) -> Any:
-    """Copy four floats."""
-
-    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        quad = builder.load(place(builder, *args[2:], _QUAD), align=1)
-        builder.store(quad, place(builder, *args[:2], _QUAD), align=1)
-        return context.get_dummy_value()
-
-    return types.none(_REALS, types.int64, _REALS, types.int64), lower
-
-
-@intrinsic
 def interleaved(_: Any, vectors: Any) -> Any:
     """As many vectors as it is given, two to four, that take their lanes in turn."""
     count = len(vectors)
