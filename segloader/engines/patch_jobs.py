@@ -31,6 +31,7 @@ from segloader.spec.curve import Curve
 _NOTHING = 1e-13  # voxels of the scan for one of the patch: what a turn by 180° leaves of a sine
 _IN_ORDER = 0, 1, 2
 _REAL = np.dtype(np.float32)
+_EVERYWHERE = (0.0, 0.0, 1.0, -np.inf, np.inf) * 3
 _NO_CURVE = 0.0, 1.0, -np.inf, np.inf, 0.0
 
 
@@ -67,7 +68,7 @@ def queue_nearest(
     """`lines` has a start and a step for each of the label's axes, which lie along `axes`."""
     codes, table, out, box = labels
     source = read_codes.address(codes.dtype), queue.hold(codes), codes.itemsize
-    room = queue.room(room_for_nearest(out.shape[2]))
+    room = queue.room(room_for_nearest(*out.shape[1:]))
     job = Aligned._make((*source, *_along(codes.shape, axes), queue.hold(out), *out.shape, room))
     z, y = 2 * axes[0], 2 * axes[1]
     limits = box[z], box[z + 1], box[y], box[y + 1]
@@ -147,14 +148,29 @@ def _queue_warp(queue: JobQueue, patch: Patch, rows: list[list[float]]) -> None:
     source = room - 4 * z * plane if planar else room
     read = blend_cubic.address(_REAL), source, 4, 1, 0, plane, pitch, origin
     limits = [n for side in part for n in (side.start - 0.5, side.stop - 0.5, side.stop - 1)]
+    slabs = _EVERYWHERE if planar else _slabs(np.array(rows), fields, shape, (z, y, x))
     for channel, curve in enumerate(patch.curves):
         given = read_rows.address(volume.dtype), first + channel * channel_stride, *strides, *sizes
         made = not planar, room, plane, pitch, room + size
-        queue.add(make_coefficients, Box._make((*given, *made)), _numbers(curve))
+        queue.add(make_coefficients, Box._make((*given, *made)), (*_numbers(curve), *slabs))
         where = *extent, target + channel * (out.nbytes // len(out)), *shape, planar
         job = Warp._make((*read, 0 if planar else plane, pitch, *where, *bend, *labelling))
         queue.add(warp, job, (*affine, *limits, *box, *_NO_CURVE))
         labelling = (0,) * 8
+
+
+def _slabs(
+    affine: np.ndarray, fields: Sequence[Field], shape: Sequence[int], corner: Sequence[int]
+) -> Sequence[float]:
+    """Between each two faces of the patch, with a margin, as `Box` takes them."""
+    linear = affine[:, :3]
+    if not np.abs(linear).max() < 1e6 or not np.linalg.cond(linear) < 1e6:
+        return _EVERYWHERE
+    inverse = np.linalg.inv(linear)
+    reach = sum((np.abs(field.control).max(axis=(1, 2, 3)) for field in fields), np.zeros(3))
+    margin = SPLINE_MARGIN * np.linalg.norm(inverse, axis=1) + np.abs(inverse) @ reach
+    start = inverse @ (affine[:, 3] - corner)
+    return np.column_stack([inverse, start - margin, start + shape - 1 + margin]).ravel().tolist()
 
 
 def _axes(rows: list[list[float]]) -> tuple[int, ...] | None:

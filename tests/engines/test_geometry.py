@@ -10,8 +10,8 @@ from scipy.spatial.transform import Rotation
 
 import segloader as sl
 from segloader import augment as a
+from segloader._kernels.job_queue import JobQueue
 from segloader.engines import numba_engine
-from segloader.engines.job_queue import JobQueue
 from tests.scans import noise_case, raw_spec, same_bits, train_loader, write_case
 
 ENGINES = ["numba", "sitk", "torch", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -272,8 +272,13 @@ def test_putting_kernel_calls_off_changes_no_bit(tmp_path, monkeypatch, shape):
     image = [a.Rotate(20, p=0.5), a.Flip(swap=[(1, 2)]), a.Elastic(3, p=0.2)]
     array = [a.GaussianNoise(0.1), a.CutOut(0.3, p=0.3), a.Gamma((0.7, 1.5)), a.Blur(1, p=0.3)]
     loader = train_loader(cases, sl.PatchSpec(shape, 3), image, array)
-    together, add = loader._reader.read(range(24)), JobQueue._add
-    monkeypatch.setattr(JobQueue, "_add", lambda queue, job: (add(queue, job), queue.run()))
+    held = []  # a job may use what was made ready for the one before
+    together, add = loader._reader.read(range(24)), JobQueue.add
+    monkeypatch.setattr(
+        JobQueue,
+        "add",
+        lambda queue, *job: (add(queue, *job), held.extend(queue._alive), queue.run()),
+    )
     assert same_bits([together], [loader._reader.read(range(24))])
 
 

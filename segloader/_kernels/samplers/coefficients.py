@@ -1,4 +1,8 @@
-"""The cubic B-spline coefficients of a box in a scan, with a mirrored border of two voxels."""
+"""The cubic B-spline coefficients that a patch reads, in a box with a mirrored border.
+
+A turned patch needs less than half of its box. So each strip of rows has a range of whole vectors,
+which covers the patch and a margin. What lies outside the ranges is neither read nor written.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,13 +11,22 @@ import numpy as np
 from segloader._kernels.compiling import inlined
 from segloader._kernels.routines import call_with, routine
 from segloader._kernels.samplers.common import padded
+from segloader._kernels.samplers.prefilter import (
+    MARGIN,
+    falling,
+    mirrored,
+    prefilter_columns,
+    rising,
+    turning,
+)
 from segloader._kernels.samplers.rows import Rows
-from segloader._kernels.samplers.spline import mirrored, prefilter
 from segloader._kernels.simd import (
     LANES,
     address_of,
     fill_bytes,
+    floats,
     pointer_at,
+    prefetch,
     put,
     shifted,
     transpose,
@@ -21,11 +34,15 @@ from segloader._kernels.simd import (
 )
 
 BORDER = 2
-_PIECE = 256  # floats of each slice that are filtered along z together, to stay in the cache
+_SLABS = 5  # where they begin among the numbers
 
 
 class Box(NamedTuple):
-    """Its numbers are the curve. Unless it is `solid`, z has neither a filter nor a border."""
+    """Unless it is `solid`, z has neither a filter nor a border.
+
+    Its numbers are the curve, and then three slabs (a, b, c, low, high). The voxels that are needed
+    have `low <= a * z + b * y + c * x <= high` for each.
+    """
 
     reader: int
     source: int  # the box's first voxel
@@ -49,7 +66,64 @@ def layout_of_coefficients(depth: int, height: int, width: int, solid: bool) -> 
     """
     pitch = (width + 2 * BORDER + LANES - 1) & -LANES | LANES
     plane = (height + 2 * BORDER) * pitch | LANES
-    return plane, pitch, 4 * plane * (depth + 2 * BORDER * solid), 64 * (2 * pitch + 2 * LANES + 4)
+    room = 64 * (2 * pitch + 2 * LANES + 4) + 16 * depth * (height // LANES + 1)
+    return plane, pitch, 4 * plane * (depth + 2 * BORDER * solid), room
+
+
+@inlined
+def _range(slabs: Any, z: int, top: int, width: int) -> Any:
+    """Of a strip, in the columns of the bordered box."""
+    low, high = -float(BORDER), float(width + BORDER - 1)
+    for n in range(0, 15, 5):
+        a, b, c = slabs[n], slabs[n + 1], slabs[n + 2]
+        c = c if abs(c) > 1e-9 else 1e-9
+        near, far = b * top, b * (top + LANES - 1)
+        one = (slabs[n + 3] - a * z - max(near, far)) / c
+        two = (slabs[n + 4] - a * z - min(near, far)) / c
+        low, high = max(low, min(one, two)), min(high, max(one, two))
+    if not low <= min(high, width - 1):
+        return 0, 0
+    return (int(low + BORDER) & -LANES), padded(int(high + BORDER) + 1)
+
+
+@inlined
+def _row(rows: Any, n: int) -> Any:
+    """Where row `n` begins, and its range."""
+    data, stride, ranges, shift, step = rows
+    at = (n >> shift) * step
+    return shifted(data, n * stride), ranges[at], ranges[at + 1]
+
+
+@inlined
+def _or_zero(row: Any, x: int) -> Any:
+    return whole(row[0], x) if row[1] <= x < row[2] else floats(0)
+
+
+@inlined
+def _prefilter_rows(rows: Any, count: int, ahead: int) -> None:
+    """As `prefilter`, across rows that each have a range."""
+    if count == 1:
+        return
+    data, low, high = before = _row(rows, 0)
+    for x in range(low, high, LANES):
+        state = floats(0)
+        for k in range(MARGIN, -1, -1):
+            state = rising(state, _or_zero(_row(rows, mirrored(k, count)), x))
+        put(data, x, state)
+    for n in range(1, count):
+        data, low, high = row = _row(rows, n)
+        for x in range(low, high, LANES):
+            put(data, x, rising(_or_zero(before, x), whole(data, x)))
+        before = row
+    second = _row(rows, count - 2)
+    for x in range(low, high, LANES):
+        put(data, x, turning(_or_zero(second, x), whole(data, x)))
+    for n in range(count - 2, -1, -1):
+        data, low, high = row = _row(rows, n)
+        for x in range(low, high, LANES):
+            prefetch(data, x + ahead)
+            put(data, x, falling(_or_zero(before, x), whole(data, x)))
+        before = row
 
 
 @inlined
@@ -67,35 +141,49 @@ def make_coefficients(given: Any, numbers: Any) -> None:
     job = given[0]
     height, width, plane, pitch = job.height, job.width, job.out_slice_stride, job.out_row_stride
     starts, strip = pointer_at(job.room, np.int64), job.room + 16 * LANES
-    rows = pointer_at(strip, np.float32)
-    turned = shifted(rows, LANES * pitch)
-    columns, curve = shifted(turned, BORDER * LANES), address_of(numbers, 0)
-    fill_bytes(strip, 0, 64 * (2 * pitch + LANES))
+    rows, room = pointer_at(strip, np.float32), 64 * (2 * pitch + 2 * LANES)
+    turned, curve = shifted(rows, LANES * (pitch + BORDER)), address_of(numbers, 0)
+    ranges, strips = pointer_at(strip + room, np.int64), padded(height) // LANES
+    fill_bytes(strip, 0, room)
     for row in range(LANES):
         starts[2 * row] = starts[2 * row + 1] = row * job.row_stride
-    first = shifted(pointer_at(job.out, np.float32), BORDER * plane * job.solid)
+    first = shifted(pointer_at(job.out, np.float32), BORDER * (plane * job.solid + pitch))
 
     for z in range(job.depth):
-        out = shifted(first, z * plane + BORDER * pitch)
-        for top in range(0, height, LANES):
-            y, count = max(min(top, height - LANES), 0), min(height, LANES)
-            source = job.source + (z * job.slice_stride + y * job.row_stride) * job.itemsize
-            wanted = Rows(job.room, 0, count, width, 1, strip, pitch, curve, LANES * job.row_stride)
-            call_with(job.reader, wanted, source)
-            for x in range(0, width, LANES):
+        out, own = shifted(first, z * plane), shifted(ranges, 2 * strips * z)
+        for y in range(0, height, LANES):
+            low, high = _range(shifted(numbers, _SLABS), z, y, width)
+            own[2 * (y // LANES)], own[2 * (y // LANES) + 1] = low, high
+            left, count = max(low - BORDER, 0), min(height - y, LANES)
+            span = min(high - BORDER, width) - left
+            if span <= 0:
+                continue
+            voxel = z * job.slice_stride + y * job.row_stride + left
+            source = job.source + voxel * job.itemsize
+            call_with(job.reader, Rows(job.room, 0, count, span, 1, strip, pitch, curve, 0), source)
+            columns = shifted(turned, (left + BORDER - low) * LANES)
+            target = shifted(out, y * pitch + low)
+            for x in range(0, span, LANES):
+                for row in range(LANES):
+                    voxel = (LANES + row) * job.row_stride + x
+                    prefetch(pointer_at(source, np.uint8), voxel * job.itemsize)
                 transpose(shifted(rows, x), pitch, shifted(columns, x * LANES), LANES)
-            prefilter(columns, width, LANES, LANES)
-            _mirror(columns, width, LANES, LANES)
-            target = shifted(out, y * pitch) if count == LANES else rows
-            for x in range(0, pitch, LANES):
-                transpose(shifted(turned, x * LANES), LANES, shifted(target, x), pitch)
-            for x in range(0, count * pitch if count < LANES else 0, LANES):
-                put(out, x, whole(rows, x))
-        prefilter(out, height, pitch, pitch)
-        _mirror(out, height, pitch, pitch)
+            prefilter_columns(columns, span)
+            _mirror(columns, span, LANES, LANES)
+            into = target if count == LANES else rows
+            for x in range(0, high - low, LANES):
+                for row in range(LANES):
+                    prefetch(target, (LANES + row) * pitch + x)
+                transpose(shifted(turned, x * LANES), LANES, shifted(into, x), pitch)
+            for row in range(count if count < LANES else 0):
+                for x in range(row * pitch, row * pitch + high - low, LANES):
+                    put(target, x, whole(rows, x))
+        _prefilter_rows((out, pitch, own, 4, 2), height, 0)
 
-    used = padded((height + 2 * BORDER) * pitch)
-    for start in range(0, used * job.solid, _PIECE):
-        piece, count = shifted(first, start), min(used - start, _PIECE)
-        prefilter(piece, job.depth, plane, count)
-        _mirror(piece, job.depth, plane, count)
+    for y in range(height * job.solid):
+        along_z = shifted(first, y * pitch), plane, shifted(ranges, 2 * (y // LANES)), 0, 2 * strips
+        _prefilter_rows(along_z, job.depth, pitch)
+    for z in range(job.depth):
+        _mirror(shifted(first, z * plane), height, pitch, pitch)
+    if job.solid:
+        _mirror(shifted(first, -BORDER * pitch), job.depth, plane, (height + 2 * BORDER) * pitch)

@@ -6,7 +6,7 @@ import numpy as np
 
 from segloader._kernels.routines import call_with, routine
 from segloader._kernels.samplers.aligned import CURVE, Aligned, cell, inside
-from segloader._kernels.samplers.rows import Rows
+from segloader._kernels.samplers.rows import ROWS_AHEAD, Rows
 from segloader._kernels.simd import address_of, fill_bytes, pointer_at
 
 
@@ -25,9 +25,7 @@ def copy_patch(given: Any, numbers: Any) -> None:
         start = cell(numbers, 1, y)[0] * job.row_stride + cell(numbers, 2, x0)[0] * job.voxel_stride
         starts[2 * (y - y0)] = starts[2 * (y - y0) + 1] = start
     step = round(numbers[5]) * job.voxel_stride
-    ahead = 8 * round(numbers[3]) * job.row_stride
-    if job.depth > 1:
-        ahead = round(numbers[1]) * job.slice_stride
+    ahead = 2 * ROWS_AHEAD * round(numbers[3]) * job.row_stride
     for z in range(job.depth):
         out = job.out + 4 * z * plane
         if not z0 <= z < z1 or (y1 - y0) * (x1 - x0) < plane:

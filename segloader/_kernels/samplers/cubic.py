@@ -11,8 +11,8 @@ import numpy as np
 from segloader._kernels.routines import routine
 from segloader._kernels.samplers.aligned import SQUARE
 from segloader._kernels.samplers.common import spline_weights
+from segloader._kernels.samplers.prefilter import without_trace
 from segloader._kernels.samplers.sheet import VOXELS, Sheet
-from segloader._kernels.samplers.spline import without_trace
 from segloader._kernels.simd import (
     LANES,
     floats,

@@ -51,8 +51,8 @@ def store_classes(label: int, itemsize: int, index: int, classes: Any, count: in
         store(pointer_at(label, np.int32), index, classes, count)
 
 
-def room_for_nearest(width: int) -> int:
-    return 16 * (width + LANES)
+def room_for_nearest(height: int, width: int) -> int:
+    return 16 * (width + LANES) + 8 * height
 
 
 @inlined
@@ -93,6 +93,12 @@ def take_nearest(given: Any, numbers: Any) -> None:
             in_windows &= offsets[x + k] - window < 2 * LANES
     end, codes = job.nz * job.ny * job.nx, pointer_at(job.source, np.uint8)
     ahead = round(min(max(8 * numbers[3], -64), 64)) * job.row_stride
+    rows = pointer_at(job.room + 16 * pitch, np.int64)  # where each begins; -1 if it is skipped
+    has_gaps = (y1 - y0) * count < plane
+    for y in range(y0, y1):
+        along_y = _nearest(numbers, 1, y, job.ny, 0.0)
+        is_read = not skips or numbers[10] <= along_y < numbers[11]
+        rows[y], has_gaps = along_y * job.row_stride if is_read else -1, has_gaps or not is_read
 
     for z in range(job.depth):
         out = job.out + z * plane * itemsize
@@ -100,18 +106,15 @@ def take_nearest(given: Any, numbers: Any) -> None:
         if along_z < 0 or (skips and not numbers[8] <= along_z < numbers[9]):
             fill_bytes(out, 0, plane * itemsize)
             continue
-        if z + 1 < z1:
-            ahead = (_nearest(numbers, 0, z + 1, job.nz, 0.0) - along_z) * job.slice_stride
-        is_clear = (y1 - y0) * count < plane
-        if is_clear:
+        if has_gaps:
             fill_bytes(out, 0, plane * itemsize)
         for y in range(y0, y1):
-            along_y, at = _nearest(numbers, 1, y, job.ny, 0.0), y * job.width + x0
-            row = along_z * job.slice_stride + along_y * job.row_stride
-            if skips and not numbers[10] <= along_y < numbers[11]:
-                fill_bytes(out + at * itemsize, 0, 0 if is_clear else count * itemsize)
-            elif in_windows and row + reach <= end:
+            row, at = along_z * job.slice_stride + rows[y], y * job.width + x0
+            if rows[y] < 0:
+                continue
+            if in_windows and row + reach <= end:
                 target = pointer_at(out + at, np.uint8)
+                prefetch(codes, row + reach - 1 + ahead)
                 for start in range(0, count, LANES):
                     source = shifted(codes, row + windows[start])
                     prefetch(source, ahead)

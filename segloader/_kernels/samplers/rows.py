@@ -19,6 +19,8 @@ from segloader._kernels.simd import (
     whole,
 )
 
+ROWS_AHEAD = 6  # that are worth prefetching
+
 
 class Rows(NamedTuple):
     """Row r blends those that start at the voxels `starts[2 * r]` and `starts[2 * r + 1]`."""
@@ -49,6 +51,8 @@ def read_rows(given: Any, source: Any) -> None:
         a, b = shifted(source, starts[2 * r]), shifted(source, starts[2 * r + 1])
         target = shifted(pointer_at(job.out, np.float32), r * job.out_stride)
         share = shares[r] if job.shares else np.float32(0)
+        prefetch(a, (width - 1) * step + job.ahead)
+        prefetch(b, (width - 1) * step + job.ahead)
         if last >= 0 and step == 1 and share != 0:
             for start in range(0, width, LANES):
                 x = min(start, last)
@@ -64,7 +68,7 @@ def read_rows(given: Any, source: Any) -> None:
         elif last >= 0 and step == -1 and share == 0:
             for start in range(0, width, LANES):
                 x = min(start, last)
-                prefetch(a, job.ahead - x - (LANES - 1))
+                prefetch(a, job.ahead - x)
                 value = reverse(floats(whole(a, -x - (LANES - 1))))
                 put(target, x, scaled(limited(value, curve), curve))
         else:

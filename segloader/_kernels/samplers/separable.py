@@ -15,7 +15,7 @@ from segloader._kernels.compiling import inlined
 from segloader._kernels.routines import call_with, routine
 from segloader._kernels.samplers.aligned import CURVE, SQUARE, Aligned, cell, inside, put_turned
 from segloader._kernels.samplers.common import between, flush_with_end, padded
-from segloader._kernels.samplers.rows import Rows
+from segloader._kernels.samplers.rows import ROWS_AHEAD, Rows
 from segloader._kernels.simd import (
     LANES,
     address_of,
@@ -82,12 +82,11 @@ def interpolate_separably(given: Any, numbers: Any) -> None:
     rows, columns = pointer_at(strip, np.float32), pointer_at(strip + 64 * pitch, np.float32)
     fill_bytes(strip, 0, 128 * pitch + 64)
     square, curve = scratch(np.float32, SQUARE), address_of(numbers, CURVE)
-    ahead = (ys[2 * min(y0 + LANES, y1 - 1)] - ys[2 * y0]) if job.depth == 1 else 0
+    ahead = ys[2 * min(y0 + ROWS_AHEAD, y1 - 1)] - ys[2 * y0]
 
     first = second = -1  # the scan's slices that the two slots hold
     for z in range(z0, z1):
         low, high, out = zs[2 * z], zs[2 * z + 1], job.out + 4 * z * plane
-        later = zs[2 * min(z + 1, z1 - 1)]
         direct = low == high and job.out != job.source and first != low != second
         for side in range(2 - direct):
             wanted, other = (high, low) if side else (low, high)
@@ -100,8 +99,6 @@ def interpolate_separably(given: Any, numbers: Any) -> None:
             else:
                 first, into = wanted, slots
             source = job.source + wanted * job.slice_stride * job.itemsize
-            if job.depth > 1:
-                ahead = (later - low if direct else 1 if numbers[1] > 0 else -1) * job.slice_stride
             fill_bytes(into, 0, 4 * y0 * width)
             fill_bytes(into + 4 * y1 * width, 0, 4 * (height - y1) * width)
             for top in range(0, y1 - y0, LANES):

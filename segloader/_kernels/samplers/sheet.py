@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-ROWS, COLUMNS = 16, 64
+ROWS, COLUMNS = 16, 128
 VOXELS = ROWS * COLUMNS
 
 

@@ -1,14 +1,13 @@
-"""Cubic B-splines one axis at a time: for an aligned patch, or as coefficients for `warp`.
+"""Cubic B-splines one axis at a time, for a patch that lies along the scan's axes.
 
-Along each axis a recursive filter turns voxels into coefficients (Unser, Aldroubi and Eden, 1991),
-and then four of those make a voxel of the patch. Each slice is done in plane first, as in
-`separable`. An axis whose positions are all whole is merely copied.
+Along each axis `prefilter` turns voxels into coefficients, and then four of those make a voxel of
+the patch. Each slice is done in plane first, as in `separable`. An axis whose positions are all
+whole is merely copied.
 
 The scan is mirrored about the ends of the part that is read, which has a margin wherever the scan
 goes on.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,14 @@ from segloader._kernels.compiling import inlined
 from segloader._kernels.routines import call_with, routine
 from segloader._kernels.samplers.aligned import CURVE, SQUARE, Aligned, cell, inside, put_turned
 from segloader._kernels.samplers.common import flush_with_end, padded, spline_weights
-from segloader._kernels.samplers.rows import Rows
+from segloader._kernels.samplers.prefilter import (
+    MARGIN,
+    mirrored,
+    prefilter,
+    prefilter_columns,
+    without_trace,
+)
+from segloader._kernels.samplers.rows import ROWS_AHEAD, Rows
 from segloader._kernels.simd import (
     LANES,
     address_of,
@@ -32,61 +38,6 @@ from segloader._kernels.simd import (
     transpose,
     whole,
 )
-
-MARGIN = 12
-"""Voxels beyond which a value's weight in a cubic B-spline is below float32 rounding."""
-
-_POLE = math.sqrt(3) - 2
-_GAIN = -6 * _POLE
-# Into a stretch of zeros the filter would decay to denormal floats, which some CPUs are very slow
-# with. So a trace is added to each voxel, and rounded away at the end.
-_TRACE, _ROUND = 2.0**-100, 2.0**-70
-
-
-@inlined
-def mirrored(index: int, size: int) -> int:
-    index = abs(index) % max(2 * size - 2, 1)
-    return min(index, max(2 * size - 2 - index, 0))
-
-
-@inlined
-def prefilter(data: Any, count: int, stride: int, width: int) -> None:
-    """Along `count` rows of whole vectors, in place. Narrow rows keep their state in registers."""
-    if count == 1:
-        return
-    last = (count - 1) * stride
-    for x in range(0, width, LANES):
-        state = floats(0)
-        for k in range(MARGIN, -1, -1):
-            row = k if k < count else mirrored(k, count)
-            state = fma(state, _POLE, fma(whole(data, row * stride + x), _GAIN, _TRACE))
-        put(data, x, state)
-    if width == LANES:
-        state = whole(data, 0)
-        for at in range(stride, last + 1, stride):
-            state = fma(state, _POLE, fma(whole(data, at), _GAIN, _TRACE))
-            put(data, at, state)
-    else:
-        for at in range(stride, last + 1, stride):
-            for x in range(at, at + width, LANES):
-                value = fma(whole(data, x), _GAIN, _TRACE)
-                put(data, x, fma(whole(data, x - stride), _POLE, value))
-    for x in range(last, last + width, LANES):
-        put(data, x, fma(whole(data, x - stride), _POLE, whole(data, x)) * (1 / (1 - _POLE**2)))
-    if width == LANES:
-        state = whole(data, last)
-        for at in range(last - stride, -1, -stride):
-            state = fma(state, _POLE, whole(data, at))
-            put(data, at, state)
-    else:
-        for at in range(last - stride, -1, -stride):
-            for x in range(at, at + width, LANES):
-                put(data, x, fma(whole(data, x + stride), _POLE, whole(data, x)))
-
-
-@inlined
-def without_trace(value: Any) -> Any:
-    return (value + _ROUND) - _ROUND
 
 
 def room_for_spline(shape: tuple[int, ...], extent: tuple[int, ...], steps: list[float]) -> int:
@@ -156,7 +107,7 @@ def interpolate_spline(given: Any, numbers: Any) -> None:
     rows, columns = shifted(voxels, lines * pitch), shifted(voxels, (lines + LANES) * pitch)
     stack, stack_stride = shifted(columns, LANES * pitch), padded(plane) | LANES
     square, curve = scratch(np.float32, SQUARE), address_of(numbers, CURVE)
-    ahead = (1 if along_z or numbers[1] > 0 else -1) * job.slice_stride * (job.depth > 1)
+    ahead = 2 * ROWS_AHEAD * job.row_stride
 
     for n in range(slices if along_z else z1 - z0):
         into = job.out + 4 * (z0 + n) * plane
@@ -179,7 +130,7 @@ def interpolate_spline(given: Any, numbers: Any) -> None:
             for x in range(0, pitch, LANES):
                 transpose(shifted(rows, x), pitch, shifted(columns, x * LANES), LANES)
             if along_x:
-                prefilter(columns, span, LANES, LANES)
+                prefilter_columns(columns, span)
             for start in range(0, width, LANES):
                 x = flush_with_end(start, width)
                 for k in range(min(width, LANES)):

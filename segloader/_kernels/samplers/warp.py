@@ -35,7 +35,7 @@ from segloader._kernels.simd import (
 )
 
 _VECTORS, _THREE_SHEETS = VOXELS // LANES, 3 * VOXELS
-_AHEAD = 3  # how many slices ahead the scan is prefetched
+_AHEAD = 4  # how many slices ahead the scan is prefetched
 _SLICES = 16  # of a planar patch, that share their places
 _LIMITS, _BOX, _CURVES = 12, 21, 27  # among the numbers
 
