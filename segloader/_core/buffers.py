@@ -24,7 +24,7 @@ class BufferPool:
         smallest: Requests for fewer bytes get a block that is not kept.
     """
 
-    def __init__(self, *, spares: int = 12, headroom: float = 0.0, smallest: int = 0) -> None:
+    def __init__(self, *, spares: int = 48, headroom: float = 0.0, smallest: int = 0) -> None:
         self._headroom, self._smallest = headroom, smallest
         self._free: deque[np.ndarray] = deque(maxlen=spares)
 

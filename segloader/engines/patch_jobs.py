@@ -20,6 +20,7 @@ from segloader._kernels.samplers.linear import linear_blender
 from segloader._kernels.samplers.nearest import read_codes, room_for_nearest, take_nearest
 from segloader._kernels.samplers.rows import read_rows
 from segloader._kernels.samplers.separable import interpolate_separably, room_for_separable
+from segloader._kernels.samplers.sheet import locator
 from segloader._kernels.samplers.spline import interpolate_spline, room_for_spline
 from segloader._kernels.samplers.warp import Warp, warp
 from segloader._kernels.taps import unchanged
@@ -32,6 +33,7 @@ _NOTHING = 1e-13  # voxels of the scan for one of the patch: what a turn by 180Â
 _IN_ORDER = 0, 1, 2
 _REAL = np.dtype(np.float32)
 _EVERYWHERE = (0.0, 0.0, 1.0, -np.inf, np.inf) * 3
+_NO_LABEL = (0,) * 8
 _NO_CURVE = 0.0, 1.0, -np.inf, np.inf, 0.0
 
 
@@ -110,27 +112,41 @@ def _queue_warp(queue: JobQueue, patch: Patch, rows: list[list[float]]) -> None:
         and (patch.is_flat or not fields)
     )
     bend = _bend(queue, fields, (1, *shape[1:]) if planar else shape) if fields else (0, 0, 0)
-    labelling, box = (0,) * 8, (0,) * 6
+    labelling, box = _NO_LABEL, (0,) * 6
     if patch.labels is not None:
         codes, table, label, box = patch.labels
         labelling = (
-            *(read_codes.address(codes.dtype), queue.hold(codes), codes.itemsize),
+            *(read_codes.address(codes.dtype), queue.hold(_in_pairs(codes)), codes.itemsize),
             *(_table(queue, table), queue.hold(label), label.itemsize),
             *(patch.label_front, len(label)),
         )
     affine, target = [*rows[0], *rows[1], *rows[2]], queue.hold(out)
-    if not patch.cubic or patch.mapping.keeps_voxels_whole():
-        source = volume.repeat(2, axis=3) if extent[2] == 1 else volume  # voxels are read in pairs
-        clips = any(curve.low > -np.inf or curve.high < np.inf for curve in patch.curves)
-        moves_zero = any(curve.keep_zero for curve in patch.curves)
-        blender = linear_blender(not planar, clips, moves_zero).address(volume.dtype)
-        size, plane, row = (stride // source.itemsize for stride in _strides(source))
-        read = blender, queue.hold(source), source.itemsize, len(patch.curves), size, plane, row, 0
+    locate = locator(not planar, bool(fields)).address()
+    cubic = patch.cubic and not patch.mapping.keeps_voxels_whole()
+    if not cubic or patch.labels is not None:
+        source, blender, curves = _in_pairs(volume), 0, () if cubic else patch.curves
+        if not cubic:
+            clips = any(curve.low > -np.inf or curve.high < np.inf for curve in curves)
+            moves_zero = any(curve.keep_zero for curve in curves)
+            blender = linear_blender(not planar, clips, moves_zero).address(volume.dtype)
+        size, plane, row = _strides(source)
+        read = (
+            locate,
+            blender,
+            queue.hold(source),
+            source.itemsize,
+            len(curves),
+            size,
+            plane,
+            row,
+            0,
+        )
         steps = plane * (extent[0] > 1), row * (extent[1] > 1)
         limits = [n for size in extent for n in (0, size - 1, max(size - 2, 0))]
-        curves = [n for curve in patch.curves for n in _numbers(curve)]
+        numbers = [n for curve in curves for n in _numbers(curve)]
         job = Warp._make((*read, *steps, *extent, target, *shape, planar, *bend, *labelling))
-        queue.add(warp, job, (*affine, *limits, *box, *curves))
+        queue.add(warp, job, (*affine, *limits, *box, *numbers))
+    if not cubic:
         return
 
     part = patch.mapping.box(shape, extent, SPLINE_MARGIN)
@@ -141,12 +157,12 @@ def _queue_warp(queue: JobQueue, patch: Patch, rows: list[list[float]]) -> None:
     if size >= 2**33:
         raise ValueError(f"a patch spans {tuple(sizes)} voxels of its scan: too many")
     room, itemsize = queue.room(size + more), volume.itemsize
-    channel_stride, slice_stride, row_stride = _strides(volume)
+    channel_stride, slice_stride, row_stride = (n * itemsize for n in _strides(volume))
     first = queue.hold(volume) + z * slice_stride + y * row_stride + x * itemsize
     strides = itemsize, slice_stride // itemsize, row_stride // itemsize
     origin = (BORDER - 1 - y) * pitch + BORDER - 1 - x + (0 if planar else (BORDER - 1 - z) * plane)
     source = room - 4 * z * plane if planar else room
-    read = blend_cubic.address(_REAL), source, 4, 1, 0, plane, pitch, origin
+    read = locate, blend_cubic.address(_REAL), source, 4, 1, 0, plane, pitch, origin
     limits = [n for side in part for n in (side.start - 0.5, side.stop - 0.5, side.stop - 1)]
     slabs = _EVERYWHERE if planar else _slabs(np.array(rows), fields, shape, (z, y, x))
     for channel, curve in enumerate(patch.curves):
@@ -154,9 +170,8 @@ def _queue_warp(queue: JobQueue, patch: Patch, rows: list[list[float]]) -> None:
         made = not planar, room, plane, pitch, room + size
         queue.add(make_coefficients, Box._make((*given, *made)), (*_numbers(curve), *slabs))
         where = *extent, target + channel * (out.nbytes // len(out)), *shape, planar
-        job = Warp._make((*read, 0 if planar else plane, pitch, *where, *bend, *labelling))
+        job = Warp._make((*read, 0 if planar else plane, pitch, *where, *bend, *_NO_LABEL))
         queue.add(warp, job, (*affine, *limits, *box, *_NO_CURVE))
-        labelling = (0,) * 8
 
 
 def _slabs(
@@ -195,10 +210,14 @@ def _along(extent: tuple[int, ...], axes: Sequence[int]) -> tuple[int, ...]:
 
 
 def _strides(volume: np.ndarray) -> tuple[int, int, int]:
-    """In bytes. NumPy's own may be anything along an axis of one."""
+    """In voxels. NumPy's own may be anything along an axis of one."""
     _, depth, height, width = volume.shape
-    row = width * volume.itemsize
-    return depth * height * row, height * row, row
+    return depth * height * width, height * width, width
+
+
+def _in_pairs(volume: np.ndarray) -> np.ndarray:
+    """Voxels are read in pairs along x."""
+    return volume.repeat(2, axis=-1) if volume.shape[-1] == 1 else volume
 
 
 def _numbers(curve: Curve) -> tuple[float, ...]:

@@ -12,7 +12,7 @@ from segloader._kernels.routines import routine
 from segloader._kernels.samplers.aligned import SQUARE
 from segloader._kernels.samplers.common import spline_weights
 from segloader._kernels.samplers.prefilter import without_trace
-from segloader._kernels.samplers.sheet import VOXELS, Sheet
+from segloader._kernels.samplers.sheet import SPACING, Sheet
 from segloader._kernels.simd import (
     LANES,
     floats,
@@ -59,8 +59,8 @@ def blend_cubic(given: Any, coefficients: Any) -> None:
             for lane in range(LANES):
                 put(square, lane * LANES, load_quads(shifted(coefficients, corners[k + lane]), dy))
         transpose(square, LANES, turned, LANES)
-        wy = spline_weights(whole(shares, k + VOXELS))
-        wx = spline_weights(whole(shares, k + 2 * VOXELS))
+        wy = spline_weights(whole(shares, k + SPACING))
+        wx = spline_weights(whole(shares, k + 2 * SPACING))
         value = floats(0)
         for t in range(4):
             row = shifted(turned, 4 * t * LANES)

@@ -12,7 +12,7 @@ import numpy as np
 from segloader._kernels.compiling import inlined
 from segloader._kernels.routines import Routine, variant
 from segloader._kernels.samplers.common import between, curve_at, limited, scaled
-from segloader._kernels.samplers.sheet import VOXELS, Sheet
+from segloader._kernels.samplers.sheet import SPACING, Sheet
 from segloader._kernels.simd import (
     LANES,
     copy_pairs,
@@ -21,12 +21,11 @@ from segloader._kernels.simd import (
     prefetch,
     scratch_like,
     select,
-    shifted,
     store,
     whole,
 )
 
-_RUN = 128  # voxels that are fetched at a time
+_RUN, _LAG = 128, 4 * LANES  # voxels: a ring of those fetched, and how far the blend is behind
 _FOUR_RUNS_OF_PAIRS = 8 * _RUN
 
 
@@ -48,26 +47,31 @@ def _interpolate(job: Any, source: Any, solid: bool, clips: bool, moves_zero: bo
     places, target = pointer_at(job.places, np.int64), pointer_at(job.out, np.float32)
     curve = curve_at(pointer_at(job.curve, np.float64), clips, moves_zero)
     pairs, dz, dy, ahead = scratch_like(source, _FOUR_RUNS_OF_PAIRS), job.dz, job.dy, job.ahead
-    for start in range(0, job.count, _RUN):
-        count = min(job.count - start, _RUN)
-        corners = shifted(pointer_at(job.corners, np.int32), start)
-        shares = shifted(pointer_at(job.shares, np.float32), start)
-        for k in range(0, count, 4):
-            four = _four(corners, k)
-            prefetch(source, four[0] + ahead)
-            copy_pairs(pairs, k, source, four, 0)
-            copy_pairs(pairs, k + _RUN, source, four, dy)
+    corners, shares = pointer_at(job.corners, np.int32), pointer_at(job.shares, np.float32)
+    for start in range(0, job.count + _LAG, LANES):
+        if start < job.count:
+            for k in range(0, LANES, 4):
+                four, slot = _four(corners, start + k), (start & (_RUN - 1)) + k
+                prefetch(source, four[0] + ahead)
+                copy_pairs(pairs, slot, source, four, 0)
+                copy_pairs(pairs, slot + _RUN, source, four, dy)
+                if solid:
+                    prefetch(source, four[2] + (ahead + dy + dz))
+                    copy_pairs(pairs, slot + 2 * _RUN, source, four, dz)
+                    copy_pairs(pairs, slot + 3 * _RUN, source, four, dy + dz)
+        if start >= _LAG:
+            k, slot = start - _LAG, (start - _LAG) & (_RUN - 1)
+            fz, fy, fx = (
+                whole(shares, k),
+                whole(shares, k + SPACING),
+                whole(shares, k + 2 * SPACING),
+            )
+            value = _in_plane(pairs, slot, fy, fx, curve)
             if solid:
-                prefetch(source, four[2] + (ahead + dy + dz))
-                copy_pairs(pairs, k + 2 * _RUN, source, four, dz)
-                copy_pairs(pairs, k + 3 * _RUN, source, four, dy + dz)
-        for k in range(0, count, LANES):
-            fz, fy, fx = whole(shares, k), whole(shares, k + VOXELS), whole(shares, k + 2 * VOXELS)
-            value = _in_plane(pairs, k, fy, fx, curve)
-            if solid:
-                value = between(value, _in_plane(pairs, k + 2 * _RUN, fy, fx, curve), fz)
+                value = between(value, _in_plane(pairs, slot + 2 * _RUN, fy, fx, curve), fz)
             value = select(fz >= 0, scaled(value, curve), 0)
-            store(target, places[(start + k) // LANES], value, job.width)
+            prefetch(target, places[k // LANES] + job.next_out)
+            store(target, places[k // LANES], value, job.width)
 
 
 @cache

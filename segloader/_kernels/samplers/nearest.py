@@ -23,7 +23,8 @@ from segloader._kernels.simd import (
 
 
 class Codes(NamedTuple):
-    indices: int  # int32, in whole vectors; each is replaced by its class
+    indices: int  # int32, in whole vectors
+    classes: int  # int32
     count: int
     table: int  # int32, or the address 0
     ahead: int
@@ -33,14 +34,15 @@ class Codes(NamedTuple):
 def read_codes(given: Any, codes: Any) -> None:
     job = given[0]
     indices, table = pointer_at(job.indices, np.int32), pointer_at(job.table, np.int32)
+    classes = pointer_at(job.classes, np.int32)
     for start in range(0, job.count, 8):
         prefetch(codes, indices[start] + job.ahead)
         prefetch(codes, indices[start + 4] + job.ahead)
         for k in range(8):
-            indices[start + k] = codes[indices[start + k]]
+            classes[start + k] = codes[indices[start + k]]
     if job.table:
         for k in range(job.count):
-            indices[k] = table[indices[k]]
+            classes[k] = table[classes[k]]
 
 
 @inlined
@@ -121,9 +123,7 @@ def take_nearest(given: Any, numbers: Any) -> None:
                     x = min(start, count - LANES)
                     pick_bytes(shifted(target, x), source, shifted(places, start))
             else:
-                for x in range(0, pitch, LANES):
-                    store(found, x, whole(offsets, x), LANES)
-                wanted = Codes(address_of(found, 0), pitch, table, ahead)
+                wanted = Codes(job.room, address_of(found, 0), pitch, table, ahead)
                 call_with(job.reader, wanted, job.source + row * job.itemsize)
                 for start in range(0, count, LANES):
                     x = flush_with_end(start, count)

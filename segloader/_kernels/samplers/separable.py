@@ -21,6 +21,7 @@ from segloader._kernels.simd import (
     address_of,
     fill_bytes,
     pointer_at,
+    prefetch,
     put,
     scratch,
     shifted,
@@ -110,10 +111,12 @@ def interpolate_separably(given: Any, numbers: Any) -> None:
                     transpose(shifted(rows, x), pitch, shifted(columns, x * LANES), LANES)
                 for start in range(0, width, LANES):
                     x = flush_with_end(start, width)
+                    target = pointer_at(into + 4 * (y * width + x), np.float32)
+                    later = shifted(target, LANES * (width + start) - x)  # in the next strip
                     for k in range(min(width, LANES)):
                         a, b = whole(columns, xs[2 * (x + k)]), whole(columns, xs[2 * (x + k) + 1])
                         put(square, k * LANES, between(a, b, x_shares[x + k]))
-                    target = pointer_at(into + 4 * (y * width + x), np.float32)
+                        prefetch(later, k * LANES)
                     put_turned(square, target, width, count, width)
         if not direct:
             near = pointer_at(slots + 4 * padded(plane) * (first != low), np.float32)
