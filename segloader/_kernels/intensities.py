@@ -9,19 +9,22 @@ from segloader._kernels.compiling import inlined, kernel
 from segloader._kernels.routines import routine
 from segloader._kernels.simd import (
     LANES,
+    LEAST_POWER,
     exp2,
     floats,
     fma,
     greatest,
     least,
     load,
-    log2,
+    log2_factors,
+    log2_parts,
     maximum,
     minimum,
     pointer,
     pointer_at,
     prefetch,
     put,
+    scaled_log2,
     scratch,
     select,
     shifted,
@@ -144,7 +147,7 @@ def stretch(given: Any, _: Any) -> None:
 def apply_gamma(given: Any, _: Any) -> None:
     """From the end backwards: that is the part which the pass before left in the CPU's cache.
 
-    A block's logarithms come before its powers, since a CPU overlaps short chains of steps better.
+    A block goes through three loops, since a CPU overlaps short chains of steps better.
     """
     job = given[0]
     data, size = pointer_at(job.x, np.float32), job.size
@@ -153,10 +156,16 @@ def apply_gamma(given: Any, _: Any) -> None:
         return
     origin, span = (high, low - high) if job.invert else (low, high - low)
     logs, spare, sums = scratch(np.float32, _BLOCK), scratch(np.float32, _BLOCK), (0, 0.0, 0.0, 0.0)
+    exponents, factors = scratch(np.float32, _BLOCK), log2_factors(job.gamma)
     for start in range((size - 1) // _BLOCK * _BLOCK, -1, -_BLOCK):
         block, count = _block(data, start, size, spare)
         for i in range(0, _BLOCK, LANES):
-            put(logs, i, log2((whole(block, i) - origin) * (1 / span)) * job.gamma)
+            exponent, rest = log2_parts((whole(block, i) - origin) * (1 / span))
+            put(exponents, i, exponent)
+            put(logs, i, rest)
+        for i in range(0, _BLOCK, LANES):
+            log = scaled_log2(whole(exponents, i), whole(logs, i), factors)
+            put(logs, i, maximum(log, LEAST_POWER))
         for i in range(0, _BLOCK, LANES):
             prefetch(block, i - _AHEAD)
             powered = select(whole(block, i) == origin, 0, small_exp2(whole(logs, i)))

@@ -13,9 +13,11 @@ from segloader._kernels.simd import (
     LANES,
     address_of,
     fill_bytes,
+    gather,
     pick_bytes,
     pointer_at,
     prefetch,
+    put,
     shifted,
     store,
     whole,
@@ -35,11 +37,10 @@ def read_codes(given: Any, codes: Any) -> None:
     job = given[0]
     indices, table = pointer_at(job.indices, np.int32), pointer_at(job.table, np.int32)
     classes = pointer_at(job.classes, np.int32)
-    for start in range(0, job.count, 8):
-        prefetch(codes, indices[start] + job.ahead)
-        prefetch(codes, indices[start + 4] + job.ahead)
-        for k in range(8):
-            classes[start + k] = codes[indices[start + k]]
+    for start in range(0, job.count, LANES):
+        for k in range(0, LANES, 4):
+            prefetch(codes, indices[start + k] + job.ahead)
+        put(classes, start, gather(codes, shifted(indices, start)))
     if job.table:
         for k in range(job.count):
             classes[k] = table[classes[k]]
@@ -85,7 +86,8 @@ def take_nearest(given: Any, numbers: Any) -> None:
     # Bytes that lie close together are picked a vector at a time, from windows of two vectors.
     windows = pointer_at(job.room + 8 * pitch, np.int32)
     places = pointer_at(job.room + 12 * pitch, np.uint8)
-    in_windows, reach = itemsize == 1 == job.itemsize and table == 0 and count >= LANES, 0
+    are_bytes = itemsize == 1 == job.itemsize and table == 0
+    in_windows, reach = are_bytes and count >= LANES, 0
     for start in range(0, count if in_windows else 0, LANES):
         x = flush_with_end(start, count)
         windows[start] = window = min(offsets[x], offsets[x + LANES - 1])
@@ -122,6 +124,9 @@ def take_nearest(given: Any, numbers: Any) -> None:
                     prefetch(source, ahead)
                     x = min(start, count - LANES)
                     pick_bytes(shifted(target, x), source, shifted(places, start))
+            elif are_bytes and count < LANES:
+                for x in range(count):
+                    pointer_at(out + at, np.uint8)[x] = codes[row + offsets[x]]
             else:
                 wanted = Codes(job.room, address_of(found, 0), pitch, table, ahead)
                 call_with(job.reader, wanted, job.source + row * job.itemsize)

@@ -128,7 +128,7 @@ def warp(given: Any, numbers: Any) -> None:
     )
     scan, labels = (width, job.nz, job.ny, job.nx, *strides, *bend), address_of(nearest, 0)
     next_out = plane if depth > 1 else COLUMNS
-    count, blanks, is_near = 0, 0, False
+    count, blanks, is_clear, is_near = 0, 0, False, False
 
     for z0 in range(0, depth, group):
         for tile in range((height + ROWS - 1) // ROWS * across):
@@ -167,9 +167,10 @@ def warp(given: Any, numbers: Any) -> None:
                     taken = Codes(labels, address_of(found, 0), used, job.table, ahead)
                     first = along_z * job.slice_stride
                     call_with(job.code_reader, taken, job.codes + first * job.code_size)
-                for n in range(-blanks, count // LANES):
-                    classes = ints(0)
-                    if 0 <= n * LANES < used:
-                        classes = whole(found, n * LANES) if is_near else ints(background)
-                        classes = select(whole(shares, n * LANES) >= 0, classes, 0)
-                    store_classes(label, job.label_size, places[n & (VECTORS - 1)], classes, width)
+                for k in range(0, used, LANES):
+                    classes = whole(found, k) if is_near else ints(background)
+                    if not is_clear:
+                        classes = select(whole(shares, k) >= 0, classes, 0)
+                    store_classes(label, job.label_size, places[k // LANES], classes, width)
+                for n in range(-blanks, (count - used) // LANES):
+                    store_classes(label, job.label_size, places[n & (VECTORS - 1)], ints(0), width)

@@ -4,12 +4,22 @@ A vector has `LANES` lanes whatever the CPU: LLVM splits it into the registers t
 Nothing here uses fast-math, so a kernel gives the same bits for the same input on one machine.
 """
 
-from segloader._kernels.simd.maths import exp2, log2, normal_pair, small_exp2, uniforms
+from segloader._kernels.simd.maths import (
+    LEAST_POWER,
+    exp2,
+    log2_factors,
+    log2_parts,
+    normal_pair,
+    scaled_log2,
+    small_exp2,
+    uniforms,
+)
 from segloader._kernels.simd.memory import (
     address_of,
     copy_pairs,
     end_streams,
     fill_bytes,
+    gather,
     load,
     load_pairs,
     pick,
@@ -51,6 +61,7 @@ from segloader._kernels.simd.vector import (
 
 __all__ = [
     "LANES",
+    "LEAST_POWER",
     "address_of",
     "all_lanes",
     "any_lane",
@@ -61,6 +72,7 @@ __all__ = [
     "floats",
     "floor",
     "fma",
+    "gather",
     "greatest",
     "interleaved",
     "ints",
@@ -69,7 +81,8 @@ __all__ = [
     "load",
     "load_pairs",
     "load_quads",
-    "log2",
+    "log2_factors",
+    "log2_parts",
     "maximum",
     "minimum",
     "normal_pair",
@@ -80,6 +93,7 @@ __all__ = [
     "prefetch",
     "put",
     "reverse",
+    "scaled_log2",
     "scratch",
     "scratch_like",
     "select",

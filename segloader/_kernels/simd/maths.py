@@ -28,6 +28,7 @@ _EXP = (
     0.693146977559231,
     1.0,
 )
+LEAST_POWER = -100  # far from subnormal numbers, which are slow
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's lowest bits
 _SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(4, -1, -1))
 _COS = tuple((-1) ** n / math.factorial(2 * n) for n in range(5, -1, -1))
@@ -47,21 +48,36 @@ def _polynomial(x: Any, coefficients: Any) -> Any:
 @inlined
 def log2(x: Any) -> Any:
     """For x >= 0. Zero gives -127."""
+    return scaled_log2(*log2_parts(x), log2_factors(1.0))
+
+
+@inlined
+def log2_parts(x: Any) -> Any:
+    """The first half of `log2`, for loops that do it in two."""
     exponent = (recast(x) - _ROOT_HALF_BITS) & -(1 << 23)
     mantissa = recast(recast(x) - exponent)
-    s = (mantissa - 1) / (mantissa + 1)
-    return fma(_polynomial(s * s, _LOG), s, floats(exponent) * 2.0**-23)
+    return floats(exponent), (mantissa - 1) / (mantissa + 1)
+
+
+@inlined
+def log2_factors(scale: float) -> Any:
+    return scale * 2.0**-23, (scale * _LOG[0], scale * _LOG[1], scale * _LOG[2])
+
+
+@inlined
+def scaled_log2(exponent: Any, s: Any, factors: Any) -> Any:
+    """The second half, times the scale of its `log2_factors`."""
+    return fma(_polynomial(s * s, factors[1]), s, exponent * factors[0])
 
 
 @inlined
 def exp2(x: Any) -> Any:
-    return small_exp2(minimum(x, 100))
+    return small_exp2(minimum(maximum(x, LEAST_POWER), 100))
 
 
 @inlined
 def small_exp2(x: Any) -> Any:
-    """For x <= 100."""
-    x = maximum(x, -100)  # far from subnormal numbers, which are slow
+    """For x from `LEAST_POWER` to 100."""
     rounded = x + _ROUNDER
     return recast(recast(_polynomial(x - (rounded - _ROUNDER), _EXP)) + (recast(rounded) << 23))
 

@@ -207,6 +207,21 @@ def pick(_: Any, base: Any, index: Any) -> Any:
 
 
 @intrinsic
+def gather(_: Any, base: Any, indices: Any) -> Any:
+    """Read an integer for each of `LANES` indices in memory, by plain loads."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = wide(context.get_data_type(base.dtype))(None)
+        for lane in range(LANES):
+            index = builder.load(builder.gep(args[1], [_I64(lane)]))
+            found = builder.load(builder.gep(args[0], [builder.sext(index, _I64)]))
+            value = builder.insert_element(value, found, I32(lane))
+        return _widen(builder, value, base.dtype)
+
+    return INTS(base, types.CPointer(types.int32)), lower
+
+
+@intrinsic
 def copy_pairs(_: Any, target: Any, slot: Any, source: Any, indices: Any, offset: Any) -> Any:
     """For each of a tuple of indices, copy the element at index + `offset` and the next one.
 
