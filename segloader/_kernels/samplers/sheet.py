@@ -48,7 +48,7 @@ class Sheet(NamedTuple):
     dz: int  # from a neighbour to the next
     dy: int
     curve: int
-    ahead: int  # how many voxels on lie those that will be read next
+    ahead: int  # how many voxels on lie those that will be read soon
     next_out: int  # and those that will be written
 
 

@@ -102,13 +102,13 @@ def _survey(numbers: Any, job: Any, z: int, y0: int, y1: int, x0: int, x1: int) 
 
 
 @inlined
-def _ahead(job: Any, numbers: Any) -> int:
-    """From a voxel to one that will be read soon: a few slices on, or else in the next sheet."""
-    axis, steps = (0, 1 if job.planar else _AHEAD) if job.depth > 1 else (2, COLUMNS)
+def _move(job: Any, numbers: Any, z: int, y: int, x: int) -> Any:
+    """How far on in the scan and in the patch lies a voxel that is so far on in the patch."""
     ahead = 0
     for row, stride in enumerate((job.slice_stride, job.row_stride, 1)):
-        ahead += round(min(max(numbers[4 * row + axis] * steps, -1e6), 1e6)) * stride
-    return ahead
+        voxels = numbers[4 * row] * z + numbers[4 * row + 1] * y + numbers[4 * row + 2] * x
+        ahead += round(min(max(voxels, -1e6), 1e6)) * stride
+    return ahead, (z * job.height + y) * job.width + x
 
 
 @routine(Warp)
@@ -119,7 +119,8 @@ def warp(given: Any, numbers: Any) -> None:
     nearest, found = scratch(np.int32, VOXELS), scratch(np.int32, VOXELS)
     places = scratch(np.int64, _PLACES)
     lists = address_of(corners, 0), address_of(shares, 0), address_of(places, 0)
-    ahead = _ahead(job, numbers)
+    lead = min(1 if job.planar else _AHEAD, depth)
+    onward = _move(job, numbers, lead, 0, 0)
     background = pointer_at(job.table, np.int32)[0] if job.table else 0
     group, across = _SLICES if job.planar else depth, (width + COLUMNS - 1) // COLUMNS
     strides, bend = (
@@ -127,14 +128,16 @@ def warp(given: Any, numbers: Any) -> None:
         (job.bend, job.weights, job.points),
     )
     scan, labels = (width, job.nz, job.ny, job.nx, *strides, *bend), address_of(nearest, 0)
-    next_out = plane if depth > 1 else COLUMNS
     count, blanks, is_clear, is_near = 0, 0, False, False
 
     for z0 in range(0, depth, group):
         for tile in range((height + ROWS - 1) // ROWS * across):
             y0, x0 = tile // across * ROWS, tile % across * COLUMNS
             y1, x1 = min(y0 + ROWS, height), min(x0 + COLUMNS, width)
-            for z in range(z0, min(z0 + group, depth)):
+            z1, turns = min(z0 + group, depth), x1 == width
+            across_to = _move(job, numbers, lead - z1 + z0, ROWS * turns, -x0 if turns else COLUMNS)
+            for z in range(z0, z1):
+                ahead, next_out = onward if z + lead < z1 else across_to
                 if z == z0 or not job.planar:
                     level, is_clear, is_near = 0 if job.planar else z, False, True
                     if not job.points:

@@ -222,47 +222,39 @@ def gather(_: Any, base: Any, indices: Any) -> Any:
 
 
 @intrinsic
-def copy_pairs(_: Any, target: Any, slot: Any, source: Any, indices: Any, offset: Any) -> Any:
-    """For each of a tuple of indices, copy the element at index + `offset` and the next one.
+def gather_pairs(_: Any, base: Any, indices: Any, offsets: Any) -> Any:
+    """For each offset, the elements that far on from `LANES` indices in memory, and the next ones.
 
-    They become the pairs from number `slot` on: a load for each pair, and one store for all.
+    The result has two vectors of floats for each offset. A pair takes one plain load.
     """
-
-    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        word, base = ir.IntType(2 * source.dtype.bitwidth), builder.gep(args[2], [args[4]])
-        pairs = wide(word, len(indices))(None)
-        for lane in range(len(indices)):
-            index = builder.extract_value(args[3], lane)
-            pair = builder.load(place(builder, base, index, word), align=1)
-            pairs = builder.insert_element(pairs, pair, I32(lane))
-        first = builder.gep(builder.bitcast(args[0], word.as_pointer()), [args[1]])
-        builder.store(pairs, builder.bitcast(first, pairs.type.as_pointer()), align=1)
-        return context.get_dummy_value()
-
-    return types.none(source, types.int64, source, indices, types.int64), lower
-
-
-@intrinsic
-def load_pairs(_: Any, base: Any, slot: Any) -> Any:
-    """Read `LANES` pairs from number `slot` on: their first and second elements, as floats."""
     dtype, bits = base.dtype, base.dtype.bitwidth
+    word = ir.IntType(2 * bits)
+
+    def halves(builder: Any, both: Any) -> list[Any]:
+        if bits == 32:
+            both = builder.bitcast(both, wide(ir.FloatType(), 2 * LANES))
+            picks = [ir.Constant(LLVM[INTS], list(range(k, 2 * LANES, 2))) for k in (0, 1)]
+            return [builder.shuffle_vector(both, both, pick) for pick in picks]
+        both = builder.zext(both, LLVM[INTS])  # little-endian halves of a word
+        down = builder.ashr if dtype.signed else builder.lshr
+        tops = [builder.shl(both, repeat(builder, I32(32 - bits * k))) for k in (1, 2)]
+        parts = [down(top, repeat(builder, I32(32 - bits))) for top in tops]
+        return [builder.sitofp(part, LLVM[FLOATS]) for part in parts]
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        start = builder.gep(args[0], [builder.shl(args[1], _I64(1))])
-        vector = wide(ir.FloatType(), 2 * LANES) if bits == 32 else wide(ir.IntType(2 * bits))
-        both = builder.load(builder.bitcast(start, vector.as_pointer()), align=1)
-        if bits == 32:
-            picks = [ir.Constant(LLVM[INTS], list(range(k, 2 * LANES, 2))) for k in (0, 1)]
-            pair = [builder.shuffle_vector(both, both, pick) for pick in picks]
-        else:  # little-endian halves of a word
-            both = builder.zext(both, LLVM[INTS])
-            down = builder.ashr if dtype.signed else builder.lshr
-            tops = [builder.shl(both, repeat(builder, I32(32 - bits * k))) for k in (1, 2)]
-            halves = [down(top, repeat(builder, I32(32 - bits))) for top in tops]
-            pair = [builder.sitofp(half, LLVM[FLOATS]) for half in halves]
-        return context.make_tuple(builder, signature.return_type, pair)
+        steps = (builder.extract_value(args[2], n) for n in range(len(offsets)))
+        starts = [builder.gep(args[0], [step]) for step in steps]
+        found = [wide(word)(None) for _ in starts]
+        for lane in range(LANES):
+            index = builder.sext(builder.load(builder.gep(args[1], [_I64(lane)])), _I64)
+            for n, start in enumerate(starts):
+                pair = builder.load(place(builder, start, index, word), align=1)
+                found[n] = builder.insert_element(found[n], pair, I32(lane))
+        vectors = [half for both in found for half in halves(builder, both)]
+        return context.make_tuple(builder, signature.return_type, vectors)
 
-    return types.UniTuple(FLOATS, 2)(base, types.int64), lower
+    steps = types.UniTuple(types.int64, len(offsets))
+    return types.UniTuple(FLOATS, 2 * len(offsets))(base, indices, steps), lower
 
 
 @intrinsic
