@@ -6,15 +6,19 @@ import numpy as np
 
 from segloader._core.buffers import BufferPool
 from segloader._kernels import intensities, mixing, noise
-from segloader._kernels.blur import Blur, blur, room_for_blur
+from segloader._kernels.batch_layout import Planes, interleave_channels
+from segloader._kernels.blur import blur, room_for_blur
 from segloader._kernels.job_queue import JobQueue
 from segloader._kernels.routines import Routine
 from segloader._kernels.samplers.aligned import Aligned
 from segloader._kernels.samplers.rows import read_rows
 from segloader._kernels.samplers.separable import interpolate_separably, room_for_separable
+from segloader._kernels.simd import LANES
 from segloader._kernels.taps import Taps
 
 _UNCHANGED = 0.0, 1.0, -np.inf, np.inf, 0.0  # as a sampler's curve
+_STRAIGHT = np.array([0, 1, 0, -np.inf, np.inf] * 4, np.float32)
+_END_WITH_LINES = intensities.apply_gamma, intensities.stretch, intensities.rescale
 
 
 class ArrayOperations:
@@ -24,30 +28,24 @@ class ArrayOperations:
         self._queue = queue
 
     def add_noise(self, x: np.ndarray, sigma: float, seed: int) -> None:
-        queue = self._open()
-        self._add(queue, noise.add_noise, noise.Noise(queue.hold(x), x.size, sigma, seed))
+        self._add(self._open(), x, noise.add_noise, (x.size, sigma, seed))
 
     def apply_gamma(self, x: np.ndarray, gamma: float, invert: bool, keep_stats: bool) -> None:
-        queue = self._open()
-        job = intensities.Gamma(queue.hold(x), x.size, gamma, invert, keep_stats)
-        self._add(queue, intensities.apply_gamma, job)
+        self._add(self._open(), x, intensities.apply_gamma, (x.size, gamma, invert, keep_stats, 0))
 
     def stretch(self, x: np.ndarray, factor: float) -> None:
-        queue = self._open()
-        self._add(queue, intensities.stretch, intensities.Contrast(queue.hold(x), x.size, factor))
+        self._add(self._open(), x, intensities.stretch, (x.size, factor, 0))
 
     def rescale(
         self, x: np.ndarray, origin: float, scale: float, shift: float, low: float, high: float
     ) -> None:
-        queue = self._open()
-        job = intensities.Rescale(queue.hold(x), x.size, origin, scale, shift, low, high)
-        self._add(queue, intensities.rescale, job)
+        given = x.size, origin, scale, shift, low, high, 0
+        self._add(self._open(), x, intensities.rescale, given)
 
     def convolve(self, x: np.ndarray, weights: Sequence[Sequence[float]]) -> None:
         queue, (z, y, along_x) = self._open(), weights
         sizes = *x.shape, len(z) - 1, len(y) - 1, len(along_x) - 1
-        job = Blur._make((queue.hold(x), *sizes, queue.room(room_for_blur(*sizes))))
-        self._add(queue, blur, job, (*z, *y, *along_x))
+        self._add(queue, x, blur, (*sizes, queue.room(room_for_blur(*sizes))), (*z, *y, *along_x))
 
     def coarsen(self, x: np.ndarray, sizes: Sequence[int]) -> None:
         queue, (depth, height, width) = self._open(), x.shape
@@ -57,7 +55,20 @@ class ArrayOperations:
         at, room = queue.hold(x), queue.room(room_for_separable(depth, height, width, width))
         source = read_rows.address(x.dtype), at, 4, depth, height, width, height * width, width, 1
         job = Aligned(*source, at, depth, height, width, room)
-        self._add(queue, interpolate_separably, job, (*numbers, *_UNCHANGED, *sizes))
+        queue.add(interpolate_separably, job, (*numbers, *_UNCHANGED, *sizes), (at, x.size))
+        self._close(queue)
+
+    def interleave(self, planes: np.ndarray, out: np.ndarray) -> None:
+        """Channels last, into `out`. That pass takes over any channel's last rescaling."""
+        queue, channels = self._open(), out.shape[-1]
+        at, size, lines = queue.hold(planes), out.size // channels, 0
+        for channel in range(channels if 2 <= channels <= 4 and size % LANES == 0 else 0):
+            plane = at + 4 * size * channel, size
+            if (last := queue.last_on(plane)) and last.routine in _END_WITH_LINES:
+                lines = lines or queue.hold(_STRAIGHT.copy())
+                queue.amend_last(plane, (*last.given[:-1], lines + 20 * channel))
+        queue.add(interleave_channels, Planes(at, channels, size, lines, queue.hold(out)))
+        self._close(queue)
 
     def like(self, x: np.ndarray, values: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(values, np.float32)
@@ -90,9 +101,19 @@ class ArrayOperations:
         return self._queue or JobQueue(BufferPool(spares=0))
 
     def _add(
-        self, queue: JobQueue, routine: Routine, job: tuple, numbers: Sequence[float] = ()
+        self,
+        queue: JobQueue,
+        x: np.ndarray,
+        routine: Routine,
+        rest: tuple[float, ...],
+        numbers: Sequence[float] = (),
     ) -> None:
-        queue.add(routine, job, numbers)
+        """For a routine whose tuple is the address of `x`, and then the `rest`."""
+        at = queue.hold(x)
+        queue.add(routine, (at, *rest), numbers, (at, x.size))
+        self._close(queue)
+
+    def _close(self, queue: JobQueue) -> None:
         if queue is not self._queue:
             queue.run()
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segloader._kernels.compiling import inlined, kernel
+from segloader._kernels.intensities import along
 from segloader._kernels.routines import routine
 from segloader._kernels.simd import (
     LANES,
@@ -33,6 +34,7 @@ class Planes(NamedTuple):
     planes: int
     channels: int
     size: int  # of each
+    lines: int  # for up to four channels of whole vectors, `intensities`' lines to apply; or 0
     out: int
 
 
@@ -70,6 +72,12 @@ def _put_all(target: Any, at: int, vectors: Any, streams: bool) -> None:
             put(target, at + k * LANES, vectors[k])
 
 
+@inlined
+def _voxels(job: Any, channel: int, i: int) -> Any:
+    value = whole(pointer_at(job.planes, np.float32), channel * job.size + i)
+    return along(value, pointer_at(job.lines + 20 * channel, np.float32)) if job.lines else value
+
+
 @routine(Planes)
 def interleave_channels(given: Any, _: Any) -> None:
     job = given[0]
@@ -80,13 +88,13 @@ def interleave_channels(given: Any, _: Any) -> None:
     for i in range(0, done, LANES):
         for c in range(channels):
             prefetch(source, c * size + i + _AHEAD)
-        a, b = whole(source, i), whole(source, size + i)
+        a, b = _voxels(job, 0, i), _voxels(job, 1, i)
         if channels == 2:
             _put_all(target, 2 * i, interleaved((a, b)), streams)
         elif channels == 3:
-            _put_all(target, 3 * i, interleaved((a, b, whole(source, 2 * size + i))), streams)
+            _put_all(target, 3 * i, interleaved((a, b, _voxels(job, 2, i))), streams)
         else:
-            four = a, b, whole(source, 2 * size + i), whole(source, 3 * size + i)
+            four = a, b, _voxels(job, 2, i), _voxels(job, 3, i)
             _put_all(target, 4 * i, interleaved(four), streams)
     end_streams()
     for start in range(done, size, 512):  # a block whose output stays in the first-level cache

@@ -1,4 +1,8 @@
-"""Maps of a patch's intensities, and the statistics that they go by."""
+"""Maps of a patch's intensities, and the statistics that they go by.
+
+Each routine ends with a clipped straight line: (x - origin) * scale + shift, from low to high. If
+its `line` is an address, it writes those five numbers there, as float32, for a later pass to apply.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -40,8 +44,6 @@ _LOG2_E = 1 / math.log(2)
 
 
 class Rescale(NamedTuple):
-    """(x - origin) * scale + shift, clipped."""
-
     x: int
     size: int
     origin: float
@@ -49,12 +51,14 @@ class Rescale(NamedTuple):
     shift: float
     low: float
     high: float
+    line: int = 0
 
 
 class Contrast(NamedTuple):
     x: int
     size: int
     factor: float
+    line: int = 0
 
 
 class Gamma(NamedTuple):
@@ -63,6 +67,7 @@ class Gamma(NamedTuple):
     gamma: float
     invert: int
     keep_stats: int
+    line: int = 0
 
 
 @inlined
@@ -115,12 +120,20 @@ def _measure(data: Any, size: int, with_moments: bool) -> Any:
 
 
 @inlined
-def _rescale(data: Any, size: int, line: Any, low: float, high: float) -> None:
-    origin, scale, shift = line
+def along(value: Any, line: Any) -> Any:
+    return minimum(maximum(fma(value - line[0], line[1], line[2]), line[3]), line[4])
+
+
+@inlined
+def _end_with(job: Any, line: Any) -> None:
+    data, size = pointer_at(job.x, np.float32), job.size
+    if job.line:
+        for k in range(5):
+            pointer_at(job.line, np.float32)[k] = line[k]
+        return
     for i in range(0, size, LANES):
         prefetch(data, i + _AHEAD)
-        value = fma(load(data, i, size - i) - origin, scale, shift)
-        store(data, i, minimum(maximum(value, low), high), size - i)
+        store(data, i, along(load(data, i, size - i), line), size - i)
 
 
 @kernel
@@ -131,8 +144,7 @@ def extremes(x: np.ndarray) -> tuple[float, float]:
 @routine(Rescale)
 def rescale(given: Any, _: Any) -> None:
     job = given[0]
-    line = job.origin, job.scale, job.shift
-    _rescale(pointer_at(job.x, np.float32), job.size, line, job.low, job.high)
+    _end_with(job, (job.origin, job.scale, job.shift, job.low, job.high))
 
 
 @routine(Contrast)
@@ -140,7 +152,7 @@ def stretch(given: Any, _: Any) -> None:
     job = given[0]
     data = pointer_at(job.x, np.float32)
     low, high, (mean, _) = _measure(data, job.size, True)
-    _rescale(data, job.size, (mean, job.factor, mean), low, high)
+    _end_with(job, (mean, job.factor, mean, np.float64(low), np.float64(high)))
 
 
 @routine(Gamma)
@@ -176,7 +188,7 @@ def apply_gamma(given: Any, _: Any) -> None:
             data[start + i] = block[i]
     new_mean, new_std = _moments(sums)
     if new_std > 0:
-        _rescale(data, size, (new_mean, std / new_std, mean), -np.inf, np.inf)
+        _end_with(job, (new_mean, std / new_std, mean, -np.inf, np.inf))
 
 
 @kernel

@@ -3,10 +3,8 @@
 With small patches, threads would otherwise spend their time on winning it back.
 """
 
-from array import array
 from collections.abc import Sequence
-from struct import Struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,19 +15,32 @@ from segloader._kernels.compiling import address, kernel
 from segloader._kernels.routines import Routine, call_at
 from segloader._kernels.simd import address_of, pointer
 
-_HEADER = Struct("3q")  # a job's routine, and the words of its tuple and of its further numbers
+Plane = tuple[int, int]
+"""The address and size of one channel of a patch."""
+
 _LEAST_ROOM = 1 << 20
 
 
+class Job(NamedTuple):
+    number: int  # in the order of `add`
+    routine: Routine
+    given: tuple[Any, ...]
+    numbers: Sequence[float]
+
+
 class JobQueue:
-    """For one thread. Jobs wait for `run`, and then go in their order."""
+    """For one thread. Jobs wait for `run`.
+
+    They go in their order, except that those on one `plane` are drawn together, so that it is
+    still in the CPU's cache for the next. No job passes one that names no plane.
+    """
 
     def __init__(self, rooms: BufferPool, probe: Probe | None = None) -> None:
         self._rooms, self._probe = rooms, probe
-        self._words: list[bytes] = []
-        self._routines: list[Routine] = []
+        self._groups: list[list[Job]] = []
+        self._planes: dict[Plane, list[Job]] = {}
         self._alive: list[np.ndarray] = []  # the arrays that the jobs point to
-        self._room = self._room_size = 0
+        self._count = self._room = self._room_size = 0
 
     def hold(self, data: np.ndarray) -> int:
         """The address of a contiguous array, which is kept alive until the next `run` ends."""
@@ -44,23 +55,47 @@ class JobQueue:
             self._room, self._room_size = self.hold(block), block.size
         return self._room
 
-    def add(self, routine: Routine, given: tuple[Any, ...], numbers: Sequence[float] = ()) -> None:
-        header = _HEADER.pack(routine.address(), len(given), len(numbers))
-        self._words += header, routine.layout.pack(*given), array("d", numbers).tobytes()
-        self._routines.append(routine)
+    def add(
+        self,
+        routine: Routine,
+        given: tuple[Any, ...],
+        numbers: Sequence[float] = (),
+        plane: Plane | None = None,
+    ) -> None:
+        """A job with a `plane` writes to that alone, and to the room."""
+        job = Job(self._count, routine, given, numbers)
+        self._count += 1
+        if plane in self._planes:
+            self._planes[plane].append(job)
+        else:
+            self._groups.append([job])
+            if plane is None:
+                self._planes = {}
+            else:
+                self._planes[plane] = self._groups[-1]
         if self._probe:
             self._probe.queued()
 
+    def last_on(self, plane: Plane) -> Job | None:
+        """The job that a further one on this plane would follow."""
+        return self._planes[plane][-1] if plane in self._planes else None
+
+    def amend_last(self, plane: Plane, given: tuple[Any, ...]) -> None:
+        number, routine, _, numbers = self._planes[plane][-1]
+        self._planes[plane][-1] = Job(number, routine, given, numbers)
+
     def run(self) -> None:
-        if not self._routines:
+        if not self._count:
             return
-        words, routines = np.frombuffer(b"".join(self._words), np.int64), self._routines
-        self._words, self._routines = [], []
-        took = np.empty(len(routines), np.float64)
+        jobs = [job for group in self._groups for job in group]
+        self._groups, self._planes, self._count = [], {}, 0
+        packed = b"".join([routine.packed(given, numbers) for _, routine, given, numbers in jobs])
+        words, took = np.frombuffer(packed, np.int64), np.empty(len(jobs), np.float64)
 
         def timed() -> Sequence[tuple[Any, float]]:
             run_jobs(words, clock_address(), took)
-            return list(zip(routines, took.tolist(), strict=True))
+            in_order = sorted(zip(jobs, took.tolist(), strict=True))
+            return [(job.routine, seconds) for job, seconds in in_order]
 
         if self._probe:
             self._probe.run_queued(timed)
@@ -71,7 +106,10 @@ class JobQueue:
 
 @kernel
 def run_jobs(words: np.ndarray, clock: int, took: np.ndarray) -> None:
-    """`clock` is `clock_address()` to find each job's seconds, and otherwise 0."""
+    """`clock` is `clock_address()` to find each job's seconds, and otherwise 0.
+
+    `words` are the jobs as `Routine.packed` gives them.
+    """
     data, at = pointer(words), 0
     for job in range(took.size):
         began = nanoseconds(clock) if clock else 0

@@ -9,7 +9,7 @@ that reads a scan, to voxels of any type.
 """
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, get_type_hints
 
@@ -28,7 +28,8 @@ class Routine:
     def __init__(self, arguments: Any, function: Callable[..., None]) -> None:
         kinds = get_type_hints(arguments).values()
         self.py_func = function
-        self.layout = struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
+        self._fields = "".join("d" if kind is float else "q" for kind in kinds)
+        self._packers: dict[int, Callable[..., bytes]] = {}
         self._example = arguments(*(kind() for kind in kinds))
         self._compiled: dict[np.dtype, Any] = {}
 
@@ -39,6 +40,14 @@ class Routine:
             pointers = map(types.CPointer, (numba.typeof(self._example), numba.from_dtype(dtype)))
             found = self._compiled.setdefault(dtype, callback(self.py_func, tuple(pointers)))
         return found.address
+
+    def packed(self, given: Sequence[Any], numbers: Sequence[float]) -> bytes:
+        """A call as 64-bit words: the address, how many are `given` and `numbers`, and those."""
+        count = len(numbers)
+        if count not in self._packers:
+            pack = struct.Struct(f"3q{self._fields}{count}d").pack
+            self._packers[count] = partial(pack, self.address(), len(self._fields), count)
+        return self._packers[count](*given, *numbers)
 
 
 def routine(arguments: Any) -> Callable[[Callable[..., None]], Routine]:

@@ -32,7 +32,7 @@ class NumbaEngine(Engine):
         super().__init__(pool)
         self._rooms = rooms or BufferPool(spares=_MOST_THREADS, headroom=0.25)
         self._queue = JobQueue(self._rooms, probe)
-        self.backend = ArrayOperations(self._queue)
+        self.backend = self._operations = ArrayOperations(self._queue)
 
     def for_one_batch(self, probe: Probe | None) -> "NumbaEngine":
         return type(self)(self._pool, self._rooms, probe)
@@ -54,7 +54,7 @@ class NumbaEngine(Engine):
         out: np.ndarray,
         labels: Labels | None,
     ) -> None:
-        if volume.size // len(volume) > _INT32 or any(c.knots or c.nearest for c in curves):
+        if volume.size // len(volume) > _INT32 or [c for c in curves if c.knots or c.nearest]:
             super().sample(mapping, middle, volume, curves, cubic, out, labels)
         elif middle is None:
             queue_patch(self._queue, Patch(mapping, volume, curves, cubic, out, labels))
@@ -98,11 +98,7 @@ class NumbaEngine(Engine):
         out[...] = picked.view(np.float32) if is_float else picked
 
     def interleave(self, planes: np.ndarray, out: np.ndarray) -> None:
-        queue, channels = self._queue, out.shape[-1]
-        job = batch_layout.Planes(
-            queue.hold(planes), channels, out.size // channels, queue.hold(out)
-        )
-        queue.add(batch_layout.interleave_channels, job)
+        self._operations.interleave(planes, out)
 
     def shrunk(self, classes: np.ndarray, factors: tuple[int, ...]) -> np.ndarray:
         count, *shape = classes.shape
@@ -110,7 +106,7 @@ class NumbaEngine(Engine):
         level = self.empty((count, *small), classes.dtype)
         codes, out = classes.reshape(-1, *shape[-2:]), level.reshape(-1, *small[-2:])
         lines = [n for factor in (1, *factors)[-3:] for n in (factor // 2, factor)]
-        whole = tuple(edge for size in codes.shape for edge in (0, size))
+        whole = 0, len(codes), 0, shape[-2], 0, shape[-1]
         queue_nearest(self._queue, Labels(codes, None, out, whole), lines)
         return level
 

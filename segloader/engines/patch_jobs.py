@@ -1,5 +1,9 @@
-"""Choosing the quickest sampler for a patch, and queueing its jobs."""
+"""Choosing the quickest sampler for a patch, and queueing its jobs.
 
+The commonest jobs are given as plain tuples, in the order of the routines' named ones.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,7 +11,7 @@ import numpy as np
 
 from segloader._kernels.job_queue import JobQueue
 from segloader._kernels.mixing import mix
-from segloader._kernels.samplers.aligned import NUDGE, Aligned
+from segloader._kernels.samplers.aligned import NUDGE
 from segloader._kernels.samplers.coefficients import (
     BORDER,
     Box,
@@ -56,10 +60,12 @@ def queue_patch(queue: JobQueue, patch: Patch) -> None:
         rows[0][0], rows[1][0], rows[2][0] = 1.0, 0.0, 0.0
     axes = None if patch.mapping.fields else _axes(rows)
     if axes is not None:
-        lines = [n for j, axis in enumerate(axes) for n in (rows[axis][3], rows[axis][j])]
-        is_whole = all(map(_is_whole, lines))
-        if axes == _IN_ORDER or (is_whole and max(map(abs, lines[1::2])) < 1.5):
-            _queue_aligned(queue, patch, axes, lines, is_whole)
+        z, y, x = axes
+        lines = [rows[z][3], rows[z][0], rows[y][3], rows[y][1], rows[x][3], rows[x][2]]
+        rounded = list(map(round, lines))
+        is_copy = math.dist(lines, rounded) < NUDGE / 4 and abs(rounded[5]) == 1
+        if is_copy or axes == _IN_ORDER:
+            _queue_aligned(queue, patch, axes, rounded if is_copy else lines, is_copy)
             return
     _queue_warp(queue, patch, rows)
 
@@ -71,19 +77,21 @@ def queue_nearest(
     codes, table, out, box = labels
     source = read_codes.address(codes.dtype), queue.hold(codes), codes.itemsize
     room = queue.room(room_for_nearest(*out.shape[1:]))
-    job = Aligned._make((*source, *_along(codes.shape, axes), queue.hold(out), *out.shape, room))
+    job = *source, *_along(codes.shape, axes), queue.hold(out), *out.shape, room
     z, y = 2 * axes[0], 2 * axes[1]
     limits = box[z], box[z + 1], box[y], box[y + 1]
     queue.add(take_nearest, job, (*lines, out.itemsize, _table(queue, table), *limits))
 
 
 def _queue_aligned(
-    queue: JobQueue, patch: Patch, axes: tuple[int, ...], lines: list[float], is_whole: bool
+    queue: JobQueue, patch: Patch, axes: tuple[int, ...], lines: Sequence[float], is_copy: bool
 ) -> None:
     volume, out, rest = patch.volume, patch.out, ()
     extent, shape = volume.shape[1:], out.shape[1:]
-    if is_whole and abs(lines[5]) < 1.5:
-        lines = [float(round(n)) for n in lines]
+    if patch.labels is not None:
+        front = lines[0] + lines[1] * patch.label_front
+        queue_nearest(queue, patch.labels, (front, *lines[1:]), axes)
+    if is_copy:
         routine, room = copy_patch, room_for_copy(shape[1])
     elif patch.cubic:
         routine, room = interpolate_spline, room_for_spline(shape, extent, lines[1::2])
@@ -92,13 +100,11 @@ def _queue_aligned(
         rest = 0, 0, 0
     reader, itemsize, room = read_rows.address(volume.dtype), volume.itemsize, queue.room(room)
     source, target, sizes = queue.hold(volume), queue.hold(out), _along(extent, axes)
+    size = out.size // len(out)
     for curve in patch.curves:
-        job = Aligned._make((reader, source, itemsize, *sizes, target, *shape, room))
-        queue.add(routine, job, (*lines, *_numbers(curve), *rest))
-        source, target = source + volume.nbytes // len(volume), target + out.nbytes // len(out)
-    if patch.labels is not None:
-        lines[0] += lines[1] * patch.label_front
-        queue_nearest(queue, patch.labels, lines, axes)
+        job = reader, source, itemsize, *sizes, target, *shape, room
+        queue.add(routine, job, (*lines, *_numbers(curve), *rest), (target, size))
+        source, target = source + volume.nbytes // len(volume), target + 4 * size
 
 
 def _queue_warp(queue: JobQueue, patch: Patch, rows: list[list[float]]) -> None:

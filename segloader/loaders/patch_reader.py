@@ -63,6 +63,7 @@ class PatchReader:
         patches = [self.planned(number) for number in numbers]
         image, clean, classes = self._renderer.render(patches, engine)
         if self.outputs is None:
+            engine.finish()
             return [image]
 
         def view(name: str, aligned: bool) -> Array:
@@ -75,6 +76,7 @@ class PatchReader:
 
         cases, plans = [patch.case for patch in patches], [patch.plan for patch in patches]
         arrays = self.outputs.arrays(Made(cases, plans, image, clean, classes, engine, view))
+        engine.finish()
         if self.probe:
             self.probe.lap(CONVERT, "encode labels")
         return arrays

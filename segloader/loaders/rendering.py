@@ -83,7 +83,10 @@ class Renderer:
     curves: dict[int, tuple[Curve, ...]]
 
     def render(self, patches: list[Planned], engine: Engine) -> tuple[Array, Array, Array]:
-        """The images, those before the array steps, and the classes; None if not wanted."""
+        """The images, those before the array steps, and the classes; None if not wanted.
+
+        They are whole after the engine's `finish`.
+        """
         outputs, probe = self.outputs, self.probe
         count, shape = len(patches), patches[0].plan.shape
         solid = (2 * self.spec.context + 1, *shape)[-3:]  # in 2D, z holds the context
@@ -106,7 +109,6 @@ class Renderer:
             run_array_steps(patch.plan, image, label, self._highest, engine, probe)
             images.close(place, probe)
         made = images.batch(), clean and clean.batch(), classes
-        engine.finish()
         if probe:
             probe.lap(CONVERT, "channels last")
         return made
