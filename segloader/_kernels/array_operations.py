@@ -62,11 +62,11 @@ class ArrayOperations:
         """Channels last, into `out`. That pass takes over any channel's last rescaling."""
         queue, channels = self._open(), out.shape[-1]
         at, size, lines = queue.hold(planes), out.size // channels, 0
-        for channel in range(channels if 2 <= channels <= 4 and size % LANES == 0 else 0):
-            plane = at + 4 * size * channel, size
-            if (last := queue.last_on(plane)) and last.routine in _END_WITH_LINES:
-                lines = lines or queue.hold(_STRAIGHT.copy())
-                queue.amend_last(plane, (*last.given[:-1], lines + 20 * channel))
+        if 2 <= channels <= 4 and size % LANES == 0:
+            first = queue.hold(_STRAIGHT.copy())
+            for n in range(channels):
+                if queue.amend_last((at + 4 * size * n, size), _END_WITH_LINES, first + 20 * n):
+                    lines = first
         queue.add(interleave_channels, Planes(at, channels, size, lines, queue.hold(out)))
         self._close(queue)
 

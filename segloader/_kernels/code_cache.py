@@ -4,7 +4,9 @@ Numba has no public way to do this. Without these classes, kernels are compiled 
 """
 
 import contextlib
+import functools
 import hashlib
+import logging
 import pickle
 from pathlib import Path
 from typing import Any
@@ -77,6 +79,24 @@ class CodeCache(FunctionCache):
             super().save_overload(sig, data)
 
 
+class _AnnouncingCache(CodeCache):
+    """For the routines that make patches, which together take long enough to be noticed."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        found = super().load_overload(sig, target_context)
+        if found is None:
+            _announce()
+        return found
+
+
+@functools.cache
+def _announce() -> None:
+    logging.getLogger("segloader").warning(
+        "segloader is compiling its kernels for this machine. That takes some seconds, and later "
+        "runs use the result."
+    )
+
+
 def keep_on_disk(dispatcher: Any) -> None:
     with contextlib.suppress(RuntimeError):  # no folder can be written to
         dispatcher._cache = CodeCache(dispatcher.py_func)
@@ -85,6 +105,6 @@ def keep_on_disk(dispatcher: Any) -> None:
 def kept_callback(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     compiled: Any = CFunc(function, (arguments, numba.void), {}, options)
     with contextlib.suppress(RuntimeError):
-        compiled._cache = CodeCache(function)
+        compiled._cache = _AnnouncingCache(function)
     compiled.compile()
     return compiled

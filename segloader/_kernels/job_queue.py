@@ -3,8 +3,8 @@
 With small patches, threads would otherwise spend their time on winning it back.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,11 +21,8 @@ Plane = tuple[int, int]
 _LEAST_ROOM = 1 << 20
 
 
-class Job(NamedTuple):
-    number: int  # in the order of `add`
-    routine: Routine
-    given: tuple[Any, ...]
-    numbers: Sequence[float]
+Job = tuple[int, Routine, tuple[Any, ...], Sequence[float]]
+"""Its number in the order of `add`, and `add`'s first three arguments."""
 
 
 class JobQueue:
@@ -63,7 +60,7 @@ class JobQueue:
         plane: Plane | None = None,
     ) -> None:
         """A job with a `plane` writes to that alone, and to the room."""
-        job = Job(self._count, routine, given, numbers)
+        job = self._count, routine, given, numbers
         self._count += 1
         if plane in self._planes:
             self._planes[plane].append(job)
@@ -76,13 +73,14 @@ class JobQueue:
         if self._probe:
             self._probe.queued()
 
-    def last_on(self, plane: Plane) -> Job | None:
-        """The job that a further one on this plane would follow."""
-        return self._planes[plane][-1] if plane in self._planes else None
-
-    def amend_last(self, plane: Plane, given: tuple[Any, ...]) -> None:
-        number, routine, _, numbers = self._planes[plane][-1]
-        self._planes[plane][-1] = Job(number, routine, given, numbers)
+    def amend_last(self, plane: Plane, routines: Collection[Routine], value: int) -> bool:
+        """If the plane's last job is one of these, give it this value as its last field."""
+        group = self._planes.get(plane)
+        if group is None or group[-1][1] not in routines:
+            return False
+        number, routine, given, numbers = group[-1]
+        group[-1] = number, routine, (*given[:-1], value), numbers
+        return True
 
     def run(self) -> None:
         if not self._count:
@@ -95,7 +93,7 @@ class JobQueue:
         def timed() -> Sequence[tuple[Any, float]]:
             run_jobs(words, clock_address(), took)
             in_order = sorted(zip(jobs, took.tolist(), strict=True))
-            return [(job.routine, seconds) for job, seconds in in_order]
+            return [(job[1], seconds) for job, seconds in in_order]
 
         if self._probe:
             self._probe.run_queued(timed)

@@ -13,7 +13,7 @@ from segloader.augment.array.channel_dropout import ChannelDropout
 from segloader.augment.augmentation import Augmentation
 from segloader.augment.image.base import ImageStep
 from segloader.augment.image.flip import Flip, under
-from segloader.augment.one_of import OneOf, chosen, flattened
+from segloader.augment.one_of import OneOf, acting, flattened
 from segloader.augment.step import Step, name_of, step_failure
 from segloader.sampling.plan import Draw, PatchPlan, changed
 from segloader.sampling.seeding import below, new_seed
@@ -67,9 +67,7 @@ def augmented(
     case, image_steps, array_steps = plan.case, [], []
     step = None
     try:
-        for listed in recipe.image:
-            if (step := chosen(listed, rng)) is None:
-                continue
+        for step in acting(recipe.image, rng):
             if isinstance(step, ImageStep):
                 parameters = step.draw(rng)
                 plan = step.apply(plan, parameters)
@@ -80,9 +78,7 @@ def augmented(
             image_steps.append(Draw(step, parameters))
             if probe:
                 probe.lap(SAMPLE, name_of(step))
-        for listed in recipe.array:
-            if (step := chosen(listed, rng)) is None:
-                continue
+        for step in acting(recipe.array, rng):
             if not is_function(step):
                 draws = step._draw_channels(rng, plan.shape, channels)
                 if fixed:

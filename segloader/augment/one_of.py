@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from segloader._core.checks import entries, real
-from segloader.augment.step import Step, happens, name_of
+from segloader.augment.step import Step, name_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,14 +40,15 @@ class OneOf(Step):
             self.__dict__["weights"] = weights
 
 
-def chosen(step: Any, rng: np.random.Generator) -> Any:
-    """The step that acts this time, or None. A user's own function always acts."""
-    if getattr(step, "p", None) != 1 and isinstance(step, Step) and not happens(step.p, rng):
-        return None
-    if not isinstance(step, OneOf):
-        return step
-    totals = list(accumulate(step.weights or [1.0] * len(step.steps)))
-    return chosen(step.steps[bisect(totals, rng.random() * totals[-1])], rng)
+def acting(steps: Sequence[Any], rng: np.random.Generator) -> Iterator[Any]:
+    """The steps that act this time, each drawn as it is asked for. A function always acts."""
+    for step in steps:
+        while not (isinstance(step, Step) and step.p < 1 and rng.random() >= step.p):
+            if not isinstance(step, OneOf):
+                yield step
+                break
+            totals = list(accumulate(step.weights or [1.0] * len(step.steps)))
+            step = step.steps[bisect(totals, rng.random() * totals[-1])]
 
 
 def flattened(steps: Sequence[Any]) -> Iterator[Any]:

@@ -23,6 +23,7 @@ from segloader.loaders.batch_maker import BatchMaker, Position
 from segloader.loaders.outputs import Outputs
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import RandomPatches
+from segloader.loaders.rehearsal import rehearsing
 from segloader.loaders.side_files import region_boxes
 from segloader.loaders.targets import Column, Map, Target
 from segloader.sampling.order import Order
@@ -73,7 +74,8 @@ class PatchLoader(Loader):
         if missing_labels is not None:
             one_of("missing_labels", missing_labels, ("ignore",))
         made = make_engine(engine, gpu_memory)
-        store = checked_store(cases, spec, reading, labelled=missing_labels is None)
+        with rehearsing(made, spec, augment):
+            store = checked_store(cases, spec, reading, labelled=missing_labels is None)
         if augment is not None:
             check_fits_channels(augment, store.summaries[0].channels)
             _check_masks_have_no_sides(augment, spec, store)

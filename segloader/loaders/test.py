@@ -34,6 +34,7 @@ from segloader.loaders.feeds.lookahead import processes_for
 from segloader.loaders.heads import Slot
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import SlidingWindows
+from segloader.loaders.rehearsal import rehearsing
 from segloader.loaders.side_files import region_boxes
 from segloader.spec.labelled import labelled_classes
 from segloader.spec.lattice import Box, lattice_for
@@ -110,9 +111,9 @@ class TestLoader(Loader):
         made = make_engine(engine, gpu_memory)
         reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
         self._listed = case_list(cases, missing_channels=missing_channels)
-        store = checked_store(
-            replace(self._listed, doubts=[*self._listed.doubts]), spec, reading, labelled=False
-        )
+        listed = replace(self._listed, doubts=[*self._listed.doubts])
+        with rehearsing(made, spec):
+            store = checked_store(listed, spec, reading, labelled=False)
         _check_sizes(store, spec)
         boxes = region_boxes(store, spec, roi, roi_margin)
         self._layouts = [

@@ -26,6 +26,8 @@ def copy_patch(given: Any, numbers: Any) -> None:
         starts[2 * (y - y0)] = starts[2 * (y - y0) + 1] = start
     step = round(numbers[5]) * job.voxel_stride
     ahead = 2 * ROWS_AHEAD * round(numbers[3]) * job.row_stride
+    if job.depth > 1:
+        ahead = round(numbers[1]) * job.slice_stride
     for z in range(job.depth):
         out = job.out + 4 * z * plane
         if not z0 <= z < z1 or (y1 - y0) * (x1 - x0) < plane:
