@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "segloader"
-DOCUMENTED = {"_replace", "_asdict", "_fields", "_getframe", "_repr_png_"}  # by Python and IPython
+DOCUMENTED = {"_make", "_replace", "_asdict", "_fields", "_getframe", "_repr_png_"}  # by (I)Python
 # The modules that use other libraries' private names, each with a fallback or a clear error.
 FOREIGN = {
     "_kernels/code_cache.py",

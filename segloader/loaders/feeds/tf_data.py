@@ -13,6 +13,7 @@ from segloader.loaders.batch_maker import BatchMaker, Position
 from segloader.loaders.feeds import tf_internals
 from segloader.loaders.feeds.forms import Form
 from segloader.loaders.feeds.lookahead import Lookahead, ProcessCrew, processes_for
+from segloader.loaders.feeds.tf_collector import note_thread
 
 if TYPE_CHECKING:
     from segloader.loaders.feeds.processes import Processes
@@ -130,6 +131,7 @@ def _guarded(function: Callable[[int], Any]) -> Callable[[Any], Any]:
     """`function`, made safe for tf.data's threads to call with a number."""
 
     def call(number: Any) -> Any:
+        note_thread()
         with calls:
             return function(int(number))
 

@@ -19,6 +19,7 @@ import tensorflow as tf
 from segloader._core.limits import usable_cores
 from segloader._core.probe import CONVERT, STAGES
 from segloader._core.shutdown import calls
+from segloader.loaders.feeds.tf_collector import note_thread
 from segloader.loaders.feeds.tf_data import positions_of
 from segloader.profiling import gil
 from segloader.profiling.function_statistics import Statistics, add, merge, statistics_of
@@ -169,6 +170,7 @@ def _is_optional(stage: Stage) -> bool:
 
 def _with_clock(dataset: Dataset, relay: "_Relay", stage: str, step: str) -> Dataset:
     def lap() -> bool:
+        note_thread()
         with calls:
             relay.reading(stage, step)
         return True
@@ -188,6 +190,7 @@ def _on_one_thread(maker: Any, spec: Any, relay: "_Relay") -> Dataset:
     numbers = itertools.count() if is_endless else itertools.cycle(maker.next_pass())
 
     def arrays() -> list[Any]:
+        note_thread()
         with calls:
             return [maker.reader.engine.to_numpy(array) for array in maker.make(next(numbers))]
 

@@ -1,0 +1,39 @@
+"""Garbage collection that begins on one of tf.data's threads."""
+
+import gc
+import threading
+import weakref
+
+import pytest
+
+from tests.scans import noise_case, raw_spec, train_loader
+
+
+@pytest.mark.parametrize("in_a_cycle", [True, False])
+def test_an_iterator_is_never_freed_by_its_own_call(tmp_path, in_a_cycle):
+    seen, dropped, collected = [], threading.Event(), threading.Event()
+
+    def collect(image, label, rng):
+        seen.append(None)
+        if len(seen) == 2 and dropped.wait(60):  # while the second batch is prefetched
+            gc.collect()
+            collected.set()
+        return image, label
+
+    loader = train_loader(noise_case(tmp_path), raw_spec((4, 4, 4)), array=[collect])
+    owner = [iter(loader.dataset(1, read_threads=1))]
+    alive = weakref.ref(owner[0])
+    next(owner[0])
+    if in_a_cycle:
+        gc.disable()  # or this thread might collect it first
+        owner.append(owner)
+        del owner
+    dropped.set()
+    ended = collected.wait(60)
+    gc.enable()
+    assert ended and alive() is not None
+    if in_a_cycle:
+        gc.collect()
+    else:
+        owner.clear()
+    assert alive() is None
