@@ -37,7 +37,8 @@ from segloader.images.allocation import Allocate, fresh
 
 MAX_MAPS = 4096  # Linux allows a process 65,530
 _SMALL = 2**15  # bytes up to which an entry is quicker to read than to map and unmap
-_MAX_COPIES = 256  # of those; far more than are in use at a time
+_MAX_COPIES = 256  # of those that do not stay; far more than are in use at a time
+_SHARE_FOR_COPIES = 1 / 64  # of memory, up to which they stay
 
 
 class Fetcher:
@@ -65,16 +66,19 @@ class Fetcher:
         self._held: OrderedDict[int, Voxels] = OrderedDict()
         self._held_size = 0
         self._start()
+        self._room_for_copies = usable_memory() * _SHARE_FOR_COPIES if len(cases) > MAX_MAPS else 0
 
     def _start(self) -> None:
         self._maps: OrderedDict[int, tuple[Voxels, Watch]] = OrderedDict()
+        self._copies: dict[int, Voxels] = {}
+        self._room_for_copies = 0.0  # so it stays in worker processes, which may be many
         self.pace, self._lock = Pace(), threading.Lock()
         self._pool = BufferPool(spares=4, headroom=0.25, smallest=1 << 22)
         self._turns = [threading.Lock() for _ in range(64)]
         self._ledger = Ledger(self.folder, self._lease) if self.folder and self._lease else None
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_maps", "pace", "_lock", "_pool", "_turns", "_ledger")
+        own = ("_maps", "_copies", "pace", "_lock", "_pool", "_turns", "_ledger")
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -140,6 +144,8 @@ class Fetcher:
 
     def from_entry(self, index: int) -> Voxels | None:
         """The case's voxels, if its entry is still what it was."""
+        if index in self._copies:
+            return self._copies[index]
         found = self._maps.get(index)
         if found is not None and not found[1].changed():
             try:  # noqa: SIM105 (suppress would double the cost of a hit)
@@ -300,6 +306,10 @@ class Fetcher:
             except MemoryError:  # out of address space, or of maps
                 self._maps.clear()
                 voxels = entry.map()
+            if copy and self._room_for_copies > 2 * entry.size:
+                entry.verify(voxels)  # after which nothing that befalls its file can matter
+                self._room_for_copies -= entry.size + 2000  # with Python's objects
+                return self._copies.setdefault(index, voxels)
         except (OSError, BadEntry, MemoryError):
             return None
         self._maps[index] = voxels, watch

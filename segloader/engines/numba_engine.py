@@ -12,7 +12,7 @@ from segloader._kernels.histogram_match import map_histogram
 from segloader._kernels.job_queue import JobQueue
 from segloader._kernels.simd import LANES
 from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
-from segloader.engines.patch_jobs import Patch, queue_nearest, queue_patch
+from segloader.engines.patch_jobs import queue_patch, queue_shrinking
 from segloader.sampling.voxel_map import VoxelMap
 from segloader.spec.curve import Curve
 
@@ -56,15 +56,8 @@ class NumbaEngine(Engine):
     ) -> None:
         if volume.size // len(volume) > _INT32 or [c for c in curves if c.knots or c.nearest]:
             super().sample(mapping, middle, volume, curves, cubic, out, labels)
-        elif middle is None:
-            queue_patch(self._queue, Patch(mapping, volume, curves, cubic, out, labels))
         else:
-            context, affine = out.shape[1] // 2, mapping.affine.copy()
-            affine[0, 0], affine[0, 3] = 1, middle - context
-            labels = labels and Labels(labels.codes, labels.table, labels.out[None], labels.box)
-            mapping = VoxelMap(affine, mapping.fields)
-            patch = Patch(mapping, volume, curves, cubic, out, labels, context, is_flat=True)
-            queue_patch(self._queue, patch)
+            queue_patch(self._queue, mapping, middle, volume, curves, cubic, out, labels)
 
     def resample(
         self,
@@ -83,9 +76,7 @@ class NumbaEngine(Engine):
             curve = Curve()
             if source.size > _INT32 // 2:
                 raise ValueError(f"a patch spans {source.shape} voxels of its scan: too many")
-        is_flat = len(out) == 1 and not mapping.leaves_slice()
-        patch = Patch(mapping, source[None], [curve], cubic, out[None], labels, is_flat=is_flat)
-        queue_patch(self._queue, patch)
+        queue_patch(self._queue, mapping, None, source[None], [curve], cubic, out[None], labels)
 
     def nearest(self, mapping: VoxelMap, source: np.ndarray, out: np.ndarray) -> None:
         """The samplers fetch labels as integers, so floats go through them as their bits."""
@@ -101,13 +92,9 @@ class NumbaEngine(Engine):
         self._operations.interleave(planes, out)
 
     def shrunk(self, classes: np.ndarray, factors: tuple[int, ...]) -> np.ndarray:
-        count, *shape = classes.shape
-        small = [size // factor for size, factor in zip(shape, factors, strict=True)]
-        level = self.empty((count, *small), classes.dtype)
-        codes, out = classes.reshape(-1, *shape[-2:]), level.reshape(-1, *small[-2:])
-        lines = [n for factor in (1, *factors)[-3:] for n in (factor // 2, factor)]
-        whole = 0, len(codes), 0, shape[-2], 0, shape[-1]
-        queue_nearest(self._queue, Labels(codes, None, out, whole), lines)
+        small = [size // factor for size, factor in zip(classes.shape[1:], factors, strict=True)]
+        level = self.empty((len(classes), *small), classes.dtype)
+        queue_shrinking(self._queue, classes, factors, level)
         return level
 
     def look_up(self, classes: np.ndarray, table: np.ndarray) -> np.ndarray:

@@ -42,73 +42,95 @@ _NO_CURVE = 0.0, 1.0, -np.inf, np.inf, 0.0
 
 
 class Patch(NamedTuple):
-    """All channels of one patch. `label_front` is the first of its slices that the label covers."""
+    """All channels of a patch that does not lie along its scan's axes."""
 
-    mapping: VoxelMap
+    rows: list[list[float]]  # of its affine
+    fields: tuple[Field, ...]
     volume: np.ndarray
     curves: Sequence[Curve]
     cubic: bool
     out: np.ndarray
     labels: Labels | None
-    label_front: int = 0
-    is_flat: bool = False  # whether all its slices are bent alike, and in plane alone
+    label_front: int  # the first of its slices that the label covers
+    is_flat: bool  # whether all its slices are bent alike, and in plane alone
 
 
-def queue_patch(queue: JobQueue, patch: Patch) -> None:
-    rows = patch.mapping.affine.tolist()
-    if patch.out.shape[1] == 1:
+def queue_patch(
+    queue: JobQueue,
+    mapping: VoxelMap,
+    middle: int | None,
+    volume: np.ndarray,
+    curves: Sequence[Curve],
+    cubic: bool,
+    out: np.ndarray,
+    labels: Labels | None,
+) -> None:
+    """As `Engine.sample`, for curves that the samplers can apply."""
+    rows, fields, front = mapping.affine.tolist(), mapping.fields, 0
+    _, depth, height, width = out.shape
+    if middle is not None:
+        front = depth // 2
+        rows[0][0], rows[0][3] = 1.0, middle - front
+    elif depth == 1:
         rows[0][0], rows[1][0], rows[2][0] = 1.0, 0.0, 0.0
-    axes = None if patch.mapping.fields else _axes(rows)
-    if axes is not None:
+    if axes := None if fields else _axes(rows):
         z, y, x = axes
         lines = [rows[z][3], rows[z][0], rows[y][3], rows[y][1], rows[x][3], rows[x][2]]
         rounded = list(map(round, lines))
         is_copy = math.dist(lines, rounded) < NUDGE / 4 and abs(rounded[5]) == 1
-        if is_copy or axes == _IN_ORDER:
-            _queue_aligned(queue, patch, axes, rounded if is_copy else lines, is_copy)
-            return
-    _queue_warp(queue, patch, rows)
+    if not axes or not (is_copy or axes == _IN_ORDER):
+        is_flat = middle is not None or (depth == 1 and not mapping.leaves_slice())
+        _queue_warp(queue, Patch(rows, fields, volume, curves, cubic, out, labels, front, is_flat))
+        return
 
-
-def queue_nearest(
-    queue: JobQueue, labels: Labels, lines: Sequence[float], axes: Sequence[int] = _IN_ORDER
-) -> None:
-    """`lines` has a start and a step for each of the label's axes, which lie along `axes`."""
-    codes, table, out, box = labels
-    source = read_codes.address(codes.dtype), queue.hold(codes), codes.itemsize
-    room = queue.room(room_for_nearest(*out.shape[1:]))
-    job = *source, *_along(codes.shape, axes), queue.hold(out), *out.shape, room
-    z, y = 2 * axes[0], 2 * axes[1]
-    limits = box[z], box[z + 1], box[y], box[y + 1]
-    queue.add(take_nearest, job, (*lines, out.itemsize, _table(queue, table), *limits))
-
-
-def _queue_aligned(
-    queue: JobQueue, patch: Patch, axes: tuple[int, ...], lines: Sequence[float], is_copy: bool
-) -> None:
-    volume, out, rest = patch.volume, patch.out, ()
-    extent, shape = volume.shape[1:], out.shape[1:]
-    if patch.labels is not None:
-        front = lines[0] + lines[1] * patch.label_front
-        queue_nearest(queue, patch.labels, (front, *lines[1:]), axes)
+    sizes, rest = _along(volume.shape[1:], axes), ()
     if is_copy:
-        routine, room = copy_patch, room_for_copy(shape[1])
-    elif patch.cubic:
-        routine, room = interpolate_spline, room_for_spline(shape, extent, lines[1::2])
+        routine, room, lines = copy_patch, room_for_copy(height), rounded
+    elif cubic:
+        routine, room = interpolate_spline, room_for_spline(out.shape[1:], sizes[:3], lines[1::2])
     else:
-        routine, room = interpolate_separably, room_for_separable(*shape, extent[2])
+        routine, room = interpolate_separably, room_for_separable(depth, height, width, sizes[2])
         rest = 0, 0, 0
+    if labels is not None:
+        shape = depth if middle is None else 1, height, width
+        own = (lines[0] + lines[1] * front, *lines[1:]) if front else lines
+        _queue_nearest(queue, labels, sizes, shape, own, axes)
     reader, itemsize, room = read_rows.address(volume.dtype), volume.itemsize, queue.room(room)
-    source, target, sizes = queue.hold(volume), queue.hold(out), _along(extent, axes)
-    size = out.size // len(out)
-    for curve in patch.curves:
-        job = reader, source, itemsize, *sizes, target, *shape, room
+    source, target, size = queue.hold(volume), queue.hold(out), depth * height * width
+    for curve in curves:
+        job = reader, source, itemsize, *sizes, target, depth, height, width, room
         queue.add(routine, job, (*lines, *_numbers(curve), *rest), (target, size))
         source, target = source + volume.nbytes // len(volume), target + 4 * size
 
 
-def _queue_warp(queue: JobQueue, patch: Patch, rows: list[list[float]]) -> None:
-    volume, out, fields = patch.volume, patch.out, patch.mapping.fields
+def queue_shrinking(
+    queue: JobQueue, classes: np.ndarray, factors: tuple[int, ...], out: np.ndarray
+) -> None:
+    """As `Engine.shrunk`. The batch's patches are one stack of slices."""
+    extent, shape = ((math.prod(a.shape[:-2]), *a.shape[-2:]) for a in (classes, out))
+    lines = [n for factor in (1, *factors)[-3:] for n in (factor // 2, factor)]
+    labels = Labels(classes, None, out, (0, extent[0], 0, extent[1], 0, extent[2]))
+    _queue_nearest(queue, labels, _along(extent, _IN_ORDER), shape, lines, _IN_ORDER)
+
+
+def _queue_nearest(
+    queue: JobQueue,
+    labels: Labels,
+    sizes: tuple[int, ...],
+    shape: tuple[int, ...],
+    lines: Sequence[float],
+    axes: Sequence[int],
+) -> None:
+    """`lines` has a start and a step for each of the label's axes, which lie along `axes`."""
+    codes, table, out, box = labels
+    reader, room = read_codes.address(codes.dtype), queue.room(room_for_nearest(shape[1], shape[2]))
+    job = reader, queue.hold(codes), codes.itemsize, *sizes, queue.hold(out), *shape, room
+    z, y, at = 2 * axes[0], 2 * axes[1], 0 if table is None else _table(queue, table)
+    queue.add(take_nearest, job, (*lines, out.itemsize, at, box[z], box[z + 1], box[y], box[y + 1]))
+
+
+def _queue_warp(queue: JobQueue, patch: Patch) -> None:
+    volume, out, rows, fields = patch.volume, patch.out, patch.rows, patch.fields
     extent, shape = volume.shape[1:], out.shape[1:]
     (step, a, b, start), (c, *_), (d, *_) = rows
     planar = (
@@ -124,11 +146,12 @@ def _queue_warp(queue: JobQueue, patch: Patch, rows: list[list[float]]) -> None:
         labelling = (
             *(read_codes.address(codes.dtype), queue.hold(_in_pairs(codes)), codes.itemsize),
             *(_table(queue, table), queue.hold(label), label.itemsize),
-            *(patch.label_front, len(label)),
+            *(patch.label_front, label.size // (shape[1] * shape[2])),
         )
     affine, target = [*rows[0], *rows[1], *rows[2]], queue.hold(out)
     locate = locator(not planar, bool(fields)).address()
-    cubic = patch.cubic and not patch.mapping.keeps_voxels_whole()
+    mapping = VoxelMap(np.array(rows), fields)
+    cubic = patch.cubic and not mapping.keeps_voxels_whole()
     if not cubic or patch.labels is not None:
         source, blender, curves = _in_pairs(volume), 0, () if cubic else patch.curves
         if not cubic:
@@ -155,9 +178,9 @@ def _queue_warp(queue: JobQueue, patch: Patch, rows: list[list[float]]) -> None:
     if not cubic:
         return
 
-    part = patch.mapping.box(shape, extent, SPLINE_MARGIN)
+    part = mapping.box(shape, extent, SPLINE_MARGIN)
     if planar:
-        part[0] = patch.mapping.box(shape, extent, 0)[0]
+        part[0] = mapping.box(shape, extent, 0)[0]
     (z, y, x), sizes = (side.start for side in part), [side.stop - side.start for side in part]
     plane, pitch, size, more = layout_of_coefficients(*sizes, not planar)
     if size >= 2**33:
@@ -170,7 +193,7 @@ def _queue_warp(queue: JobQueue, patch: Patch, rows: list[list[float]]) -> None:
     source = room - 4 * z * plane if planar else room
     read = locate, blend_cubic.address(_REAL), source, 4, 1, 0, plane, pitch, origin
     limits = [n for side in part for n in (side.start - 0.5, side.stop - 0.5, side.stop - 1)]
-    slabs = _EVERYWHERE if planar else _slabs(np.array(rows), fields, shape, (z, y, x))
+    slabs = _EVERYWHERE if planar else _slabs(mapping.affine, fields, shape, (z, y, x))
     for channel, curve in enumerate(patch.curves):
         given = read_rows.address(volume.dtype), first + channel * channel_stride, *strides, *sizes
         made = not planar, room, plane, pitch, room + size

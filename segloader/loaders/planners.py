@@ -28,7 +28,7 @@ from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import channel_normalisers
 
 T = TypeVar("T")
-_REMEMBERED = 4096  # cases' placements, and lattices; a few megabytes
+_REMEMBERED = 2**16  # cases' placements, and lattices, of a kilobyte or two each
 
 
 class Planner(Protocol):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from segloader._kernels.shown_voxels import shown_alike
 from segloader.decoding.statistics import Summary, Voxels
 from segloader.sampling.plan import (
     PatchPlan,
@@ -117,13 +118,13 @@ class Placement:
             if not len(places):
                 return None
         place = int(places[below(len(places), rng)])
-        rest, x = divmod(place, self._extent[2])
-        voxel = (*divmod(rest, self._extent[1]), x)
         if self._coarser:
             assert voxels.label is not None
+            lattice = tuple(map(float, self._lattice.start)), tuple(map(float, self._lattice.step))
             for tried in ([place], places):
-                shown = self._lattice.shown(np.transpose(np.unravel_index(tried, self._extent)))
-                shown = shown[voxels.label[tuple(shown.T)] == voxels.label[voxel]]
+                shown = shown_alike(voxels.label, np.array(tried, np.int64), *lattice)
                 if len(shown):
-                    return tuple(shown[below(len(shown), rng)].tolist())
-        return voxel
+                    place = int(shown[below(len(shown), rng)])
+                    break
+        rest, x = divmod(place, self._extent[2])
+        return *divmod(rest, self._extent[1]), x

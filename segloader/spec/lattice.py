@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-import numpy as np
-
 from segloader.decoding.smoothing import resized_spacing
 from segloader.images.grid import Grid
 
@@ -36,11 +34,6 @@ class Lattice:
             for n, size, target in zip(grid.shape, sizes, wanted, strict=True)
         )
         return cls(shape, tuple(n / m for n, m in zip(grid.shape, shape, strict=True)), sizes)
-
-    def shown(self, voxels: np.ndarray) -> np.ndarray:
-        """For scan voxels (n, 3), those whose labels the lattice voxels over them take."""
-        over = np.floor((voxels + 0.5 - self.start) / self.step)
-        return np.floor((over + 0.5) * self.step + self.start + 1e-9).astype(np.int64)
 
 
 class Sizing(Protocol):

@@ -1,6 +1,7 @@
 """What an entry leaves out, and what becomes of those of earlier formats."""
 
 import itertools
+import os
 import shutil
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from segloader.cache.store import Store
 from segloader.decoding import locations
 from segloader.decoding.census import census
 from tests.files import classes, make_case, noise
+from tests.scans import same_bits
 
 
 def picture(folder, channels=1):
@@ -110,6 +112,7 @@ def test_a_long_list_gives_the_same_patches_with_little_kept(tmp_path, monkeypat
     spec = sl.PatchSpec((4, 4, 4), 3)
     expected = list(sl.TrainLoader(cases, spec, cache=False))
     monkeypatch.setattr(fetching, "MAX_MAPS", 2)
+    monkeypatch.setattr(fetching, "_SHARE_FOR_COPIES", 0)
     monkeypatch.setattr(sl.loaders.planners, "_REMEMBERED", 2)
     loader = sl.TrainLoader(cases, spec, cache=tmp_path / "cache")
     monkeypatch.setattr(entry_file, "map_file", None)  # they are read instead
@@ -117,3 +120,19 @@ def test_a_long_list_gives_the_same_patches_with_little_kept(tmp_path, monkeypat
         np.testing.assert_array_equal(ours, theirs)
     reader = sl.loaders.base.reader_of(loader)
     assert len(reader.planner.placements) <= 2 >= len(reader.store._fetcher._maps)
+    assert not reader.store._fetcher._copies
+
+
+def test_small_entries_of_a_long_list_are_checked_and_then_need_no_file(tmp_path, monkeypatch):
+    cases, cache = [make_case(tmp_path, f"c{n}", n) for n in range(3)], tmp_path / "cache"
+    spec = sl.PatchSpec((4, 4, 4), 3)
+    expected = list(sl.TrainLoader(cases, spec, cache=False))
+    monkeypatch.setattr(fetching, "MAX_MAPS", 2)
+    loader = sl.TrainLoader(cases, spec, cache=cache)
+    rotten = min(entries(cache))
+    status, content = rotten.stat(), rotten.read_bytes()
+    rotten.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    os.utime(rotten, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert same_bits(list(loader), expected) and rotten.read_bytes()[-1] == content[-1]
+    shutil.rmtree(cache)
+    assert same_bits(list(loader), expected) and not cache.exists()

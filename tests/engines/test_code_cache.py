@@ -3,11 +3,14 @@
 import importlib.util
 import sys
 
+import numpy as np
 import pytest
 from numba.core.codegen import JITCPUCodegen
 
 from segloader._kernels import code_cache
 from segloader._kernels.compiling import kernel
+from segloader._kernels.routines import Routine
+from segloader._kernels.samplers.nearest import Codes, read_codes
 
 
 @pytest.fixture
@@ -26,6 +29,20 @@ def fresh(tmp_path, monkeypatch):
 
     assert call() == (1.5, 0) and call() == (1.5, 1)
     return call
+
+
+def test_compiling_a_routine_is_announced_once_and_loading_it_is_not(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+
+    def notices(*dtypes):
+        """In a new process, as it were."""
+        code_cache._announce.cache_clear()
+        caplog.clear()
+        anew = Routine(Codes, read_codes.py_func)
+        assert all(anew.address(np.dtype(dtype)) for dtype in dtypes)
+        return sum("is compiling" in message for message in caplog.messages)
+
+    assert notices(np.uint8, np.uint16) == 1 and notices(np.uint8) == 0
 
 
 def test_a_change_to_a_called_kernels_file_renews_the_code(fresh, monkeypatch):
