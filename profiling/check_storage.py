@@ -10,7 +10,7 @@ must be no slower. This part needs root, to make a memory cgroup.
 stat: a `stat` that takes 2 ms must cost under 10%. This part needs a C compiler.
 
 pictures: 20,000 pairs of 64² PNGs must take at most twice their raw pixels on disk, and a patch at
-most half the time in which SimpleITK decodes its pair.
+most half the time in which the quicker of SimpleITK and Pillow decodes its pair.
 
 Each checkout has a process of its own, and they take turns. Batches come through tf.data, and
 figures are medians of rounds. It needs Linux and 9 GB of disk. Exits with 1 if a limit is missed.
@@ -312,8 +312,9 @@ def check_pictures(other, folder):
     later, eight, (itk, pillow) = np.median(runs[..., 1], axis=0).reshape(3, 2) * 1e3
     rows = {"the first epoch": first, "later epochs": later, "8 from each picture": eight}
     for title, (theirs, ours) in rows.items():
-        met &= ours <= itk / 2
-        print(f"{'CPU µs a patch, ' + title:44}{theirs:7.0f}{ours:7.0f}{verdict(ours <= itk / 2)}")
+        is_met = ours <= min(itk, pillow) / 2
+        met &= is_met
+        print(f"{'CPU µs a patch, ' + title:44}{theirs:7.0f}{ours:7.0f}{verdict(is_met)}")
     print(f"Decoding a pair takes {itk:.0f} µs with SimpleITK, and {pillow:.0f} with Pillow.")
     return met
 

@@ -20,7 +20,7 @@ def test_the_profile_holds_the_workers_calls_and_no_others(tmp_path):
     row = table.set_index("function").loc["nap"]
     assert (row["ncalls"], row["line"]) == (8, nap.__code__.co_firstlineno)
     assert 8 * 0.02 <= row["cumtime"] <= table["cumtime"].iloc[0]
-    assert {"interpolate_linear", "encode_one_hot"} <= set(table["function"])
+    assert {"warp", "encode_memberships"} <= set(table["function"])
     assert not table["file"].str.contains("/tensorflow/|/numba/core/comp").any()
     # Calls from another thread, or a kernel that never returns, would break this sum.
     assert table["tottime"].sum() == pytest.approx(table["cumtime"].iloc[0], rel=0.02)

@@ -11,7 +11,7 @@ import pytest
 import segloader as sl
 from segloader import augment, profiling
 from segloader._core.probe import STAGES
-from segloader.engines import job_queue
+from segloader._kernels import job_queue
 from segloader.profiling import meters, recording, stopwatch
 from segloader.profiling.recipe_edits import distinctly_named, without
 from segloader.profiling.running import watched
@@ -344,12 +344,12 @@ def test_calls_that_were_put_off_are_charged_to_their_own_steps(clock):
 def test_a_watched_batch_makes_the_kernel_calls_of_an_unwatched_one(monkeypatch):
     calls, run_jobs = [], job_queue.run_jobs
 
-    def counted(jobs, clock, *like):
-        run_jobs(jobs, clock, *like)
-        calls.append((jobs["kind"].tolist(), (jobs["nanoseconds"] > 0).all()))
+    def counted(words, clock, took):
+        run_jobs(words, clock, took)
+        calls.append(((len(words), len(took)), (took > 0).all()))
 
     monkeypatch.setattr(job_queue, "run_jobs", counted)
     loader = train_loader(augment.GaussianNoise(0.1), image=[augment.Rotate(30)])
     loader[0], watched(loader, stopwatch.Stopwatch())[0]
     (plain, plain_is_timed), (timed, is_timed) = calls
-    assert plain == timed and len(plain) == 4 and is_timed and not plain_is_timed
+    assert plain == timed and plain[1] >= 4 and is_timed and not plain_is_timed
