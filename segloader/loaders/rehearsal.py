@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from segloader import augment
 from segloader._core.probe import observer
@@ -73,7 +74,7 @@ def _pieces(spec: PatchSpec, recipe: augment.Augmentation) -> Iterator[Callable[
         yield partial(_sample, spec, matrices[0], dtype)
 
 
-def _sample(spec: PatchSpec, matrix: np.ndarray, dtype: type) -> None:
+def _sample(spec: PatchSpec, matrix: np.ndarray, dtype: DTypeLike) -> None:
     engine, shape = NumbaEngine(), _SHAPE[-spec.ndim :]
     affine = np.column_stack([matrix, np.zeros(3)])
     if spec.ndim == 2:

@@ -59,11 +59,12 @@ class Box(NamedTuple):
     room: int
 
 
-def layout_of_coefficients(depth: int, height: int, width: int, solid: bool) -> tuple[int, ...]:
+def layout_of_coefficients(sizes: list[int], solid: bool) -> tuple[int, ...]:
     """Their slice stride and row stride, their bytes, and the bytes of room to make them in.
 
     Strides are odd numbers of cache lines, so that neighbours do not share the cache's sets.
     """
+    depth, height, width = sizes
     pitch = (width + 2 * BORDER + LANES - 1) & -LANES | LANES
     plane = (height + 2 * BORDER) * pitch | LANES
     room = 64 * (2 * pitch + 2 * LANES + 4) + 16 * depth * (height // LANES + 1)

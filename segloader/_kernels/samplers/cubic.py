@@ -40,7 +40,7 @@ def blend_cubic(given: Any, coefficients: Any) -> None:
     places, target = pointer_at(job.places, np.int64), pointer_at(job.out, np.float32)
     square, turned = scratch(np.float32, SQUARE), scratch(np.float32, SQUARE)
     wz, dz, dy = scratch(np.float32, _FOUR_VECTORS), job.dz, job.dy
-    for k in range(0, job.count, LANES):
+    for k in range(0, job.voxels, LANES):
         fz = whole(shares, k)
         if dz:
             found = spline_weights(fz)

@@ -38,7 +38,7 @@ def _interpolate(job: Any, source: Any, solid: bool, clips: bool, moves_zero: bo
     corners, shares = pointer_at(job.corners, np.int32), pointer_at(job.shares, np.float32)
     curve = curve_at(pointer_at(job.curve, np.float64), clips, moves_zero)
     dz, dy, later = job.dz, job.dy, shifted(source, job.ahead)
-    for k in range(0, job.count, LANES):
+    for k in range(0, job.voxels, LANES):
         own = shifted(corners, k)
         for lane in range(0, LANES, 4):
             prefetch(later, own[lane])

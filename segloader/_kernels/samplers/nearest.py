@@ -27,7 +27,7 @@ from segloader._kernels.simd import (
 class Codes(NamedTuple):
     indices: int  # int32, in whole vectors
     classes: int  # int32
-    count: int
+    voxels: int
     table: int  # int32, or the address 0
     ahead: int
 
@@ -37,12 +37,12 @@ def read_codes(given: Any, codes: Any) -> None:
     job = given[0]
     indices, table = pointer_at(job.indices, np.int32), pointer_at(job.table, np.int32)
     classes = pointer_at(job.classes, np.int32)
-    for start in range(0, job.count, LANES):
+    for start in range(0, job.voxels, LANES):
         for k in range(0, LANES, 4):
             prefetch(codes, indices[start + k] + job.ahead)
         put(classes, start, gather(codes, shifted(indices, start)))
     if job.table:
-        for k in range(job.count):
+        for k in range(job.voxels):
             classes[k] = table[classes[k]]
 
 

@@ -27,7 +27,7 @@ class Rows(NamedTuple):
 
     starts: int  # int64
     shares: int  # float32, of each second row; the address 0 is for the first rows alone
-    count: int
+    height: int
     width: int
     step: int  # from one voxel of a row to the next
     out: int
@@ -47,7 +47,7 @@ def read_rows(given: Any, source: Any) -> None:
     )
     one, two = scratch_like(source, LANES), scratch_like(source, LANES)
     last = width - LANES
-    for r in range(job.count):
+    for r in range(job.height):
         a, b = shifted(source, starts[2 * r]), shifted(source, starts[2 * r + 1])
         target = shifted(pointer_at(job.out, np.float32), r * job.out_stride)
         share = shares[r] if job.shares else np.float32(0)

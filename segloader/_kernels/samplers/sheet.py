@@ -42,7 +42,7 @@ class Sheet(NamedTuple):
     corners: int  # int32: the index of each voxel's lowest neighbour
     shares: int  # float32: how far beyond that it lies along z, then y, then x, `SPACING` apart
     places: int  # int64: where each vector goes in `out`
-    count: int  # of voxels
+    voxels: int
     out: int
     width: int  # of a vector in `out`
     dz: int  # from a neighbour to the next
@@ -114,7 +114,7 @@ def _bent(position: Any, job: Any, y: int, x: int) -> Any:
 
 
 @inlined
-def _last(size: int) -> float:
+def _last(size: int) -> Any:
     """The last float32 below size - 0.5."""
     return np.float32(size - 0.5) * np.float32(1 - 2.0**-24)
 

@@ -123,11 +123,8 @@ def warp(given: Any, numbers: Any) -> None:
     onward = _move(job, numbers, lead, 0, 0)
     background = pointer_at(job.table, np.int32)[0] if job.table else 0
     group, across = _SLICES if job.planar else depth, (width + COLUMNS - 1) // COLUMNS
-    strides, bend = (
-        (job.slice_stride, job.row_stride, job.origin),
-        (job.bend, job.weights, job.points),
-    )
-    scan, labels = (width, job.nz, job.ny, job.nx, *strides, *bend), address_of(nearest, 0)
+    strides, labels = (job.slice_stride, job.row_stride, job.origin), address_of(nearest, 0)
+    scan = width, job.nz, job.ny, job.nx, *strides, job.bend, job.weights, job.points
     count, blanks, is_clear, is_near = 0, 0, False, False
 
     for z0 in range(0, depth, group):
@@ -144,10 +141,9 @@ def warp(given: Any, numbers: Any) -> None:
                         left = flush_with_end(x0, width)
                         is_clear, is_near = _survey(numbers, job, level, y0, y1, left, x1)
                     is_near &= job.label_depth > 0
-                    area, wanted = (level, y0, y1, x0, x1, int(is_clear)), labels if is_near else 0
-                    call_with(
-                        job.locator, Area(*area, *lists, wanted, *scan), address_of(numbers, 0)
-                    )
+                    wanted = labels if is_near else 0
+                    area = Area(level, y0, y1, x0, x1, int(is_clear), *lists, wanted, *scan)
+                    call_with(job.locator, area, address_of(numbers, 0))
                     count, blanks = places[VECTORS], places[VECTORS + 1]
                 layer = numbers[0] * z + numbers[3] if job.planar else 0.0
                 used = count if -0.5 < layer < job.nz - 0.5 else 0

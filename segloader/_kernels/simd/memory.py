@@ -141,7 +141,9 @@ def whole(_: Any, base: Any, index: Any) -> Any:
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = wide(context.get_data_type(base.dtype))
-        return _widen(builder, builder.load(place(builder, *args, vector), align=1), base.dtype)
+        return _widen(
+            builder, builder.load(place(builder, args[0], args[1], vector), align=1), base.dtype
+        )
 
     return _kind(base.dtype)(base, types.int64), lower
 

@@ -21,7 +21,7 @@ def _joined(builder: Any, *parts: Any) -> Any:
     """Two or four vectors as one."""
     if len(parts) == 4:
         parts = _joined(builder, *parts[:2]), _joined(builder, *parts[2:])
-    return _shuffle(builder, *parts, range(2 * parts[0].type.count))
+    return _shuffle(builder, parts[0], parts[1], range(2 * parts[0].type.count))
 
 
 def _at(builder: Any, base: Any, stride: Any, row: int, column: int, kind: ir.Type) -> Any:
@@ -37,7 +37,7 @@ def transpose(_: Any, source: Any, source_stride: Any, target: Any, target_strid
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def quad(row: int, column: int) -> Any:
-            return builder.load(_at(builder, *args[:2], row, column, _QUAD), align=1)
+            return builder.load(_at(builder, args[0], args[1], row, column, _QUAD), align=1)
 
         def in_halves(a: Any, b: Any, order: list[int]) -> Any:
             return _shuffle(builder, a, b, order + [lane + 4 for lane in order])
@@ -52,7 +52,9 @@ def transpose(_: Any, source: Any, source_stride: Any, target: Any, target_strid
                     first, second = in_halves(a, b, zipped), in_halves(c, d, zipped)
                     for k, order in enumerate(([0, 1, 8, 9], [2, 3, 10, 11])):
                         value = in_halves(first, second, order)
-                        into = _at(builder, *args[2:], column + 2 * pair + k, row, value.type)
+                        into = _at(
+                            builder, args[2], args[3], column + 2 * pair + k, row, value.type
+                        )
                         builder.store(value, into, align=1)
         return context.get_dummy_value()
 
@@ -64,7 +66,9 @@ def load_quads(_: Any, base: Any, stride: Any) -> Any:
     """Four floats from each of four rows."""
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        rows = (builder.load(_at(builder, *args, row, 0, _QUAD), align=1) for row in range(4))
+        rows = (
+            builder.load(_at(builder, args[0], args[1], row, 0, _QUAD), align=1) for row in range(4)
+        )
         return _joined(builder, *rows)
 
     return FLOATS(_REALS, types.int64), lower
