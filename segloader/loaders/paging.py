@@ -23,7 +23,8 @@ from segloader.spec.patch_spec import PatchSpec
 ASK = "ask for pages"  # the step, as the profiler hears of it
 _SMALL = 2**18  # bytes that the system reads in a piece or two anyway
 _GAP = 2**14  # bytes between two runs that are quicker to read than to pass over
-_PATIENCE = 32  # batches in a row from memory, after which asking is a waste of time
+_CREDIT = 4  # further batches that are asked for, for each that read from disk: one may be chance
+_PATIENCE = 32  # and at most
 _QUICK = 5e-4  # seconds for a batch, below which the next is not worth the cost of watching
 _NEIGHBOURS = 1.01  # voxels that linear interpolation reaches, with room for rounding
 _Before = tuple[float, tuple[int, int] | None]
@@ -59,7 +60,7 @@ class Pager:
         if reading:
             read, waits = _reading()
             is_cold = read - reading[0] >= _SMALL or waits - reading[1] > 1
-            self._left = _PATIENCE if is_cold else max(self._left - 1, 0)
+            self._left = min(self._left + _CREDIT, _PATIENCE) if is_cold else max(self._left - 1, 0)
             self.is_on = self._left > 0
         self._was_quick = not self.is_on and perf_counter() - began < _QUICK
 

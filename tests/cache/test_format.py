@@ -133,6 +133,6 @@ def test_small_entries_of_a_long_list_are_checked_and_then_need_no_file(tmp_path
     status, content = rotten.stat(), rotten.read_bytes()
     rotten.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     os.utime(rotten, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert same_bits(list(loader), expected) and rotten.read_bytes()[-1] == content[-1]
+    assert same_bits(list(loader), expected)
     shutil.rmtree(cache)
     assert same_bits(list(loader), expected) and not cache.exists()

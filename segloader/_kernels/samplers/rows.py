@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from segloader._kernels.compiling import inlined
 from segloader._kernels.routines import routine
 from segloader._kernels.samplers.common import between, curve_at, limited, scaled
 from segloader._kernels.simd import (
@@ -36,15 +37,40 @@ class Rows(NamedTuple):
     ahead: int  # how many voxels on lie the rows that will be read next
 
 
+@inlined
+def _read_row(a: Any, b: Any, share: float, target: Any, job: Any, curve: Any) -> None:
+    """Of at least a vector's width: forwards, or backwards with no blend."""
+    last, ahead = job.width - LANES, job.ahead
+    if share != 0:
+        for start in range(0, job.width, LANES):
+            x = min(start, last)
+            prefetch(a, x + ahead)
+            prefetch(b, x + ahead)
+            p, q = limited(floats(whole(a, x)), curve), limited(floats(whole(b, x)), curve)
+            put(target, x, scaled(between(p, q, share), curve))
+    elif job.step == 1:
+        for start in range(0, job.width, LANES):
+            x = min(start, last)
+            prefetch(a, x + ahead)
+            put(target, x, scaled(limited(floats(whole(a, x)), curve), curve))
+    else:
+        for start in range(0, job.width, LANES):
+            x = min(start, last)
+            prefetch(a, ahead - x)
+            value = reverse(floats(whole(a, -x - (LANES - 1))))
+            put(target, x, scaled(limited(value, curve), curve))
+
+
 @routine(Rows)
 def read_rows(given: Any, source: Any) -> None:
     job = given[0]
     starts, shares = pointer_at(job.starts, np.int64), pointer_at(job.shares, np.float32)
     numbers, width, step = pointer_at(job.curve, np.float64), job.width, job.step
     low, high = numbers[2], numbers[3]
-    curve = curve_at(
-        numbers, low > -np.inf or high < np.inf, numbers[4] != min(max(0.0, low), high)
-    )
+    clips, moves_zero = low > -np.inf or high < np.inf, numbers[4] != min(max(0.0, low), high)
+    plain, clipping = curve_at(numbers, False, False), curve_at(numbers, True, False)
+    curve = curve_at(numbers, True, True)  # with constant flags, each has loops without branches
+    is_plain = not (clips or moves_zero)
     one, two = scratch_like(source, LANES), scratch_like(source, LANES)
     last = width - LANES
     for r in range(job.height):
@@ -53,24 +79,13 @@ def read_rows(given: Any, source: Any) -> None:
         share = shares[r] if job.shares else np.float32(0)
         prefetch(a, (width - 1) * step + job.ahead)
         prefetch(b, (width - 1) * step + job.ahead)
-        if last >= 0 and step == 1 and share != 0:
-            for start in range(0, width, LANES):
-                x = min(start, last)
-                prefetch(a, x + job.ahead)
-                prefetch(b, x + job.ahead)
-                p, q = limited(floats(whole(a, x)), curve), limited(floats(whole(b, x)), curve)
-                put(target, x, scaled(between(p, q, share), curve))
-        elif last >= 0 and step == 1:
-            for start in range(0, width, LANES):
-                x = min(start, last)
-                prefetch(a, x + job.ahead)
-                put(target, x, scaled(limited(floats(whole(a, x)), curve), curve))
-        elif last >= 0 and step == -1 and share == 0:
-            for start in range(0, width, LANES):
-                x = min(start, last)
-                prefetch(a, job.ahead - x)
-                value = reverse(floats(whole(a, -x - (LANES - 1))))
-                put(target, x, scaled(limited(value, curve), curve))
+        if last >= 0 and (step == 1 or (step == -1 and share == 0)):
+            if is_plain:
+                _read_row(a, b, share, target, job, plain)
+            elif moves_zero:
+                _read_row(a, b, share, target, job, curve)
+            else:
+                _read_row(a, b, share, target, job, clipping)
         else:
             for x in range(0, width, LANES):
                 for k in range(LANES):
