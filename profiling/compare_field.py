@@ -5,7 +5,7 @@
 
 All use nnU-Net's recipe and three lower levels of labels. segloader runs through tf.data on one
 thread. The peer is nnU-Net's own loader and transforms, on its own preprocessed files. Each
-contender has a process, and they take turns; both checkouts make the same patches in a round.
+contender has a process, and they take turns on one core. Both checkouts make the same patches.
 Times are medians of the rounds, and ratios are medians of the rounds' ratios.
 """
 
@@ -95,6 +95,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.other and not (args.other / "segloader").is_dir():
         parser.error(f"{args.other} has no folder segloader")
+    if hasattr(os, "sched_setaffinity"):  # a virtual machine's cores need not be equally fast
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     here = Path(__file__).parents[1]
     roots = {"here": here, "other": args.other, "nnU-Net": None if args.no_nnunet else here}
     with tempfile.TemporaryDirectory() as temporary:

@@ -119,7 +119,10 @@ def stretched(plan: PatchPlan, z: float, y: float, x: float) -> PatchPlan:
     if len(plan.shape) == 2:
         (p, q), (r, s) = plan.matrix
         return changed(plan, matrix=((p * y, q * x), (r * y, s * x)))
-    return changed(plan, matrix=tuple([(p * z, q * y, r * x) for p, q, r in plan.matrix]))
+    (a, b, c), (d, e, f), (g, h, i) = plan.matrix
+    return changed(
+        plan, matrix=((a * z, b * y, c * x), (d * z, e * y, f * x), (g * z, h * y, i * x))
+    )
 
 
 def changed(plan: PatchPlan, **changes: Any) -> PatchPlan:

@@ -22,13 +22,15 @@ class VoxelMap(NamedTuple):
     def of(cls, plan: PatchPlan) -> "VoxelMap":
         # Plain floats: NumPy's overhead on arrays this small would be most of a plan's cost.
         if len(plan.shape) == 3:
-            sz, sy, sx = plan.spacing
-            hz, hy, hx = ((n - 1) / 2 for n in plan.shape)
-            numbers = []
-            rows = zip(plan.matrix, plan._voxel_size, plan.centre, strict=True)
-            for (a, b, c), size, centre in rows:
-                a, b, c = a * sz / size, b * sy / size, c * sx / size
-                numbers += [a, b, c, centre - a * hz - b * hy - c * hx]
+            (sz, sy, sx), (vz, vy, vx), (z, y, x) = plan.spacing, plan._voxel_size, plan.centre
+            (a, b, c), (d, e, f), (g, h, i) = plan.matrix
+            a, b, c = a * sz / vz, b * sy / vz, c * sx / vz
+            d, e, f = d * sz / vy, e * sy / vy, f * sx / vy
+            g, h, i = g * sz / vx, h * sy / vx, i * sx / vx
+            depth, height, width = plan.shape
+            hz, hy, hx = (depth - 1) / 2, (height - 1) / 2, (width - 1) / 2
+            z, y = z - a * hz - b * hy - c * hx, y - d * hz - e * hy - f * hx
+            numbers = [a, b, c, z, d, e, f, y, g, h, i, x - g * hz - h * hy - i * hx]
         else:
             sy, sx = plan.spacing
             hy, hx = (plan.shape[0] - 1) / 2, (plan.shape[1] - 1) / 2
