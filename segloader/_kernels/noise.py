@@ -17,17 +17,23 @@ from segloader._kernels.simd import (
     load,
     maximum,
     normal_pair,
+    on_circle,
+    pair_bits,
+    pair_radius,
     pointer,
     pointer_at,
     prefetch,
+    put,
+    scratch,
     select,
     sqrt,
     store,
     uniforms,
+    whole,
 )
 
 FEW_PHOTONS = 32  # below this mean, counts are drawn exactly; above it, from a corrected normal
-_AHEAD = 1024  # elements
+_AHEAD, _BLOCK = 1024, 512  # elements
 _LOG2_E = 1 / math.log(2)
 
 
@@ -40,14 +46,23 @@ class Noise(NamedTuple):
 
 @routine(Noise)
 def add_noise(given: Any, _: Any) -> None:
+    """A block goes through three loops, since a CPU overlaps short chains of steps better."""
     job = given[0]
-    data, size = pointer_at(job.x, np.float32), job.size
-    for start in range(0, size, 2 * LANES):
-        normals = normal_pair(start, job.seed)
-        for half in range(2):
-            i = start + half * LANES
-            prefetch(data, i + _AHEAD)
-            store(data, i, fma(normals[half], job.sigma, load(data, i, size - i)), size - i)
+    bits, radii = scratch(np.int32, _BLOCK), scratch(np.float32, _BLOCK)
+    for start in range(0, job.size, _BLOCK):
+        data, count = pointer_at(job.x + 4 * start, np.float32), min(job.size - start, _BLOCK)
+        for i in range(0, count, 2 * LANES):
+            first, second = pair_bits(start + i, job.seed)
+            put(bits, i, first)
+            put(bits, i + LANES, second)
+        for i in range(0, count, 2 * LANES):
+            put(radii, i, pair_radius(whole(bits, i)))
+        for i in range(0, count, 2 * LANES):
+            normals = on_circle(whole(radii, i), whole(bits, i), whole(bits, i + LANES))
+            for half in range(2):
+                k = i + half * LANES
+                prefetch(data, k + _AHEAD)
+                store(data, k, fma(normals[half], job.sigma, load(data, k, count - k)), count - k)
 
 
 @kernel

@@ -31,7 +31,12 @@ def margin_of(step: Any) -> int:
 
 
 def sitk_steps(plan: PatchPlan) -> list[Draw]:
-    return [draw for draw in plan.image_steps if not isinstance(draw.step, ImageStep)]
+    """Their parameters are a seed, which is much the quicker test."""
+    return [
+        draw
+        for draw in plan.image_steps
+        if type(draw[1]) is int and not isinstance(draw.step, ImageStep)
+    ]
 
 
 def run_sitk_steps(

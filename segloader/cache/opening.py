@@ -53,6 +53,7 @@ class Batch:
 
 class _Thread(threading.local):
     batch: Batch | None = None
+    opens = False
 
 
 _thread = _Thread()
@@ -61,6 +62,11 @@ _thread = _Thread()
 def current_batch() -> Batch | None:
     """The one that this thread is making."""
     return _thread.batch
+
+
+def is_opening_thread() -> bool:
+    """Whether this is one of the threads that a batch may wait for."""
+    return _thread.opens
 
 
 class Opener:
@@ -121,7 +127,9 @@ class Opener:
 
     def _begin(self, case: int, now: float) -> Look:
         """A lost entry is left to the batch's own thread, which runs the user's functions."""
-        self._threads = self._threads or ThreadPoolExecutor(_THREADS, "segloader-open")
+        self._threads = self._threads or ThreadPoolExecutor(
+            _THREADS, "segloader-open", setattr, (_thread, "opens", True)
+        )
         look = self._threads.submit(self._fetcher.from_entry, case)
         self._looks[case] = now, look
         self._looks.move_to_end(case)

@@ -92,7 +92,7 @@ class Engine(ABC):
                     source = volume[channel, z : z + 1]
                     self._channel(mapping, source, curve, cubic, out[channel, k : k + 1], wanted)
                 else:
-                    out[channel, k] = 0
+                    self.backend.clear(out[channel, k])  # after any work that still waits on it
 
     def _channel(
         self,

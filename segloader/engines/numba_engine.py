@@ -76,7 +76,7 @@ class NumbaEngine(Engine):
             curve = Curve()
             if source.size > _INT32 // 2:
                 raise ValueError(f"a patch spans {source.shape} voxels of its scan: too many")
-        queue_patch(self._queue, mapping, None, source[None], [curve], cubic, out[None], labels)
+        queue_patch(self._queue, mapping, None, source[None], (curve,), cubic, out[None], labels)
 
     def nearest(self, mapping: VoxelMap, source: np.ndarray, out: np.ndarray) -> None:
         """The samplers fetch labels as integers, so floats go through them as their bits."""

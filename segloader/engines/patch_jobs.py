@@ -29,7 +29,7 @@ def queue_patch(
     mapping: VoxelMap,
     middle: int | None,
     volume: np.ndarray,
-    curves: Sequence[Curve],
+    curves: tuple[Curve, ...],
     cubic: bool,
     out: np.ndarray,
     labels: Labels | None,
@@ -49,8 +49,7 @@ def queue_patch(
         is_copy = math.dist(lines, rounded) < NUDGE / 4 and abs(rounded[5]) == 1
     if not axes or not (is_copy or axes == _IN_ORDER):
         is_flat = middle is not None or (depth == 1 and not mapping.leaves_slice())
-        mapping = VoxelMap(np.array(rows, np.float64), fields)
-        queue_warp(queue, mapping, is_flat, volume, curves, cubic, out, labels)
+        queue_warp(queue, rows, fields, is_flat, volume, curves, cubic, out, labels)
         return
 
     sizes = _along(volume.shape[1:], axes)
@@ -103,6 +102,8 @@ def _axes(rows: list[list[float]]) -> tuple[int, ...] | None:
     (a, b, c, _), (d, e, f, _), (g, h, i, _) = rows
     if not (b or c or d or f or g or h):
         return _IN_ORDER if a and e and i else None
+    if (abs(e) >= NOTHING and abs(f) >= NOTHING) or (abs(h) >= NOTHING and abs(i) >= NOTHING):
+        return None  # as most turns do
     found = [j for row in rows for j in range(3) if abs(row[j]) >= NOTHING]
     if sorted(found) != [0, 1, 2] or any(abs(rows[i][j]) < NOTHING for i, j in enumerate(found)):
         return None

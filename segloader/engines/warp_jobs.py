@@ -1,8 +1,8 @@
 """Queueing a patch that does not lie along its scan's axes."""
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
+from typing import cast
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from segloader._kernels.mixing import mix
 from segloader._kernels.samplers.aligned import NUDGE
 from segloader._kernels.samplers.coefficients import (
     BORDER,
-    Box,
     layout_of_coefficients,
     make_coefficients,
 )
@@ -20,7 +19,7 @@ from segloader._kernels.samplers.linear import linear_blender
 from segloader._kernels.samplers.nearest import read_codes
 from segloader._kernels.samplers.rows import read_rows
 from segloader._kernels.samplers.sheet import locator
-from segloader._kernels.samplers.warp import Warp, warp
+from segloader._kernels.samplers.warp import warp
 from segloader._kernels.taps import unchanged
 from segloader.engines.base import SPLINE_MARGIN, Labels
 from segloader.engines.job_parts import NOTHING, curve_numbers, table_address
@@ -30,91 +29,85 @@ from segloader.spec.curve import Curve
 
 _REAL = np.dtype(np.float32)
 _EVERYWHERE = (0.0, 0.0, 1.0, -np.inf, np.inf) * 3
-_NO_LABEL = (0,) * 8
-
-
-class _Geometry(NamedTuple):
-    """What all of a patch's `Warp` jobs share."""
-
-    mapping: VoxelMap
-    extent: tuple[int, ...]
-    shape: tuple[int, ...]
-    planar: bool
-    bend: tuple[int, ...]
+_NO_LABEL, _NO_BOX = (0,) * 8, (0,) * 6
 
 
 def queue_warp(
     queue: JobQueue,
-    mapping: VoxelMap,
+    rows: list[list[float]],
+    fields: tuple[Field, ...],
     is_flat: bool,
     volume: np.ndarray,
-    curves: Sequence[Curve],
+    curves: tuple[Curve, ...],
     cubic: bool,
     out: np.ndarray,
     labels: Labels | None,
 ) -> None:
-    """If `is_flat`, all slices are bent alike and in plane, and only the middle has a label."""
-    (step, a, b, start), (c, *_), (d, *_) = mapping.affine.tolist()
-    fields, shape = mapping.fields, out.shape[1:]
+    """`rows` and `fields` are a `VoxelMap`'s.
+
+    If the patch `is_flat`, all slices are bent alike and in plane, and only the middle has a label.
+    """
+    (step, a, b, start), along_y, along_x = rows
+    extent, shape = volume.shape[1:], out.shape[1:]
     planar = (
-        max(abs(a), abs(b), abs(c), abs(d)) < NOTHING
-        and math.dist((start, step), (round(start), round(step))) < NUDGE / 4
+        abs(a) + abs(b) + abs(along_y[0]) + abs(along_x[0]) < NOTHING
+        and abs(start - round(start)) + abs(step - round(step)) < NUDGE / 4
         and (is_flat or not fields)
     )
     bend = _bend(queue, fields, (1, *shape[1:]) if planar else shape) if fields else (0, 0, 0)
-    geometry = _Geometry(mapping, volume.shape[1:], shape, planar, bend)
-    cubic = cubic and not mapping.keeps_voxels_whole()
-    if labels is not None or not cubic:
-        slices = (shape[0] // 2, 1) if is_flat else (0, shape[0])
-        _queue_linear(queue, geometry, volume, () if cubic else curves, out, labels, slices)
-    if cubic:
-        _queue_cubic(queue, geometry, volume, curves, out)
+    locate, affine = locator(not planar, bool(fields)).address(), rows[0] + along_y + along_x
+    mapping = VoxelMap(np.array(rows, np.float64), fields) if cubic else None
+    if mapping is not None and not mapping.keeps_voxels_whole():
+        for read, target, numbers in _cubic_channels(queue, mapping, planar, volume, curves, out):
+            job = locate, *read, *extent, target, *shape, planar, *bend, *_NO_LABEL
+            queue.add(warp, job, (*affine, *numbers))
+        if labels is None:
+            return
+        curves = ()
 
-
-def _queue_linear(
-    queue: JobQueue,
-    geometry: _Geometry,
-    volume: np.ndarray,
-    curves: Sequence[Curve],
-    out: np.ndarray,
-    labels: Labels | None,
-    label_slices: tuple[int, int],
-) -> None:
-    """A channel for each curve, and the label."""
-    blender, volume = 0, _in_pairs(volume)
-    if curves:
-        clips = any(curve.low > -np.inf or curve.high < np.inf for curve in curves)
-        moves_zero = any(curve.keep_zero for curve in curves)
-        blender = linear_blender(not geometry.planar, clips, moves_zero).address(volume.dtype)
     labelling: tuple[int, ...] = _NO_LABEL
+    box: tuple[int, ...] = _NO_BOX
     if labels is not None:
-        codes, table, label, _ = labels
+        codes, table, label, box = labels
         read = read_codes.address(codes.dtype), queue.hold(_in_pairs(codes)), codes.itemsize
-        labelling = (
-            *read,
-            table_address(queue, table),
-            queue.hold(label),
-            label.itemsize,
-            *label_slices,
-        )
-    _, depth, height, width = volume.shape
-    source = blender, queue.hold(volume), volume.itemsize, len(curves)
+        slices = (shape[0] // 2, 1) if is_flat else (0, shape[0])
+        labelling = *read, table_address(queue, table), queue.hold(label), label.itemsize, *slices
+    key = cast(Hashable, curves)  # as none has knots
+    blender, read, limits, numbers = _linear_channels(extent, volume.dtype, key, planar)
+    source, target = queue.hold(_in_pairs(volume)), queue.hold(out)
+    job = locate, blender, source, *read, *extent, target, *shape, planar, *bend, *labelling
+    queue.add(warp, job, (*affine, *limits, *box, *numbers))
+
+
+@lru_cache(256)
+def _linear_channels(
+    extent: tuple[int, ...], dtype: np.dtype, curves: tuple[Curve, ...], planar: bool
+) -> tuple[int, tuple[int, ...], list[float], tuple[float, ...]]:
+    """`Warp`'s blender, its fields from `itemsize` to `dy`, its limits and its curves."""
+    clips = any(curve.low > -np.inf or curve.high < np.inf for curve in curves)
+    moves_zero = any(curve.keep_zero for curve in curves)
+    blender = linear_blender(not planar, clips, moves_zero).address(dtype) if curves else 0
+    depth, height, width = extent[0], extent[1], max(extent[2], 2)
     strides = depth * height * width, height * width, width, 0
     steps = height * width * (depth > 1), width * (height > 1)
-    limits = [n for size in geometry.extent for n in (0, size - 1, max(size - 2, 0))]
-    numbers = [n for curve in curves for n in curve_numbers(curve)]
-    numbers = [*limits, *(labels.box if labels else [0] * 6), *numbers]
-    _add(queue, geometry, (*source, *strides, *steps), queue.hold(out), labelling, numbers)
+    limits = [float(n) for size in extent for n in (0, size - 1, max(size - 2, 0))]
+    numbers = tuple(n for curve in curves for n in curve_numbers(curve))
+    return blender, (dtype.itemsize, len(curves), *strides, *steps), limits, numbers
 
 
-def _queue_cubic(
+def _cubic_channels(
     queue: JobQueue,
-    geometry: _Geometry,
+    mapping: VoxelMap,
+    planar: bool,
     volume: np.ndarray,
     curves: Sequence[Curve],
     out: np.ndarray,
-) -> None:
-    mapping, extent, shape, planar, _ = geometry
+) -> Iterator[tuple[tuple[int, ...], int, tuple[float, ...]]]:
+    """Queues each channel's coefficients, which last until the next one is asked for.
+
+    Gives `Warp`'s fields from `blender` to `dy`, its `out`, and its numbers after the affine.
+    """
+    extent, shape = volume.shape[1:], out.shape[1:]
     part = mapping.box(shape, extent, SPLINE_MARGIN)
     if planar:
         part[0] = mapping.box(shape, extent, 0)[0]
@@ -134,23 +127,8 @@ def _queue_cubic(
     limits = [n for side in part for n in (side.start - 0.5, side.stop - 0.5, side.stop - 1)]
     for channel, curve in enumerate(curves):
         box = reader, first + channel * volume[0].nbytes, itemsize, *strides, *sizes, *made
-        queue.add(make_coefficients, Box._make(box), (*curve_numbers(curve), *slabs))
-        _add(queue, geometry, read, queue.hold(out[channel]), _NO_LABEL, (*limits, *[0] * 6))
-
-
-def _add(
-    queue: JobQueue,
-    geometry: _Geometry,
-    read: tuple[int, ...],
-    out: int,
-    labelling: tuple[int, ...],
-    numbers: Sequence[float],
-) -> None:
-    """`read` is `Warp`'s fields from `blender` to `dy`, and `labelling` its last ones."""
-    mapping, extent, shape, planar, bend = geometry
-    locate = locator(not planar, bool(mapping.fields)).address()
-    job = Warp._make((locate, *read, *extent, out, *shape, planar, *bend, *labelling))
-    queue.add(warp, job, (*mapping.affine.ravel().tolist(), *numbers))
+        queue.add(make_coefficients, box, (*curve_numbers(curve), *slabs))
+        yield read, queue.hold(out[channel]), (*limits, *_NO_BOX)
 
 
 def _slabs(

@@ -282,6 +282,17 @@ def test_putting_kernel_calls_off_changes_no_bit(tmp_path, monkeypatch, shape):
     assert same_bits([together], [loader._reader.read(range(24))])
 
 
+@pytest.mark.parametrize("normaliser", [sl.normalize.ZScore(), sl.normalize.HistogramMatch()])
+def test_context_beyond_the_scan_is_blank_whatever_came_before_in_the_batch(tmp_path, normaliser):
+    case = noise_case(tmp_path, shape=(4, 12, 12))
+    loader = train_loader(
+        case, sl.PatchSpec((8, 8), 3, context=2, normalize=normaliser).fit([case])
+    )
+    for number, image in enumerate(loader._reader.read(range(12))[0]):
+        slices = round(loader.plan(number).centre[0]) + np.arange(-2, 3)
+        np.testing.assert_array_equal(image.any(axis=(0, 1)), (slices >= 0) & (slices < 4))
+
+
 @pytest.mark.parametrize("shape", [(2, 5, 6), (5, 6, 2)])
 def test_whole_images_with_an_axis_of_two_resample_as_in_scipy(shape):
     values = np.random.default_rng(0).random(shape)

@@ -9,14 +9,14 @@ import pytest
 from tests.scans import noise_case, raw_spec, train_loader
 
 
-@pytest.mark.parametrize("in_a_cycle", [True, False])
-def test_an_iterator_is_never_freed_by_its_own_call(tmp_path, in_a_cycle):
+@pytest.mark.parametrize(("in_a_cycle", "generation"), [(True, 2), (True, 0), (False, 2)])
+def test_an_iterator_is_never_freed_by_its_own_call(tmp_path, in_a_cycle, generation):
     seen, dropped, collected = [], threading.Event(), threading.Event()
 
     def collect(image, label, rng):
         seen.append(None)
         if len(seen) == 2 and dropped.wait(60):  # while the second batch is prefetched
-            gc.collect()
+            gc.collect(generation)
             collected.set()
         return image, label
 
@@ -25,7 +25,9 @@ def test_an_iterator_is_never_freed_by_its_own_call(tmp_path, in_a_cycle):
     alive = weakref.ref(owner[0])
     next(owner[0])
     if in_a_cycle:
+        gc.collect()  # the iterator is old, and the cycle that holds it young
         gc.disable()  # or this thread might collect it first
+        owner = [owner.pop()]
         owner.append(owner)
         del owner
     dropped.set()

@@ -128,10 +128,14 @@ def warp(given: Any, numbers: Any) -> None:
     count, blanks, is_clear, is_near = 0, 0, False, False
 
     for z0 in range(0, depth, group):
+        z1, has_labels = min(z0 + group, depth), False
+        for z in range(max(z0, job.label_front), min(z1, job.label_front + job.label_depth)):
+            layer = numbers[0] * z + numbers[3]
+            has_labels |= not job.planar or numbers[_BOX] - 0.5 < layer < numbers[_BOX + 1] - 0.5
         for tile in range((height + ROWS - 1) // ROWS * across):
             y0, x0 = tile // across * ROWS, tile % across * COLUMNS
             y1, x1 = min(y0 + ROWS, height), min(x0 + COLUMNS, width)
-            z1, turns = min(z0 + group, depth), x1 == width
+            turns = x1 == width
             across_to = _move(job, numbers, lead - z1 + z0, ROWS * turns, -x0 if turns else COLUMNS)
             for z in range(z0, z1):
                 ahead, next_out = onward if z + lead < z1 else across_to
@@ -140,7 +144,7 @@ def warp(given: Any, numbers: Any) -> None:
                     if not job.points:
                         left = flush_with_end(x0, width)
                         is_clear, is_near = _survey(numbers, job, level, y0, y1, left, x1)
-                    is_near &= job.label_depth > 0
+                    is_near &= has_labels
                     wanted = labels if is_near else 0
                     area = Area(level, y0, y1, x0, x1, int(is_clear), *lists, wanted, *scan)
                     call_with(job.locator, area, address_of(numbers, 0))

@@ -46,14 +46,8 @@ def _polynomial(x: Any, coefficients: Any) -> Any:
 
 
 @inlined
-def log2(x: Any) -> Any:
-    """For x >= 0. Zero gives -127."""
-    return scaled_log2(*log2_parts(x), log2_factors(1.0))
-
-
-@inlined
 def log2_parts(x: Any) -> Any:
-    """The first half of `log2`, for loops that do it in two."""
+    """The first half of a logarithm, for x >= 0. Zero comes to -127."""
     exponent = (recast(x) - _ROOT_HALF_BITS) & -(1 << 23)
     mantissa = recast(recast(x) - exponent)
     return floats(exponent), (mantissa - 1) / (mantissa + 1)
@@ -107,8 +101,23 @@ def normal_pair(start: int, seed: int) -> Any:
 
     `start` is a multiple of `2 * LANES`. Counting, not state, makes them the same on any device.
     """
-    first, second = _random_bits(start, seed), _random_bits(start + LANES, seed)
-    radius = sqrt(log2(_unit(first)) * (-2 * _LN2))
+    first, second = pair_bits(start, seed)
+    return on_circle(pair_radius(first), first, second)
+
+
+@inlined
+def pair_bits(start: int, seed: int) -> Any:
+    """The first of `normal_pair`'s three parts, for loops that do them apart."""
+    return _random_bits(start, seed), _random_bits(start + LANES, seed)
+
+
+@inlined
+def pair_radius(first: Any) -> Any:
+    return sqrt(scaled_log2(*log2_parts(_unit(first)), log2_factors(-2 * _LN2)))
+
+
+@inlined
+def on_circle(radius: Any, first: Any, second: Any) -> Any:
     angle = floats(second) * (math.pi * 2.0**-32)  # half a turn; a spare bit picks which half
     square = angle * angle
     cosine = recast(recast(_polynomial(square, _COS)) ^ (first << 31))

@@ -8,12 +8,17 @@ collection on those threads, and are freed by a later one elsewhere.
 import gc
 import sys
 import threading
+import weakref
 from typing import Any
 
 import tensorflow as tf
 
+from segloader.cache.opening import is_opening_thread
+
 _threads: set[int] = set()
 _spared: dict[int, Any] = {}
+_known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_unseen = [0, 1, 2]  # generations; later, every new object passes through the first
 
 
 def note_thread() -> None:
@@ -26,13 +31,16 @@ def note_thread() -> None:
 
 
 def _spare_iterators(phase: str, info: dict[str, int]) -> None:
-    if threading.get_ident() not in _threads:
+    if phase == "start":
+        objects = [each for generation in _unseen for each in gc.get_objects(generation)]
+        kinds = {kind for kind in set(map(type, objects)) if tf.data.Iterator in kind.__mro__}
+        _known.update({id(each): each for each in objects if type(each) in kinds})
+        del _unseen[1:]
+    is_opener = is_opening_thread()  # calls wait for it
+    if threading.get_ident() not in _threads and not is_opener:
         _spared.clear()
     elif phase == "start":
-        for generation in range(info["generation"] + 1):
-            objects = gc.get_objects(generation)
-            kinds = {kind for kind in set(map(type, objects)) if tf.data.Iterator in kind.__mro__}
-            _spared.update({id(each): each for each in objects if type(each) in kinds})
+        _spared.update(_known)  # young garbage may hold the last reference to an old one
     else:  # those that are still in use must end when their user lets go
         _spared[0] = object()  # which has no other owner, to count references against
         counts = {key: sys.getrefcount(each) for key, each in _spared.items()}
