@@ -28,24 +28,26 @@ class ArrayOperations:
         self._queue = queue
 
     def add_noise(self, x: np.ndarray, sigma: float, seed: int) -> None:
-        self._add(self._open(), x, noise.add_noise, (x.size, sigma, seed))
+        self._add(x, noise.add_noise, (sigma, seed))
 
     def apply_gamma(self, x: np.ndarray, gamma: float, invert: bool, keep_stats: bool) -> None:
-        self._add(self._open(), x, intensities.apply_gamma, (x.size, gamma, invert, keep_stats, 0))
+        self._add(x, intensities.apply_gamma, (gamma, invert, keep_stats, 0))
 
     def stretch(self, x: np.ndarray, factor: float) -> None:
-        self._add(self._open(), x, intensities.stretch, (x.size, factor, 0))
+        self._add(x, intensities.stretch, (factor, 0))
 
     def rescale(
         self, x: np.ndarray, origin: float, scale: float, shift: float, low: float, high: float
     ) -> None:
-        given = x.size, origin, scale, shift, low, high, 0
-        self._add(self._open(), x, intensities.rescale, given)
+        given = origin, scale, shift, low, high, 0
+        self._add(x, intensities.rescale, given)
 
     def convolve(self, x: np.ndarray, weights: Sequence[Sequence[float]]) -> None:
         queue, (z, y, along_x) = self._open(), weights
         sizes = *x.shape, len(z) - 1, len(y) - 1, len(along_x) - 1
-        self._add(queue, x, blur, (*sizes, queue.room(room_for_blur(*sizes))), (*z, *y, *along_x))
+        at, room = queue.hold(x), queue.room(room_for_blur(*sizes))
+        queue.add(blur, (at, *sizes, room), (*z, *y, *along_x), (at, x.size))
+        self._close(queue)
 
     def coarsen(self, x: np.ndarray, sizes: Sequence[int]) -> None:
         queue, (depth, height, width) = self._open(), x.shape
@@ -100,18 +102,13 @@ class ArrayOperations:
     def _open(self) -> JobQueue:
         return self._queue or JobQueue(BufferPool(spares=0))
 
-    def _add(
-        self,
-        queue: JobQueue,
-        x: np.ndarray,
-        routine: Routine,
-        rest: tuple[float, ...],
-        numbers: Sequence[float] = (),
-    ) -> None:
-        """For a routine whose tuple is the address of `x`, and then the `rest`."""
-        at = queue.hold(x)
-        queue.add(routine, (at, *rest), numbers, (at, x.size))
-        self._close(queue)
+    def _add(self, x: np.ndarray, routine: Routine, rest: tuple[float, ...]) -> None:
+        """For a routine whose fields are the address and size of `x`, and then the `rest`."""
+        queue = self._queue or self._open()
+        plane = queue.hold(x), x.size
+        queue.add(routine, plane + rest, (), plane)
+        if not self._queue:
+            queue.run()
 
     def _close(self, queue: JobQueue) -> None:
         if queue is not self._queue:

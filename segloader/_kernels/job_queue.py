@@ -3,7 +3,10 @@
 With small patches, threads would otherwise spend their time on winning it back.
 """
 
+import sys
 from collections.abc import Collection, Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,8 +24,8 @@ Plane = tuple[int, int]
 _LEAST_ROOM = 1 << 20
 
 
-Job = tuple[int, Routine, tuple[Any, ...], Sequence[float]]
-"""Its number in the order of `add`, and `add`'s first three arguments."""
+Job = tuple[int, Routine, bytes]
+"""Its number in the order of `add`, its routine, and its words."""
 
 
 class JobQueue:
@@ -60,34 +63,33 @@ class JobQueue:
         plane: Plane | None = None,
     ) -> None:
         """A job with a `plane` writes to that alone, and to the room."""
-        job = self._count, routine, given, numbers
+        job = self._count, routine, routine.packers[len(numbers)](*given, *numbers)
         self._count += 1
-        if plane in self._planes:
-            self._planes[plane].append(job)
-        else:
+        if plane is None:
             self._groups.append([job])
-            if plane is None:
-                self._planes = {}
-            else:
-                self._planes[plane] = self._groups[-1]
+            self._planes.clear()
+        elif group := self._planes.get(plane):
+            group.append(job)
+        else:
+            self._groups.append(self._planes.setdefault(plane, [job]))
         if self._probe:
             self._probe.queued()
 
     def amend_last(self, plane: Plane, routines: Collection[Routine], value: int) -> bool:
-        """If the plane's last job is one of these, give it this value as its last field."""
+        """If the plane's last job is one of these, put this value in its last word."""
         group = self._planes.get(plane)
         if group is None or group[-1][1] not in routines:
             return False
-        number, routine, given, numbers = group[-1]
-        group[-1] = number, routine, (*given[:-1], value), numbers
+        number, routine, words = group[-1]
+        group[-1] = number, routine, words[:-8] + value.to_bytes(8, sys.byteorder)
         return True
 
     def run(self) -> None:
         if not self._count:
             return
-        jobs = [job for group in self._groups for job in group]
+        jobs = list(chain.from_iterable(self._groups))
         self._groups, self._planes, self._count = [], {}, 0
-        packed = b"".join([routine.packed(given, numbers) for _, routine, given, numbers in jobs])
+        packed = b"".join(map(itemgetter(2), jobs))
         words, took = np.frombuffer(packed, np.int64), np.empty(len(jobs), np.float64)
 
         def timed() -> Sequence[tuple[Any, float]]:
@@ -106,7 +108,7 @@ class JobQueue:
 def run_jobs(words: np.ndarray, clock: int, took: np.ndarray) -> None:
     """`clock` is `clock_address()` to find each job's seconds, and otherwise 0.
 
-    `words` are the jobs as `Routine.packed` gives them.
+    `words` are the jobs as `Routine.packers` give them.
     """
     data, at = pointer(words), 0
     for job in range(took.size):

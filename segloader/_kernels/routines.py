@@ -9,7 +9,7 @@ that reads a scan, to voxels of any type.
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, get_type_hints
 
@@ -24,12 +24,25 @@ _NUMBERS = np.dtype(np.float64)
 _I64, _ADDRESS = ir.IntType(64), ir.IntType(8).as_pointer()
 
 
+class _Packers(dict[int, Callable[..., bytes]]):
+    """For each count of further numbers, what turns a routine's fields and those into a job.
+
+    A job is 64-bit words: the routine's address, the two counts, the fields and the numbers.
+    """
+
+    def __init__(self, make: Callable[[int], Callable[..., bytes]]) -> None:
+        self._make = make
+
+    def __missing__(self, count: int) -> Callable[..., bytes]:
+        return self.setdefault(count, self._make(count))
+
+
 class Routine:
     def __init__(self, arguments: Any, function: Callable[..., None]) -> None:
         kinds = get_type_hints(arguments).values()
         self.py_func = function
         self._fields = "".join("d" if kind is float else "q" for kind in kinds)
-        self._packers: dict[int, Callable[..., bytes]] = {}
+        self.packers = _Packers(self._packer)
         self._example = arguments(*(kind() for kind in kinds))
         self._compiled: dict[np.dtype, Any] = {}
 
@@ -41,13 +54,9 @@ class Routine:
             found = self._compiled.setdefault(dtype, callback(self.py_func, tuple(pointers)))
         return found.address
 
-    def packed(self, given: Sequence[Any], numbers: Sequence[float]) -> bytes:
-        """A call as 64-bit words: the address, how many are `given` and `numbers`, and those."""
-        count = len(numbers)
-        if count not in self._packers:
-            pack = struct.Struct(f"3q{self._fields}{count}d").pack
-            self._packers[count] = partial(pack, self.address(), len(self._fields), count)
-        return self._packers[count](*given, *numbers)
+    def _packer(self, count: int) -> Callable[..., bytes]:
+        pack = struct.Struct(f"3q{self._fields}{count}d").pack
+        return partial(pack, self.address(), len(self._fields), count)
 
 
 def routine(arguments: Any) -> Callable[[Callable[..., None]], Routine]:

@@ -68,7 +68,7 @@ def augmented(
     step = None
     try:
         for step in acting(recipe.image, rng):
-            if isinstance(step, ImageStep):
+            if ImageStep in type(step).__mro__ or isinstance(step, ImageStep):  # which is slow
                 parameters = step.draw(rng)
                 plan = step.apply(plan, parameters)
                 if type(plan) is not PatchPlan:

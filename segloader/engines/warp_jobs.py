@@ -69,12 +69,14 @@ def queue_warp(
     box: tuple[int, ...] = _NO_BOX
     if labels is not None:
         codes, table, label, box = labels
-        read = read_codes.address(codes.dtype), queue.hold(_in_pairs(codes)), codes.itemsize
+        codes = codes if extent[2] > 1 else codes.repeat(2, axis=-1)
+        read = read_codes.address(codes.dtype), queue.hold(codes), codes.itemsize
         slices = (shape[0] // 2, 1) if is_flat else (0, shape[0])
         labelling = *read, table_address(queue, table), queue.hold(label), label.itemsize, *slices
     key = cast(Hashable, curves)  # as none has knots
     blender, read, limits, numbers = _linear_channels(extent, volume.dtype, key, planar)
-    source, target = queue.hold(_in_pairs(volume)), queue.hold(out)
+    volume = volume if extent[2] > 1 else volume.repeat(2, axis=-1)  # voxels are read in pairs
+    source, target = queue.hold(volume), queue.hold(out)
     job = locate, blender, source, *read, *extent, target, *shape, planar, *bend, *labelling
     queue.add(warp, job, (*affine, *limits, *box, *numbers))
 
@@ -143,11 +145,6 @@ def _slabs(
     margin = SPLINE_MARGIN * np.linalg.norm(inverse, axis=1) + np.abs(inverse) @ reach
     start = inverse @ (affine[:, 3] - corner)
     return np.column_stack([inverse, start - margin, start + shape - 1 + margin]).ravel().tolist()
-
-
-def _in_pairs(volume: np.ndarray) -> np.ndarray:
-    """Voxels are read in pairs along x."""
-    return volume.repeat(2, axis=-1) if volume.shape[-1] == 1 else volume
 
 
 def _bend(queue: JobQueue, fields: tuple[Field, ...], shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -66,6 +66,9 @@ class PatchPlan:
         return moved(self, (millimetres / self._voxel_size).tolist())
 
 
+_BLANK = PatchPlan(case="", shape=(), spacing=(), centre=(), matrix=(), _voxel_size=())
+
+
 def _numbers(name: str, given: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     array = np.asarray(given)
     if array.shape != shape or array.dtype.kind not in "iuf" or not np.isfinite(array).all():
@@ -81,7 +84,8 @@ def plan_on(
     (z, y, x), (sz, sy, sx), (vz, vy, vx) = corner, lattice.step, lattice.voxel_size
     (oz, oy, ox), ndim = lattice.start, len(shape)
     depth = shape[0] if ndim == 3 else 1
-    return PatchPlan(
+    return changed(
+        _BLANK,
         case=case,
         shape=shape,
         spacing=(sz * vz, sy * vy, sx * vx)[-ndim:],

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import segloader as sl
+from segloader._kernels.job_queue import JobQueue
 from segloader._kernels.routines import Routine
 from segloader.loaders import rehearsal
 from tests.scans import noise_case
@@ -14,15 +15,10 @@ from tests.scans import noise_case
 @pytest.mark.parametrize("shape", [(8, 8, 8), (8, 8)])
 def test_patches_need_no_routine_that_was_not_rehearsed(tmp_path, monkeypatch, shape):
     asked, finished = {}, threading.Event()
-    address, packed, pieces = Routine.address, Routine.packed, rehearsal._pieces
+    address, add, pieces = Routine.address, JobQueue.add, rehearsal._pieces
 
-    def noting(method):
-        def call(routine, *given):
-            dtype = given[0] if method is address and given else None
-            asked.setdefault(threading.current_thread().name, set()).add((routine, dtype))
-            return method(routine, *given)
-
-        return call
+    def note(routine, dtype=None):
+        asked.setdefault(threading.current_thread().name, set()).add((routine, dtype))
 
     def all_pieces(*given):
         yield from pieces(*given)
@@ -31,8 +27,8 @@ def test_patches_need_no_routine_that_was_not_rehearsed(tmp_path, monkeypatch, s
     def slow_reader(path):
         assert finished.wait(300)
 
-    monkeypatch.setattr(Routine, "address", noting(address))
-    monkeypatch.setattr(Routine, "packed", noting(packed))
+    monkeypatch.setattr(Routine, "address", lambda *given: note(*given) or address(*given))
+    monkeypatch.setattr(JobQueue, "add", lambda queue, *job: note(job[0]) or add(queue, *job))
     monkeypatch.setattr(rehearsal, "_pieces", all_pieces)
     monkeypatch.setattr(rehearsal, "PATIENCE", 0)
     spec, case = sl.PatchSpec(shape, 3, labels="sparse"), noise_case(tmp_path, dtype=np.int16)
