@@ -26,8 +26,7 @@ from segloader._kernels.simd import (
     whole,
 )
 
-ROWS, COLUMNS = 16, 128
-VOXELS = ROWS * COLUMNS
+VOXELS, COLUMNS = 2048, 256  # at most
 VECTORS = VOXELS // LANES
 SPACING = VOXELS + 3 * LANES  # of a sheet's lists, which so do not share the cache's sets
 OUTSIDE = -1.0

@@ -11,12 +11,11 @@ import numpy as np
 
 from segloader._kernels.compiling import inlined
 from segloader._kernels.routines import call_with, routine
-from segloader._kernels.samplers.common import flush_with_end
+from segloader._kernels.samplers.common import flush_with_end, padded
 from segloader._kernels.samplers.nearest import Codes, store_classes
 from segloader._kernels.samplers.sheet import (
     COLUMNS,
     LIMITS,
-    ROWS,
     SPACING,
     VECTORS,
     VOXELS,
@@ -29,6 +28,7 @@ from segloader._kernels.simd import (
     floats,
     ints,
     pointer_at,
+    prefetch,
     scratch,
     select,
     store,
@@ -37,6 +37,7 @@ from segloader._kernels.simd import (
 
 _PLACES, _THREE_LISTS = VECTORS + 2, 3 * SPACING
 _AHEAD = 4  # how many slices ahead the scan is prefetched
+_MOST_ROWS = 16  # of a sheet
 _SLICES = 16  # of a planar patch, that share their places
 _BOX, _CURVES = LIMITS + 9, LIMITS + 15  # among the numbers
 
@@ -125,6 +126,7 @@ def warp(given: Any, numbers: Any) -> None:
     group, across = _SLICES if job.planar else depth, (width + COLUMNS - 1) // COLUMNS
     strides, labels = (job.slice_stride, job.row_stride, job.origin), address_of(nearest, 0)
     scan = width, job.nz, job.ny, job.nx, *strides, job.bend, job.weights, job.points
+    rows = min(VOXELS // padded(min(width, COLUMNS)), _MOST_ROWS)
     count, blanks, is_clear, is_near = 0, 0, False, False
 
     for z0 in range(0, depth, group):
@@ -132,11 +134,11 @@ def warp(given: Any, numbers: Any) -> None:
         for z in range(max(z0, job.label_front), min(z1, job.label_front + job.label_depth)):
             layer = numbers[0] * z + numbers[3]
             has_labels |= not job.planar or numbers[_BOX] - 0.5 < layer < numbers[_BOX + 1] - 0.5
-        for tile in range((height + ROWS - 1) // ROWS * across):
-            y0, x0 = tile // across * ROWS, tile % across * COLUMNS
-            y1, x1 = min(y0 + ROWS, height), min(x0 + COLUMNS, width)
+        for tile in range((height + rows - 1) // rows * across):
+            y0, x0 = tile // across * rows, tile % across * COLUMNS
+            y1, x1 = min(y0 + rows, height), min(x0 + COLUMNS, width)
             turns = x1 == width
-            across_to = _move(job, numbers, lead - z1 + z0, ROWS * turns, -x0 if turns else COLUMNS)
+            across_to = _move(job, numbers, lead - z1 + z0, rows * turns, -x0 if turns else COLUMNS)
             for z in range(z0, z1):
                 ahead, next_out = onward if z + lead < z1 else across_to
                 if z == z0 or not job.planar:
@@ -174,6 +176,8 @@ def warp(given: Any, numbers: Any) -> None:
                     classes = whole(found, k) if is_near else ints(background)
                     if not is_clear:
                         classes = select(whole(shares, k) >= 0, classes, 0)
-                    store_classes(label, job.label_size, places[k // LANES], classes, width)
+                    place = places[k // LANES]
+                    prefetch(pointer_at(label, np.uint8), (place + next_out) * job.label_size)
+                    store_classes(label, job.label_size, place, classes, width)
                 for n in range(-blanks, (count - used) // LANES):
                     store_classes(label, job.label_size, places[n & (VECTORS - 1)], ints(0), width)
