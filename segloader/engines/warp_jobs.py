@@ -118,7 +118,7 @@ def _cubic_channels(
     if size >= 2**33:
         raise ValueError(f"a patch spans {tuple(sizes)} voxels of its scan: too many")
     room, itemsize = queue.room(size + more), volume.itemsize
-    slabs = _EVERYWHERE if planar else _slabs(mapping.affine, mapping.fields, shape, (z, y, x))
+    slabs = _EVERYWHERE if planar else _slabs(mapping, shape, (z, y, x))
     strides = extent[1] * extent[2], extent[2]
     first = queue.hold(volume) + (z * strides[0] + y * strides[1] + x) * itemsize
     reader, made = read_rows.address(volume.dtype), (not planar, room, plane, pitch, room + size)
@@ -133,17 +133,14 @@ def _cubic_channels(
         yield read, queue.hold(out[channel]), (*limits, *_NO_BOX)
 
 
-def _slabs(
-    affine: np.ndarray, fields: Sequence[Field], shape: Sequence[int], corner: Sequence[int]
-) -> Sequence[float]:
+def _slabs(mapping: VoxelMap, shape: Sequence[int], corner: Sequence[int]) -> Sequence[float]:
     """Between each two faces of the patch, with a margin, as `Box` takes them."""
-    linear = affine[:, :3]
+    linear = mapping.affine[:, :3]
     if not np.abs(linear).max() < 1e6 or not np.linalg.cond(linear) < 1e6:
         return _EVERYWHERE
     inverse = np.linalg.inv(linear)
-    reach = sum((np.abs(field.control).max(axis=(1, 2, 3)) for field in fields), np.zeros(3))
-    margin = SPLINE_MARGIN * np.linalg.norm(inverse, axis=1) + np.abs(inverse) @ reach
-    start = inverse @ (affine[:, 3] - corner)
+    margin = SPLINE_MARGIN * np.linalg.norm(inverse, axis=1) + np.abs(inverse) @ mapping.reach()
+    start = inverse @ (mapping.affine[:, 3] - corner)
     return np.column_stack([inverse, start - margin, start + shape - 1 + margin]).ravel().tolist()
 
 

@@ -86,8 +86,7 @@ def pages_of(
         edges, reach = np.zeros((3, 3)), [(side.stop - side.start - 1) / 2 for side in box]
     else:
         centre, edges = list(plan.centre), mapping.affine[:, :3] * (np.array(shape) - 1)
-        bends = (np.abs(field.control).max(axis=(1, 2, 3)) for field in mapping.fields)
-        reach = sum(bends, np.full(3, _NEIGHBOURS)).tolist()
+        reach = (_NEIGHBOURS + mapping.reach()).tolist()
     if plan.ndim == 2:
         centre[0], reach[0] = round(plan.centre[0]), spec.context + margin
     arrays = [*voxels.image, *([] if voxels.label is None else [voxels.label])]

@@ -61,10 +61,15 @@ class VoxelMap(NamedTuple):
         """The fields' sum on the grid that these voxels of each axis span: (3, *grid)."""
         return sum((field.on(*voxels) for field in self.fields), np.zeros((3, 1, 1, 1)))
 
+    def reach(self) -> np.ndarray:
+        """How far the fields can move a voxel along z, y and x."""
+        bounds = (np.abs(field.control).max(axis=(1, 2, 3)) for field in self.fields)
+        return sum(bounds, np.zeros(3))
+
     def box(self, shape: tuple[int, ...], extent: tuple[int, ...], margin: int) -> list[slice]:
         """A part of the scan, never empty, that holds all that a patch reads and a margin."""
         spans = self.affine[:, :3] * (np.array(shape) - 1)
-        reach = margin + sum(np.abs(field.control).max(axis=(1, 2, 3)) for field in self.fields)
+        reach = margin + self.reach()
         low = np.floor(self.affine[:, 3] + np.minimum(spans, 0).sum(axis=1) - reach)
         high = np.ceil(self.affine[:, 3] + np.maximum(spans, 0).sum(axis=1) + reach)
         low, high = (np.clip(end, 0, np.array(extent) - 1).astype(int) for end in (low, high))

@@ -44,7 +44,6 @@ from segloader._kernels.simd.shuffles import (
 )
 from segloader._kernels.simd.vector import (
     LANES,
-    all_lanes,
     any_lane,
     floats,
     floor,
@@ -65,7 +64,6 @@ __all__ = [
     "LANES",
     "LEAST_POWER",
     "address_of",
-    "all_lanes",
     "any_lane",
     "end_streams",
     "exp2",

@@ -199,22 +199,13 @@ def select(_: Any, mask: Any, a: Any, b: Any) -> Any:
     return _lanewise(_shared(a, b), (mask, a, b), lambda builder, *args: builder.select(*args))
 
 
-def _mask_test(sign: str, pattern: int) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits = ir.IntType(LANES)
-        return builder.icmp_unsigned(sign, builder.bitcast(args[0], bits), bits(pattern))
-
-    return types.boolean(MASK), lower
-
-
 @intrinsic
 def any_lane(_: Any, mask: Any) -> Any:
-    return _mask_test("!=", 0)
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = ir.IntType(LANES)
+        return builder.icmp_unsigned("!=", builder.bitcast(args[0], bits), bits(0))
 
-
-@intrinsic
-def all_lanes(_: Any, mask: Any) -> Any:
-    return _mask_test("==", -1)
+    return types.boolean(MASK), lower
 
 
 def _reduction(emit: Callable[..., Any]) -> Any:
