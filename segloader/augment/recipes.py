@@ -1,15 +1,10 @@
 """Whole recipes."""
 
-from segloader.augment.array.blur import Blur
-from segloader.augment.array.brightness import Brightness
-from segloader.augment.array.contrast import Contrast
-from segloader.augment.array.gamma import Gamma
-from segloader.augment.array.low_resolution import LowResolution
-from segloader.augment.array.noise import GaussianNoise
+from segloader.augment.artefacts import Blur, GaussianNoise, LowResolution
 from segloader.augment.augmentation import Augmentation
-from segloader.augment.image.flip import Flip
-from segloader.augment.image.rotate import Rotate
-from segloader.augment.image.scale import Scale
+from segloader.augment.flip import Flip
+from segloader.augment.intensity import Brightness, Contrast, Gamma
+from segloader.augment.spatial import Rotate, Scale
 from segloader.spec.patch_spec import PatchSpec
 
 

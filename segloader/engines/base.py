@@ -11,9 +11,9 @@ from segloader._core.buffers import BufferPool
 from segloader._core.probe import Probe
 from segloader._kernels.array_operations import ArrayOperations
 from segloader._kernels.samplers import prefilter
-from segloader.augment.array.operations import Operations
+from segloader.augment.array_step import Operations
 from segloader.decoding.statistics import Voxels
-from segloader.sampling.voxel_map import VoxelMap
+from segloader.sampling.plan import VoxelMap
 from segloader.spec.curve import Curve
 
 Array = Any

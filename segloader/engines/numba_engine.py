@@ -13,7 +13,7 @@ from segloader._kernels.job_queue import JobQueue
 from segloader._kernels.simd import LANES
 from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
 from segloader.engines.patch_jobs import queue_patch, queue_shrinking
-from segloader.sampling.voxel_map import VoxelMap
+from segloader.sampling.plan import VoxelMap
 from segloader.spec.curve import Curve
 
 _INT32 = 2**31 - 1

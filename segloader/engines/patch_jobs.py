@@ -18,7 +18,7 @@ from segloader._kernels.samplers.spline import interpolate_spline, room_for_spli
 from segloader.engines.base import Labels
 from segloader.engines.job_parts import NOTHING, curve_numbers, table_address
 from segloader.engines.warp_jobs import queue_warp
-from segloader.sampling.voxel_map import VoxelMap
+from segloader.sampling.plan import VoxelMap
 from segloader.spec.curve import Curve
 
 _IN_ORDER = 0, 1, 2

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from segloader._kernels.taps import Taps
-from segloader.augment.array.operations import Operations
+from segloader.augment.array_step import Operations
 from segloader.engines.base import SPLINE_MARGIN, Array
 
 # The prefilter's impulse response, cut off where it falls below float32 rounding.

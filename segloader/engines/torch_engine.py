@@ -16,7 +16,7 @@ from segloader.decoding.statistics import Voxels
 from segloader.engines import spline, torch_operations
 from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
 from segloader.ops import gpu_sharing, grid_sample_3d
-from segloader.sampling.voxel_map import VoxelMap
+from segloader.sampling.plan import VoxelMap
 from segloader.spec.curve import Curve
 
 _Volumes = tuple[torch.Tensor, torch.Tensor | None]

@@ -24,7 +24,7 @@ from segloader._kernels.taps import unchanged
 from segloader.engines.base import SPLINE_MARGIN, Labels
 from segloader.engines.job_parts import NOTHING, curve_numbers, table_address
 from segloader.sampling.field import Field
-from segloader.sampling.voxel_map import VoxelMap
+from segloader.sampling.plan import VoxelMap
 from segloader.spec.curve import Curve
 
 _REAL = np.dtype(np.float32)

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from segloader.augment.result_checks import checked_image
+from segloader.augment.running import checked_image
 from segloader.augment.step import step_failure
 from segloader.cache.store import Store
 from segloader.engines.base import Array, Engine
 from segloader.loaders.side_files import map_files
 from segloader.loaders.targets import Column, FromLabel, Image, Map, SignedDistance, Target, View
-from segloader.sampling.plan import PatchPlan
-from segloader.sampling.voxel_map import VoxelMap
+from segloader.sampling.plan import PatchPlan, VoxelMap
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import check_is_fitted, curves_of
 

@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 
 from segloader._kernels.paging import page_runs, will_need
-from segloader.augment.sitk_steps import margin_of, sitk_steps
+from segloader.augment.running import margin_of, sitk_steps
 from segloader.decoding.statistics import Voxels
 from segloader.engines.base import SPLINE_MARGIN
-from segloader.sampling.plan import PatchPlan
-from segloader.sampling.voxel_map import VoxelMap
+from segloader.sampling.plan import PatchPlan, VoxelMap
 from segloader.spec.patch_spec import PatchSpec
 
 ASK = "ask for pages"  # the step, as the profiler hears of it

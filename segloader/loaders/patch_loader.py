@@ -8,11 +8,14 @@ import numpy as np
 
 from segloader._core.checks import one_of, real, whole
 from segloader._core.messages import warn_of_cases
-from segloader.augment.augmentation import Augmentation
-from segloader.augment.drawing import check_fits_channels, fitted_to, swaps_classes
-from segloader.augment.image.base import ImageStep
-from segloader.augment.one_of import flattened
-from segloader.augment.step import name_of
+from segloader.augment.augmentation import (
+    Augmentation,
+    check_fits_channels,
+    fitted_to,
+    swaps_classes,
+)
+from segloader.augment.spatial import ImageStep
+from segloader.augment.step import flattened, name_of
 from segloader.cache.store import Store
 from segloader.cases.case import label_title
 from segloader.cases.reading import Cases
@@ -26,9 +29,8 @@ from segloader.loaders.planners import RandomPatches
 from segloader.loaders.rehearsal import rehearsing
 from segloader.loaders.side_files import region_boxes
 from segloader.loaders.targets import Column, Map, Target
-from segloader.sampling.order import Order
+from segloader.sampling.order import Order, WeightedOrder
 from segloader.sampling.plan import PatchPlan
-from segloader.sampling.weighted_order import WeightedOrder
 from segloader.spec.classes import classes_of
 from segloader.spec.labelled import labelled_classes
 from segloader.spec.normalisers import Mask

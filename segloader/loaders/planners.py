@@ -10,15 +10,13 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from segloader._core.probe import PLAN, Probe
-from segloader.augment.augmentation import Augmentation
-from segloader.augment.drawing import augmented
+from segloader.augment.augmentation import Augmentation, augmented
 from segloader.cache.store import Store
 from segloader.decoding.statistics import Voxels
 from segloader.images.grid import Grid
 from segloader.inference.assembly import Layout
-from segloader.sampling.foreground import holding_foreground
 from segloader.sampling.order import Order
-from segloader.sampling.placement import Placement
+from segloader.sampling.placement import Placement, holding_foreground
 from segloader.sampling.plan import PatchPlan, changed, plan_on
 from segloader.sampling.seeding import generator
 from segloader.spec.classes import Classes, classes_of

@@ -10,11 +10,11 @@ from numpy.typing import DTypeLike
 
 from segloader import augment
 from segloader._core.probe import observer
-from segloader.augment.array.base import BuiltInStep
-from segloader.augment.one_of import flattened
+from segloader.augment.array_step import BuiltInStep
+from segloader.augment.step import flattened
 from segloader.engines.base import Engine, Labels
 from segloader.engines.numba_engine import NumbaEngine
-from segloader.sampling.voxel_map import VoxelMap
+from segloader.sampling.plan import VoxelMap
 from segloader.spec.curve import Curve
 from segloader.spec.patch_spec import PatchSpec
 

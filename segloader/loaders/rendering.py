@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from segloader._core.probe import CONVERT, LOAD, SAMPLE, Probe
-from segloader.augment.array.running import run_array_steps
-from segloader.augment.sitk_steps import margin_of, run_sitk_steps, sitk_steps
+from segloader.augment.running import margin_of, run_array_steps, run_sitk_steps, sitk_steps
 from segloader.augment.step import step_failure
 from segloader.cache.store import Store
 from segloader.decoding.channel_kinds import is_blended
@@ -18,8 +17,7 @@ from segloader.engines.base import SPLINE_MARGIN, Array, Engine, Labels
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan
 from segloader.loaders.outputs import Outputs
-from segloader.sampling.plan import Draw, PatchPlan, swaps_of
-from segloader.sampling.voxel_map import VoxelMap
+from segloader.sampling.plan import Draw, PatchPlan, VoxelMap, swaps_of
 from segloader.spec.classes import Classes, classes_of
 from segloader.spec.curve import Curve
 from segloader.spec.patch_spec import PatchSpec

@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from segloader.augment.augmentation import Augmentation
-from segloader.augment.one_of import OneOf, flattened
-from segloader.augment.sitk_steps import margin_of
-from segloader.augment.step import Step, name_of
+from segloader.augment.running import margin_of
+from segloader.augment.step import OneOf, Step, flattened, name_of
 
 
 class _Renamed:

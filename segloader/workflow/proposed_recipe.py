@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from segloader import augment
-from segloader.augment.image.flip import left_right_axis
-from segloader.augment.one_of import flattened
+from segloader.augment.flip import left_right_axis
+from segloader.augment.step import flattened
 from segloader.cache.store import Store
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec

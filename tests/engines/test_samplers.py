@@ -21,7 +21,7 @@ from segloader._kernels import job_queue
 from segloader.engines.base import Labels
 from segloader.engines.numba_engine import NumbaEngine
 from segloader.sampling.field import Field
-from segloader.sampling.voxel_map import VoxelMap
+from segloader.sampling.plan import VoxelMap
 from segloader.spec.curve import Curve
 
 SIZES = 1, 2, 3, 5, 15, 16, 17, 31, 33, 48

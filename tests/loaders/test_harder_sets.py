@@ -14,7 +14,7 @@ from scipy import ndimage
 import segloader as sl
 from segloader import augment as a
 from segloader import normalize, targets
-from segloader.sampling.weighted_order import WeightedOrder
+from segloader.sampling.order import WeightedOrder
 from tests.scans import noise_case, raw_spec, same_bits, train_loader, write_case
 
 pytestmark = pytest.mark.usefixtures("no_unexpected_doubts")

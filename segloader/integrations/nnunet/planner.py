@@ -11,9 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from segloader._core.probe import Probe
-from segloader.augment.augmentation import Augmentation
-from segloader.augment.drawing import augmented
-from segloader.augment.image.flip import Flip
+from segloader.augment.augmentation import Augmentation, augmented
+from segloader.augment.flip import Flip
 from segloader.cache.store import Store
 from segloader.decoding.statistics import Voxels
 from segloader.integrations.nnunet.preprocessed import OFFSET, RIM, rim_widths

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from segloader import augment
-from segloader.augment.image.base import ImageStep
+from segloader.augment.spatial import ImageStep
 
 
 def trainer_recipe(

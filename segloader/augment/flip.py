@@ -1,3 +1,5 @@
+"""Mirroring, and keeping the patient's left and right apart."""
+
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +8,7 @@ import numpy as np
 
 from segloader._core.checks import entries, whole
 from segloader._core.messages import warn
-from segloader.augment.image.base import ImageStep
+from segloader.augment.spatial import ImageStep
 from segloader.sampling.plan import PatchPlan, stretched, swapping
 
 

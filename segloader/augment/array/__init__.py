@@ -1,1 +1,0 @@
-"""Steps that change a patch's intensities."""

@@ -1,0 +1,189 @@
+"""Running a plan's SimpleITK functions and array steps, and checking what users' steps return."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from segloader._core.checks import whole
+from segloader._core.probe import ARRAY, SAMPLE, Probe
+from segloader.augment.array_step import ArrayStep, BuiltInStep, Operations, is_function
+from segloader.augment.spatial import ImageStep
+from segloader.augment.step import name_of, step_failure
+from segloader.images.grid import Grid
+from segloader.images.scan import Scan
+from segloader.sampling.plan import Draw, PatchPlan
+from segloader.sampling.seeding import generator
+
+MARGIN = 8
+
+# A function may hold a SimpleITK filter and set it for each patch, so two threads must not run it
+# at once. Filters use every core by themselves.
+_one_at_a_time = threading.RLock()
+
+
+def margin_of(step: Any) -> int:
+    """The voxels that a function needs round its patch."""
+    inner = getattr(step, "func", step)  # a functools.partial
+    margin = getattr(step, "margin", getattr(inner, "margin", MARGIN))
+    return whole(f"the margin of {name_of(step)}, in voxels,", margin, 0)
+
+
+def sitk_steps(plan: PatchPlan) -> list[Draw]:
+    """Their parameters are a seed, which is much the quicker test."""
+    return [
+        draw
+        for draw in plan.image_steps
+        if type(draw[1]) is int and not isinstance(draw.step, ImageStep)
+    ]
+
+
+def run_sitk_steps(
+    steps: Sequence[Draw],
+    case: str,
+    part: Scan,
+    classes: np.ndarray,
+    highest: int,
+    probe: Probe | None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """What the steps make of a part of a scan and of its classes, which go up to `highest`.
+
+    Returns contiguous float32 (c, z, y, x), and classes (z, y, x) of the type that was given.
+    """
+    voxels = part.voxels.astype(np.float32)
+    for step, seed in steps:
+        try:
+            pair = part.holding(voxels).to_image(), part.holding(classes[None]).to_image()
+            grid = Grid.of(pair[0])
+            with _one_at_a_time:
+                image, label = checked_pair(step(*pair, generator(seed, b"step")))
+            voxels = checked_image(_voxels("image", image, grid, len(voxels)))
+            marks = _voxels("label", label, grid, 1)[0]
+            check_classes(marks, highest)
+            classes = marks.astype(classes.dtype, copy=False)
+        except Exception as error:
+            raise step_failure(step, case, error) from error
+        if probe:
+            probe.lap(SAMPLE, name_of(step))
+    return np.ascontiguousarray(voxels), np.ascontiguousarray(classes)
+
+
+def _voxels(name: str, image: Any, grid: Grid, channels: int) -> np.ndarray:
+    import SimpleITK as sitk
+
+    if not isinstance(image, sitk.Image):
+        raise TypeError(
+            f"its {name} must be a SimpleITK image, not {type(image).__name__}. A function on "
+            "NumPy arrays belongs in array=[...]."
+        )
+    scan = Scan.of(image)
+    if scan.grid.shape != grid.shape or not np.allclose(
+        np.linalg.solve(grid.affine, scan.grid.affine), np.eye(4), rtol=0, atol=1e-3
+    ):
+        raise ValueError(
+            f"its {name} must keep the size, spacing, origin and direction that it was given. "
+            f"Resample onto the {name}, or call result.CopyInformation({name})."
+        )
+    if len(scan.voxels) != channels or scan.voxels.dtype.kind == "c":
+        raise ValueError(
+            f"its {name} must keep {channels} real channel{'s' * (channels > 1)}, but has "
+            f"{len(scan.voxels)} of {scan.voxels.dtype}"
+        )
+    return scan.voxels
+
+
+class Place(Protocol):
+    """Where a patch lives: what array steps need of an engine."""
+
+    @property
+    def backend(self) -> Operations: ...
+    def finish(self) -> None: ...
+    def to_numpy(self, array: Any) -> np.ndarray: ...
+    def from_numpy(self, array: np.ndarray) -> Any: ...
+
+
+def run_array_steps(
+    plan: PatchPlan, planes: Any, classes: Any, highest: int, place: Place, probe: Probe | None
+) -> None:
+    """Change `planes` (channels, z, y, x) and `classes`, which go up to `highest`, in place."""
+    for step, parameters in plan.array_steps:
+        try:
+            if is_function(step):
+                _call(step, generator(parameters, b"step"), planes, classes, highest, place)
+            elif type(step).apply is BuiltInStep.apply:
+                for channel, drawn in parameters:
+                    step._run(planes[channel], drawn, place.backend)
+            else:
+                for channel, drawn in parameters:
+                    _apply(step, planes[channel], drawn, plan.ndim, place)
+        except Exception as error:
+            raise step_failure(step, plan.case, error) from error
+        if probe:
+            probe.lap(ARRAY, name_of(step))
+
+
+def _apply(step: ArrayStep, plane: Any, parameters: Any, ndim: int, place: Place) -> None:
+    place.finish()
+    if ndim == 2 and len(plane) == 1:
+        plane = plane[0]
+    before = place.to_numpy(plane)
+    result = step.apply(before, parameters)
+    if np.shape(result) != before.shape:
+        found = "None" if result is None else f"one of {np.shape(result)}"
+        raise ValueError(f"apply must return an array of shape {before.shape}, not {found}")
+    plane[...] = place.from_numpy(checked_image(result))
+
+
+def _call(
+    step: Callable[..., Any],
+    rng: np.random.Generator,
+    planes: Any,
+    classes: Any,
+    highest: int,
+    place: Place,
+) -> None:
+    place.finish()
+    channels = planes.reshape(-1, *classes.shape)
+    before = np.ascontiguousarray(np.moveaxis(place.to_numpy(channels), 0, -1))
+    others = []
+    if isinstance(step, ArrayStep):  # its own __call__ is kept to its channels
+        others = [n for n in range(len(channels)) if n not in (step.channels or ())]
+    kept = before[..., others]
+    image, label = map(np.asarray, checked_pair(step(before, place.to_numpy(classes), rng)))
+    if image.shape != before.shape or label.shape != before.shape[:-1]:
+        raise ValueError(
+            f"it must keep the shapes {before.shape} and {before.shape[:-1]}, but returned "
+            f"{image.shape} and {label.shape}"
+        )
+    image = checked_image(image)
+    check_classes(label, highest)
+    if others:
+        image = image.copy()
+        image[..., others] = kept
+    channels[...] = place.from_numpy(np.moveaxis(image, -1, 0))
+    classes[...] = place.from_numpy(label)
+
+
+def checked_pair(result: Any) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"it must return (image, label), not {type(result).__name__}")
+    return result[0], result[1]
+
+
+def checked_image(image: Any) -> np.ndarray:
+    """As float32."""
+    with np.errstate(over="ignore"):
+        values = np.asarray(image, np.float32)
+    if not np.isfinite(values).all():
+        raise ValueError("it returned an image with NaN or infinite values")
+    return values
+
+
+def check_classes(label: np.ndarray, highest: int) -> None:
+    fractional = label.dtype.kind == "f" and (label != np.rint(label)).any()
+    if fractional or label.min() < 0 or label.max() > highest:
+        raise ValueError(
+            f"its label must hold whole numbers from 0 to {highest}, but has {label.dtype} values "
+            f"from {label.min()} to {label.max()}"
+        )
