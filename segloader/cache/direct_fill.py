@@ -20,9 +20,9 @@ from segloader.cache import entry_file
 from segloader.cache.entry_file import Entry, Record
 from segloader.cases.case import Case, details_of, label_files
 from segloader.decoding.alignment import fitted
-from segloader.decoding.case_label import read_label
 from segloader.decoding.decode import KEPT, Decoded, final_label
-from segloader.decoding.recipe import Recipe
+from segloader.decoding.labels.reading import read_label
+from segloader.decoding.options import DecodeOptions
 from segloader.decoding.statistics import summarize
 from segloader.images.allocation import Allocate
 from segloader.images.geometry import oriented
@@ -45,7 +45,7 @@ class _Channel:
     read: Callable[..., np.ndarray]
 
 
-def is_worth_trying(case: Case, recipe: Recipe) -> bool:
+def is_worth_trying(case: Case, recipe: DecodeOptions) -> bool:
     try:
         return (
             not recipe.preprocess
@@ -63,7 +63,7 @@ def is_worth_trying(case: Case, recipe: Recipe) -> bool:
 class DirectFill:
     """A case whose label and image headers are read. `planned` has the size of its entry."""
 
-    def __init__(self, case: Case, recipe: Recipe, path: str, allocate: Allocate) -> None:
+    def __init__(self, case: Case, recipe: DecodeOptions, path: str, allocate: Allocate) -> None:
         self._start = time.perf_counter()
         self._channels = [_channel(Source(image, recipe.max_voxels)) for image in case.images]
         self._sources = [channel.source for channel in self._channels]

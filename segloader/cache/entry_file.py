@@ -19,7 +19,7 @@ import xxhash
 
 from segloader._core.atomic import drafted_privately
 from segloader.cache.memory_map import map_file, open_to_read
-from segloader.decoding.locations import Searched, location_type, stored
+from segloader.decoding.labels.locations import Searched, location_type, stored
 from segloader.decoding.statistics import Summary, Voxels
 from segloader.errors import DataError
 

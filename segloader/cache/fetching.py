@@ -29,8 +29,8 @@ from segloader.cache.rerun import Rerun, differs_by_rounding, is_same
 from segloader.cache.watch import Pace, Watch
 from segloader.cases.case import Case, anchored, files_of
 from segloader.decoding.decode import decode
-from segloader.decoding.locations import stored
-from segloader.decoding.recipe import Recipe
+from segloader.decoding.labels.locations import stored
+from segloader.decoding.options import DecodeOptions
 from segloader.decoding.statistics import Voxels, summarize
 from segloader.errors import DataError
 from segloader.images.allocation import Allocate, fresh
@@ -45,7 +45,11 @@ class Fetcher:
     """The voxels of a list of cases. `folder` is the cache, or None for memory alone."""
 
     def __init__(
-        self, cases: list[Case], folder: Path | None, recipe: Recipe, levels: tuple[float, ...]
+        self,
+        cases: list[Case],
+        folder: Path | None,
+        recipe: DecodeOptions,
+        levels: tuple[float, ...],
     ) -> None:
         self.folder = folder
         self.trouble: str | None = None  # why an entry could not be written

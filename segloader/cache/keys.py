@@ -9,8 +9,8 @@ from segloader.cache import entry_file
 from segloader.cache.code_fingerprint import Opaque, fingerprint
 from segloader.cache.folder import entry_name
 from segloader.cases.case import Case, files_of
+from segloader.decoding.options import DecodeOptions, case_settings
 from segloader.decoding.preprocess import steps_of
-from segloader.decoding.recipe import Recipe, case_settings
 
 DECODER = 4  # raise it whenever the same files and settings would give another entry
 _NO_STEPS_IN_1 = "c24ff855f6730c1b1e83a94b80402a1b"  # format 1's digest of no preprocessing
@@ -19,7 +19,7 @@ _NO_STEPS_IN_1 = "c24ff855f6730c1b1e83a94b80402a1b"  # format 1's digest of no p
 class Keys:
     """Names entries for one way of decoding. `opaque` says why none can be used again, if so."""
 
-    def __init__(self, recipe: Recipe, levels: tuple[float, ...]) -> None:
+    def __init__(self, recipe: DecodeOptions, levels: tuple[float, ...]) -> None:
         self._recipe = recipe
         self.opaque: str | None = None
         steps = steps_of(recipe.preprocess)

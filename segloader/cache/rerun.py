@@ -13,7 +13,7 @@ from segloader.cache.entry_file import Record, checksum_of
 from segloader.cache.opened_files import watched
 from segloader.cases.case import Case
 from segloader.decoding.decode import decode
-from segloader.decoding.recipe import Recipe
+from segloader.decoding.options import DecodeOptions
 from segloader.decoding.statistics import Summary, summarize
 from segloader.errors import DataError
 
@@ -25,7 +25,7 @@ class Rerun:
     made before a change and some after it, one of each kind is tried.
     """
 
-    def __init__(self, recipe: Recipe, levels: tuple[float, ...], functions: str) -> None:
+    def __init__(self, recipe: DecodeOptions, levels: tuple[float, ...], functions: str) -> None:
         self._recipe, self._levels, self._functions = recipe, levels, functions
         self._own = secrets.token_hex(8)
         self._sound = {self._own: True}

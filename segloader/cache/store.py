@@ -14,8 +14,8 @@ from segloader.cache.opening import Opener
 from segloader.cases.case import as_read
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.decode import Decoded, decode
+from segloader.decoding.options import DecodeOptions
 from segloader.decoding.preprocess import Preprocess, steps_of
-from segloader.decoding.recipe import Recipe
 from segloader.decoding.statistics import Voxels
 from segloader.errors import DataError
 from segloader.images.scan import MAX_VOXELS, Reader
@@ -26,7 +26,7 @@ class Store:
 
     `quantiles` are the levels for `Summary.quantiles`. `check` may return a sentence on what
     else is wrong with a case; it is used only here, so a pickled store does not keep it.
-    `decoding` holds any further fields of `Recipe`.
+    `decoding` holds any further fields of `DecodeOptions`.
 
     Raises:
         DataError: One for all the cases that cannot be used.
@@ -50,7 +50,7 @@ class Store:
         levels = tuple(map(float, quantiles))
         if not all(0 <= level <= 1 for level in levels):
             raise ValueError(f"quantiles must lie between 0 and 1, not {levels}")
-        recipe = Recipe(orientation, preprocess, resample, max_voxels, reader, **decoding)
+        recipe = DecodeOptions(orientation, preprocess, resample, max_voxels, reader, **decoding)
         folder = None if cache is False else cache_folder(cache)
         listed = case_list(cases)
         self._fetcher = fetcher = Fetcher(listed.cases, folder, recipe, levels)
@@ -104,9 +104,11 @@ class Store:
         }
 
     @property
-    def recipe(self) -> Recipe:
+    def recipe(self) -> DecodeOptions:
         """How the files became the arrays."""
-        return Recipe(**{field.name: self.settings[field.name] for field in fields(Recipe)})
+        return DecodeOptions(
+            **{field.name: self.settings[field.name] for field in fields(DecodeOptions)}
+        )
 
     def as_in_file(self, index: int) -> Decoded:
         """Read a case again, in its file's axis order and without `preprocess`."""

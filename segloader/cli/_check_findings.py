@@ -13,8 +13,8 @@ from segloader.cache.fetching import Fetcher
 from segloader.cases.case import Case, details_of, label_files, label_title, series_of
 from segloader.cases.case_list import CaseList
 from segloader.decoding.decode import decode
-from segloader.decoding.naming import plain
-from segloader.decoding.recipe import Recipe
+from segloader.decoding.labels.names import plain
+from segloader.decoding.options import DecodeOptions
 from segloader.decoding.statistics import Summary
 from segloader.images.geometry import orientation_of
 from segloader.spec.patch_spec import PatchSpec
@@ -45,7 +45,7 @@ class Row:
 
 def audit(
     lists: list[CaseList],
-    recipe: Recipe,
+    recipe: DecodeOptions,
     cache: Path | None,
     check: Check | None,
     spec: PatchSpec | None = None,
@@ -168,7 +168,7 @@ def _far(values: np.ndarray, least: float) -> np.ndarray:
     return distances > max(_SIGMAS * 1.4826 * float(np.median(distances)), least)
 
 
-def _mark_copies(rows: list[Row], recipe: Recipe) -> None:
+def _mark_copies(rows: list[Row], recipe: DecodeOptions) -> None:
     """The same voxels are an error in two lists, where they leak, and a warning in one."""
     alike = defaultdict(list)
     for row in rows:
@@ -196,7 +196,9 @@ def _mark_copies(rows: list[Row], recipe: Recipe) -> None:
             earlier[digest].append(row)
 
 
-def _digests(candidates: list[tuple[Row, np.intp]], recipe: Recipe) -> Iterator[tuple[Row, str]]:
+def _digests(
+    candidates: list[tuple[Row, np.intp]], recipe: DecodeOptions
+) -> Iterator[tuple[Row, str]]:
     """Of the voxels' values in LPS, whatever the file's format, type and axis order."""
     known: dict[object, str] = {}
     for row, channel in candidates:

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from segloader.cases.case import details_of
 from segloader.cli._check_findings import Row
-from segloader.decoding.naming import distinct
+from segloader.decoding.labels.names import distinct
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
 

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     from segloader.cache.folder import cache_folder
     from segloader.cases.reading import case_list
     from segloader.cli._check_findings import audit
-    from segloader.decoding.recipe import Recipe
+    from segloader.decoding.options import DecodeOptions
     from segloader.spec.classes import Classes, classes_of
     from segloader.spec.patch_spec import PatchSpec
     from segloader.spec.stores import decoding_of, listed_for
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     if spec:
         classes, lists = classes_of(spec), [listed_for(spec, listed) for listed in lists]
         reading |= {"orientation": spec.orientation, **decoding_of(spec)}
-    recipe = Recipe(**reading)
+    recipe = DecodeOptions(**reading)
     rows = audit(lists, recipe, cache, classes.problem if classes else None, spec)
     unwritten = None
     if args.output:  # first, as whoever reads the report may not wait for its end

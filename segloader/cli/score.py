@@ -82,7 +82,7 @@ def _scored(
     args: argparse.Namespace, listed: CaseList
 ) -> tuple[PatchSpec, pd.DataFrame, list[Finding]]:
     """The spec, the table of the cases that can be scored, and what is wrong with the others."""
-    from segloader.decoding.recipe import Recipe
+    from segloader.decoding.options import DecodeOptions
     from segloader.images.scan import MAX_VOXELS
     from segloader.inference.found_classes import found_spec
     from segloader.inference.label_lists import predictions_for
@@ -94,7 +94,7 @@ def _scored(
     paths, missing = predictions_for(listed.cases, args.predictions)
     _check_outputs(args, listed)
     cases = [case for case in listed.cases if case.id in paths]
-    recipe = Recipe(None, None, args.resample, args.max_voxels or MAX_VOXELS)
+    recipe = DecodeOptions(None, None, args.resample, args.max_voxels or MAX_VOXELS)
     spec = spec or found_spec(cases, paths, recipe, args.names or ())
     recipe = replace(replace(recipe, **decoding_of(spec)), smoothing=None)
     scores, problems = score_cases(

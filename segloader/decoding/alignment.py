@@ -2,10 +2,11 @@
 
 import itertools
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from segloader.decoding.preprocess_geometry import ROUNDING
 from segloader.images.geometry import flattened, nearest_turn, sizes, turned
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Source
@@ -38,14 +39,11 @@ def fitted(
     voxels = onto_grid(scan, target, label=source.is_label)
     if voxels is None:
         raise source.error(f"does not overlap {name} in space. Check that they belong together.")
-    if source.is_label and not quiet:
-        from segloader.decoding.label_loss import loss_of
-
-        if loss := loss_of(scan, Scan(voxels, target)):
-            source.doubt(
-                f"loses label on the grid of {name}: {loss}. If another channel covers the label "
-                "and is as fine, list that first."
-            )
+    if source.is_label and not quiet and (loss := loss_of(scan, Scan(voxels, target))):
+        source.doubt(
+            f"loses label on the grid of {name}: {loss}. If another channel covers the label "
+            "and is as fine, list that first."
+        )
     return replace(onto, voxels=voxels)
 
 
@@ -115,3 +113,140 @@ def _difference(grid: Grid, target: Grid) -> str:
     if shift > ROUNDING * min(target.spacing) or not found:
         found.append(f"its origin is {shift:.3g} mm away")
     return "; ".join(found)
+
+
+ROUNDING = 0.05  # voxels by which two grids may differ in silence
+_SAMPLES = 50_000
+
+
+def stayed_in_place(before: np.ndarray, old: Grid, after: np.ndarray, new: Grid) -> bool | None:
+    """For two (z, y, x) arrays of one shape: whether each voxel kept its index; None if unclear."""
+    if np.array_equal(before, after):
+        return True
+    by_index, by_position = _misfits(before, after, np.linalg.solve(old.affine, new.affine))
+    if by_index < by_position / 2:
+        return True
+    return False if by_position < by_index / 2 else None
+
+
+def corners_of(grid: Grid, within: Grid) -> np.ndarray:
+    """The outer corners of a grid, (8, 3), in voxels from the first corner of `within`."""
+    corners = np.array(list(itertools.product(*((-0.5, n - 0.5) for n in grid.shape), [1])))
+    return np.linalg.solve(within.affine, grid.affine @ corners.T)[:3].T + 0.5
+
+
+def overlap(grid: Grid, other: Grid) -> bool:
+    """Whether no face of either grid has the whole of the other beyond it."""
+    for one, within in itertools.permutations((grid, other)):
+        corners = corners_of(one, within)
+        if (corners.max(axis=0) <= 0).any() or (corners.min(axis=0) >= within.shape).any():
+            return False
+    return True
+
+
+def same_box(grid: Grid, other: Grid) -> bool:
+    corners = corners_of(grid, other)
+    return bool(np.minimum(abs(corners), abs(corners - other.shape)).max() <= ROUNDING)
+
+
+def _misfits(before: np.ndarray, after: np.ndarray, matrix: np.ndarray) -> tuple[float, float]:
+    """How badly `before` explains `after`: at the same index, and at the same place in space."""
+    index, values, inside, found = _samples(before, after, matrix)
+    by_position = min(_residual(seen, values[inside]) for seen in found)
+    padding = _residual(np.zeros(np.count_nonzero(~inside)), values[~inside])
+    return _residual(before[index], values), by_position + padding
+
+
+def _samples(before: np.ndarray, after: np.ndarray, matrix: np.ndarray) -> tuple[Any, ...]:
+    """Indices into `after`, its values there, which lie inside `before`, and what that shows at
+    those, by nearest voxel and linearly."""
+    from scipy import ndimage
+
+    chosen = np.random.default_rng(0).integers(after.size, size=_SAMPLES)
+    index = np.unravel_index(chosen, after.shape)
+    places = matrix[:3, :3] @ np.array(index) + matrix[:3, 3:]
+    inside = ((places >= -0.5) & (places < np.array(before.shape)[:, None] - 0.5)).all(axis=0)
+    found = [
+        ndimage.map_coordinates(before, places[:, inside], np.float64, order, "nearest")
+        for order in (0, 1)
+    ]
+    return index, after[index].astype(np.float64), inside, found
+
+
+def _residual(x: np.ndarray, y: np.ndarray) -> float:
+    """The sum of squares of y that a straight line in x leaves."""
+    if not len(y):
+        return 0.0
+    x, y = x - x.mean(dtype=np.float64), y - y.mean()
+    left = y - x * (x @ y / (x @ x or 1))
+    return float(left @ left)
+
+
+_INTERWOVEN = 64  # times the volume that the boxes round all values may add up to
+
+
+def loss_of(label: Scan, resampled: Scan) -> str | None:
+    """The labelled voxels that were cut off, and the parts that fell between the new voxels."""
+    from segloader.images.resampling import onto_grid
+
+    marked = label.voxels[0] != 0
+    if not (total := np.count_nonzero(marked)):
+        return None
+    box = box_round(marked)
+    values, marked = label.voxels[0][box], marked[box]
+    grid = part_of(label.grid, [side.start for side in box], values.shape)
+    corners, shape, losses = corners_of(grid, resampled.grid), resampled.grid.shape, []
+    if corners.min() < 0 or (corners > shape).any():
+        inside = onto_grid(resampled.holding(np.ones((1, *shape), np.uint8)), grid, label=True)
+        marked &= inside is not None and inside[0].view(bool)
+        if cut := total - np.count_nonzero(marked):
+            losses.append(f"{cut:,} of its {total:,} labelled voxels ({_percent(cut / total)})")
+            losses[-1] += " lie outside"
+    steps = np.linalg.solve(grid.affine, resampled.grid.affine)[:3, :3]
+    if marked.any() and np.abs(steps).sum(axis=1).max() > 1 + 1e-3:  # some voxels are passed over
+        back = onto_grid(resampled, grid, label=True)
+        kept = marked & (back is not None and back[0] == values)
+        sizes = _lost_parts(np.where(marked, values, 0), kept)
+        if sizes:
+            losses.append(
+                f"{len(sizes):,} small part{'s' * (len(sizes) > 1)} with {sum(sizes):,} of its "
+                f"{total:,} labelled voxels ({_percent(sum(sizes) / total)}) "
+                f"vanish{'es' * (len(sizes) == 1)} on the coarser grid"
+            )
+    return ", and ".join(losses) or None
+
+
+def box_round(mask: np.ndarray) -> tuple[slice, ...]:
+    """The smallest box that holds a (z, y, x) mask, which must not be empty."""
+    rows = np.asarray(mask.any(axis=2))
+    filled = map(np.flatnonzero, (rows.any(axis=1), rows.any(axis=0), mask.any(axis=(0, 1))))
+    return tuple(slice(each[0], each[-1] + 1) for each in filled)
+
+
+def part_of(grid: Grid, start: ArrayLike, shape: ArrayLike) -> Grid:
+    """The grid cut or extended to begin at the index `start`."""
+    return Grid(shape, grid.spacing, (grid.affine @ np.append(start, 1))[:3], grid.direction)
+
+
+def _lost_parts(values: np.ndarray, kept: np.ndarray) -> list[int]:
+    """The sizes of each value's connected parts that have no voxel in `kept`."""
+    from scipy import ndimage
+
+    if values.dtype not in (np.uint8, np.uint16):
+        numbers = np.searchsorted(np.unique(values[values != 0]), values) + 1
+        values = np.where(values != 0, numbers, 0)
+    sizes: list[int] = []
+    boxes = ndimage.find_objects(values)
+    if sum(values[box].size for box in boxes if box) > _INTERWOVEN * values.size:
+        return []  # these are intensities, and will be refused as such
+    for value, box in enumerate(boxes, start=1):
+        if box is not None:
+            parts, _ = ndimage.label(values[box] == value, np.ones((3, 3, 3)))
+            counts = np.bincount(parts[parts > 0])
+            counts[parts[kept[box]]] = 0
+            sizes += counts[counts > 0].tolist()
+    return sizes
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"

@@ -7,8 +7,14 @@ from statistics import median_high, median_low
 from typing import NamedTuple
 
 from segloader.cases.case import Case, label_title
-from segloader.decoding.naming import Found, colours_to_pass, distinct, names_to_pass, plain
-from segloader.decoding.recipe import Recipe
+from segloader.decoding.labels.names import (
+    LabelSegment,
+    colours_to_pass,
+    distinct,
+    names_to_pass,
+    plain,
+)
+from segloader.decoding.options import DecodeOptions
 from segloader.decoding.statistics import Summary
 from segloader.images.geometry import sizes
 
@@ -25,11 +31,11 @@ class Remark(NamedTuple):
 
 
 def compared(
-    cases: Sequence[Case], summaries: Mapping[int, Summary], recipe: Recipe
+    cases: Sequence[Case], summaries: Mapping[int, Summary], options: DecodeOptions
 ) -> Iterator[Remark]:
     yield from _scales(cases, summaries)
     yield from _print_sizes(cases, summaries)
-    if recipe.surveying:
+    if options.surveying:
         return
     yield from (Remark(n, s.unresolved, True) for n, s in summaries.items() if s.unresolved)
     resolved = {n: summary for n, summary in summaries.items() if not summary.unresolved}
@@ -74,16 +80,18 @@ def disagreements(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> It
             yield Remark(index, text, bool(conflicts))
 
 
-def _title(one: Found) -> str:
+def _title(one: LabelSegment) -> str:
     return str(one.name or one.colour)
 
 
 def _odd_ones(
-    own: Mapping[int, list[Found]], *, by_number: bool
-) -> Iterator[tuple[int, Found, int, Found]]:
+    own: Mapping[int, list[LabelSegment]], *, by_number: bool
+) -> Iterator[tuple[int, LabelSegment, int, LabelSegment]]:
     """Each case that gives a name other numbers than most do, or a number other names, with its
     segment, one of the usual cases and that one's segment."""
-    meanings: dict[object, dict[int, dict[object, Found]]] = defaultdict(lambda: defaultdict(dict))
+    meanings: dict[object, dict[int, dict[object, LabelSegment]]] = defaultdict(
+        lambda: defaultdict(dict)
+    )
     for index, found in own.items():
         for one in found:
             name = plain(one.name) if one.name else one.colour

@@ -8,14 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from segloader._core.denormals import keeping_denormals
-from segloader.cases.case import Case, label_files, series_of
+from segloader.cases.case import Case, image_columns, label_files, series_of
 from segloader.decoding.alignment import fitted
-from segloader.decoding.case_label import Label, read_label
-from segloader.decoding.channel_kinds import first_channels, is_blended, with_absent
-from segloader.decoding.naming import Found
+from segloader.decoding.labels.names import LabelSegment
+from segloader.decoding.labels.reading import Label, read_label
+from segloader.decoding.options import DecodeOptions, smoothed
 from segloader.decoding.preprocess import Preprocess, preprocessed, steps_of
-from segloader.decoding.recipe import Recipe
-from segloader.decoding.smoothing import smoothed
 from segloader.errors import DataError, DataWarning
 from segloader.images.allocation import Allocate, Channels, fresh
 from segloader.images.geometry import contiguous, oriented
@@ -83,7 +81,7 @@ def load_case(
     """
     if not isinstance(case, Case):
         raise TypeError(f"load_case takes a Case, such as read_cases returns, not {case!r}")
-    decoded = decode(case, Recipe(orientation, preprocess, resample, max_voxels, reader))
+    decoded = decode(case, DecodeOptions(orientation, preprocess, resample, max_voxels, reader))
     for doubt in decoded.doubts:
         warnings.warn(f"{case.id}: {doubt}", DataWarning, stacklevel=2)
     grid = decoded.grid
@@ -109,7 +107,7 @@ class Decoded:
     doubts: list[str]
     companions: dict[str, str]
     by_reader: bool = False  # whether the user's reader read the first image
-    segments: tuple[Found, ...] = ()
+    segments: tuple[LabelSegment, ...] = ()
     unresolved: str | None = None
     dots_per_inch: float | None = None
     absent: tuple[int, ...] = ()
@@ -117,19 +115,19 @@ class Decoded:
 
 
 @keeping_denormals
-def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
+def decode(case: Case, options: DecodeOptions, allocate: Allocate = fresh) -> Decoded:
     """Read a case. A DataError has one line for each of its bad files."""
     channels = Channels(len(case.images), allocate)
-    source = partial(Source, series=series_of(case), calibration=recipe.calibration)
-    sources = [source(p, recipe.max_voxels, allocate=channels.allocate) for p in case.images]
-    scans, marks = _read_all(case, sources, recipe, allocate)
+    source = partial(Source, series=series_of(case), calibration=options.calibration)
+    sources = [source(p, options.max_voxels, allocate=channels.allocate) for p in case.images]
+    scans, marks = _read_all(case, sources, options, allocate)
     first, label = scans[0], marks.scan if marks else None
     sources += [marks.source] if marks else []
     parts, absent = with_absent(case, [scan.voxels for scan in scans])
     image = first.holding(_joined(parts, channels))
     del scans, parts
-    masks = [n for n in range(len(image.voxels)) if recipe.is_mask(n)]
-    if steps := steps_of(recipe.preprocess):
+    masks = [n for n in range(len(image.voxels)) if options.is_mask(n)]
+    if steps := steps_of(options.preprocess):
         sources.append(after := Source(Path(f"{case.images[0]}, after preprocess,")))
         before = image.voxels[masks]
         image, label = preprocessed(steps, image, label, sources[0])
@@ -142,11 +140,11 @@ def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
             image = image.holding(image.voxels.copy())
             image.voxels[[n for n in absent if n < len(image.voxels)]] = 0
     regridded = image.grid != first.grid
-    image = oriented(image, recipe.orientation)
-    if recipe.smoothing is not None:
-        factors = recipe.smoothing.factors(image.grid)
+    image = oriented(image, options.orientation)
+    if options.smoothing is not None:
+        factors = options.smoothing.factors(image.grid)
         image = image.holding(smoothed(image.voxels, factors, {*masks, *absent}))
-    voxels = None if label is None else final_label(label, sources[len(case.images)], recipe)
+    voxels = None if label is None else final_label(label, sources[len(case.images)], options)
     return Decoded(
         contiguous(image.voxels),
         voxels,
@@ -164,31 +162,31 @@ def decode(case: Case, recipe: Recipe, allocate: Allocate = fresh) -> Decoded:
     )
 
 
-def final_label(label: Scan, source: Source, recipe: Recipe) -> np.ndarray:
-    voxels = contiguous(oriented(label, recipe.orientation).voxels)[0]
+def final_label(label: Scan, source: Source, options: DecodeOptions) -> np.ndarray:
+    voxels = contiguous(oriented(label, options.orientation).voxels)[0]
     if _is_constant(voxels) and voxels.flat[0] == 0:
         source.doubt("is empty: every voxel is 0. Check that it should be.")
     return voxels
 
 
 def _read_all(
-    case: Case, sources: list[Source], recipe: Recipe, allocate: Allocate
+    case: Case, sources: list[Source], options: DecodeOptions, allocate: Allocate
 ) -> tuple[list[Scan], Label | None]:
     """The images and the label, all on the first image's grid."""
     read: list[Scan | DataError] = []
     for source in sources:
         try:
-            read.append(_usable(read_scan(source, recipe.reader), source))
+            read.append(_usable(read_scan(source, options.reader), source))
         except DataError as error:
             read.append(error)
     label: Label | DataError | None = None
     first, name = read[0] if isinstance(read[0], Scan) else None, sources[0].title
     if label_files(case):
         try:
-            if first is not None and first.as_viewed and _fits_as_viewed(case, recipe, first):
+            if first is not None and first.as_viewed and _fits_as_viewed(case, options, first):
                 read = [_as_viewed(one) for one in read]
                 first = read[0] if isinstance(read[0], Scan) else None
-            label = read_label(case, recipe, first, name, allocate=allocate)
+            label = read_label(case, options, first, name, allocate=allocate)
         except DataError as error:
             label = error
     firsts = first_channels(case, [len(one.voxels) if isinstance(one, Scan) else 1 for one in read])
@@ -196,10 +194,10 @@ def _read_all(
         if isinstance(scan, Scan) and scan.as_viewed:
             source.doubt(_EXIF)
         if index and first is not None and isinstance(scan, Scan):
-            if recipe.is_mask(firsts[index]):  # so that it is resampled by nearest voxel
+            if options.is_mask(firsts[index]):  # so that it is resampled by nearest voxel
                 source = replace(source, is_label=True)
             try:
-                read[index] = fitted(scan, source, first, name, resample=recipe.resample)
+                read[index] = fitted(scan, source, first, name, resample=options.resample)
             except DataError as error:
                 read[index] = error
     if problems := [one for one in (*read, label) if isinstance(one, DataError)]:
@@ -209,13 +207,13 @@ def _read_all(
     return [scan for scan in read if isinstance(scan, Scan)], label
 
 
-def _fits_as_viewed(case: Case, recipe: Recipe, photograph: Scan) -> bool:
+def _fits_as_viewed(case: Case, options: DecodeOptions, photograph: Scan) -> bool:
     """Whether the label fits the photograph only as its EXIF orientation turns it."""
     assert photograph.as_viewed is not None
     stored, viewed = photograph.grid.shape, photograph.as_viewed(photograph).grid.shape
     if stored == viewed:
         return False
-    shape = read_label(case, recipe, None, None, fit=False).scan.grid.shape
+    shape = read_label(case, options, None, None, fit=False).scan.grid.shape
     return (shape[1] > shape[2]) == (viewed[1] > viewed[2]) and shape[1] != shape[2]
 
 
@@ -271,3 +269,28 @@ def _is_constant(voxels: np.ndarray) -> bool:
     """Nearly always, the middle slice or a sparse sample settles it."""
     parts = voxels[len(voxels) // 2], voxels[::5, ::7, ::11], voxels
     return all(part.min() == part.max() for part in parts)
+
+
+def with_absent(case: Case, parts: list[np.ndarray]) -> tuple[list[np.ndarray], tuple[int, ...]]:
+    """Each file's (c, z, y, x), with a channel of zeros for each absent one; and their numbers."""
+    present, absent = iter(parts), []
+    filled: list[np.ndarray] = []
+    for path in image_columns(case):
+        if path is None:
+            absent.append(sum(map(len, filled)))
+        filled.append(np.zeros_like(parts[0][:1]) if path is None else next(present))
+    return filled, tuple(absent)
+
+
+def first_channels(case: Case, counts: list[int]) -> list[int]:
+    """The number of each file's first channel, given how many each has."""
+    present, number, firsts = iter(counts), 0, []
+    for path in image_columns(case):
+        firsts += [] if path is None else [number]
+        number += 1 if path is None else next(present)
+    return firsts
+
+
+def is_blended(before: np.ndarray, after: np.ndarray) -> bool:
+    """Whether a mask of whole numbers has come to hold fractions."""
+    return bool((after != np.rint(after)).any() and (before == np.rint(before)).all())

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from segloader._core.probe import DECODE, holding, span
-from segloader.decoding.alignment import fitted
-from segloader.decoding.labels import whole_numbers
-from segloader.decoding.preprocess_geometry import same_box, stayed_in_place
+from segloader.decoding.alignment import fitted, same_box, stayed_in_place
+from segloader.decoding.labels.values import whole_numbers
 from segloader.errors import DataError
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Source

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import ndimage, signal
 
-from segloader.decoding.preprocess_geometry import same_box
+from segloader.decoding.alignment import same_box
 from segloader.images.scan import Scan
 
 _SAMPLES = 4000

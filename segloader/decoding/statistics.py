@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from segloader.cases.case import Case
-from segloader.decoding.census import NO_BOX, NoLabel, census
 from segloader.decoding.decode import Decoded
-from segloader.decoding.locations import as_kept, stored
-from segloader.decoding.naming import Found
+from segloader.decoding.labels.locations import NO_BOX, NoLabel, as_kept, census, stored
+from segloader.decoding.labels.names import LabelSegment
 from segloader.errors import DataError
 from segloader.images.grid import Grid
 
@@ -66,7 +65,7 @@ class Summary:
     label_is_indexed: bool
     label_box: tuple[int, ...]
     by_reader: bool = False
-    segments: tuple[Found, ...] = ()
+    segments: tuple[LabelSegment, ...] = ()
     unresolved: str | None = None
     dots_per_inch: float | None = None
     absent: tuple[int, ...] = ()
@@ -85,7 +84,7 @@ class Summary:
             dtype=np.dtype(saved["dtype"]),
             quantiles=tuple(map(tuple, saved["quantiles"])),
             segments=tuple(
-                Found(name, colour and tuple(colour), *rest)
+                LabelSegment(name, colour and tuple(colour), *rest)
                 for name, colour, *rest in saved.get("segments", ())
             ),
         )

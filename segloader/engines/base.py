@@ -14,7 +14,7 @@ from segloader._kernels.samplers import prefilter
 from segloader.augment.array_step import Operations
 from segloader.decoding.statistics import Voxels
 from segloader.sampling.plan import VoxelMap
-from segloader.spec.curve import Curve
+from segloader.spec.normalisers import Curve
 
 Array = Any
 """A NumPy array, or a tensor for the engines that use torch."""

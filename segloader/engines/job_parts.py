@@ -3,7 +3,7 @@
 import numpy as np
 
 from segloader._kernels.job_queue import JobQueue
-from segloader.spec.curve import Curve
+from segloader.spec.normalisers import Curve
 
 NOTHING = 1e-13  # voxels of the scan for one of the patch: what a turn by 180° leaves of a sine
 

@@ -14,7 +14,7 @@ from segloader._kernels.simd import LANES
 from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
 from segloader.engines.patch_jobs import queue_patch, queue_shrinking
 from segloader.sampling.plan import VoxelMap
-from segloader.spec.curve import Curve
+from segloader.spec.normalisers import Curve
 
 _INT32 = 2**31 - 1
 _MOST_THREADS = 256

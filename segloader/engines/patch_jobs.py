@@ -19,7 +19,7 @@ from segloader.engines.base import Labels
 from segloader.engines.job_parts import NOTHING, curve_numbers, table_address
 from segloader.engines.warp_jobs import queue_warp
 from segloader.sampling.plan import VoxelMap
-from segloader.spec.curve import Curve
+from segloader.spec.normalisers import Curve
 
 _IN_ORDER = 0, 1, 2
 

@@ -8,7 +8,7 @@ import SimpleITK as sitk
 from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
 from segloader.images.resampling import fit_for_spline
 from segloader.sampling.plan import VoxelMap
-from segloader.spec.curve import Curve
+from segloader.spec.normalisers import Curve
 
 _NUDGE = 1e-9  # voxels: rounding must not turn a half, which goes up, into a little less
 

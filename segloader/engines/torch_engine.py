@@ -17,7 +17,7 @@ from segloader.engines import spline, torch_operations
 from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
 from segloader.ops import gpu_sharing, grid_sample_3d
 from segloader.sampling.plan import VoxelMap
-from segloader.spec.curve import Curve
+from segloader.spec.normalisers import Curve
 
 _Volumes = tuple[torch.Tensor, torch.Tensor | None]
 

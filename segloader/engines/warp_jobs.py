@@ -25,7 +25,7 @@ from segloader.engines.base import SPLINE_MARGIN, Labels
 from segloader.engines.job_parts import NOTHING, curve_numbers, table_address
 from segloader.sampling.field import Field
 from segloader.sampling.plan import VoxelMap
-from segloader.spec.curve import Curve
+from segloader.spec.normalisers import Curve
 
 _REAL = np.dtype(np.float32)
 _EVERYWHERE = (0.0, 0.0, 1.0, -np.inf, np.inf) * 3

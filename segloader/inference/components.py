@@ -8,8 +8,8 @@ import numpy as np
 from scipy import ndimage
 
 from segloader._core.checks import real
-from segloader.decoding.label_loss import box_round
-from segloader.decoding.naming import plain
+from segloader.decoding.alignment import box_round
+from segloader.decoding.labels.names import plain
 from segloader.inference.model_outputs import painting_order
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec, class_number

@@ -12,15 +12,15 @@ from tqdm import tqdm
 from segloader._core.messages import warn
 from segloader.cases.case import Case, Declared, details_of
 from segloader.cases.pairing import some
-from segloader.decoding.case_label import read_label
-from segloader.decoding.labels import values_in
-from segloader.decoding.naming import Found, background_name, plain
-from segloader.decoding.recipe import Recipe
+from segloader.decoding.labels.names import LabelSegment, background_name, plain
+from segloader.decoding.labels.reading import read_label
+from segloader.decoding.labels.values import values_in
+from segloader.decoding.options import DecodeOptions
 from segloader.errors import DataError
 from segloader.images.scan import Scan
 from segloader.inference.lone_labels import read_truth
 from segloader.spec.patch_spec import PatchSpec
-from segloader.spec.proposed_classes import proposed_classes
+from segloader.spec.proposal.classes import proposed_classes
 
 _MOST_VALUES = 200  # in one file; more are taken for intensities
 _HIGHEST = 4095  # value that is still its own class number
@@ -31,14 +31,14 @@ class _Survey:
     """As much of a file's `Summary` as decides the classes."""
 
     label_values: tuple[int, ...]
-    segments: tuple[Found, ...] = ()
+    segments: tuple[LabelSegment, ...] = ()
     unresolved: str | None = None
 
 
 def found_spec(
     cases: Sequence[Case],
     predictions: Mapping[str, Path],
-    recipe: Recipe,
+    recipe: DecodeOptions,
     names: Sequence[str] = (),
 ) -> PatchSpec:
     """A spec with the classes that the files have; `names` are those above the background.
@@ -86,7 +86,7 @@ def found_spec(
 
 
 def _surveyed(
-    cases: Sequence[Case], predictions: Mapping[str, Path], recipe: Recipe
+    cases: Sequence[Case], predictions: Mapping[str, Path], recipe: DecodeOptions
 ) -> tuple[list[Case], list[_Survey], list[_Survey]]:
     """The cases whose labels can be read, those labels, and such predictions as can be read."""
     read, labels, predicted = [], [], []

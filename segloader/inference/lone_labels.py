@@ -7,15 +7,15 @@ from pathlib import Path
 
 from segloader._core.messages import warn
 from segloader.cases.case import Case, details_of, label_files, with_details
-from segloader.decoding.case_label import Label, read_label
-from segloader.decoding.recipe import Recipe
+from segloader.decoding.labels.reading import Label, read_label
+from segloader.decoding.options import DecodeOptions
 from segloader.errors import DataError
 from segloader.images.formats import DICOM, READ, ending_of
 from segloader.images.scan import Scan
 from segloader.inference.scored_files import Truth, label_beside, truth_on_scan
 
 
-def read_truth(case: Case, prediction: Path, recipe: Recipe) -> Truth:
+def read_truth(case: Case, prediction: Path, recipe: DecodeOptions) -> Truth:
     """The grid is the first of these that has a whole one: the label, the scan, the prediction.
 
     Pictures have no place, outlines no voxels, and Slicer and DICOM may leave out empty margins.
@@ -46,7 +46,7 @@ def read_truth(case: Case, prediction: Path, recipe: Recipe) -> Truth:
     return Truth(case, grid, ndim, own or label.scan, label.found, label.unresolved)
 
 
-def _alone(case: Case, recipe: Recipe) -> Label | None:
+def _alone(case: Case, recipe: DecodeOptions) -> Label | None:
     """None if it cannot be read by itself. If it is damaged, reading it on a grid will say so."""
     with contextlib.suppress(DataError):
         return read_label(case, recipe, None, None, fit=False)

@@ -2,9 +2,8 @@
 
 from segloader._core.messages import refusal, warn_of_cases
 from segloader.cache.store import Store
-from segloader.decoding.alignment import carried
+from segloader.decoding.alignment import carried, overlap, same_box, stayed_in_place
 from segloader.decoding.preprocess import name_of, preprocessed, steps_of
-from segloader.decoding.preprocess_geometry import overlap, same_box, stayed_in_place
 from segloader.errors import DataError
 from segloader.images.geometry import orientation_of, oriented
 from segloader.images.grid import Grid

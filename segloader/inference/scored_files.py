@@ -10,14 +10,11 @@ import numpy as np
 
 from segloader._core.messages import warn
 from segloader.cases.case import Case, as_read, label_files, series_of
-from segloader.decoding.alignment import beside, fitted
-from segloader.decoding.case_label import read_label
+from segloader.decoding.alignment import beside, box_round, corners_of, fitted, overlap, part_of
 from segloader.decoding.decode import decode
-from segloader.decoding.label_loss import box_round, part_of
-from segloader.decoding.masks import masks_of
-from segloader.decoding.naming import Found, Target, names_to_pass, plain
-from segloader.decoding.preprocess_geometry import corners_of, overlap
-from segloader.decoding.recipe import Recipe
+from segloader.decoding.labels.names import LabelSegment, Target, names_to_pass, plain
+from segloader.decoding.labels.reading import masks_of, read_label
+from segloader.decoding.options import DecodeOptions
 from segloader.errors import DataError
 from segloader.images.formats import DICOM, READ, ending_of
 from segloader.images.grid import Grid
@@ -40,11 +37,11 @@ class Truth(NamedTuple):
     grid: Grid
     ndim: int
     label: Scan | None
-    segments: tuple[Found, ...]
+    segments: tuple[LabelSegment, ...]
     unresolved: str | None
 
 
-def truth_on_scan(case: Case, recipe: Recipe) -> Truth:
+def truth_on_scan(case: Case, recipe: DecodeOptions) -> Truth:
     decoded, label = decode(case, recipe), None
     grid, ndim = decoded.file_grid, decoded.file_ndim
     if decoded.label is not None:
@@ -53,12 +50,12 @@ def truth_on_scan(case: Case, recipe: Recipe) -> Truth:
     return Truth(case, grid, ndim, label, decoded.segments, decoded.unresolved)
 
 
-def first_image(case: Case, recipe: Recipe) -> Scan:
+def first_image(case: Case, recipe: DecodeOptions) -> Scan:
     """The case's first image as its file stores it, with its DICOM series if it has one."""
     return read_scan(_source(case.images[0], case, recipe), recipe.reader)
 
 
-def own_label(case: Case, recipe: Recipe, grid: Grid, ndim: int) -> Scan | None:
+def own_label(case: Case, recipe: DecodeOptions, grid: Grid, ndim: int) -> Scan | None:
     """The label on its own grid, if `resample` takes it from there to its scan's, `grid`."""
     if not recipe.resample:
         return None
@@ -66,7 +63,7 @@ def own_label(case: Case, recipe: Recipe, grid: Grid, ndim: int) -> Scan | None:
     return label_beside(case, recipe, scan)
 
 
-def label_beside(case: Case, recipe: Recipe, scan: Scan) -> Scan | None:
+def label_beside(case: Case, recipe: DecodeOptions, scan: Scan) -> Scan | None:
     """The label on its own grid, unless that is the scan's."""
     source, grid = Source(case.label or case.images[0], is_label=True), scan.grid
     if masks := [path for _, path in masks_of(case, source) if path]:
@@ -82,10 +79,10 @@ def read_prediction(
     path: Path,
     case: Case,
     spec: PatchSpec,
-    recipe: Recipe,
+    recipe: DecodeOptions,
     grid: Grid,
     ndim: int,
-    truth: Sequence[Found] = (),
+    truth: Sequence[LabelSegment] = (),
 ) -> Scan:
     """A prediction's values, on its scan's grid; or with `resample`, on its own if that differs.
 
@@ -144,7 +141,7 @@ def on_one_grid(prediction: Scan, truth: Scan, name: object) -> tuple[Scan, Scan
     return truth.holding(np.zeros_like(truth.voxels) if moved is None else moved), truth
 
 
-def _holding_all(masks: list[Path], case: Case, recipe: Recipe, scan: Scan) -> Grid:
+def _holding_all(masks: list[Path], case: Case, recipe: DecodeOptions, scan: Scan) -> Grid:
     """The finest of the masks' grids, grown until it holds the others."""
     grids = []
     for path in masks:
@@ -167,5 +164,5 @@ def _span(grid: Grid, others: list[Grid], *, flat: bool) -> tuple[np.ndarray, li
     return start, (stop - start).tolist()
 
 
-def _source(path: Path, case: Case, recipe: Recipe) -> Source:
+def _source(path: Path, case: Case, recipe: DecodeOptions) -> Source:
     return Source(path, recipe.max_voxels, series=series_of(case), calibration=recipe.calibration)

@@ -19,8 +19,8 @@ from segloader.cases.case import Case, label_files
 from segloader.cases.reading import Cases
 from segloader.decoding.alignment import beside, fitted
 from segloader.decoding.comparison import disagreements, unlisted
-from segloader.decoding.naming import Found
-from segloader.decoding.recipe import Recipe
+from segloader.decoding.labels.names import LabelSegment
+from segloader.decoding.options import DecodeOptions
 from segloader.errors import DataError
 from segloader.images.grid import Grid
 from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
@@ -34,8 +34,7 @@ from segloader.inference.scored_files import (
     read_prediction,
     truth_on_scan,
 )
-from segloader.spec.classes import classes_of
-from segloader.spec.labelled import labelled_classes
+from segloader.spec.classes import classes_of, labelled_classes
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import decoding_of, listed_for
 
@@ -85,7 +84,7 @@ def score_folder(
     listed = listed_for(spec, cases, "zero")
     decoding = decoding_of(spec)
     decoding["smoothing"] = None
-    recipe = Recipe(None, None, resample, max_voxels, reader, **decoding)
+    recipe = DecodeOptions(None, None, resample, max_voxels, reader, **decoding)
     if not listed.cases and not listed.bad_rows:
         raise DataError("there are no cases. Pass at least one.")
     problems = listed.bad_rows + [(listed.cases[i].id, p) for i, p in listed.duplicates().items()]
@@ -105,7 +104,7 @@ def score_folder(
 def score_cases(
     cases: Sequence[Case],
     spec: PatchSpec,
-    recipe: Recipe,
+    recipe: DecodeOptions,
     read: Callable[[Case], tuple[Truth, Path]],
     *,
     tolerance: float | None,
@@ -205,8 +204,8 @@ class Scorer:
         case: Case,
         grid: Grid,
         ndim: int,
-        recipe: Recipe,
-        truth: Sequence[Found] = (),
+        recipe: DecodeOptions,
+        truth: Sequence[LabelSegment] = (),
     ) -> Scan:
         """A prediction file's classes: on the scan's grid, or with `resample` on its own."""
         scan = read_prediction(path, case, self._spec, recipe, grid, ndim, truth)

@@ -31,8 +31,7 @@ from segloader.loaders.side_files import region_boxes
 from segloader.loaders.targets import Column, Map, Target
 from segloader.sampling.order import Order, WeightedOrder
 from segloader.sampling.plan import PatchPlan
-from segloader.spec.classes import classes_of
-from segloader.spec.labelled import labelled_classes
+from segloader.spec.classes import classes_of, labelled_classes
 from segloader.spec.normalisers import Mask
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading, channel_normalisers

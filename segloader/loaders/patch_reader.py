@@ -15,7 +15,7 @@ from segloader.loaders.outputs import Outputs
 from segloader.loaders.paging import ASK, Pager
 from segloader.loaders.planners import Planner, RandomPatches
 from segloader.loaders.rendering import Planned, Renderer
-from segloader.spec.curve import Curve
+from segloader.spec.normalisers import Curve
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import curves_of
 

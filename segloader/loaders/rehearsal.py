@@ -15,7 +15,7 @@ from segloader.augment.step import flattened
 from segloader.engines.base import Engine, Labels
 from segloader.engines.numba_engine import NumbaEngine
 from segloader.sampling.plan import VoxelMap
-from segloader.spec.curve import Curve
+from segloader.spec.normalisers import Curve
 from segloader.spec.patch_spec import PatchSpec
 
 PATIENCE = 0.5  # seconds of reading, after which there is time to use

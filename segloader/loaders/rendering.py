@@ -11,7 +11,7 @@ from segloader._core.probe import CONVERT, LOAD, SAMPLE, Probe
 from segloader.augment.running import margin_of, run_array_steps, run_sitk_steps, sitk_steps
 from segloader.augment.step import step_failure
 from segloader.cache.store import Store
-from segloader.decoding.channel_kinds import is_blended
+from segloader.decoding.decode import is_blended
 from segloader.decoding.statistics import Voxels
 from segloader.engines.base import SPLINE_MARGIN, Array, Engine, Labels
 from segloader.images.grid import Grid
@@ -19,7 +19,7 @@ from segloader.images.scan import Scan
 from segloader.loaders.outputs import Outputs
 from segloader.sampling.plan import Draw, PatchPlan, VoxelMap, swaps_of
 from segloader.spec.classes import Classes, classes_of
-from segloader.spec.curve import Curve
+from segloader.spec.normalisers import Curve
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import curves_of
 

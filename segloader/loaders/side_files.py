@@ -11,8 +11,7 @@ from segloader._core.messages import Finding, refusal, warn
 from segloader.cache.store import Store
 from segloader.cases.case import Case, Details, cell_of, details_of, label_title, with_details
 from segloader.cases.case_list import CaseList
-from segloader.decoding.alignment import NEARLY
-from segloader.decoding.preprocess_geometry import corners_of
+from segloader.decoding.alignment import NEARLY, corners_of
 from segloader.decoding.statistics import Summary
 from segloader.images.formats import DICOM, READ, ending_of
 from segloader.images.geometry import sizes

@@ -36,7 +36,7 @@ from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import SlidingWindows
 from segloader.loaders.rehearsal import rehearsing
 from segloader.loaders.side_files import region_boxes
-from segloader.spec.labelled import labelled_classes
+from segloader.spec.classes import labelled_classes
 from segloader.spec.lattice import Box, lattice_for
 from segloader.spec.patch_spec import PatchSpec, class_number, per_axis
 from segloader.spec.stores import Reading

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from segloader.decoding.smoothing import resized_spacing
+from segloader.decoding.options import resized_spacing
 from segloader.images.grid import Grid
 
 

@@ -1,17 +1,83 @@
 """The normalisers, each of which comes to a `Curve` for a channel of a case."""
 
+import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from segloader._core.checks import entries, real
 from segloader.cache.store import Store
 from segloader.errors import DataError
-from segloader.spec.channel_statistics import ChannelStatistics, foreground_intensities
 from segloader.spec.classes import Classes
-from segloader.spec.curve import Curve
+
+
+class Curve(NamedTuple):
+    """A map of intensities, which acts on the scan's voxels before they are interpolated.
+
+    A value is clipped to `low` and `high`; or, if it is 0 and `keep_zero` is set, replaced by
+    `shift`. Then `shift` is taken off and the rest multiplied by `scale`. With `knots`, it is
+    instead interpolated linearly between those (from, to) points. A `nearest` channel holds
+    classes, and is neither changed nor blended.
+    """
+
+    shift: float = 0.0
+    scale: float = 1.0
+    low: float = -math.inf
+    high: float = math.inf
+    keep_zero: bool = False
+    knots: tuple[np.ndarray, np.ndarray] | None = None
+    nearest: bool = False
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        """The normalised values, in a new float32 array."""
+        if self.knots is not None:
+            return np.interp(values, *self.knots).astype(np.float32)
+        result = values.astype(np.float32, order="C")
+        if self.low > -math.inf or self.high < math.inf:
+            np.clip(result, self.low, self.high, out=result)
+        result -= self.shift
+        result *= self.scale
+        if self.keep_zero:
+            result[values == 0] = 0
+        return result
+
+
+_FOREGROUND_VOXELS = 10**7  # over the whole data set
+
+
+class ChannelStatistics(NamedTuple):
+    minimum: float
+    maximum: float
+    mean: float
+    std: float
+    nonzero_mean: float
+    nonzero_std: float
+    quantiles: dict[float, float]
+
+    @classmethod
+    def of(cls, store: Store, case: int, channel: int) -> "ChannelStatistics":
+        summary, levels = store.summaries[case], store.settings["quantiles"]
+        quantiles = dict(zip(levels, summary.quantiles[channel], strict=True)) if levels else {}
+        moments = {name: float(getattr(summary, name)[channel]) for name in cls._fields[:-1]}
+        return cls(**moments, quantiles=quantiles)
+
+
+def foreground_intensities(store: Store, channel: int, classes: Classes) -> np.ndarray:
+    """Equally many values from each case's foreground, evenly spaced in rank."""
+    count = min(max(_FOREGROUND_VOXELS // len(store.cases), 1000), 100_000)
+    samples = [np.empty(0)]
+    for case, summary in enumerate(store.summaries):
+        voxels, table = store.open(case), classes.table(summary)
+        if voxels.label is None or channel in summary.absent:
+            continue
+        is_foreground = (table > 0) & (table < classes.count)
+        values = np.sort(voxels.image[channel][is_foreground[voxels.label]])
+        if len(values):
+            samples.append(values[((np.arange(count) + 0.5) * len(values) / count).astype(int)])
+    return np.concatenate(samples)
+
 
 __all__ = ["CT", "HistogramMatch", "Mask", "Quantiles", "Window", "ZScore"]
 

@@ -1,27 +1,25 @@
 """Opening cases as a spec needs them, and fitting its normalisers to them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from segloader._core.messages import warn, warn_of_cases
 from segloader._core.paths import StrPath
 from segloader.cache.store import Store
-from segloader.cases.case import Case, label_title
+from segloader.cases.case import Case, details_of, image_columns, label_title, with_details
 from segloader.cases.case_list import CaseList
 from segloader.cases.reading import Cases, case_list
-from segloader.decoding.naming import plain
+from segloader.decoding.labels.names import plain
+from segloader.decoding.options import Shrinking
 from segloader.decoding.preprocess import Preprocess
-from segloader.decoding.smoothing import Shrinking
 from segloader.decoding.statistics import Summary
 from segloader.errors import DataError
 from segloader.images.geometry import sizes
 from segloader.images.scan import Reader
-from segloader.spec.channel_statistics import ChannelStatistics
-from segloader.spec.channels import in_order
 from segloader.spec.classes import Labelling, classes_of
-from segloader.spec.curve import Curve
 from segloader.spec.lattice import Sizing
-from segloader.spec.normalisers import Mask, Normaliser
+from segloader.spec.normalisers import ChannelStatistics, Curve, Mask, Normaliser
 
 _OTHER_UNIT = 50
 
@@ -181,7 +179,7 @@ def _listed(spec: Described) -> Sequence[Normaliser | None]:
 
 
 def decoding_of(spec: Described) -> dict[str, Any]:
-    """The fields of `Recipe`, beside the orientation, that the spec decides."""
+    """The fields of `DecodeOptions`, beside the orientation, that the spec decides."""
     return {
         "naming": classes_of(spec).naming(),
         "calibration": spec._calibration,
@@ -194,3 +192,50 @@ def smoothing_of(spec: Described) -> Shrinking | None:
     if spec.resize is not None and spec.antialias is not False:
         return Shrinking(None, spec.resize, spec.shape)
     return Shrinking(tuple(spec.spacing), None, ()) if spec.antialias and spec.spacing else None
+
+
+def in_order(listed: CaseList, wanted: Sequence[str]) -> CaseList:
+    """Columns that have one of the names take its place, and the others fill the rest in turn."""
+    orders: dict[tuple[str, ...], list[int]] = {}
+    cases, doubts, bad_rows = [], list(listed.doubts), list(listed.bad_rows)
+    for case in listed.cases:
+        details = details_of(case)
+        names = details.channels
+        if len(names) == len(images := image_columns(case)):
+            if names not in orders:
+                orders[names] = order = _order(names, wanted)
+                pairs = zip((names[n] for n in order), wanted, strict=False)
+                other = [
+                    f"{a} as {b}"
+                    for a, b in pairs
+                    if plain(a) != plain(b) and not plain(a).isdigit()
+                ]
+                if left := [name for n, name in enumerate(names) if n not in order]:
+                    doubts.append(
+                        f"{listed.name or 'The list'} has the channels {', '.join(left)}, which "
+                        "the spec lacks, so they are left out."
+                    )
+                if other and len(order) == len(wanted):
+                    doubts.append(
+                        f"{listed.name or 'The list'} has other channels than the spec, so they "
+                        f"are taken by position: {', '.join(other)}. If that is right, give the "
+                        f"columns the spec's names, such as image_{wanted[0]}."
+                    )
+            if (order := orders[names]) != list(range(len(names))):
+                if not (present := tuple(path for n in order if (path := images[n]))):
+                    bad_rows.append((case.id, "has none of the spec's channels. Remove its row."))
+                    continue
+                absent = tuple(place for place, n in enumerate(order) if images[n] is None)
+                details = replace(details, channels=tuple(names[n] for n in order), absent=absent)
+                case = with_details(replace(case, images=present), details)
+        cases.append(case)
+    return replace(listed, cases=cases, doubts=doubts, bad_rows=bad_rows)
+
+
+def _order(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    places = {plain(name): n for n, name in enumerate(names)}
+    found = [places.get(plain(name)) for name in wanted]
+    if None in found and len(names) != len(wanted):  # a file may hold several channels
+        return list(range(len(names)))
+    rest = (n for n in range(len(names)) if n not in found)
+    return [next(rest) if place is None else place for place in found]

@@ -8,9 +8,9 @@ from segloader.cases.case import Case, details_of, image_columns, with_details
 from segloader.cases.case_list import CaseList
 from segloader.cases.file_names import is_numbered
 from segloader.cases.pairing import some
-from segloader.decoding.naming import plain
+from segloader.decoding.labels.names import plain
 from segloader.errors import DataError
-from segloader.spec.channels import in_order
+from segloader.spec.stores import in_order
 from segloader.workflow.model_folder import Description
 
 

@@ -11,7 +11,7 @@ import SimpleITK as sitk
 
 from segloader._core.messages import warn
 from segloader.cases.case import Case
-from segloader.decoding.naming import plain
+from segloader.decoding.labels.names import plain
 from segloader.errors import DataError
 from segloader.inference.components import cleaned
 from segloader.inference.model_outputs import Decoder, class_values, file_values

@@ -11,8 +11,8 @@ import numpy as np
 from segloader.cache.store import Store
 from segloader.cases.case import Case, as_read, label_files
 from segloader.decoding.decode import Decoded, decode
+from segloader.decoding.options import DecodeOptions
 from segloader.decoding.preprocess import Preprocess
-from segloader.decoding.recipe import Recipe
 from segloader.errors import DataWarning
 from segloader.images.formats import READ, ending_of
 from segloader.images.geometry import oriented
@@ -63,7 +63,7 @@ def read_shown(
     case: Case, spec: PatchSpec, folder: Path, reader: Reader | None, preprocess: Preprocess
 ) -> Shown:
     """The scan as its file has it, which is where predictions lie and are scored."""
-    recipe = Recipe(None, None, True, _ANY_SIZE, reader, **decoding_of(spec))
+    recipe = DecodeOptions(None, None, True, _ANY_SIZE, reader, **decoding_of(spec))
     recipe = replace(recipe, smoothing=None)
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the loaders gave them
         case, scorer = listed_for(spec, [case], "zero").cases[0], Scorer(spec, None)

@@ -9,7 +9,7 @@ from pathlib import Path
 from segloader._core.messages import warn
 from segloader.cases.case import Case, cell_of, files_of
 from segloader.cases.pairing import some
-from segloader.decoding.naming import plain
+from segloader.decoding.labels.names import plain
 from segloader.errors import DataError
 from segloader.images.formats.dicom_fields import DamageError, hint, parsing
 from segloader.images.formats.dicom_files import is_dicom_file, open_dicom

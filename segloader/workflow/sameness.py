@@ -11,7 +11,7 @@ from segloader.augment import Augmentation
 from segloader.cache.store import Store
 from segloader.cases.pairing import some
 from segloader.decoding.preprocess import name_of
-from segloader.spec.labelled import labelled_classes
+from segloader.spec.classes import labelled_classes
 from segloader.spec.patch_spec import PatchSpec
 from segloader.workflow.training_folder import Plan
 

@@ -9,7 +9,7 @@ from segloader._core.messages import warn
 from segloader._core.paths import StrPath
 from segloader.cache.store import Store
 from segloader.cases.case import details_of
-from segloader.decoding.naming import distinct
+from segloader.decoding.labels.names import distinct
 from segloader.decoding.preprocess import Preprocess, name_of, steps_of
 from segloader.errors import DataError
 from segloader.images.scan import MAX_VOXELS, Reader

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import segloader as sl
 from segloader.cache import entry_file, fetching
 from segloader.cache.store import Store
-from segloader.decoding import locations
-from segloader.decoding.census import census
+from segloader.decoding.labels import locations
+from segloader.decoding.labels.locations import census
 from tests.files import classes, make_case, noise
 from tests.scans import same_bits
 

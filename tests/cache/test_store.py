@@ -13,7 +13,7 @@ from segloader import DataError, DataWarning
 from segloader.cache import fetching
 from segloader.cache.entry_file import Entry
 from segloader.cache.store import Store
-from segloader.decoding.census import LOCATIONS, census
+from segloader.decoding.labels.locations import LOCATIONS, census
 from segloader.io import Case, load_case
 from tests.files import SHAPE, classes, make_case, noise, save, write_list
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import segloader as sl
-from segloader.decoding import census
+from segloader.decoding.labels import locations as census
 from tests.scans import raw_spec
 
 SHAPE = (4, 8, 10)

@@ -22,7 +22,7 @@ from segloader.engines.base import Labels
 from segloader.engines.numba_engine import NumbaEngine
 from segloader.sampling.field import Field
 from segloader.sampling.plan import VoxelMap
-from segloader.spec.curve import Curve
+from segloader.spec.normalisers import Curve
 
 SIZES = 1, 2, 3, 5, 15, 16, 17, 31, 33, 48
 KINDS = "copy", "permuted", "aligned", "planar", "general", "bent"

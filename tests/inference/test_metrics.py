@@ -5,7 +5,7 @@ import pytest
 import SimpleITK as sitk
 
 from segloader import PatchSpec
-from segloader.decoding.label_loss import box_round
+from segloader.decoding.alignment import box_round
 from segloader.inference.components import cleaned
 from segloader.inference.metrics import score_arrays, score_table
 

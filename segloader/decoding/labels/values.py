@@ -1,22 +1,143 @@
-"""From a label whose file names or colours its segments to one layer of values."""
+"""From a label file's voxels, segments or colours to one layer of whole numbers."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from segloader.decoding.labels import smallest_type, values_in, whole_numbers
-from segloader.decoding.naming import (
+from segloader.decoding.labels.names import (
     BLACK,
-    Found,
+    LabelSegment,
     Naming,
     Target,
     colours_to_pass,
     names_to_pass,
     plain,
 )
-from segloader.decoding.painting import Canvas
 from segloader.images.scan import Colour, Scan, Segment, Source
+
+_WHOLE = 0.01  # how far from a whole number a float may be
+_CHUNK = 1 << 18
+
+
+def whole_numbers(scan: Scan, source: Source) -> Scan:
+    """The label as one channel of integers, or a DataError."""
+    voxels = scan.voxels
+    if len(voxels) > 1:
+        colours = voxels[: 1 if len(voxels) == 2 else 3]  # without alpha
+        if scan.placed or len(voxels) > 4:
+            raise source.error(
+                f"has {len(voxels)} layers or channels, which may overlap, but a label has one "
+                "class per voxel. Merge them into one label map, or save each as a mask of its own "
+                "and list their folder."
+            )
+        if (colours != colours[0]).any():
+            raise source.error(
+                "is in colour, with channels that differ, but a label has one class per pixel. "
+                "Save it as a grey or palette image of class numbers."
+            )
+        if len(voxels) in (2, 4) and np.ptp(voxels[-1]) and not np.ptp(voxels[0]):
+            raise source.error(
+                "has one colour throughout, and its shapes only in its transparency (alpha). "
+                "Save it as a grey or palette image of class numbers."
+            )
+        voxels = voxels[:1]
+    if voxels.dtype == np.uint8:
+        return scan.holding(voxels)
+    low, high = float(voxels.min()), float(voxels.max())
+    if not -(2**53) <= low <= high <= 2**53:
+        raise source.error(
+            "holds NaN, infinite or huge values, which are no classes. Replace them."
+        )
+    dtype = smallest_type(round(low), round(high))
+    if voxels.dtype.kind != "f":
+        return scan.holding(voxels.astype(dtype, copy=False))
+    flat = voxels.reshape(-1)
+    whole = np.empty(flat.size, dtype)
+    for start in range(0, flat.size, _CHUNK):
+        part = flat[start : start + _CHUNK]
+        whole[start : start + _CHUNK] = rounded = np.rint(part)
+        if (off := np.abs(part - rounded)).max() > _WHOLE:
+            raise source.error(
+                f"holds fractions such as {part[off.argmax()]:.4g}, but classes are whole "
+                "numbers. If it was interpolated, resample it by nearest voxel; if it is a "
+                "scan or a map of probabilities, list the label instead."
+            )
+    return scan.holding(whole.reshape(voxels.shape))
+
+
+def smallest_type(low: int, high: int) -> np.dtype:
+    types = (np.uint8, np.int16, np.uint16, np.int32, np.int64)
+    return np.dtype(next(t for t in types if np.iinfo(t).min <= low <= high <= np.iinfo(t).max))
+
+
+def values_in(voxels: np.ndarray) -> list[int]:
+    """The sorted values of a label, which is mostly flat along its rows."""
+    found: set[int] = set()
+    for plane in voxels.reshape(-1, *voxels.shape[-2:]):
+        changes = plane[:, 1:][plane[:, 1:] != plane[:, :-1]]
+        found.update(np.unique(changes).tolist(), np.unique(plane[:, 0]).tolist())
+    return sorted(found)
+
+
+_SLAB = 1 << 22  # voxels that are compared at a time
+_MOST_NAMED = 5
+
+
+class Canvas:
+    """Paints masks over one another, and notes the overlaps that may be mistakes."""
+
+    def __init__(self, shape: tuple[int, ...], values: list[int], background: int) -> None:
+        dtype = smallest_type(min([background, *values]), max([background, *values]))
+        self.voxels = np.full(shape, background, dtype) if background else np.zeros(shape, dtype)
+        self._background = background
+        self._names: dict[int, str] = {}
+        self._sizes: Counter[int] = Counter()
+        self._overlaps: list[str] = []
+
+    def paint(self, layer: np.ndarray, own: int | None, value: int, name: str) -> set[int]:
+        """Paint where `layer` is `own`, or with None where it is not 0.
+
+        Returns the lowest and highest values found there, which for a true mask are one.
+        """
+        ends: set[int] = set()
+        under: Counter[int] = Counter()
+        step = max(_SLAB // layer[0].size, 1)
+        for start in range(0, len(layer), step):
+            part, target = layer[start : start + step], self.voxels[start : start + step]
+            if not (part.max() if part.dtype.kind == "u" else part.any()):
+                continue
+            inside = part != 0 if own is None else part == own
+            found, counts = np.unique(target[inside], return_counts=True)
+            under.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
+            target[inside] = value
+            if len(found):
+                ends |= {int(part[inside].min()), int(part[inside].max())}
+        self._names.setdefault(value, name)
+        others = [other for other in under if other not in (value, self._background)]
+        for other in others:
+            self._sizes[other] -= under[other]
+            if not self._sizes[other]:
+                self._overlaps.append(f"{name} hides all of {self._names[other]}")
+            elif len(others) > 1 or under[self._background]:
+                self._overlaps.append(
+                    f"{name} takes {under[other]:,} voxels from {self._names[other]}"
+                )
+        self._sizes[value] += under.total() - under[value]
+        return ends
+
+    def doubt(self) -> str | None:
+        """What to say of the overlaps in which the later mask does not lie inside the other."""
+        if not self._overlaps:
+            return None
+        more = len(self._overlaps) - _MOST_NAMED
+        listing = "; ".join(self._overlaps[:_MOST_NAMED]) + f"; and {more} more" * (more > 0)
+        return (
+            f"has masks that overlap, where the later class wins: {listing}. "
+            "The spec's class_names set their order."
+        )
+
 
 _MOST_COLOURS = 64  # in a mask whose colours nobody has listed
 
@@ -25,7 +146,7 @@ class Flat(NamedTuple):
     """A label of one layer. `unresolved` says why its values mean nothing yet, if so."""
 
     scan: Scan
-    found: tuple[Found, ...] = ()
+    found: tuple[LabelSegment, ...] = ()
     unresolved: str | None = None
 
 
@@ -56,7 +177,7 @@ def _by_name(scan: Scan, source: Source, naming: Naming) -> Flat:
         for segment, name in zip(segments, names, strict=True)
     ]
     found = tuple(
-        Found(
+        LabelSegment(
             name,
             segment.colour,
             segment.value,
@@ -85,7 +206,7 @@ def _by_name(scan: Scan, source: Source, naming: Naming) -> Flat:
     return Flat(scan.holding(canvas.voxels[None]), found, unresolved)
 
 
-def _shared_number(found: tuple[Found, ...], source: Source) -> str | None:
+def _shared_number(found: tuple[LabelSegment, ...], source: Source) -> str | None:
     """Layers number their segments each for itself, so one number can mean two things."""
     first: dict[int | None, str] = {}
     by_layer = sorted(found, key=lambda one: one.layer)
@@ -102,7 +223,9 @@ def _by_palette(scan: Scan, source: Source, naming: Naming) -> Flat:
     present = values_in(scan.voxels)
     palette = {s.value: s.colour for s in scan.segments if s.colour and s.value in present}
     listed = True if naming.colours else None
-    found = tuple(Found(None, colour, value, False, listed) for value, colour in palette.items())
+    found = tuple(
+        LabelSegment(None, colour, value, False, listed) for value, colour in palette.items()
+    )
     if not naming.colours:
         return Flat(scan, found)
     values = {value: _value_of(palette.get(value), naming, value) for value in present}
@@ -118,7 +241,7 @@ def _by_colour(scan: Scan, source: Source, naming: Naming) -> Flat:
         packed[scan.voxels[3] == 0] = -1  # nothing was drawn there, whatever the colour
     colours = {n: (n >> 16, n >> 8 & 255, n & 255) for n in values_in(packed) if n >= 0}
     listed = True if naming.colours else None
-    found = tuple(Found(None, colour, None, False, listed) for colour in colours.values())
+    found = tuple(LabelSegment(None, colour, None, False, listed) for colour in colours.values())
     scan = replace(scan, voxels=packed[None])
     if naming.colours:
         values = {n: _value_of(colour, naming, None) for n, colour in colours.items()}

@@ -1,18 +1,101 @@
-"""A label that comes as one mask for each class: in columns, or in a folder."""
+"""Reading a case's label: one file, or a mask for each class in columns or in a folder."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from segloader.cases.case import Case, details_of
-from segloader.decoding.labels import whole_numbers
-from segloader.decoding.naming import Found, Naming, Target, plain
-from segloader.decoding.painting import Canvas
-from segloader.decoding.segments import Flat, is_coloured
+from segloader._core.buffers import BufferPool
+from segloader.cases.case import Case, details_of, label_title, series_of
+from segloader.decoding.alignment import fitted
+from segloader.decoding.labels.names import LabelSegment, Naming, Target, plain
+from segloader.decoding.labels.values import Canvas, Flat, as_one_layer, is_coloured, whole_numbers
+from segloader.decoding.options import DecodeOptions, naming_for
 from segloader.errors import DataError
+from segloader.images.allocation import Allocate, fresh
 from segloader.images.formats import DICOM, READ, ending_of
+from segloader.images.reading import read_scan
 from segloader.images.scan import Scan, Source
+from segloader.images.user_reader import read_by
+
+
+@dataclass(frozen=True)
+class Label:
+    """Names and colours have become the values that stand for their classes under the spec.
+
+    `source` stands for the label as a whole, and holds the doubts and companions of all its files.
+    `unresolved` says why the values mean nothing yet; only `surveying` lets it be.
+    """
+
+    scan: Scan
+    source: Source
+    found: tuple[LabelSegment, ...]
+    unresolved: str | None
+
+
+def read_label(
+    case: Case,
+    options: DecodeOptions,
+    onto: Scan | None,
+    onto_name: object,
+    *,
+    fit: bool = True,
+    allocate: Allocate = fresh,
+) -> Label:
+    """`onto` is the case's first image as its file stores it; only its grid and series count.
+
+    With `fit` the label is put on that grid. Without, it stays on its own, or its first mask's.
+    """
+    naming = naming_for(options, case)
+
+    def source_of(path: Path, allocate: Allocate) -> Source:
+        return Source(
+            path,
+            options.max_voxels,
+            is_label=True,
+            allocate=allocate,
+            onto=onto,
+            onto_name=str(onto_name),
+            series=series_of(case),
+            calibration=options.calibration,
+            resample=options.resample,
+        )
+
+    source = source_of(Path(label_title(case)), allocate)
+    target, pool = (onto, onto_name) if fit else (None, None), BufferPool(spares=1)
+
+    def read_mask(path: Path) -> Scan:
+        nonlocal target
+        own = source_of(path, pool.allocate)
+        try:
+            mask = as_mask(read_scan(own, options.reader), own)
+            if target[0] is None:
+                target = mask.holding(mask.voxels[:, :0].copy()), own.title
+            return fitted(mask, own, *target, resample=options.resample)  # type: ignore[arg-type]
+        finally:
+            source.doubts += own.doubts
+            source.companions |= own.companions
+
+    try:
+        masks, scan = masks_of(case, source), None
+        if masks and case.label is not None and options.reader is not None:
+            scan = read_by(options.reader, source)  # the folder may be of the user's own format
+        if masks and scan is None:
+            scan, found, unresolved = merged(masks, naming, source, read_mask)
+        else:
+            scan = scan or read_scan(source, options.reader)
+            scan, found, unresolved = as_one_layer(scan, source, naming)
+            if unresolved and not options.surveying:
+                raise DataError(unresolved)
+            if fit and onto is not None:
+                scan = fitted(scan, source, onto, onto_name, resample=options.resample)
+    except DataError as error:
+        if not source.doubts:
+            raise
+        raise DataError("\n".join([str(error), *source.doubts])) from error.__cause__
+    return Label(scan, source, found, unresolved)
+
 
 Masks = list[tuple[str, Path | None]]
 
@@ -86,7 +169,9 @@ def merged(masks: Masks, naming: Naming, source: Source, read: Callable[[Path], 
     if doubt := canvas.doubt():
         source.doubt(doubt)
     found = [
-        Found(name, None, n + 1, not drawn.get(n, True), bool(target) if naming.names else None)
+        LabelSegment(
+            name, None, n + 1, not drawn.get(n, True), bool(target) if naming.names else None
+        )
         for n, ((name, path), target) in enumerate(zip(masks, targets, strict=True))
         if path is not None
     ]

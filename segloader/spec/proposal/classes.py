@@ -9,7 +9,7 @@ from segloader._core.messages import warn
 from segloader.cache.store import Store
 from segloader.cases.case import Case, Declared, label_title
 from segloader.decoding.comparison import disagreements
-from segloader.decoding.naming import BLACK, Found, background_name, distinct, plain
+from segloader.decoding.labels.names import BLACK, LabelSegment, background_name, distinct, plain
 from segloader.errors import DataError
 from segloader.images.formats import READ, ending_of
 from segloader.spec.classes import Classes
@@ -53,7 +53,7 @@ def _has_lasting_numbers(case: Case) -> bool:
     return bool(ending) and "nrrd" in READ[str(ending)].name.lower()
 
 
-def _by_name(store: Store, found: list[Found], given: Mapping[str, Any]) -> Chosen:
+def _by_name(store: Store, found: list[LabelSegment], given: Mapping[str, Any]) -> Chosen:
     hidden = {
         one.name
         for summary in store.summaries
@@ -140,7 +140,7 @@ def _by_value(store: Store, given: Mapping[str, Any], declared: Declared) -> Cho
 
 
 def _names(
-    found: list[Found], declared: Declared, arguments: Mapping[str, Any]
+    found: list[LabelSegment], declared: Declared, arguments: Mapping[str, Any]
 ) -> Sequence[str] | None:
     """A name for each class, if going by those names gives every segment the class that it has."""
     segments = [(one.number, one.name) for one in found if one.name and not one.is_empty]

@@ -13,16 +13,22 @@ from segloader.cache.store import Store
 from segloader.cases.case import Declared, details_of
 from segloader.cases.case_list import CaseList
 from segloader.cases.reading import Cases, case_list
-from segloader.decoding.naming import distinct, plain
+from segloader.decoding.labels.names import distinct, plain
 from segloader.decoding.statistics import Summary
 from segloader.errors import DataWarning
 from segloader.images.formats import READ, ending_of
-from segloader.spec.channels import in_order
 from segloader.spec.classes import classes_of
 from segloader.spec.lattice import Lattice
-from segloader.spec.proposed_classes import proposed_classes
-from segloader.spec.proposed_normalisers import proposed_normaliser
-from segloader.spec.stores import Described, Reading, open_store, quantile_levels, smoothing_of
+from segloader.spec.proposal.classes import proposed_classes
+from segloader.spec.proposal.normalisers import proposed_normaliser
+from segloader.spec.stores import (
+    Described,
+    Reading,
+    in_order,
+    open_store,
+    quantile_levels,
+    smoothing_of,
+)
 
 _ANISOTROPY = 3  # nnU-Net's threshold for "much coarser"
 _SLICED = 2  # times the spacing in plane, from which an axis counts as the one across the slices

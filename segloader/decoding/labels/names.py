@@ -33,7 +33,7 @@ class Naming:
     background: int = 0
 
 
-class Found(NamedTuple):
+class LabelSegment(NamedTuple):
     """A segment of a case's label.
 
     Attributes:

@@ -7,7 +7,7 @@ import numpy as np
 
 from segloader.cache.store import Store
 from segloader.cases.case import Declared
-from segloader.decoding.naming import plain
+from segloader.decoding.labels.names import plain
 from segloader.decoding.statistics import Summary
 from segloader.spec.normalisers import CT, Normaliser, ZScore
 

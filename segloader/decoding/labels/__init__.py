@@ -1,0 +1,1 @@
+"""From a case's label, in any form, to one layer of values that stand for classes."""

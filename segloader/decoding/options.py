@@ -1,0 +1,122 @@
+"""The options that decide how a case's files become its arrays."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from segloader.cases.case import Case, details_of, label_files, series_of
+from segloader.decoding.labels.names import Naming
+from segloader.decoding.preprocess import Preprocess, steps_of
+from segloader.images.formats import READ, ending_of
+from segloader.images.geometry import axes_of
+from segloader.images.grid import Grid
+from segloader.images.scan import MAX_VOXELS, Reader
+from segloader.images.user_reader import check_reader
+
+
+class Shrinking(NamedTuple):
+    """How a spec changes a scan's voxel size: to `spacing`, or by resizing it to `shape`."""
+
+    spacing: tuple[float | None, ...] | None
+    resize: str | None
+    shape: tuple[int, ...]
+
+    def factors(self, grid: Grid) -> list[float]:
+        """The scan's voxels for each of a patch's, along z, y and x."""
+        wanted = (
+            resized_spacing(grid.shape, grid.spacing, self.resize, self.shape)
+            if self.resize
+            else self.spacing or ()
+        )
+        padded = [None] * (3 - len(wanted)) + list(wanted)
+        return [(new or old) / old for new, old in zip(padded, grid.spacing, strict=True)]
+
+
+def resized_spacing(
+    size: tuple[int, ...], spacing: tuple[float, ...], resize: str, shape: tuple[int, ...]
+) -> tuple[float, ...]:
+    """The voxel size at which a scan fills a patch ("stretch"), or just fits into it ("pad")."""
+    ndim = len(shape)
+    steps = [n * step / m for n, step, m in zip(size[-ndim:], spacing[-ndim:], shape, strict=True)]
+    return tuple(steps) if resize == "stretch" else (max(steps),) * ndim
+
+
+def smoothed(voxels: np.ndarray, factors: list[float], kept: set[int]) -> np.ndarray:
+    """(c, z, y, x) through a Gaussian, but for the `kept` channels.
+
+    A voxel is taken to be blurred by half its width already, and gets what is lacking to half the
+    new width: σ = √(factor² − 1) / 2.
+    """
+    sigmas = [max(factor**2 - 1, 0) ** 0.5 / 2 for factor in factors]
+    if max(sigmas) < 0.2 or len(kept) == len(voxels):  # that would change next to nothing
+        return voxels
+    from scipy import ndimage
+
+    result = voxels.astype(np.float32, order="C")
+    for number, channel in enumerate(result):
+        if number not in kept:
+            ndimage.gaussian_filter(channel, sigmas, output=channel, mode="mirror", truncate=3)
+    return result
+
+
+NO_NAMING = Naming()
+_NAMELESS = {"NIfTI", "MetaImage"}  # formats that neither name nor colour their segments
+
+
+@dataclass(frozen=True)
+class DecodeOptions:
+    """How files become arrays.
+
+    `surveying` is for finding out which names and colours there are, before a spec has them. Labels
+    that need them are then let through. `masks` says of each channel, or with one entry of all,
+    whether it holds classes, which are never blended. `smoothing` asks for a guard against
+    aliasing.
+    """
+
+    orientation: str | None = "LPS"
+    preprocess: Preprocess = None
+    resample: bool = False
+    max_voxels: int = MAX_VOXELS
+    reader: Reader | None = None
+    calibration: bool = True
+    naming: Naming = NO_NAMING
+    surveying: bool = False
+    masks: tuple[bool, ...] = (False,)
+    smoothing: Shrinking | None = None
+
+    def is_mask(self, channel: int) -> bool:
+        return self.masks[channel] if channel < len(self.masks) else self.masks == (True,)
+
+    def __post_init__(self) -> None:
+        if self.orientation is not None:
+            axes_of(self.orientation)
+        steps_of(self.preprocess)
+        check_reader(self.reader)
+        if not self.max_voxels >= 1:
+            raise ValueError(f"max_voxels must be at least 1, not {self.max_voxels!r}")
+
+
+def case_settings(options: DecodeOptions, case: Case) -> tuple[object, ...]:
+    """What decides this case's arrays beside its files, and the settings that all cases share."""
+    masks = [(name, path is not None) for name, path in details_of(case).masks]
+    naming = naming_for(options, case)
+    classes = sorted(naming.names.items()), sorted(naming.colours.items()), sorted(naming.values)
+    blends = options.resample or options.preprocess or options.smoothing
+    channels = (
+        details_of(case).absent,
+        options.smoothing,
+        options.masks if blends and any(options.masks) else (),
+    )
+    return masks, series_of(case), options.calibration, classes, naming.background, channels
+
+
+def naming_for(options: DecodeOptions, case: Case) -> Naming:
+    """As much of the naming as can bear on this case, so that other specs share its entry."""
+    naming, files = options.naming, label_files(case)
+    if not files or not (naming.names or naming.colours):
+        return NO_NAMING
+    ending = case.label and ending_of(case.label.name)
+    if ending and (READ[ending].name in _NAMELESS or (READ[ending].picture and not naming.colours)):
+        return NO_NAMING
+    return naming
