@@ -118,7 +118,7 @@ class Decoded:
 def decode(case: Case, options: DecodeOptions, allocate: Allocate = fresh) -> Decoded:
     """Read a case. A DataError has one line for each of its bad files."""
     channels = Channels(len(case.images), allocate)
-    source = partial(Source, series=series_of(case), calibration=options.calibration)
+    source = partial(Source, series=series_of(case))
     sources = [source(p, options.max_voxels, allocate=channels.allocate) for p in case.images]
     scans, marks = _read_all(case, sources, options, allocate)
     first, label = scans[0], marks.scan if marks else None

@@ -37,11 +37,21 @@ class Segment:
 
 @dataclass(frozen=True)
 class Series:
-    """The DICOM series that a scan came from. `frames` has an entry for each index along z."""
+    """The DICOM series that a scan came from. Text that its files do not state is "".
+
+    Attributes:
+        uid: SeriesInstanceUID.
+        frame_of_reference: FrameOfReferenceUID. Series that share it share their coordinates.
+        frames: One for each index along z.
+        patient: PatientID.
+        modality: Such as "CT", "MR" or "PT".
+    """
 
     uid: str
     frame_of_reference: str
     frames: tuple[Frame, ...]
+    patient: str = ""
+    modality: str = ""
 
 
 @dataclass(frozen=True)
@@ -58,13 +68,18 @@ class Frame:
 class Scan:
     """Voxels (c, z, y, x), of any type and strides, on a grid.
 
-    `placed` is False for pictures, which do not say where they lie. `cropped` is True for a
-    format that may leave out the empty margins of a label.
-
-    A label with `segments` has a layer in place of each channel, and segments overlap only across
-    layers. A palette's entries are segments with a colour and no name. `dots_per_inch` is set
-    where the spacing is only a picture's print size. `as_viewed` gives a photograph as its EXIF
-    orientation turns it, if it has one.
+    Attributes:
+        ndim: 2 for a picture, and else 3.
+        placed: False for pictures and arrays, which do not say where they lie.
+        has_spacing: False if the file states no true voxel size, so that lengths are in pixels.
+        cropped: True for a format that may leave out the empty margins of a label.
+        segments: The structures that a label names or colours. It then has a layer in place of
+            each channel, and segments overlap only across layers. A palette's entries are
+            segments with a colour and no name.
+        series: Set for DICOM images.
+        dots_per_inch: Set where the grid's spacing is only a picture's print size.
+        lossy: True for JPEG compression, which changes a label's values.
+        as_viewed: Turns a photograph as its EXIF orientation says, if it has one.
     """
 
     voxels: np.ndarray
@@ -76,6 +91,8 @@ class Scan:
     series: Series | None = None
     dots_per_inch: float | None = None
     as_viewed: Callable[[Scan], Scan] | None = None
+    has_spacing: bool = True
+    lossy: bool = False
 
     @classmethod
     def of(cls, image: sitk.Image) -> Scan:
@@ -102,8 +119,7 @@ class Source:
     name of the user's function that read the file, if one did.
 
     `onto` is, for a label, its case's first image as the file stores it, and `onto_name` what
-    messages call that. `series` is the user's choice among a folder's DICOM series. Without
-    `calibration`, TIFF and ultrasound files are read as a version 1 spec saw them.
+    messages call that. `series` is the user's choice among a folder's DICOM series.
     """
 
     path: Path
@@ -117,7 +133,6 @@ class Source:
     onto: Scan | None = None
     onto_name: str = "its scan"
     series: str | None = None
-    calibration: bool = True
     resample: bool = False  # whether a label may come from another series, or other slices
 
     @property

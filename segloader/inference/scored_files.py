@@ -165,4 +165,4 @@ def _span(grid: Grid, others: list[Grid], *, flat: bool) -> tuple[np.ndarray, li
 
 
 def _source(path: Path, case: Case, recipe: DecodeOptions) -> Source:
-    return Source(path, recipe.max_voxels, series=series_of(case), calibration=recipe.calibration)
+    return Source(path, recipe.max_voxels, series=series_of(case))

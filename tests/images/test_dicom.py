@@ -197,22 +197,20 @@ VIEW, ZOOMED, M_MODE = (1, 3, 0.02, 0.03), (1, 3, 0.01, 0.01), (2, 4, 0.004, 0.0
 
 
 @pytest.mark.parametrize(
-    ("regions", "stated", "calibration", "spacing", "doubt"),
+    ("regions", "stated", "spacing", "doubt"),
     [
-        ([VIEW], None, True, (0.3, 0.2), None),
-        ([M_MODE, VIEW, VIEW], None, True, (0.3, 0.2), None),
-        ([(1, 3, 0.02, -0.03)], None, True, (0.3, 0.2), None),
-        ([VIEW], None, False, (1, 1), "no pixel spacing"),
-        ([M_MODE], None, True, (1, 1), "no pixel spacing"),
-        ([(1, 3, 0.0, np.nan)], None, True, (1, 1), "no pixel spacing"),
-        ([VIEW, ZOOMED], None, True, (1, 1), "differ in size"),
-        ([VIEW], [0.3, 0.2], True, (0.3, 0.2), None),
-        ([VIEW], [0.5, 0.5], True, (0.5, 0.5), "region says 0.3×0.2"),
-        ([VIEW], [0.5, 0.5], False, (0.5, 0.5), None),
+        ([VIEW], None, (0.3, 0.2), None),
+        ([M_MODE, VIEW, VIEW], None, (0.3, 0.2), None),
+        ([(1, 3, 0.02, -0.03)], None, (0.3, 0.2), None),
+        ([M_MODE], None, (1, 1), "no pixel spacing"),
+        ([(1, 3, 0.0, np.nan)], None, (1, 1), "no pixel spacing"),
+        ([VIEW, ZOOMED], None, (1, 1), "differ in size"),
+        ([VIEW], [0.3, 0.2], (0.3, 0.2), None),
+        ([VIEW], [0.5, 0.5], (0.5, 0.5), "region says 0.3×0.2"),
     ],
 )
-def test_ultrasound_regions(tmp_path, regions, stated, calibration, spacing, doubt):
-    source = Source(ultrasound(tmp_path, *regions, spacing=stated), calibration=calibration)
+def test_ultrasound_regions(tmp_path, regions, stated, spacing, doubt):
+    source = Source(ultrasound(tmp_path, *regions, spacing=stated))
     scan = read_scan(source)
     assert scan.grid.spacing == pytest.approx((1, *spacing)) and not scan.placed
     assert doubt in source.doubts[-1] if doubt else not source.doubts

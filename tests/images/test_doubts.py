@@ -29,7 +29,6 @@ def test_a_unit_sform_gives_way_to_pixdim(tmp_path, qform, origin):
     for read in (read_image, sitk.ReadImage):
         assert_same(read(path), read(like))
     np.testing.assert_array_equal(nib.load(path).affine, nib.load(like).affine)
-    assert read_scan(Source(like, calibration=False)).grid.spacing == (1, 1, 1)
 
 
 def test_a_unit_sform_with_a_place_of_its_own_is_doubted(tmp_path):

@@ -125,16 +125,6 @@ def test_a_label_takes_its_images_spacing(tmp_path):
         load(image, save(tmp_path / "y.tif", classes(), "imagej", "ZYX", spacing=5))
 
 
-def test_without_calibration_tags_and_side_files_are_ignored(tmp_path):
-    (tmp_path / "x.json").write_text('{"spacing": [3, 2, 1]}')
-    for writer, axes in (("imagej", "ZYX"), ("imagej", "TYX"), ("ome", "ZYX"), ("shaped", "CYX")):
-        source = Source(save(tmp_path / "x.tif", noise(), writer, axes), calibration=False)
-        assert_same(read_scan(source).to_image(), sitk.ReadImage(source.path))
-        assert not source.doubts and not source.companions
-    with pytest.raises(DataError, match="hyperstack"):
-        read_scan(Source(save(tmp_path / "x.tif", noise(), "imagej", "CYX"), calibration=False))
-
-
 def test_the_cache_sees_a_side_file_appear_change_and_go(tmp_path):
     case = Case("a", save(tmp_path / "a_0000.tif", noise()), save(tmp_path / "b.tif", classes()))
     side = tmp_path / "a.json"
@@ -208,13 +198,12 @@ def test_a_written_stack_keeps_its_spacing(tmp_path):
 
 @pytest.mark.parametrize("writer", [*WRITERS, "side file"])
 @pytest.mark.parametrize("shape", [(7, 9), (3, 7, 9)])
-@pytest.mark.parametrize("calibration", [True, False])
-def test_a_prediction_lies_on_its_scan_for_us_and_for_itk(tmp_path, writer, shape, calibration):
+def test_a_prediction_lies_on_its_scan_for_us_and_for_itk(tmp_path, writer, shape):
     if writer == "side file":
         (tmp_path / "x.json").write_text('{"spacing": [3, 2, 1]}')
         writer = "shaped"
     like = save(tmp_path / "x.tif", classes(shape), writer, "ZYX"[-len(shape) :])
-    scan = read_scan(Source(like, calibration=calibration))
+    scan = read_scan(Source(like))
     tiff.write_array(scan.voxels[0], scan.grid, path := tmp_path / "y.tif", like, ndim=scan.ndim)
     assert_same(sitk.ReadImage(path), sitk.ReadImage(like))
     assert read_scan(Source(path)).grid.spacing == pytest.approx(scan.grid.spacing)

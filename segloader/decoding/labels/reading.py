@@ -58,7 +58,6 @@ def read_label(
             onto=onto,
             onto_name=str(onto_name),
             series=series_of(case),
-            calibration=options.calibration,
             resample=options.resample,
         )
 

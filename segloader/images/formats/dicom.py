@@ -58,8 +58,9 @@ def _scan(source: Source, files: list[DicomFile]) -> Scan:
         raise source.error(
             "is the scan itself, not a label. List its SEG, its RTSTRUCT or a mask as the label."
         )
-    series = Series(files[0].series, files[0].frame_of_reference, frames)
-    return replace(scan, placed=is_placed, series=series)
+    one = files[0]
+    series = Series(one.series, one.frame_of_reference, frames, one.patient, one.modality)
+    return replace(scan, placed=is_placed, has_spacing=first.spacing is not None, series=series)
 
 
 def _is_the_scan(frames: tuple[Frame, ...], voxels: np.ndarray, scan: Scan | None) -> bool:

@@ -41,6 +41,8 @@ class DicomFile:
     description: str = ""
     number: str = ""
     frame_of_reference: str = ""
+    patient: str = ""
+    modality: str = ""
     syntax: str = ""
     frames: int = 1
     planes: list[Plane] = field(default_factory=list)
@@ -75,6 +77,7 @@ def _fill(source: Source, found: DicomFile, header: Dataset, file: Any) -> None:
     if found.role in ("label", "report", "other"):
         return
     found.frame_of_reference = hint(header, "FrameOfReferenceUID")
+    found.patient, found.modality = hint(header, "PatientID"), hint(header, "Modality")
     found.syntax = hint(header.file_meta, "TransferSyntaxUID")
     found.frames = whole(header, "NumberOfFrames", 1) or 1
     if "MOSAIC" in hint(header, "ImageType").split("\\"):
@@ -89,7 +92,7 @@ def _fill(source: Source, found: DicomFile, header: Dataset, file: Any) -> None:
             "frames, as a cine loop does. To take them as slices, pass reader=SimpleITK.ReadImage."
         )
         return
-    if source.calibration and not is_enhanced(header):
+    if not is_enhanced(header):
         _calibrate(found, region_spacings(header))
     if hint(header, "PhotometricInterpretation") == "MONOCHROME1":
         found.doubts.append(

@@ -168,7 +168,7 @@ def _affine(source: Source, header: Any, size: tuple[int, int, int]) -> np.ndarr
         lengths = np.linalg.norm(sform[:3, :3], axis=0)
         if (broken & matters).any():
             pass  # nothing sound to compare the sform with
-        elif source.calibration and _has_unit_sform(header):
+        elif _has_unit_sform(header):
             return _RAS_TO_LPS @ _for_unit_sform(source, sform, qform, steps, size)
         elif qform is not None:
             if apart := _apart(sform, qform, size):

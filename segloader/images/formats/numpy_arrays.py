@@ -94,7 +94,7 @@ def _scan(source: Source, array: np.ndarray) -> Scan:
                 "or save it in that file's format."
             )
     ndim = 2 if len(shape) == 2 or (len(shape) == 3 and is_picture) else 3
-    return Scan(np.moveaxis(array, -1, 0), grid, ndim, placed=False)
+    return Scan(np.moveaxis(array, -1, 0), grid, ndim, placed=False, has_spacing=False)
 
 
 def _read_archive(source: Source, file: IO[bytes]) -> Scan:
@@ -168,4 +168,4 @@ def _with_spacing(source: Source, scan: Scan, spacing: np.ndarray) -> Scan:
             f"has the `spacing` {sizes(spacing)}, which is taken as (z, y, x) but looks like "
             "SimpleITK's (x, y, z). If it is, save it reversed."
         )
-    return replace(scan, grid=Grid(scan.grid.shape, (1, *spacing)[-3:]))
+    return replace(scan, grid=Grid(scan.grid.shape, (1, *spacing)[-3:]), has_spacing=True)

@@ -78,7 +78,7 @@ def read(source: Source) -> Scan:
             scan = Scan.of(reader.Execute()) if deep else replace(scan, grid=Grid.of(reader))
     scan = as_picture(scan, has_alpha=picture.mode in ("RGBA", "LA"))
     if picture.format == "JPEG":
-        scan = with_print_size(scan)
+        scan = replace(with_print_size(scan), lossy=True)
     if orientation in _TURNS:
         scan = replace(scan, as_viewed=partial(_viewed, *_TURNS[orientation]))
         if source.is_label:
@@ -145,7 +145,7 @@ def with_print_size(scan: Scan) -> Scan:
     """Note that a picture's spacing, if it has one, comes from its dots per inch."""
     if scan.grid.spacing[1:] == (1, 1) or scan.grid.spacing[2] < 25.4 / _MOST_DOTS:
         return scan
-    return replace(scan, dots_per_inch=round(25.4 / scan.grid.spacing[2], 3))
+    return replace(scan, dots_per_inch=round(25.4 / scan.grid.spacing[2], 3), has_spacing=False)
 
 
 def as_picture(scan: Scan, *, has_alpha: bool) -> Scan:
@@ -155,7 +155,8 @@ def as_picture(scan: Scan, *, has_alpha: bool) -> Scan:
         voxels = voxels[:-1]
     if not all(1e-9 < step < 1e9 for step in grid.spacing):
         grid = Grid(grid.shape)
-    return replace(scan, voxels=voxels, grid=grid, placed=False)
+    has_spacing = grid.spacing != (1, 1, 1)
+    return replace(scan, voxels=voxels, grid=grid, placed=False, has_spacing=has_spacing)
 
 
 def _palette(picture: Any) -> np.ndarray:

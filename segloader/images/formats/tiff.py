@@ -1,6 +1,5 @@
 """TIFF: one page, a stack of slices, or a microscope's stack with channels and a voxel size."""
 
-import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -37,11 +36,9 @@ def read(source: Source) -> Scan:
         pages = pages_of(source, file)
         first, count = pages[0], len(pages)
         fields = imagej_fields(first.description)
-        if count == 1 and source.calibration:
+        if count == 1:
             count = max(whole(source, fields, "images", 1), 1)
         source.check_size(count * first.imagelength * first.imagewidth * first.samplesperpixel)
-        if not source.calibration:
-            _check_only_slices(source, first.description, count)
         verify(source, pages)
         if source.is_label and first.compression in _JPEG:
             source.doubt(
@@ -53,17 +50,16 @@ def read(source: Source) -> Scan:
             scan = pixels_of_run(source, first, count)
         else:
             # To a microscope's programs, a palette only shows the intensities that it indexes.
-            measured = source.calibration and (bool(fields) or is_ome(first.description))
+            measured = bool(fields) or is_ome(first.description)
             scan = pixels_of_pages(source, pages, indices=source.is_label or measured)
         has_alpha = len(scan.voxels) in (2, 4) and "ExtraSamples" in first.tags
         scan = as_picture(scan, has_alpha=has_alpha)
-        if not source.calibration:
-            return with_print_size(scan)
+        scan = replace(scan, lossy=first.compression in _JPEG)
         stack = stack_of(source, first, count)
     scan = _arranged(source, scan, stack.pages)
     if (spacing := _spacing(source, stack, scan.grid.shape[0])) is None:
         return with_print_size(scan)
-    scan = replace(scan, grid=Grid(scan.grid.shape, spacing))
+    scan = replace(scan, grid=Grid(scan.grid.shape, spacing), has_spacing=True)
     _compare(source, scan.grid)
     return scan
 
@@ -97,25 +93,6 @@ def write_array(
     for axis, step in zip("ZYX", grid.spacing, strict=True):
         described[f"PhysicalSize{axis}"] = step * 1000  # OME's default unit is the micrometre
     _write(values, path, ome=True, metadata=described, **tags)
-
-
-def _check_only_slices(source: Source, text: str, pages: int) -> None:
-    """Without calibration every page is a slice, so a file that says otherwise is refused."""
-    if text.startswith("ImageJ="):
-        found = {key: int(n) for key, n in re.findall(r"^(\w+)=(\d{1,99})$", text, re.MULTILINE)}
-        if found.get("images", pages) != pages:
-            raise source.damaged(f"it claims {found['images']} pages and has {pages}")
-        mixed = (
-            found.get("channels", 1) > 1 or min(found.get("slices", 1), found.get("frames", 1)) > 1
-        )
-    else:
-        depth = re.search(r'\bSizeZ="(\d{1,99})"', text.partition("<OME")[2])
-        mixed = depth is not None and int(depth[1]) != pages
-    if mixed and pages > 1:
-        raise source.error(
-            "is a hyperstack, whose pages mix slices with channels or times. A spec of version 1 "
-            "reads none: save each channel as a stack of its own."
-        )
 
 
 def _arranged(source: Source, scan: Scan, pages: np.ndarray) -> Scan:
