@@ -21,7 +21,7 @@ import pydicom
 import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
-from segloader.images.formats import dicom_rtstruct, dicom_seg
+from segloader.images.formats.dicom.writing import write_rtstruct, write_seg
 from segloader.images.reading import read_scan
 from segloader.images.scan import Segment, Source
 
@@ -86,7 +86,7 @@ def ours(path, scan):
 def by_dcmqi(values, scan, folder):
     """The voxels that differ when dcmqi reads our SEG."""
     folder.mkdir()
-    dicom_seg.write(values, scan, SEGMENTS, folder / "ours.dcm")
+    write_seg(values, scan, SEGMENTS, folder / "ours.dcm")
     run("segimage2itkimage", "--inputDICOM", folder / "ours.dcm", "--outputDirectory", folder)
     meta = json.loads((folder / "meta.json").read_text("utf-8"))
     first = meta["segmentAttributes"][0][0]
@@ -120,7 +120,7 @@ def from_dcmqi(values, scan, series, folder):
 def by_plastimatch(values, scan, folder):
     """The lowest Dice when plastimatch reads our RTSTRUCT."""
     folder.mkdir()
-    dicom_rtstruct.write(values, scan, SEGMENTS, folder / "ours.dcm")
+    write_rtstruct(values, scan, SEGMENTS, folder / "ours.dcm")
     sitk.WriteImage(scan.grid.to_image(values), folder / "fixed.mha")
     run(
         *("plastimatch", "convert", "--input", folder / "ours.dcm"),

@@ -9,7 +9,7 @@ DOCUMENTED = {"_make", "_replace", "_asdict", "_fields", "_getframe", "_repr_png
 # The modules that use other libraries' private names, each with a fallback or a clear error.
 FOREIGN = {
     "_kernels/code_cache.py",
-    "images/decompression.py",
+    "images/voxel_blocks.py",
     "ops/_save_context.py",
     "loaders/feeds/tf_internals.py",
     "profiling/numba_monitoring.py",

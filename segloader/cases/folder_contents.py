@@ -79,7 +79,7 @@ def _leads_back(link: Path) -> bool:
 
 
 def _add_dicom(paths: list[Path], held: Contents) -> None:
-    from segloader.images.formats.dicom_files import is_dicom_file, label_kind
+    from segloader.images.formats.dicom.files import is_dicom_file, label_kind
 
     found = []
     for path in paths:
@@ -120,8 +120,7 @@ def _groups(path: Path) -> set[str] | None:
     """What a DICOM file shares with the other slices of its scan; None if it is no scan."""
     import pydicom
 
-    from segloader.images.formats.dicom_fields import DamageError, hint, parsing
-    from segloader.images.formats.dicom_files import open_dicom
+    from segloader.images.formats.dicom.files import DamageError, hint, open_dicom, parsing
 
     try:
         with parsing(), open_dicom(path) as file:

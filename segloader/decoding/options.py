@@ -11,8 +11,8 @@ from segloader.decoding.preprocess import Preprocess, steps_of
 from segloader.images.formats import READ, ending_of
 from segloader.images.geometry import axes_of
 from segloader.images.grid import Grid
+from segloader.images.reading import check_reader
 from segloader.images.scan import MAX_VOXELS, Reader
-from segloader.images.user_reader import check_reader
 
 
 class Shrinking(NamedTuple):

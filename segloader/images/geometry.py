@@ -1,4 +1,4 @@
-"""A scan's axes: from a header's affine, and swapped and flipped into an orientation."""
+"""A scan's axes and units: from a header's affine, and turned into an orientation."""
 
 import itertools
 from dataclasses import replace
@@ -132,3 +132,25 @@ def flattened(scan: Scan) -> Scan:
     direction[1:, 1:] = np.array(grid.direction)[1:, 1:]
     flat = Grid(grid.shape, (1, *grid.spacing[1:]), (0, *grid.origin[1:]), direction)
     return replace(scan, grid=flat, ndim=2)
+
+
+_MILLIMETRES = {
+    **dict.fromkeys(["pm", "picometer", "picometre"], 1e-9),
+    **dict.fromkeys(["å", "angstrom", "ångström"], 1e-7),
+    **dict.fromkeys(["nm", "nanometer", "nanometre"], 1e-6),
+    **dict.fromkeys(["um", "µm", "μm", "micron", "micrometer", "micrometre"], 1e-3),
+    **dict.fromkeys(["mm", "millimeter", "millimetre", "", "pixel", "px"], 1.0),
+    **dict.fromkeys(["cm", "centimeter", "centimetre"], 10.0),
+    **dict.fromkeys(["in", "inch", "inche"], 25.4),
+    **dict.fromkeys(["m", "meter", "metre"], 1000.0),
+}
+
+
+def millimetres(source: Source, unit: str) -> float:
+    """The length of a unit. An unknown one counts as a millimetre, with a doubt."""
+    name = unit.strip().lower().removesuffix("s")
+    if name not in _MILLIMETRES:
+        cause = f"gives lengths in the unknown unit {unit[:40]!r}; they are taken as millimetres."
+        if not any(doubt.endswith(cause) for doubt in source.doubts):
+            source.doubt(cause)
+    return _MILLIMETRES.get(name, 1.0)

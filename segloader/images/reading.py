@@ -1,22 +1,27 @@
 """Reading one image file, whose format is told by its contents."""
 
 import gzip
+import math
 import os
 import re
 import stat
+import struct
+import threading
+import traceback
 import warnings
 import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from isal import isal_zlib
 
 from segloader._core.paths import StrPath, user_path
+from segloader._core.stamps import settled_stamp, tree
 from segloader.errors import DataError, DataWarning
-from segloader.images.blame import refusal_for
-from segloader.images.formats import DICOM, FORMATS, READ, Format, ending_of
+from segloader.images.formats import DETACHED, DICOM, FORMATS, READ, Format, ending_of
+from segloader.images.geometry import placed, sizes
 from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
-from segloader.images.user_reader import check_reader, read_by
 from segloader.images.voxel_blocks import GZIP
 
 if TYPE_CHECKING:
@@ -168,3 +173,126 @@ def _hint(path: Path) -> str:
         if name and os.path.exists(path.parent / name):
             return f"Did you mean {name}?"
     return "Correct the path; in a CSV file, it is relative to that file's folder."
+
+
+# A function may hold a SimpleITK reader or an open archive, which two threads must not share.
+_one_at_a_time = threading.RLock()
+
+
+def check_reader(reader: object) -> None:
+    if reader is not None and not callable(reader):
+        raise TypeError(
+            "reader must be a function that takes a path and returns a SimpleITK image or None, "
+            f"not {reader!r}"
+        )
+
+
+def read_by(reader: Reader, source: Source) -> Scan | None:
+    """The checked scan that the function makes of the file, or None if it leaves the file to us."""
+    import SimpleITK as sitk
+
+    name = getattr(getattr(reader, "func", reader), "__name__", type(reader).__name__)
+    others = [tree(source.path)] if source.path.is_dir() else map(str, voxel_files(source.path))
+    stamps = {other: settled_stamp(other) for other in others}
+    with _one_at_a_time:
+        try:
+            image = reader(source.path)
+        except Exception as error:
+            kind = "" if isinstance(error, DataError) else f"{type(error).__name__}: "
+            cause = " ".join(str(error).split()).rstrip(".")
+            raise source.error(
+                f"fails in the reader function {name}: {kind}{cause}. Check the file, and have "
+                "the function return None for files that are not its own."
+            ) from error
+        if image is None:
+            return None
+        if not isinstance(image, sitk.Image):
+            raise source.error(
+                f"gets {type(image).__name__} from the reader function {name}, not a SimpleITK "
+                "image. Return an image, such as sitk.GetImageFromArray gives, or None."
+            )
+        source.read_by = name
+        source.companions |= stamps
+        size, components = image.GetSize(), image.GetNumberOfComponentsPerPixel()
+        if not math.prod(size):
+            raise source.error("has no voxels. Check the file and the function.")
+        if any(word in image.GetPixelIDTypeAsString() for word in ("complex", "label")):
+            raise source.error(
+                f"holds voxels of type {image.GetPixelIDTypeAsString()}. Return integers or floats."
+            )
+        if sum(count > 1 for count in (*size[3:], components)) > 1:
+            raise source.error(
+                f"has the size {sizes(size)}, with {components} values a voxel. Return two or "
+                "three axes in space, and at most one of channels."
+            )
+        source.check_size(math.prod(size) * components)
+        while image.GetDimension() > 3 and components > 1:
+            image = image[..., 0]
+        scan = Scan.of(image)
+    xyz = [2, 1, 0, 3]
+    return placed(source, scan.voxels, scan.grid.affine[xyz][:, xyz], scan.ndim)
+
+
+_DATA_FILE = re.compile(
+    rb"^\s*(?:ElementDataFile\s*=|data ?file:)(.*)$", re.MULTILINE | re.IGNORECASE
+)
+
+
+def voxel_files(path: Path) -> list[Path]:
+    """The files that may hold the voxels of the header at `path`; none for any other file."""
+    if ending := ending_of(path.name, (".hdr", ".hdr.gz")):
+        stem = path.name[: -len(ending)]
+        return [path.with_name(stem + other) for other in (".img", ".img.gz", ".IMG")]
+    if path.suffix.lower() not in DETACHED or not path.is_file():
+        return []
+    with open(path, "rb") as file:
+        found = _DATA_FILE.search(file.read(1 << 20))
+    return [path.parent / os.fsdecode(found[1].strip())] if found else []
+
+
+# Libraries that parse a file's bytes. On damaged input they raise errors of every kind.
+_PARSERS = (
+    *("PIL", "SimpleITK", "highdicom", "nibabel", "nrrd", "pydicom", "tifffile"),
+    *(
+        "bz2",
+        "gzip",
+        "isal",
+        "json",
+        "xml",
+        "zipfile",
+        "numpy.lib.format",
+        "numpy.lib._format_impl",
+    ),
+)
+_NEVER_THE_FILE = (NameError, ImportError)
+_BAD_BYTES: tuple[Any, ...] = (EOFError, struct.error, zlib.error, isal_zlib.error)
+_BAD_VALUES = (ValueError, LookupError, ArithmeticError)
+
+
+def refusal_for(error: Exception, source: Source) -> DataError | None:
+    """The error to give in place of one that escaped a reader; None if the fault is ours.
+
+    A file is called damaged only if a parser or decompressor gave up on it. Where our own code
+    stumbled over a value, either may be to blame, and the message says so.
+    """
+    if isinstance(error, _NEVER_THE_FILE):
+        return None
+    steps = [
+        (f.f_globals.get("__name__", ""), n) for f, n in traceback.walk_tb(error.__traceback__)
+    ]
+    last = max(i for i, (module, _) in enumerate(steps) if _within(module, ("segloader",)))
+    if isinstance(error, _BAD_BYTES) or any(_within(name, _PARSERS) for name, _ in steps[last:]):
+        return source.damaged(error)
+    if not isinstance(error, _BAD_VALUES):
+        return None
+    module, line = steps[last]
+    detail = " ".join(str(error).split())[:200].rstrip(".")
+    return source.error(
+        f"holds something that segloader did not foresee ({type(error).__name__} in {module}, "
+        f"line {line}: {detail}). If other programs open it, the fault is segloader's: please "
+        "report it, and meanwhile convert the file to another format."
+    )
+
+
+def _within(module: str, packages: tuple[str, ...]) -> bool:
+    return any(module == one or module.startswith(one + ".") for one in packages)

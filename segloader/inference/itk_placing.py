@@ -9,8 +9,8 @@ from nibabel.nifti1 import Nifti1Image
 from segloader.cases.case import Case, is_by_reader
 from segloader.errors import DataError
 from segloader.images.formats import nifti
-from segloader.images.formats.dicom_files import is_dicom_file
-from segloader.images.formats.nrrd_header import header_if_nrrd, millimetres
+from segloader.images.formats.dicom.files import is_dicom_file
+from segloader.images.formats.nrrd import header_if_nrrd, millimetres
 from segloader.images.grid import Grid
 from segloader.images.scan import Source
 

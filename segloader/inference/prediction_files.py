@@ -13,10 +13,10 @@ import numpy as np
 from segloader._core.messages import warn
 from segloader.cases.case import Case, files_of, is_by_reader, label_files
 from segloader.errors import DataError
-from segloader.images.detached_header import voxel_files
 from segloader.images.formats import DETACHED, NIFTI_GZ, PREDICTED, nrrd, prediction_ending, tiff
-from segloader.images.formats.nrrd_writer import write_nrrd
+from segloader.images.formats.nrrd import write_nrrd
 from segloader.images.grid import Grid
+from segloader.images.reading import voxel_files
 from segloader.images.writing import write_image
 from segloader.inference.itk_placing import like_of, nifti_lies_off, write_nifti
 

@@ -1,7 +1,6 @@
 """Writing a case's classes in the format that the user asked for."""
 
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +8,14 @@ import numpy as np
 from segloader._core.messages import refusal, warn_of_cases
 from segloader.cache.store import Store
 from segloader.cases.case import Case
-from segloader.images.formats import slicer
+from segloader.images.formats.nrrd import write_segmentation
 from segloader.inference.itk_placing import is_dicom, like_of, nifti_lies_off
 from segloader.inference.model_outputs import class_values, looked_up, value_table
 from segloader.inference.prediction_files import ENDINGS, label_path, write_label
 from segloader.inference.scored_files import first_image
 from segloader.spec.patch_spec import PatchSpec, segments_of
 
-_DICOM = {"dicom-seg": "dicom_seg", "rtstruct": "dicom_rtstruct"}  # their modules
+_DICOM = ("dicom-seg", "rtstruct")
 
 
 class PredictionWriter:
@@ -68,9 +67,11 @@ class PredictionWriter:
         case, summary = self._store.cases[number], self._store.summaries[number]
         values, path = looked_up(classes, self._table), self.path(case, folder)
         if self._format in _DICOM:
-            module = import_module(f"segloader.images.formats.{_DICOM[self._format]}")
-            module.write(values, first_image(case, self._store.recipe), self._segments, path)
+            from segloader.images.formats.dicom.writing import write_rtstruct, write_seg
+
+            write = write_seg if self._format == "dicom-seg" else write_rtstruct
+            write(values, first_image(case, self._store.recipe), self._segments, path)
         elif self._format == "seg.nrrd":
-            slicer.write(values, summary.file_grid, self._segments, path, like_of(case))
+            write_segmentation(values, summary.file_grid, self._segments, path, like_of(case))
         else:
             write_label(values, case, summary.file_grid, summary.file_ndim, path)

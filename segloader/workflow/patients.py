@@ -11,9 +11,14 @@ from segloader.cases.case import Case, cell_of, files_of
 from segloader.cases.pairing import some
 from segloader.decoding.labels.names import plain
 from segloader.errors import DataError
-from segloader.images.formats.dicom_fields import DamageError, hint, parsing
-from segloader.images.formats.dicom_files import is_dicom_file, open_dicom
-from segloader.images.formats.dicom_headers import read_header
+from segloader.images.formats.dicom.files import (
+    DamageError,
+    hint,
+    is_dicom_file,
+    open_dicom,
+    parsing,
+)
+from segloader.images.formats.dicom.headers import read_header
 
 _COLUMN = re.compile(r"(patient|subject|participant)(id|name|no|nr|number|code|key)?")
 _IN_ID = re.compile(r"(?<![a-z])(sub-[a-z0-9]+|(patient|subject)[-_ ]?\d+)", re.IGNORECASE)

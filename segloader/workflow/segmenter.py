@@ -12,8 +12,8 @@ from segloader.cases.case import details_of
 from segloader.decoding.labels.names import distinct
 from segloader.decoding.preprocess import Preprocess, name_of, steps_of
 from segloader.errors import DataError
+from segloader.images.reading import check_reader
 from segloader.images.scan import MAX_VOXELS, Reader
-from segloader.images.user_reader import check_reader
 from segloader.loaders.base import Loader, reader_of
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import check_is_fitted

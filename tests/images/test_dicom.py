@@ -6,7 +6,9 @@ import pytest
 import SimpleITK as sitk
 
 from segloader import DataError, DataWarning
-from segloader.images.formats import dicom, dicom_files, dicom_planes
+from segloader.images.formats import dicom
+from segloader.images.formats.dicom import files as dicom_files
+from segloader.images.formats.dicom import headers
 from segloader.images.reading import read_scan
 from segloader.images.scan import Source
 from segloader.io import Case, load_case, read_image
@@ -172,7 +174,7 @@ def test_a_gzipped_file_may_not_unpack_to_any_size(tmp_path, monkeypatch):
 
 def test_a_fault_of_the_readers_own_is_not_blamed_on_the_file(tmp_path, monkeypatch):
     write_series(tmp_path, noise())
-    monkeypatch.setattr(dicom_planes, "Plane", None)
+    monkeypatch.setattr(headers, "Plane", None)
     with pytest.raises(TypeError):
         dicom.read(Source(tmp_path))
 

@@ -4,7 +4,7 @@ import pytest
 import SimpleITK as sitk
 
 from segloader import DataError
-from segloader.images.formats import dicom_files
+from segloader.images.formats.dicom import files as dicom_files
 from segloader.io import read_image
 
 

@@ -11,7 +11,8 @@ from pydicom import Dataset, uid
 from pydicom.encaps import encapsulate, generate_frames
 
 from segloader import DataError
-from segloader.images.formats import dicom, dicom_files
+from segloader.images.formats import dicom
+from segloader.images.formats.dicom import files as dicom_files
 from segloader.images.scan import Source
 from segloader.io import read_image
 from tests.files import OBLIQUE, as_image, assert_same, noise, write_series

@@ -18,9 +18,9 @@ from numpy.testing import assert_array_equal, assert_equal
 from scipy import ndimage
 
 from segloader import DataError
-from segloader.images.formats import dicom_rtstruct, dicom_seg
-from segloader.images.formats.dicom_label_colours import completed, from_cielab, to_cielab
-from segloader.images.formats.dicom_rtstruct_tracing import outlines_of
+from segloader.images.formats.dicom.labels import completed, from_cielab, to_cielab
+from segloader.images.formats.dicom.writing import write_rtstruct, write_seg
+from segloader.images.outlines import outlines_of
 from segloader.images.reading import read_scan
 from segloader.images.scan import Segment, Source
 from segloader.io import Case, load_case, read_image, write_image
@@ -29,10 +29,10 @@ from tests.files import classes
 
 MASK = box(np.s_[1:3], np.s_[2:5], np.s_[3:9])
 SEGMENTS = (Segment(1, "Läsion 肝", (221, 130, 101)), Segment(2), Segment(3, "a\\b" + "c" * 70))
-writers = pytest.mark.parametrize("module", [dicom_seg, dicom_rtstruct], ids=["seg", "rtstruct"])
+writers = pytest.mark.parametrize("write", [write_seg, write_rtstruct], ids=["seg", "rtstruct"])
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="write")
 def study(tmp_path_factory):
     return Study(tmp_path_factory.mktemp("labels"), SeriesDescription="venous")
 
@@ -95,8 +95,8 @@ def test_damage_gives_a_data_error_and_a_cut_never_a_wrong_label(study, drawn, o
 
 
 def test_a_fault_of_our_own_is_not_called_damage(study, drawn, monkeypatch):
-    for module in (dicom_seg, dicom_rtstruct):
-        monkeypatch.setattr(module, "_references", None)
+    for write in (write_seg, write_rtstruct):
+        monkeypatch.setattr(write, "_references", None)
     with pytest.raises(TypeError):
         study.read(drawn())
 
@@ -124,9 +124,9 @@ def test_real_labels_equal_their_right_answers(shared, tmp_path, image, label, t
 
 @writers
 @pytest.mark.parametrize("geometry", GEOMETRIES)
-def test_what_is_written_reads_back(tmp_path, module, geometry):
+def test_what_is_written_reads_back(tmp_path, write, geometry):
     study, values = Study(tmp_path, geometry), classes(SHAPE) * ~box(3)
-    module.write(values, study.scan, SEGMENTS, path := tmp_path / "new" / "out.dcm")
+    write(values, study.scan, SEGMENTS, path := tmp_path / "new" / "out.dcm")
     for onto in (study.scan, replace(study.scan, series=None)):
         label, doubts = study.read(path, onto=onto)
         assert doubts == []
@@ -138,24 +138,24 @@ def test_what_is_written_reads_back(tmp_path, module, geometry):
 
 @writers
 @pytest.mark.filterwarnings("error")
-def test_it_joins_the_study_and_says_who_made_it(tmp_path, module):
+def test_it_joins_the_study_and_says_who_made_it(tmp_path, write):
     patient = {"PatientName": "Müller^Zoë", "PatientID": "7", "StudyInstanceUID": "1.2.5"}
     study = Study(tmp_path, SpecificCharacterSet="ISO_IR 100", **patient)
-    module.write(MASK, study.scan, SEGMENTS, path := tmp_path / "out.dcm")
+    write(MASK, study.scan, SEGMENTS, path := tmp_path / "out.dcm")
     header = pydicom.dcmread(path)
     assert {name: header.get(name) for name in patient} == patient
     assert header.FrameOfReferenceUID == "1.2.9" and header.SeriesInstanceUID != "1.2.3"
     found = {(one.keyword, str(one.value)) for one in header.iterall() if one.VR != "SQ"}
-    how = "SegmentAlgorithmType" if module is dicom_seg else "ROIGenerationAlgorithm"
+    how = "SegmentAlgorithmType" if write is write_seg else "ROIGenerationAlgorithm"
     assert found >= {(how, "AUTOMATIC"), ("SeriesInstanceUID", "1.2.3")}
     assert found >= {("ReferencedSOPInstanceUID", f"1.2.3.{n}") for n in range(1, 7)}
 
 
 @writers
 @pytest.mark.parametrize("segments", [(), SEGMENTS])
-def test_an_empty_prediction_of_an_anonymised_series(tmp_path, module, segments):
+def test_an_empty_prediction_of_an_anonymised_series(tmp_path, write, segments):
     study = Study(tmp_path, FrameOfReferenceUID="", SeriesInstanceUID="")
-    module.write(np.zeros(SHAPE, np.uint8), study.scan, segments, path := tmp_path / "out.dcm")
+    write(np.zeros(SHAPE, np.uint8), study.scan, segments, path := tmp_path / "out.dcm")
     masks = study.masks(path)
     assert len(masks) == max(len(segments), 1) and not np.any(list(masks.values()))
     header = pydicom.dcmread(path)
@@ -163,21 +163,21 @@ def test_an_empty_prediction_of_an_anonymised_series(tmp_path, module, segments)
 
 
 @writers
-def test_values_with_gaps_keep_their_names(study, module, tmp_path):
+def test_values_with_gaps_keep_their_names(study, write, tmp_path):
     values = MASK * np.uint16(300) + box(4) * np.uint16(4)
     segments = [Segment(300, "high"), Segment(0, "background"), Segment(4, "low")]
-    module.write(values, study.scan, segments, path := tmp_path / "out.dcm")
+    write(values, study.scan, segments, path := tmp_path / "out.dcm")
     label, _ = study.read(path)
-    assert [one.value for one in label.segments] == ([1, 2] if module is dicom_seg else [4, 300])
+    assert [one.value for one in label.segments] == ([1, 2] if write is write_seg else [4, 300])
     masks = {one.name: label.voxels[0] == one.value for one in label.segments}
     assert_equal(masks, {"low": box(4), "high": MASK})
 
 
 @writers
-def test_a_multi_frame_scan_is_referred_to_by_frame(shared, tmp_path, module):
+def test_a_multi_frame_scan_is_referred_to_by_frame(shared, tmp_path, write):
     scan = read_scan(Source(shared / "data/hospital/seg/mf.dcm"))
     values = box(2, np.s_[3:9], shape=scan.grid.shape)
-    module.write(values, scan, SEGMENTS, path := tmp_path / "out.dcm")
+    write(values, scan, SEGMENTS, path := tmp_path / "out.dcm")
     assert_array_equal(read_scan(Source(path, is_label=True, onto=scan)).voxels[0], values)
     header = pydicom.dcmread(path)
     numbers = [one.value for one in header.iterall() if one.keyword == "ReferencedFrameNumber"]
@@ -187,17 +187,17 @@ def test_a_multi_frame_scan_is_referred_to_by_frame(shared, tmp_path, module):
 def test_a_radiograph_takes_a_seg_but_no_rtstruct(tmp_path):
     study = Study(tmp_path, shape=(1, 13, 11), ImagePositionPatient=None)
     with pytest.raises(DataError, match="Write a DICOM SEG"):
-        dicom_rtstruct.write(MASK[1:2], study.scan, SEGMENTS, tmp_path / "out.dcm")
-    dicom_seg.write(MASK[1:2], study.scan, SEGMENTS[:1], path := tmp_path / "out.dcm")
+        write_rtstruct(MASK[1:2], study.scan, SEGMENTS, tmp_path / "out.dcm")
+    write_seg(MASK[1:2], study.scan, SEGMENTS[:1], path := tmp_path / "out.dcm")
     assert_array_equal(load_case(Case("a", study.path, path)).label, MASK[1:2])
 
 
 @writers
-def test_what_cannot_be_written_leaves_no_file(study, module, tmp_path):
+def test_what_cannot_be_written_leaves_no_file(study, write, tmp_path):
     with pytest.raises(DataError, match="must refer to a DICOM series"):
-        module.write(MASK, replace(study.scan, series=None), SEGMENTS, tmp_path / "out.dcm")
+        write(MASK, replace(study.scan, series=None), SEGMENTS, tmp_path / "out.dcm")
     with pytest.raises(ValueError, match="no segment has the value 9"):
-        module.write(MASK * 9, study.scan, SEGMENTS, tmp_path / "out.dcm")
+        write(MASK * 9, study.scan, SEGMENTS, tmp_path / "out.dcm")
     assert os.listdir(tmp_path) == []
 
 

@@ -22,7 +22,7 @@ from PIL import Image
 
 from segloader import DataError, DataWarning
 from segloader.cache.store import Store
-from segloader.images.formats import slicer
+from segloader.images.formats.nrrd import write_segmentation
 from segloader.images.grid import Grid
 from segloader.images.reading import read_scan
 from segloader.images.scan import Segment, Source
@@ -109,7 +109,7 @@ def test_damaged_headers_give_a_sound_volume_or_an_error(tmp_path, ending):
 
 def _layers(path):
     segments = [Segment(1, "a"), Segment(2, "b", layer=1)]
-    slicer.write(classes((2, 2, 3, 4)), Grid((2, 3, 4)), segments, path)
+    write_segmentation(classes((2, 2, 3, 4)), Grid((2, 3, 4)), segments, path)
 
 
 def _stack(**how):

@@ -7,7 +7,7 @@ import SimpleITK as sitk
 
 from segloader import DataError
 from segloader.images.formats import nrrd as our_nrrd
-from segloader.images.formats import slicer
+from segloader.images.formats.nrrd import write_segmentation
 from segloader.images.grid import Grid
 from segloader.images.reading import read_scan
 from segloader.images.scan import Segment, Source
@@ -65,7 +65,7 @@ def test_what_is_written_comes_back(tmp_path, count):
     layers = np.stack([classes(seed=n) for n in range(count)])
     segments = [Segment(0, "air"), Segment(1, "Lëber\\n\n:=", (9, 8, 7)), Segment(2, "b")]
     segments += [Segment(1, "c", layer=1)] * (count - 1)
-    slicer.write(layers.squeeze(), GRID, segments, path := tmp_path / "x.seg.nrrd")
+    write_segmentation(layers.squeeze(), GRID, segments, path := tmp_path / "x.seg.nrrd")
     found = label(path).segments
     assert found[0] == segments[1] and len({one.colour for one in found}) == len(found)
     assert [(s.value, s.name, s.layer) for s in found] == [
@@ -77,7 +77,7 @@ def test_what_is_written_comes_back(tmp_path, count):
 def test_slicerio_opens_what_is_written(tmp_path):
     slicerio = pytest.importorskip("slicerio")
     segments = [Segment(1, "liver", (255, 0, 51)), Segment(2, "tumour")]
-    slicer.write(classes(), GRID, segments, path := tmp_path / "x.seg.nrrd")
+    write_segmentation(classes(), GRID, segments, path := tmp_path / "x.seg.nrrd")
     theirs = slicerio.read_segmentation(str(path))
     assert [(s["labelValue"], s["name"]) for s in theirs["segments"]] == [
         (1, "liver"),

@@ -10,7 +10,7 @@ import SimpleITK as sitk
 
 from segloader._core import drafts
 from segloader._core.atomic import drafted
-from segloader.images.formats import WRITTEN, nifti, nrrd, slicer, tiff
+from segloader.images.formats import WRITTEN, nifti, nrrd, tiff
 from segloader.images.grid import Grid
 from segloader.images.scan import Segment
 from segloader.io import read_image, write_image
@@ -25,7 +25,7 @@ WRITERS = {
     "array.nii.gz": lambda path: nifti.write_array(VALUES.T, GRID, path),
     "array.nrrd": lambda path: nrrd.write_array(VALUES, GRID, path),
     "array.nhdr": lambda path: nrrd.write_array(VALUES, GRID, path),
-    "x.seg.nrrd": lambda path: slicer.write(VALUES, GRID, [Segment(1)], path),
+    "x.seg.nrrd": lambda path: nrrd.write_segmentation(VALUES, GRID, [Segment(1)], path),
 }
 
 

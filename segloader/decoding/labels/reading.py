@@ -15,9 +15,8 @@ from segloader.decoding.options import DecodeOptions, naming_for
 from segloader.errors import DataError
 from segloader.images.allocation import Allocate, fresh
 from segloader.images.formats import DICOM, READ, ending_of
-from segloader.images.reading import read_scan
+from segloader.images.reading import read_by, read_scan
 from segloader.images.scan import Scan, Source
-from segloader.images.user_reader import read_by
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ import SimpleITK as sitk
 from segloader.images.formats.itk_files import byte_count, reader_of, write_by_itk
 from segloader.images.geometry import placed
 from segloader.images.grid import Grid
-from segloader.images.scan import Scan, Source
-from segloader.images.time_series import doubt_time
+from segloader.images.scan import Scan, Source, doubt_time
 from segloader.images.voxel_blocks import GZIP, read_voxels, unpacks_to
 
 _HEADER_LIMIT = 1 << 20

@@ -8,8 +8,7 @@ import numpy as np
 from nibabel.freesurfer.mghformat import DATA_OFFSET, MGHHeader
 
 from segloader.images.geometry import placed, sizes
-from segloader.images.scan import Scan, Source
-from segloader.images.time_series import doubt_time
+from segloader.images.scan import Scan, Source, doubt_time
 from segloader.images.voxel_blocks import GZIP, read_voxels
 
 _TYPES = {0: "u1", 1: ">i4", 3: ">f4", 4: ">i2", 10: ">u2"}

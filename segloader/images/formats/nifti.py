@@ -24,8 +24,7 @@ from segloader._core.atomic import drafted
 from segloader.errors import DataError
 from segloader.images.geometry import placed, sizes
 from segloader.images.grid import Grid
-from segloader.images.scan import Scan, Source
-from segloader.images.time_series import doubt_time
+from segloader.images.scan import Scan, Source, doubt_time
 from segloader.images.voxel_blocks import GZIP, read_voxels
 
 if TYPE_CHECKING:

@@ -7,14 +7,11 @@ they overlap, and state their layer and value. Before that, each had a layer to 
 import colorsys
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from segloader.images.formats.nrrd_header import Header
-from segloader.images.formats.nrrd_writer import write_nrrd
 from segloader.images.grid import Grid
 from segloader.images.scan import Colour, Scan, Segment, Source
 
@@ -22,7 +19,7 @@ _KEY = re.compile(r"Segment(\d{1,9})_(Name|ID|LabelValue|Layer|Color)", re.ASCII
 _GOLDEN = 0.381966  # of the colour wheel: steps of this size stay as far apart as steps can
 
 
-def with_segments(scan: Scan, header: Header, source: Source) -> Scan:
+def with_segments(scan: Scan, header: Mapping[str, str], source: Source) -> Scan:
     """The label with the segments that its header lists, if it lists any."""
     found: dict[int, dict[str, str]] = {}
     for key, text in header.items():
@@ -59,21 +56,8 @@ def with_segments(scan: Scan, header: Header, source: Source) -> Scan:
     return replace(scan, segments=tuple(places.values()))
 
 
-def write(
-    values: np.ndarray,
-    grid: Grid,
-    segments: Sequence[Segment],
-    path: Path,
-    like: Path | None = None,
-) -> None:
-    """Write (z, y, x) or (layers, z, y, x) integers as a segmentation, whole or not at all.
-
-    A segment of value 0 is the background, which Slicer does not list. `like` is the file that
-    the grid came from; if it is a NRRD, its space and units are kept.
-    """
-    layers = values[None] if values.ndim == 3 else values
-    if layers.dtype.kind not in "biu":
-        raise ValueError(f"cannot write {path}: segments are integers, not {layers.dtype}")
+def header_keys(segments: Sequence[Segment], grid: Grid) -> dict[str, str]:
+    """The keys that list the segments. One of value 0 is the background, which is not listed."""
     keys = {
         "Segmentation_ContainedRepresentationNames": "Binary labelmap|",
         "Segmentation_MasterRepresentation": "Binary labelmap",
@@ -82,8 +66,6 @@ def write(
     taken = {one.colour for one in segments}
     spare = (colour for colour in distinct_colours() if colour not in taken)
     for number, one in enumerate(one for one in segments if one.value):
-        if not 0 <= one.layer < len(layers):
-            raise ValueError(f"cannot write {path}: there is no layer for {one}")
         described = {
             "ID": f"Segment_{number + 1}",
             "Name": one.name or f"Segment_{one.value}",
@@ -96,7 +78,7 @@ def write(
             "Tags": "Segmentation.Status:inprogress|",
         }
         keys |= {f"Segment{number}_{key}": text for key, text in described.items()}
-    write_nrrd(layers, grid, path, like, keys=keys)
+    return keys
 
 
 def distinct_colours() -> Iterator[Colour]:

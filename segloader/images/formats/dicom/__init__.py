@@ -10,11 +10,10 @@ from importlib import import_module
 
 import numpy as np
 
-from segloader.images.formats.dicom_files import fault, is_dicom_file, label_kind, open_dicom
-from segloader.images.formats.dicom_folders import label_in, series_in
-from segloader.images.formats.dicom_headers import DicomFile, describe
-from segloader.images.formats.dicom_pixels import voxels_of
-from segloader.images.formats.dicom_stacks import stacked
+from segloader.images.formats.dicom.files import fault, is_dicom_file, label_kind, open_dicom
+from segloader.images.formats.dicom.headers import DicomFile, describe
+from segloader.images.formats.dicom.pixels import voxels_of
+from segloader.images.formats.dicom.series import label_in, series_in, stacked
 from segloader.images.geometry import placed
 from segloader.images.scan import Frame, Scan, Series, Source
 
@@ -32,7 +31,7 @@ def read(source: Source) -> Scan:
                 f"is a DICOM {kind.upper()}, which is a label and not a scan. List it as the "
                 "label, and as the image the series that it was drawn on."
             )
-        return import_module(f"{__package__}.dicom_{kind}").read(source)
+        return import_module(f"{__name__}.{kind}").read(source)
     file = describe(source, source.path)
     if not file.planes and file.fault is None:
         wanted = "a SEG, an RTSTRUCT or a mask" if source.is_label else "the folder of a series"

@@ -1,7 +1,4 @@
-"""Taking values from the header of a SEG or an RTSTRUCT, and from its scan's.
-
-A label has up to millions of numbers, so they are taken straight from the file's bytes.
-"""
+"""Taking values from the header of a SEG or an RTSTRUCT."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,9 +11,8 @@ from pydicom.charset import convert_encodings, default_encoding
 from pydicom.dataelem import RawDataElement
 from pydicom.dataset import Dataset
 
-from segloader.images.formats import dicom_fields
-from segloader.images.formats.dicom_fields import DamageError, parsing
-from segloader.images.formats.dicom_files import open_dicom
+from segloader.images.formats.dicom import files
+from segloader.images.formats.dicom.files import DamageError, open_dicom, parsing
 from segloader.images.scan import Source
 
 _UNDEFINED_LENGTH = 0xFFFFFFFF
@@ -50,7 +46,7 @@ def items(header: Dataset, *names: str) -> list[Dataset]:
     """The items of a sequence; with more names, those of the sequences inside them."""
     found = [header]
     for name in names:
-        found = [item for parent in found for item in dicom_fields.items(parent, name)]
+        found = [item for parent in found for item in files.items(parent, name)]
     return found
 
 
@@ -62,7 +58,7 @@ def _unparsed(header: Dataset, name: str) -> bytes | None:
 def text(header: Dataset, name: str) -> str:
     """Without pydicom's warnings of a value that is too long, as real files' often are."""
     if (raw := _unparsed(header, name)) is None or b"\x1b" in raw:  # which switches encodings
-        return dicom_fields.hint(header, name)
+        return files.hint(header, name)
     raw, encodings = raw.strip(b" \0"), header.original_character_set
     encoding = convert_encodings(encodings or None)[0]
     if encoding == default_encoding:  # some programs write UTF-8 and do not say so
@@ -77,7 +73,7 @@ def numbers(header: Dataset, name: str, count: int | None = None) -> np.ndarray 
     if raw is not None and pydicom.datadict.dictionary_VR(name) in ("DS", "IS"):
         value = raw.split(b"\\") if (raw := raw.strip(b" \0\\")) else None
     else:
-        value = dicom_fields.value(header, name)
+        value = files.value(header, name)
     if value is None:
         return None
     try:
@@ -100,7 +96,7 @@ def whole(header: Dataset, name: str, default: int | None = None) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Plane:
+class FramePlane:
     """Where a frame's pixels lie, in DICOM's (x, y, z) and mm."""
 
     position: np.ndarray
@@ -133,7 +129,7 @@ class Groups:
         found = (numbers(place, name, count) for place in [*places, self._header])
         return next((one for one in found if one is not None), None)
 
-    def plane(self) -> Plane | None:
+    def plane(self) -> FramePlane | None:
         position = self.numbers("PlanePositionSequence", "ImagePositionPatient", 3)
         axes = self.numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6)
         spacing = self.numbers("PixelMeasuresSequence", "PixelSpacing", 2)
@@ -144,7 +140,7 @@ class Groups:
             raise DamageError("its orientation is not two unit vectors at a right angle")
         if spacing.min() < 1e-9:
             raise DamageError("its pixel spacing is not positive")
-        return Plane(position, axes * spacing[:, None])
+        return FramePlane(position, axes * spacing[:, None])
 
 
 def header_of(path: Path) -> Dataset:

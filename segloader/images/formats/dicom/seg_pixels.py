@@ -1,4 +1,4 @@
-"""The frames of a SEG, decoded one at a time: all at once they can fill many gigabytes."""
+"""The frames of a SEG, decoded one at a time."""
 
 import struct
 import tempfile
@@ -11,8 +11,8 @@ from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.encaps import encapsulate, generate_frames
 
-from segloader.images.formats.dicom_fields import DamageError, parsing
-from segloader.images.formats.dicom_label_header import damage_in, text, whole
+from segloader.images.formats.dicom.files import DamageError, parsing
+from segloader.images.formats.dicom.label_header import damage_in, text, whole
 from segloader.images.scan import Source
 
 _DEFLATED_FRAMES = "1.2.840.10008.1.2.8.1"

@@ -1,8 +1,4 @@
-"""Decoding the pixels of a series.
-
-SimpleITK decodes and rescales a classic slice. It gives all the frames of an enhanced file the
-same rescaling, so their stored values are taken one frame at a time, and rescaled here.
-"""
+"""Decoding the frames of a DICOM file."""
 
 import math
 import shutil
@@ -20,10 +16,16 @@ from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.encaps import encapsulate, generate_frames
 from pydicom.pixels import apply_color_lut, iter_pixels
 
-from segloader.images.formats.dicom_fields import DamageError, hint, parsing, whole
-from segloader.images.formats.dicom_files import fault, is_gzipped, open_dicom
-from segloader.images.formats.dicom_headers import DicomFile, read_header
-from segloader.images.formats.dicom_planes import Plane
+from segloader.images.formats.dicom.files import (
+    DamageError,
+    fault,
+    hint,
+    is_gzipped,
+    open_dicom,
+    parsing,
+    whole,
+)
+from segloader.images.formats.dicom.headers import DicomFile, Plane, read_header
 from segloader.images.formats.itk_files import reader_of
 from segloader.images.scan import Source
 

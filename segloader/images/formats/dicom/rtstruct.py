@@ -1,0 +1,360 @@
+"""An RT structure set: outlines in the patient's space, filled onto the grid of their scan."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from pydicom.dataset import Dataset
+
+from segloader.images.formats.dicom.files import DamageError
+from segloader.images.formats.dicom.label_header import (
+    damage_in,
+    items,
+    numbers,
+    text,
+    whole,
+    whole_file,
+)
+from segloader.images.formats.dicom.labels import (
+    NEARLY,
+    Drawn,
+    Layers,
+    Piece,
+    References,
+    Slices,
+    from_rgb,
+    renumbered,
+    title,
+    titles,
+    uids,
+    where_drawn,
+)
+from segloader.images.outlines import Outline, filled
+from segloader.images.scan import Scan, Segment, Source
+
+_SAME_PLANE = 0.1  # of a slice's step
+_ROUNDED = 0.06  # mm: some programs keep one decimal
+_WIDEST = 4  # times the usual gap: planes that are further apart have nothing between them
+
+
+@dataclass(frozen=True, eq=False)
+class _ContourStack:
+    """Parallel outlines, with their points as indices (z, y, x) of the scan.
+
+    Attributes:
+        planes: The outlines of each plane, in rising order.
+        heights: Each plane's height in mm, which for any index is `index @ rise`.
+        rise: Millimetres of height for a step along each axis.
+        normal: The step in index that rises by 1 mm at a right angle to the planes.
+        is_flat: Whether every outline stays within its plane.
+    """
+
+    planes: list[list[Outline]]
+    heights: np.ndarray
+    rise: np.ndarray
+    normal: np.ndarray
+    is_flat: bool
+
+    @property
+    def axis(self) -> int:
+        """The axis that crosses the planes. A converted scan may have swapped its axes."""
+        return int(np.abs(self.rise * self.normal).argmax())
+
+    @property
+    def step(self) -> float:
+        return abs(self.rise[self.axis])
+
+    def _levels(self) -> Iterator[np.ndarray]:
+        axis = self.axis
+        return (np.concatenate([one.points[:, axis] for one in plane]) for plane in self.planes)
+
+    def gaps_in_slices(self) -> np.ndarray:
+        return np.diff(self.heights) / self.step
+
+    def on_slices(self, trusted: bool) -> bool:
+        """Whether each plane is a slice. More leeway is given if the UIDs vouch for the scan."""
+        leeway = NEARLY if trusted else min(max(_SAME_PLANE, _ROUNDED / self.step), NEARLY)
+        levels = list(self._levels())
+        return len({round(level[0]) for level in levels}) == len(levels) and all(
+            np.abs(level - round(level[0])).max() <= leeway for level in levels
+        )
+
+    def leaves(self, shape: tuple[int, ...], *, sideways: bool) -> bool:
+        """Whether an outline lies beyond the first or last slice, or else beyond their edges."""
+        points = np.concatenate([one.points for plane in self.planes for one in plane])
+        margin = np.where(np.arange(3) == self.axis, 0.5, 1.5 if sideways else np.inf)
+        return bool(((points < -margin) | (points > np.subtract(shape, 1) + margin)).any())
+
+    def slice_by_slice(self, shape: tuple[int, ...]) -> list[Piece]:
+        levels = (round(level[0]) for level in self._levels())
+        return [
+            self._piece(plane, level, shape)
+            for plane, level in zip(self.planes, levels, strict=True)
+            if 0 <= level < shape[self.axis]
+        ]
+
+    def by_nearest_plane(self, shape: tuple[int, ...], gap: float | None) -> list[Piece]:
+        """Each plane stands for a slab, and holds the voxels whose centres lie in that slab."""
+        pieces, axis = [], self.axis
+        for plane, height, (low, high) in zip(
+            self.planes, self.heights, self._slabs(gap or self.step), strict=True
+        ):
+            levels = np.concatenate([one.points[:, axis] for one in plane])
+            reach = np.array([low - height, high - height]) * self.normal[axis]
+            first, last = np.floor(levels.min() + reach.min()), np.ceil(levels.max() + reach.max())
+            for level in range(max(int(first), 0), min(int(last) + 1, shape[axis])):
+                box, mask = self._piece([self._cast(one, level) for one in plane], level, shape)
+                heights = sum(i * rise for i, rise in zip(np.ogrid[box], self.rise, strict=True))
+                heights = heights + 1e-4  # so that rounding does not decide between two slabs
+                pieces.append((box, mask & (low <= heights) & (heights < high)))
+        return pieces
+
+    def _slabs(self, usual: float) -> Iterator[tuple[float, float]]:
+        """Planes meet halfway across a gap like those beside it. A wider one is left empty."""
+        gaps = np.diff(self.heights)
+        beside = np.maximum(np.r_[0, gaps][:-1], np.r_[gaps, 0][1:]).clip(usual)
+        joined = (gaps < 1.5 * beside) & (gaps <= _WIDEST * usual)
+        halves = np.r_[0, np.where(joined, gaps / 2, 0), 0]
+        for height, (below, above) in zip(self.heights, itertools.pairwise(halves), strict=True):
+            yield height - (below or above or usual / 2), height + (above or below or usual / 2)
+
+    def _cast(self, outline: Outline, level: int) -> Outline:
+        """The outline, moved at a right angle to its plane until it lies in a slice."""
+        away = (level - outline.points[:, self.axis]) / self.normal[self.axis]
+        return Outline(outline.points + away[:, None] * self.normal, outline.toggles)
+
+    def _piece(self, plane: list[Outline], level: int, shape: tuple[int, ...]) -> Piece:
+        axis = self.axis
+        others = [other for other in range(3) if other != axis]
+        flat = [Outline(one.points[:, others], one.toggles) for one in plane]
+        first, mask = filled(flat, tuple(shape[other] for other in others))
+        box = [slice(start, start + size) for start, size in zip(first, mask.shape, strict=True)]
+        box.insert(axis, slice(level, level + 1))
+        return tuple(box), np.expand_dims(mask, axis)
+
+
+def stacks_of(outlines: list[Outline], affine: np.ndarray) -> list[_ContourStack]:
+    """A structure's outlines by the way they face: nearly always, all face one way.
+
+    `affine` is the scan's, from an index (z, y, x, 1) to the outlines' (x, y, z).
+    """
+    steps, origin = affine[:, :3], affine[:, 3]
+    inverse = np.linalg.inv(steps)
+    left = sorted(((_facing(one.points), one) for one in outlines), key=lambda p: -p[0] @ p[0])
+    stacks = []
+    while left:
+        normal = _normal(left[0][0], left[0][1].points, inverse)
+        rise, step = normal @ steps, np.abs(normal @ steps).max()
+        thin = max(2 * NEARLY * step, 2 * _ROUNDED)
+        fits = [np.ptp(one.points @ normal) <= thin for _, one in left]
+        is_flat, fits[0] = bool(fits[0]), True
+        own = [
+            Outline((one.points - origin) @ inverse.T, one.toggles)
+            for (_, one), fit in zip(left, fits, strict=True)
+            if fit
+        ]
+        left = [pair for pair, fit in zip(left, fits, strict=True) if not fit]
+        heights = np.array([one.points.mean(axis=0) @ rise for one in own])
+        order = np.argsort(heights, kind="stable")
+        apart = np.diff(heights[order]) > min(_SAME_PLANE * step, 0.2)
+        groups = np.split(order, np.flatnonzero(apart) + 1)
+        planes = [[own[index] for index in group] for group in groups]
+        levels = np.array([heights[group].mean() for group in groups])
+        stacks.append(_ContourStack(planes, levels, rise, inverse @ normal, is_flat))
+    return stacks
+
+
+def _facing(points: np.ndarray) -> np.ndarray:
+    """A vector at a right angle to an outline, as long as twice its area."""
+    x, y, z = (points - points[0]).T
+    return np.array([a[:-1] @ b[1:] - b[:-1] @ a[1:] for a, b in ((y, z), (z, x), (x, y))])
+
+
+def _normal(facing: np.ndarray, points: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+    """That of the scan's slices if the outline lies in one: it is free of the points' rounding."""
+    normals = inverse / np.linalg.norm(inverse, axis=1, keepdims=True)
+    spreads = np.ptp(points @ normals.T, axis=0)
+    if (area := np.linalg.norm(facing)) < 1e-6:  # a dot or a line lies in many planes
+        return normals[(spreads <= max(spreads.min(), _ROUNDED)).argmax()]
+    nearest = int(np.abs(normals @ facing).argmax())
+    if spreads[nearest] <= 2 * _ROUNDED:
+        return normals[nearest]
+    return facing / area
+
+
+def usual_gap(stacks: list[_ContourStack]) -> float | None:
+    """The millimetres between the slices that were drawn on, if any structure shows it."""
+    gaps = [np.sort(np.diff(stack.heights)) for stack in stacks if len(stack.heights) > 1]
+    return min((float(own[(len(own) - 1) // 2]) for own in gaps), default=None)
+
+
+_CLOSED = {"CLOSED_PLANAR": False, "CLOSEDPLANAR_XOR": True}  # and whether the type toggles
+_OPEN = ("POINT", "OPEN_PLANAR", "OPEN_NONPLANAR")
+
+
+@dataclass(frozen=True)
+class _Structure:
+    segment: Segment
+    frame_of_reference: str
+    outlines: list[Outline]
+
+
+def read(source: Source) -> Scan:
+    with damage_in(source):
+        header = whole_file(source)
+        structures, named = _structures(header), _references(header)
+    del header
+    if (onto := source.onto) is None:
+        raise source.error(
+            "is an RTSTRUCT, whose outlines become voxels only on the grid of their scan. "
+            "List it as the label of a readable series."
+        )
+    if not onto.placed:
+        raise source.error(
+            f"holds positions in the patient, but {source.onto_name} does not say where it "
+            "lies. List the series that it was drawn on."
+        )
+    slices = Slices(onto)
+    drawn = where_drawn(source, named, slices)
+    structures = _in_frame(source, structures)
+    segments = renumbered(source, [one.segment for one in structures])
+    stacks = [stacks_of(one.outlines, slices.affine) for one in structures]
+    layers = Layers(source, onto.grid, segments)
+    _fill(source, layers, list(zip(segments, stacks, strict=True)), drawn, onto.grid.shape)
+    return replace(layers.scan(), ndim=onto.ndim)
+
+
+def _structures(header: Dataset) -> list[_Structure]:
+    """All but those that have only points and open lines, which enclose nothing."""
+    if "StructureSetROISequence" not in header or "ROIContourSequence" not in header:
+        raise DamageError("it lacks its list of structures or their outlines")
+    drawings = defaultdict(list)
+    for drawing in items(header, "ROIContourSequence"):
+        drawings[whole(drawing, "ReferencedROINumber")].append(drawing)
+    structures, seen = [], set()
+    for roi in items(header, "StructureSetROISequence"):
+        if (number := whole(roi, "ROINumber")) in seen:
+            raise DamageError(f"two of its structures have the number {number}")
+        seen.add(number)
+        own = drawings.pop(number, [])
+        contours = [contour for one in own for contour in items(one, "ContourSequence")]
+        outlines = [outline for contour in contours if (outline := _outline(contour))]
+        if outlines or not contours:
+            rgb = numbers(own[0], "ROIDisplayColor") if own else None
+            colour = from_rgb(rgb) if rgb is not None and rgb.size == 3 else None
+            segment = Segment(number, text(roi, "ROIName") or None, colour)
+            frame = text(roi, "ReferencedFrameOfReferenceUID")
+            structures.append(_Structure(segment, frame, outlines))
+    for number, own in drawings.items():
+        if any(items(one, "ContourSequence") for one in own):
+            raise DamageError(f"it has outlines for structure {number}, which it does not list")
+    return structures
+
+
+def _outline(contour: Dataset) -> Outline | None:
+    kind, data = text(contour, "ContourGeometricType"), numbers(contour, "ContourData")
+    count = whole(contour, "NumberOfContourPoints", 0)
+    if kind in _OPEN or (data is None and not count):
+        return None
+    if kind not in _CLOSED:
+        raise DamageError(f"it has an outline of the unknown type {kind[:20]!r}")
+    size = 0 if data is None else data.size
+    if data is None or size % 3 or size < 3 * (count - 1):  # some count the first point twice
+        raise DamageError(f"an outline of {count} points has {size} coordinates")
+    return Outline(data.reshape(-1, 3), _CLOSED[kind])
+
+
+def _references(header: Dataset) -> References:
+    frames = items(header, "ReferencedFrameOfReferenceSequence")
+    path = "RTReferencedStudySequence", "RTReferencedSeriesSequence"
+    series = [one for frame in frames for one in items(frame, *path)]
+    images = [image for one in series for image in items(one, "ContourImageSequence")]
+    images = images or items(
+        header, "ROIContourSequence", "ContourSequence", "ContourImageSequence"
+    )
+    rois = items(header, "StructureSetROISequence")
+    return References(
+        uids(series, "SeriesInstanceUID"),
+        uids(images, "ReferencedSOPInstanceUID"),
+        uids(rois, "ReferencedFrameOfReferenceUID") or uids(frames, "FrameOfReferenceUID"),
+    )
+
+
+def _in_frame(source: Source, structures: list[_Structure]) -> list[_Structure]:
+    """One file may hold structures of several scans, each in coordinates of its own."""
+    frames = {one.frame_of_reference for one in structures if one.outlines} - {""}
+    if len(frames) < 2:
+        return structures
+    ours = source.onto.series.frame_of_reference if source.onto and source.onto.series else None
+    if ours not in frames:
+        raise source.error(
+            f"has structures in {len(frames)} frames of reference, and {source.onto_name} names "
+            "none of them. List the DICOM series that they were drawn on."
+        )
+    others = [one.segment for one in structures if one.frame_of_reference not in (ours, "")]
+    source.doubt(f"has {titles(others)} on another scan than {source.onto_name}: left out.")
+    return [one for one in structures if one.frame_of_reference in (ours, "")]
+
+
+def _fill(
+    source: Source,
+    layers: Layers,
+    structures: list[tuple[Segment, list[_ContourStack]]],
+    drawn: Drawn,
+    shape: tuple[int, ...],
+) -> None:
+    stacks = [stack for _, own in structures for stack in own]
+    gap = usual_gap(stacks)
+    coarse = _is_coarse(source, stacks, drawn)
+    outside, lost, count = [], [], 0
+    for segment, own in structures:
+        pieces = []
+        for stack in own:
+            if not stack.is_flat:
+                raise source.error(
+                    f"has an outline of {title(segment)} that does not lie in one plane. "
+                    "Export it again, or without that structure."
+                )
+            if not (coarse or drawn is Drawn.BESIDE_IT) and stack.on_slices(drawn is Drawn.ON_IT):
+                pieces += stack.slice_by_slice(shape)
+            elif source.resample:
+                pieces += stack.by_nearest_plane(shape, gap)
+            else:
+                raise source.error(
+                    f"has outlines of {title(segment)} that do not lie on the slices of "
+                    f"{source.onto_name}. Check that they belong together; if they do, pass "
+                    "resample=True."
+                )
+        pieces = [(box, mask) for box, mask in pieces if mask.any()]
+        if own and not pieces:
+            lost.append(segment)
+        elif any(stack.leaves(shape, sideways=drawn is Drawn.UNKNOWN) for stack in own):
+            outside.append(segment)
+        count += len(pieces)
+        layers.add(segment, pieces)
+    if stacks and not count and all(stack.leaves(shape, sideways=True) for stack in stacks):
+        raise source.error(
+            f"does not overlap {source.onto_name} in space. Check that they belong together."
+        )
+    if lost:
+        source.doubt(f"has outlines of {titles(lost)} that enclose no voxel of {source.onto_name}.")
+    if outside and not source.resample:
+        source.doubt(
+            f"has outlines of {titles(outside)} beyond {source.onto_name}, which are cut off. "
+            "Check that the scan is whole."
+        )
+
+
+def _is_coarse(source: Source, stacks: list[_ContourStack], drawn: Drawn) -> bool:
+    """Whether it was drawn on thicker slices than the scan's, and so would come out striped."""
+    gaps = np.concatenate([[], *(stack.gaps_in_slices() for stack in stacks)])
+    if len(gaps) < 2 or gaps.min() < 1.5 or np.count_nonzero(gaps < gaps.min() + 0.5) < 2:
+        return False
+    if drawn is Drawn.ON_IT:
+        source.doubt(
+            f"has outlines on only one slice in {gaps.min():.0f}, and the slices between stay "
+            "empty. Interpolate them in the program that drew them."
+        )
+    return drawn is not Drawn.ON_IT
