@@ -11,7 +11,7 @@ import numpy as np
 from segloader._core.checks import entries
 from segloader._core.probe import ARRAY, SAMPLE, Probe
 from segloader.augment.array_step import ArrayStep, is_function
-from segloader.augment.flip import Flip, under
+from segloader.augment.flip import Flip, check_sides, oriented
 from segloader.augment.intensity import ChannelDropout
 from segloader.augment.running import margin_of
 from segloader.augment.spatial import Elastic, ImageStep, PerAxis, QuarterTurn
@@ -35,6 +35,12 @@ class Augmentation:
             `(image, label, rng) -> (image, label)`. It gets the image as `(*shape, channels)`
             float32 and the label as class numbers (`num_classes` where it is ignored), may
             change both in place, and must take its randomness from `rng` alone.
+
+    Examples:
+        >>> from segloader.augment import Augmentation, Gamma, Rotate
+        >>> recipe = Augmentation(image=[Rotate(30)], array=[Gamma((0.7, 1.5), p=0.3)])
+        >>> recipe.array
+        (Gamma((0.7, 1.5), p=0.3),)
     """
 
     image: Sequence[Any] = ()
@@ -105,16 +111,16 @@ def fitted_to(recipe: Augmentation, spec: PatchSpec) -> Augmentation:
                 f"{name_of(step)} has a __call__ of its own, which would take the slices of "
                 "context for channels. Override draw and apply instead."
             )
-        if isinstance(step, Flip) and any(max(pair) >= spec.num_classes for pair in step.swap):
-            raise ValueError(f"{step!r} names a class past num_classes, {spec.num_classes}")
 
     def turned(step: Any) -> Any:
         if isinstance(step, OneOf):
             step = copy.copy(step)
             step.__dict__["steps"] = tuple(map(turned, step.steps))
-        return under(step, spec.orientation, spec.ndim) if isinstance(step, Flip) else step
+        return oriented(step, spec) if isinstance(step, Flip) else step
 
-    return replace(recipe, image=list(map(turned, recipe.image)))
+    image = list(map(turned, recipe.image))
+    check_sides(list(flattened(image)), spec)
+    return replace(recipe, image=image)
 
 
 def swaps_classes(recipe: Augmentation) -> bool:
@@ -158,9 +164,7 @@ def augmented(
                 draws = step._draw_channels(rng, plan.shape, channels)
                 if fixed:
                     draws = tuple([draw for draw in draws if draw[0] not in fixed])
-                    if isinstance(step, ChannelDropout) and len(draws) + len(
-                        fixed
-                    ) == channels > len(fixed):
+                    if isinstance(step, ChannelDropout) and 0 < len(draws) == channels - len(fixed):
                         stays = below(len(draws), rng)
                         draws = draws[:stays] + draws[stays + 1 :]
                 array_steps.append(Draw(step, draws))
