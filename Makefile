@@ -31,7 +31,7 @@ lint: .venv/.full
 	$(BIN)/lint-imports
 
 bench: .venv/.full
-	$(BIN)/python profiling/compare_peers.py
+	$(BIN)/python profiling/benchmarks/compare_peers.py
 
 docs: .venv/.full
 	$(BIN)/python docs/make_reference.py

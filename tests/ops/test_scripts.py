@@ -29,7 +29,7 @@ def test_the_gpu_check_reports_a_missed_target(ms, megabytes, missed):
 
 def test_the_cpu_benchmarks_contenders_agree():
     pytest.importorskip("tensorflow")
-    compare = script("compare_ops")
+    compare = script("benchmarks/compare_ops")
     volume = torch.arange(12**3).view(1, 12, 12, 12).to(torch.uint8)
     functions = compare["contenders"](volume, compare["grids"](12, 4)["rotated"])
     assert compare["measure"](functions, repeats=1).keys() >= {"segloader", "torch", "keras"}

@@ -1,6 +1,6 @@
 """What partial labels cost in Dice, on a data set with two classes.
 
-    python profiling/partial_labels.py FOLDER [--steps 1000]
+    python profiling/benchmarks/accuracy/partial_labels.py FOLDER [--steps 1000]
 
 FOLDER holds train.csv and test.csv. The small U-Net is trained three times with the same seed: on
 the full labels; with every other case labelled for class 1 alone and the rest for class 2 alone;

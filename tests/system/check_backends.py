@@ -1,7 +1,7 @@
 """Train, score and resume with Keras on another backend, with no TensorFlow to be had.
 
-    KERAS_BACKEND=jax python profiling/check_backends.py
-    KERAS_BACKEND=torch python profiling/check_backends.py
+    KERAS_BACKEND=jax python tests/system/check_backends.py
+    KERAS_BACKEND=torch python tests/system/check_backends.py
 
 Both print the same losses and scores on fixed numbers, to rounding.
 """
@@ -18,7 +18,7 @@ import numpy as np
 import segloader as sl
 from segloader.training import Dice, DiceCrossEntropy, ResumeStream, VolumeDice
 
-PHANTOMS = Path(__file__).parents[1] / "test_data"
+PHANTOMS = Path(__file__).parents[2] / "test_data"
 
 
 def measures():

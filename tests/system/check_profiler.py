@@ -1,6 +1,6 @@
 """Check the profiler's figures against plain measurements of the same loaders.
 
-    python profiling/check_profiler.py [stages] [what-if]
+    python tests/system/check_profiler.py [stages] [what-if]
 
 stages: the five stages must add up to the time per batch of an unwatched one-thread dataset
 within 15%, and timing must add under 3% to them. It costs more than that, but leaves its own calls
@@ -33,7 +33,7 @@ from segloader.augment.step import name_of
 from segloader.loaders.base import reader_of
 from segloader.profiling.stopwatch import Stopwatch
 
-DATA = Path(__file__).resolve().parents[1] / "test_data"
+DATA = Path(__file__).resolve().parents[2] / "test_data"
 QUICK = os.environ.get("SEGLOADER_QUICK") == "1"
 BATCH = 4
 LARGE = sl.PatchSpec((16,) * 3 if QUICK else (64,) * 3, 3, spacing=(0.5,) * 3)

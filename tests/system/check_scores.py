@@ -1,6 +1,6 @@
 """Compare segloader's scores with MONAI's and panoptica's, on predictions made from a real label.
 
-    python profiling/check_scores.py ../shared/data/clinical/ms_lesions/patient07_label.nii.gz
+    python tests/system/check_scores.py ../shared/data/clinical/ms_lesions/patient07_label.nii.gz
 
 Both must be installed. The predictions are the label's nine largest lesions, and the label moved,
 grown until lesions merge, cut into pieces, and strewn with noise. The script fails unless lesion

@@ -1,7 +1,7 @@
 """CPU time per patch on five workloads of the field, beside nnU-Net and another checkout.
 
     git worktree add ../earlier COMMIT
-    python profiling/compare_field.py [--other ../earlier] [--rounds 7] [--only acdc ...]
+    python profiling/benchmarks/compare_field.py [--other ../earlier] [--rounds 7] [--only acdc ...]
 
 All use nnU-Net's recipe and three lower levels of labels. segloader runs through tf.data on one
 thread. The peer is nnU-Net's own loader and transforms, on its own preprocessed files. Each
@@ -97,7 +97,7 @@ def main() -> None:
         parser.error(f"{args.other} has no folder segloader")
     if hasattr(os, "sched_setaffinity"):  # a virtual machine's cores need not be equally fast
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    here = Path(__file__).parents[1]
+    here = Path(__file__).parents[2]
     roots = {"here": here, "other": args.other, "nnU-Net": None if args.no_nnunet else here}
     with tempfile.TemporaryDirectory() as temporary:
         workers = {

@@ -1,6 +1,6 @@
 """Seconds until the first batches on a new machine: with an empty cache, and nothing compiled.
 
-    python profiling/first_batch.py [OTHER_CHECKOUT] [--cases 24]
+    python profiling/benchmarks/first_batch.py [OTHER_CHECKOUT] [--cases 24]
 
 The scans are generated CTs of 160×512×512 as .nii.gz, and the recipe is nnU-Net's. Its rarer steps
 are compiled when a patch first needs them, so the time for 32 patches is given too.
@@ -45,7 +45,7 @@ def main() -> None:
                 os.link(folder / f"{kind}.nii.gz", folder / f"{kind}{number}.nii.gz")
         rows += [f"a{number}.nii.gz,b{number}.nii.gz" for number in range(args.cases)]
         (folder / "cases.csv").write_text("\n".join(rows))
-        for title, root in (("other", args.other), ("here", Path(__file__).parents[1])):
+        for title, root in (("other", args.other), ("here", Path(__file__).parents[2])):
             if root:
                 print(f"{title:7}", end="", flush=True)
                 with tempfile.TemporaryDirectory() as empty:

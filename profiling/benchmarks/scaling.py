@@ -1,6 +1,6 @@
 """How the train loader scales: with threads, volume size, the number of cases, and time.
 
-    python profiling/scaling.py [threads] [volume] [copy] [cases] [memory]
+    python profiling/benchmarks/scaling.py [threads] [volume] [copy] [cases] [memory]
 
 All use compare_peers.py's recipe through tf.data. Figures are medians of alternating rounds.
 """

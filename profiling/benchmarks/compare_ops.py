@@ -1,6 +1,6 @@
 """Time `segloader.ops.grid_sample_3d` on the CPU against torch's sampler and Keras's.
 
-    python profiling/compare_ops.py
+    python profiling/benchmarks/compare_ops.py
 
 96³ points are sampled from a 256³ uint8 volume: a rotated patch, and scattered points. Each peer
 gets its coordinates ready-made in its own convention, so only the volume's conversion and the

@@ -1,6 +1,6 @@
 """Does a copy of a model's folder predict the same voxels from a wheel in a new environment?
 
-    python profiling/check_model_folder.py model scans/
+    python tests/system/check_model_folder.py model scans/
 
 It predicts with this checkout, builds a wheel, installs that with its dependencies in a new virtual
 environment, and predicts there with a copy of the folder. Other options go to `segloader predict`.
@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def run(*command, **options):

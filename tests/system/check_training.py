@@ -1,6 +1,6 @@
 """Check `segloader train` in real processes, on the phantoms in test_data/.
 
-    python profiling/check_training.py [tensorflow] [jax] [torch] [devices]
+    python tests/system/check_training.py [tensorflow] [jax] [torch] [devices]
 
 On each backend, a run that is killed with SIGKILL must go on to the weights of an unbroken one.
 `devices` trains the large U-Net in mixed precision on two CPU devices that stand for GPUs, under
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-CASES = Path(__file__).parents[1] / "test_data/train.csv"
+CASES = Path(__file__).parents[2] / "test_data/train.csv"
 TRAIN = ["train", CASES, "--shape", "8", "16", "16"]
 AS_GPUS = """
 import sys

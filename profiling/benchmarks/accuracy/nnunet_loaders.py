@@ -1,6 +1,6 @@
 """Compare the training patches of nnU-Net's trainer and ours: their statistics and CPU time.
 
-    python profiling/nnunet_loaders.py Dataset004_Hippocampus 3d_fullres 2d
+    python profiling/benchmarks/accuracy/nnunet_loaders.py Dataset004_Hippocampus 3d_fullres 2d
 
 Any preprocessed data set will do. Both loaders run on one thread of this process, batch by batch
 in turn. Each statistic is taken for every patch. The table gives its mean from each loader, their

@@ -1,7 +1,7 @@
 """This checkout's speed against another's, such as an earlier release.
 
     git worktree add ../earlier COMMIT
-    python profiling/compare_checkouts.py ../earlier [--rounds 9] [--only NAME ...]
+    python profiling/benchmarks/compare_checkouts.py ../earlier [--rounds 9] [--only NAME ...]
 
 Each checkout has a process of its own, and they take turns. A figure is the median of the rounds'
 ratios of CPU time; for two threads, of wall time. Exits with 1 if any is over 10% slower here.
@@ -134,7 +134,7 @@ def main() -> int:
                 [sys.executable, __file__, "--serve", f"{folder}/{number}"],
                 env={**os.environ, "PYTHONPATH": str(root.resolve()), "TF_CPP_MIN_LOG_LEVEL": "3"},
             )
-            for number, root in enumerate([args.other, Path(__file__).parents[1]])
+            for number, root in enumerate([args.other, Path(__file__).parents[2]])
         ]
         print(f"{'':12}{'other ms':>10}{'here ms':>10}{'ratio':>8}")
         for name in args.only:

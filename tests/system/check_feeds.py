@@ -1,6 +1,6 @@
 """Check the feeds in real jobs: killed, resumed, and spread over two processes on this machine.
 
-    python profiling/check_feeds.py [CHECK ...]
+    python tests/system/check_feeds.py [CHECK ...]
 
 Each check starts several interpreters, so all of them take a few minutes. Linux and macOS only.
 """
@@ -22,7 +22,7 @@ import psutil
 import segloader as sl
 from segloader import augment
 
-PHANTOMS = Path(__file__).parents[1] / "test_data" / "train.csv"
+PHANTOMS = Path(__file__).parents[2] / "test_data" / "train.csv"
 
 
 def make_loader(kind=sl.TrainLoader):

@@ -1,6 +1,6 @@
 """CPU time per patch on one thread: segloader through tf.data, beside other libraries.
 
-    python profiling/compare_peers.py [3d] [2d] [nnunet] [elastic] [--rounds 5]
+    python profiling/benchmarks/compare_peers.py [3d] [2d] [nnunet] [elastic] [--rounds 5]
 
 3d and 2d use one recipe, every step on every patch: rotate ±30°, scale 0.8 to 1.25, flip, noise,
 gamma, sparse labels. nnunet is nnU-Net's whole recipe on 128³ patches, and elastic the same with

@@ -1,6 +1,6 @@
 """Time the scoring of one large scan, and measure the memory that it takes beyond its two labels.
 
-    python profiling/time_scores.py [--shape Z Y X] [--classes N]
+    python profiling/benchmarks/prediction/time_scores.py [--shape Z Y X] [--classes N]
 
 Each class is a box. A good prediction is the label moved by a voxel, one with strays has ten wrong
 voxels of each class anywhere, and a noisy one has one voxel in a hundred at random. To compare two

@@ -2,9 +2,9 @@
 
 Set nnU-Net's three folder variables, then:
 
-    python profiling/nnunet_dice.py prepare HIPPOCAMPUS_FOLDER
-    python profiling/nnunet_dice.py train nnUNetTrainer --seed 0
-    python profiling/nnunet_dice.py train nnUNetTrainerSegloader --seed 0
+    python profiling/benchmarks/accuracy/nnunet_dice.py prepare HIPPOCAMPUS_FOLDER
+    python profiling/benchmarks/accuracy/nnunet_dice.py train nnUNetTrainer --seed 0
+    python profiling/benchmarks/accuracy/nnunet_dice.py train nnUNetTrainerSegloader --seed 0
 
 The folder holds train.csv, validation.csv and test.csv. The cases of the last two are held out,
 and nnU-Net's own validation scores them, without mirroring. A run uses one thread.

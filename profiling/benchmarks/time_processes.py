@@ -1,6 +1,6 @@
 """What worker processes gain with a step that holds the GIL, and what they cost the trainer.
 
-    python profiling/time_processes.py
+    python profiling/benchmarks/time_processes.py
 
 The gain needs two idle cores, so the cores that the workers got are shown too. The cost is a ratio
 of CPU times. Give `gain` or `cost` to measure only that.

@@ -1,7 +1,7 @@
 """Storage that is slow or small, against another checkout such as an earlier release.
 
     git worktree add ../earlier COMMIT
-    python profiling/check_storage.py ../earlier [memory] [stat] [pictures] [--folder KEEP]
+    python profiling/benchmarks/storage.py ../earlier [memory] [stat] [pictures] [--folder KEEP]
 
 memory: with a cache of CT scans three times the allowed memory, an epoch of 96³ patches must read
 at most a third of the other's bytes, and run twice as fast. A first epoch on a cache that fits
@@ -134,7 +134,7 @@ class Checkout:
 
 @contextmanager
 def checkouts(other, folder, **variables):
-    roots = {"other": other.resolve(), "here": Path(__file__).resolve().parents[1]}
+    roots = {"other": other.resolve(), "here": Path(__file__).resolve().parents[2]}
     both = [Checkout(root, folder / name, **variables) for name, root in roots.items()]
     with both[0].process, both[1].process:
         yield both

@@ -1,6 +1,6 @@
 """Plant known faults, and check what the profiler says against plain clocks.
 
-    python profiling/check_diagnosis.py [causes] [pipelines] [cores] [baseline]
+    python tests/system/check_diagnosis.py [causes] [pipelines] [cores] [baseline]
 
 causes: six loaders, each with one planted cause, feed a Keras model that stands in for a GPU.
 `diagnose` must name the cause, and it and `WaitLogger` must be within 0.08 of the share of a plain
@@ -36,6 +36,8 @@ from time import perf_counter, thread_time
 from unittest import mock
 
 import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "profiling/benchmarks"))
 import workloads
 
 import segloader as sl
@@ -45,7 +47,7 @@ from segloader.loaders import planners
 from segloader.loaders.base import reader_of
 from segloader.profiling import baseline, machine
 
-DATA = Path(__file__).resolve().parents[1] / "test_data"
+DATA = Path(__file__).resolve().parents[2] / "test_data"
 BATCH = 2
 SECONDS = 1.0  # for `diagnose`
 SPAWN = multiprocessing.get_context("spawn")
