@@ -1,5 +1,7 @@
 """The checked and decoded cases behind a loader."""
 
+import math
+import threading
 from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import Any
@@ -10,7 +12,6 @@ from segloader.cache.checking import Check, check_cases
 from segloader.cache.code_fingerprint import version_of
 from segloader.cache.fetching import Fetcher
 from segloader.cache.folder import cache_folder
-from segloader.cache.opening import Opener
 from segloader.cases.case import as_read
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.decode import Decoded, decode
@@ -19,6 +20,36 @@ from segloader.decoding.preprocess import Preprocess, steps_of
 from segloader.decoding.statistics import Voxels
 from segloader.errors import DataError
 from segloader.images.scan import MAX_VOXELS, Reader
+
+
+class BatchScope:
+    """The block in which a thread makes one batch, and opens each case of any store only once.
+
+    An entry that was checked after `since`, a `time.time()`, is not checked again.
+    """
+
+    def __init__(self, since: float = math.inf) -> None:
+        self.since = since
+        self.opened: dict[tuple[object, int], Voxels] = {}  # by who opened it, and the case
+
+    def __enter__(self) -> None:
+        self._outer, _thread.batch = _thread.batch, self  # a user's step may read another loader
+
+    def __exit__(self, *error: object) -> None:
+        _thread.batch = self._outer
+        self.opened.clear()
+
+
+class _Thread(threading.local):
+    batch: BatchScope | None = None
+
+
+_thread = _Thread()
+
+
+def current_batch() -> BatchScope | None:
+    """The one that this thread is making."""
+    return _thread.batch
 
 
 class Store:
@@ -54,7 +85,6 @@ class Store:
         folder = None if cache is False else cache_folder(cache)
         listed = case_list(cases)
         self._fetcher = fetcher = Fetcher(listed.cases, folder, recipe, levels)
-        self._opener = Opener(fetcher)
         found = check_cases(listed, fetcher, require_labels=require_labels, check=check)
         fetcher.announce()
         if errors := found.errors():
@@ -120,7 +150,7 @@ class Store:
 
     def open(self, index: int) -> Voxels:
         """The voxels of case number `index`. Any thread may call this, once for every patch."""
-        return self._opener.open(index)
+        return self._fetcher.open(index)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "settings": {**self.settings, "check": None}}

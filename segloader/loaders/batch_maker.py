@@ -2,8 +2,9 @@
 
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from segloader._core.checks import entries, whole
@@ -12,7 +13,6 @@ from segloader.loaders.heads import Slot
 from segloader.loaders.patch_reader import PatchReader
 
 _advancing = threading.Lock()  # not a position's own, which must pickle
-_AHEAD = 4  # batches by which a slow disk is asked in advance
 
 
 class Position:
@@ -49,6 +49,7 @@ class BatchMaker:
         pack: Puts items in the order of `slots` into a batch's structure.
         shard: `(rank, count)`: every `count`th batch from number `rank` on.
         per_step: How many of this shard's batches one step of the position takes.
+        began: When the stream was made. Cache entries that were checked since are trusted.
     """
 
     reader: PatchReader
@@ -58,6 +59,7 @@ class BatchMaker:
     pack: Callable[[Sequence[Any]], Any]
     shard: tuple[int, int] = (0, 1)
     per_step: int = 1
+    began: float = field(default_factory=time.time)
 
     def __len__(self) -> int:
         """The batches in a pass."""
@@ -95,8 +97,7 @@ class BatchMaker:
 
     def make(self, number: int) -> list[Array]:
         """A batch's arrays in the order of `slots`. Any thread may call this, in any order."""
-        coming = self.patches_of(number + _AHEAD * self.shard[1])
-        return self.reader.read(self.patches_of(number), coming)
+        return self.reader.read(self.patches_of(number), self.began)
 
 
 def checked_shard(shard: Any) -> tuple[int, int]:

@@ -1,13 +1,13 @@
 """The whole way of a patch, from its number to its place in a batch's arrays."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from segloader._core.denormals import keeping_denormals
 from segloader._core.probe import CONVERT, LOAD, PLAN, Probe
-from segloader.cache.opening import Batch, current_batch
-from segloader.cache.store import Store
+from segloader.cache.store import BatchScope, Store, current_batch
 from segloader.engines.base import Array, Engine
 from segloader.engines.numba_engine import NumbaEngine
 from segloader.loaders.heads import Made
@@ -47,13 +47,13 @@ class PatchReader:
         return self._paged(patch) if self.pager.is_on else patch
 
     @keeping_denormals
-    def read(self, numbers: Sequence[int], coming: Sequence[int] = ()) -> list[Array]:
+    def read(self, numbers: Sequence[int], since: float = math.inf) -> list[Array]:
         """A batch's arrays, as the engine holds them, in the order of the outputs' slots.
 
-        `coming` are the patches of a batch that is likely to be asked for soon.
+        A stream passes the time at which it began, so that it checks each cache entry only once.
         """
         before = self.pager.before_batch()
-        with Batch(self.planner.case, numbers, coming):
+        with BatchScope(since):
             arrays = self.probe.batch(self._read, numbers) if self.probe else self._read(numbers)
         self.pager.after_batch(before)
         return arrays

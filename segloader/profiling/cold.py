@@ -19,8 +19,7 @@ import numpy as np
 
 from segloader.cache.entry_file import BadEntry, Entry, read_entry
 from segloader.cache.memory_map import map_file
-from segloader.cache.opening import current_batch
-from segloader.cache.store import Store
+from segloader.cache.store import Store, current_batch
 from segloader.decoding.statistics import Voxels
 from segloader.loaders.base import AnyLoader, Loader, reader_of, with_reader
 from segloader.profiling.running import kind_of

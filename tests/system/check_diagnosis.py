@@ -42,7 +42,7 @@ import workloads
 
 import segloader as sl
 from segloader import augment, profiling
-from segloader.cache import watch
+from segloader.cache.store import Store
 from segloader.loaders import planners
 from segloader.loaders.base import reader_of
 from segloader.profiling import baseline, machine
@@ -149,9 +149,9 @@ def check_causes(folder):
         recipe = augment.Augmentation(image=[augment.Rotate(30)], array=steps)
         return partial(sl.TrainLoader, DATA / "train.csv", spec, augment=recipe)
 
-    def slow_stat(*arguments, status=watch._status):
-        time.sleep(0.3)  # too long to be hidden by looking ahead
-        return status(*arguments)
+    def slow_open(*arguments, opened=Store.open):
+        time.sleep(0.05)
+        return opened(*arguments)
 
     print(f"\n{'Planted in our loader':28}{HEADING}")
     causes = [
@@ -159,11 +159,11 @@ def check_causes(folder):
         ("a step that frees the GIL", loader(planted(free_the_gil, 0.06)), 60, "CPU", "planted"),
         ("a step that holds it", loader(planted(hold_the_gil, 0.03)), 50, "GIL", "planted"),
         ("a rare long step", loader(planted(free_the_gil, 0.4, 25)), 125, "CPU", "planted"),
-        ("a slow stat", loader(), 30, "disk", "open case"),
+        ("a slow file server", loader(), 30, "disk", "open case"),
     ]
     met = True
     for title, make, steps, limit, step in causes:
-        slowed = mock.patch.object(watch, "_status", slow_stat)
+        slowed = mock.patch.object(Store, "open", slow_open)
         with slowed if step == "open case" else nullcontext():
             met &= check_cause(title, make, 0.02, steps, limit, step)
 

@@ -13,8 +13,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from segloader.cache.opening import is_opening_thread
-
 _threads: set[int] = set()
 _spared: dict[int, Any] = {}
 _known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -36,8 +34,7 @@ def _spare_iterators(phase: str, info: dict[str, int]) -> None:
         kinds = {kind for kind in set(map(type, objects)) if tf.data.Iterator in kind.__mro__}
         _known.update({id(each): each for each in objects if type(each) in kinds})
         del _unseen[1:]
-    is_opener = is_opening_thread()  # calls wait for it
-    if threading.get_ident() not in _threads and not is_opener:
+    if threading.get_ident() not in _threads:
         _spared.clear()
     elif phase == "start":
         _spared.update(_known)  # young garbage may hold the last reference to an old one

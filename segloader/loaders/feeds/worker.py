@@ -5,7 +5,6 @@ import pickle
 import struct
 import traceback
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -34,17 +33,15 @@ DONE, FAILED = 0, 1
 def serve(connection: Connection, burst: int) -> None:
     parcel = shared_memory.receive(connection, private=True)
     memory = np.frombuffer(shared_memory.receive(connection), np.uint8)
-    writer, before = None, 0
+    writer = None
     with closing(pipes.accept(connection)) as line:
         while (message := line.read(burst * ORDER.size)) and not message.startswith(NO_ORDER):
             replies, reports = [], []
             orders = list(filter(any, ORDER.iter_unpack(message)))
-            ahead, before = 2 * (orders[0][2] - before), orders[0][2]  # a guess: two bursts on
             for start, stop, first, end in orders:
-                coming = range(first + ahead, end + ahead) if ahead > 0 else ()
                 try:
                     writer = writer or Writer(*_unpacked(parcel))
-                    writer.write(range(first, end), memory[start:stop], coming)
+                    writer.write(range(first, end), memory[start:stop])
                     replies.append(DONE)
                 except Exception as error:
                     replies.append(FAILED)
@@ -79,10 +76,10 @@ class Writer(BufferPool):
         self._requests[array.ctypes.data, size] = request
         return array
 
-    def write(self, patches: range, block: np.ndarray, coming: Sequence[int] = ()) -> None:
+    def write(self, patches: range, block: np.ndarray) -> None:
         self._target, self._asked = block, Counter[int]()
         self._requests: dict[tuple[int, int], Any] = {}  # by address and size
-        arrays = list(map(self._reader.engine.to_numpy, self._reader.read(patches, coming)))
+        arrays = list(map(self._reader.engine.to_numpy, self._reader.read(patches, since=0)))
         spans, starts, copies = self._form.spans(array.shape for array in arrays), {}, []
         for view, span in zip(self._form.views(arrays), spans, strict=True):
             if view.flags.c_contiguous and view.dtype == span.dtype:
