@@ -1,10 +1,17 @@
-"""Checks of users' arguments, whose errors name the argument."""
+"""Checks of users' arguments, and errors and warnings about many cases at once."""
 
 import math
 import numbers
 import operator
-from collections.abc import Collection
+import os
+import re
+import sys
+import warnings
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
+
+from segloader.errors import DataError, DataWarning
 
 
 def whole(name: str, value: Any, least: int | None = 1) -> int:
@@ -47,3 +54,83 @@ def entries(name: str, value: Any) -> tuple[Any, ...]:
 def one_of(name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+Finding = tuple[str, str]  # a case's id, and a sentence that starts with the file's path
+
+
+_MOST_LINES = 50
+_MOST_CAUSES = 50  # of those that the first lines do not show
+
+
+def refusal(
+    findings: Sequence[Finding],
+    total: int,
+    name: str | None = None,
+    folder: Path | None = None,
+    *,
+    verdict: str = "cannot be used",
+) -> DataError:
+    """One error for the bad ones among the `total` cases of the list `name`."""
+    title = headline(len(findings), total, name, verdict)
+    error = DataError(f"{title}\n{listing(findings, folder)}")
+    error.findings = tuple(findings)
+    return error
+
+
+def warn_of_cases(
+    findings: Sequence[Finding], total: int, name: str | None = None, folder: Path | None = None
+) -> None:
+    """One warning for the doubtful ones among the `total` cases of the list `name`."""
+    title = headline(len(findings), total, name, "may need a look")
+    warn(f"{title}\n{listing(findings, folder)}", findings)
+
+
+def listing(
+    findings: Sequence[Finding], folder: Path | None, most: int | None = _MOST_LINES
+) -> str:
+    """One indented line for each finding, with paths relative to the list's folder.
+
+    After `most` lines, only the first line of each further cause is shown.
+    """
+    lines = [(name, line) for name, text in findings for line in text.splitlines()]
+    shown = lines[:most]
+    if len(shown) < len(lines):
+        firsts: dict[tuple[str, ...], int] = {}
+        for index, (name, line) in enumerate(lines):
+            firsts.setdefault(_cause(name, line), index)
+        shown += [lines[index] for index in firsts.values() if index >= len(shown)][:_MOST_CAUSES]
+    width = min(max(len(name) for name, _ in shown), 32)
+    text = "\n".join(f"  {name:{width}}  {shortened(line, folder)}" for name, line in shown)
+    if len(shown) < len(lines):
+        text += f"\n  and {len(lines) - len(shown):,} more, which its `findings` hold"
+    return text
+
+
+def _cause(name: str, line: str) -> tuple[str, ...]:
+    """The plain words of a line: what is left without its paths, names, numbers and details."""
+    words = re.sub(r"\([^()]*\)|'[^']*'", "", line).replace(f"{name}{os.sep}", os.sep).split()
+    return tuple(word for word in words if re.fullmatch(r"[a-z]+[.,:;]?", word))
+
+
+def shortened(text: str, folder: Path | None) -> str:
+    text = text.encode(errors="backslashreplace").decode()  # a name need not be valid UTF-8
+    if folder is None or folder == folder.parent:
+        return text
+    return f" {text}".replace(f" {folder}{os.sep}", " ")[1:]
+
+
+def headline(bad: int, total: int, name: str | None, verdict: str) -> str:
+    where = f" in {name}" if name else ""
+    return f"{bad:,} of {total:,} case{'s' * (total != 1)}{where} {verdict}"
+
+
+def warn(message: str, findings: Sequence[Finding] = ()) -> None:
+    """Warn at the first caller outside segloader."""
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warning = DataWarning(message)
+    warning.findings = tuple(findings)
+    warnings.warn(warning, stacklevel=level)

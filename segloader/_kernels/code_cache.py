@@ -17,7 +17,7 @@ from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 from numba.core.serialize import dumps
 
-from segloader._core.atomic import drafted
+from segloader._core.files import drafted
 
 # Numba watches only a kernel's own file, but a kernel also holds the code of those that it calls.
 _SOURCES = hashlib.sha256(

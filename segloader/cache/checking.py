@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
-from segloader._core.limits import usable_cores
-from segloader._core.messages import Finding
+from segloader._core.checks import Finding
+from segloader._core.process import usable_cores
 from segloader.cache.entry_file import Record
 from segloader.cache.fetching import Fetcher
 from segloader.cases.case import Case, label_files

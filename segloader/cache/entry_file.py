@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from segloader._core.atomic import drafted_privately
+from segloader._core.files import drafted_privately
 from segloader.cache.memory_map import map_file, open_to_read
 from segloader.decoding.labels.locations import Searched, location_type, stored
 from segloader.decoding.statistics import Summary, Voxels

@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from segloader._core.buffers import BufferPool
-from segloader._core.denormals import keeping_denormals
-from segloader._core.limits import usable_memory
+from segloader._core.files import settled_stamp, stamp
 from segloader._core.probe import working_seconds
-from segloader._core.stamps import settled_stamp, stamp
+from segloader._core.process import keeping_denormals, usable_memory
 from segloader.cache import entry_file
 from segloader.cache.direct_fill import DirectFill, Unsuited, is_worth_trying
 from segloader.cache.entry_file import BadEntry, Entry, Record

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
-from segloader._core.paths import StrPath, user_path
+from segloader._core.files import StrPath, user_path
 from segloader.errors import DataError
 
 _OURS = re.compile(r"segloader-[0-9a-f]{32}\.safetensors(\.[0-9a-f]{16}\.part)?")

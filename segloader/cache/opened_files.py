@@ -14,7 +14,7 @@ from importlib.util import source_from_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from segloader._core.stamps import MISSING, settled_stamp
+from segloader._core.files import MISSING, settled_stamp
 from segloader.cache.own_modules import is_installed, is_library
 from segloader.cases.case import Case, files_of
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from segloader._core.denormals import keeping_denormals
+from segloader._core.process import keeping_denormals
 from segloader.cache.entry_file import Record, checksum_of
 from segloader.cache.opened_files import watched
 from segloader.cases.case import Case

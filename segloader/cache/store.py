@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import Any
 
-from segloader._core.messages import warn, warn_of_cases
-from segloader._core.paths import StrPath
+from segloader._core.checks import warn, warn_of_cases
+from segloader._core.files import StrPath
 from segloader.cache.checking import Check, check_cases
 from segloader.cache.code_fingerprint import version_of
 from segloader.cache.fetching import Fetcher

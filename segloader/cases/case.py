@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from segloader._core.paths import StrPath, user_path
+from segloader._core.files import StrPath, user_path
 from segloader.errors import DataError
 
 

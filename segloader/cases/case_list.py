@@ -6,7 +6,7 @@ import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from segloader._core.messages import Finding, refusal
+from segloader._core.checks import Finding, refusal
 from segloader.cases.case import Case
 from segloader.errors import DataError
 from segloader.images.formats import READ, ending_of

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from segloader._core.checks import one_of
-from segloader._core.paths import StrPath, user_path
+from segloader._core.files import StrPath, user_path
 from segloader.cases.case import Case, details_of
 from segloader.cases.case_list import IMAGE_ENDINGS, CaseList
 from segloader.cases.columns import Wanted, cases_of

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from segloader._core.paths import user_path
+from segloader._core.files import user_path
 from segloader.errors import DataError
 
 if TYPE_CHECKING:

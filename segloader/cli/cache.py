@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from segloader._core.paths import user_path
+from segloader._core.files import user_path
 from segloader.cli._arguments import at_least, shard
 from segloader.errors import DataError, DataWarning
 

@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from segloader._core.paths import user_path
+from segloader._core.files import user_path
 from segloader.cases.case import details_of, is_an_input, label_files
 from segloader.cli._arguments import add_reading_arguments, at_least, reading_of
 from segloader.errors import DataError
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from segloader._core.messages import listing
+    from segloader._core.checks import listing
     from segloader.cache.folder import cache_folder
     from segloader.cases.reading import case_list
     from segloader.cli._check_findings import audit

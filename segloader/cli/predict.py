@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from segloader._core.paths import user_path
+from segloader._core.files import user_path
 from segloader.cli._arguments import at_least, named_function, shard
 from segloader.cli._warnings import file_errors, plain_warnings
 from segloader.errors import DataError

@@ -2,7 +2,7 @@
 
 import argparse
 
-from segloader._core.paths import user_path
+from segloader._core.files import user_path
 from segloader.cases.case import is_an_input
 from segloader.cli._arguments import (
     add_loader_arguments,

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from segloader._core.paths import user_path
+from segloader._core.files import user_path
 from segloader.cli._arguments import (
     add_loader_arguments,
     at_least,

@@ -11,14 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from segloader._core.paths import user_path
+from segloader._core.files import user_path
 from segloader.cli._arguments import at_least, spec_in
 from segloader.errors import DataError, DataWarning
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from segloader._core.messages import Finding
+    from segloader._core.checks import Finding
     from segloader.cases.case_list import CaseList
     from segloader.spec.patch_spec import PatchSpec
 
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from segloader._core.messages import headline, listing
+    from segloader._core.checks import headline, listing
     from segloader.inference.label_lists import labels_in
     from segloader.inference.summaries import summary
     from segloader.inference.summary_text import summary_text
@@ -144,7 +144,7 @@ def _check_outputs(args: argparse.Namespace, listed: CaseList) -> None:
 
 
 def _write(table: pd.DataFrame, path: Path) -> None:
-    from segloader._core.atomic import drafted
+    from segloader._core.files import drafted
 
     try:
         with drafted(path) as draft:

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from segloader._core.paths import user_path
+from segloader._core.files import user_path
 from segloader.cli._arguments import (
     add_reading_arguments,
     at_least,

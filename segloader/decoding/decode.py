@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from segloader._core.denormals import keeping_denormals
+from segloader._core.process import keeping_denormals
 from segloader.cases.case import Case, image_columns, label_files, series_of
 from segloader.decoding.alignment import fitted
 from segloader.decoding.labels.names import LabelSegment

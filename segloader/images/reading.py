@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from isal import isal_zlib
 
-from segloader._core.paths import StrPath, user_path
-from segloader._core.stamps import settled_stamp, tree
+from segloader._core.files import StrPath, settled_stamp, tree, user_path
 from segloader.errors import DataError, DataWarning
 from segloader.images.formats import DETACHED, DICOM, FORMATS, READ, Format, ending_of
 from segloader.images.geometry import placed, sizes

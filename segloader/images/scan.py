@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from segloader._core.stamps import settled_stamp
+from segloader._core.files import settled_stamp
 from segloader.errors import DataError
 from segloader.images.allocation import Allocate, fresh
 from segloader.images.grid import Grid

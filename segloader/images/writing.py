@@ -2,7 +2,7 @@
 
 import SimpleITK as sitk
 
-from segloader._core.paths import StrPath, user_path
+from segloader._core.files import StrPath, user_path
 from segloader.images.formats import WRITTEN, ending_of
 from segloader.images.formats.itk_files import check_is_image
 

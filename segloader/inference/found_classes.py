@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from tqdm import tqdm
 
-from segloader._core.messages import warn
+from segloader._core.checks import warn
 from segloader.cases.case import Case, Declared, details_of
 from segloader.cases.pairing import some
 from segloader.decoding.labels.names import LabelSegment, background_name, plain

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from segloader._core.messages import Finding, warn
+from segloader._core.checks import Finding, warn
 from segloader.cases.case import Case, Details, files_of, label_files
 from segloader.cases.case_list import CaseList
 from segloader.cases.declared import declared_in

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from segloader._core.messages import warn
+from segloader._core.checks import warn
 from segloader.cases.case import Case, details_of, label_files, with_details
 from segloader.decoding.labels.reading import Label, read_label
 from segloader.decoding.options import DecodeOptions

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from segloader._core.messages import warn
+from segloader._core.checks import warn
 from segloader.cases.case import Case, files_of, is_by_reader, label_files
 from segloader.errors import DataError
 from segloader.images.formats import DETACHED, NIFTI_GZ, PREDICTED, nrrd, prediction_ending, tiff

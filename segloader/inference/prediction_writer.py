@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from segloader._core.messages import refusal, warn_of_cases
+from segloader._core.checks import refusal, warn_of_cases
 from segloader.cache.store import Store
 from segloader.cases.case import Case
 from segloader.images.formats.nrrd import write_segmentation

@@ -1,6 +1,6 @@
 """Where a file's voxels lie after `preprocess`, which may have rewritten its header."""
 
-from segloader._core.messages import refusal, warn_of_cases
+from segloader._core.checks import refusal, warn_of_cases
 from segloader.cache.store import Store
 from segloader.decoding.alignment import carried, overlap, same_box, stayed_in_place
 from segloader.decoding.preprocess import name_of, preprocessed, steps_of

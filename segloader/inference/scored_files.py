@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from segloader._core.messages import warn
+from segloader._core.checks import warn
 from segloader.cases.case import Case, as_read, label_files, series_of
 from segloader.decoding.alignment import beside, box_round, corners_of, fitted, overlap, part_of
 from segloader.decoding.decode import decode

@@ -11,9 +11,8 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from segloader._core.checks import real
-from segloader._core.messages import Finding, warn
-from segloader._core.paths import StrPath, user_path
+from segloader._core.checks import Finding, real, warn
+from segloader._core.files import StrPath, user_path
 from segloader.cache.store import Store
 from segloader.cases.case import Case, label_files
 from segloader.cases.reading import Cases

@@ -3,7 +3,7 @@
 import copy
 from typing import TypeVar
 
-from segloader._core.messages import warn
+from segloader._core.checks import warn
 from segloader.cache.store import Store
 from segloader.cases.case import Case
 from segloader.cases.reading import Cases

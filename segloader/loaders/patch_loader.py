@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from segloader._core.checks import one_of, real, whole
-from segloader._core.messages import warn_of_cases
+from segloader._core.checks import one_of, real, warn_of_cases, whole
 from segloader.augment.augmentation import (
     Augmentation,
     check_fits_channels,

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from segloader._core.denormals import keeping_denormals
 from segloader._core.probe import CONVERT, LOAD, PLAN, Probe
+from segloader._core.process import keeping_denormals
 from segloader.cache.store import BatchScope, Store, current_batch
 from segloader.engines.base import Array, Engine
 from segloader.engines.numba_engine import NumbaEngine

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from segloader._core.checks import real
-from segloader._core.messages import Finding, refusal, warn
+from segloader._core.checks import Finding, real, refusal, warn
 from segloader.cache.store import Store
 from segloader.cases.case import Case, Details, cell_of, details_of, label_title, with_details
 from segloader.cases.case_list import CaseList

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from segloader._core.checks import entries, real, whole
-from segloader._core.messages import refusal
-from segloader._core.paths import StrPath, user_path
+from segloader._core.checks import entries, real, refusal, whole
+from segloader._core.files import StrPath, user_path
 from segloader.cache.store import Store
 from segloader.cases.case import Case
 from segloader.cases.reading import Cases, case_list

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from segloader._core.checks import whole
-from segloader._core.paths import StrPath
+from segloader._core.files import StrPath
 from segloader.augment.augmentation import Augmentation
 from segloader.cases.reading import Cases
 from segloader.decoding.preprocess import Preprocess

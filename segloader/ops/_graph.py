@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 import torch
 
-from segloader._core.denormals import keeping_denormals
-from segloader._core.shutdown import calls
+from segloader._core.process import calls, keeping_denormals
 from segloader.ops import _save_context
 from segloader.ops.bridge import to_tensorflow, to_torch
 

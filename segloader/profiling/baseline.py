@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from segloader._core.atomic import drafted
+from segloader._core.files import drafted
 from segloader.errors import DataError
 from segloader.loaders.base import Loader
 from segloader.profiling.baseline_v1 import WorkloadV1

@@ -11,7 +11,7 @@ import pandas as pd
 
 from segloader._core import probe
 from segloader._core.checks import whole
-from segloader._core.paths import StrPath
+from segloader._core.files import StrPath
 from segloader.cache.store import Store
 from segloader.decoding.decode import decode
 from segloader.decoding.statistics import summarize

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from segloader._core.checks import real
-from segloader._core.limits import usable_cores
+from segloader._core.process import usable_cores
 from segloader.loaders.base import AUTOTUNE
 from segloader.profiling.garbage import no_full_collections
 from segloader.profiling.machine import TOO_BUSY, Others

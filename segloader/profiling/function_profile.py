@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from segloader._core.checks import whole
-from segloader._core.paths import StrPath
+from segloader._core.files import StrPath
 from segloader.profiling.function_statistics import check_no_other_profiler
 from segloader.profiling.sources.finding import source_of
 from segloader.profiling.support import writable

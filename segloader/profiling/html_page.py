@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from segloader._core.atomic import drafted
+from segloader._core.files import drafted
 
 Child = Element | str | None
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from time import perf_counter
 
-from segloader._core.limits import usable_cores
+from segloader._core.process import usable_cores
 
 TOO_BUSY = 0.15
 """The share of the cores from which other programs spoil a measurement."""

@@ -9,8 +9,8 @@ from xml.etree.ElementTree import Element
 import pandas as pd
 
 from segloader import __version__
-from segloader._core.limits import usable_cores
 from segloader._core.probe import STAGES
+from segloader._core.process import usable_cores
 from segloader.loaders.base import Loader
 from segloader.profiling.html_charts import Bar, Line, bar_chart, line_chart
 from segloader.profiling.html_page import (

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from numba.core import event
 
 from segloader._core.checks import whole
-from segloader._core.limits import usable_cores
 from segloader._core.probe import Probe
+from segloader._core.process import usable_cores
 from segloader.augment.augmentation import Augmentation
 from segloader.loaders.base import AnyLoader, Loader, reader_of, with_reader
 from segloader.loaders.patch_loader import PatchLoader

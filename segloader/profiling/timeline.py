@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from segloader._core.paths import StrPath
+from segloader._core.files import StrPath
 from segloader.loaders.base import AUTOTUNE, Loader
 from segloader.profiling.recording import Recording
 from segloader.profiling.sources.own import LoaderSource

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
-from segloader._core.limits import usable_cores
+from segloader._core.process import usable_cores
 
 LEAST_STEPS = 4
 _AT_WORK = 0.5  # the cores that a model must keep busy to count as one that runs on the CPU

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from segloader._core.limits import usable_cores
+from segloader._core.process import usable_cores
 from segloader.profiling.machine import TOO_BUSY
 from segloader.profiling.scaling import DISK, GIL, WAITING, Cost, disk_seconds
 

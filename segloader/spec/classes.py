@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from segloader._core.messages import Finding, refusal
+from segloader._core.checks import Finding, refusal
 from segloader.cases.case import Case, cell_of, details_of, label_files, label_title
 from segloader.decoding.labels.names import Naming, Target, names_to_pass, plain
 from segloader.decoding.statistics import Summary

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 from segloader._core.checks import entries, one_of, real, whole
-from segloader._core.paths import StrPath
+from segloader._core.files import StrPath
 from segloader.cases.reading import Cases
 from segloader.decoding.labels.names import distinct, plain
 from segloader.decoding.preprocess import Preprocess

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, TypeVar
 
-from segloader._core.atomic import drafted
-from segloader._core.paths import user_path
+from segloader._core.files import drafted, user_path
 from segloader.errors import DataError
 from segloader.spec import normalisers
 

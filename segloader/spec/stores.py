@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
-from segloader._core.messages import warn, warn_of_cases
-from segloader._core.paths import StrPath
+from segloader._core.checks import warn, warn_of_cases
+from segloader._core.files import StrPath
 from segloader.cache.store import Store
 from segloader.cases.case import Case, details_of, image_columns, label_title, with_details
 from segloader.cases.case_list import CaseList

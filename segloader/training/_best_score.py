@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from segloader._core.atomic import drafted
+from segloader._core.files import drafted
 
 _VERSION = 1
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from segloader._core import drafts
+from segloader._core.files import folder_in
 from segloader.images.scan import Scan
 from segloader.inference import prediction_files
 from segloader.inference.components import cleaned
@@ -45,7 +45,7 @@ class Finish:
 def chosen_finish(folds: Folds, axes: str, from_logits: bool, folder: Path) -> Finish:
     """`axes` are those that the training mirrored. Trial predictions pass through `folder`."""
     finish = Finish()
-    with drafts.folder_in(folder) as scratch:
+    with folder_in(folder) as scratch:
         best = scratch / "plain"
         scores = predicted(folds, best, from_logits=from_logits, tolerance=None)
         if axes:

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from segloader._core.limits import usable_cores
+from segloader._core.process import usable_cores
 from segloader.loaders import TrainLoader
 from segloader.training import ResumeStream
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import SimpleITK as sitk
 
-from segloader._core.messages import warn
+from segloader._core.checks import warn
 from segloader.cases.case import Case
 from segloader.decoding.labels.names import plain
 from segloader.errors import DataError

@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from segloader import __version__
-from segloader._core import drafts
 from segloader._core.checks import entries, whole
-from segloader._core.paths import StrPath, user_path
+from segloader._core.files import StrPath, clear_abandoned, folder_in, user_path
 from segloader.errors import DataError
 from segloader.spec.patch_spec import PatchSpec
 from segloader.workflow import architecture
@@ -100,8 +99,8 @@ def write(folder: StrPath, description: Description, models: Sequence[Any]) -> N
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         stays = target.exists() and not _can_be_renamed(target)
-        drafts.clear_abandoned(home := target if stays else target.parent)
-        with drafts.folder_in(home) as scratch:
+        clear_abandoned(home := target if stays else target.parent)
+        with folder_in(home) as scratch:
             (draft := scratch / "model").mkdir()
             _fill(draft, description, models)
             check_replaceable(folder)

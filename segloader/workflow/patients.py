@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from segloader._core.messages import warn
+from segloader._core.checks import warn
 from segloader.cases.case import Case, cell_of, files_of
 from segloader.cases.pairing import some
 from segloader.decoding.labels.names import plain

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from segloader import __version__
-from segloader._core.paths import StrPath, user_path
+from segloader._core.files import StrPath, user_path
 from segloader.cases.case import Case
 from segloader.decoding.preprocess import Preprocess
 from segloader.errors import DataError

@@ -10,10 +10,8 @@ from typing import Any
 import pandas as pd
 from tqdm import tqdm
 
-from segloader._core.atomic import drafted
-from segloader._core.checks import one_of
-from segloader._core.messages import Finding, refusal, warn, warn_of_cases
-from segloader._core.paths import StrPath, user_path
+from segloader._core.checks import Finding, one_of, refusal, warn, warn_of_cases
+from segloader._core.files import StrPath, drafted, user_path
 from segloader.cases.case import (
     Case,
     as_read,

@@ -4,9 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from segloader._core.checks import one_of, whole
-from segloader._core.messages import warn
-from segloader._core.paths import StrPath
+from segloader._core.checks import one_of, warn, whole
+from segloader._core.files import StrPath
 from segloader.cache.store import Store
 from segloader.cases.case import details_of
 from segloader.decoding.labels.names import distinct

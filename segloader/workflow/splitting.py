@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from segloader._core.messages import warn
+from segloader._core.checks import warn
 from segloader.cache.store import Store
 from segloader.cases.case import Case
 from segloader.cases.pairing import some

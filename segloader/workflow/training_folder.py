@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from segloader._core import drafts
-from segloader._core.atomic import drafted
+from segloader._core.files import drafted, lock
 from segloader.errors import DataError
 from segloader.spec.patch_spec import PatchSpec
 from segloader.workflow import model_folder
@@ -82,7 +81,7 @@ class TrainingFolder:
             raise DataError(f"{self.path} cannot be written ({error.strerror}). {advice}") from None
         with file:
             try:
-                drafts.lock(file)
+                lock(file)
             except BlockingIOError:
                 raise DataError(f"another training is at work in {self.path}. {advice}") from None
             except OSError:  # a system without locks

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from segloader._core import atomic, stamps
+from segloader._core import files
 from segloader.cache import fetching
 from segloader.cache.eviction import Ledger
 from segloader.cache.folder import entry_name
@@ -35,17 +35,17 @@ def test_stamps_take_the_change_time_and_not_that_of_creation(tmp_path, monkeypa
         return 1
 
     kernel = types.SimpleNamespace(GetFileInformationByHandleEx=information)
-    monkeypatch.setattr(stamps, "WINDOWS", True)
-    monkeypatch.setattr(stamps, "_kernel32", lambda: kernel)
+    monkeypatch.setattr(files, "WINDOWS", True)
+    monkeypatch.setattr(files, "_kernel32", lambda: kernel)
     monkeypatch.setitem(sys.modules, "msvcrt", types.SimpleNamespace(get_osfhandle=int))
-    assert int(stamps.stamp(path).split()[2]) == (1_577_836_800 * 10**9 if ntfs else later)
+    assert int(files.stamp(path).split()[2]) == (1_577_836_800 * 10**9 if ntfs else later)
 
 
 def test_a_file_that_is_open_for_a_moment_is_replaced(tmp_path, monkeypatch):
     attempts = iter([refuse, os.replace])
-    monkeypatch.setattr(atomic, "WINDOWS", True)
+    monkeypatch.setattr(files, "WINDOWS", True)
     monkeypatch.setattr(os, "replace", lambda *names: next(attempts)(*names))
-    with atomic.drafted(tmp_path / "a") as draft:
+    with files.drafted(tmp_path / "a") as draft:
         draft.write_text("new")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["new"]
 

@@ -3,7 +3,7 @@ import pickle
 import pytest
 
 from segloader import DataError, DataWarning
-from segloader._core.messages import warn_of_cases
+from segloader._core.checks import warn_of_cases
 from segloader.cache.store import Store
 from segloader.io import Case
 

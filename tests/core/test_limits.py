@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from segloader._core import limits
-from segloader._core.limits import usable_cores, usable_memory
+from segloader._core import process
+from segloader._core.process import usable_cores, usable_memory
 
 GIB = 2**30
 CORES, MEMORY = 64, 512 * GIB
@@ -33,9 +33,9 @@ def node(tmp_path, monkeypatch):
         sched_getaffinity=lambda pid: set(range(CORES)),
         cpu_count=lambda: 2 * CORES,
     )
-    monkeypatch.setattr(limits, "os", system)
-    monkeypatch.setattr(limits, "sys", SimpleNamespace(platform="linux"))
-    monkeypatch.setattr(limits, "ROOT", tmp_path)
+    monkeypatch.setattr(process, "os", system)
+    monkeypatch.setattr(process, "sys", SimpleNamespace(platform="linux"))
+    monkeypatch.setattr(process, "ROOT", tmp_path)
 
     def confine(groups, mounts, files):
         texts = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
@@ -133,31 +133,31 @@ def test_what_cannot_be_read_is_no_limit(node, text):
     ],
 )
 def test_slurm_without_cgroups(variables, expected):
-    limits.os.environ.update({f"SLURM_{name}": value for name, value in variables.items()})
+    process.os.environ.update({f"SLURM_{name}": value for name, value in variables.items()})
     assert usable() == expected
 
 
 def test_macos_has_no_affinity_and_no_proc():
-    del limits.os.sched_getaffinity
+    del process.os.sched_getaffinity
     assert usable() == (2 * CORES, MEMORY)
 
 
-@pytest.mark.parametrize(("kibibytes", "memory"), [(2**24, 16 * GIB), (0, limits.ASSUMED_MEMORY)])
+@pytest.mark.parametrize(("kibibytes", "memory"), [(2**24, 16 * GIB), (0, process.ASSUMED_MEMORY)])
 def test_windows_is_asked_for_its_memory(monkeypatch, kibibytes, memory):
     def installed(pointer):
         ctypes.cast(pointer, ctypes.POINTER(ctypes.c_ulonglong))[0] = kibibytes
 
     kernel32 = SimpleNamespace(GetPhysicallyInstalledSystemMemory=installed)
     monkeypatch.setattr(ctypes, "windll", SimpleNamespace(kernel32=kernel32), raising=False)
-    limits.sys.platform = "win32"
-    del limits.os.sched_getaffinity, limits.os.sysconf
+    process.sys.platform = "win32"
+    del process.os.sched_getaffinity, process.os.sysconf
     assert usable() == (2 * CORES, memory)
 
 
 def test_a_system_that_tells_nothing():
-    del limits.os.sched_getaffinity
-    limits.os.cpu_count, limits.os.sysconf = lambda: None, lambda name: -1
-    assert usable() == (1, limits.ASSUMED_MEMORY)
+    del process.os.sched_getaffinity
+    process.os.cpu_count, process.os.sysconf = lambda: None, lambda name: -1
+    assert usable() == (1, process.ASSUMED_MEMORY)
 
 
 def test_this_machine(monkeypatch):

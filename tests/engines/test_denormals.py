@@ -7,7 +7,7 @@ import pytest
 import SimpleITK as sitk
 
 import segloader as sl
-from segloader._core.denormals import flushes, keeping_denormals
+from segloader._core.process import flushes, keeping_denormals
 from tests.files import make_case
 
 SPEC = sl.PatchSpec((8, 8, 8), 3, normalize=sl.normalize.ZScore(nonzero=True), labels="sparse")

@@ -6,7 +6,7 @@ import pytest
 from pydicom import uid
 
 from segloader import DataError, DataWarning
-from segloader._core.stamps import stamp
+from segloader._core.files import stamp
 from segloader.images.formats import dicom
 from segloader.images.formats.dicom.series import label_in
 from segloader.images.scan import Source

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from segloader._core import drafts
-from segloader._core.atomic import drafted
+from segloader._core.files import CLAIM, drafted
 from segloader.images.formats import WRITTEN, nifti, nrrd, tiff
 from segloader.images.grid import Grid
 from segloader.images.scan import Segment
@@ -74,7 +73,7 @@ def test_names_that_are_not_utf_8_keep_their_own_voxels(tmp_path, ending):
 @pytest.mark.skipif(os.name == "nt", reason="Windows goes by a draft's age alone")
 def test_a_draft_stays_while_its_writer_lives_and_no_longer(tmp_path):
     code = (
-        "import pathlib, sys; from segloader._core.atomic import drafted\n"
+        "import pathlib, sys; from segloader._core.files import drafted\n"
         "with drafted(pathlib.Path(sys.argv[1])) as draft: draft.touch(); print(); input()"
     )
     command = [sys.executable, "-uc", code, tmp_path / "theirs"]
@@ -96,7 +95,7 @@ def test_other_drafts_go_by_their_age(tmp_path, claim):
     (folder := tmp_path / ".writing-0123456789ab").mkdir()
     (folder / "draft").touch()
     if claim:
-        (folder / drafts.CLAIM).write_bytes(claim)
+        (folder / CLAIM).write_bytes(claim)
     for is_old in (False, True):
         for path in (*folder.iterdir(), folder) if is_old else ():
             os.utime(path, (0, 0))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import SimpleITK as sitk
 
-from segloader._core.atomic import drafted
+from segloader._core.files import drafted
 from segloader.errors import DataError
 from segloader.images.formats import DETACHED
 

@@ -20,7 +20,7 @@ from nibabel.nifti1 import Nifti1Header, Nifti1Image
 from nibabel.nifti2 import Nifti2Header, Nifti2Image
 from nibabel.quaternions import quat2mat
 
-from segloader._core.atomic import drafted
+from segloader._core.files import drafted
 from segloader.errors import DataError
 from segloader.images.geometry import placed, sizes
 from segloader.images.grid import Grid

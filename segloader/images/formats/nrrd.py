@@ -17,7 +17,7 @@ import nrrd
 import numpy as np
 from isal import igzip
 
-from segloader._core.atomic import drafted
+from segloader._core.files import drafted
 from segloader.images.formats import slicer
 from segloader.images.geometry import millimetres, placed, sizes
 from segloader.images.grid import Grid

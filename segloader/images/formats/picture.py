@@ -16,7 +16,7 @@ import numpy as np
 import SimpleITK as sitk
 from PIL import BmpImagePlugin, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin
 
-from segloader._core.atomic import drafted
+from segloader._core.files import drafted
 from segloader.images.formats.itk_files import reader_of, write_by_itk
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Segment, Source

@@ -13,8 +13,7 @@ import numpy as np
 import SimpleITK as sitk
 import tifffile
 
-from segloader._core.atomic import drafted
-from segloader._core.stamps import settled_stamp
+from segloader._core.files import drafted, settled_stamp
 from segloader.errors import DataError
 from segloader.images.formats.itk_files import write_by_itk
 from segloader.images.formats.picture import as_picture, with_print_size

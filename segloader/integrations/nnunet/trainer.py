@@ -9,7 +9,7 @@ import torch
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
 
-from segloader._core.limits import usable_cores
+from segloader._core.process import usable_cores
 from segloader.augment.augmentation import Augmentation
 from segloader.cache.folder import cache_folder, format_size
 from segloader.cache.store import Store

@@ -28,8 +28,7 @@ from typing import Any, TypeVar
 import numpy as np
 from loky.backend import get_context
 
-from segloader._core.child import run_child
-from segloader._core.shutdown import calls
+from segloader._core.process import calls, run_child
 from segloader.loaders.feeds import pipes
 from segloader.loaders.feeds.forms import Form, Span, aligned
 from segloader.loaders.feeds.shared_memory import Segment, stow

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from segloader._core.limits import usable_cores
+from segloader._core.process import usable_cores
 
 _MOST_THREADS = 8  # more only wait for the GIL, and each holds a batch
 

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from segloader._core.checks import whole
-from segloader._core.shutdown import calls
+from segloader._core.process import calls
 from segloader.loaders.batch_maker import BatchMaker, Position
 from segloader.loaders.feeds import tf_internals
 from segloader.loaders.feeds.forms import Form

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import pandas as pd
 
 from segloader._core.checks import whole
-from segloader._core.limits import usable_cores
 from segloader._core.probe import CONVERT
+from segloader._core.process import usable_cores
 from segloader.loaders.base import AUTOTUNE, Loader
 from segloader.loaders.train import TrainLoader
 from segloader.profiling import gil

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from segloader._core.limits import usable_cores
 from segloader._core.probe import Probe
+from segloader._core.process import usable_cores
 from segloader.loaders.feeds.batches import Batches, twin_of
 from segloader.profiling import gil
 from segloader.profiling.function_statistics import Statistics

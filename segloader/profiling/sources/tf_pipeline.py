@@ -16,9 +16,8 @@ from typing import Any, TypeVar
 import pandas as pd
 import tensorflow as tf
 
-from segloader._core.limits import usable_cores
 from segloader._core.probe import CONVERT, STAGES
-from segloader._core.shutdown import calls
+from segloader._core.process import calls, usable_cores
 from segloader.loaders.feeds.tf_collector import note_thread
 from segloader.loaders.feeds.tf_data import positions_of
 from segloader.profiling import gil

@@ -10,7 +10,7 @@ import pandas as pd
 from torch.utils.data import DataLoader, IterableDataset
 
 from segloader._core.checks import whole
-from segloader._core.limits import usable_cores
+from segloader._core.process import usable_cores
 from segloader.profiling.sources.base import Source, name_of, passes
 from segloader.profiling.sources.iterables import IterableSource
 from segloader.profiling.sources.transforms import Change, Timed, keeping, timing, with_transforms

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from segloader._core.checks import entries
-from segloader._core.messages import warn
+from segloader._core.checks import entries, warn
 from segloader.cache.store import Store
 from segloader.cases.case import Case, Declared, label_title
 from segloader.decoding.comparison import disagreements

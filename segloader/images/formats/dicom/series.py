@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from segloader._core.stamps import settled_stamp, tree
+from segloader._core.files import settled_stamp, tree
 from segloader.images.formats.dicom.files import (
     fault,
     head_of,

@@ -26,7 +26,7 @@ from pydicom.uid import (
 )
 
 from segloader import __version__
-from segloader._core.atomic import drafted
+from segloader._core.files import drafted
 from segloader.errors import DataError
 from segloader.images.formats.dicom.label_header import text
 from segloader.images.formats.dicom.labels import Slices, completed, to_cielab

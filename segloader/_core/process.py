@@ -1,17 +1,21 @@
-"""The cores and memory that this process may use.
+"""This process: the cores and memory that it may use, its floating-point mode, and its end."""
 
-A job on a cluster or in a container sees the whole machine but has only a share of it. Each answer
-is the smallest of what the machine has, what Slurm has granted and what the process's control
-groups (cgroups) allow. A limit that cannot be read counts as none.
-"""
-
+import atexit
 import ctypes
+import functools
+import gc
 import math
 import os
 import re
+import signal
 import sys
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path, PurePosixPath
+from typing import Any, ParamSpec, TypeVar
 
 ASSUMED_MEMORY = 8e9  # where the system does not say
 MEBIBYTE = 2**20  # Slurm's unit
@@ -127,3 +131,118 @@ def _read(path: Path) -> str:
 def _limit(text: str) -> float:
     """A positive whole number. Anything else, such as "max", -1 or Slurm's 0, is no limit."""
     return float(text) if text.isdecimal() and int(text) > 0 else math.inf
+
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_SMALLEST = 5e-324
+_Environment = ctypes.c_int64 * 16  # room for any platform's fenv_t
+_MCW_DN = 0x03000000  # Windows' bits for denormals; 0 keeps them
+
+
+def flushes() -> bool:
+    """Whether this thread takes denormals for zero, as operands or as results."""
+    return not _SMALLEST + _SMALLEST > 0.0
+
+
+def keeping_denormals(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`function` in C's default floating-point mode. The thread gets its own mode back after."""
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if not flushes():
+            return function(*args, **kwargs)
+        restore = _use_default_mode()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            restore()
+
+    return call
+
+
+def _use_default_mode() -> Callable[[], object]:
+    """Returns what undoes it. The C library knows the CPU's register: MXCSR, or FPCR on ARM."""
+    library, default = _c_library()
+    if os.name == "nt":
+        before = library["_controlfp"](0, 0)
+        library["_controlfp"](0, _MCW_DN)
+        return lambda: library["_controlfp"](before, _MCW_DN)
+    saved = _Environment()
+    library.fegetenv(saved)
+    library.fesetenv(default)
+    return lambda: library.fesetenv(saved)
+
+
+@functools.cache
+def _c_library() -> tuple[Any, Any]:
+    """The library, and its FE_DFL_ENV. PyDLL keeps the GIL during a call."""
+    if os.name == "nt":
+        return ctypes.PyDLL("ucrtbase"), None
+    library = ctypes.PyDLL(None)
+    if sys.platform == "darwin":
+        return library, ctypes.byref(ctypes.c_char.in_dll(library, "_FE_DFL_ENV"))
+    if not hasattr(library, "fesetenv"):
+        library = ctypes.PyDLL("libm.so.6")
+    return library, ctypes.c_void_p(-1)  # in glibc and musl
+
+
+EXIT_WAIT = 10.0  # seconds that Python's exit may be held up
+QUIET = 0.3  # seconds without a call after which TensorFlow's threads are taken to be idle
+
+
+class _Calls:
+    """The calls that TensorFlow's threads are making."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running = 0
+        self._last = -math.inf
+        self._closed = False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._last = time.monotonic()
+            if self._closed:
+                raise StopIteration  # the one exception that TensorFlow does not log
+            self._running += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._last = time.monotonic()
+            self._running -= 1
+
+    def close(self) -> None:
+        """Refuse new calls, and wait those out too: prefetching goes on until a buffer fills."""
+        with self._lock:
+            self._closed = True
+        deadline = time.monotonic() + EXIT_WAIT
+        while (now := time.monotonic()) < deadline and (self._running or now < self._last + QUIET):
+            time.sleep(0.02)
+
+
+calls = _Calls()
+atexit.register(calls.close)
+
+
+_LOOK = 0.5  # seconds between two looks at the parent
+
+
+def run_child(connection: Connection, parent: int) -> None:
+    """Receive a function, call it with the connection, and end with it or with the parent."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process; the parent decides
+    if os.name == "posix":
+        os.set_inheritable(connection.fileno(), False)
+        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    with suppress(EOFError, ConnectionError):
+        connection.recv()(connection)
+    gc.collect()  # which ends the leases on the cache, even if the exit is then cut short
+
+
+def _end_with(parent: int) -> None:
+    """An idle worker sees its pipe close, but one that is stuck in a step does not."""
+    while os.getppid() == parent:
+        time.sleep(_LOOK)
+    time.sleep(2 * _LOOK)
+    os.kill(os.getpid(), signal.SIGKILL)
