@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import csv
 import io
 import os
-import re
 import statistics
 import sys
 from collections import Counter
@@ -14,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segloader._core.files import user_path
+from segloader._core.tables import write_csv
 from segloader.cases.case import details_of, is_an_input, label_files
 from segloader.cli._arguments import add_reading_arguments, at_least, reading_of
 from segloader.errors import DataError
@@ -22,13 +21,6 @@ if TYPE_CHECKING:
     from segloader.cases.case_list import CaseList
     from segloader.cli._check_findings import Row
     from segloader.spec.patch_spec import PatchSpec
-
-# What a spreadsheet would run as a formula, or turn into another number or a date.
-_NOT_TEXT = re.compile(
-    r"\s*[=+\-@].*|[\t\r].*|(?![1-9]\d{0,10}$|0$)[\d.,:/%\s-]+(e[-+]?\d+)?|true|false"
-    r"|(\d+[-/ ]?)?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}[-/ ]?\d+",
-    re.IGNORECASE | re.DOTALL,
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -158,22 +150,21 @@ def _describe(rows: list[Row], orientation: str | None, spec: PatchSpec | None) 
 
 
 def _write(rows: list[Row], path: Path) -> None:
+    import pandas as pd
+
     names = _measures(rows)
     texts = ["list", "id", "image", "label", "errors", "warnings", "outliers", "stored_as", "type"]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Without the byte order mark, Excel takes UTF-8 for a local code page.
-    with open(path, "w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(texts + names)
-        for row in rows:
-            cells = [
-                row.listed.name or "",
-                row.id,
-                " | ".join(map(str, row.case.images)) if row.case else "",
-                " | ".join(map(str, label_files(row.case))) if row.case else "",
-                *(" | ".join(notes) for notes in (row.errors, row.warnings, row.outliers)),
-                row.orientation,
-                row.summary.dtype.name if row.summary else "",
-            ]
-            safe = [f"'{cell}" if _NOT_TEXT.fullmatch(cell) else cell for cell in cells]
-            writer.writerow([*safe, *(row.measures.get(name, "") for name in names)])
+    lines = [
+        [
+            row.listed.name or "",
+            row.id,
+            " | ".join(map(str, row.case.images)) if row.case else "",
+            " | ".join(map(str, label_files(row.case))) if row.case else "",
+            *(" | ".join(notes) for notes in (row.errors, row.warnings, row.outliers)),
+            row.orientation,
+            row.summary.dtype.name if row.summary else "",
+            *(row.measures.get(name) for name in names),
+        ]
+        for row in rows
+    ]
+    write_csv(pd.DataFrame(lines, columns=texts + names, dtype=object), path, index=False)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segloader._core.files import user_path
+from segloader._core.tables import write_csv
 from segloader.cli._arguments import at_least
 from segloader.errors import DataError
 
@@ -134,7 +135,7 @@ def _of_stock_layers(model: "keras.Model") -> "keras.Model":
 
 def _report(title: str, loader: "TestLoader", model: "keras.Model", folder: Path) -> None:
     scores = loader.predict(model, folder)
-    scores.to_csv(folder / "scores.csv")
+    write_csv(scores, folder / "scores.csv")
     print(f"\n{title} predictions and scores.csv are in {folder}")
     dice = scores.filter(regex="^dice_")
     if not dice.empty:

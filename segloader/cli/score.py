@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segloader._core.files import user_path
+from segloader._core.tables import write_csv
 from segloader.cli._arguments import at_least, spec_in
 from segloader.errors import DataError, DataWarning
 
@@ -144,11 +145,8 @@ def _check_outputs(args: argparse.Namespace, listed: CaseList) -> None:
 
 
 def _write(table: pd.DataFrame, path: Path) -> None:
-    from segloader._core.files import drafted
-
     try:
-        with drafted(path) as draft:
-            table.to_csv(draft, errors="backslashreplace")
+        write_csv(table, path)
     except OSError as error:
         raise DataError(f"{path} cannot be written ({error.strerror}).") from None
 

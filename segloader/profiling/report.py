@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from segloader._core.probe import STAGES
+from segloader._core.tables import write_csv
 from segloader.cases.case import is_an_input
 from segloader.errors import DataError
 from segloader.loaders.base import AUTOTUNE, Loader, reader_of
@@ -86,7 +87,7 @@ def report(loaders: Sequence[Loader], request: Request) -> bool:
     tables = {"stages": stages, "steps": steps, "threads": threads, "per-case-steps": per_case}
     for stem, table in (tables | {path.stem: calls for path, calls in profiles.items()}).items():
         if table is not None:
-            table.to_csv(folder / f"{stem}.csv", index=isinstance(table.index, pd.MultiIndex))
+            write_csv(table, folder / f"{stem}.csv", index=isinstance(table.index, pd.MultiIndex))
     if request.verbose:
         _show_details(steps, threads, per_case, profiles)
     _write_with_extras(sources, stages, threads, request)
@@ -183,7 +184,7 @@ def _write_with_extras(
             key: stage_memory(source.loader, batch_size=size, batches=batches)
             for key, source in sources.items()
         }
-        pd.concat(peaks, names=["loader", "dim"]).to_csv(request.folder / "memory.csv")
+        write_csv(pd.concat(peaks, names=["loader", "dim"]), request.folder / "memory.csv")
     except ImportError as error:
         print(f"No memory.csv: {error}")
     try:

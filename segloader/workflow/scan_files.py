@@ -11,7 +11,8 @@ import pandas as pd
 from tqdm import tqdm
 
 from segloader._core.checks import Finding, one_of, refusal, warn, warn_of_cases
-from segloader._core.files import StrPath, drafted, user_path
+from segloader._core.files import StrPath, user_path
+from segloader._core.tables import write_csv
 from segloader.cases.case import (
     Case,
     as_read,
@@ -82,8 +83,7 @@ class Job:
         rows, doubts = self._predicted(cases, skipped)
         table = score_table(rows)
         if has_scores(table):
-            with drafted(table_file) as draft:
-                table.to_csv(draft, errors="surrogateescape")
+            write_csv(table, table_file)
         if doubts:
             warn_of_cases(doubts, total, listed.name, listed.folder)
         if skipped:

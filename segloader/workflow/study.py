@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import keras
 import pandas as pd
 
+from segloader._core.tables import write_csv
 from segloader.augment import Augmentation
 from segloader.cases.case import Case
 from segloader.cases.case_list import CaseList
@@ -158,9 +159,9 @@ class _Study:
         curves = pd.DataFrame(
             [{"fold": n, **row} for n, state in enumerate(states) for row in state.rows]
         ).astype({"dice": float, "wait": float})
-        folder.write("scores.csv", scores.to_csv())
-        folder.write("summary.csv", summary(scores, self.spec).to_csv())
-        folder.write("curves.csv", curves.to_csv(index=False))
+        write_csv(scores, folder.path / "scores.csv")
+        write_csv(summary(scores, self.spec), folder.path / "summary.csv")
+        write_csv(curves, folder.path / "curves.csv", index=False)
         write_report(
             report,
             spec=self.spec,
