@@ -16,8 +16,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from segloader.cache import entry_file
-from segloader.cache.entry_file import Entry, Record
+from segloader.cache import entry as entry_file
+from segloader.cache.entry import Entry, Record
 from segloader.cases.case import Case, details_of, label_files
 from segloader.decoding.alignment import fitted
 from segloader.decoding.decode import KEPT, Decoded, final_label

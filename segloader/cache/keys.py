@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import xxhash
 
-from segloader.cache import entry_file
+from segloader.cache import entry as entry_file
 from segloader.cache.code_fingerprint import Opaque, fingerprint
-from segloader.cache.folder import entry_name
+from segloader.cache.eviction import entry_name
 from segloader.cases.case import Case, files_of
 from segloader.decoding.options import DecodeOptions, case_settings
 from segloader.decoding.preprocess import steps_of

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from segloader._core.process import keeping_denormals
-from segloader.cache.entry_file import Record, checksum_of
+from segloader.cache.entry import Record, checksum_of
 from segloader.cache.opened_files import watched
 from segloader.cases.case import Case
 from segloader.decoding.decode import decode

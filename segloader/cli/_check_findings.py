@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from segloader.cache.checking import Check, check_cases
-from segloader.cache.fetching import Fetcher
+from segloader.cache.fill import Fetcher
+from segloader.cache.store import Check, check_cases
 from segloader.cases.case import Case, details_of, label_files, label_title, series_of
 from segloader.cases.case_list import CaseList
 from segloader.decoding.decode import decode

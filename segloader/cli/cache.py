@@ -77,7 +77,7 @@ def _map(text: str) -> "Map":
 
 
 def run(args: argparse.Namespace) -> int:
-    from segloader.cache.folder import cache_folder, own_files
+    from segloader.cache.eviction import cache_folder, own_files
 
     folder = cache_folder(args.folder or True)
     if args.action == "fill":
@@ -139,7 +139,7 @@ def _side_stores(
 
 
 def _size_and_limit(folder: Path, files: dict[str, os.stat_result]) -> tuple[int, int]:
-    from segloader.cache.folder import size_limit
+    from segloader.cache.eviction import size_limit
 
     used = sum(status.st_size for status in files.values())
     return used, size_limit(folder, used)
@@ -147,7 +147,7 @@ def _size_and_limit(folder: Path, files: dict[str, os.stat_result]) -> tuple[int
 
 def _check_room(folder: Path, stores: list["Store"], total: int) -> None:
     """Each shard may fit, and yet push the others' entries out."""
-    from segloader.cache.folder import format_size, own_files
+    from segloader.cache.eviction import format_size, own_files
 
     entries = {path for store in stores for path in store.paths().values()}
     needed = sum(map(os.path.getsize, entries)) / max(len(stores[0].paths()), 1) * total
@@ -160,8 +160,7 @@ def _check_room(folder: Path, stores: list["Store"], total: int) -> None:
 
 
 def _show(folder: Path, files: dict[str, os.stat_result]) -> int:
-    from segloader.cache.folder import format_size
-    from segloader.cache.leases import names_in_use
+    from segloader.cache.eviction import format_size, names_in_use
 
     used, limit = _size_and_limit(folder, files)
     entries = [status for name, status in files.items() if not name.endswith(".part")]
@@ -182,8 +181,8 @@ def _show(folder: Path, files: dict[str, os.stat_result]) -> int:
 def _verify(folder: Path, files: dict[str, os.stat_result]) -> int:
     from tqdm import tqdm
 
-    from segloader.cache.entry_file import BadEntry, NewerEntry, read_entry
-    from segloader.cache.leases import names_in_use
+    from segloader.cache.entry import BadEntry, NewerEntry, read_entry
+    from segloader.cache.eviction import names_in_use
 
     sound = skipped = 0
     damaged: dict[str, str] = {}
@@ -215,8 +214,7 @@ def _verify(folder: Path, files: dict[str, os.stat_result]) -> int:
 
 
 def _clear(folder: Path, files: dict[str, os.stat_result]) -> int:
-    from segloader.cache.folder import entry_of_draft, format_size
-    from segloader.cache.leases import names_in_use
+    from segloader.cache.eviction import entry_of_draft, format_size, names_in_use
 
     in_use = names_in_use(folder)
     sizes = [

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from segloader._core.checks import listing
-    from segloader.cache.folder import cache_folder
+    from segloader.cache.eviction import cache_folder
     from segloader.cases.reading import case_list
     from segloader.cli._check_findings import audit
     from segloader.decoding.options import DecodeOptions

@@ -17,8 +17,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from segloader.cache.entry_file import BadEntry, Entry, read_entry
-from segloader.cache.memory_map import map_file
+from segloader.cache.entry import BadEntry, Entry, map_file, read_entry
 from segloader.cache.store import Store, current_batch
 from segloader.decoding.statistics import Voxels
 from segloader.loaders.base import AnyLoader, Loader, reader_of, with_reader

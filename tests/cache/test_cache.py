@@ -11,7 +11,10 @@ import numpy as np
 import pytest
 
 from segloader import DataError, DataWarning
-from segloader.cache import entry_file, fetching, memory_map, watch
+from segloader.cache import entry as entry_file
+from segloader.cache import entry as memory_map
+from segloader.cache import fill as fetching
+from segloader.cache import watch
 from segloader.cache.store import Store
 from segloader.decoding.statistics import Summary
 from segloader.io import Case

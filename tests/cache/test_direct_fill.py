@@ -11,8 +11,9 @@ import SimpleITK as sitk
 from safetensors.numpy import load_file
 
 from segloader import DataError, DataWarning
-from segloader.cache import direct_fill, fetching
-from segloader.cache.entry_file import read_entry
+from segloader.cache import direct_fill
+from segloader.cache import fill as fetching
+from segloader.cache.entry import read_entry
 from segloader.cache.store import Store
 from segloader.io import Case
 from tests.files import as_image, classes, flip_bit, make_case, nifti, noise, save

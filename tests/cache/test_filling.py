@@ -7,7 +7,7 @@ from segloader import DataWarning
 from segloader._core.buffers import BufferPool
 from segloader._kernels.label_runs import run_starts
 from segloader._kernels.moments import moments
-from segloader.cache import fetching
+from segloader.cache import fill as fetching
 from segloader.cache.store import Store
 from segloader.io import Case, load_case
 from tests.files import as_image, classes, make_case, nifti, noise, patch_header, save

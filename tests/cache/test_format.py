@@ -13,7 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import segloader as sl
-from segloader.cache import entry_file, fetching
+from segloader.cache import entry as entry_file
+from segloader.cache import fill as fetching
 from segloader.cache.store import Store
 from segloader.decoding.labels import locations
 from segloader.decoding.labels.locations import census

@@ -9,7 +9,8 @@ import time
 import pytest
 
 from segloader import DataWarning
-from segloader.cache import entry_file, leases
+from segloader.cache import entry as entry_file
+from segloader.cache import eviction as leases
 from segloader.cache.store import Store
 from segloader.cli import main
 from tests.cache.test_cache import assert_right, cache, cases  # noqa: F401
@@ -59,7 +60,7 @@ def test_a_killed_process_holds_nothing(cases, cache):
     Store(cases[:1], cache=cache)
     (entry,) = entries(cache)
     code = (
-        "import sys, pathlib; from segloader.cache.leases import Lease;"
+        "import sys, pathlib; from segloader.cache.eviction import Lease;"
         "entry = pathlib.Path(sys.argv[1]); lease = Lease(entry.parent, [entry.name]);"
         "lease.renew(); print(flush=True); input()"
     )

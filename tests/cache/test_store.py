@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 from scipy import ndimage
 
 from segloader import DataError, DataWarning
-from segloader.cache import fetching
-from segloader.cache.entry_file import Entry
+from segloader.cache import fill as fetching
+from segloader.cache.entry import Entry
 from segloader.cache.store import Store
 from segloader.decoding.labels.locations import LOCATIONS, census
 from segloader.io import Case, load_case

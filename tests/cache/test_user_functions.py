@@ -12,7 +12,7 @@ import pytest
 import SimpleITK as sitk
 
 from segloader import DataError, DataWarning
-from segloader.cache import fetching
+from segloader.cache import fill as fetching
 from segloader.cache.store import Store
 from tests.files import make_case, noise, save
 

@@ -9,10 +9,8 @@ import numpy as np
 import pytest
 
 from segloader._core import files
-from segloader.cache import fetching
-from segloader.cache.eviction import Ledger
-from segloader.cache.folder import entry_name
-from segloader.cache.leases import Lease
+from segloader.cache import fill as fetching
+from segloader.cache.eviction import Lease, Ledger, entry_name
 from segloader.cache.store import Store
 from segloader.images.formats import itk_files
 from segloader.inference import prediction_files

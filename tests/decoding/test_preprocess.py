@@ -11,7 +11,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from segloader import DataError, DataWarning
-from segloader.cache import fetching
+from segloader.cache import fill as fetching
 from segloader.cache.code_fingerprint import fingerprint
 from segloader.cache.store import Store
 from segloader.io import load_case, resample

@@ -7,7 +7,8 @@ import pytest
 import SimpleITK as sitk
 
 from segloader import DataError, DataWarning
-from segloader.cache import direct_fill, fetching
+from segloader.cache import direct_fill
+from segloader.cache import fill as fetching
 from segloader.cache.store import Store
 from segloader.inference import prediction_files
 from segloader.inference.scoring import score_folder

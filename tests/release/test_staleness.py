@@ -77,7 +77,7 @@ def test_a_file_rewritten_within_a_tick_of_the_clock_is_read_again(
 @pytest.mark.filterwarnings("ignore::segloader.DataWarning")
 @pytest.mark.parametrize(
     ("module", "name"),
-    [("segloader.cache.keys", "DECODER"), ("segloader.cache.entry_file", "VERSION")],
+    [("segloader.cache.keys", "DECODER"), ("segloader.cache.entry", "VERSION")],
 )
 def test_another_version_makes_an_entry_of_its_own(module, name, case, tmp_path, monkeypatch):
     """So it takes no other version's voxels, and two versions can share a folder."""

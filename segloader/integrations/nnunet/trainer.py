@@ -11,7 +11,7 @@ from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
 
 from segloader._core.process import usable_cores
 from segloader.augment.augmentation import Augmentation
-from segloader.cache.folder import cache_folder, format_size
+from segloader.cache.eviction import cache_folder, format_size
 from segloader.cache.store import Store
 from segloader.integrations.nnunet.batches import Batches
 from segloader.integrations.nnunet.planner import Oversampling, WindowPlanner

@@ -16,13 +16,11 @@ from segloader._core.buffers import BufferPool
 from segloader._core.files import settled_stamp, stamp
 from segloader._core.probe import working_seconds
 from segloader._core.process import keeping_denormals, usable_memory
-from segloader.cache import entry_file
+from segloader.cache import entry as entry_file
 from segloader.cache.direct_fill import DirectFill, Unsuited, is_worth_trying
-from segloader.cache.entry_file import BadEntry, Entry, Record
-from segloader.cache.eviction import Ledger
-from segloader.cache.folder import stated_limit
+from segloader.cache.entry import BadEntry, Entry, Record
+from segloader.cache.eviction import Lease, Ledger, names_in_use, stated_limit
 from segloader.cache.keys import Keys
-from segloader.cache.leases import Lease, names_in_use
 from segloader.cache.opened_files import watched
 from segloader.cache.rerun import Rerun, differs_by_rounding, is_same
 from segloader.cache.watch import Pace, Watch
