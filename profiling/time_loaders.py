@@ -13,7 +13,7 @@ from pathlib import Path
 import segloader as sl
 from segloader import augment
 from segloader.cli._arguments import at_least
-from segloader.profiling.report import Request, report
+from segloader.profiling.report.command import Request, report
 
 DATA = Path(__file__).resolve().parents[1] / "test_data"
 QUICK = os.environ.get("SEGLOADER_QUICK") == "1"

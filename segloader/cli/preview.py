@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from segloader.loaders import TrainLoader
-    from segloader.profiling.plots import preview
+    from segloader.profiling.report.charts import preview
     from segloader.profiling.support import extra, writable
 
     try:

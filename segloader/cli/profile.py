@@ -48,8 +48,8 @@ def run(args: argparse.Namespace) -> int:
     from segloader.engines import make_engine
     from segloader.loaders import TestLoader, TrainLoader, ValidationLoader
     from segloader.loaders.base import Loader
-    from segloader.profiling import baseline
-    from segloader.profiling.report import Request, report
+    from segloader.profiling.report import baseline
+    from segloader.profiling.report.command import Request, report
 
     try:
         make_engine(args.engine)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from segloader.profiling.html_page import tag
+from segloader.profiling.report.html import tag
 
 WIDTH = 900
 _GRID, _FAINT = "#e6eaef", "#5d6877"

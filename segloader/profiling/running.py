@@ -19,8 +19,7 @@ from segloader.loaders.patch_loader import PatchLoader
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import RandomPatches
 from segloader.loaders.train import TrainLoader
-from segloader.profiling.recipe_edits import distinctly_named
-from segloader.profiling.recording import LEAST_BATCHES, Wait, take
+from segloader.profiling.meters.stopwatch import LEAST_BATCHES, Wait, take
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -48,6 +47,8 @@ def watched(loader: AnyLoader, probe: Probe | None = None) -> AnyLoader:
 
 def watched_reader(reader: PatchReader, probe: Probe | None) -> PatchReader:
     """With a probe, and with a name of its own for each step of the recipe."""
+    from segloader.profiling.sources.loaders import distinctly_named
+
     planner = reader.planner
     if isinstance(planner, RandomPatches) and planner.recipe is not None:
         planner = replace(planner, recipe=distinctly_named(planner.recipe))

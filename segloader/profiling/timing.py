@@ -1,32 +1,56 @@
-"""Tables of a loader's time: by stage, by step and by number of threads."""
+"""Where a loader's time goes: by stage, step, thread, function and case."""
 
 import contextlib
 import itertools
+import json
+import marshal
 import math
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesView
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from statistics import fmean, median, median_low
 from time import perf_counter
 from typing import Any, TypeVar
 
 import pandas as pd
 
+from segloader._core import probe
 from segloader._core.checks import entries, whole
+from segloader._core.files import StrPath
+from segloader.cache.store import Store
 from segloader.decoding.decode import decode
 from segloader.decoding.statistics import summarize
 from segloader.errors import DataError
 from segloader.loaders.base import AUTOTUNE, Loader, reader_of
-from segloader.profiling.recording import Recording
+from segloader.loaders.test import TestLoader
+from segloader.profiling.meters import gil
+from segloader.profiling.meters.functions import (
+    Statistics,
+    check_no_other_profiler,
+    kernels_visible,
+    merge,
+)
+from segloader.profiling.meters.stopwatch import (
+    Recording,
+    Spans,
+    lap_table,
+    recorded_spans,
+    with_gil,
+)
 from segloader.profiling.running import (
     compiled_first,
+    kind_of,
     thread_counts,
     waits,
     watched,
 )
 from segloader.profiling.sources.base import Source
 from segloader.profiling.sources.finding import is_a_pipeline, source_of
-from segloader.profiling.sources.own import LoaderSource
+from segloader.profiling.sources.loaders import LoaderSource
+from segloader.profiling.support import writable
 
 S = TypeVar("S", bound=Source)
 Loaders = Loader | Iterable[Loader] | Mapping[Any, Loader]
@@ -216,3 +240,169 @@ def _pace(run: Recording) -> dict[str, float]:
         "batches": len(seconds),
         "patches/s": run.patches / sum(seconds),
     }
+
+
+def trace(
+    loader: Loader,
+    path: StrPath,
+    *,
+    batch_size: int,
+    read_threads: int = AUTOTUNE,
+    batches: int | None = None,
+) -> Path:
+    """Write a timeline of the loader's threads as JSON, for Perfetto or chrome://tracing.
+
+    Each worker's track shows its batches and their steps; the first track shows the waits for
+    them. The arguments are those of `time_loaders`. Returns the path.
+    """
+    path = writable(path)
+    write_trace(LoaderSource.of(loader, batch_size, read_threads, False).timed(batches), path)
+    return path
+
+
+def write_trace(run: Recording, path: Path) -> None:
+    origin = run.waits[0][0]
+
+    def span(name: str, category: str, track: int, start: float, seconds: float) -> dict[str, Any]:
+        # Both ends are rounded to microseconds, so that neighbours touch and never overlap.
+        begin, end = (round((time - origin) * 1e6) for time in (start, start + seconds))
+        where = {"pid": 1, "tid": track, "ts": begin, "dur": end - begin}
+        return {"name": name, "cat": category, "ph": "X", **where}
+
+    tracks = {thread: n for n, thread in enumerate(dict.fromkeys(run.laps["thread"]), 1)}
+    titles = ["waiting for a batch", *(f"worker {n}" for n in tracks.values())]
+    events: list[dict[str, Any]] = [
+        {"name": "thread_name", "ph": "M", "pid": 1, "tid": track, "args": {"name": title}}
+        for track, title in enumerate(titles)
+    ]
+    events += [span("wait", "wait", 0, asked, came - asked) for asked, came in run.waits]
+    for number, laps in run.laps.groupby("batch"):
+        track, start = tracks[laps["thread"].iloc[0]], laps["start"].iloc[0]
+        end = (laps["start"] + laps["seconds"]).max()
+        events.append(span(f"batch {number}", "batch", track, start, end - start))
+        events += [
+            span(lap.step, lap.stage, track, lap.start, lap.seconds) for lap in laps.itertuples()
+        ]
+    path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}), encoding="utf-8")
+
+
+def profile(
+    loader: Any, path: StrPath, *, batch_size: int | None = None, batches: int | None = None
+) -> Path:
+    """Write a standard cProfile file of making batches, for snakeviz or `read_profile`.
+
+    `loader`, `batch_size` and `batches` are as for `time_steps`. The work is recorded where it is
+    done: on tf.data's threads, one batch at a time, or in a `DataLoader`'s workers. Compiled
+    kernels appear under their own names, and compiling ours is left out. Returns the path.
+    """
+    source = source_of(loader, batch_size, 1)
+    batches = None if batches is None else whole("batches", batches)
+    path = writable(path)
+    check_no_other_profiler()
+    with source.untouched():
+        path.write_bytes(marshal.dumps(source.profile(batches)))
+    return path
+
+
+Work = Callable[[Spans], None]
+
+
+def time_cases(
+    loader: Loader,
+    model: Any = None,
+    *,
+    cases: int = 3,
+    profile: StrPath | None = None,
+    **options: Any,
+) -> pd.DataFrame:
+    """Time the work that is done once for a case: decoding and, with a model, prediction.
+
+    All of it runs on one thread, although a loader decodes several cases at once, and `predict`
+    overlaps its steps. The cache is left alone, and predictions go to a temporary folder.
+
+    Args:
+        loader: Any of the three; with a model, a `TestLoader`.
+        model: As for `TestLoader.predict`, which also gets any further `options`.
+        cases: How many of the first cases to time.
+        profile: A path. The work is then done once more, to write a cProfile file there.
+
+    Returns:
+        A row for each `(stage, step)`, with the columns of `time_steps` in seconds per case, and
+        `cases` for `batches`. The stage "decode" has "read files", each `preprocess` function and
+        "statistics"; "predict" has "windows", "model", "stitching", "writing" and "scoring".
+    """
+    kind_of(loader)
+    count = min(whole("cases", cases), len(loader.cases))
+    works: list[Work] = [partial(_decode, reader_of(loader).store, count)]
+    if model is not None:
+        if not isinstance(loader, TestLoader):
+            raise TypeError(f"only a TestLoader can predict, not a {type(loader).__name__}")
+        works.append(partial(_predict, loader, model, options, count))
+    elif options:
+        raise TypeError(f"{', '.join(options)} is for `predict`, and needs a model")
+    path = None if profile is None else writable(profile)
+    if path:
+        check_no_other_profiler()
+    tables = [compiled_first(partial(_timed, work, count), loader)[0] for work in works]
+    if path:
+        stats: Statistics = {}
+        for work in works:
+            with kernels_visible(), recorded_spans(profile=True) as spans:
+                work(spans)
+                merge(stats, spans.results(count)[1])
+        path.write_bytes(marshal.dumps(stats))
+    return pd.concat(tables).rename(columns={"batches": "cases"})
+
+
+def _timed(work: Work, count: int) -> pd.DataFrame:
+    with recorded_spans() as spans:
+        with gil.sampling() as looks:
+            work(spans)
+        laps = lap_table(spans.results(count)[0])
+    return Recording(with_gil(laps, looks), []).steps()
+
+
+@contextmanager
+def _observed(observe: Any) -> Iterator[None]:
+    token = probe.observer.set(observe)
+    try:
+        yield
+    finally:
+        probe.observer.reset(token)
+
+
+def _decode(store: Store, count: int, spans: Spans) -> None:
+    for case in store.cases[:count]:
+        spans.enter(probe.DECODE, "read files")
+        try:
+            with _observed(spans.span):
+                decoded = decode(case, store.recipe)
+            with spans.span(probe.DECODE, "statistics"):
+                summarize(case, decoded, store.settings["quantiles"])
+        finally:
+            spans.leave()
+        spans.finish()
+
+
+class _Enough(BaseException):
+    """Ends a prediction after the cases that are to be timed."""
+
+
+def _predict(
+    loader: TestLoader, model: Any, options: dict[str, Any], count: int, spans: Spans
+) -> None:
+    left = count
+
+    @contextmanager
+    def observe(stage: str, step: str) -> Iterator[None]:
+        nonlocal left
+        with spans.span(stage, step):
+            yield
+        if step == "scoring":  # a case's last
+            spans.finish()
+            if not (left := left - 1):
+                raise _Enough
+
+    temporary = tempfile.TemporaryDirectory(prefix="segloader-")
+    with temporary as folder, _observed(observe), suppress(_Enough):
+        loader.predict(model, folder, **{**options, "progress": False})

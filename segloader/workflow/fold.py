@@ -13,7 +13,7 @@ from segloader.errors import DataError
 from segloader.inference.metrics import judged_structures, structure_name
 from segloader.inference.models import main_output
 from segloader.loaders import TrainLoader, ValidationLoader
-from segloader.profiling.wait_logger import WaitLogger
+from segloader.profiling.diagnosis.keras_training import WaitLogger
 from segloader.spec.patch_spec import pyramid_of
 from segloader.training import Dice, DiceCrossEntropy
 from segloader.workflow.hardware import Hardware

@@ -23,7 +23,7 @@ from segloader.inference import prediction_files
 from segloader.inference.model_outputs import looked_up, painting_order
 from segloader.inference.preprocessed_grid import anchors
 from segloader.inference.scoring import Scorer
-from segloader.profiling.mosaic import GAP, IGNORED, legend_of, tile
+from segloader.profiling.report.patches import GAP, IGNORED, legend_of, tile
 from segloader.spec.normalisers import CT, Window
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import decoding_of, listed_for

@@ -17,7 +17,7 @@ from segloader.images.scan import Reader
 from segloader.inference.summaries import summary
 from segloader.inference.summary_text import dice_columns, overview
 from segloader.profiling.html_charts import Line, line_chart
-from segloader.profiling.html_page import (
+from segloader.profiling.report.html import (
     css_colour,
     figures,
     legend,
@@ -28,7 +28,7 @@ from segloader.profiling.html_page import (
     tag,
     write_page,
 )
-from segloader.profiling.mosaic import colour_of
+from segloader.profiling.report.patches import colour_of
 from segloader.spec.patch_spec import PatchSpec
 from segloader.workflow.overlays import SIDE, Shown, overlay, read_shown
 

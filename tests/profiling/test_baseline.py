@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from segloader.profiling import baseline, baseline_v1, meters, relative_cost, stopwatch
+from segloader.profiling.meters import stopwatch, usage
+from segloader.profiling.report import baseline
 from tests.profiling.helpers import train_loader
 
 
@@ -29,14 +30,14 @@ class Machine:
 @pytest.fixture
 def machine(monkeypatch):
     machine = Machine()
-    for module in (meters, relative_cost, baseline_v1):
+    for module in (usage, baseline):
         monkeypatch.setattr(module, "thread_time", lambda: machine.now)
-    for module in (meters, stopwatch):
+    for module in (usage, stopwatch):
         monkeypatch.setattr(module, "perf_counter", lambda: machine.now)
-    monkeypatch.setattr(meters.ThreadMeter, "_count", lambda _: (0,) * 5)
-    monkeypatch.setattr(relative_cost, "_BATCHES", 3)
-    monkeypatch.setattr(relative_cost.Workload, "seconds", lambda _: machine.work(0.5))
-    monkeypatch.setattr(baseline_v1.WorkloadV1, "seconds", lambda _: machine.work(0.25))
+    monkeypatch.setattr(usage.ThreadMeter, "_count", lambda _: (0,) * 5)
+    monkeypatch.setattr(baseline, "_BATCHES", 3)
+    monkeypatch.setattr(baseline.Workload, "seconds", lambda _: machine.work(0.5))
+    monkeypatch.setattr(baseline.WorkloadV1, "seconds", lambda _: machine.work(0.25))
     return machine
 
 
@@ -49,8 +50,8 @@ def test_a_cost_does_not_follow_the_machines_speed(machine, monkeypatch):
         machine.slowness = next(spells)
         return ending + machine.work(0.25)
 
-    monkeypatch.setattr(relative_cost.Workload, "seconds", seconds)
-    costs = relative_cost.measure(machine.loaders(), 1, 100)["train"]
+    monkeypatch.setattr(baseline.Workload, "seconds", seconds)
+    costs = baseline.measure(machine.loaders(), 1, 100)["train"]
     assert costs["planted (augment np)"] == pytest.approx([2] * 10, rel=0.1)
 
 

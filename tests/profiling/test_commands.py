@@ -12,7 +12,7 @@ from PIL import Image
 
 import segloader as sl
 from segloader.cli import preview, profile
-from segloader.profiling import relative_cost
+from segloader.profiling.report import baseline
 from segloader.sampling.placement import Placement
 from tests.profiling.helpers import DATA, FLAT, spin
 
@@ -30,9 +30,11 @@ QUICK = "--batches", 1, "--seconds", 0.005, "--no-augment"
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr(relative_cost, "_BATCHES", 2)
-    monkeypatch.setattr(relative_cost, "_TURNS", 5)
-    monkeypatch.setattr("segloader.profiling.sources.own._is_worth_processes", lambda steps: False)
+    monkeypatch.setattr(baseline, "_BATCHES", 2)
+    monkeypatch.setattr(baseline, "_TURNS", 5)
+    monkeypatch.setattr(
+        "segloader.profiling.sources.loaders._is_worth_processes", lambda steps: False
+    )
 
 
 def test_profile_opens_with_a_verdict_and_writes_everything(tmp_path, capsys):

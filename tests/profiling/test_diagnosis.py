@@ -12,12 +12,13 @@ import pytest
 
 import segloader as sl
 from segloader import augment, profiling
-from segloader.profiling import diagnosis, gil, models, step_hooks, stopwatch, trials, wait_logger
+from segloader.profiling.diagnosis import diagnose, keras_training, trials
+from segloader.profiling.diagnosis.trials import Trial, losses
+from segloader.profiling.diagnosis.verdict import Cost
+from segloader.profiling.meters import gil, stopwatch
 from segloader.profiling.running import recipe_of
-from segloader.profiling.scaling import Cost
-from segloader.profiling.sources import own
-from segloader.profiling.sources.own import LoaderSource
-from segloader.profiling.trials import Trial, losses
+from segloader.profiling.sources import loaders
+from segloader.profiling.sources.loaders import LoaderSource
 from tests.profiling.helpers import DATA, SPEC, linux, nap, spin, train_loader
 
 
@@ -75,7 +76,7 @@ def test_a_step_that_holds_the_gil_is_called_so(no_what_ifs):
 
 
 def test_a_slow_model_is_not_input_bound(train, monkeypatch):
-    monkeypatch.setattr(models.Device, "together", lambda *_: Trial(0.102, 0.001, 0.01, 50))
+    monkeypatch.setattr(diagnose.Device, "together", lambda *_: Trial(0.102, 0.001, 0.01, 50))
     found = profiling.diagnose(train, 0.1, batch_size=2, seconds=0.01)
     assert (found.input_bound, found.limit, found.cores_needed) == (False, None, 1)
     assert found.model_seconds == 0.1 > found.loader_seconds
@@ -153,13 +154,12 @@ def test_the_callback_logs_the_share_of_a_known_clock(monkeypatch, cores, holds_
 
     def pause(patience):
         loading[0] = False
-        return wait_logger._Pause(0, 0, 1e-9, 1e-9 * holds_gil, True)
+        return keras_training._Pause(0, 0, 1e-9, 1e-9 * holds_gil, True)
 
-    for module in (wait_logger, step_hooks):
-        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(wait_logger, "process_time", lambda: cpu[0])
-    monkeypatch.setattr(wait_logger, "_wait_for_quiet", pause)
-    monkeypatch.setattr(wait_logger, "_PAUSING", 1)
+    monkeypatch.setattr(keras_training, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(keras_training, "process_time", lambda: cpu[0])
+    monkeypatch.setattr(keras_training, "_wait_for_quiet", pause)
+    monkeypatch.setattr(keras_training, "_PAUSING", 1)
 
     def fetch():
         now[0], cpu[0], loading[0] = now[0] + 3, cpu[0] + 9, True
@@ -189,7 +189,7 @@ def test_the_callback_logs_the_share_of_a_known_clock(monkeypatch, cores, holds_
 @pytest.mark.parametrize("steps_per_execution", [1, 3])
 def test_the_callback_changes_no_weight(steps_per_execution, monkeypatch):
     loader = train_loader(nap)
-    monkeypatch.setattr(wait_logger, "_EARLY", (3,))
+    monkeypatch.setattr(keras_training, "_EARLY", (3,))
     model, control = (tiny(steps_per_execution=steps_per_execution) for _ in range(2))
     control.set_weights(model.get_weights())
 
@@ -254,11 +254,11 @@ def test_what_timing_the_steps_costs_is_not_in_the_prediction(train, no_what_ifs
 
 
 def test_cores_that_were_seen_to_be_too_few_are_not_called_enough(train, no_what_ifs, monkeypatch):
-    monkeypatch.setattr(models.Device, "alone", lambda *_: Trial(1, 0, 0, 10**6))
-    monkeypatch.setattr(models.Device, "together", lambda *_: Trial(2, 1, 0, 10**6))
+    monkeypatch.setattr(diagnose.Device, "alone", lambda *_: Trial(1, 0, 0, 10**6))
+    monkeypatch.setattr(diagnose.Device, "together", lambda *_: Trial(2, 1, 0, 10**6))
     monkeypatch.setattr(Cost, "limit", lambda *_: "CPU")
-    monkeypatch.setattr(diagnosis.Others, "share", lambda _: 0.0)
-    monkeypatch.setattr(diagnosis, "usable_cores", lambda: 2)
+    monkeypatch.setattr(diagnose.Others, "share", lambda _: 0.0)
+    monkeypatch.setattr(diagnose, "usable_cores", lambda: 2)
     for threads, needed in [(1, 1), (2, 3)]:
         found = profiling.diagnose(train, 1, batch_size=1, read_threads=threads, seconds=0.01)
         assert found.cores_needed == needed
@@ -277,9 +277,9 @@ def test_a_turn_with_a_rare_dear_step_counts_in_full():
 
 
 def test_a_machine_that_slows_down_favours_no_setting(train, monkeypatch):
-    monkeypatch.setattr(own, "_is_worth_processes", lambda steps: False)
+    monkeypatch.setattr(loaders, "_is_worth_processes", lambda steps: False)
     pace = itertools.count(1e-4, 1e-5)
-    monkeypatch.setattr(models.Device, "together", lambda *_: Trial(next(pace), 0, 0, 10**6))
+    monkeypatch.setattr(diagnose.Device, "together", lambda *_: Trial(next(pace), 0, 0, 10**6))
     found = profiling.diagnose(train, 1e-5, batch_size=2, read_threads=1, seconds=0.05)
     assert len(found.what_if)
     assert np.allclose(found.what_if["speedup"], 1)

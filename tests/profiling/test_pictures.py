@@ -10,7 +10,7 @@ from PIL import Image
 import segloader as sl
 from segloader import profiling
 from segloader._core.probe import STAGES
-from segloader.profiling.mosaic import colour_of, mosaic
+from segloader.profiling.report.patches import colour_of, mosaic
 from tests.profiling.helpers import FLAT, train_loader
 
 SHAPE = (4, 8, 16)

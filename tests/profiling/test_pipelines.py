@@ -47,7 +47,7 @@ def test_an_endless_generator_is_not_drained(tmp_path):
 
 def test_watch_gives_the_same_batches(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("segloader.profiling.watching.perf_counter", lambda: now[0])
+    monkeypatch.setattr("segloader.profiling.diagnosis.trials.perf_counter", lambda: now[0])
 
     class Batches(list):
         def __iter__(self):

@@ -14,8 +14,9 @@ from segloader import profiling
 from segloader.cache.store import Store
 from segloader.loaders import paging
 from segloader.loaders.base import reader_of
-from segloader.profiling import cold, machine, stopwatch
-from segloader.profiling.scaling import Cost
+from segloader.profiling.diagnosis.verdict import Cost
+from segloader.profiling.meters import stopwatch, usage
+from segloader.profiling.sources import cold
 from tests.files import classes, make_case, noise
 from tests.profiling.helpers import crunch, linux, nap, spin, train_loader
 
@@ -80,12 +81,12 @@ def test_only_other_programs_make_a_machine_busy(monkeypatch):
         files["/proc/stat"] = f"cpu0 {everyone} 0 0 999 0 0 0 0\ncpu7 {9 * everyone} 0 0 0 0 0 0 0"
         files["/proc/self/stat"] = "1 (a) b) " + "0 " * 11 + f"{own} 0 0 0"
 
-    monkeypatch.setattr(machine, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(machine, "_read", lambda path: files.get(path, ""))
-    monkeypatch.setattr(machine, "usable_cores", lambda: 1)
+    monkeypatch.setattr(usage, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(usage, "_read", lambda path: files.get(path, ""))
+    monkeypatch.setattr(usage, "usable_cores", lambda: 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
     tick(0, 50, 10)
-    others = machine.Others()
+    others = usage.Others()
     tick(2, 250, 160)
     assert others.share() == pytest.approx(50 / os.sysconf("SC_CLK_TCK") / 2)
 
@@ -108,8 +109,8 @@ def test_waiting_for_pages_that_were_asked_for_is_the_disks(read):
         mark("conv. img.", "clean up", 0, 0),
     ]
     seconds = Counter()
-    for _, step, usage in stopwatch.laps_of(marks):
-        seconds[step] += usage.seconds
+    for _, step, used in stopwatch.laps_of(marks):
+        seconds[step] += used.seconds
     own = {"read from disk": 17, "interpolate": 10} if read else {"open case": 1, "interpolate": 26}
     assert +seconds == {**own, "nap": 4}
 

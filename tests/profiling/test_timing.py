@@ -12,10 +12,9 @@ import segloader as sl
 from segloader import augment, profiling
 from segloader._core.probe import STAGES
 from segloader._kernels import job_queue
-from segloader.profiling import meters, recording, stopwatch
-from segloader.profiling.recipe_edits import distinctly_named, without
+from segloader.profiling.meters import stopwatch, usage
 from segloader.profiling.running import watched
-from segloader.profiling.sources.own import with_hand_over
+from segloader.profiling.sources.loaders import distinctly_named, with_hand_over, without
 from tests.profiling.helpers import DATA, FLAT, SPEC, nap, train_loader
 
 
@@ -23,10 +22,9 @@ from tests.profiling.helpers import DATA, FLAT, SPEC, nap, train_loader
 def clock(monkeypatch):
     """A stopwatch clock that moves only when a test moves it."""
     now = [0.0]
-    monkeypatch.setattr(meters, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(usage, "perf_counter", lambda: now[0])
     monkeypatch.setattr(stopwatch, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(recording, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(meters, "_reading", lambda process: (0, 0, 0.0))
+    monkeypatch.setattr(usage, "_reading", lambda process: (0, 0, 0.0))
     return now
 
 
@@ -156,7 +154,7 @@ def test_the_meters_own_time_is_in_no_lap(clock, monkeypatch):
             watch.lap("augment np", step)
         return [np.zeros(1)]
 
-    monkeypatch.setattr(meters.ThreadMeter, "_count", slow_count)
+    monkeypatch.setattr(usage.ThreadMeter, "_count", slow_count)
     watch = stopwatch.Stopwatch()
     watch.batch(make), watch.batch(make)
     batches = with_hand_over(watch.batches(), [[(0, 0), (0, clock[0])]])
@@ -171,7 +169,7 @@ def test_no_full_collection_falls_in_a_timed_run():
         yield
 
     thresholds = gc.get_threshold()
-    assert len(recording.take(batches(), 1)) == 1
+    assert len(stopwatch.take(batches(), 1)) == 1
     assert gc.get_threshold() == thresholds
 
 
@@ -298,7 +296,7 @@ def test_a_failing_step_is_named():
 
 def test_the_time_round_batches_is_charged_to_tf_data():
     batches = [
-        stopwatch.Batch(0, 1, [("augment np", "Blur", meters.Usage(start, 2, 2))])
+        stopwatch.Batch(0, 1, [("augment np", "Blur", usage.Usage(start, 2, 2))])
         for start in (1, 4, 53)
     ]
     datasets = [[(0, 3.5), (3.5, 7)], [(50, 56)]]  # the second was built from 7 to 50

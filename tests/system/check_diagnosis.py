@@ -45,7 +45,8 @@ from segloader import augment, profiling
 from segloader.cache.store import Store
 from segloader.loaders import planners
 from segloader.loaders.base import reader_of
-from segloader.profiling import baseline, machine
+from segloader.profiling.meters import usage
+from segloader.profiling.report import baseline
 
 DATA = Path(__file__).resolve().parents[2] / "test_data"
 BATCH = 2
@@ -366,7 +367,7 @@ def main() -> int:
     names = parser.parse_args().checks or list(checks)
     if not set(names) <= set(checks):
         parser.error(f"the checks are {', '.join(checks)}")
-    others = machine.Others()
+    others = usage.Others()
     with tempfile.TemporaryDirectory() as folder:
         missed = [name for name in names if not checks[name](Path(folder))]
     print(f"\nOther programs took {others.share():.0%} of the cores.")

@@ -31,7 +31,7 @@ from segloader import augment, profiling
 from segloader._core.probe import STAGES
 from segloader.augment.step import name_of
 from segloader.loaders.base import reader_of
-from segloader.profiling.stopwatch import Stopwatch
+from segloader.profiling.meters.stopwatch import Stopwatch
 
 DATA = Path(__file__).resolve().parents[2] / "test_data"
 QUICK = os.environ.get("SEGLOADER_QUICK") == "1"

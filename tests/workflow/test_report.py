@@ -10,7 +10,7 @@ import SimpleITK as sitk
 from PIL import Image
 
 from segloader import Case, TestLoader
-from segloader.profiling.mosaic import colour_of
+from segloader.profiling.report.patches import colour_of
 from segloader.workflow.overlays import SIDE, overlay, read_shown
 from segloader.workflow.report import write_report
 from tests.inference.scans import oracle, plain_spec, write_case

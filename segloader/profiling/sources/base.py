@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from segloader.profiling.function_statistics import Statistics
-from segloader.profiling.recording import Recording
+from segloader.profiling.meters.functions import Statistics
+from segloader.profiling.meters.stopwatch import Recording
 from segloader.profiling.running import compiled_first
 
 T = TypeVar("T")

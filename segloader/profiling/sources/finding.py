@@ -9,8 +9,7 @@ from segloader.loaders.base import AUTOTUNE, Loader
 from segloader.loaders.feeds.batches import Batches
 from segloader.profiling.sources.base import Source
 from segloader.profiling.sources.iterables import IterableSource
-from segloader.profiling.sources.own import LoaderSource
-from segloader.profiling.sources.own_batches import BatchesSource
+from segloader.profiling.sources.loaders import BatchesSource, LoaderSource
 
 
 def source_of(
@@ -28,7 +27,7 @@ def source_of(
     if isinstance(thing, Batches):
         return BatchesSource(thing)
     if _is_a(thing, "tensorflow", "data.Dataset"):
-        from segloader.profiling.sources.tf_pipeline import PipelineSource
+        from segloader.profiling.sources.tf_data import PipelineSource
 
         return PipelineSource.of(thing)
     if _is_a(thing, "torch", "utils.data.DataLoader"):

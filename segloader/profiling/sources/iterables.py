@@ -11,10 +11,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from segloader.profiling import gil
-from segloader.profiling.function_statistics import Statistics
-from segloader.profiling.machine import Others
-from segloader.profiling.recording import Recording, take, with_gil
+from segloader.profiling.meters import gil
+from segloader.profiling.meters.functions import Statistics
+from segloader.profiling.meters.stopwatch import (
+    Recording,
+    Spans,
+    lap_table,
+    recorded_spans,
+    take,
+    with_gil,
+)
+from segloader.profiling.meters.usage import Others
 from segloader.profiling.sources.base import (
     DEAREST,
     Source,
@@ -34,8 +41,6 @@ from segloader.profiling.sources.transforms import (
     timing,
     with_transforms,
 )
-from segloader.profiling.spans import Spans, recorded_spans
-from segloader.profiling.stopwatch import lap_table
 
 _END = object()
 

@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from segloader._core.checks import whole
 from segloader._core.process import usable_cores
+from segloader.profiling.meters.stopwatch import Spans
 from segloader.profiling.sources.base import Source, name_of, passes
 from segloader.profiling.sources.iterables import IterableSource
 from segloader.profiling.sources.transforms import Change, Timed, keeping, timing, with_transforms
-from segloader.profiling.spans import Spans
 
 _PREFETCH = 2  # torch's default, in batches for each worker
 

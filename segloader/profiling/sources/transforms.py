@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from segloader.profiling.meters.stopwatch import Spans
 from segloader.profiling.sources.base import Names, name_of
-from segloader.profiling.spans import Spans
 
 TRANSFORM = "transform"
 _DEPTH = 6

@@ -9,7 +9,7 @@ import pandas as pd
 
 from segloader._core.probe import STAGES
 from segloader.loaders.base import Loader
-from segloader.profiling.mosaic import Mosaic, mosaic
+from segloader.profiling.report.patches import Mosaic, mosaic
 from segloader.profiling.support import extra
 
 if TYPE_CHECKING:

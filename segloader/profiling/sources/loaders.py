@@ -1,11 +1,14 @@
-"""One of the three loaders, read through its own tf.data pipeline."""
+"""segloader's loaders, and what their `batches` returns."""
 
+import copy
 import itertools
 import math
 import sys
 import threading
 from bisect import bisect
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from cProfile import Profile
 from dataclasses import dataclass, field, replace
 from statistics import median
@@ -14,18 +17,32 @@ from typing import Any, TypeVar
 import pandas as pd
 
 from segloader._core.checks import whole
-from segloader._core.probe import CONVERT
+from segloader._core.probe import CONVERT, Probe
 from segloader._core.process import usable_cores
+from segloader.augment.augmentation import Augmentation
+from segloader.augment.running import margin_of
+from segloader.augment.step import OneOf, Step, flattened, name_of
 from segloader.loaders.base import AUTOTUNE, Loader
+from segloader.loaders.feeds.batches import Batches, twin_of
 from segloader.loaders.train import TrainLoader
-from segloader.profiling import gil
-from segloader.profiling.cold import as_found, cold_cases
-from segloader.profiling.function_statistics import Statistics, statistics_of, with_kernels
-from segloader.profiling.machine import Others
-from segloader.profiling.meters import Usage
-from segloader.profiling.numba_monitoring import kernels_visible
-from segloader.profiling.recipe_edits import step_names, without
-from segloader.profiling.recording import Recording, Wait, with_gil
+from segloader.profiling.meters import gil
+from segloader.profiling.meters.functions import (
+    Statistics,
+    kernels_visible,
+    statistics_of,
+    with_kernels,
+)
+from segloader.profiling.meters.stopwatch import (
+    Batch,
+    DeviceStopwatch,
+    Recording,
+    Stopwatch,
+    Wait,
+    lap_table,
+    take,
+    with_gil,
+)
+from segloader.profiling.meters.usage import Others, Usage
 from segloader.profiling.running import (
     compiled_first,
     datasets,
@@ -35,10 +52,72 @@ from segloader.profiling.running import (
     thread_counts,
     waits_by_dataset,
     watched,
+    watched_reader,
     with_recipe,
 )
-from segloader.profiling.sources.base import DEAREST, Source
-from segloader.profiling.stopwatch import Batch, DeviceStopwatch, Stopwatch, lap_table
+from segloader.profiling.sources.base import DEAREST, Source, default_count, passes
+from segloader.profiling.sources.cold import as_found, cold_cases
+
+
+class _Renamed:
+    """A user's function, which can be given another name."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    @property
+    def margin(self) -> int:
+        return margin_of(self._function)
+
+    def __call__(self, *patch: Any) -> Any:
+        return self._function(*patch)
+
+
+def distinctly_named(recipe: Augmentation) -> Augmentation:
+    """The same steps, with those that share a name as "Gamma", "Gamma #2" and so on."""
+    seen: Counter[str] = Counter()
+
+    def named(step: Any) -> Any:
+        name = name_of(step)
+        seen[name] += 1
+        if seen[name] == 1:
+            return step
+        twin = copy.copy(step) if isinstance(step, Step) else _Renamed(step)
+        object.__setattr__(twin, "__name__", f"{name} #{seen[name]}")
+        return twin
+
+    def walk(step: Any) -> Any:
+        if isinstance(step, OneOf):
+            return replace(step, steps=[walk(choice) for choice in step.steps])
+        return named(step)
+
+    return _mapped(recipe, walk)
+
+
+def step_names(steps: Any) -> list[str]:
+    return [name_of(step) for step in flattened(steps)]
+
+
+def without(recipe: Augmentation, name: str) -> Augmentation:
+    """The recipe with that step struck out. In a `OneOf`, the others take its turns."""
+
+    def walk(step: Any) -> Any:
+        if not isinstance(step, OneOf):
+            return None if name_of(step) == name else step
+        pairs = zip(map(walk, step.steps), step.weights or [1] * len(step.steps), strict=True)
+        kept = [(choice, weight) for choice, weight in pairs if choice is not None and weight]
+        if not kept:
+            return None
+        return replace(step, steps=[c for c, _ in kept], weights=[w for _, w in kept])
+
+    return _mapped(recipe, walk)
+
+
+def _mapped(recipe: Augmentation, change: Callable[[Any], Any]) -> Augmentation:
+    image = [step for step in map(change, recipe.image) if step is not None]
+    array = [step for step in map(change, recipe.array) if step is not None]
+    return replace(recipe, image=image, array=array)
+
 
 T = TypeVar("T")
 _FAR = 2**30  # more batches than any run takes
@@ -226,3 +305,51 @@ class Profiler:
 
     def statistics(self) -> Statistics:
         return with_kernels(statistics_of(self.profile), self.kernel_calls)
+
+
+class BatchesSource(Source):
+    """Its steps are timed on this thread, also if worker processes run them in training."""
+
+    kind = "batches"
+
+    def __init__(self, batches: Batches) -> None:
+        self._twin, self._maker, self._processes = twin_of(batches)
+        self._device = self._maker.reader.engine.device
+        self.dim = f"{self._maker.reader.spec.ndim}D"
+        self.burst = self._processes or usable_cores()
+        self.ahead = 2 * self.burst
+
+    def stream(self) -> Generator[Any, None, None]:
+        return passes(self._twin)
+
+    def _made(self, probe: Probe) -> Iterator[Any]:
+        maker = replace(self._maker, reader=watched_reader(self._maker.reader, probe))
+        is_endless = not isinstance(maker.patches, range)
+        return map(maker.make, itertools.count() if is_endless else passes(maker.next_pass()))
+
+    def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
+        def run() -> Recording:
+            stopwatch = DeviceStopwatch(self._device) if self._device else Stopwatch(alone=True)
+            others, count = Others(), batches or default_count(self._maker)
+            with gil.sampling(not self._processes) as looks:
+                waits = take(self._made(stopwatch), count, seconds)
+            laps = stopwatch.laps()
+            laps = laps.assign(gil=0.0) if self._processes else with_gil(laps, looks)
+            return Recording(laps, waits, busy=others.share())
+
+        return self.compiled(run)
+
+    def profile(self, batches: int | None) -> Statistics:
+        def run() -> Profiler:
+            probe = Profiler(self._device)
+            probe.left = count = batches or default_count(self._maker)
+            with kernels_visible():
+                take(self._made(probe), count)
+            return probe
+
+        return self.compiled(run).statistics()
+
+    @contextmanager
+    def untouched(self) -> Iterator[None]:
+        with self._twin:
+            yield

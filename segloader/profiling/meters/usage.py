@@ -1,13 +1,18 @@
-"""What a stretch of time went to: the CPU, the disk, or waiting for a core.
-
-Only Linux says the last two. Elsewhere they are 0, and count as plain waiting.
-"""
+"""What a stretch of time went to: the CPU, the disk, waiting, or other programs."""
 
 import ctypes
+import gc
+import math
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from threading import get_ident
 from time import perf_counter, process_time, thread_time
 from typing import NamedTuple
+
+from segloader._core.process import usable_cores
 
 _BLOCK = 512  # the unit in which Linux counts what was read
 _SHORT = 1.5e-4  # seconds below which a lap is taken to be all CPU time
@@ -142,3 +147,70 @@ def _usage(
     waiting = away - crowded
     disk = waiting + min(system, cpu, seconds) if read or faults else 0.0
     return Usage(start, seconds, cpu, crowded, waiting, disk, int(read), int(faults))
+
+
+TOO_BUSY = 0.15
+"""The share of the cores from which other programs spoil a measurement."""
+_SHORTEST = 0.25  # seconds; the system counts in hundredths
+
+
+class Others:
+    """Counts from when it is made."""
+
+    def __init__(self) -> None:
+        self._start, self._used = perf_counter(), _others_seconds()
+
+    def share(self) -> float:
+        """From 0 to 1. NaN if too little time has passed, or the system does not say."""
+        elapsed, used = perf_counter() - self._start, _others_seconds() - self._used
+        if sys.platform != "linux" or elapsed < _SHORTEST or math.isnan(used):
+            return math.nan
+        # A container may use any of its host's cores, and then needs only some to be free.
+        free = len(os.sched_getaffinity(0)) - used / elapsed
+        return min(max(1 - free / usable_cores(), 0), 1)
+
+
+def _others_seconds() -> float:
+    """CPU time on our cores that was not ours or our workers', or that a hypervisor took."""
+    if sys.platform != "linux":
+        return math.nan
+    cores, ticks = {f"cpu{n}" for n in os.sched_getaffinity(0)}, 0
+    for line in _read("/proc/stat").splitlines():
+        name, *fields = line.split()
+        if name in cores:
+            user, nice, system, _, _, _, _, stolen = map(int, fields[:8])
+            ticks += user + nice + system + stolen
+    return (ticks - _family_ticks("self")) / os.sysconf("SC_CLK_TCK") if ticks else math.nan
+
+
+def _family_ticks(process: str) -> int:
+    """The CPU time of a process and of its descendants, running or ended."""
+    own = sum(map(int, _read(f"/proc/{process}/stat").rpartition(")")[2].split()[11:15]))
+    try:
+        threads = os.listdir(f"/proc/{process}/task")
+    except OSError:
+        return own
+    lists = (_read(f"/proc/{process}/task/{thread}/children") for thread in threads)
+    return own + sum(_family_ticks(child) for each in lists for child in each.split())
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text("ascii", "replace")
+    except OSError:
+        return ""
+
+
+@contextmanager
+def no_full_collections() -> Iterator[None]:
+    """Put off those that search all objects. Young garbage is collected as ever.
+
+    With TensorFlow loaded, one holds the GIL for about a quarter of a second. Training seldom
+    meets one, but the profiler's records bring them on, and the step under way would be blamed.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from segloader.profiling.meters import core_wait, sleeps
+from segloader.profiling.meters.usage import core_wait, sleeps
 
 GAP = 1.5e-3  # the mean seconds between two looks
 _WAKING = 1.5e-4  # about how late a thread is with nothing in its way

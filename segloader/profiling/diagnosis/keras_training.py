@@ -1,14 +1,143 @@
-"""A Keras callback that measures how long training waits for its data."""
+"""Timing Keras's `fit`: short trials that leave the model as it was, and `WaitLogger`."""
 
+import itertools
 import math
 from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from statistics import median_low
 from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
-from segloader.profiling.gil import look
-from segloader.profiling.step_hooks import StepHooks
-from segloader.profiling.trials import Trial, losses
+import keras
+
+from segloader.profiling.diagnosis.trials import Clock, Trial, losses
+from segloader.profiling.meters.gil import look
+
+
+class StepHooks(keras.callbacks.Callback):
+    """Calls `fetched` for each batch, and `stepped` when the step's results have been read."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ended = perf_counter()
+
+    def fetched(self, seconds: float) -> None:
+        raise NotImplementedError
+
+    def stepped(self) -> None:
+        raise NotImplementedError
+
+    def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        """Start the clocks."""
+        self._ended = perf_counter()
+
+    def on_train_batch_begin(self, batch: int, logs: dict[str, Any] | None = None) -> None:
+        """Put a clock between the next step and its iterator."""
+        if keras.backend.backend() == "torch":  # which has fetched since the last step ended
+            self.fetched(perf_counter() - self._ended)
+            return
+        # The others fetch inside `train_function`, where no callback sees it. The stand-in
+        # removes itself first, so that an error in the step leaves the model as it was.
+        model, train = self.model, self.model.train_function
+
+        def timed_train(*arguments: Any) -> Any:
+            model.train_function = train
+            batches = self._timed(arguments[-1])
+            first = next(batches)  # StopIteration ends the epoch
+            return train(*arguments[:-1], itertools.chain([first], batches))
+
+        model.train_function = timed_train
+
+    def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
+        """Keras reads the step's results before this call, so a GPU has finished the step."""
+        self.stepped()
+        self._ended = perf_counter()
+
+    def _timed(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            asked = perf_counter()
+            try:
+                batch = next(iterator)
+            except StopIteration:
+                return
+            self.fetched(perf_counter() - asked)
+            yield batch
+
+
+ENDLESS = 2**30
+"""More steps than any trial takes."""
+
+
+class _Timed(StepHooks):
+    def __init__(self, clock: Clock) -> None:
+        super().__init__()
+        self._clock, self._fetching = clock, 0.0
+
+    def fetched(self, seconds: float) -> None:
+        self._fetching += seconds
+
+    def stepped(self) -> None:
+        self.model.stop_training = self._clock.step(self._fetching, self.model.steps_per_execution)
+        self._fetching = 0.0
+
+
+def fit_briefly(model: keras.Model, dataset: Any, clock: Clock) -> Trial:
+    """Time the steady state of `fit` on an endless tf.data dataset."""
+    model.fit(dataset, steps_per_epoch=ENDLESS, shuffle=False, verbose=0, callbacks=[_Timed(clock)])
+    if clock.result is None or not model.stop_training:
+        raise RuntimeError(
+            "training stopped before it could be timed. Unset KERAS_MAX_STEPS_PER_EPOCH."
+        )
+    return clock.result
+
+
+def scope_of(model: keras.Model) -> AbstractContextManager[Any]:
+    """Where the model's variables must be made. Only TensorFlow's models have a strategy."""
+    strategy = getattr(model, "distribute_strategy", None)
+    return nullcontext() if strategy is None else strategy.scope()
+
+
+@contextmanager
+def preserved(model: keras.Model) -> Iterator[None]:
+    """Put back the weights, seeds, metrics, optimisers and history, whatever happens inside."""
+    optimisers = {
+        name: value
+        for name, value in vars(model).items()
+        if isinstance(value, keras.optimizers.Optimizer)
+    }
+    names = ("history", "stop_training", "train_function", *optimisers)
+    attributes = {name: getattr(model, name, None) for name in names}
+    variables = [*model.variables, *model.metrics_variables]
+    try:
+        for name, optimiser in optimisers.items():
+            if not optimiser.built:
+                # It would get its slots at the first step, so a stand-in trains instead.
+                with scope_of(model):
+                    setattr(model, name, _fresh(optimiser))
+                model.train_function = None
+            variables += optimiser.variables
+        values = [keras.ops.convert_to_numpy(variable).copy() for variable in variables]
+        try:
+            yield
+        finally:
+            model.reset_metrics()
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value)
+    finally:
+        for name, value in attributes.items():
+            setattr(model, name, value)
+
+
+def _fresh(optimiser: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
+    """An optimiser of the same kind, and so of the same cost."""
+    if isinstance(optimiser, keras.optimizers.LossScaleOptimizer):
+        return keras.optimizers.LossScaleOptimizer(_fresh(optimiser.inner_optimizer))
+    # A user's schedule may have no config, so the config comes from a twin with a fixed rate.
+    twin = object.__new__(type(optimiser))
+    vars(twin).update(vars(optimiser), _learning_rate=keras.ops.convert_to_tensor(1e-4))
+    return type(optimiser).from_config(twin.get_config())
+
 
 _TRACED = 1  # steps at the start of `fit` that build the model's function
 _EARLY = (2, 5, 12)  # the first steps to run alone

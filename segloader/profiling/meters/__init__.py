@@ -1,0 +1,1 @@
+"""Clocks and counters: what a stretch of time was spent on."""

@@ -1,0 +1,1 @@
+"""Charts, pictures and pages, and the `segloader profile` command that writes them."""
