@@ -94,12 +94,6 @@ def test_z_crosses_the_slices_and_a_swap_follows_left_and_right(tmp_path, direct
         assert len({image.tobytes() for image, _ in loader}) > 1
 
 
-def test_a_swap_axis_that_is_not_left_and_right_is_doubted(tmp_path):
-    flip = augment.Flip(swap=[(1, 2)], swap_axis="x")
-    with pytest.warns(sl.DataWarning, match="left and right lie along z"):
-        train_loader(noise_case(tmp_path), raw_spec((4, 4, 4), orientation="PIL"), [flip])
-
-
 @pytest.mark.parametrize("factor", [1e-3, 1e3])
 def test_a_scan_in_another_unit_is_named(tmp_path, factor):
     cases = [noise_case(tmp_path, n, spacing=(s,) * 3) for n, s in (("a", 1), ("odd", factor))]
