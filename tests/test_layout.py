@@ -10,7 +10,7 @@ DOCUMENTED = {"_make", "_replace", "_asdict", "_fields", "_getframe", "_repr_png
 FOREIGN = {
     "_kernels/code_cache.py",
     "images/voxel_blocks.py",
-    "ops/_save_context.py",
+    "ops/graph.py",
     "loaders/feeds/tf_internals.py",
     "profiling/numba_monitoring.py",
     "profiling/sources/tf_stages.py",

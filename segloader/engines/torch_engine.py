@@ -15,7 +15,7 @@ from segloader._core.checks import real
 from segloader.decoding.statistics import Voxels
 from segloader.engines import spline, torch_operations
 from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
-from segloader.ops import gpu_sharing, grid_sample_3d
+from segloader.ops import bridge, grid_sample_3d
 from segloader.sampling.plan import VoxelMap
 from segloader.spec.normalisers import Curve
 
@@ -39,7 +39,7 @@ class TorchEngine(Engine):
                 )
             self.device = f"cuda:{number}"
             self._place = torch.device(self.device)
-            gpu_sharing.warn_if_tensorflow_takes_all(number)
+            bridge.warn_if_tensorflow_takes_all(number)
             if gpu_memory is None:
                 budget = torch.cuda.mem_get_info(number)[0] / 4
             else:
@@ -154,8 +154,8 @@ class Resident:
             f"{self._place} has no room for a case of {size / 2**30:.2f} GiB, beside the "
             f"{self.bytes / 2**30:.2f} GiB of cases that it holds."
         )
-        if gpu_sharing.tensorflow_takes_all(self._place.index or 0):
-            return f"{text} TensorFlow claims nearly all its memory. {gpu_sharing.ADVICE}"
+        if bridge.tensorflow_takes_all(self._place.index or 0):
+            return f"{text} TensorFlow claims nearly all its memory. {bridge.ADVICE}"
         return f"{text} Lower gpu_memory, or use engine='numba'."
 
 

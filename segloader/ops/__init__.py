@@ -12,6 +12,6 @@ if find_spec("torch") is None:
         "segloader.ops needs torch. Install the extra segloader[torch].", name="torch"
     )
 
-from segloader.ops import _sample_torch as _sample_torch  # registers the op with torch
+from segloader.ops.sampling import torch_op as torch_op  # registers the op with torch
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

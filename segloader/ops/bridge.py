@@ -1,13 +1,92 @@
-"""Hand tensors between torch and TensorFlow by DLPack, without a copy where that is safe."""
+"""Hand tensors between torch and TensorFlow by DLPack, without a copy where that is safe.
 
+Both frameworks let go of a tensor as soon as its last kernel is queued, and reuse the memory at
+once, which is safe on their own stream only. So memory that crosses the bridge is held here until
+the borrower has let go of it and the borrower's stream has then been waited for.
+
+The borrower's tensor always rests on a torch storage of its own. torch keeps a storage's Python
+object alive as long as anything uses the storage, so a weak reference tells when it is let go.
+"""
+
+import os
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import torch
 
-from segloader.ops import _checks
-from segloader.ops._lent_memory import Loans
-from segloader.ops.gpu_sharing import warn_if_tensorflow_takes_all
+from segloader.ops import checks
+
+
+@dataclass(frozen=True)
+class Loan:
+    owner: object  # keeps the memory alive
+    borrowed: weakref.ref[torch.UntypedStorage]
+    wait: Callable[[], object]  # returns when the borrower's queued work is done
+
+
+class Loans:
+    def __init__(self) -> None:
+        self._open: list[Loan] = []
+        self._lock = threading.Lock()
+
+    def lend(self, tensor: torch.Tensor, wait: Callable[[], object]) -> torch.Tensor:
+        """Return an alias of `tensor` to export, and hold the memory for longer than the alias."""
+        alias = torch.from_dlpack(torch.utils.dlpack.to_dlpack(tensor))
+        self.hold(tensor, alias, wait)
+        return alias
+
+    def hold(self, owner: object, imported: torch.Tensor, wait: Callable[[], object]) -> None:
+        """Hold `owner` for longer than `imported`, which shares its memory, or any view of that."""
+        loan = Loan(owner, weakref.ref(imported.untyped_storage()), wait)
+        with self._lock:
+            self._open.append(loan)
+
+    def settle(self) -> None:
+        """Release the memory that its borrower has let go of."""
+        returned: list[Loan] = []
+        with self._lock:
+            loans, self._open = self._open, []
+            for loan in loans:
+                (returned if loan.borrowed() is None else self._open).append(loan)
+        for loan in returned:
+            loan.wait()
+
+
+ADVICE = (
+    "Set TF_FORCE_GPU_ALLOW_GROWTH=true before Python starts, or give TensorFlow a memory_limit "
+    "with tf.config.set_logical_device_configuration (see docs/ops.md)."
+)
+
+
+def tensorflow_takes_all(index: int) -> bool:
+    """Whether TensorFlow, if it is imported, claims that whole GPU. This does not start it."""
+    tf = sys.modules.get("tensorflow")
+    forced = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH")  # it overrules tf.config either way
+    if tf is None or forced == "true":
+        return False
+    for gpu in tf.config.get_visible_devices("GPU"):
+        if gpu.name.endswith(f":{index}"):
+            if shares := tf.config.get_logical_device_configuration(gpu):
+                return any(share.memory_limit is None for share in shares)
+            return forced == "false" or not tf.config.experimental.get_memory_growth(gpu)
+    return False
+
+
+def warn_if_tensorflow_takes_all(index: int) -> None:
+    if tensorflow_takes_all(index):
+        warnings.warn(
+            f"TensorFlow is set to claim nearly all the memory of GPU {index}, so engine='cuda' "
+            f"and segloader.ops, which use torch's memory, are likely to run out. {ADVICE}",
+            RuntimeWarning,
+            stacklevel=1,  # one place, so that it is shown once
+        )
+
 
 ALIGNMENT = 64  # bytes; TensorFlow's kernels abort the process on less
 
@@ -32,7 +111,7 @@ def to_tensorflow(tensor: torch.Tensor) -> Any:
         raise TypeError(f"to_tensorflow takes a torch tensor, not {type(tensor).__name__}.")
     if tensor.layout != torch.strided:
         raise TypeError(f"A {tensor.layout} tensor cannot be shared. Call .to_dense() first.")
-    dtype = _shareable(_checks.dtype_name(tensor))
+    dtype = _shareable(checks.dtype_name(tensor))
     device = tensorflow_device(tensor.device)
     if tensor.numel() == 0:  # it has no memory to share
         with tf.init_scope(), tf.device(device):
@@ -56,7 +135,7 @@ def to_torch(tensor: Any) -> torch.Tensor:
     """
     import tensorflow as tf
 
-    if not _checks.is_tensorflow(tensor):
+    if not checks.is_tensorflow(tensor):
         raise TypeError(f"to_torch takes a dense TensorFlow tensor, not {type(tensor).__name__}.")
     if not isinstance(tensor, tf.Tensor):
         tensor = tf.convert_to_tensor(tensor)

@@ -5,7 +5,8 @@ from typing import Any
 
 import keras
 
-from segloader.ops import _checks, _sample_torch
+from segloader.ops import checks
+from segloader.ops.sampling import torch_op
 
 
 class _Unstated(str):
@@ -45,7 +46,7 @@ class GridSample3D(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs | {"autocast": False})  # half precision would move the points
-        _checks.check_mode(mode)
+        checks.check_mode(mode)
         if data_format not in ("channels_first", "channels_last"):
             raise ValueError(
                 f"data_format must be 'channels_first' or 'channels_last', not {data_format!r}."
@@ -61,8 +62,8 @@ class GridSample3D(keras.layers.Layer):
         self._format_stated = data_format is not _CHANNELS_FIRST
         self._channels_last = data_format == "channels_last"
 
-    def build(self, volume_shape: _checks.Shape, grid_shape: _checks.Shape) -> None:
-        _checks.check_shapes(volume_shape, grid_shape, self._channels_last)
+    def build(self, volume_shape: checks.Shape, grid_shape: checks.Shape) -> None:
+        checks.check_shapes(volume_shape, grid_shape, self._channels_last)
         if not self._format_stated and _looks_channels_last(volume_shape, grid_shape):
             warnings.warn(
                 f"{self.name} reads the volume {tuple(volume_shape)} as (C, Z, Y, X), with a "
@@ -73,41 +74,41 @@ class GridSample3D(keras.layers.Layer):
             )
 
     def call(self, volume: Any, grid: Any) -> Any:
-        if _checks.dtype_name(volume) == "bfloat16":
+        if checks.dtype_name(volume) == "bfloat16":
             volume = keras.ops.cast(volume, "float32")
-        if _checks.dtype_name(grid) in ("float16", "bfloat16"):
+        if checks.dtype_name(grid) in ("float16", "bfloat16"):
             grid = keras.ops.cast(grid, "float32")
-        in_tensorflow = _checks.uses_tensorflow({"volume": volume, "grid": grid}, {})
+        in_tensorflow = checks.uses_tensorflow({"volume": volume, "grid": grid}, {})
         offset, inv_scale = self.offset, self.inv_scale
         if self.padding == "border":
             grid, offset, inv_scale = self._clamped_index(volume, grid), None, None
         arguments = (volume, grid, offset, inv_scale, self.mode, self._channels_last)
         if in_tensorflow:
-            from segloader.ops import _sample_tensorflow
+            from segloader.ops.sampling import tensorflow_op
 
-            return _sample_tensorflow.sample(*arguments)
-        return _sample_torch.sample(*arguments)
+            return tensorflow_op.sample(*arguments)
+        return torch_op.sample(*arguments)
 
     def _clamped_index(self, volume: Any, grid: Any) -> Any:
         """The points as voxel indices, moved onto the volume. NaN stays, and so gives 0."""
         ops = keras.ops
-        _checks.check_dtypes(volume, grid)
-        _checks.check_shapes(volume.shape, grid.shape, self._channels_last)
+        checks.check_dtypes(volume, grid)
+        checks.check_shapes(volume.shape, grid.shape, self._channels_last)
         index = grid
         if self.offset is not None:
             index = index - ops.convert_to_tensor(self.offset, "float32")
         if self.inv_scale is not None:
             index = index * ops.convert_to_tensor(self.inv_scale, "float32")
-        sizes = _checks.voxel_axes(ops.shape(volume), self._channels_last)
+        sizes = checks.voxel_axes(ops.shape(volume), self._channels_last)
         last = ops.stack([ops.cast(size, "float32") for size in reversed(sizes)]) - 1
         # Not `clip`, which keeps a gradient on the edge itself. torch's sampler has none there.
         return ops.where(index <= 0, 0.0, ops.where(index >= last, last, index))
 
     def compute_output_shape(
-        self, volume_shape: _checks.Shape, grid_shape: _checks.Shape
-    ) -> _checks.Shape:
-        _checks.check_shapes(volume_shape, grid_shape, self._channels_last)
-        return _checks.sampled_shape(volume_shape, grid_shape, self._channels_last)
+        self, volume_shape: checks.Shape, grid_shape: checks.Shape
+    ) -> checks.Shape:
+        checks.check_shapes(volume_shape, grid_shape, self._channels_last)
+        return checks.sampled_shape(volume_shape, grid_shape, self._channels_last)
 
     def compute_output_spec(self, volume: Any, grid: Any) -> keras.KerasTensor:
         return keras.KerasTensor(self.compute_output_shape(volume.shape, grid.shape), "float32")
@@ -121,12 +122,12 @@ def _plain(name: str, value: Any) -> tuple[float, ...] | None:
     """Three numbers that a model's file can hold."""
     if value is None:
         return None
-    numbers = _sample_torch.constant(name, value)
-    _checks.check_triple(name, numbers.shape, ())
+    numbers = torch_op.constant(name, value)
+    checks.check_triple(name, numbers.shape, ())
     return tuple(numbers.expand(3).tolist())
 
 
-def _looks_channels_last(volume: _checks.Shape, grid: _checks.Shape) -> bool:
+def _looks_channels_last(volume: checks.Shape, grid: checks.Shape) -> bool:
     """Guess from the shapes. Either reading can be right, so this is no ground for an error."""
     first, *middle, last = volume[-4:]
     points = list(grid[-4:-1])

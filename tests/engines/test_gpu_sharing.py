@@ -13,7 +13,7 @@ from segloader.engines import make_engine
 
 torch = pytest.importorskip("torch")
 
-from segloader.ops import bridge, gpu_sharing  # noqa: E402
+from segloader.ops import bridge  # noqa: E402
 
 ADVICE = "TF_FORCE_GPU_ALLOW_GROWTH=true"
 
@@ -85,18 +85,18 @@ def test_tensorflow_imported_after_the_loader_was_built(gpu, monkeypatch, recwar
 )
 def test_triton_without_a_compiler(monkeypatch, error, message):
     pytest.importorskip("triton")
-    from segloader.ops import _sample_cuda
+    from segloader.ops.sampling import cuda
 
     def launch(*_, **__):
         raise error
 
     monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
     with pytest.raises(RuntimeError, match=message):
-        _sample_cuda._launch({(1,): launch}, (), torch.ones(1, 1, 2, 2, 2), torch.ones(1, 3))
+        cuda._launch({(1,): launch}, (), torch.ones(1, 1, 2, 2, 2), torch.ones(1, 3))
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 def test_tensorflow_leaves_torch_room_on_this_gpu():
     pytest.importorskip("tensorflow")
-    assert not gpu_sharing.tensorflow_takes_all(0), gpu_sharing.ADVICE
+    assert not bridge.tensorflow_takes_all(0), bridge.ADVICE

@@ -14,7 +14,7 @@ import torch  # noqa: E402
 import triton  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from segloader.ops import _sample_cuda  # noqa: E402
+from segloader.ops.sampling import cuda  # noqa: E402
 
 
 class DriverWithoutGpu:
@@ -59,10 +59,8 @@ def launch(dtype, shape, points, frame, nearest):
     frame = grid.new_empty(1, 6) if frame else None
     values = grid.new_empty(1, shape[1], 1, 1, points)
     to_volume = grid.new_empty(shape) if dtype.is_floating_point else None
-    _sample_cuda.forward(volume, grid, frame, nearest, values)
-    _sample_cuda.backward(
-        values, volume, grid, frame, nearest, to_volume, None if nearest else grid
-    )
+    cuda.forward(volume, grid, frame, nearest, values)
+    cuda.backward(values, volume, grid, frame, nearest, to_volume, None if nearest else grid)
 
 
 LAUNCHES = [
@@ -73,7 +71,7 @@ LAUNCHES = [
     (torch.uint16, (1, 2, 1, 1, 2**32), 100, True, True),
 ]
 
-_sample_cuda.kernels = CompileOnly(_sample_cuda.kernels)
+cuda.kernels = CompileOnly(cuda.kernels)
 use_the_other_compilers()
 # Each way to specialise is tried once, and both widths of index on both targets.
 for capability, launches in ((80, LAUNCHES), (90, LAUNCHES[:2])):

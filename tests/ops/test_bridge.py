@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from segloader.ops import bridge, to_tensorflow, to_torch
-from segloader.ops._lent_memory import Loans
+from segloader.ops.bridge import Loans
 
 tf = pytest.importorskip("tensorflow")
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from segloader import ops
-from segloader.ops import _separable
-from segloader.ops._filtering import EDGE_MODES
+from segloader.ops.filters import linear
+from segloader.ops.filters.arguments import EDGE_MODES
 
 shapes = st.lists(st.integers(1, 7), min_size=1, max_size=3).map(tuple)
 seeds = st.integers(0, 1000)
@@ -20,7 +20,7 @@ many = settings(max_examples=120, suppress_health_check=[HealthCheck.function_sc
 def on(request, monkeypatch):
     """Make a tensor for one way of filtering: "torch" is the GPU's code on CPU tensors."""
     if request.param == "torch":
-        monkeypatch.setattr(_separable, "_scipy_can_run", lambda values: False)
+        monkeypatch.setattr(linear, "_scipy_can_run", lambda values: False)
     device = request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
     return lambda array: torch.tensor(array, device=device)
 

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from segloader.ops import _sample_torch, grid_sample_3d
+from segloader.ops import grid_sample_3d
+from segloader.ops.sampling import torch_op
 from tests.ops.helpers import random_index, random_volume, reference
 
 DTYPES = [torch.uint8, torch.int16, torch.uint16, torch.float16, torch.float32]
@@ -45,8 +46,8 @@ def compare(volume, grid, mode, offset=(0, 0, 0), inv_scale=(1, 1, 1)):
 
 def test_the_kernels_under_test_are_the_intended_ones(device):
     triton = device != "cpu" or os.environ.get("TRITON_INTERPRET") == "1"
-    name = _sample_torch._backend(torch.zeros(1, device=device)).__name__
-    assert name.endswith("_sample_cuda" if triton else "_sample_cpu")
+    name = torch_op._backend(torch.zeros(1, device=device)).__name__
+    assert name.endswith("cuda" if triton else "cpu")
 
 
 @each_mode

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from segloader.ops import _sample_torch, grid_sample_3d
+from segloader.ops import grid_sample_3d
+from segloader.ops.sampling import torch_op
 from tests.ops.helpers import random_index, random_volume
 
 VOLUME, GRID = torch.zeros(1, 2, 3, 4), torch.zeros(2, 2, 2, 3)
@@ -45,7 +46,7 @@ def test_torch_accepts_the_registration(device):
     volume = random_volume((2, 2, 3, 4, 5)).to(device).requires_grad_()
     grid = random_index((2, 2, 3, 4), volume).to(device).requires_grad_()
     arguments = (volume, grid, torch.ones(2, 6, device=device), False)
-    assert set(torch.library.opcheck(_sample_torch.forward_op, arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(torch_op.forward_op, arguments).values()) == {"SUCCESS"}
 
 
 def test_it_compiles_into_one_graph():
@@ -75,7 +76,7 @@ def test_the_volume_is_never_converted(device, dtype):
 def test_the_number_of_threads_changes_no_bit(monkeypatch):
     volume = random_volume((2, 5, 6, 7))
     grid = random_index((11, 13, 17), volume).requires_grad_()
-    monkeypatch.setattr("segloader.ops._sample_cpu.POINTS_PER_THREAD", 100)
+    monkeypatch.setattr("segloader.ops.sampling.cpu.POINTS_PER_THREAD", 100)
     found = []
     for threads in (1, 3):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)

@@ -13,7 +13,7 @@ from tests.ops.helpers import random_index, random_volume, run_python
 tf = pytest.importorskip("tensorflow")
 keras = pytest.importorskip("keras")
 
-from segloader.ops import _save_context  # noqa: E402
+from segloader.ops import graph  # noqa: E402
 
 VOLUME = random_volume((2, 2, 4, 5, 6))
 GRID = random_index((2, 3, 4, 5), VOLUME)
@@ -86,7 +86,7 @@ def test_every_graph_is_plain_if_tensorflow_does_not_say_when_it_saves(monkeypat
     inputs = [tf.constant(each[0].numpy()) for each in (VOLUME.half(), GRID)]
     sample = tf.function(lambda *each: ops.grid_sample_3d(*each), autograph=False)
     monkeypatch.setitem(sys.modules, "tensorflow.python.saved_model.save_context", None)
-    monkeypatch.setattr(_save_context, "_private_call", _save_context._private_call.__wrapped__)
+    monkeypatch.setattr(graph, "_private_call", graph._private_call.__wrapped__)
     with pytest.warns(UserWarning, match=f"TensorFlow {tf.__version__}"):
         assert not calls_python(sample, *inputs)
     assert_allclose(sample(*inputs), ops.grid_sample_3d(*inputs), atol=1e-4)

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import ndimage
 
 from segloader import ops
-from segloader.ops import _sample_torch
+from segloader.ops.sampling import torch_op
 from tests.ops.helpers import random_index, random_volume, reference
 
 tf = pytest.importorskip("tensorflow")
@@ -65,14 +65,14 @@ def test_gradients_match_torchs_sampler(placed, run, item, tape_outside):
 
 
 def test_the_op_reads_and_returns_memory_without_copying(run, monkeypatch):
-    seen, forward = [], _sample_torch.forward_op
+    seen, forward = [], torch_op.forward_op
 
     def watched(volume, grid, *rest):
         out = forward(volume, grid, *rest)
         seen.extend(each.data_ptr() for each in (volume, grid, out))
         return out
 
-    monkeypatch.setattr(_sample_torch, "forward_op", watched)
+    monkeypatch.setattr(torch_op, "forward_op", watched)
     with tf.device("CPU"):
         inputs = constants(VOLUME.to(torch.int16), GRID)
         result = run(ops.grid_sample_3d)(*inputs)
@@ -80,10 +80,8 @@ def test_the_op_reads_and_returns_memory_without_copying(run, monkeypatch):
 
 
 def test_the_volumes_gradient_is_not_computed_unless_wanted(run, monkeypatch):
-    asked, backward = [], _sample_torch.backward_op
-    monkeypatch.setattr(
-        _sample_torch, "backward_op", lambda *a: asked.append(a[-2:]) or backward(*a)
-    )
+    asked, backward = [], torch_op.backward_op
+    monkeypatch.setattr(torch_op, "backward_op", lambda *a: asked.append(a[-2:]) or backward(*a))
 
     def gradient(volume, grid):
         with tf.GradientTape() as tape:

@@ -7,9 +7,9 @@ import tensorflow as tf
 import torch
 
 from segloader.loaders.feeds import tf_internals
-from segloader.ops._checks import dtype_name
-from segloader.ops._graph import call_torch
 from segloader.ops.bridge import tensorflow_device
+from segloader.ops.checks import dtype_name
+from segloader.ops.graph import call_torch
 
 PREFETCH = 2  # batches; a fixed number, since tf.data tunes by the host's memory, not the GPU's
 

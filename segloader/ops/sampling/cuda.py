@@ -16,7 +16,7 @@ except ModuleNotFoundError as error:
         name="triton",
     ) from error
 
-from segloader.ops import _triton_kernels as kernels
+from segloader.ops.sampling import triton_kernels as kernels
 
 BLOCK = 256  # two points for each thread of four warps
 

@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
 
 import tensorflow as tf
 import torch
 
 from segloader._core.process import calls, keeping_denormals
-from segloader.ops import _save_context
 from segloader.ops.bridge import to_tensorflow, to_torch
 
 
@@ -20,7 +21,7 @@ def call_torch(
     if tf.executing_eagerly():
         return [to_tensorflow(result) for result in function(*map(to_torch, inputs))]
 
-    if _save_context.is_saving():
+    if is_saving():
         warnings.warn(
             "This SavedModel calls segloader through Python, so it will not run in another "
             "process. If it holds a filter of segloader.ops, apply that outside the model. If it "
@@ -77,3 +78,60 @@ def known_shape(name: str, tensor: tf.Tensor) -> tuple[int | None, ...]:
     if tensor.shape.rank is None:
         raise ValueError(f"The number of axes of {name} is unknown. Set it with tf.ensure_shape.")
     return tuple(tensor.shape)
+
+
+def is_saving() -> bool | None:
+    """Whether this thread is inside `tf.saved_model.save`; None if TensorFlow does not say.
+
+    TensorFlow traces every `tf.function` anew there, and keeps those traces apart from the others.
+    """
+    ask = _private_call()
+    return None if ask is None else bool(ask())
+
+
+@cache
+def _private_call() -> Callable[[], bool] | None:
+    try:
+        from tensorflow.python.saved_model.save_context import in_save_context
+    except ImportError:
+        warnings.warn(
+            f"segloader cannot tell when TensorFlow {tf.__version__} is saving a model, so "
+            "grid_sample_3d uses plain TensorFlow ops in every graph. The values are the same, "
+            "but it is slower. TensorFlow 2.22 has the fast path.",
+            stacklevel=2,
+        )
+        return None
+    return in_save_context
+
+
+@tf.autograph.experimental.do_not_convert
+def filter_with_gradient(
+    function: Callable[..., torch.Tensor], inputs: list[Any], dtype: torch.dtype, output: Any
+) -> Any:
+    if isinstance(output, tf.Tensor):
+        raise TypeError(
+            "A tf.Tensor cannot be written to: others may share its memory. "
+            "Pass a tf.Variable as output (and as input, to filter in place), or use the result."
+        )
+    input, *others = (tf.convert_to_tensor(each) for each in inputs)
+    spec = tf.TensorSpec(input.shape, str(dtype).removeprefix("torch."))
+
+    def filtered() -> tf.Tensor:
+        return call_torch(lambda *each: [function(*each)], [input, *others], [spec])[0]
+
+    def pulled_back(upstream: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        with torch.enable_grad():
+            result = function(values.requires_grad_())
+        return torch.autograd.grad(result, values, upstream.to(values.device))[0]
+
+    def gradient(upstream: tf.Tensor) -> tf.Tensor:
+        return torch_gradient(pulled_back, upstream, [input], input)
+
+    if input.dtype.is_floating and dtype.is_floating_point:
+        result = tf.custom_gradient(lambda _: (filtered(), gradient))(input)
+    else:
+        result = filtered()
+    if output is None:
+        return result
+    output.assign(tf.cast(result, output.dtype))
+    return output

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from segloader.ops import _checks
+from segloader.ops import checks
 
 _library = torch.library.Library("segloader", "DEF")
 _library.define(
@@ -36,10 +36,10 @@ def sample(
     channels_last: bool = False,
 ) -> torch.Tensor:
     """`grid_sample_3d` on torch tensors."""
-    _checks.check_shapes(volume.shape, grid.shape, channels_last)
+    checks.check_shapes(volume.shape, grid.shape, channels_last)
     if channels_last:  # a view: the kernels read any strides
         return sample(volume.movedim(-1, -4), grid, offset, inv_scale, mode).movedim(-4, -1)
-    _checks.check_one_device(
+    checks.check_one_device(
         {"volume": volume, "grid": grid, "offset": offset, "inv_scale": inv_scale}
     )
     frame = make_frame(offset, inv_scale, grid)
@@ -47,7 +47,7 @@ def sample(
     if not batched:
         volume, grid = volume[None], grid[None]
     if frame is not None and frame.requires_grad:  # leave these two gradients to autograd
-        _checks.check_dtypes(volume, grid)
+        checks.check_dtypes(volume, grid)
         per_item = frame[:, None, None, None]
         finite = grid.isfinite()  # or 0 × NaN would reach the gradient of inv_scale
         moved = (grid.where(finite, 0) - per_item[..., :3]) * per_item[..., 3:]
@@ -65,7 +65,7 @@ def make_frame(offset: Any, inv_scale: Any, grid: torch.Tensor) -> torch.Tensor 
         if not isinstance(value, torch.Tensor):
             value = constant(name, default if value is None else value)
             value = value.to(grid.device, non_blocking=True)
-        _checks.check_triple(name, value.shape, grid.shape)
+        checks.check_triple(name, value.shape, grid.shape)
         halves.append(value.float().expand(items, 3))
     return torch.cat(halves, dim=1)
 
@@ -80,23 +80,23 @@ def constant(name: str, value: Any) -> torch.Tensor:
 
 def _backend(volume: torch.Tensor) -> ModuleType:
     if volume.is_cuda or os.environ.get("TRITON_INTERPRET") == "1":
-        from segloader.ops import _sample_cuda
+        from segloader.ops.sampling import cuda
 
-        return _sample_cuda
+        return cuda
     if volume.device.type != "cpu":
         raise ValueError(f"grid_sample_3d runs on the CPU or on CUDA, not on {volume.device}.")
-    from segloader.ops import _sample_cpu
+    from segloader.ops.sampling import cpu
 
-    return _sample_cpu
+    return cpu
 
 
 def _result_shape(
     volume: torch.Tensor, grid: torch.Tensor, frame: torch.Tensor | None
 ) -> tuple[int, ...]:
     """Check all that the kernels rely on, since the ops can be called without `sample`."""
-    _checks.check_dtypes(volume, grid)
-    _checks.check_shapes(volume.shape, grid.shape)
-    _checks.check_one_device({"volume": volume, "grid": grid, "frame": frame})
+    checks.check_dtypes(volume, grid)
+    checks.check_shapes(volume.shape, grid.shape)
+    checks.check_one_device({"volume": volume, "grid": grid, "frame": frame})
     if volume.ndim != 5:
         raise ValueError("The op needs a batch axis. Call segloader.ops.grid_sample_3d instead.")
     if frame is not None and (frame.shape != (grid.shape[0], 6) or frame.dtype != torch.float32):
@@ -131,7 +131,7 @@ def _backward(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The gradients of the volume and the grid. One that is not asked for is empty."""
     shape = _result_shape(volume, grid, frame)
-    _checks.check_one_device({"upstream": upstream, "volume": volume})
+    checks.check_one_device({"upstream": upstream, "volume": volume})
     if upstream.shape != shape or upstream.dtype != torch.float32:
         raise ValueError(f"upstream must be float32 of shape {shape}.")
     has_slope = for_grid and not nearest and upstream.numel() > 0

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from segloader.ops import _checks, _filtering
+from segloader.ops import checks
+from segloader.ops.filters import arguments
 
 
 def binary_erosion(
@@ -75,32 +76,32 @@ def _run(
     origin: int | Sequence[int],
     axes: int | Sequence[int] | None,
 ) -> Any:
-    ndim = _filtering.count_axes(input, mask=mask, output=output)
-    if _filtering.result_dtype(input, None).is_complex:
+    ndim = arguments.count_axes(input, mask=mask, output=output)
+    if arguments.result_dtype(input, None).is_complex:
         raise TypeError("A complex input cannot be eroded or dilated. Pass input != 0.")
-    _filtering.result_dtype(input, output)  # checked only: as in SciPy, a dtype changes nothing
-    offsets = _offsets(structure, origin, _filtering.chosen_axes(axes, ndim), ndim, dilate)
+    arguments.result_dtype(input, output)  # checked only: as in SciPy, a dtype changes nothing
+    offsets = _offsets(structure, origin, arguments.chosen_axes(axes, ndim), ndim, dilate)
     step = _Morphology(dilate, offsets, bool(border_value), operator.index(iterations))
     if mask is None:
-        return _filtering.run(step, [input], torch.bool, output)
-    if _filtering.is_tensor(mask):
-        _filtering.check_same_shape("mask", mask, input)
-        return _filtering.run(step, [input, mask], torch.bool, output)
+        return arguments.run(step, [input], torch.bool, output)
+    if arguments.is_tensor(mask):
+        arguments.check_same_shape("mask", mask, input)
+        return arguments.run(step, [input, mask], torch.bool, output)
     fixed = torch.from_numpy(np.array(mask, dtype=bool))
-    _filtering.check_same_shape("mask", fixed, input)
-    return _filtering.run(lambda x: step(x, fixed.to(x.device)), [input], torch.bool, output)
+    arguments.check_same_shape("mask", fixed, input)
+    return arguments.run(lambda x: step(x, fixed.to(x.device)), [input], torch.bool, output)
 
 
 def _offsets(structure: Any, origin: Any, axes: list[int], ndim: int, dilate: bool) -> np.ndarray:
     """Where a voxel's neighbours lie, relative to it: (neighbours, ndim)."""
     if structure is None:
         structure = ndimage.generate_binary_structure(len(axes), 1)
-    structure = _filtering.on_host("structure", structure).astype(bool)
+    structure = arguments.on_host("structure", structure).astype(bool)
     if structure.ndim != len(axes) or structure.size == 0:
         raise ValueError(
             f"structure must be {len(axes)}D and not empty, but its shape is {structure.shape}."
         )
-    shifts = [operator.index(shift) for shift in _filtering.per_axis("origin", origin, len(axes))]
+    shifts = [operator.index(shift) for shift in arguments.per_axis("origin", origin, len(axes))]
     if dilate:  # look through the mirrored structure, whose centre moves where its size is even
         structure = np.flip(structure)
         shifts = [
@@ -125,8 +126,8 @@ class _Morphology:
     def __call__(self, values: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
         state = values.to(torch.bool, copy=True)
         if mask is not None:
-            _checks.check_one_device({"input": values, "mask": mask})  # a graph knows only now
-            _filtering.check_same_shape("mask", mask, values)
+            checks.check_one_device({"input": values, "mask": mask})  # a graph knows only now
+            arguments.check_same_shape("mask", mask, values)
             mask = mask.bool()
         earlier = state
         for done in count(1):

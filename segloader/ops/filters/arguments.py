@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from segloader.ops import _checks
+from segloader.ops import checks
 
 EDGE_MODES = (
     *("reflect", "constant", "nearest", "mirror", "wrap"),
@@ -17,11 +17,11 @@ EDGE_MODES = (
 
 def count_axes(input: Any, **others: Any) -> int:
     """Check that `input` is a tensor, and of the framework of any in `others`."""
-    if _checks.uses_tensorflow({"input": input}, others):
-        from segloader.ops._graph import known_shape
+    if checks.uses_tensorflow({"input": input}, others):
+        from segloader.ops.graph import known_shape
 
         return len(known_shape("input", input))
-    _checks.check_one_device({"input": input} | others)
+    checks.check_one_device({"input": input} | others)
     return input.ndim
 
 
@@ -49,9 +49,9 @@ def per_axis(name: str, value: Any, count: int) -> list[Any]:
 
 def on_host(name: str, value: Any) -> np.ndarray:
     """A small argument as an array, whatever it came as."""
-    if _checks.is_torch(value):
+    if checks.is_torch(value):
         return value.numpy(force=True)
-    if _checks.is_tensorflow(value):
+    if checks.is_tensorflow(value):
         import tensorflow as tf
 
         value = tf.get_static_value(tf.convert_to_tensor(value))
@@ -74,13 +74,13 @@ def check_same_shape(name: str, tensor: Any, input: Any) -> None:
 
 
 def is_tensor(value: Any) -> bool:
-    return _checks.is_torch(value) or _checks.is_tensorflow(value)
+    return checks.is_torch(value) or checks.is_tensorflow(value)
 
 
 def result_dtype(input: Any, output: Any) -> torch.dtype:
     """The dtype that `output` has or names; the input's if it is None."""
     if output is None or is_tensor(output):
-        name = _checks.dtype_name(input if output is None else output)
+        name = checks.dtype_name(input if output is None else output)
     elif isinstance(output, torch.dtype):
         return output
     else:
@@ -105,9 +105,9 @@ def run(
         output = None
     else:
         check_same_shape("output", output, inputs[0])
-    if _checks.is_tensorflow(inputs[0]):
-        from segloader.ops import _filter_tensorflow
+    if checks.is_tensorflow(inputs[0]):
+        from segloader.ops import graph
 
-        return _filter_tensorflow.run(function, inputs, dtype, output)
+        return graph.filter_with_gradient(function, inputs, dtype, output)
     result = function(*inputs)
     return result if output is None else output.copy_(result)

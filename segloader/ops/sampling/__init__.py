@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from segloader.ops import _checks, _sample_torch
+from segloader.ops import checks
+from segloader.ops.sampling import torch_op
 
 
 def grid_sample_3d(
@@ -28,11 +29,11 @@ def grid_sample_3d(
     Returns:
         A float32 tensor `(C, D, H, W)` or `(N, C, D, H, W)` of the same framework and device.
     """
-    _checks.check_mode(mode)
-    if _checks.uses_tensorflow(
+    checks.check_mode(mode)
+    if checks.uses_tensorflow(
         {"volume": volume, "grid": grid}, {"offset": offset, "inv_scale": inv_scale}
     ):
-        from segloader.ops import _sample_tensorflow
+        from segloader.ops.sampling import tensorflow_op
 
-        return _sample_tensorflow.sample(volume, grid, offset, inv_scale, mode)
-    return _sample_torch.sample(volume, grid, offset, inv_scale, mode)
+        return tensorflow_op.sample(volume, grid, offset, inv_scale, mode)
+    return torch_op.sample(volume, grid, offset, inv_scale, mode)

@@ -1,0 +1,1 @@
+"""Filters of `scipy.ndimage`, on torch and TensorFlow tensors."""
