@@ -22,12 +22,11 @@ def call_torch(
         return [to_tensorflow(result) for result in function(*map(to_torch, inputs))]
 
     if is_saving():
-        warnings.warn(
-            "This SavedModel calls segloader through Python, so it will not run in another "
+        raise ValueError(
+            "This SavedModel would call segloader through Python, and so not run in another "
             "process. If it holds a filter of segloader.ops, apply that outside the model. If it "
             "holds grid_sample_3d in a concrete function that was traced before saving, save a "
-            "tf.function with an input_signature instead, or use model.export().",
-            stacklevel=2,
+            "tf.function with an input_signature instead, or use model.export()."
         )
 
     # tf.py_function has no GPU kernel for int32, and would move the whole call to the CPU.

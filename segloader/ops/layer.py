@@ -1,19 +1,11 @@
 """The sampler as a Keras layer."""
 
-import warnings
 from typing import Any
 
 import keras
 
 from segloader.ops import checks
 from segloader.ops.sampling import torch_op
-
-
-class _Unstated(str):
-    """A default that can be told from the same word given by the caller."""
-
-
-_CHANNELS_FIRST = _Unstated("channels_first")
 
 
 @keras.saving.register_keras_serializable(package="segloader")
@@ -31,7 +23,7 @@ class GridSample3D(keras.layers.Layer):
         inv_scale: Voxels per unit of the grid, in the same forms. None is 1.
         mode: "linear" or "nearest".
         data_format: "channels_last" takes `(N, Z, Y, X, C)`, as the loaders give, and returns
-            `(N, D, H, W, C)`. If it is not given, a volume that looks channels last gets a warning.
+            `(N, D, H, W, C)`. If it is not given, a volume that looks channels last is refused.
         padding: What lies outside the volume: "zeros", or "border" for the value at its edge.
     """
 
@@ -41,13 +33,13 @@ class GridSample3D(keras.layers.Layer):
         offset: Any = None,
         inv_scale: Any = None,
         mode: str = "linear",
-        data_format: str = _CHANNELS_FIRST,
+        data_format: str | None = None,
         padding: str = "zeros",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs | {"autocast": False})  # half precision would move the points
         checks.check_mode(mode)
-        if data_format not in ("channels_first", "channels_last"):
+        if data_format not in (None, "channels_first", "channels_last"):
             raise ValueError(
                 f"data_format must be 'channels_first' or 'channels_last', not {data_format!r}."
             )
@@ -56,21 +48,20 @@ class GridSample3D(keras.layers.Layer):
         self.offset = _plain("offset", offset)
         self.inv_scale = _plain("inv_scale", inv_scale)
         self.mode = mode
-        self.data_format = str(data_format)
+        self.data_format = data_format or "channels_first"
         self.padding = padding
         self.supports_jit = False
-        self._format_stated = data_format is not _CHANNELS_FIRST
+        self._format_stated = data_format is not None
         self._channels_last = data_format == "channels_last"
 
     def build(self, volume_shape: checks.Shape, grid_shape: checks.Shape) -> None:
         checks.check_shapes(volume_shape, grid_shape, self._channels_last)
         if not self._format_stated and _looks_channels_last(volume_shape, grid_shape):
-            warnings.warn(
+            raise ValueError(
                 f"{self.name} reads the volume {tuple(volume_shape)} as (C, Z, Y, X), with a "
                 f"width of {volume_shape[-1]}, so most points may miss it and give 0. If its "
                 "channels come last, as in the loaders' batches, pass data_format='channels_last' "
-                "to GridSample3D. If they do come first, pass data_format='channels_first'.",
-                stacklevel=2,
+                "to GridSample3D. If they do come first, pass data_format='channels_first'."
             )
 
     def call(self, volume: Any, grid: Any) -> Any:
@@ -117,6 +108,10 @@ class GridSample3D(keras.layers.Layer):
         names = ("offset", "inv_scale", "mode", "data_format", "padding")
         return super().get_config() | {name: getattr(self, name) for name in names}
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "GridSample3D":
+        return cls(**{"data_format": "channels_first"} | config)  # the first files do not say
+
 
 def _plain(name: str, value: Any) -> tuple[float, ...] | None:
     """Three numbers that a model's file can hold."""
@@ -128,7 +123,7 @@ def _plain(name: str, value: Any) -> tuple[float, ...] | None:
 
 
 def _looks_channels_last(volume: checks.Shape, grid: checks.Shape) -> bool:
-    """Guess from the shapes. Either reading can be right, so this is no ground for an error."""
+    """Guess from the shapes. Either reading can be right, so the caller is asked to say."""
     first, *middle, last = volume[-4:]
     points = list(grid[-4:-1])
     if last is None or points == [*middle, last]:

@@ -1,6 +1,6 @@
 """The layer's `data_format` and `padding`."""
 
-import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -48,7 +48,7 @@ def test_the_options_are_saved_and_an_older_config_gets_the_defaults():
 
 
 @pytest.mark.parametrize(
-    ("volume", "points", "warns"),
+    ("volume", "points", "refused"),
     [
         ((32, 48, 32, 1), (32, 48, 32), True),
         ((32, 48, 32, 4), (8, 8, 8), True),
@@ -60,15 +60,14 @@ def test_the_options_are_saved_and_an_older_config_gets_the_defaults():
         ((64, None, None, None), (8, 8, 8), False),
     ],
 )
-def test_a_volume_that_looks_channels_last_gets_a_warning(volume, points, warns):
-    def messages(**options):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            ops.GridSample3D(**options)(keras.Input(volume), keras.Input((*points, 3)))
-        return [each for each in caught if "data_format='channels_last'" in str(each.message)]
-
-    assert len(messages()) == warns
-    assert messages(data_format="channels_first") == messages(data_format="channels_last") == []
+def test_a_volume_that_looks_channels_last_needs_its_format_stated(volume, points, refused):
+    inputs = keras.Input(volume), keras.Input((*points, 3))
+    asked = pytest.raises(ValueError, match="data_format='channels_last'")
+    with asked if refused else nullcontext():
+        ops.GridSample3D()(*inputs)
+    stored = ops.GridSample3D.from_config({"mode": "linear"})
+    for layer in (stored, ops.GridSample3D(data_format="channels_first")):
+        assert layer(*inputs).shape == (None, volume[0], *points)
 
 
 def test_bad_options_are_named():

@@ -28,6 +28,12 @@ def grid_sample_3d(
 
     Returns:
         A float32 tensor `(C, D, H, W)` or `(N, C, D, H, W)` of the same framework and device.
+
+    Examples:
+        >>> import torch
+        >>> volume = torch.arange(8, dtype=torch.uint8).reshape(1, 2, 2, 2)
+        >>> sl.ops.grid_sample_3d(volume, torch.full((1, 1, 1, 3), 0.5)).item()
+        3.5
     """
     checks.check_mode(mode)
     if checks.uses_tensorflow(
