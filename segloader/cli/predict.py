@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 def _predict(args: argparse.Namespace) -> int:
     from segloader.decoding.preprocess import name_of, steps_of
     from segloader.images.scan import MAX_VOXELS
-    from segloader.inference.summary_text import summary_text
+    from segloader.inference.scores.summary import summary_text
     from segloader.workflow.scan_files import SkippedScans, has_scores, scores_file
     from segloader.workflow.segmenter import Segmenter
 

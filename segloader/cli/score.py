@@ -46,9 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from segloader._core.checks import headline, listing
-    from segloader.inference.label_lists import labels_in
-    from segloader.inference.summaries import summary
-    from segloader.inference.summary_text import summary_text
+    from segloader.inference.scores.pairing import labels_in
+    from segloader.inference.scores.summary import summary, summary_text
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # names need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -85,10 +84,9 @@ def _scored(
     """The spec, the table of the cases that can be scored, and what is wrong with the others."""
     from segloader.decoding.options import DecodeOptions
     from segloader.images.scan import MAX_VOXELS
-    from segloader.inference.found_classes import found_spec
-    from segloader.inference.label_lists import predictions_for
-    from segloader.inference.lone_labels import read_truth
-    from segloader.inference.scoring import score_cases
+    from segloader.inference.scores.pairing import found_spec, predictions_for
+    from segloader.inference.scores.reading import read_truth
+    from segloader.inference.scores.scoring import score_cases
     from segloader.spec.stores import decoding_of
 
     spec = spec_in(args.spec) if args.spec else None

@@ -1,2 +1,2 @@
-from .scoring import score_folder as score_folder
-from .summaries import summary as summary
+from .scores.scoring import score_folder as score_folder
+from .scores.summary import summary as summary

@@ -14,7 +14,7 @@ from segloader.augment.augmentation import Augmentation, augmented
 from segloader.cache.store import Store
 from segloader.decoding.statistics import Voxels
 from segloader.images.grid import Grid
-from segloader.inference.assembly import Layout
+from segloader.inference.predict.stitching import Layout
 from segloader.sampling.order import Order
 from segloader.sampling.placement import Placement, holding_foreground
 from segloader.sampling.plan import PatchPlan, changed, plan_on

@@ -20,12 +20,10 @@ from segloader.engines import make_engine
 from segloader.images.geometry import sizes
 from segloader.images.grid import Grid
 from segloader.images.scan import MAX_VOXELS, Reader
-from segloader.inference.assembly import IN_MEMORY, Assembly, Layout
-from segloader.inference.ensemble import Member
-from segloader.inference.model_outputs import Decoder, file_values
-from segloader.inference.models import Model, Predictor, main_output
+from segloader.inference.predict.models import Decoder, Model, Predictor, file_values, main_output
+from segloader.inference.predict.pipeline import Member
+from segloader.inference.predict.stitching import IN_MEMORY, Assembly, Layout, Windows
 from segloader.inference.preprocessed_grid import anchors
-from segloader.inference.windows import Windows
 from segloader.loaders.base import AUTOTUNE, Loader, check_spec, checked_store
 from segloader.loaders.batch_maker import BatchMaker, checked_shard
 from segloader.loaders.feeds.batches import Batches, Framework
@@ -253,10 +251,10 @@ class TestLoader(Loader):
             DataError: A prediction would overwrite an input, or a scan cannot have that format.
                 Nothing has been written then.
         """
-        from segloader.inference.components import least_volumes
-        from segloader.inference.prediction import Prediction
-        from segloader.inference.prediction_writer import PredictionWriter
-        from segloader.inference.scoring import Scorer
+        from segloader.inference.predict.pipeline import Prediction
+        from segloader.inference.predict.postprocessing import least_volumes
+        from segloader.inference.predict.writing import PredictionWriter
+        from segloader.inference.scores.scoring import Scorer
 
         spec, batch_size = self.spec, whole("batch_size", batch_size)
         if out_dir is None and (probabilities or skip_existing or format is not None):

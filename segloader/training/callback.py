@@ -8,7 +8,7 @@ import keras
 from segloader._core.checks import whole
 from segloader.cases.case import label_files
 from segloader.errors import DataError
-from segloader.inference.metrics import judged_structures, structure_name
+from segloader.inference.scores.metrics import judged_structures, structure_name
 from segloader.loaders.test import TestLoader
 
 

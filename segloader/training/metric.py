@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from segloader.inference.metrics import judged_structures, structure_name
+from segloader.inference.scores.metrics import judged_structures, structure_name
 from segloader.training._targets import as_regions, flatten
 
 

@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 from segloader._core.files import folder_in
 from segloader.images.scan import Scan
-from segloader.inference import prediction_files
-from segloader.inference.components import cleaned
+from segloader.inference.predict import writing
+from segloader.inference.predict.postprocessing import cleaned
 from segloader.inference.preprocessed_grid import anchors
-from segloader.inference.scoring import Scorer
-from segloader.inference.summary_text import dice_columns
+from segloader.inference.scores.scoring import Scorer
+from segloader.inference.scores.summary import dice_columns
 from segloader.loaders import TestLoader
 from segloader.loaders.base import reader_of
 from segloader.spec.classes import classes_of
@@ -126,7 +126,7 @@ def _scores_after(rules: Sequence[float | None], folds: Folds, folder: Path) -> 
     rows: list[dict[str, Any]] = [{} for _ in rules]
     for store, index, anchor in tqdm(cases, "Trying post-processing", unit="case", delay=1):
         case, summary = store.cases[index], store.summaries[index]
-        grid, path = summary.file_grid, prediction_files.label_path(case, folder)
+        grid, path = summary.file_grid, writing.label_path(case, folder)
         scan = scorer.read(path, case, grid, summary.file_ndim, store.recipe)
         truth = scorer.truth(store, index, anchor)
         for table, ml in zip(rows, rules, strict=True):

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 
 from segloader.errors import DataError
-from segloader.inference.metrics import judged_structures, structure_name
-from segloader.inference.models import main_output
+from segloader.inference.predict.models import main_output
+from segloader.inference.scores.metrics import judged_structures, structure_name
 from segloader.loaders import TrainLoader, ValidationLoader
 from segloader.profiling.diagnosis.keras_training import WaitLogger
 from segloader.spec.patch_spec import pyramid_of

@@ -13,9 +13,8 @@ from segloader._core.checks import warn
 from segloader.cases.case import Case
 from segloader.decoding.labels.names import plain
 from segloader.errors import DataError
-from segloader.inference.components import cleaned
-from segloader.inference.model_outputs import Decoder, class_values, file_values
-from segloader.inference.models import Predictor
+from segloader.inference.predict.models import Decoder, Predictor, class_values, file_values
+from segloader.inference.predict.postprocessing import cleaned
 from segloader.workflow.channel_order import takes
 from segloader.workflow.model_folder import Description
 from segloader.workflow.predicting import Runner, collected_doubts, text_of, tracing_in_silence

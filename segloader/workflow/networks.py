@@ -12,9 +12,7 @@ import numpy as np
 
 import segloader.training  # noqa: F401 (it registers the U-Net's layers)
 from segloader.errors import DataError
-from segloader.inference.model_outputs import Decoder
-from segloader.inference.models import main_output
-from segloader.inference.stitching import ScoreError
+from segloader.inference.predict.models import Decoder, ScoreError, main_output
 from segloader.spec.patch_spec import PatchSpec
 from segloader.workflow import architecture
 

@@ -14,8 +14,7 @@ from segloader.cases.case import Case
 from segloader.decoding.preprocess import Preprocess
 from segloader.errors import DataError
 from segloader.images.scan import Reader
-from segloader.inference.summaries import summary
-from segloader.inference.summary_text import dice_columns, overview
+from segloader.inference.scores.summary import dice_columns, overview, summary
 from segloader.profiling.html_charts import Line, line_chart
 from segloader.profiling.report.html import (
     css_colour,

@@ -27,9 +27,9 @@ from segloader.cases.folder_contents import is_side_file
 from segloader.cases.reading import case_list
 from segloader.cases.scans import Expected, Scans, read_scans
 from segloader.errors import DataError
-from segloader.inference import prediction_files
-from segloader.inference.metrics import score_table
-from segloader.inference.model_outputs import class_values, value_table
+from segloader.inference.predict import writing
+from segloader.inference.predict.models import class_values, value_table
+from segloader.inference.scores.metrics import score_table
 from segloader.loaders.batch_maker import checked_shard
 from segloader.workflow.channel_order import arranged
 from segloader.workflow.model_folder import is_model_folder
@@ -73,7 +73,7 @@ class Job:
     ) -> pd.DataFrame:
         rank, count = shard = checked_shard(shard)
         if self.format is not None:
-            one_of("format", self.format, tuple(prediction_files.ENDINGS))
+            one_of("format", self.format, tuple(writing.ENDINGS))
         listed, paths = self._listed(scans, images, label)
         table_file = scores_file(user_path(self.out), shard)
         self._check_destinations(listed, paths, table_file)
@@ -156,17 +156,15 @@ class Job:
         dtype = value_table(class_values(self.runner.description.spec)).dtype.name
         for by_reader in {False, self.runner.reader is not None}:
             files = [
-                prediction_files.label_path(
-                    as_read(case, by_reader=by_reader), out, self.format, dtype
-                )
+                writing.label_path(as_read(case, by_reader=by_reader), out, self.format, dtype)
                 for case in cases
             ]
-            prediction_files.check_destinations(cases, files, out, self.probabilities)
+            writing.check_destinations(cases, files, out, self.probabilities)
         if any(map(label_files, cases)) and is_an_input(table_file, cases, paths):
             raise DataError(
                 f"The scores would overwrite {table_file}. Choose another output folder."
             )
-        prediction_files.make_folder(out)
+        writing.make_folder(out)
 
     def _arranged(
         self, listed: CaseList, shard: tuple[int, int], skipped: list[Finding]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from segloader._core.checks import entries, one_of, real
-from segloader.inference.components import least_volumes
+from segloader.inference.predict.postprocessing import least_volumes
 from segloader.spec.patch_spec import PatchSpec, class_number
 
 

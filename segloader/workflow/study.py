@@ -16,8 +16,9 @@ from segloader.cases.case import Case
 from segloader.cases.case_list import CaseList
 from segloader.decoding.preprocess import name_of, steps_of
 from segloader.errors import DataError, DataWarning
-from segloader.inference import prediction_files, summary
-from segloader.inference.summary_text import summary_text
+from segloader.inference import summary
+from segloader.inference.predict import writing
+from segloader.inference.scores.summary import summary_text
 from segloader.loaders import TestLoader, TrainLoader, ValidationLoader
 from segloader.loaders.base import reader_of
 from segloader.spec.classes import classes_of
@@ -105,8 +106,8 @@ class _Study:
             sorted(store.cases, key=lambda c: c.id),
             folder.path / "predictions",
         )
-        paths = [prediction_files.label_path(case, self.predictions) for case in cases]
-        prediction_files.check_destinations(cases, paths, self.predictions, False)
+        paths = [writing.label_path(case, self.predictions) for case in cases]
+        writing.check_destinations(cases, paths, self.predictions, False)
 
         self.holds, name = classes_in(store, spec), classes_of(spec).name
         named = {case: set(map(name, numbers)) for case, numbers in self.holds.items()}

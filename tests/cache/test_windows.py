@@ -13,7 +13,7 @@ from segloader.cache import fill as fetching
 from segloader.cache.eviction import Lease, Ledger, entry_name
 from segloader.cache.store import Store
 from segloader.images.formats import itk_files
-from segloader.inference import prediction_files
+from segloader.inference.predict import writing
 from segloader.io import Case, read_image, write_image
 from tests.files import as_image, assert_same, make_case, noise
 
@@ -77,6 +77,6 @@ def test_names_beyond_ascii_need_no_links(tmp_path, monkeypatch, ending):
 
 
 def test_no_prediction_is_named_after_a_device(monkeypatch):
-    monkeypatch.setattr(prediction_files, "WINDOWS", True)
-    names = [prediction_files.stem(Case(name, "a.nii")) for name in ("con", "COM1.b", "control")]
+    monkeypatch.setattr(writing, "WINDOWS", True)
+    names = [writing.stem(Case(name, "a.nii")) for name in ("con", "COM1.b", "control")]
     assert names == ["%63on", "%43OM1.b", "control"]

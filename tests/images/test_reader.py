@@ -10,8 +10,8 @@ from segloader import DataError, DataWarning
 from segloader.cache import direct_fill
 from segloader.cache import fill as fetching
 from segloader.cache.store import Store
-from segloader.inference import prediction_files
-from segloader.inference.scoring import score_folder
+from segloader.inference.predict import writing
+from segloader.inference.scores.scoring import score_folder
 from segloader.io import Case, load_case, read_cases, read_image
 from tests.files import OBLIQUE, as_image, assert_same, classes, make_case, noise, save
 
@@ -102,13 +102,13 @@ def test_predictions_lie_on_the_readers_grid(tmp_path, monkeypatch, ending):
     for _ in ("cold", "warm"):
         store = Store(cases, cache=tmp_path / "cache", reader=turn)
         assert store.cases == cases
-        path = prediction_files.label_path(store.cases[0], out)
+        path = writing.label_path(store.cases[0], out)
         assert path.name == "a.nii.gz"
         grid = store.summaries[0].file_grid
-        prediction_files.write_label(classes(), store.cases[0], grid, 3, path)
+        writing.write_label(classes(), store.cases[0], grid, 3, path)
         assert_same(sitk.ReadImage(path), turn(cases[0].label))
     scores = score_folder(cases, 3, out, reader=turn, tolerance=None)
     assert scores.dice_1["a"] == 1
     assert scores.volume_1["a"] == pytest.approx((classes() == 1).sum() * 6e-3)
     again = Store(store.cases, cache=False)
-    assert prediction_files.label_path(again.cases[0], out).name == "a" + ending
+    assert writing.label_path(again.cases[0], out).name == "a" + ending

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from segloader.inference.lesions import lesion_scores
-from segloader.inference.metrics import MEASURES, score_arrays, score_table
+from segloader.inference.scores.metrics import MEASURES, lesion_scores, score_arrays, score_table
 
 COUNTS = ("lesions_found", "lesions_missed", "lesions_false")
 

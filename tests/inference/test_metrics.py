@@ -6,8 +6,8 @@ import SimpleITK as sitk
 
 from segloader import PatchSpec
 from segloader.decoding.alignment import box_round
-from segloader.inference.components import cleaned
-from segloader.inference.metrics import score_arrays, score_table
+from segloader.inference.predict.postprocessing import cleaned
+from segloader.inference.scores.metrics import score_arrays, score_table
 
 
 def read(path):

@@ -8,8 +8,8 @@ import pytest
 import SimpleITK as sitk
 
 from segloader import Case, DataError, TestLoader
-from segloader.inference import prediction_files as files
 from segloader.inference import score_folder
+from segloader.inference.predict import writing as files
 from tests.inference.scans import (
     assert_same_image,
     oracle,

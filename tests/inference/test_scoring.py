@@ -6,7 +6,7 @@ import SimpleITK as sitk
 
 from segloader import Case, DataError, DataWarning, TestLoader
 from segloader.inference import score_folder
-from segloader.inference.components import cleaned
+from segloader.inference.predict.postprocessing import cleaned
 from tests.files import save
 from tests.inference.scans import oracle, plain_spec, random_label, write_case
 

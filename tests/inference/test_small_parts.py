@@ -3,7 +3,7 @@ import pytest
 import SimpleITK as sitk
 
 from segloader import TestLoader
-from segloader.inference.components import cleaned
+from segloader.inference.predict.postprocessing import cleaned
 from tests.inference.scans import oracle, plain_spec, voxels, write_case
 
 NAMES = ("background", "Left lung", "tumour")

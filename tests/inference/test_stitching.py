@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from segloader.inference.stitching import Stitcher
-from segloader.inference.windows import Windows
+from segloader.inference.predict.stitching import Stitcher, Windows
 
 sizes = st.tuples(*[st.integers(1, 14)] * 3)
 shapes = st.tuples(*[st.integers(1, 8)] * 3)

@@ -7,8 +7,8 @@ from scipy import stats
 
 from segloader import PatchSpec
 from segloader.inference import summary
-from segloader.inference.metrics import score_arrays, score_table
-from segloader.inference.summary_text import summary_text
+from segloader.inference.scores.metrics import score_arrays, score_table
+from segloader.inference.scores.summary import summary_text
 
 SPEC = PatchSpec((8, 8), 4, class_names=("air", "liver", "cyst", "stent"), regions=[(1, 2), (2,)])
 STRUCTURES = [(1,), (2,), (3,), (1, 2)]

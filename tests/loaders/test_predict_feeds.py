@@ -9,7 +9,7 @@ from scipy import special
 
 import segloader as sl
 from segloader.cli import main
-from segloader.inference.models import Predictor, main_output
+from segloader.inference.predict.models import Predictor, main_output
 from tests.inference.scans import oracle, plain_spec, random_label, voxels, write_case
 
 PHANTOMS = Path(__file__).parents[2] / "test_data" / "train.csv"

@@ -13,7 +13,7 @@ import tracemalloc
 
 import numpy as np
 
-from segloader.inference.metrics import score_arrays
+from segloader.inference.scores.metrics import score_arrays
 
 
 def main() -> None:

@@ -1,30 +1,128 @@
 """Predict a list of cases, with reading, the model, stitching and writing side by side."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from segloader._core.probe import PREDICT, span
+from segloader._core.probe import PREDICT, observer, span
 from segloader.cache.store import Store
 from segloader.errors import DataError
 from segloader.images.scan import Scan
-from segloader.inference import prediction_files
-from segloader.inference._threads import Background, read_ahead
-from segloader.inference.assembly import Assembly, Layout
-from segloader.inference.components import cleaned
-from segloader.inference.ensemble import Averaged, Member, averaged
-from segloader.inference.metrics import score_table
-from segloader.inference.prediction_writer import PredictionWriter
-from segloader.inference.scoring import Scorer
-from segloader.inference.stitching import ScoreError
+from segloader.inference.predict import writing
+from segloader.inference.predict.models import Decoder, Predictor, ScoreError
+from segloader.inference.predict.postprocessing import cleaned
+from segloader.inference.predict.stitching import IN_MEMORY, Allocate, Assembly, Layout
+from segloader.inference.predict.writing import PredictionWriter
+from segloader.inference.scores.metrics import score_table
+from segloader.inference.scores.scoring import Scorer
 from segloader.spec.patch_spec import PatchSpec
+
+T = TypeVar("T")
+
+
+def read_ahead(jobs: Iterable[Callable[[], T]], depth: int = 2) -> Generator[T, None, None]:
+    """Yield the jobs' results in order, while the next `depth` are being made."""
+    if observer.get():
+        yield from (job() for job in jobs)
+        return
+    pool = ThreadPoolExecutor(depth, "segloader-read")
+    waiting: deque[Future[T]] = deque()
+    try:
+        for job in jobs:
+            waiting.append(pool.submit(job))
+            if len(waiting) > depth:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class Background:
+    """Runs one job at a time on another thread. Its error is raised by the next call."""
+
+    def __init__(self, name: str) -> None:
+        self._pool = ThreadPoolExecutor(1, f"segloader-{name}")
+        self._running: Future[Any] | None = None
+
+    def start(self, job: Callable[..., Any], *args: Any) -> None:
+        """Wait for the last job, then start this one."""
+        self.wait()
+        if observer.get():  # the profiler times each job on its own
+            job(*args)
+        else:
+            self._running = self._pool.submit(job, *args)
+
+    def wait(self) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            running.result()
+
+    def close(self) -> None:
+        """Let the running job finish, so that a finished case is not lost to a later error."""
+        self._pool.shutdown()
+
+
+class Member(NamedTuple):
+    """The models that share one spec, and how many they are.
+
+    `read(case, step)` gives batch number `step` of a case's windows.
+    """
+
+    layouts: Sequence[Layout]
+    read: Callable[[int, int], np.ndarray]
+    predictor: Predictor
+    decoder: Decoder
+    models: int
+
+
+class Averaged(NamedTuple):
+    classes: np.ndarray
+    probabilities: np.ndarray | None
+
+
+def averaged(members: Sequence[Member], case: int, allocate: Allocate | None) -> Averaged:
+    """One case's classes, from the mean of all models' probabilities.
+
+    Two volumes of probabilities are held at a time, where `allocate` puts them.
+    """
+    total = None
+    for member in members:
+        assembly, step = Assembly(member.layouts[case], member.decoder, allocate or IN_MEMORY), 0
+        while assembly.missing:
+            with span(PREDICT, "windows"):
+                images = member.read(case, step)
+            with span(PREDICT, "model"):
+                outputs = member.predictor(images)
+            assembly.add(outputs)
+            step += 1
+        scores = assembly.probabilities
+        assert scores is not None
+        scores *= member.models / sum(one.models for one in members)
+        if total is not None and total.shape != scores.shape:
+            raise ScoreError(
+                f"One model gives {total.shape[-1]} channels and another {scores.shape[-1]}. "
+                "End them all alike, with a softmax or with a sigmoid."
+            )
+        total = scores if total is None else np.add(total, scores, out=total)
+    assert total is not None
+    classes, paint = assembly.classes, member.decoder.paint(total.shape[-1])
+    for plane, scores in zip(classes, total, strict=True):
+        plane[...] = 0 if paint else scores.argmax(axis=-1)
+        for channel, number in paint:
+            plane[scores[..., channel] > 0.5] = number
+    return Averaged(classes, total)
+
 
 Scores = dict[str, float]
 
@@ -58,9 +156,9 @@ class Prediction:
         own = range(shard[0], len(cases), shard[1])
         if self.folder is not None:
             paths = [self.writer.path(case, self.folder) for case in cases]
-            prediction_files.check_destinations(cases, paths, self.folder, self.probabilities)
+            writing.check_destinations(cases, paths, self.folder, self.probabilities)
             self.writer.check_scans()
-            prediction_files.make_folder(self.folder)
+            writing.make_folder(self.folder)
         rows: dict[int, Scores] = {}
         if skip_existing:
             for case in tqdm(own, "Scoring", delay=1, leave=False, disable=not progress):
@@ -82,7 +180,7 @@ class Prediction:
         ]
         allocate = None
         if self.probabilities and self.folder is not None:
-            allocate = partial(prediction_files.array_on_disk, self.folder)
+            allocate = partial(writing.array_on_disk, self.folder)
 
         def windows(case: int, step: int) -> np.ndarray:
             with span(PREDICT, "windows"):
@@ -118,7 +216,7 @@ class Prediction:
             writer.wait()
 
     def _predict_ensemble(self, cases: list[int], rows: dict[int, Scores], progress: bool) -> None:
-        allocate = partial(prediction_files.array_on_disk, self.folder) if self.folder else None
+        allocate = partial(writing.array_on_disk, self.folder) if self.folder else None
         for case in tqdm(cases, "Predicting", unit="case", delay=1, disable=not progress):
             with self._naming(case), span(PREDICT, "stitching"):
                 result = averaged(self.members, case, allocate)
@@ -152,7 +250,7 @@ class Prediction:
         if self.folder is not None:  # the label file comes last, as it marks the case as finished
             with span(PREDICT, "writing"):
                 if assembly.probabilities is not None:
-                    prediction_files.write_probabilities(
+                    writing.write_probabilities(
                         assembly.probabilities, case, grid, summary.file_ndim, self.folder
                     )
                 self.writer.write(classes, number, self.folder)
@@ -166,10 +264,7 @@ class Prediction:
         """The scores of a case's earlier prediction, if that is whole and fits the scan."""
         assert self.folder is not None
         case, summary = self.store.cases[number], self.store.summaries[number]
-        if (
-            self.probabilities
-            and not prediction_files.probabilities_path(case, self.folder).exists()
-        ):
+        if self.probabilities and not writing.probabilities_path(case, self.folder).exists():
             return None
         path, recipe = (
             self.writer.path(case, self.folder),

@@ -10,7 +10,7 @@ from scipy import ndimage
 from segloader._core.checks import real
 from segloader.decoding.alignment import box_round
 from segloader.decoding.labels.names import plain
-from segloader.inference.model_outputs import painting_order
+from segloader.inference.predict.models import painting_order
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec, class_number
 

@@ -6,19 +6,39 @@ import re
 import tempfile
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from nibabel.nifti1 import Nifti1Image
 
-from segloader._core.checks import warn
+from segloader._core.checks import refusal, warn, warn_of_cases
+from segloader.cache.store import Store
 from segloader.cases.case import Case, files_of, is_by_reader, label_files
 from segloader.errors import DataError
-from segloader.images.formats import DETACHED, NIFTI_GZ, PREDICTED, nrrd, prediction_ending, tiff
-from segloader.images.formats.nrrd import write_nrrd
+from segloader.images.formats import (
+    DETACHED,
+    NIFTI_GZ,
+    PREDICTED,
+    nifti,
+    nrrd,
+    prediction_ending,
+    tiff,
+)
+from segloader.images.formats.dicom.files import is_dicom_file
+from segloader.images.formats.nrrd import (
+    header_if_nrrd,
+    millimetres,
+    write_nrrd,
+    write_segmentation,
+)
 from segloader.images.grid import Grid
 from segloader.images.reading import voxel_files
+from segloader.images.scan import Source
 from segloader.images.writing import write_image
-from segloader.inference.itk_placing import like_of, nifti_lies_off, write_nifti
+from segloader.inference.predict.models import class_values, looked_up, value_table
+from segloader.inference.scores.reading import first_image
+from segloader.spec.patch_spec import PatchSpec, segments_of
 
 WINDOWS = os.name == "nt"
 _UNSAFE = re.compile(r'^\.|[/\\:*?"<>|\x00-\x1f]')
@@ -163,3 +183,129 @@ def _identity(path: Path) -> tuple[int, int | str] | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino or os.path.normcase(real)  # some drives number no files
+
+
+def like_of(case: Case) -> Path | None:
+    """The file whose header states the case's grid."""
+    return None if is_by_reader(case) else case.images[0]
+
+
+def is_dicom(case: Case) -> bool:
+    return (path := like_of(case)) is not None and (path.is_dir() or is_dicom_file(path))
+
+
+def write_nifti(voxels: np.ndarray, case: Case, grid: Grid, path: Path) -> None:
+    """Write (x, y, ...) voxels on the grid of the case's first image."""
+    if not (_is_sheared(grid) and is_dicom(case)):
+        return nifti.write_array(voxels, grid, path, like=like_of(case))
+    with tempfile.TemporaryDirectory() as folder:
+        _tilted(grid).to_filename(like := Path(folder, "geometry.nii"))
+        return nifti.write_array(voxels, grid, path, like=like)
+
+
+def nifti_lies_off(case: Case, grid: Grid) -> bool:
+    """Whether ITK shows the scan where no true NIfTI can be: sheared, or with its units ignored."""
+    path = like_of(case)
+    if path is not None and (header := header_if_nrrd(path)) is not None:
+        units = [*header.get("space units", ()), *header.get("units", ())]
+        if any(_is_another_length(unit) for unit in units):
+            return True
+    return _is_sheared(grid) and not is_dicom(case) and not _is_nifti(path)
+
+
+def _tilted(grid: Grid) -> Nifti1Image:
+    """A file with the geometry of a series from a tilted gantry.
+
+    The sform has the slices' true positions. ITK takes no shear from NIfTI, and falls back on the
+    qform; that stacks the slices along their normal, as ITK does when it reads the series.
+    """
+    order = [2, 1, 0, 3]
+    true = np.diag([-1.0, -1.0, 1.0, 1.0]) @ grid.affine[order][:, order]
+    square, normal = true.copy(), np.cross(true[:3, 0], true[:3, 1])
+    square[:3, 2] = normal / np.linalg.norm(normal) * grid.spacing[0]
+    image = Nifti1Image(np.zeros((1, 1, 1), np.uint8), None)
+    image.header.set_qform(square, "scanner")
+    image.header.set_sform(true, "scanner")
+    image.header.set_xyzt_units("mm")
+    return image
+
+
+def _is_sheared(grid: Grid) -> bool:
+    direction = np.array(grid.direction)
+    return not np.allclose(direction.T @ direction, np.eye(3), rtol=0, atol=1e-4)
+
+
+def _is_another_length(unit: str) -> bool:
+    try:
+        return millimetres(Source(Path()), unit) != 1
+    except DataError:  # that of an axis of time or channels
+        return False
+
+
+def _is_nifti(path: Path | None) -> bool:
+    try:
+        return path is not None and nifti.read_header(Source(path)) is not None
+    except DataError:
+        return False
+
+
+_DICOM = ("dicom-seg", "rtstruct")
+
+
+class PredictionWriter:
+    """Writes the store's cases in `format`, or with None each in its scan's own."""
+
+    def __init__(self, store: Store, spec: PatchSpec, format: str | None) -> None:
+        if format not in (None, *ENDINGS):
+            choices = ", ".join(map(repr, ENDINGS))
+            raise ValueError(f"format must be None or one of {choices}, not {format!r}")
+        self._store, self._format = store, format
+        values = class_values(spec)
+        if format in ("seg.nrrd", *_DICOM) and (values[0] or min(values) < 0):
+            values = list(range(len(values)))  # segments are positive, on a background of 0
+        self._table = value_table(values)
+        self._segments = [
+            replace(segment, value=value)
+            for segment, value in zip(segments_of(spec), values[1:], strict=True)
+        ]
+
+    def path(self, case: Case, folder: Path) -> Path:
+        return label_path(case, folder, self._format, self._table.dtype.name)
+
+    def check_scans(self) -> None:
+        """Refuse the scans that cannot have the format, and warn of those that it suits badly."""
+        store, problems, doubts = self._store, [], []
+        for case, summary in zip(store.cases, store.summaries, strict=True):
+            cause = None
+            if self._format in _DICOM and not is_dicom(case):
+                cause = 'was not read as DICOM. List its series, or pass format="seg.nrrd".'
+            elif self._format == "rtstruct" and summary.file_ndim == 2:
+                cause = 'has no position in the patient. Pass format="dicom-seg".'
+            elif self._format == "nifti" and nifti_lies_off(case, summary.file_grid):
+                doubt = (
+                    f"{case.images[0]} is sheared or not in millimetres, so ITK will not lay a "
+                    "NIfTI prediction on it, though its positions are right. Leave out format."
+                )
+                doubts.append((case.id, doubt))
+            if cause:
+                problems.append((case.id, f"{case.images[0]} {cause}"))
+        if problems:
+            raise refusal(
+                problems, len(store.cases), verdict=f"cannot be written as {self._format}"
+            )
+        if doubts:
+            warn_of_cases(doubts, len(store.cases))
+
+    def write(self, classes: np.ndarray, number: int, folder: Path) -> None:
+        """Write the (z, y, x) classes of case `number`, which lie on its file's grid."""
+        case, summary = self._store.cases[number], self._store.summaries[number]
+        values, path = looked_up(classes, self._table), self.path(case, folder)
+        if self._format in _DICOM:
+            from segloader.images.formats.dicom.writing import write_rtstruct, write_seg
+
+            write = write_seg if self._format == "dicom-seg" else write_rtstruct
+            write(values, first_image(case, self._store.recipe), self._segments, path)
+        elif self._format == "seg.nrrd":
+            write_segmentation(values, summary.file_grid, self._segments, path, like_of(case))
+        else:
+            write_label(values, case, summary.file_grid, summary.file_ndim, path)

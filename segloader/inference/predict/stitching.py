@@ -1,12 +1,76 @@
-"""Blend windows of scores, bring them to the file's grid, and decide, holding few at a time."""
+"""Sliding windows: where they lie, and blending their scores onto the file's grid."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from segloader._kernels import stitching as kernels
-from segloader.inference.windows import Windows
+from segloader.decoding.statistics import Summary
+from segloader.images.grid import Grid
+from segloader.inference.predict.models import Decoder, ScoreError
+from segloader.spec.lattice import Lattice, centred_corner
+
+_SIGMA = 1 / 8  # of the window's size
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Windows of one shape that cover a lattice, numbered with x fastest.
+
+    Attributes:
+        size: The lattice's size, (z, y, x).
+        shape: A window's size, (z, y, x); z is 1 for 2D windows.
+        starts: For each axis, the windows' first voxels; negative where a window is padded.
+    """
+
+    size: tuple[int, ...]
+    shape: tuple[int, ...]
+    starts: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def covering(cls, size: Sequence[int], shape: Sequence[int], overlap: float) -> "Windows":
+        """Spread the fewest windows evenly so that neighbours share at least `overlap`."""
+        starts = tuple(_starts(n, w, overlap) for n, w in zip(size, shape, strict=True))
+        return cls(tuple(size), tuple(shape), starts)
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """The number of windows along each axis."""
+        return tuple(len(starts) for starts in self.starts)
+
+    def __len__(self) -> int:
+        return math.prod(self.counts)
+
+    def corner(self, number: int) -> tuple[int, ...]:
+        """A window's first voxel."""
+        places = np.unravel_index(number, self.counts)
+        return tuple(starts[place] for starts, place in zip(self.starts, places, strict=True))
+
+    def weights(self, axis: int) -> np.ndarray:
+        """The Gaussian weights along one axis, (windows, width), summing to 1 at every voxel.
+
+        A window's weight is the product over the axes. As the windows form a full grid, those
+        products sum to 1 too, and no volume of summed weights is needed.
+        """
+        width, starts = self.shape[axis], np.array(self.starts[axis])
+        offsets = np.arange(width)
+        bell = np.exp(-0.5 * ((offsets - (width - 1) / 2) / (_SIGMA * width)) ** 2)
+        voxels = starts[:, None] - starts[0] + offsets
+        total = np.bincount(voxels.ravel(), np.tile(bell, len(starts)))
+        return (bell / total[voxels]).astype(np.float32)
+
+
+def _starts(size: int, width: int, overlap: float) -> tuple[int, ...]:
+    if size <= width:
+        return (centred_corner(size, width),)
+    stride = max(1, math.floor(width * (1 - overlap) + 1e-9))
+    steps = math.ceil((size - width) / stride)
+    return tuple(step * (size - width) // steps for step in range(steps + 1))
+
 
 _LARGEST = np.finfo(np.float32).max
 _ROUNDING = 0.01  # by which a half-precision model's probabilities may pass 0 or 1
@@ -122,10 +186,6 @@ class Stitcher:
         )
 
 
-class ScoreError(ValueError):
-    """A model's output cannot be used."""
-
-
 def _snapped(matrix: np.ndarray) -> np.ndarray:
     """Remove the rounding of a product of affines, so that equal grids are copied exactly."""
     whole = np.round(matrix)
@@ -165,3 +225,58 @@ def _assign_slots(windows: Windows) -> tuple[np.ndarray, list[np.ndarray], int]:
         opened.append(slots[new])
         free = np.concatenate([free[len(new) :], slots[done]])
     return slots.reshape(windows.size[:2]), opened, count
+
+
+Allocate = Callable[[tuple[int, ...]], np.ndarray]
+IN_MEMORY: Allocate = partial(np.zeros, dtype=np.float32)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A case's windows on its lattice. `anchor` is where its file's voxels lie in that space."""
+
+    summary: Summary
+    lattice: Lattice
+    windows: Windows
+    anchor: Grid
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """4×4, from a voxel's index in the file to its position on the lattice."""
+        step = np.array(self.lattice.step)
+        to_lattice = np.diag([*(1 / step), 1])
+        to_lattice[:3, 3] = (0.5 - np.array(self.lattice.start)) / step - 0.5
+        return to_lattice @ np.linalg.solve(self.summary.grid.affine, self.anchor.affine)
+
+
+class Assembly:
+    """Takes a case's checked scores batch by batch. `allocate` makes room for probabilities."""
+
+    classes: np.ndarray
+
+    def __init__(self, layout: Layout, decoder: Decoder, allocate: Allocate | None) -> None:
+        self._layout, self._decoder, self._allocate = layout, decoder, allocate
+        self._stitcher: Stitcher | None = None
+        self.probabilities: np.ndarray | None = None
+        self.missing = len(layout.windows)
+
+    def add(self, scores: np.ndarray) -> None:
+        stitcher = self._stitcher = self._stitcher or self._start(scores.shape[-1])
+        for window in scores:
+            stitcher.add(window)
+        self.missing = stitcher.missing
+        if not self.missing:  # its memory is free before the next case needs as much
+            self.classes, self._stitcher = stitcher.classes, None
+
+    def _start(self, channels: int) -> Stitcher:
+        layout, shape = self._layout, self._layout.summary.file_grid.shape
+        if self._allocate is not None:
+            self.probabilities = self._allocate((*shape, channels))
+        return Stitcher(
+            layout.windows,
+            channels,
+            layout.matrix,
+            shape,
+            paint=self._decoder.paint(channels),
+            probabilities=self.probabilities,
+        )

@@ -23,10 +23,10 @@ from segloader.decoding.options import DecodeOptions
 from segloader.errors import DataError
 from segloader.images.grid import Grid
 from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
-from segloader.inference import prediction_files
-from segloader.inference.metrics import score_arrays, score_table, structure_name
-from segloader.inference.model_outputs import class_values, looked_up
-from segloader.inference.scored_files import (
+from segloader.inference.predict import writing
+from segloader.inference.predict.models import class_values, looked_up
+from segloader.inference.scores.metrics import score_arrays, score_table, structure_name
+from segloader.inference.scores.reading import (
     Truth,
     on_one_grid,
     own_label,
@@ -90,7 +90,7 @@ def score_folder(
 
     def read(case: Case) -> tuple[Truth, Path]:
         truth = truth_on_scan(case, recipe)
-        return truth, prediction_files.find(truth.case, folder)
+        return truth, writing.find(truth.case, folder)
 
     scores, faults = score_cases(
         listed.cases, spec, recipe, read, tolerance=tolerance, labelled=labelled, progress=progress

@@ -1,0 +1,281 @@
+"""For `segloader score`: find the labels, the prediction for each, and their classes."""
+
+import contextlib
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, cast
+
+from tqdm import tqdm
+
+from segloader._core.checks import Finding, warn
+from segloader.cases.case import Case, Declared, Details, details_of, files_of, label_files
+from segloader.cases.case_list import CaseList
+from segloader.cases.declared import declared_in
+from segloader.cases.file_names import key_of
+from segloader.cases.folder_contents import contents_of, name_of
+from segloader.cases.folder_layouts import Search
+from segloader.cases.pairing import Found, some
+from segloader.cases.reading import case_list
+from segloader.decoding.labels.names import LabelSegment, background_name, plain
+from segloader.decoding.labels.reading import read_label
+from segloader.decoding.labels.values import values_in
+from segloader.decoding.options import DecodeOptions
+from segloader.errors import DataError
+from segloader.images.formats import ending_of
+from segloader.images.scan import Scan
+from segloader.inference.predict import writing
+from segloader.inference.scores.reading import read_truth
+from segloader.spec.patch_spec import PatchSpec
+from segloader.spec.proposal.classes import proposed_classes
+
+_LABEL_COLUMNS = ("label", "labels", "label_path", "mask", "mask_path", "seg", "segmentation", "gt")
+_PREDICTED = re.compile(r"^pred(iction)?s?[\s_.-]+|[\s_.-]+pred(icted|iction)?s?$", re.IGNORECASE)
+
+
+def labels_in(path: Path, column: str | None = None) -> CaseList:
+    """The labelled cases of a list, a data set, a folder of label files, or one such file.
+
+    A case that is known to have no scan has its label in the image's place.
+    """
+    if not path.exists():
+        raise DataError(f"{path} does not exist. Correct the path of the labels.")
+    if path.is_file() and ending_of(path.name):
+        listed = CaseList(str(path), path.absolute().parent, [Case(name_of(path), path, path)])
+    elif path.is_file() or (path / "dataset.json").exists():
+        listed = _from_list(path, column)
+    else:
+        listed = _from_folder(path)
+    for index, text in sorted(listed.duplicates().items(), reverse=True):
+        listed.bad_rows.append((listed.cases.pop(index).id, text))
+    unlabelled = [case.id for case in listed.cases if not label_files(case)]
+    listed.cases = [case for case in listed.cases if label_files(case)]
+    if not listed.cases and listed.bad_rows:
+        raise listed.error(listed.bad_rows)
+    if not listed.cases:
+        raise DataError(f"{path} has no labels. Pass label files, or a list with a label column.")
+    if unlabelled:
+        listed.doubts.append(f"{path} has no label for {some(unlabelled)}, so no score.")
+    return listed
+
+
+def predictions_for(cases: list[Case], place: Path) -> tuple[dict[str, Path], list[Finding]]:
+    """Each case's prediction by its id, and a finding for each case that has none.
+
+    A prediction is called `<id>`. Failing that, endings such as `_seg` and `_pred` are overlooked.
+    """
+    if not place.exists():
+        raise DataError(f"{place} does not exist. Correct the path of the predictions.")
+    if not place.is_dir():
+        if len(cases) > 1:
+            raise DataError(
+                f"{place} is one file, but there are {len(cases):,} labels. Pass the folder of "
+                "the predictions, or that one's label."
+            )
+        return {case.id: place for case in cases}, []
+    found: dict[str, Path] = {}
+    for case in cases:
+        with contextlib.suppress(DataError):
+            path = writing.find(case, place)
+            if not any(_same(path, scan) for scan in _scans(case)):
+                found[case.id] = path
+    held = contents_of(place)
+    taken = {*found.values(), place / "probabilities"}
+    inputs = {file.resolve() for case in cases for file in files_of(case)}
+    spare = defaultdict(list)
+    for path in (*held.files, *held.drawn, *held.folders):
+        if path not in taken and path.resolve() not in inputs:
+            spare[_key(name_of(path))].append(path)
+    problems, keys = [], Counter(_key(case.id) for case in cases)
+    for case in cases:
+        paths = spare.pop(key, []) if keys[key := _key(case.id)] == 1 else []
+        is_own = case.id in found and any(_same(found[case.id], p) for p in label_files(case))
+        if case.id in found and not (is_own and paths):
+            if is_own:
+                warn(f"{place} holds the labels, which are scored against themselves.")
+        elif len(paths) == 1:
+            found[case.id] = paths[0]
+        elif paths:
+            found.pop(case.id, None)
+            problems.append((case.id, f"{some(paths)} could each be its prediction. Keep one."))
+        else:
+            usual = writing.label_path(case, place)
+            problems.append((case.id, f"{usual} is missing, in any format. Predict that case."))
+    if left := [path.name for paths in spare.values() for path in paths if not path.is_dir()]:
+        warn(f"{place} also holds {some(left)}, with no label of that name.")
+    return found, problems
+
+
+def _key(name: str) -> str:
+    return key_of(_PREDICTED.sub("", name)).removesuffix("_0000")
+
+
+def _scans(case: Case) -> list[Path]:
+    return [path for path in case.images if path not in label_files(case)]
+
+
+def _same(path: Path, other: Path) -> bool:
+    return other.exists() and path.samefile(other)
+
+
+def _from_list(path: Path, column: str | None) -> CaseList:
+    try:
+        return case_list(path, label=column, missing_channels="zero")
+    except DataError as error:
+        described = path / "dataset.json" if path.is_dir() else path
+        if described.suffix.lower() == ".json":
+            with contextlib.suppress(ValueError, OSError):
+                return _from_labels_alone(described)
+        for name in [column] if column else _LABEL_COLUMNS:  # a list with no image column
+            with contextlib.suppress(DataError):
+                return case_list(path, images=name, label=name)
+        raise error from None
+
+
+def _from_labels_alone(path: Path) -> CaseList:
+    """An nnU-Net data set that came without its `imagesTr`."""
+    described, folder = json.loads(path.read_bytes()), path.parent / "labelsTr"
+    if not isinstance(described, dict) or not folder.is_dir():
+        raise ValueError(path)
+    listed = _from_folder(folder)
+    details = Details(declared=declared_in(described, listed))
+    listed.cases = [replace(case, _details=details) for case in listed.cases]
+    return listed
+
+
+def _from_folder(path: Path) -> CaseList:
+    """Where names tell labels from scans, it is a data set. Else all that it holds are labels."""
+    folder = path.absolute()
+    listed, found = CaseList(str(path), folder), Search(folder).cases(folder)
+    if not any(one.label for one in found):
+        held = contents_of(folder)
+        found = [Found(name_of(label), label=label) for label in held.files or held.folders]
+    for one in sorted(found, key=lambda one: one.name):
+        if one.problem:
+            listed.bad_rows.append((one.name or one.path.name, one.problem))
+        else:
+            listed.cases.append(Case(one.name or folder.name, one.path, one.label))
+    return listed
+
+
+_MOST_VALUES = 200  # in one file; more are taken for intensities
+_HIGHEST = 4095  # value that is still its own class number
+
+
+@dataclass(frozen=True)
+class _Survey:
+    """As much of a file's `Summary` as decides the classes."""
+
+    label_values: tuple[int, ...]
+    segments: tuple[LabelSegment, ...] = ()
+    unresolved: str | None = None
+
+
+def found_spec(
+    cases: Sequence[Case],
+    predictions: Mapping[str, Path],
+    recipe: DecodeOptions,
+    names: Sequence[str] = (),
+) -> PatchSpec:
+    """A spec with the classes that the files have; `names` are those above the background.
+
+    Values keep their numbers where they can. Files that cannot be read are passed over.
+    """
+    read, labels, predicted = _surveyed(cases, predictions, replace(recipe, surveying=True))
+    declared = (read and details_of(read[0]).declared) or Declared()
+    given: dict[str, Any] = {}
+    if names:
+        given["class_names"] = (background_name(tuple(names)), *names)
+
+    def proposed(*further: int) -> dict[str, Any]:
+        first = replace(labels[0], label_values=(*labels[0].label_values, *further))
+        store = SimpleNamespace(cases=read, summaries=[first, *labels[1:]])
+        return given | proposed_classes(cast(Any, store), given, declared)[0]
+
+    theirs, ours = (
+        {value for one in side for value in one.label_values} - {0, declared.ignore_label}
+        for side in (labels, predicted)
+    )
+    if not read:
+        chosen: dict[str, Any] = {"num_classes": max(len(names), 1) + 1}
+    elif _goes_by_name(read, labels, chosen := proposed(*[1] * (not theirs))):
+        nameless = [one for one in predicted if any(one.label_values) and not one.segments]
+        if chosen["num_classes"] > 2 and nameless and not names:
+            raise _ambiguity(chosen)
+    elif len(theirs) < 2 and len(ours) < 2 and {255} <= theirs | ours <= {1, 255}:
+        chosen["label_map"] = {1: 1, 255: 1}
+    elif not names:
+        known = theirs | ({value for value, _ in declared.labels} - {0, declared.ignore_label})
+        values = known if declared.labels else known | ours
+        if min(values, default=1) > 0 and max(values, default=1) <= _HIGHEST:
+            values = set(range(1, max(values, default=1) + 1))
+        chosen = proposed(*values)
+        if chosen.get("label_map"):
+            pairs = (f"{value} is class {n}" for value, n in chosen["label_map"].items())
+            warn(f"The files' values are numbered anew: {some(pairs, 20)}.")
+        if not declared.labels and (stray := sorted(ours - known)):
+            warn(f"The predictions hold {some(stray, 8)}, which no label does.")
+    try:
+        return PatchSpec((1, 1, 1), **chosen)
+    except ValueError as error:
+        raise DataError(f"these classes cannot be used: {error}. Correct --names.") from None
+
+
+def _surveyed(
+    cases: Sequence[Case], predictions: Mapping[str, Path], recipe: DecodeOptions
+) -> tuple[list[Case], list[_Survey], list[_Survey]]:
+    """The cases whose labels can be read, those labels, and such predictions as can be read."""
+    read, labels, predicted = [], [], []
+    for case in tqdm(cases, "Finding classes", unit="case", delay=1, leave=False, disable=None):
+        path = predictions[case.id]
+        try:
+            truth = read_truth(case, path, recipe)
+        except DataError:
+            continue
+        assert truth.label is not None
+        values = tuple(values_in(truth.label.voxels))
+        if len(values) > _MOST_VALUES and not truth.segments:
+            raise DataError(
+                f"{case.label} holds {len(values):,} values, so it looks like a scan. Pass the "
+                "labels; or if it is one, give its classes with --spec."
+            )
+        read.append(case)
+        labels.append(_Survey(values, truth.segments, truth.unresolved))
+        onto = Scan(truth.label.voxels[:, :0], truth.grid, truth.ndim)
+        with contextlib.suppress(DataError):
+            own = read_label(Case(case.id, case.images, path), recipe, onto, case.id, fit=False)
+            if len(values := tuple(values_in(own.scan.voxels))) <= _MOST_VALUES:
+                predicted.append(_Survey(values, own.found))
+    return read, labels, predicted
+
+
+def _goes_by_name(cases: list[Case], labels: list[_Survey], chosen: Mapping[str, Any]) -> bool:
+    """Whether names or colours decide the classes, and the labels' own numbers mean nothing."""
+    if any(isinstance(key, tuple) for key in chosen.get("label_map") or ()):
+        return True
+    names = [plain(name) for name in chosen.get("class_names") or ()]
+    return any(
+        # A label map's numbers were chosen, while those of masks and in DICOM are mere places.
+        not str(case.label).lower().endswith((".nrrd", ".nhdr"))
+        or (plain(one.name) in names and names.index(plain(one.name)) != one.number)
+        for case, label in zip(cases, labels, strict=True)
+        for one in label.segments
+        if one.name and not one.is_empty
+    )
+
+
+def _ambiguity(chosen: Mapping[str, Any]) -> DataError:
+    if names := chosen.get("class_names"):
+        return DataError(
+            f"the labels name their segments ({some(names[1:], 8)}), but the predictions only "
+            "number theirs. Pass the model's folder or spec with --spec, or the names of 1, 2 and "
+            "so on with --names."
+        )
+    return DataError(
+        "the labels have colours, but the predictions have numbers. Pass the model's folder with "
+        "--spec, or a spec whose label_map gives each colour its number."
+    )
