@@ -5,6 +5,7 @@ import threading
 import weakref
 
 import pytest
+import tensorflow as tf
 
 from tests.scans import noise_case, raw_spec, train_loader
 
@@ -39,3 +40,52 @@ def test_an_iterator_is_never_freed_by_its_own_call(tmp_path, in_a_cycle, genera
     else:
         owner.clear()
     assert alive() is None
+
+
+FEEDS = {
+    "derived": lambda loader: loader.dataset(1, read_threads=1).map(lambda x, y: x).prefetch(1),
+    "repeated": lambda loader: loader.dataset(1, read_threads=1).repeat().take(8).prefetch(1),
+    "distributed": lambda loader: loader.distribute(
+        tf.distribute.MirroredStrategy(["CPU:0"]), 1, read_threads=1
+    ),
+}
+
+
+@pytest.mark.parametrize("feed", FEEDS)
+def test_nor_is_the_iterator_of_what_is_made_from_the_dataset(tmp_path, feed):
+    seen, dropped, collected = [], threading.Event(), threading.Event()
+
+    def collect(image, label, rng):
+        seen.append(None)
+        if len(seen) == 3 and dropped.wait(60):
+            gc.collect()
+            collected.set()
+        return image, label
+
+    loader = train_loader(noise_case(tmp_path), raw_spec((4, 4, 4)), array=[collect])
+    cycle = [iter(FEEDS[feed](loader))]
+    cycle.append(cycle)
+    alive = weakref.ref(cycle[0])
+    next(cycle[0])
+    gc.disable()
+    del cycle
+    dropped.set()
+    ended = collected.wait(60)
+    gc.enable()
+    assert ended
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_collection_takes_no_hold_of_other_objects(tmp_path, monkeypatch):
+    """A half-built tuple that something else holds cannot be resized."""
+    listed = []
+    monkeypatch.setattr(gc, "get_objects", lambda *generation: listed.append(generation) or [])
+
+    def collect(image, label, rng):
+        gc.collect(0)
+        return image, label
+
+    loader = train_loader(noise_case(tmp_path), raw_spec((4, 4, 4)), array=[collect])
+    assert len(list(loader.dataset(1))) == len(loader)
+    assert not listed

@@ -1,45 +1,93 @@
-"""Keeps Python's garbage collector from freeing a tf.data iterator on one of TensorFlow's threads.
+"""Datasets whose iterators are never freed on a thread that they would wait for.
 
-Freeing an iterator waits for its calls to end. A collection that began inside such a call would
-wait for itself, and the process would never collect garbage again. So iterators outlive any
-collection on those threads, and are freed by a later one elsewhere.
+Freeing a tf.data iterator waits for its running calls. A garbage collection can begin inside such
+a call, and would then wait for itself. So an iterator that dies on any thread but the main one, or
+one that makes iterators, is set aside. One of those threads frees it, at its next collection.
+
+This covers a loader's dataset and whatever its methods (`map`, `prefetch` and so on) derive from
+it. It holds no object but those iterators.
 """
 
+import functools
 import gc
+import inspect
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-_threads: set[int] = set()
-_spared: dict[int, Any] = {}
-_known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_unseen = [0, 1, 2]  # generations; later, every new object passes through the first
+_thread = threading.local()
+_alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_held: list[Any] = []  # while a collection runs on a thread that may not free them
+_set_aside: list[Any] = []
 
 
-def note_thread() -> None:
-    """Call this from each Python function that tf.data runs."""
-    ident = threading.get_ident()
-    if ident not in _threads and ident != threading.main_thread().ident:
-        _threads.add(ident)
-        if _spare_iterators not in gc.callbacks:
-            gc.callbacks.append(_spare_iterators)
+def guarded(dataset: Any) -> Any:
+    """The same dataset, plain or distributed, with iterators that may be dropped anywhere."""
+    return _extended(dataset, _Dataset)
 
 
-def _spare_iterators(phase: str, info: dict[str, int]) -> None:
-    if phase == "start":
-        objects = [each for generation in _unseen for each in gc.get_objects(generation)]
-        kinds = {kind for kind in set(map(type, objects)) if tf.data.Iterator in kind.__mro__}
-        _known.update({id(each): each for each in objects if type(each) in kinds})
-        del _unseen[1:]
-    if threading.get_ident() not in _threads:
-        _spared.clear()
+class _Dataset:
+    def __iter__(self) -> Any:
+        iterator = super().__iter__()  # type: ignore[misc]
+        if not tf.executing_eagerly():  # the graph owns it
+            return iterator
+        _thread.makes_iterators = True
+        _set_aside.clear()
+        if _on_collection not in gc.callbacks:
+            gc.callbacks.append(_on_collection)
+        iterator = _extended(iterator, _Iterator)
+        _alive[id(iterator)] = iterator
+        return iterator
+
+
+class _Iterator:
+    def __del__(self) -> None:
+        if not sys.is_finalizing() and not _may_free():
+            _set_aside.append(self)
+
+
+def _may_free() -> bool:
+    is_main = threading.get_ident() == threading.main_thread().ident
+    return is_main or hasattr(_thread, "makes_iterators")
+
+
+def _on_collection(phase: str, info: dict[str, int]) -> None:
+    """Holding the iterators keeps a collection from finalising the parts of a running one."""
+    if _may_free():
+        _set_aside.clear()
     elif phase == "start":
-        _spared.update(_known)  # young garbage may hold the last reference to an old one
-    else:  # those that are still in use must end when their user lets go
-        _spared[0] = object()  # which has no other owner, to count references against
-        counts = {key: sys.getrefcount(each) for key, each in _spared.items()}
-        for key in [key for key, count in counts.items() if count > counts[0] or not key]:
-            del _spared[key]
+        _held.extend(reference() for reference in _alive.valuerefs())
+    else:
+        _held.clear()
+
+
+def _extended(original: Any, mixin: type) -> Any:
+    """An object with the original's state, of a subclass. TensorFlow has no hook for this."""
+    if isinstance(original, mixin):
+        return original
+    extended: Any = object.__new__(_subclass(type(original), mixin))
+    vars(extended).update(vars(original))
+    return extended
+
+
+@functools.cache
+def _subclass(base: type, mixin: type) -> type:
+    methods = {}
+    if issubclass(base, tf.data.Dataset):
+        for name, method in vars(tf.data.Dataset).items():
+            if inspect.isfunction(method) and not name.startswith("_"):
+                methods[name] = _deriving(getattr(base, name))
+    return type(base.__name__, (mixin, base), methods)
+
+
+def _deriving(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def derive(*arguments: Any, **options: Any) -> Any:
+        result = method(*arguments, **options)
+        return guarded(result) if isinstance(result, tf.data.Dataset) else result
+
+    return derive

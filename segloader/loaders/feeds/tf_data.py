@@ -13,7 +13,7 @@ from segloader.loaders.batch_maker import BatchMaker, Position
 from segloader.loaders.feeds import tf_internals
 from segloader.loaders.feeds.forms import Form
 from segloader.loaders.feeds.lookahead import Lookahead, ProcessCrew, processes_for
-from segloader.loaders.feeds.tf_collector import note_thread
+from segloader.loaders.feeds.tf_collector import guarded
 
 if TYPE_CHECKING:
     from segloader.loaders.feeds.processes import Processes
@@ -41,7 +41,7 @@ def dataset(
         crew = ProcessCrew(maker, Form.of(maker.slots, "numpy"), processes)
         make, read_threads = Lookahead(maker, crew).make, 1
 
-    @_guarded
+    @_until_exit
     def arrays(number: int) -> list[np.ndarray]:
         return make(number) if processes else list(map(engine.to_numpy, make(number)))
 
@@ -100,6 +100,7 @@ def positions_of(batches: Any) -> list[Position]:
 
 
 def _marked(batches: Any, maker: BatchMaker) -> Any:
+    batches = guarded(batches)
     batches.segloader_maker = maker  # for the profiler
     if isinstance(maker.patches, Position):
         setattr(batches, _POSITION, maker.patches)
@@ -112,7 +113,7 @@ def _numbers(maker: BatchMaker) -> tf.data.Dataset:
         fixed = maker.next_pass()
         return tf.data.Dataset.range(fixed.start, fixed.stop, fixed.step)
 
-    @_guarded
+    @_until_exit
     def next_pass(_: int) -> np.ndarray:
         numbers = maker.next_pass()
         return np.array([numbers.start, numbers.stop, numbers.step], np.int64)
@@ -127,11 +128,10 @@ def _numbers(maker: BatchMaker) -> tf.data.Dataset:
     return numbers.apply(tf.data.experimental.assert_cardinality(len(maker)))
 
 
-def _guarded(function: Callable[[int], Any]) -> Callable[[Any], Any]:
+def _until_exit(function: Callable[[int], Any]) -> Callable[[Any], Any]:
     """`function`, made safe for tf.data's threads to call with a number."""
 
     def call(number: Any) -> Any:
-        note_thread()
         with calls:
             return function(int(number))
 

@@ -18,7 +18,6 @@ import tensorflow as tf
 from segloader._core.probe import CONVERT, STAGES
 from segloader._core.process import calls, usable_cores
 from segloader.loaders.feeds import tf_data, tf_internals
-from segloader.loaders.feeds.tf_collector import note_thread
 from segloader.loaders.feeds.tf_data import positions_of
 from segloader.profiling.meters import gil
 from segloader.profiling.meters.functions import Statistics, add, merge, statistics_of
@@ -336,7 +335,6 @@ def _is_optional(stage: Stage) -> bool:
 
 def _with_clock(dataset: Dataset, relay: "_Relay", stage: str, step: str) -> Dataset:
     def lap() -> bool:
-        note_thread()
         with calls:
             relay.reading(stage, step)
         return True
@@ -356,7 +354,6 @@ def _on_one_thread(maker: Any, spec: Any, relay: "_Relay") -> Dataset:
     numbers = itertools.count() if is_endless else itertools.cycle(maker.next_pass())
 
     def arrays() -> list[Any]:
-        note_thread()
         with calls:
             return [maker.reader.engine.to_numpy(array) for array in maker.make(next(numbers))]
 
