@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from segloader.inference.scores.metrics import judged_structures, structure_name
-from segloader.training._targets import as_regions, flatten
+from segloader.training.labels import as_regions, flatten
 
 
 @keras.saving.register_keras_serializable(package="segloader")

@@ -6,12 +6,78 @@ from typing import Any, Literal, NamedTuple
 
 import keras
 import numpy as np
-from keras import layers
+from keras import layers, ops
 
 from segloader._core.checks import one_of, whole
 from segloader.spec.patch_spec import PatchSpec, pyramid_of
-from segloader.training._levels import Level, levels_of
-from segloader.training._sliced_convolution import SlicedConv3D
+
+_LEAST = 4  # voxels to which a side is halved at most
+_COARSE = 2  # times the finest spacing, from which an axis waits for the others
+
+
+class Level(NamedTuple):
+    stride: tuple[int, ...]  # from the level above
+    factor: tuple[int, ...]  # from the patch
+    kernel: tuple[int, ...]
+
+
+def levels_of(spec: PatchSpec, halvings: int) -> list[Level]:
+    """The patch's own level, and at most `halvings` coarser ones.
+
+    An axis with thick slices is neither halved nor convolved until the others are about as coarse.
+    """
+    sizes, spacing = list(spec.shape), _spacing(spec)
+    stride = factor = (1,) * spec.ndim
+    levels: list[Level] = []
+    while True:
+        long = [size >= 2 * _LEAST for size in sizes]
+        finest = min((mm for mm, ok in zip(spacing, long, strict=True) if ok), default=max(spacing))
+        fine = [mm < _COARSE * finest for mm in spacing]
+        # On a CPU, training is several times slower if a kernel is longer than its input's side.
+        kernel = tuple(3 if ok and size >= 3 else 1 for ok, size in zip(fine, sizes, strict=True))
+        levels.append(Level(stride, factor, kernel))
+        if len(levels) > halvings or not any(long):
+            return levels
+        stride = tuple(2 if a and b else 1 for a, b in zip(long, fine, strict=True))
+        factor = tuple(a * b for a, b in zip(factor, stride, strict=True))
+        sizes = [-(-size // step) for size, step in zip(sizes, stride, strict=True)]
+        spacing = [mm * step for mm, step in zip(spacing, stride, strict=True)]
+
+
+def _spacing(spec: PatchSpec) -> list[float]:
+    """Where the spec leaves an axis's spacing to the files, the patch is taken to be a cube."""
+    axes = list(zip(spec.shape, spec.spacing or [1.0] * spec.ndim, strict=True))
+    known = [(size, mm) for size, mm in axes if mm is not None] or [(1, 1.0)]
+    side, finest = max(size * mm for size, mm in known), min(mm for _, mm in known)
+    return [mm or max(side / size, finest) for size, mm in axes]
+
+
+@keras.saving.register_keras_serializable(package="segloader")
+class SlicedConv3D(keras.layers.Conv3D):
+    """A `Conv3D` of 1 or 3 slices, with stride 1 and "same" padding, made of 2D convolutions.
+
+    It trains in under half the time of TensorFlow's own on a CPU, and with oneDNN in far less.
+    """
+
+    def convolution_op(self, inputs: Any, kernel: Any) -> Any:
+        depth, height, width, channels = inputs.shape[1:]
+        thickness, *sides, _, filters = kernel.shape
+        # Each slice gives a part to itself and to its neighbours.
+        parts = ops.conv(
+            ops.reshape(inputs, (-1, height, width, channels)),
+            ops.reshape(ops.transpose(kernel, (1, 2, 3, 0, 4)), (*sides, channels, -1)),
+            padding="same",
+            data_format="channels_last",
+        )
+        parts = ops.reshape(parts, (-1, depth, height, width, thickness * filters))
+        if thickness == 1:
+            return parts
+        to_next, own, to_previous = ops.split(parts, 3, axis=-1)
+        return own + _padded(to_next[:, :-1], (1, 0)) + _padded(to_previous[:, 1:], (0, 1))
+
+
+def _padded(x: Any, slices: tuple[int, int]) -> Any:
+    return ops.pad(x, [(0, 0), slices, (0, 0), (0, 0), (0, 0)])
 
 
 class Size(NamedTuple):

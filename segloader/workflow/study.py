@@ -25,14 +25,21 @@ from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading
 from segloader.training import unet
-from segloader.workflow import model_folder, progress, sameness
-from segloader.workflow.finishing import Finish, chosen_finish, predicted
+from segloader.workflow import model_folder, progress, resume_check
+from segloader.workflow.choices import (
+    Tried,
+    axes_to_mirror,
+    batch_size_for,
+    mirrored_axes,
+    proposed_patches,
+    proposed_recipe,
+    tried_model,
+    tried_recipe,
+)
 from segloader.workflow.fold import Fold, Length
 from segloader.workflow.hardware import Hardware
-from segloader.workflow.own_pieces import Tried, tried_model, tried_recipe
+from segloader.workflow.postprocessing import Finish, chosen_finish, predicted
 from segloader.workflow.predicting import tracing_in_silence
-from segloader.workflow.proposed_patches import batch_size_for, proposed_patches
-from segloader.workflow.proposed_recipe import axes_to_mirror, mirrored_axes, proposed_recipe
 from segloader.workflow.report import write_report
 from segloader.workflow.segmenter import Segmenter
 from segloader.workflow.splitting import classes_in, split
@@ -86,7 +93,7 @@ class _Study:
         self.folder, self.options, self.reading = folder, options, reading
         self.seed = options.seed or 0
         functions = {"reader": reading.reader, "preprocess": steps_of(reading.preprocess)}
-        flags = sameness.as_flags(vars(options) | functions)
+        flags = resume_check.as_flags(vars(options) | functions)
         folder.check_model_is_own()
         if begun := folder.begun():
             folder.check_options(begun[0], flags)
@@ -118,15 +125,15 @@ class _Study:
         self.from_logits = tried.from_logits
 
         pieces = {
-            "split": sameness.digest([[c.id for c in held] for _, held in self.split.folds]),
-            "recipe": sameness.digest(own and sameness.steps_text(own)),
-            "model": sameness.digest(tried.outline),
+            "split": resume_check.digest([[c.id for c in held] for _, held in self.split.folds]),
+            "recipe": resume_check.digest(own and resume_check.steps_text(own)),
+            "model": resume_check.digest(tried.outline),
         }
         batch_size = options.batch_size or batch_size_for(spec, size, len(hardware.gpus))
-        digests = sameness.case_digests(store, spec, labelled)
+        digests = resume_check.case_digests(store, spec, labelled)
         plan = Plan(flags, digests, pieces, size, batch_size, reasons)
         self.plan = begun[0] if begun else plan
-        if changed := sameness.changes(self.plan, plan):
+        if changed := resume_check.changes(self.plan, plan):
             raise DataError(
                 f"{changed} since the training in {folder.path} began. {folder.way_out}"
             )
@@ -194,7 +201,7 @@ class _Study:
         return [
             f"Patches: {self.spec}",
             *(f"  {reason}" for reason in self.plan.reasons),
-            f"Augmentation: {sameness.steps_text(self.recipe)}",
+            f"Augmentation: {resume_check.steps_text(self.recipe)}",
             f"Network: {network}, on {self.hardware}.",
             f"Training: {time}{' a fold' * (folds > 1)}, in batches of {self.plan.batch_size}.",
             self.split.text,

@@ -5,9 +5,7 @@ from scipy import ndimage
 
 from segloader import PatchSpec
 from segloader.training import unet
-from segloader.training._levels import levels_of
-from segloader.training._sliced_convolution import SlicedConv3D
-from segloader.training.network import _fold, _unfold
+from segloader.training.network import SlicedConv3D, _fold, _unfold, levels_of
 
 RNG = np.random.default_rng(0)
 

@@ -10,10 +10,10 @@ from segloader import Case, DataError, DataWarning, PatchSpec, TestLoader, Train
 from segloader.cases.reading import case_list
 from segloader.loaders.base import reader_of
 from segloader.spec.stores import Reading
-from segloader.workflow import proposed_patches as patches
-from segloader.workflow.finishing import chosen_finish, gain_of
+from segloader.workflow import choices as patches
+from segloader.workflow.choices import axes_to_mirror, mirrored_axes
 from segloader.workflow.patients import patients_of
-from segloader.workflow.proposed_recipe import axes_to_mirror, mirrored_axes
+from segloader.workflow.postprocessing import chosen_finish, gain_of
 from segloader.workflow.splitting import split as split_by_class
 from tests.inference import scans
 from tests.inference.scans import plain_spec, write_case

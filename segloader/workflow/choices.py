@@ -1,0 +1,217 @@
+"""What a training uses: the patches, recipe and network that it proposes, or the user's own."""
+
+import math
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from segloader import augment
+from segloader.augment import Augmentation
+from segloader.augment.flip import left_right_axis
+from segloader.augment.step import flattened
+from segloader.cache.store import Store
+from segloader.cases.case_list import CaseList
+from segloader.decoding.preprocess import name_of
+from segloader.errors import DataError
+from segloader.spec.classes import classes_of
+from segloader.spec.lattice import Lattice
+from segloader.spec.patch_spec import PatchSpec, pyramid_of
+from segloader.spec.proposal import proposed_spec
+from segloader.spec.stores import Reading, fitted_normalisers
+from segloader.training.network import levels_of
+from segloader.workflow.segmenter import Segmenter
+
+_PATCH = {"small": {2: 256**2, 3: 64**3}, "large": {2: 512**2, 3: 128**3}}  # voxels at most
+_BATCH = {"small": {2: 2 * 256**2, 3: 2 * 32**3}, "large": {2: 12 * 512**2, 3: 2 * 128**3}}
+_SMALL_SCAN = {2: 1024**2, 3: 200**3}  # the most voxels of a scan that a CPU predicts quickly
+_SUPERVISED = 3  # lower levels
+
+
+def proposed_patches(
+    listed: CaseList, reading: Reading, size: str, shape: Sequence[int] | None, *, own_model: bool
+) -> tuple[PatchSpec, list[str]]:
+    """A fitted spec, and the reasons for it."""
+
+    def proposal(ndim: int, **given: Any) -> tuple[PatchSpec, Store, list[str]]:
+        given |= {"shape": tuple(shape)} if shape else {}
+        return proposed_spec(PatchSpec, listed, reading, given, ndim, _PATCH[size][ndim])
+
+    spec, store, reasons = proposal(3)
+    changes = {"spacing": coarser} if size == "small" and (coarser := _coarser(spec, store)) else {}
+    if changes or (spec.ndim == 2 and not shape):
+        turned = [why for why in reasons if why.startswith("orientation")]
+        spec, store, reasons = proposal(spec.ndim, orientation=spec.orientation, **changes)
+        reasons += turned + [
+            "spacing: coarser than the files', so that a small patch shows enough and a CPU "
+            "predicts a scan in seconds; --size large keeps the files'"
+        ] * bool(changes)
+    if size == "small" and not shape and (inner := _within_the_scans(spec, store)) != spec.shape:
+        spec = replace(spec, shape=inner)
+        reasons.append("shape: then rounded down into the median scan, as padding slows a CPU")
+    spec = replace(spec, normalize=fitted_normalisers(spec, store))
+    if not spec.regions:
+        spec = replace(spec, labels="sparse")
+    if size == "large" and not own_model:
+        factors = [level.factor for level in levels_of(spec, _SUPERVISED + 1)[1:-1]]
+        fitting = [one for one in factors if not any(map(int.__mod__, spec.shape, one))]
+        spec = replace(spec, deep_supervision=fitting or 0)
+    return spec, reasons
+
+
+def batch_size_for(spec: PatchSpec, size: str, devices: int) -> int:
+    """From 2 to 16 patches for each device."""
+    return min(max(_BATCH[size][spec.ndim] // math.prod(spec.shape), 2), 16) * max(devices, 1)
+
+
+def _median_scan(spec: PatchSpec, store: Store) -> np.ndarray:
+    sizes = [Lattice.of(s.grid, spec.spacing).shape[-spec.ndim :] for s in store.summaries]
+    return np.median(sizes, axis=0)
+
+
+def _within_the_scans(spec: PatchSpec, store: Store) -> tuple[int, ...]:
+    """Sides stay multiples of 8, which models of the user's own may need."""
+    return tuple(
+        int(scan) // 8 * 8 if side > scan >= 16 else side
+        for side, scan in zip(spec.shape, _median_scan(spec, store), strict=True)
+    )
+
+
+def _coarser(spec: PatchSpec, store: Store) -> tuple[float, ...] | None:
+    """The spacing at which the median scan is small enough, with its finest axes raised first."""
+    if spec.spacing is None:
+        return None
+    spacing = np.array(spec.spacing, float)
+    extent, least = _median_scan(spec, store) * spacing, spacing.min()
+    while np.prod(extent / np.maximum(spacing, least)) > _SMALL_SCAN[spec.ndim]:
+        least *= 1.02
+    if least < 1.1 * spacing.min():  # not worth the interpolation
+        return None
+    return tuple(float(f"{least:.3g}") if mm < least else float(mm) for mm in spacing)
+
+
+_CASES = 50  # that are looked at
+_MOSTLY = 0.8
+
+
+def proposed_recipe(spec: PatchSpec, size: str, mirror: str) -> augment.Augmentation:
+    """nnU-Net's for the large network. The small one has too few steps to learn so much."""
+    flip = [augment.Flip(axes=mirror)] if mirror else []
+    if size == "large":
+        recipe = augment.nnunet(spec)
+        kept = [step for step in recipe.image if not isinstance(step, augment.Flip)]
+        return replace(recipe, image=[*kept, *flip])
+    in_plane = spec.ndim == 3 and levels_of(spec, 0)[0].kernel[0] == 1
+    return augment.Augmentation(
+        image=[
+            augment.Rotate(z=15, p=0.3) if in_plane else augment.Rotate(15, p=0.3),
+            augment.Scale((0.85, 1.15), z=1 if in_plane else None, p=0.3),
+            *flip,
+        ],
+        array=[
+            augment.GaussianNoise((0, 0.1), p=0.15),
+            augment.Brightness((0.85, 1.15), p=0.15),
+            augment.Gamma((0.7, 1.5), keep_stats=True, p=0.2),
+        ],
+    )
+
+
+def axes_to_mirror(spec: PatchSpec, store: Store, size: str) -> str:
+    """Those along which no class is known by its side. The small network mirrors one at most."""
+    sideways = left_right_axis(spec.orientation)
+    sided = _sided_axes(spec, store)
+    free = [axis for axis in "zyx"[-spec.ndim :] if axis not in sided]
+    return "".join(axis for axis in free if size == "large" or axis == sideways)
+
+
+def mirrored_axes(recipe: augment.Augmentation, ndim: int) -> str:
+    """The axes that a recipe mirrors, unless it swaps classes as it does."""
+    flips = [step for step in flattened(recipe.image) if isinstance(step, augment.Flip)]
+    if any(flip.swap for flip in flips):
+        return ""
+    return "".join(axis for axis in "zyx"[-ndim:] if any(axis in flip.axes for flip in flips))
+
+
+def _sided_axes(spec: PatchSpec, store: Store) -> str:
+    """Where a class lies mostly to the same side of another, or of the scan's middle.
+
+    That is so for the left and the right kidney, which a mirrored patch could not tell apart.
+    """
+    classes, count = classes_of(spec), spec.num_classes
+    votes, both = np.zeros((count, count, 3)), np.zeros((count, count, 1))
+    by_id = sorted(range(len(store.cases)), key=lambda n: store.cases[n].id)
+    for case in by_id[:: -(-len(by_id) // _CASES)]:
+        shape = store.summaries[case].grid.shape
+        centres, spreads = np.full((count, 3), np.nan), np.zeros((count, 3))
+        centres[0] = np.subtract(shape, 1) / 2
+        for value, places in store.open(case).locations.items():
+            if 0 < (number := classes.of(value) or 0) < count and len(places):
+                voxels = np.array(np.unravel_index(places, shape))
+                centres[number], spreads[number] = voxels.mean(axis=1), voxels.std(axis=1)
+        apart = centres[:, None] - centres
+        votes += apart > (spreads[:, None] + spreads) / 2
+        both += ~np.isnan(apart[..., :1])
+    sided = ((votes >= _MOSTLY * both) & (both > 0)).any(axis=(0, 1))
+    return "".join("zyx"[axis] for axis in np.flatnonzero(sided))
+
+
+class Tried(NamedTuple):
+    """Whether a model ends without its softmax or sigmoid, and its layers' kinds and sizes."""
+
+    from_logits: bool = False
+    outline: tuple[Any, ...] = ()
+
+
+def tried_recipe(function: Callable[..., Any], spec: PatchSpec) -> Augmentation:
+    name = f"{name_of(function)}(spec)"
+    if not isinstance(recipe := _called(name, function, spec), Augmentation):
+        raise DataError(f"{name} must return an Augmentation, not {recipe!r}.")
+    return recipe
+
+
+def tried_model(function: Callable[..., Any], spec: PatchSpec, channels: int) -> Tried:
+    name = f"{name_of(function)}(spec, channels)"
+    model, second = (_called(name, function, spec, channels) for _ in range(2))
+    if not isinstance(model, keras.Model) or not model.built:
+        raise DataError(
+            f"{name} must return a Keras model that has its weights, not {model!r}. Start it with "
+            "keras.Input((*spec.shape, channels))."
+        )
+    if {*map(id, model.trainable_weights)} & {*map(id, second.trainable_weights)}:
+        raise DataError(
+            f"{name} gives models that share weights, so a fold would start from one that has "
+            "seen its held-out cases. Build or load the whole model inside the function."
+        )
+    noise = 10 * np.random.default_rng(0).standard_normal((1, *spec.shape, channels), np.float32)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            Segmenter(model, spec).save(Path(folder, "model"))
+        outputs = keras.tree.flatten(model(keras.ops.convert_to_tensor(noise), training=False))
+    except ValueError as error:
+        raise DataError(f"{name} cannot be used: {error}") from error
+    if len(outputs) != (labels := 1 + len(pyramid_of(spec))):
+        raise DataError(
+            f"{name} has {len(outputs)} outputs, but the spec's deep_supervision gives {labels} "
+            "labels. Give it an output for each, the finest first, or change the spec."
+        )
+    scores = keras.ops.convert_to_numpy(outputs[0])
+    from_logits = bool(scores.min() < 0 or scores.max() > 1 or not scores.any())
+    is_softmax = not spec.regions and scores.shape[-1] > 1
+    if is_softmax and not from_logits and not np.allclose(scores.sum(axis=-1), 1, atol=0.02):
+        raise DataError(
+            f"{name} gives scores from 0 to 1 that do not add up to 1, as a sigmoid does. With a "
+            "channel for each class, end it with a softmax or with no activation."
+        )
+    kinds = [type(layer).__name__ for layer in model.layers]
+    return Tried(from_logits, (from_logits, kinds, [tuple(one.shape) for one in model.weights]))
+
+
+def _called(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        raise DataError(f"{name} failed with {type(error).__name__}: {error}") from error
