@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -118,6 +118,14 @@ def shortened(text: str, folder: Path | None) -> str:
     if folder is None or folder == folder.parent:
         return text
     return f" {text}".replace(f" {folder}{os.sep}", " ")[1:]
+
+
+def some(things: Iterable[object], most: int = 3) -> str:
+    """The first few as text, such as "a, b, c and 9 more"."""
+    texts = list(map(str, things))
+    if len(texts) > most:
+        texts[most:] = [f"{len(texts) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
 
 
 def headline(bad: int, total: int, name: str | None, verdict: str) -> str:

@@ -18,8 +18,7 @@ from segloader.cache.code_fingerprint import version_of
 from segloader.cache.entry import Record
 from segloader.cache.eviction import cache_folder
 from segloader.cache.fill import Fetcher
-from segloader.cases.case import Case, as_read, label_files
-from segloader.cases.case_list import CaseList
+from segloader.cases.case import Case, CaseList, as_read, label_files
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.comparison import compared
 from segloader.decoding.decode import Decoded, decode

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from segloader._core.checks import one_of
 from segloader._core.files import StrPath, user_path
-from segloader.cases.case import Case, details_of
-from segloader.cases.case_list import IMAGE_ENDINGS, CaseList
-from segloader.cases.columns import Wanted, cases_of
-from segloader.cases.csv_text import read_table, read_text
-from segloader.cases.dataset_json import read_dataset
-from segloader.cases.folder import read_folder
+from segloader.cases.case import IMAGE_ENDINGS, Case, CaseList, details_of
+from segloader.cases.folders.guess import read_folder
+from segloader.cases.tables.columns import Wanted, cases_of
+from segloader.cases.tables.csv_file import read_table, read_text
+from segloader.cases.tables.dataset_json import read_dataset
 from segloader.errors import DataError, DataWarning
 
 if TYPE_CHECKING:

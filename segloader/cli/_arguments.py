@@ -1,18 +1,20 @@
-"""Arguments that several commands take."""
+"""What the commands share: their options for data, and how they show warnings."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from importlib import import_module, util
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from segloader._core.files import user_path
-from segloader.errors import DataError
+from segloader.errors import DataError, DataWarning
 
 if TYPE_CHECKING:
     from segloader.augment import Augmentation
@@ -160,3 +162,29 @@ def recipe_of(args: argparse.Namespace, spec: PatchSpec) -> Augmentation | None:
     from segloader.augment import nnunet
 
     return None if args.no_augment else nnunet(spec)
+
+
+@contextlib.contextmanager
+def file_errors(output: Path) -> Iterator[None]:
+    """Turn an OSError into a DataError that names its file, or else the command's output."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise DataError(f"{error.filename or output}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Print each warning once, without the file and line that gave it."""
+    shown: set[str] = set()
+
+    def show(message: Any, *_: Any, **__: Any) -> None:
+        if (text := str(message)) not in shown:
+            shown.add(text)
+            print(f"warning: {text}", file=sys.stderr)
+
+    with warnings.catch_warnings(action="always", category=DataWarning):
+        warnings.showwarning = show
+        yield

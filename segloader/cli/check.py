@@ -18,7 +18,7 @@ from segloader.cli._arguments import add_reading_arguments, at_least, reading_of
 from segloader.errors import DataError
 
 if TYPE_CHECKING:
-    from segloader.cases.case_list import CaseList
+    from segloader.cases.case import CaseList
     from segloader.cli._check_findings import Row
     from segloader.spec.patch_spec import PatchSpec
 
@@ -98,7 +98,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _write_list(listed: CaseList, path: Path) -> None:
-    from segloader.cases.writing import write_list
+    from segloader.cases.tables.csv_file import write_list
 
     cases = sorted(listed.cases + listed.drafts, key=lambda case: case.id)
     write_list(cases if listed.drafts else listed.cases, path)
@@ -120,7 +120,7 @@ def _measures(rows: list[Row]) -> list[str]:
 
 
 def _describe(rows: list[Row], orientation: str | None, spec: PatchSpec | None) -> None:
-    from segloader.cli._check_names import channel_names, region_names, value_names
+    from segloader.cli._check_findings import channel_names, region_names, value_names
 
     if not rows:
         return

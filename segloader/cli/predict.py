@@ -5,8 +5,7 @@ import os
 from typing import Any
 
 from segloader._core.files import user_path
-from segloader.cli._arguments import at_least, named_function, shard
-from segloader.cli._warnings import file_errors, plain_warnings
+from segloader.cli._arguments import at_least, file_errors, named_function, plain_warnings, shard
 from segloader.errors import DataError
 
 _FORMATS = ("nifti", "seg.nrrd", "dicom-seg", "rtstruct")

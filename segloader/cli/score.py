@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from segloader._core.checks import Finding
-    from segloader.cases.case_list import CaseList
+    from segloader.cases.case import CaseList
     from segloader.spec.patch_spec import PatchSpec
 
 _FLAGS = {"resample=True": "--resample", "raise max_voxels": "raise --max-voxels"}

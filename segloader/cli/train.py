@@ -11,11 +11,12 @@ from segloader.cli._arguments import (
     add_reading_arguments,
     at_least,
     check_shape,
+    file_errors,
     named_function,
+    plain_warnings,
     reading_of,
     spec_in,
 )
-from segloader.cli._warnings import file_errors, plain_warnings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

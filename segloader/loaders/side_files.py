@@ -8,8 +8,15 @@ import numpy as np
 
 from segloader._core.checks import Finding, real, refusal, warn
 from segloader.cache.store import Store
-from segloader.cases.case import Case, Details, cell_of, details_of, label_title, with_details
-from segloader.cases.case_list import CaseList
+from segloader.cases.case import (
+    Case,
+    CaseList,
+    Details,
+    cell_of,
+    details_of,
+    label_title,
+    with_details,
+)
 from segloader.decoding.alignment import NEARLY, corners_of
 from segloader.decoding.statistics import Summary
 from segloader.images.formats import DICOM, READ, ending_of

@@ -7,8 +7,14 @@ from typing import Any, NamedTuple, Protocol
 from segloader._core.checks import warn, warn_of_cases
 from segloader._core.files import StrPath
 from segloader.cache.store import Store
-from segloader.cases.case import Case, details_of, image_columns, label_title, with_details
-from segloader.cases.case_list import CaseList
+from segloader.cases.case import (
+    Case,
+    CaseList,
+    details_of,
+    image_columns,
+    label_title,
+    with_details,
+)
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.labels.names import plain
 from segloader.decoding.options import Shrinking

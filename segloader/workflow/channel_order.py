@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from segloader.cases.case import Case, details_of, image_columns, with_details
-from segloader.cases.case_list import CaseList
-from segloader.cases.file_names import is_numbered
-from segloader.cases.pairing import some
+from segloader._core.checks import some
+from segloader.cases.case import Case, CaseList, details_of, image_columns, with_details
+from segloader.cases.folders.contents import is_numbered
 from segloader.decoding.labels.names import plain
 from segloader.errors import DataError
 from segloader.spec.stores import in_order

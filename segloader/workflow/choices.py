@@ -15,7 +15,7 @@ from segloader.augment import Augmentation
 from segloader.augment.flip import left_right_axis
 from segloader.augment.step import flattened
 from segloader.cache.store import Store
-from segloader.cases.case_list import CaseList
+from segloader.cases.case import CaseList
 from segloader.decoding.preprocess import name_of
 from segloader.errors import DataError
 from segloader.spec.classes import classes_of

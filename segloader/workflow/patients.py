@@ -6,9 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from segloader._core.checks import warn
+from segloader._core.checks import some, warn
 from segloader.cases.case import Case, cell_of, files_of
-from segloader.cases.pairing import some
 from segloader.decoding.labels.names import plain
 from segloader.errors import DataError
 from segloader.images.formats.dicom.files import (

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from segloader._core.checks import some
 from segloader.augment import Augmentation
 from segloader.cache.store import Store
-from segloader.cases.pairing import some
 from segloader.decoding.preprocess import name_of
 from segloader.spec.classes import labelled_classes
 from segloader.spec.patch_spec import PatchSpec

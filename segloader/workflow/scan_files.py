@@ -15,6 +15,7 @@ from segloader._core.files import StrPath, user_path
 from segloader._core.tables import write_csv
 from segloader.cases.case import (
     Case,
+    CaseList,
     as_read,
     details_of,
     is_an_input,
@@ -22,10 +23,9 @@ from segloader.cases.case import (
     series_of,
     with_details,
 )
-from segloader.cases.case_list import CaseList
-from segloader.cases.folder_contents import is_side_file
+from segloader.cases.folders.contents import is_side_file
+from segloader.cases.folders.scans import Expected, Scans, read_scans
 from segloader.cases.reading import case_list
-from segloader.cases.scans import Expected, Scans, read_scans
 from segloader.errors import DataError
 from segloader.inference.predict import writing
 from segloader.inference.predict.models import class_values, value_table

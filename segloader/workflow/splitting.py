@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from segloader._core.checks import warn
+from segloader._core.checks import some, warn
 from segloader.cache.store import Store
 from segloader.cases.case import Case
-from segloader.cases.pairing import some
 from segloader.cases.splits import k_fold
 from segloader.errors import DataError
 from segloader.spec.classes import classes_of

@@ -12,8 +12,7 @@ import pandas as pd
 
 from segloader._core.tables import write_csv
 from segloader.augment import Augmentation
-from segloader.cases.case import Case
-from segloader.cases.case_list import CaseList
+from segloader.cases.case import Case, CaseList
 from segloader.decoding.preprocess import name_of, steps_of
 from segloader.errors import DataError, DataWarning
 from segloader.inference import summary

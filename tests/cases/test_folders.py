@@ -7,7 +7,7 @@ import pytest
 
 from segloader import DataError, DataWarning
 from segloader.cases.case import details_of
-from segloader.cases.writing import write_list
+from segloader.cases.tables.csv_file import write_list
 from segloader.io import read_cases
 from tests.files import write_series
 

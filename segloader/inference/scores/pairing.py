@@ -12,15 +12,20 @@ from typing import Any, cast
 
 from tqdm import tqdm
 
-from segloader._core.checks import Finding, warn
-from segloader.cases.case import Case, Declared, Details, details_of, files_of, label_files
-from segloader.cases.case_list import CaseList
-from segloader.cases.declared import declared_in
-from segloader.cases.file_names import key_of
-from segloader.cases.folder_contents import contents_of, name_of
-from segloader.cases.folder_layouts import Search
-from segloader.cases.pairing import Found, some
+from segloader._core.checks import Finding, some, warn
+from segloader.cases.case import (
+    Case,
+    CaseList,
+    Declared,
+    Details,
+    details_of,
+    files_of,
+    label_files,
+)
+from segloader.cases.folders.contents import contents_of, key_of, name_of
+from segloader.cases.folders.guess import Found, Search
 from segloader.cases.reading import case_list
+from segloader.cases.tables.dataset_json import declared_in
 from segloader.decoding.labels.names import LabelSegment, background_name, plain
 from segloader.decoding.labels.reading import read_label
 from segloader.decoding.labels.values import values_in

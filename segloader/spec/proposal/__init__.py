@@ -10,8 +10,7 @@ import numpy as np
 
 from segloader._core.checks import entries, whole
 from segloader.cache.store import Store
-from segloader.cases.case import Declared, details_of
-from segloader.cases.case_list import CaseList
+from segloader.cases.case import CaseList, Declared, details_of
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.labels.names import distinct, plain
 from segloader.decoding.statistics import Summary

@@ -1,22 +1,17 @@
-"""Files and folders of scans to predict, where labels are optional and a model knows its channels.
-
-Unlike in a training's folder, the cases need not be alike: each keeps the channels that it has,
-under the keys that its files' names give them.
-"""
+"""The files and folders that are given to a model to predict."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 
-from segloader.cases import file_names as names
-from segloader.cases.case import Case, Details
-from segloader.cases.case_list import CaseList
-from segloader.cases.columns import ids_from_paths
-from segloader.cases.dataset_json import channels_beside
-from segloader.cases.folder_contents import Contents, contents_of, name_of
-from segloader.cases.folder_layouts import Search
-from segloader.cases.pairing import Found, joined, some
+from segloader._core.checks import some
+from segloader.cases.case import Case, CaseList, Details
+from segloader.cases.folders import contents as names
+from segloader.cases.folders.contents import Contents, contents_of, name_of
+from segloader.cases.folders.guess import Found, Search, joined
+from segloader.cases.tables.columns import ids_from_paths
+from segloader.cases.tables.dataset_json import channels_beside
 from segloader.errors import DataError
 from segloader.images.formats import DICOM, READ, ending_of
 

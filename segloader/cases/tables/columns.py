@@ -5,9 +5,8 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from segloader.cases.case import Case, Details
-from segloader.cases.case_list import IMAGE_ENDINGS, CaseList, stem
-from segloader.cases.file_names import is_numbered
+from segloader.cases.case import IMAGE_ENDINGS, Case, CaseList, Details, stem
+from segloader.cases.folders.contents import is_numbered
 from segloader.errors import DataError
 
 Row = tuple[str, list[str]]  # where it stands, and its cells

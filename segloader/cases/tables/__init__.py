@@ -1,0 +1,1 @@
+"""Lists of cases in CSV files, DataFrames and dataset.json."""
