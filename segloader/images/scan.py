@@ -79,6 +79,9 @@ class Scan:
         series: Set for DICOM images.
         dots_per_inch: Set where the grid's spacing is only a picture's print size.
         lossy: True for JPEG compression, which changes a label's values.
+        white: A picture's full-scale value, such as 1, 255 or 65535; 0 for other files.
+        calibrated: True where the spacing or the channels come from what SimpleITK ignores: a
+            microscope's tags, a side file, ultrasound regions, or pixdim beside a unit sform.
         as_viewed: Turns a photograph as its EXIF orientation says, if it has one.
     """
 
@@ -93,6 +96,8 @@ class Scan:
     as_viewed: Callable[[Scan], Scan] | None = None
     has_spacing: bool = True
     lossy: bool = False
+    white: int = 0
+    calibrated: bool = False
 
     @classmethod
     def of(cls, image: sitk.Image) -> Scan:

@@ -18,6 +18,7 @@ from numpy.testing import assert_array_equal, assert_equal
 from scipy import ndimage
 
 from segloader import DataError
+from segloader.images.formats.dicom import rtstruct, seg
 from segloader.images.formats.dicom.labels import completed, from_cielab, to_cielab
 from segloader.images.formats.dicom.writing import write_rtstruct, write_seg
 from segloader.images.outlines import outlines_of
@@ -32,7 +33,7 @@ SEGMENTS = (Segment(1, "Läsion 肝", (221, 130, 101)), Segment(2), Segment(3, "
 writers = pytest.mark.parametrize("write", [write_seg, write_rtstruct], ids=["seg", "rtstruct"])
 
 
-@pytest.fixture(scope="write")
+@pytest.fixture(scope="module")
 def study(tmp_path_factory):
     return Study(tmp_path_factory.mktemp("labels"), SeriesDescription="venous")
 
@@ -95,8 +96,8 @@ def test_damage_gives_a_data_error_and_a_cut_never_a_wrong_label(study, drawn, o
 
 
 def test_a_fault_of_our_own_is_not_called_damage(study, drawn, monkeypatch):
-    for write in (write_seg, write_rtstruct):
-        monkeypatch.setattr(write, "_references", None)
+    for module in (seg, rtstruct):
+        monkeypatch.setattr(module, "_references", None)
     with pytest.raises(TypeError):
         study.read(drawn())
 
@@ -221,5 +222,5 @@ def test_colours_survive_cielab_and_chosen_ones_differ():
     reason="needs dcmqi and plastimatch",
 )
 def test_other_programs_read_what_is_written():
-    script = Path(__file__).parents[2] / "profiling" / "check_dicom_labels.py"
+    script = Path(__file__).parents[2] / "tests" / "system" / "check_dicom_labels.py"
     subprocess.run([sys.executable, script], check=True)

@@ -11,6 +11,7 @@ import math
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,7 +63,8 @@ def read(source: Source, reader: Callable[..., np.ndarray] = read_voxels) -> Sca
     flat = rank == 2 or (rank == 5 and z == others[0] == 1)
     affine = _affine(source, header, (x, y, z))
     affine[:3] *= _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0)
-    return placed(source, voxels.reshape(-1, z, y, x), affine, 2 if flat else 3)
+    scan = placed(source, voxels.reshape(-1, z, y, x), affine, 2 if flat else 3)
+    return replace(scan, calibrated=_has_unit_sform(header))
 
 
 def is_plain(source: Source) -> bool:

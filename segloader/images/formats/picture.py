@@ -77,6 +77,8 @@ def read(source: Source) -> Scan:
             deep = stored in ("RGB;16B", "RGBA;16B")
             scan = Scan.of(reader.Execute()) if deep else replace(scan, grid=Grid.of(reader))
     scan = as_picture(scan, has_alpha=picture.mode in ("RGBA", "LA"))
+    white = 255 // _STRETCHED.get(stored, 1) if scan.voxels.itemsize == 1 else 65535
+    scan = replace(scan, white=1 if picture.mode == "1" else white)
     if picture.format == "JPEG":
         scan = replace(with_print_size(scan), lossy=True)
     if orientation in _TURNS:

@@ -17,7 +17,13 @@ from segloader._core.files import drafted, settled_stamp
 from segloader.errors import DataError
 from segloader.images.formats.itk_files import write_by_itk
 from segloader.images.formats.picture import as_picture, with_print_size
-from segloader.images.formats.tiff_pages import pages_of, pixels_of_pages, pixels_of_run, verify
+from segloader.images.formats.tiff_pages import (
+    bits_of,
+    pages_of,
+    pixels_of_pages,
+    pixels_of_run,
+    verify,
+)
 from segloader.images.geometry import millimetres, sizes
 from segloader.images.grid import Grid, Triple
 from segloader.images.scan import Scan, Source, doubt_time
@@ -272,12 +278,16 @@ def read(source: Source) -> Scan:
             scan = pixels_of_pages(source, pages, indices=source.is_label or measured)
         has_alpha = len(scan.voxels) in (2, 4) and "ExtraSamples" in first.tags
         scan = as_picture(scan, has_alpha=has_alpha)
-        scan = replace(scan, lossy=first.compression in _JPEG)
+        scan = replace(
+            scan,
+            lossy=first.compression in _JPEG,
+            white=2 ** bits_of(first) - 1 if count == 1 and first.sampleformat == 1 else 0,
+        )
         stack = stack_of(source, first, count)
     scan = _arranged(source, scan, stack.pages)
     if (spacing := _spacing(source, stack, scan.grid.shape[0])) is None:
         return with_print_size(scan)
-    scan = replace(scan, grid=Grid(scan.grid.shape, spacing), has_spacing=True)
+    scan = replace(scan, grid=Grid(scan.grid.shape, spacing), has_spacing=True, calibrated=True)
     _compare(source, scan.grid)
     return scan
 
@@ -338,7 +348,7 @@ def _arranged(source: Source, scan: Scan, pages: np.ndarray) -> Scan:
     voxels = scan.voxels if in_order else scan.voxels[:, pages.ravel()]
     voxels = voxels.reshape(-1, len(pages), *shape).swapaxes(0, 1).reshape(-1, *shape)
     grid = Grid(shape, scan.grid.spacing)
-    return replace(scan, voxels=voxels, grid=grid, ndim=2 if shape[0] == 1 else 3)
+    return replace(scan, voxels=voxels, grid=grid, ndim=2 if shape[0] == 1 else 3, calibrated=True)
 
 
 def _spacing(source: Source, stack: _Layout, slices: int) -> Triple | None:

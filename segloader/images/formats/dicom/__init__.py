@@ -59,7 +59,13 @@ def _scan(source: Source, files: list[DicomFile]) -> Scan:
         )
     one = files[0]
     series = Series(one.series, one.frame_of_reference, frames, one.patient, one.modality)
-    return replace(scan, placed=is_placed, has_spacing=first.spacing is not None, series=series)
+    return replace(
+        scan,
+        placed=is_placed,
+        has_spacing=first.spacing is not None,
+        series=series,
+        calibrated=one.calibrated,
+    )
 
 
 def _is_the_scan(frames: tuple[Frame, ...], voxels: np.ndarray, scan: Scan | None) -> bool:

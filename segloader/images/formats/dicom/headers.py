@@ -180,6 +180,7 @@ class DicomFile:
     doubts: list[str] = field(default_factory=list)
     fault: str | None = None
     is_damaged: bool = False
+    calibrated: bool = False
 
 
 def describe(source: Source, path: Path) -> DicomFile:
@@ -298,7 +299,7 @@ def _calibrate(found: DicomFile, spacings: list[np.ndarray]) -> None:
             f"shows views whose pixels differ in size ({listed} mm). Export each view by itself."
         )
     elif spacings and plane.spacing is None:
-        found.planes = [replace(plane, spacing=spacings[0])]
+        found.planes, found.calibrated = [replace(plane, spacing=spacings[0])], True
     elif spacings and plane.spacing is not None and not np.allclose(spacings, plane.spacing, 0.01):
         found.doubts.append(
             f"has a pixel spacing of {sizes(plane.spacing[::-1])} mm, which is used, but its "
