@@ -128,6 +128,11 @@ def some(things: Iterable[object], most: int = 3) -> str:
     return " and ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
 
 
+def counted(number: int, noun: str) -> str:
+    """Such as "1 case" or "1,200 cases"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def headline(bad: int, total: int, name: str | None, verdict: str) -> str:
     where = f" in {name}" if name else ""
     return f"{bad:,} of {total:,} case{'s' * (total != 1)}{where} {verdict}"

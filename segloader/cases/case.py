@@ -1,6 +1,8 @@
 """A case, which names the files of one scan, and a list of cases as it was read."""
 
+import contextlib
 import copy
+import math
 import os
 import re
 import unicodedata
@@ -127,10 +129,45 @@ def label_title(case: Case) -> str:
     return f"{first}, with the other masks," if others else str(first)
 
 
-def series_of(case: Case) -> str | None:
-    """The case's choice among the DICOM series in a folder."""
-    chosen = (text for name, text in case.columns.items() if name.strip().casefold() == "series")
-    return next(chosen, "").strip() or None
+def channel_of(case: Case, index: int) -> str | None:
+    """The name of the channel that `case.images[index]` holds, if it has one."""
+    details = case._details
+    names = [name for place, name in enumerate(details.channels) if place not in details.absent]
+    return names[index] if len(names) == len(case.images) else None
+
+
+def series_of(case: Case, index: int = 0) -> str | None:
+    """The DICOM series chosen for `case.images[index]`, by `series_<channel>` or else `series`."""
+    cells = {squashed(name): text.strip() for name, text in case.columns.items()}
+    own = cells.get(f"series{squashed(channel_of(case, index) or '')}")
+    return own or cells.get("series") or None
+
+
+def spacing_of(case: Case) -> tuple[float, ...] | None:
+    """The `spacing` column in millimetres: one number, or one for each axis in (z, y, x) order."""
+    text = next((text for name, text in case.columns.items() if squashed(name) == "spacing"), "")
+    if is_blank(text):
+        return None
+    numbers = re.sub(r"^0,(?=\d+$)", "0.", text.casefold().replace("mm", "").strip("[]() "))
+    is_ambiguous = re.fullmatch(r"\d+,\d+", numbers)  # "1,5" is one number, or two
+    with contextlib.suppress(ValueError):
+        spacing = tuple(map(float, re.split(r"[\s,;x×\\]+", numbers)))
+        if len(spacing) <= 3 and all(0 < step < math.inf for step in spacing) and not is_ambiguous:
+            return spacing
+    raise DataError(
+        f"{case.images[0]} has the spacing {text!r} in its list. Write millimetres with a decimal "
+        "point: one number such as 0.5, or one for each axis such as 2 0.5 0.5."
+    )
+
+
+def squashed(name: str) -> str:
+    """A column's or channel's name as it is compared: without capitals, spaces, `_` and `-`."""
+    return re.sub(r"[\s_.-]+", "", unicodedata.normalize("NFC", name).casefold())
+
+
+def is_blank(cell: str) -> bool:
+    """Whether a cell is empty, or holds a spreadsheet's word for that."""
+    return cell.strip().casefold() in {"", "na", "n/a", "#n/a", "nan", "none", "null", "-"}
 
 
 def files_of(case: Case) -> tuple[Path, ...]:

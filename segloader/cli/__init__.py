@@ -1,6 +1,7 @@
 """The `segloader` command."""
 
 import argparse
+import io
 import os
 import select
 import sys
@@ -15,6 +16,9 @@ _COMMANDS = ("train", "predict", "score", "check", "preview", "profile", "cache"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # names need not fit a log's encoding
+            stream.reconfigure(errors="backslashreplace")
     try:
         try:
             return _run(argv)

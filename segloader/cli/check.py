@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import io
 import os
 import statistics
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from segloader._core.checks import counted
 from segloader._core.files import user_path
 from segloader._core.tables import write_csv
 from segloader.cases.case import details_of, is_an_input, label_files
@@ -43,8 +42,6 @@ def run(args: argparse.Namespace) -> int:
     from segloader.spec.patch_spec import PatchSpec
     from segloader.spec.stores import decoding_of, listed_for
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # ids need not fit the terminal's encoding
-        sys.stdout.reconfigure(errors="backslashreplace")
     if args.write_list and (len(args.lists) > 1 or not user_path(args.lists[0]).is_dir()):
         raise DataError("--write-list writes what is found in a folder. Pass a single folder.")
     lists, errors = [], 0
@@ -78,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
             unwritten = DataError(f"{args.output} cannot be written ({error.strerror}).")
     for listed in lists:
         own = [row for row in rows if row.listed is listed]
-        print(f"{listed.name}: {_count(len(own), 'case')}")
+        print(f"{listed.name}: {counted(len(own), 'case')}")
         for doubt in listed.doubts:
             print(f"Warning: {doubt}")
         for kind in ("errors", "warnings", "outliers"):
@@ -89,9 +86,7 @@ def run(args: argparse.Namespace) -> int:
     errors += sum(len(row.errors) for row in rows)
     warnings = sum(len(row.warnings) for row in rows) + sum(len(one.doubts) for one in lists)
     outliers = sum(bool(row.outliers) for row in rows)
-    print(
-        f"{_count(errors, 'error')}, {_count(warnings, 'warning')}, {_count(outliers, 'outlier')}"
-    )
+    print(*map(counted, (errors, warnings, outliers), ("error", "warning", "outlier")), sep=", ")
     if unwritten:
         raise unwritten
     return 1 if errors else 0
@@ -102,16 +97,12 @@ def _write_list(listed: CaseList, path: Path) -> None:
 
     cases = sorted(listed.cases + listed.drafts, key=lambda case: case.id)
     write_list(cases if listed.drafts else listed.cases, path)
-    print(f"Wrote {_count(len(cases), 'case')} to {path}.")
+    print(f"Wrote {counted(len(cases), 'case')} to {path}.")
     if listed.bad_rows:
         print("Complete or remove its rows for the cases with errors below.")
     if any(details_of(case).declared for case in cases):
         print("It does not hold the class names, regions and ignore label of dataset.json.")
     print()
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _measures(rows: list[Row]) -> list[str]:

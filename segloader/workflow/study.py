@@ -13,6 +13,7 @@ import pandas as pd
 from segloader._core.tables import write_csv
 from segloader.augment import Augmentation
 from segloader.cases.case import Case, CaseList
+from segloader.cases.splits import split
 from segloader.decoding.preprocess import name_of, steps_of
 from segloader.errors import DataError, DataWarning
 from segloader.inference import summary
@@ -29,6 +30,7 @@ from segloader.workflow.choices import (
     Tried,
     axes_to_mirror,
     batch_size_for,
+    classes_in,
     mirrored_axes,
     proposed_patches,
     proposed_recipe,
@@ -41,7 +43,6 @@ from segloader.workflow.postprocessing import Finish, chosen_finish, predicted
 from segloader.workflow.predicting import tracing_in_silence
 from segloader.workflow.report import write_report
 from segloader.workflow.segmenter import Segmenter
-from segloader.workflow.splitting import classes_in, split
 from segloader.workflow.training_folder import Plan, State, TrainingFolder
 
 _STEPS = {"small": 5_000, "large": 50_000}  # of each fold, by default

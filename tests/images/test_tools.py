@@ -1,4 +1,4 @@
-"""write_image, resample and k_fold."""
+"""write_image and resample."""
 
 import os
 
@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from segloader import DataError, PatchSpec
-from segloader.io import Case, k_fold, read_image, resample, write_image
+from segloader import PatchSpec
+from segloader.io import Case, read_image, resample, write_image
 from tests.files import OBLIQUE, as_image, assert_same, classes, noise
 
 
@@ -69,34 +69,6 @@ def test_resampling_labels_and_channels():
     for spacing in (0, (1, 1, 1), np.nan):
         with pytest.raises(ValueError, match="spacing"):
             resample(parts[0], spacing)
-
-
-CASES = [Case(f"c{n}", f"{n}.nii", columns={"Patient": f"p{n % 17}"}) for n in range(40)]
-
-
-@pytest.mark.parametrize("group", [None, "patient", lambda case: int(case.id[1:]) % 17])
-def test_folds_are_even_and_keep_groups_together(group):
-    folds = k_fold(CASES, 5, group=group)
-    assert sorted(case.id for _, held in folds for case in held) == sorted(c.id for c in CASES)
-    for train, held in folds:
-        assert set(train) == set(CASES) - set(held)
-        assert abs(len(held) - 8) <= (1 if group else 0)
-        shared = {c.columns["Patient"] for c in train} & {c.columns["Patient"] for c in held}
-        assert bool(shared) == (group is None)
-
-
-def test_folds_follow_the_seed_and_not_the_order():
-    def held(cases, seed):
-        return [set(fold) for _, fold in k_fold(cases, 4, seed=seed)]
-
-    assert held(CASES, 1) == held(CASES[::-1], 1) != held(CASES, 2)
-
-
-def test_impossible_folds():
-    with pytest.raises(ValueError, match="17 groups"):
-        k_fold(CASES, 18, group="Patient")
-    with pytest.raises(DataError, match=r"'site'.*Patient"):
-        k_fold(CASES, 2, group="site")
 
 
 def test_a_tilde_is_the_home_folder_or_else_a_plain_name(tmp_path, monkeypatch):

@@ -286,19 +286,6 @@ def test_all_of_it_is_the_same_on_any_thread(tmp_path):
     )
 
 
-def test_folds_spread_each_stratum():
-    grades = ["high"] * 5 + ["low"] * 15
-    cases = [
-        sl.Case(str(n), "a.nii", columns={"grade": g, "patient": n // 2})
-        for n, g in enumerate(grades)
-    ]
-    for _, held in sl.io.k_fold(cases, 5, stratify="grade"):
-        assert Counter(case.columns["grade"] for case in held) == {"high": 1, "low": 3}
-    for _, held in sl.io.k_fold(cases, 3, stratify="grade", group="patient"):
-        assert set(Counter(case.columns["patient"] for case in held).values()) == {2}
-        assert "high" in {case.columns["grade"] for case in held}
-
-
 @pytest.mark.parametrize(
     ("spec", "options", "message"),
     [

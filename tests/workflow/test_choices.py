@@ -1,4 +1,4 @@
-"""What `segloader train` chooses: the folds, the patches, the flips and what to keep."""
+"""What `segloader train` chooses: the patches, the flips and what to keep."""
 
 from functools import partial
 
@@ -6,98 +6,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from segloader import Case, DataError, DataWarning, PatchSpec, TestLoader, TrainLoader, augment
+from segloader import PatchSpec, TestLoader, TrainLoader, augment
 from segloader.cases.reading import case_list
 from segloader.loaders.base import reader_of
 from segloader.spec.stores import Reading
 from segloader.workflow import choices as patches
 from segloader.workflow.choices import axes_to_mirror, mirrored_axes
-from segloader.workflow.patients import patients_of
 from segloader.workflow.postprocessing import chosen_finish, gain_of
-from segloader.workflow.splitting import split as split_by_class
 from tests.inference import scans
 from tests.inference.scans import plain_spec, write_case
 
 READING = Reading(False, None, None, False, 2**31, None)
-
-
-def split(cases, *options):
-    return split_by_class(cases, {case.id: {"liver"} for case in cases}, *options)
-
-
-def named(*ids, **columns):
-    return [
-        Case(name, f"{name}.nii", columns={key: values[n] for key, values in columns.items()})
-        for n, name in enumerate(ids)
-    ]
-
-
-@pytest.mark.parametrize(
-    "cases",
-    [
-        named("a", "b", "c", **{"Patient ID": ["x", "y", "X"]}),
-        named("a_sub-01_ses-1", "b_sub-011_ses-1", "c_sub-01_ses-2"),
-        named("a_patient7_frame01", "b_patient8_frame01", "c_patient7_frame12"),
-        [Case("a", "one.nii"), Case("b", "two.nii"), Case("c", "one.nii")],
-    ],
-)
-def test_a_patients_cases_are_known(cases):
-    first, other, again = patients_of(cases, None)[0].values()
-    assert first == again != other
-    assert len(set(patients_of(cases, "id")[0].values())) == 3
-
-
-def test_visits_go_by_the_start_of_their_ids_but_a_year_does_not():
-    visits = named(*(f"P{n}_{visit}" for n in (1, 2, 10) for visit in ("baseline", "later")))
-    assert len(set(patients_of(visits, None)[0].values())) == 3
-    years = named("BraTS19_001", "BraTS19_002", "BraTS20_001")
-    assert len(set(patients_of(years, None)[0].values())) == 3
-
-
-def test_a_patient_column_ignores_capitals_and_its_gaps_are_warned_of():
-    cases = named("a", "b", "c", who=["P1", "p1", "P2"], patient_name=["x", "", "y"])
-    assert patients_of(cases, "who")[0] == {"a": "a", "b": "a", "c": "c"}
-    with pytest.warns(DataWarning, match="patient_name is empty for b"):
-        patients_of(cases, None)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_a_rare_class_is_on_both_sides_or_warned_of(seed):
-    cases = named(*"abcdefghij")
-    holds = {case.id: {"tumour"} if case.id in "cg" else set() for case in cases}
-    for part in split_by_class(cases, holds, None, None, seed).folds[0]:
-        assert sum(case.id in "cg" for case in part) == 1
-    holds["g"] = set()
-    with pytest.warns(DataWarning, match="no held-out case has tumour"):
-        assert cases[2] in split_by_class(cases, holds, None, None, seed).folds[0][0]
-    with pytest.warns(DataWarning, match="too few patients have tumour"):
-        split_by_class(cases, holds, 2, None, seed)
-
-
-def test_dicom_series_go_by_their_patient_id(shared):
-    seg = shared / "data/hospital/seg"
-    slices = sorted(path for path in seg.rglob("*.dcm") if path.name != "mf.dcm")
-    cases = [Case("a", slices[0]), Case("b", slices[1].parent)]
-    patients, told = patients_of([*cases, Case("c", shared / "data/hospital/rtstruct")], None)
-    assert patients == {"a": "a", "b": "a", "c": "c"} and "DICOM" in told
-
-
-@pytest.mark.parametrize(("folds", "held"), [(None, 8), (4, 40)])
-def test_no_patient_is_on_both_sides(folds, held):
-    cases = named(*map(str, range(40)), person=[n // 2 for n in range(40)])
-    pairs = split(cases, folds, "person", 0).folds
-    assert len({case.id for _, part in pairs for case in part}) == held
-    for parts in pairs:
-        train, validation = ({case.columns["person"] for case in part} for part in parts)
-        assert not train & validation and len(train | validation) == 20
-
-
-def test_too_few_patients_are_warned_of_or_refused():
-    cases = named("a", "b", "c", patient=["x"] * 3)
-    with pytest.warns(DataWarning, match="none can be held out.*--patient id"):
-        assert split(cases, 5, None, 0).folds == [(cases, cases)]
-    with pytest.raises(DataError, match="Pass --folds 3"):
-        split(cases, 5, "id", 0)
 
 
 def test_no_axis_is_mirrored_along_which_classes_are_known_by_their_side(tmp_path):

@@ -1,9 +1,11 @@
+import io
 import os
 import subprocess
 import sys
 
 import pytest
 
+from segloader import DataError
 from segloader.cli import cache, main
 
 
@@ -25,3 +27,18 @@ def test_another_broken_pipe_is_not_hidden(monkeypatch):
     monkeypatch.setattr(cache, "run", run)
     with pytest.raises(BrokenPipeError):
         main(["cache"])
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+def test_no_command_fails_on_text_that_its_log_cannot_hold(monkeypatch, encoding):
+    def run(args):
+        print("wątroba")
+        raise DataError("肝 \udcfc")
+
+    logs = [io.TextIOWrapper(io.BytesIO(), encoding, write_through=True) for _ in range(2)]
+    monkeypatch.setattr(cache, "run", run)
+    monkeypatch.setattr(sys, "stdout", logs[0])
+    monkeypatch.setattr(sys, "stderr", logs[1])
+    assert main(["cache"]) == 1
+    texts = [log.buffer.getvalue().strip() for log in logs]
+    assert texts == [rb"w\u0105troba", rb"segloader: \u809d \udcfc"]
