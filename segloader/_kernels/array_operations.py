@@ -5,14 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from segloader._core.buffers import BufferPool
-from segloader._kernels import intensities, mixing, noise
+from segloader._kernels import filters, intensities, noise
 from segloader._kernels.batch_layout import Planes, interleave_channels
-from segloader._kernels.blur import blur, room_for_blur
-from segloader._kernels.job_queue import JobQueue
-from segloader._kernels.routines import Routine
-from segloader._kernels.samplers.aligned import Aligned
-from segloader._kernels.samplers.rows import read_rows
-from segloader._kernels.samplers.separable import interpolate_separably, room_for_separable
+from segloader._kernels.filters import blur, room_for_blur
+from segloader._kernels.jobs import JobQueue, Routine
+from segloader._kernels.samplers.aligned import Aligned, interpolate_separably, room_for_separable
+from segloader._kernels.samplers.common import read_rows
 from segloader._kernels.simd import LANES
 from segloader._kernels.taps import Taps
 
@@ -85,7 +83,7 @@ class ArrayOperations:
 
     def mix(self, x: np.ndarray, z: Taps, y: Taps, along_x: Taps) -> np.ndarray:
         self._catch_up()
-        return mixing.mix(x, z, y, along_x)
+        return filters.mix(x, z, y, along_x)
 
     def amplify(self, x: np.ndarray, origin: float, log_gain: np.ndarray) -> None:
         self._catch_up()

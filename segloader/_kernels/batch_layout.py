@@ -9,7 +9,7 @@ import numpy as np
 
 from segloader._kernels.compiling import inlined, kernel
 from segloader._kernels.intensities import along
-from segloader._kernels.routines import routine
+from segloader._kernels.jobs import routine
 from segloader._kernels.simd import (
     LANES,
     end_streams,

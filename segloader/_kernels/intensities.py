@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segloader._kernels.compiling import inlined, kernel
-from segloader._kernels.routines import routine
+from segloader._kernels.jobs import routine
 from segloader._kernels.simd import (
     LANES,
     LEAST_POWER,
@@ -197,3 +197,16 @@ def amplify(x: np.ndarray, origin: float, log_gain: np.ndarray) -> None:
     for i in range(0, size, LANES):
         factor = exp2(load(gain, i, size - i) * _LOG2_E)
         store(data, i, fma(load(data, i, size - i) - origin, factor, origin), size - i)
+
+
+@kernel
+def map_histogram(values: np.ndarray, knots: np.ndarray, levels: np.ndarray) -> None:
+    """`numpy.interp`, in place, as a sum of ramps."""
+    data, size = pointer(values), values.size
+    slopes = (levels[1:] - levels[:-1]) / np.maximum(knots[1:] - knots[:-1], 1e-30)
+    for i in range(0, size, LANES):
+        value, mapped = load(data, i, size - i), floats(levels[0])
+        for k in range(len(slopes)):
+            ramp = minimum(maximum(value, knots[k]), knots[k + 1]) - knots[k]
+            mapped = fma(ramp, slopes[k], mapped)
+        store(data, i, mapped, size - i)

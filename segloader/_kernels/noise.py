@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segloader._kernels.compiling import kernel
-from segloader._kernels.routines import routine
+from segloader._kernels.jobs import routine
 from segloader._kernels.simd import (
     LANES,
     any_lane,

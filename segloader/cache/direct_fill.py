@@ -151,8 +151,10 @@ def _channel(source: Source) -> _Channel:
 
 def _pour(channel: _Channel, view: np.ndarray, hasher: Any, file: BinaryIO) -> tuple[float, ...]:
     """Write one channel as `view` lies, and return its moments."""
-    from segloader._kernels.flips import flip_in_place  # a warm start does without numba
-    from segloader._kernels.moments import Tally
+    from segloader._kernels.volumes import (
+        Tally,
+        flip_in_place,  # a warm start does without numba
+    )
 
     tally = Tally()
     flip_y, flip_x = (stride < 0 for stride in view.strides[1:])

@@ -104,7 +104,7 @@ def summarize(
     case: Case, decoded: Decoded, levels: tuple[float, ...], known: Sequence[tuple[float, ...]] = ()
 ) -> tuple[Summary, Voxels]:
     """`known` gives each channel's moments, if they are not to be taken from the image."""
-    from segloader._kernels.moments import moments  # a warm start does without numba
+    from segloader._kernels.volumes import moments  # a warm start does without numba
 
     image, label = decoded.image, decoded.label
     locations: Mapping[int, np.ndarray] = {}

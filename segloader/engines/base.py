@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from segloader._core.buffers import BufferPool
 from segloader._core.probe import Probe
 from segloader._kernels.array_operations import ArrayOperations
-from segloader._kernels.samplers import prefilter
+from segloader._kernels.samplers import coefficients
 from segloader.augment.array_step import Operations
 from segloader.decoding.statistics import Voxels
 from segloader.sampling.plan import VoxelMap
@@ -19,7 +19,7 @@ from segloader.spec.normalisers import Curve
 Array = Any
 """A NumPy array, or a tensor for the engines that use torch."""
 
-SPLINE_MARGIN = prefilter.MARGIN
+SPLINE_MARGIN = coefficients.MARGIN
 """Voxels beyond which a value's weight in a cubic B-spline is below float32 rounding."""
 
 

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from segloader._core.checks import real
 from segloader.decoding.statistics import Voxels
-from segloader.engines import spline, torch_operations
+from segloader.engines import torch_operations
 from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
 from segloader.ops import bridge, grid_sample_3d
 from segloader.sampling.plan import VoxelMap
@@ -81,7 +81,7 @@ class TorchEngine(Engine):
         if cubic or curve.knots or curve != Curve(curve.shift, curve.scale):
             source, curve = _normalised(source, curve), Curve()
         if cubic:
-            values = _cubic(spline.coefficients(source, torch_operations), grid)
+            values = _cubic(torch_operations.coefficients(source), grid)
         else:
             values = grid_sample_3d(source[None], torch.minimum(grid.clamp_(min=0), last))[0]
         out[...] = values.sub_(curve.shift).mul_(curve.scale).masked_fill_(outside, 0)

@@ -1,4 +1,4 @@
-"""The array steps' operations on torch tensors, on whichever device they live."""
+"""The array steps' operations and the cubic prefilter, on torch tensors on any device."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from segloader._kernels.noise import FEW_PHOTONS
 from segloader._kernels.simd import LANES
 from segloader._kernels.simd.maths import MIX_1, MIX_2, STRIDE
 from segloader._kernels.taps import Taps, convolution, down_and_up
+from segloader.engines.base import SPLINE_MARGIN
 
 
 def like(x: torch.Tensor, values: np.ndarray) -> torch.Tensor:
@@ -128,3 +129,23 @@ def _variates(pairs: int, seed: int, device: torch.device) -> tuple[torch.Tensor
     uniform = _shifted(first, 1).float() * 2.0**-31 + 2.0**-32
     radius, angle = (-2 * uniform.log()).sqrt(), second.float() * (math.pi * 2.0**-32)
     return uniform, radius * angle.cos() * (1 - 2 * (first & 1)), radius * angle.sin()
+
+
+# The prefilter's impulse response, cut off where it falls below float32 rounding.
+_OFFSETS = np.arange(2 - SPLINE_MARGIN, SPLINE_MARGIN - 1)
+_RESPONSE = (math.sqrt(3) - 2) ** np.abs(_OFFSETS)
+
+
+def coefficients(values: torch.Tensor) -> torch.Tensor:
+    """Prefilter `values` and add a mirrored border of two voxels, but none to a single slice."""
+    depth, height, width = values.shape
+    return mix(values, _prefilter(depth, 2 * (depth > 1)), _prefilter(height), _prefilter(width))
+
+
+def _prefilter(size: int, border: int = 2) -> Taps:
+    outputs = np.arange(-border, size + border)
+    if size == 1:
+        return np.zeros((1, len(outputs)), np.int64), np.ones((1, len(outputs)))
+    index = (outputs + _OFFSETS[:, None]) % (2 * size - 2)
+    weights = np.repeat(_RESPONSE[:, None] / _RESPONSE.sum(), len(outputs), axis=1)
+    return np.minimum(index, 2 * size - 2 - index), weights

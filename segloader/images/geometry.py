@@ -56,7 +56,7 @@ def contiguous(voxels: np.ndarray) -> np.ndarray:
     z, y, x = (stride < 0 for stride in voxels.strides[1:])
     stored = voxels[:, :: -1 if z else 1, :: -1 if y else 1, :: -1 if x else 1]
     if stored.flags.c_contiguous and stored.flags.writeable:
-        from segloader._kernels.flips import flip_in_place
+        from segloader._kernels.volumes import flip_in_place
 
         for channel in stored:
             flip_in_place(channel.view(f"u{channel.itemsize}"), z, y, x)

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from segloader._kernels.closest_voxel import closest_voxel
-from segloader._kernels.shown_voxels import shown_alike
+from segloader._kernels.placement import closest_voxel, shown_alike
 from segloader.decoding.statistics import Summary, Voxels
 from segloader.sampling.plan import (
     PatchPlan,

@@ -223,7 +223,7 @@ if fate == "killed":
         rename(old, new)
     os.replace = replace
 else:
-    import segloader._kernels.moments, segloader.images.formats.nifti
+    import segloader._kernels.volumes, segloader.images.formats.nifti
     print(flush=True)
     input()
 store = Store(listed, cache=cache)

@@ -5,8 +5,7 @@ import pytest
 
 from segloader import DataWarning
 from segloader._core.buffers import BufferPool
-from segloader._kernels.label_runs import run_starts
-from segloader._kernels.moments import moments
+from segloader._kernels.volumes import moments, run_starts
 from segloader.cache import fill as fetching
 from segloader.cache.store import Store
 from segloader.io import Case, load_case

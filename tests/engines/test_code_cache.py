@@ -9,7 +9,7 @@ from numba.core.codegen import JITCPUCodegen
 
 from segloader._kernels import code_cache
 from segloader._kernels.compiling import kernel
-from segloader._kernels.routines import Routine
+from segloader._kernels.jobs import Routine
 from segloader._kernels.samplers.nearest import Codes, read_codes
 
 

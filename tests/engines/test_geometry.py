@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 import segloader as sl
 from segloader import augment as a
-from segloader._kernels.job_queue import JobQueue
+from segloader._kernels.jobs import JobQueue
 from segloader.engines import numba_engine
 from tests.scans import noise_case, raw_spec, same_bits, train_loader, write_case
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from segloader._core.buffers import BufferPool
-from segloader._kernels import job_queue
+from segloader._kernels import jobs
 from segloader.engines.base import Labels
 from segloader.engines.numba_engine import NumbaEngine
 from segloader.sampling.field import Field
@@ -62,7 +62,7 @@ class Guarded(BufferPool):
 @pytest.fixture(scope="module", autouse=True)
 def no_spare_room():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(job_queue, "_LEAST_ROOM", 0)
+        patch.setattr(jobs, "_LEAST_ROOM", 0)
         yield
 
 

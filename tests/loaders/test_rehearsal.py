@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import segloader as sl
-from segloader._kernels.job_queue import JobQueue
-from segloader._kernels.routines import Routine
+from segloader._kernels.jobs import JobQueue, Routine
 from segloader.loaders import rehearsal
 from tests.scans import noise_case
 

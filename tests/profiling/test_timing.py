@@ -11,7 +11,7 @@ import pytest
 import segloader as sl
 from segloader import augment, profiling
 from segloader._core.probe import STAGES
-from segloader._kernels import job_queue
+from segloader._kernels import jobs
 from segloader.profiling.meters import stopwatch, usage
 from segloader.profiling.running import watched
 from segloader.profiling.sources.loaders import distinctly_named, with_hand_over, without
@@ -340,13 +340,13 @@ def test_calls_that_were_put_off_are_charged_to_their_own_steps(clock):
 
 
 def test_a_watched_batch_makes_the_kernel_calls_of_an_unwatched_one(monkeypatch):
-    calls, run_jobs = [], job_queue.run_jobs
+    calls, run_jobs = [], jobs.run_jobs
 
     def counted(words, clock, took):
         run_jobs(words, clock, took)
         calls.append(((len(words), len(took)), (took > 0).all()))
 
-    monkeypatch.setattr(job_queue, "run_jobs", counted)
+    monkeypatch.setattr(jobs, "run_jobs", counted)
     loader = train_loader(augment.GaussianNoise(0.1), image=[augment.Rotate(30)])
     loader[0], watched(loader, stopwatch.Stopwatch())[0]
     (plain, plain_is_timed), (timed, is_timed) = calls

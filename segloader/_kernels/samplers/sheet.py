@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segloader._kernels.compiling import inlined
-from segloader._kernels.routines import Routine, variant
+from segloader._kernels.jobs import Routine, variant
 from segloader._kernels.samplers.common import flush_with_end, rounding_up
 from segloader._kernels.simd import (
     LANES,

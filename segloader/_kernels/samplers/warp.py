@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segloader._kernels.compiling import inlined
-from segloader._kernels.routines import call_with, routine
+from segloader._kernels.jobs import call_with, routine
 from segloader._kernels.samplers.common import flush_with_end, padded
 from segloader._kernels.samplers.nearest import Codes, store_classes
 from segloader._kernels.samplers.sheet import (

@@ -62,7 +62,7 @@ def census(label: np.ndarray) -> Census:
 
 def _few_runs(flat: np.ndarray) -> np.ndarray | None:
     """Where the runs start; None if they would take more memory than a few bytes a voxel."""
-    from segloader._kernels.label_runs import run_starts  # a warm start does without numba
+    from segloader._kernels.volumes import run_starts  # a warm start does without numba
 
     found, count = [], 0
     for first in range(0, flat.size, 2 * _PIECE):

@@ -45,7 +45,7 @@ def merge(stats: Statistics, more: Statistics, caller: Key | None = None) -> flo
 
 def with_kernels(stats: Statistics, calls: Iterable[tuple[Any, float]]) -> Statistics:
     """With the kernels that `run_jobs` called below it. `calls` has each one's seconds."""
-    from segloader._kernels.job_queue import run_jobs
+    from segloader._kernels.jobs import run_jobs
 
     runner, took = _key(run_jobs), defaultdict(list)
     for kernel, seconds in calls:

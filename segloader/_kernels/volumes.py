@@ -1,4 +1,4 @@
-"""A channel's range, mean and standard deviation, in one compiled pass."""
+"""Single passes over a whole scan as it is decoded: flips, moments and a label's runs."""
 
 import math
 from functools import partial
@@ -7,6 +7,36 @@ import numba
 import numpy as np
 
 from segloader._kernels.compiling import kernel
+
+
+@kernel
+def flip_in_place(volume: np.ndarray, flip_z: bool, flip_y: bool, flip_x: bool) -> None:
+    depth, height, width = volume.shape
+    spare, theirs = np.empty(width, volume.dtype), np.empty(width, volume.dtype)
+    for z in range(depth):
+        other_z = depth - 1 - z if flip_z else z
+        for y in range(height):
+            other_y = height - 1 - y if flip_y else y
+            if (z, y) <= (other_z, other_y):
+                _copy(volume[z, y], spare, flip_x)
+                if flip_x:  # a reversed copy within one array is several times slower
+                    _copy(volume[other_z, other_y], theirs, True)
+                    _copy(theirs, volume[z, y], False)
+                elif (z, y) != (other_z, other_y):
+                    _copy(volume[other_z, other_y], volume[z, y], False)
+                _copy(spare, volume[other_z, other_y], False)
+
+
+@numba.njit(inline="always")
+def _copy(source: np.ndarray, target: np.ndarray, reverse: bool) -> None:
+    size = np.uint64(source.size)  # unsigned indices need no wrap-around, so the loops vectorise
+    if reverse:
+        for i in range(size):
+            target[i] = source[size - np.uint64(1) - i]
+    else:
+        for i in range(size):
+            target[i] = source[i]
+
 
 _BLOCK = 4096
 
@@ -125,3 +155,39 @@ def _float_sums(
 def _ordered(word: np.int32) -> np.int32:
     """Between a float32's bits and an integer that sorts as the float does, either way."""
     return np.int32(word ^ ((word >> 31) & 0x7FFFFFFF))
+
+
+_CHUNK = 1 << 20
+_COMPARED = 64  # bytes that are compared at once
+
+
+def run_starts(flat: np.ndarray) -> np.ndarray:
+    """The indices at which a contiguous array of integers differs from the value before, and 0."""
+    data = flat.view(np.uint8)
+    found, starts = np.empty(min(data.size, _CHUNK), np.int64), [np.zeros(1, np.int64)]
+    for start in range(flat.itemsize, data.size, _CHUNK):
+        now = data[start : start + _CHUNK]
+        before = data[start - flat.itemsize :][: now.size]
+        now.flags.writeable = before.flags.writeable = False  # one compiled signature
+        changes = (found[: _differences(now, before, found)] + start) // flat.itemsize
+        starts.append(changes[np.diff(changes, prepend=0) != 0] if flat.itemsize > 1 else changes)
+    return np.concatenate(starts)
+
+
+@kernel
+def _differences(now: np.ndarray, before: np.ndarray, found: np.ndarray) -> int:
+    count = 0
+    for start in range(0, now.size, _COMPARED):
+        first, end = np.uint64(start), np.uint64(min(start + _COMPARED, now.size))
+        if end - first == _COMPARED:
+            differs = np.uint8(0)
+            for i in range(_COMPARED):
+                differs = np.uint8(
+                    differs | (now[first + np.uint64(i)] ^ before[first + np.uint64(i)])
+                )
+            if not differs:
+                continue
+        for j in range(first, end):
+            found[count] = j
+            count += now[j] != before[j]
+    return count
