@@ -13,7 +13,7 @@ QUICK_TESTS := \
 	tests/release/test_patches.py tests/training \
 	--ignore tests/images/test_fuzz.py --ignore tests/images/test_tools.py
 
-.PHONY: demo test test-lowest lint bench docs setup setup-lowest
+.PHONY: demo test test-lowest lint bench docs gallery setup setup-lowest
 
 demo: .venv/.base
 	$(BIN)/segloader demo
@@ -34,7 +34,9 @@ bench: .venv/.full
 	$(BIN)/python profiling/benchmarks/compare_peers.py
 
 docs: .venv/.full
-	$(BIN)/python docs/make_reference.py
+	$(BIN)/mkdocs build --strict
+
+gallery: .venv/.full
 	$(BIN)/python docs/make_gallery.py
 
 setup: .venv/.full
@@ -51,7 +53,7 @@ $(BIN)/python:
 # nnU-Net brings torchvision, which no test needs. Beside a CPU build of torch it may not load, and
 # then Lightning does not either.
 .venv/.full: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -e ".[torch,nnunet,profiling,dev,bench]"
+	$(INSTALL) -e ".[torch,nnunet,profiling,dev,bench,docs]"
 	$(BIN)/python -c "import torchvision" 2>/dev/null || $(BIN)/python -m pip uninstall -qy torchvision
 	touch $@ .venv/.base
 

@@ -2,9 +2,9 @@
 
     python profiling/gpu_check.py
 
-It needs torch with CUDA, Triton, NumPy, SciPy, pytest and Hypothesis. The tests of the bridge run
-too where TensorFlow is installed, and those of the loaders with SimpleITK as well. The exit status
-is 0 if the tests pass and the targets are met, 1 if not, and 2 without a GPU.
+It needs torch with CUDA, Triton, NumPy, SciPy, numba, lazy-loader, pytest and Hypothesis. The tests
+of the bridge run too where TensorFlow is installed, and those of the loaders with SimpleITK as
+well. The exit status is 0 if the tests pass and the targets are met, 1 if not, and 2 without a GPU.
 
 It changes no setting, so start it as you would a training. One test fails, and says what to set,
 if TensorFlow would claim the whole GPU. Triton needs a C compiler and Python.h.

@@ -1,5 +1,7 @@
 """The manual's examples, the notebooks and the profiling script run as they are written."""
 
+import doctest
+import inspect
 import os
 import re
 import runpy
@@ -8,7 +10,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+import segloader as sl
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -47,9 +52,32 @@ def test_a_pages_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_reference_matches_the_docstrings():
-    text = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["reference"]()
-    assert (ROOT / "docs" / "reference.md").read_text("utf-8") == text, "run `make docs`"
+def public_names():
+    """Each public thing once, by its shortest path."""
+    found = {}
+    for module in [sl, *(getattr(sl, name) for name in sl.__all__)]:
+        for name in getattr(module, "__all__", ()) if inspect.ismodule(module) else ():
+            if not inspect.ismodule(thing := getattr(module, name)):
+                found.setdefault(id(thing), (f"{module.__name__}.{name}", thing))
+    return dict(found.values())
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^::: (\S+)", (ROOT / "docs" / "reference.md").read_text("utf-8"), re.M)
+    assert sorted(listed) == sorted(public_names())
+
+
+def test_the_docstrings_examples_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    for name, thing in public_names().items():
+        if not (inspect.isclass(thing) or inspect.isfunction(thing)):
+            continue
+        for test in doctest.DocTestFinder().find(thing, name, globs={"sl": sl, "np": np}):
+            if test.examples:
+                monkeypatch.chdir(shutil.copytree(ROOT / "test_data", tmp_path / test.name))
+                runner.run(test)
+    assert runner.tries > 20 and not runner.failures
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,8 @@ class PoissonNoise(BuiltInStep):
     """Photon noise, which keeps each voxel's mean. Fewer `counts` give more noise.
 
     `counts` is the mean number of photons in the patch's brightest voxel. The signal is measured
-    from 0, or from the patch's minimum if that is lower.
+    from 0, or from the patch's minimum if that is lower. Counts are exact below a mean of 32 and
+    come from a skew-corrected normal above it, so engines can differ by one count in a few voxels.
     """
 
     counts: Range
