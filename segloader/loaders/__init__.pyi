@@ -1,3 +1,3 @@
 from .test import TestLoader as TestLoader
 from .train import TrainLoader as TrainLoader
-from .validation import ValidationLoader as ValidationLoader
+from .train import ValidationLoader as ValidationLoader

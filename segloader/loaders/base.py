@@ -1,13 +1,28 @@
-"""What the three loaders share: checked cases, and a reader of patches."""
+"""What the three loaders share: checked cases, a reader of patches, and an early compile."""
 
+import contextlib
 import copy
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
+import numpy as np
+from numpy.typing import DTypeLike
+
+from segloader import augment
 from segloader._core.checks import warn
+from segloader._core.probe import observer
+from segloader.augment.array_step import BuiltInStep
+from segloader.augment.step import flattened
 from segloader.cache.store import Store
 from segloader.cases.case import Case
 from segloader.cases.reading import Cases
+from segloader.engines.base import Engine, Labels
+from segloader.engines.numba_engine import NumbaEngine
 from segloader.loaders.patch_reader import PatchReader
+from segloader.sampling.plan import VoxelMap
+from segloader.spec.normalisers import Curve
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading, channel_normalisers, check_is_fitted, open_store
 
@@ -70,3 +85,71 @@ def checked_store(cases: Cases, spec: PatchSpec, reading: Reading, *, labelled: 
         )
     channel_normalisers(spec, store)  # there must be one for each
     return store
+
+
+PATIENCE = 0.5  # seconds of reading, after which there is time to use
+_SHAPE = 4, 4, 4
+
+
+@contextlib.contextmanager
+def warming_up(
+    engine: Engine, spec: PatchSpec, recipe: augment.Augmentation | None = None
+) -> Iterator[None]:
+    """While the block runs, another thread makes tiny patches as this loader will make its own.
+
+    That thread ends with the block, so that no later fork finds the compiler's lock taken.
+    """
+    if not isinstance(engine, NumbaEngine) or observer.get() is not None:
+        yield
+        return
+    done = threading.Event()
+
+    def warm_up() -> None:
+        if done.wait(PATIENCE):
+            return
+        with contextlib.suppress(Exception):  # it comes again with a real patch, and its case
+            for piece in _pieces(spec, recipe or augment.Augmentation()):
+                if done.is_set():
+                    return
+                piece()
+
+    thread = threading.Thread(target=warm_up, name="segloader-compile")
+    with contextlib.suppress(RuntimeError):  # no thread can be started
+        thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+    if thread.is_alive():
+        thread.join()
+
+
+def _pieces(spec: PatchSpec, recipe: augment.Augmentation) -> Iterator[Callable[[], object]]:
+    """What any voxel type needs comes first. No code of the user's is run."""
+    moves = [step for step in flattened(recipe.image) if not isinstance(step, augment.Flip)]
+    matrices = [np.eye(3)]
+    if moves or spec.spacing is not None or spec.resize is not None:
+        matrices.append(np.eye(3) * 0.9)
+    if moves:
+        matrices.append(np.eye(3) + 0.1)
+    for matrix in matrices:
+        yield partial(_sample, spec, matrix, np.int16)
+    for step in flattened(recipe.array):
+        if isinstance(step, BuiltInStep) and type(step).__module__.startswith("segloader."):
+            parameters = step.draw(np.random.default_rng(0), _SHAPE[-spec.ndim :])
+            yield partial(step.apply, np.indices(_SHAPE[-spec.ndim :]).sum(axis=0), parameters)
+    for dtype in (np.float32, np.uint8):
+        yield partial(_sample, spec, matrices[-1], dtype)
+        yield partial(_sample, spec, matrices[0], dtype)
+
+
+def _sample(spec: PatchSpec, matrix: np.ndarray, dtype: DTypeLike) -> None:
+    engine, shape = NumbaEngine(), _SHAPE[-spec.ndim :]
+    affine = np.column_stack([matrix, np.zeros(3)])
+    if spec.ndim == 2:
+        affine[0], affine[:, 0] = 0, 0
+    scan, out = np.zeros((1, *_SHAPE), dtype), np.empty((1, *(1, *shape)[-3:]), np.float32)
+    labels = Labels(np.zeros(_SHAPE, np.uint8), None, np.empty(shape, np.uint8), (0, 4) * 3)
+    middle, cubic = 0 if spec.ndim == 2 else None, spec.interpolation == "cubic"
+    engine.sample(VoxelMap(affine, ()), middle, scan, (Curve(),), cubic, out, labels)
+    engine.finish()

@@ -9,7 +9,7 @@ from typing import Any
 
 from segloader._core.checks import entries, whole
 from segloader.engines.base import Array
-from segloader.loaders.heads import Slot
+from segloader.loaders.outputs import Slot
 from segloader.loaders.patch_reader import PatchReader
 
 _advancing = threading.Lock()  # not a position's own, which must pickle

@@ -1,23 +1,283 @@
 """The whole way of a patch, from its number to its place in a batch's arrays."""
 
 import math
+import mmap
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from time import perf_counter
+from typing import Any, NamedTuple
 
-from segloader._core.probe import CONVERT, LOAD, PLAN, Probe
+import numpy as np
+
+from segloader._core.probe import CONVERT, LOAD, PLAN, SAMPLE, Probe
 from segloader._core.process import keeping_denormals
+from segloader._kernels.paging import page_runs, will_need
+from segloader.augment.running import margin_of, run_array_steps, run_sitk_steps, sitk_steps
+from segloader.augment.step import step_failure
 from segloader.cache.store import BatchScope, Store, current_batch
-from segloader.engines.base import Array, Engine
+from segloader.decoding.decode import is_blended
+from segloader.decoding.statistics import Voxels
+from segloader.engines.base import SPLINE_MARGIN, Array, Engine, Labels
 from segloader.engines.numba_engine import NumbaEngine
-from segloader.loaders.heads import Made
-from segloader.loaders.outputs import Outputs
-from segloader.loaders.paging import ASK, Pager
+from segloader.images.grid import Grid
+from segloader.images.scan import Scan
+from segloader.loaders.outputs import Made, Outputs
 from segloader.loaders.planners import Planner, RandomPatches
-from segloader.loaders.rendering import Planned, Renderer
+from segloader.sampling.plan import Draw, PatchPlan, VoxelMap, swaps_of
+from segloader.spec.classes import Classes, classes_of
 from segloader.spec.normalisers import Curve
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import curves_of
+
+
+class Planned(NamedTuple):
+    case: int
+    voxels: Voxels
+    plan: PatchPlan
+
+
+class _Source(NamedTuple):
+    """What one patch is interpolated from. `middle` is a 2D patch's slice."""
+
+    voxels: Voxels
+    mapping: VoxelMap
+    middle: int | None
+
+
+class _Images:
+    """A batch's images. Each is made in planes, (channels, z, y, x), and ends with channels last.
+
+    Where the engine can, all patches take turns in one set of planes, which so stays in the CPU's
+    cache. A channel's neighbouring slices lie together.
+    """
+
+    def __init__(
+        self, engine: Engine, count: int, planes: tuple[int, ...], shape: tuple[int, ...]
+    ) -> None:
+        channels = math.prod(planes) // math.prod(shape)
+        self._engine, self._shape = engine, (count, channels, *shape)
+        self._takes_turns = channels > 1 and not engine.keeps_planes
+        self._planes = engine.empty((1 if self._takes_turns else count, *planes), np.float32)
+        if self._takes_turns:
+            self._out = engine.empty((count, *shape, channels), np.float32)
+
+    def planes(self, place: int) -> Array:
+        return self._planes[0 if self._takes_turns else place]
+
+    def close(self, place: int, probe: Probe | None) -> None:
+        if self._takes_turns:
+            self._engine.interleave(self._planes, self._out[place])
+            if probe:
+                probe.lap(CONVERT, "channels last")
+
+    def batch(self) -> Array:
+        if self._takes_turns:
+            return self._out
+        return self._engine.channels_last(self._planes.reshape(self._shape))
+
+
+@dataclass(frozen=True)
+class Renderer:
+    """Interpolates patches and runs their steps. Without `outputs` it makes images alone."""
+
+    store: Store
+    spec: PatchSpec
+    outputs: Outputs | None
+    probe: Probe | None
+    curves: dict[int, tuple[Curve, ...]]
+
+    def render(self, patches: list[Planned], engine: Engine) -> tuple[Array, Array, Array]:
+        """The images, those before the array steps, and the classes; None if not wanted.
+
+        They are whole after the engine's `finish`.
+        """
+        outputs, probe = self.outputs, self.probe
+        count, shape = len(patches), patches[0].plan.shape
+        solid = (2 * self.spec.context + 1, *shape)[-3:]  # in 2D, z holds the context
+        planes = len(patches[0].voxels.image), *solid
+        images = _Images(engine, count, planes, shape)
+        classes = clean = None
+        if outputs is not None:
+            classes = engine.empty((count, *shape), self._classes.dtype)
+            if outputs.needs_clean_image:
+                clean = _Images(engine, count, planes, shape)
+        if probe:
+            probe.lap(CONVERT, "allocate")
+        for place, patch in enumerate(patches):
+            image, label = images.planes(place), None if classes is None else classes[place]
+            self._sample(engine, patch, image, label)
+            if clean is not None:
+                engine.finish()
+                clean.planes(place)[...] = image
+                clean.close(place, probe)
+            run_array_steps(patch.plan, image, label, self._highest, engine, probe)
+            images.close(place, probe)
+        made = images.batch(), clean and clean.batch(), classes
+        if probe:
+            probe.lap(CONVERT, "channels last")
+        return made
+
+    @cached_property
+    def _classes(self) -> Classes:
+        return classes_of(self.spec)
+
+    @cached_property
+    def _highest(self) -> int:
+        """Ignored voxels hold one class more than there are."""
+        return self.spec.num_classes - (not (self.outputs and self.outputs.ignores))
+
+    @cached_property
+    def _is_partial(self) -> bool:
+        return self.outputs is not None and self.outputs.labelled is not None
+
+    def _table(self, case: int) -> np.ndarray:
+        """The class of each number in a case's label, without those that it is said to lack."""
+        table = self._classes.table(self.store.summaries[case])
+        if self.outputs is None or self.outputs.labelled is None:
+            return table
+        return table * np.append(self.outputs.labelled[case], True)[table]
+
+    def _sample(self, engine: Engine, patch: Planned, planes: Array, classes: Array) -> None:
+        """Interpolate one patch into `planes`, and its label into `classes` unless that is None."""
+        case, voxels, plan = patch
+        summary, curves = self.store.summaries[case], self.curves.get(case)
+        if curves is None:
+            curves = self.curves[case] = curves_of(self.spec, self.store, case)
+        mapping = VoxelMap.of(plan)
+        middle = round(plan.centre[0]) if len(plan.shape) == 2 else None
+        swaps, box, table = swaps_of(plan), summary.label_box, None
+        if classes is not None and voxels.label is None:
+            classes[...], classes = self._classes.count, None  # nobody labelled any of it
+        if steps := sitk_steps(plan):
+            voxels, mapping, middle = self._stepped(steps, patch, _Source(voxels, mapping, middle))
+            box = tuple(edge for size in voxels.image.shape[1:] for edge in (0, size))
+            if swaps or not self._classes.fits_a_byte:
+                table = np.arange(max(self._classes.count + 1, 256), dtype=self._classes.dtype)
+        elif swaps or self._classes.renumbers or summary.label_is_indexed or self._is_partial:
+            table = None if classes is None else self._table(case)
+        if table is not None:
+            for a, b in swaps:
+                table = np.where(table == a, b, np.where(table == b, a, table))
+        image, codes = engine.volumes(voxels, None if steps else case)
+        if self.probe:
+            self.probe.lap(LOAD, "open case")
+        labels = None if classes is None else Labels(codes, table, classes, box)
+        cubic = self.spec.interpolation == "cubic"
+        engine.sample(mapping, middle, image, curves, cubic, planes, labels)
+        if self.probe:
+            self.probe.lap(SAMPLE, "interpolate")
+
+    def _stepped(self, steps: list[Draw], patch: Planned, source: _Source) -> _Source:
+        """The part of the scan that a patch reads, after the SimpleITK steps, with classes."""
+        (voxels, mapping, middle), summary = source, self.store.summaries[patch.case]
+        margin, grid = sum(margin_of(draw.step) for draw in steps), summary.grid
+        reach = SPLINE_MARGIN if self.spec.interpolation == "cubic" else 1
+        box = mapping.box((1, *patch.plan.shape)[-3:], grid.shape, reach + margin)
+        if middle is None:
+            mapping = mapping.within(box)
+        else:
+            mapping, reach = mapping.within([slice(0, 1), *box[1:]]), self.spec.context + margin
+            box[0] = slice(max(middle - reach, 0), middle + reach + 1)
+            middle -= box[0].start
+        image = voxels.image[:, *box]
+        origin = (grid.affine @ [*(side.start for side in box), 1])[:3]
+        flat = summary.file_ndim == 2 and grid.shape[0] == 1
+        part = Scan(image, Grid(image.shape[1:], grid.spacing, origin, grid.direction), 3 - flat)
+        if voxels.label is None:
+            classes = np.full(image.shape[1:], self._classes.count, self._classes.dtype)
+        else:
+            classes = self._table(patch.case)[voxels.label[*box]]
+        classes = classes if self._classes.fits_a_byte else classes.astype(np.uint16)
+        image, classes = run_sitk_steps(
+            steps, patch.plan.case, part, classes, self._highest, self.probe
+        )
+        masks = [n for n, curve in enumerate(self.curves[patch.case]) if curve.nearest]
+        if masks and is_blended(part.voxels[masks], image[masks]):
+            cause = ValueError(
+                "a Mask channel has come back with fractions. Leave it as it is, or resample it "
+                "by nearest voxel."
+            )
+            raise step_failure(steps[-1].step, patch.plan.case, cause)
+        image[list(summary.absent)] = 0
+        image.flags.writeable = classes.flags.writeable = False  # as the kernels were compiled
+        return _Source(Voxels(image, classes, {}), mapping, middle)
+
+
+ASK = "ask for pages"  # the step, as the profiler hears of it
+_SMALL = 2**18  # bytes that the system reads in a piece or two anyway
+_GAP = 2**14  # bytes between two runs that are quicker to read than to pass over
+_CREDIT = 4  # further batches that are asked for, for each that read from disk: one may be chance
+_PATIENCE = 32  # and at most
+_QUICK = 5e-4  # seconds for a batch, below which the next is not worth the cost of watching
+_NEIGHBOURS = 1.01  # voxels that linear interpolation reaches, with room for rounding
+_Before = tuple[float, tuple[int, int] | None]
+
+if sys.platform != "win32" and hasattr(mmap, "MADV_WILLNEED"):
+    import resource
+
+    def _reading() -> tuple[int, int]:
+        """This thread's bytes from disk, and its waits for a page. Not all disks count bytes."""
+        used = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
+        return used.ru_inblock * 512, used.ru_majflt
+
+else:
+
+    def _reading() -> tuple[int, int]:
+        return 0, 0
+
+
+class Pager:
+    """Asks for patches' pages for as long as batches are seen to read from disk."""
+
+    def __init__(self) -> None:
+        self.is_on, self._left, self._was_quick = False, 0, False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pager, ()
+
+    def before_batch(self) -> _Before:
+        return perf_counter(), None if self._was_quick else _reading()
+
+    def after_batch(self, before: _Before) -> None:
+        began, reading = before
+        if reading:
+            read, waits = _reading()
+            is_cold = read - reading[0] >= _SMALL or waits - reading[1] > 1
+            self._left = min(self._left + _CREDIT, _PATIENCE) if is_cold else max(self._left - 1, 0)
+            self.is_on = self._left > 0
+        self._was_quick = not self.is_on and perf_counter() - began < _QUICK
+
+    def ask(self, voxels: Voxels, plan: PatchPlan, spec: PatchSpec, boxed: bool) -> None:
+        if voxels.image.nbytes > _SMALL:
+            will_need(pages_of(voxels, plan, spec, boxed))
+
+
+def pages_of(
+    voxels: Voxels, plan: PatchPlan, spec: PatchSpec, boxed: bool, gap: int = _GAP
+) -> np.ndarray:
+    """The addresses that a patch reads, as rows of a start and a stop.
+
+    `boxed` says that it is made from a copy of the whole box round it, as it also is with cubic
+    interpolation or SimpleITK steps.
+    """
+    mapping, shape, extent = VoxelMap.of(plan), (1, *plan.shape)[-3:], voxels.image.shape[1:]
+    steps, cubic = sitk_steps(plan), spec.interpolation == "cubic"
+    margin = sum(margin_of(draw.step) for draw in steps)
+    if boxed or cubic or steps:
+        box = mapping.box(shape, extent, margin + (SPLINE_MARGIN if cubic else 1))
+        centre = [(side.start + side.stop - 1) / 2 for side in box]
+        edges, reach = np.zeros((3, 3)), [(side.stop - side.start - 1) / 2 for side in box]
+    else:
+        centre, edges = list(plan.centre), mapping.affine[:, :3] * (np.array(shape) - 1)
+        reach = (_NEIGHBOURS + mapping.reach()).tolist()
+    if plan.ndim == 2:
+        centre[0], reach[0] = round(plan.centre[0]), spec.context + margin
+    arrays = [*voxels.image, *([] if voxels.label is None else [voxels.label])]
+    volumes = np.array([(array.ctypes.data, array.itemsize) for array in arrays], np.int64)
+    where = tuple(map(float, centre)), np.ascontiguousarray(edges), tuple(map(float, reach))
+    return page_runs(volumes, extent, *where, mmap.PAGESIZE, gap)
 
 
 @dataclass(frozen=True)

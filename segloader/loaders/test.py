@@ -24,14 +24,13 @@ from segloader.inference.predict.models import Decoder, Model, Predictor, file_v
 from segloader.inference.predict.pipeline import Member
 from segloader.inference.predict.stitching import IN_MEMORY, Assembly, Layout, Windows
 from segloader.inference.preprocessed_grid import anchors
-from segloader.loaders.base import AUTOTUNE, Loader, check_spec, checked_store
+from segloader.loaders.base import AUTOTUNE, Loader, check_spec, checked_store, warming_up
 from segloader.loaders.batch_maker import BatchMaker, checked_shard
 from segloader.loaders.feeds.batches import Batches, Framework
 from segloader.loaders.feeds.lookahead import processes_for
-from segloader.loaders.heads import Slot
+from segloader.loaders.outputs import Slot
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import SlidingWindows
-from segloader.loaders.rehearsal import rehearsing
 from segloader.loaders.side_files import region_boxes
 from segloader.spec.classes import labelled_classes
 from segloader.spec.lattice import Box, lattice_for
@@ -43,7 +42,7 @@ if TYPE_CHECKING:
     import SimpleITK as sitk
     import tensorflow as tf
 
-    from segloader.loaders.feeds.processes import Processes
+    from segloader.loaders.feeds.workers.pool import Processes
 
 _LARGER = 16  # times max_voxels that a scan may have at the spec's spacing
 _ENLARGED = 1000  # times its own voxels that it may have, once that is over max_voxels / _LARGER
@@ -109,7 +108,7 @@ class TestLoader(Loader):
         reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
         self._listed = case_list(cases, missing_channels=missing_channels)
         listed = replace(self._listed, doubts=[*self._listed.doubts])
-        with rehearsing(made, spec):
+        with warming_up(made, spec):
             store = checked_store(listed, spec, reading, labelled=False)
         _check_sizes(store, spec)
         boxes = region_boxes(store, spec, roi, roi_margin)
@@ -137,7 +136,7 @@ class TestLoader(Loader):
 
         Worker `processes` go on from one case to the next, and end with the loader.
         """
-        from segloader.loaders.feeds import tf_data
+        from segloader.loaders.feeds.tensorflow import dataset as tf_data
 
         maker = self._maker(self._number(case), whole("batch_size", batch_size))
         return tf_data.dataset(maker, read_threads, self._processes(maker, "numpy", processes))

@@ -1,24 +1,202 @@
-"""The endless stream of augmented training patches."""
+"""The loaders of labelled patches: an endless stream for training, a fixed set for validation."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from segloader._core.checks import whole
+import numpy as np
+
+from segloader._core.checks import one_of, real, warn_of_cases, whole
 from segloader._core.files import StrPath
-from segloader.augment.augmentation import Augmentation
+from segloader.augment.augmentation import (
+    Augmentation,
+    check_fits_channels,
+    fitted_to,
+    swaps_classes,
+)
+from segloader.augment.spatial import ImageStep
+from segloader.augment.step import flattened, name_of
+from segloader.cache.store import Store
+from segloader.cases.case import label_title
 from segloader.cases.reading import Cases
 from segloader.decoding.preprocess import Preprocess
+from segloader.engines import make_engine
+from segloader.errors import DataError
 from segloader.images.scan import MAX_VOXELS, Reader
-from segloader.loaders.base import AUTOTUNE
+from segloader.loaders.base import (
+    AUTOTUNE,
+    Loader,
+    check_spec,
+    checked_store,
+    image_shape,
+    warming_up,
+)
 from segloader.loaders.batch_maker import BatchMaker, Position, checked_shard
-from segloader.loaders.feeds.batches import Batches, Framework
+from segloader.loaders.feeds.batches import Batches, Framework, warn_if_torch_asks
 from segloader.loaders.feeds.lookahead import processes_for
-from segloader.loaders.feeds.torch_misuse import warn_if_torch_asks
-from segloader.loaders.patch_loader import PatchLoader
-from segloader.loaders.targets import Target
+from segloader.loaders.outputs import Outputs
+from segloader.loaders.patch_reader import PatchReader
+from segloader.loaders.planners import RandomPatches
+from segloader.loaders.side_files import region_boxes
+from segloader.loaders.targets import Column, Map, Target
+from segloader.sampling.order import Order, WeightedOrder
+from segloader.sampling.plan import PatchPlan
+from segloader.spec.classes import classes_of, labelled_classes
+from segloader.spec.normalisers import Mask
 from segloader.spec.patch_spec import PatchSpec
-from segloader.spec.stores import Reading
+from segloader.spec.stores import Reading, channel_normalisers
+
+
+class PatchLoader(Loader):
+    _endless = False
+
+    def __init__(
+        self,
+        cases: Cases,
+        spec: PatchSpec,
+        *,
+        samples_per_volume: int,
+        foreground_fraction: float,
+        seed: int,
+        class_weights: Mapping[int, float] | None,
+        targets: Mapping[str, Target] | None,
+        reading: Reading,
+        engine: str,
+        gpu_memory: float | None,
+        roi: str | None,
+        roi_margin: float,
+        labelled: str | None,
+        augment: Augmentation | None = None,
+        case_weights: str | None = None,
+        missing_labels: str | None = None,
+    ) -> None:
+        samples = whole("samples_per_volume", samples_per_volume)
+        share = real("foreground_fraction", foreground_fraction, 0, 1)
+        seed = whole("seed", seed, None)
+        check_spec(spec)
+        weights = _checked_weights(class_weights, spec.num_classes)
+        if augment is not None:
+            if not isinstance(augment, Augmentation):
+                raise TypeError(
+                    f"augment takes an Augmentation(image=[...], array=[...]), not {augment!r}"
+                )
+            augment = fitted_to(augment, spec)
+            _check_maps_can_follow(augment, targets)
+        if missing_labels is not None:
+            one_of("missing_labels", missing_labels, ("ignore",))
+        made = make_engine(engine, gpu_memory)
+        with warming_up(made, spec, augment):
+            store = checked_store(cases, spec, reading, labelled=missing_labels is None)
+        if augment is not None:
+            check_fits_channels(augment, store.summaries[0].channels)
+            _check_masks_have_no_sides(augment, spec, store)
+        self._order = Order(len(store.cases), samples, share, seed)
+        if case_weights is not None:
+            self._order = WeightedOrder(_case_weights(store, case_weights), samples, share, seed)
+        known = labelled_classes(spec, store.cases, labelled)
+        _check_labelled(store, spec, known)
+        self._outputs = Outputs(
+            spec,
+            image_shape(spec, store),
+            store,
+            targets,
+            labelled=known,
+            unlabelled_cases=missing_labels is not None,
+        )
+        boxes = region_boxes(store, spec, roi, roi_margin)
+        planner = RandomPatches(store, spec, self._order, seed, weights, augment, boxes, known)
+        super().__init__(PatchReader(store, spec, made, planner, self._outputs))
+
+    def __len__(self) -> int:
+        """The number of patches in an epoch."""
+        return len(self._order)
+
+    def __getitem__(self, number: int) -> tuple[Any, ...]:
+        """Patch `number` as NumPy arrays, in the structure of a batch without its first axis."""
+        arrays = self._reader.read([self._checked_number(number)])
+        return self._outputs.packed([self._reader.engine.to_numpy(array)[0] for array in arrays])
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        """The patches of the first epoch."""
+        return (self[number] for number in range(len(self)))
+
+    def plan(self, number: int) -> PatchPlan:
+        """The case, position and drawn parameters of patch `number`."""
+        return self._reader.planned(self._checked_number(number)).plan
+
+    def _maker(
+        self, batch_size: int, patches: range | Position, shard: tuple[int, int]
+    ) -> BatchMaker:
+        outputs = self._outputs
+        return BatchMaker(self._reader, batch_size, patches, outputs.slots, outputs.packed, shard)
+
+    def _checked_number(self, number: int) -> int:
+        number = operator.index(number)
+        if number < -len(self) or (number >= len(self) and not self._endless):
+            raise IndexError(f"there is no patch {number}: an epoch has {len(self)}")
+        return number + len(self) if number < 0 else number
+
+
+def _checked_weights(weights: Any, num_classes: int) -> dict[int, float]:
+    if weights is None:
+        return {}
+    if not isinstance(weights, Mapping) or not all(
+        1 <= whole("a class in class_weights", number, 0) < num_classes for number in weights
+    ):
+        raise ValueError(
+            f"class_weights must be a dict from the classes 1 to {num_classes - 1} to weights, not "
+            f"{weights!r}. The background's share is set by foreground_fraction."
+        )
+    return {int(number): real("a class weight", weight, 0) for number, weight in weights.items()}
+
+
+def _case_weights(store: Store, column: str) -> list[float]:
+    if not isinstance(column, str):
+        raise TypeError(f"case_weights takes the name of a column, not {column!r}")
+    weights = Column(column)._values(store.cases, False)[:, 0].astype(float).tolist()
+    if min(weights) < 0 or not any(weights):
+        case = store.cases[weights.index(min(weights))]
+        raise DataError(
+            f"case {case.id} has {min(weights):g} for {column}. Weights must be 0 or more, and "
+            "not all 0."
+        )
+    return weights
+
+
+def _check_maps_can_follow(recipe: Augmentation, targets: Any) -> None:
+    functions = [step for step in flattened(recipe.image) if not isinstance(step, ImageStep)]
+    listed = targets.values() if isinstance(targets, Mapping) else ()
+    if functions and any(isinstance(target, Map) for target in listed):
+        raise ValueError(
+            f"a Map cannot follow the SimpleITK step {name_of(functions[0])}, which may move "
+            "voxels. Use built-in image steps such as Elastic, or make it an array step."
+        )
+
+
+def _check_masks_have_no_sides(recipe: Augmentation, spec: PatchSpec, store: Store) -> None:
+    for channel, normaliser in enumerate(channel_normalisers(spec, store)):
+        several = any(summary.maximum[channel] > 1 for summary in store.summaries)
+        if isinstance(normaliser, Mask) and several and swaps_classes(recipe):
+            raise ValueError(
+                "Flip swaps classes in the label, but cannot know which values to swap in the "
+                "Mask "
+                f"of channel {channel}. Give a mask of 0 and 1, or do not mirror left and right."
+            )
+
+
+def _check_labelled(store: Store, spec: PatchSpec, labelled: np.ndarray | None) -> None:
+    if labelled is None:
+        return
+    classes, doubts = classes_of(spec), []
+    for case, summary, row in zip(store.cases, store.summaries, labelled, strict=True):
+        present = {classes.of(value) for value in summary.label_values}
+        if stray := [classes.name(n) for n in np.flatnonzero(~row).tolist() if n in present]:
+            text = f"holds {', '.join(stray)}, which it is said to lack, so that is left out."
+            doubts.append((case.id, f"{label_title(case)} {text}"))
+    if doubts:
+        warn_of_cases(doubts, len(store.cases))
+
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -139,7 +317,7 @@ class TrainLoader(PatchLoader):
             processes: Make the batches in this many worker processes, in place of threads. That
                 never changes them either.
         """
-        from segloader.loaders.feeds import tf_data
+        from segloader.loaders.feeds.tensorflow import dataset as tf_data
 
         maker = self._endless_maker(batch_size, n_epochs, start_step, steps, shard)
         return tf_data.dataset(maker, read_threads, processes_for(maker, "numpy", processes))
@@ -186,7 +364,7 @@ class TrainLoader(PatchLoader):
         Each worker makes only its own patches, and all take the same number of steps. Together, a
         step's patches are those of that step in `dataset(batch_size)`.
         """
-        from segloader.loaders.feeds import tf_data
+        from segloader.loaders.feeds.tensorflow import dataset as tf_data
 
         maker = self._endless_maker(batch_size, n_epochs, start_step, steps, (0, 1))
         return tf_data.distributed(maker, strategy, read_threads, whole("processes", processes, 0))
@@ -211,3 +389,80 @@ class TrainLoader(PatchLoader):
             )
         position = Position(whole("start_step", start_step, 0), length)
         return self._maker(batch_size, position, (rank, count))
+
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+
+class ValidationLoader(PatchLoader):
+    """The same unaugmented patches on every pass. The arguments are `TrainLoader`'s."""
+
+    def __init__(
+        self,
+        cases: Cases,
+        spec: PatchSpec,
+        *,
+        samples_per_volume: int = 8,
+        foreground_fraction: float = 1 / 3,
+        seed: int = 0,
+        cache: bool | StrPath = True,
+        engine: str = "numba",
+        class_weights: Mapping[int, float] | None = None,
+        targets: Mapping[str, Target] | None = None,
+        reader: Reader | None = None,
+        preprocess: Preprocess = None,
+        resample: bool = False,
+        max_voxels: int = MAX_VOXELS,
+        gpu_memory: float | None = None,
+        missing_channels: Literal["zero"] | None = None,
+        roi: str | None = None,
+        roi_margin: float = 5.0,
+        labelled: str | None = None,
+    ) -> None:
+        super().__init__(
+            cases,
+            spec,
+            samples_per_volume=samples_per_volume,
+            foreground_fraction=foreground_fraction,
+            seed=seed,
+            reading=Reading(cache, reader, preprocess, resample, max_voxels, missing_channels),
+            engine=engine,
+            class_weights=class_weights,
+            targets=targets,
+            gpu_memory=gpu_memory,
+            roi=roi,
+            roi_margin=roi_margin,
+            labelled=labelled,
+        )
+
+    def dataset(
+        self,
+        batch_size: int,
+        *,
+        read_threads: int = AUTOTUNE,
+        shard: tuple[int, int] = (0, 1),
+        processes: int = 0,
+    ) -> "tf.data.Dataset":
+        """Every patch once; the last batch may be short.
+
+        With `shard=(rank, count)`, every `count`th batch from number `rank` on.
+        """
+        from segloader.loaders.feeds.tensorflow import dataset as tf_data
+
+        maker = self._maker(whole("batch_size", batch_size), range(len(self)), checked_shard(shard))
+        return tf_data.dataset(maker, read_threads, processes_for(maker, "numpy", processes))
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        framework: Framework = "numpy",
+        read_threads: int = AUTOTUNE,
+        shard: tuple[int, int] | None = None,
+        processes: int = 0,
+    ) -> Batches:
+        """`dataset`'s batches without TensorFlow, as in `TrainLoader.batches`."""
+        maker_for = partial(self._maker, whole("batch_size", batch_size), range(len(self)))
+        workers_for = partial(processes_for, framework=framework, count=processes)
+        return Batches(maker_for, shard, framework, read_threads, workers_for)

@@ -15,10 +15,9 @@ from segloader._core.probe import Probe
 from segloader._core.process import usable_cores
 from segloader.augment.augmentation import Augmentation
 from segloader.loaders.base import AnyLoader, Loader, reader_of, with_reader
-from segloader.loaders.patch_loader import PatchLoader
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import RandomPatches
-from segloader.loaders.train import TrainLoader
+from segloader.loaders.train import PatchLoader, TrainLoader
 from segloader.profiling.meters.stopwatch import LEAST_BATCHES, Wait, take
 
 if TYPE_CHECKING:

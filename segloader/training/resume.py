@@ -120,7 +120,7 @@ def _positions(dataset: Any) -> list[Position]:
         return [position] if (position := position_of(dataset)) else []
     if "tensorflow" not in sys.modules:
         return []
-    from segloader.loaders.feeds.tf_data import positions_of
+    from segloader.loaders.feeds.tensorflow.dataset import positions_of
 
     return positions_of(dataset)
 

@@ -21,10 +21,9 @@ from hypothesis import strategies as st
 import segloader as sl
 from segloader import augment as a
 from segloader.loaders.batch_maker import BatchMaker
-from segloader.loaders.feeds import shared_memory
-from segloader.loaders.feeds.forms import Form
-from segloader.loaders.feeds.lookahead import Lookahead
-from segloader.loaders.feeds.worker import Writer
+from segloader.loaders.feeds.lookahead import Form, Lookahead
+from segloader.loaders.feeds.workers import transport
+from segloader.loaders.feeds.workers.worker import Writer
 from segloader.training import ResumeStream
 from tests.scans import same_bits
 
@@ -367,10 +366,10 @@ def test_a_step_that_cannot_be_sent_is_refused():
 def test_shared_memory_finds_room_without_memfd(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     array = np.arange(5000)
-    segment = shared_memory.stow({"voxels": array})
+    segment = transport.stow({"voxels": array})
     segment.seal()
-    copy = shared_memory.unstow(segment.memory)["voxels"]
+    copy = transport.unstow(segment.memory)["voxels"]
     assert np.array_equal(copy, array)
     assert np.shares_memory(copy, np.frombuffer(segment.memory, np.uint8))
     with pytest.raises(MemoryError, match="TMPDIR"):
-        shared_memory.Segment(2**60)
+        transport.Segment(2**60)

@@ -90,7 +90,7 @@ FIT = """
 import os, signal, sys, time
 import keras
 import segloader as sl
-import segloader.loaders.feeds.tf_data
+import segloader.loaders.feeds.tensorflow.dataset
 
 # Each failure gets a process of its own. They share the imports, which start nothing.
 for failure in sys.argv[2:]:

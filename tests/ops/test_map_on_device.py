@@ -13,7 +13,7 @@ pytest.importorskip("SimpleITK")
 
 import keras  # noqa: E402
 
-from segloader.loaders.feeds.tf_device import map_on_device  # noqa: E402
+from segloader.loaders.feeds.tensorflow.dataset import map_on_device  # noqa: E402
 from segloader.ops import to_torch  # noqa: E402
 
 SPECS = (tf.TensorSpec((2, 3), tf.float32), tf.TensorSpec((2,), tf.uint8))
@@ -105,7 +105,7 @@ def test_a_missing_gpu_is_an_error_at_once():
 
 LEAVE_WHILE_PREFETCHING = """
 import time, tensorflow as tf, torch
-from segloader.loaders.feeds.tf_device import map_on_device
+from segloader.loaders.feeds.tensorflow.dataset import map_on_device
 
 def make(step):
     time.sleep(0.01 if step < 2 else 0.3)

@@ -12,7 +12,7 @@ import SimpleITK as sitk
 import segloader as sl
 from segloader import profiling
 from segloader.cache.store import Store
-from segloader.loaders import paging
+from segloader.loaders import patch_reader as paging
 from segloader.loaders.base import reader_of
 from segloader.profiling.diagnosis.verdict import Cost
 from segloader.profiling.meters import stopwatch, usage

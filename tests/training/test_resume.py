@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from segloader.loaders.batch_maker import BatchMaker, Position
-from segloader.loaders.feeds import tf_data
+from segloader.loaders.feeds.tensorflow import dataset as tf_data
 from segloader.training import ResumeStream
 
 zipped = tf.data.Dataset.zip

@@ -10,8 +10,7 @@ from segloader.engines.numba_engine import NumbaEngine
 from segloader.integrations.nnunet.planner import WindowPlanner, is_interpolated
 from segloader.integrations.nnunet.preprocessed import OFFSET, RIM
 from segloader.loaders.outputs import Outputs
-from segloader.loaders.patch_reader import PatchReader
-from segloader.loaders.rendering import Planned
+from segloader.loaders.patch_reader import PatchReader, Planned
 from segloader.sampling.plan import PatchPlan, moved
 from segloader.spec.patch_spec import PatchSpec
 

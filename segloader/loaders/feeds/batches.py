@@ -1,23 +1,248 @@
 """A batch maker as a plain iterable of NumPy arrays or torch tensors."""
 
+import functools
+import operator
 import os
+import sys
+import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from segloader._core.checks import one_of, whole
+from segloader._core.process import usable_cores
 from segloader.loaders.base import AUTOTUNE
 from segloader.loaders.batch_maker import BatchMaker, Position, checked_shard
-from segloader.loaders.feeds.cursor import Cursor, upcoming
-from segloader.loaders.feeds.forms import Form
-from segloader.loaders.feeds.keras_protocol import KerasProtocol
-from segloader.loaders.feeds.lookahead import Crew, Lookahead, ProcessCrew, ThreadCrew
-from segloader.loaders.feeds.ranks import own_shard, own_threads
-from segloader.loaders.feeds.torch_misuse import warn_if_torch_asks
+from segloader.loaders.feeds.lookahead import Crew, Form, Lookahead, ProcessCrew, ThreadCrew
+
+_MOST_THREADS = 8  # more only wait for the GIL, and each holds a batch
+
+
+def own_shard() -> tuple[int, int]:
+    """`(rank, count)`; `(0, 1)` outside such a job."""
+    if shard := keras_shard():
+        return shard
+    group: Any = sys.modules.get("torch.distributed")
+    if group is not None and group.is_available() and group.is_initialized():
+        return group.get_rank(), group.get_world_size()
+    jax: Any = sys.modules.get("jax")
+    if jax is not None and getattr(jax.distributed, "is_initialized", bool)():
+        return jax.process_index(), jax.process_count()
+    return 0, 1
+
+
+def keras_shard(*, only_if_automatic: bool = False) -> tuple[int, int] | None:
+    """That of Keras's distribution, in which processes that share one model share their data."""
+    module = getattr(sys.modules.get("keras"), "distribution", None)
+    found = module and module.distribution()
+    if not hasattr(found, "num_data_shards"):
+        return None
+    assert found is not None
+    if only_if_automatic and not found.auto_shard_dataset:
+        return None
+    return found.data_shard_id, found.num_data_shards
+
+
+def own_threads() -> int:
+    """A fair number of reading threads, as torchrun's ranks share their machine's cores."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    cores = usable_cores() // max(int(ranks) if ranks.isdecimal() else 1, 1)
+    return min(max(cores, 1), _MOST_THREADS)
+
+
+def warn_if_torch_asks() -> None:
+    """Call this from `__len__`, which torch's samplers call in the trainer's own process."""
+    frame, level = sys._getframe(2), 3
+    if not frame.f_globals.get("__name__", "").startswith("torch.utils.data."):
+        return
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("torch."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(
+        "torch's DataLoader gives the same patches in every epoch, as it always asks for the same "
+        'numbers. Loop over loader.batches(batch_size, framework="torch") in its place.',
+        stacklevel=level,
+    )
+
+
+_STATE_VERSION = 2  # 1 has no "untaken"
+_APART = 2**30  # steps between the stretches of the stream that epochs have to themselves
+
+
+class Cursor:
+    """What a `Position`, which only counts passes, does not know: the place within one.
+
+    A cursor that has loaded another's state goes on as that one would.
+    """
+
+    def __init__(self) -> None:
+        self._skip = 0  # batches of the next pass that were taken before a checkpoint
+        self._open: list[int] | None = None  # the running pass's first step, and batches given
+        self._untaken = 0  # batches of the last pass, if its loop was left before the end
+        self._is_fresh = True  # at most looked at: no pass has ended, and no position was set
+        self._is_loaded = False  # no batch has been given since a state was loaded
+        self._epoch: int | None = None  # the one that `begin_epoch` has named
+
+    def one_pass(self, maker: BatchMaker, make: Callable[[int], Any]) -> Iterator[Any]:
+        position, length, skip = maker.patches, len(maker), self._skip
+        if isinstance(position, Position):
+            if skip > length or (skip == length and self._epoch is None):
+                position.upcoming, skip = position.upcoming + skip, 0  # passes were longer then
+            if self._epoch is not None and _gone(position) == (self._epoch + 1) * length:
+                position.seek((self._epoch + 1) * _APART)
+        elif skip >= length:
+            skip = 0
+        own, numbers = [upcoming(maker), skip], maker.next_pass()
+        self._move(0)
+        self._open = own if skip < length else None
+        try:
+            for number in numbers[skip:]:
+                batch = make(number)
+                own[1] += 1
+                if own[1] == length and self._open is own:
+                    self._open, self._is_fresh = None, False
+                yield batch
+        finally:  # Python closes a generator as soon as its loop is left
+            if self._open is own:
+                self._open, self._untaken = None, length - own[1]
+
+    def state(self, maker: BatchMaker) -> dict[str, int]:
+        start, taken = self._open or (upcoming(maker), self._skip)
+        return {"version": _STATE_VERSION, "start": start, "taken": taken, "untaken": self._untaken}
+
+    def load(self, maker: BatchMaker, state: Mapping[str, int]) -> None:
+        if not isinstance(state, Mapping) or state.get("version") not in (1, _STATE_VERSION):
+            raise ValueError(
+                f"expected what state_dict gave in this or an earlier segloader, not {state!r}"
+            )
+        state = {"untaken": 0, **state}
+        start, taken, untaken = (whole(n, state.get(n), 0) for n in ("start", "taken", "untaken"))
+        if isinstance(maker.patches, Position):
+            maker.patches.upcoming = start
+        self._move(taken)
+        self._untaken, self._is_fresh, self._is_loaded, self._epoch = untaken, False, True, None
+
+    def seek(self, position: Position, steps: int) -> None:
+        """Begin the next pass that many steps after the first."""
+        position.seek(steps)
+        self._move(0)
+        self._is_fresh, self._epoch = False, None
+
+    def set_epoch(self, position: Position, epoch: int) -> None:
+        """Skip forward to this pass, or take it up again if its loop was left."""
+        steps, self._epoch = epoch * position.length, None
+        if self._is_fresh or steps > _gone(position):
+            self.seek(position, steps)
+        elif _gone(position) == steps + position.length and self._untaken:
+            self._reopen(position)
+
+    def begin_epoch(self, position: Position, epoch: int) -> None:
+        """Make the batches depend on the epoch alone, however many passes each epoch takes.
+
+        Its first pass is number `epoch`. Further ones come from a distant stretch of the stream
+        that is this epoch's own. A state that was saved within the epoch is kept.
+        """
+        length = position.length
+        if self._is_loaded and self._untaken:
+            self._reopen(position)
+            self._is_loaded = True
+        gone, first = _gone(position), epoch * length
+        if not self._is_loaded:
+            self.seek(position, first)
+        elif gone == first + length and not self._skip:
+            self._skip, position.upcoming = length, position.upcoming - length  # nothing is left
+        elif first < gone < _APART:  # the earlier epochs were longer: do not go back over them
+            position.start += gone - first
+        elif gone != first and gone // _APART != epoch + 1:
+            self.seek(position, first)
+        self._is_loaded, self._epoch = False, epoch
+
+    def _reopen(self, position: Position) -> None:
+        untaken = min(self._untaken, position.length)
+        position.upcoming -= position.length
+        self._move(position.length - untaken)
+
+    def _move(self, skip: int) -> None:
+        self._skip, self._open, self._untaken, self._is_loaded = skip, None, 0, False
+
+
+def upcoming(maker: BatchMaker) -> int:
+    """The step that the next pass begins with."""
+    return maker.patches.upcoming if isinstance(maker.patches, Position) else 0
+
+
+def _gone(position: Position) -> int:
+    return position.upcoming - position.start
+
+
+class KerasProtocol(ABC):
+    """Keras shuffles a `PyDataset`'s indices, and reads some batches just to build the model.
+
+    It ends one epoch between building and training. Until then an index is looked up, which moves
+    nothing. From then on an endless stream gives its next batch, whichever is asked for.
+    """
+
+    use_multiprocessing = False
+    _is_training = False
+    _reading: Iterator[Any] = iter(())
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+    @abstractmethod
+    def _is_endless(self) -> bool: ...
+    @abstractmethod
+    def _check_ranks_agree(self) -> None: ...
+    @abstractmethod
+    def _coming_pass(self) -> range: ...
+    @abstractmethod
+    def __iter__(self) -> Iterator[Any]: ...
+    @abstractmethod
+    def _batch(self, number: int) -> Any: ...
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks this too. Importing Keras for its base class would load TensorFlow."""
+        base = getattr(getattr(sys.modules.get("keras"), "utils", None), "PyDataset", None)
+        return type(self) if base is None else _joined(type(self), base)
+
+    @property
+    def workers(self) -> int:
+        """Keras needs none of its own. It asks once, as `fit`, `evaluate` or `predict` begins."""
+        self._is_training, self._reading = False, iter(())
+        return 1
+
+    @property
+    def num_batches(self) -> int:
+        """Keras divides this among its processes, but the batches are this one's share already."""
+        self._check_ranks_agree()
+        return len(self) * _keras_shards()
+
+    def on_epoch_begin(self) -> None:  # noqa: B027
+        pass
+
+    def on_epoch_end(self) -> None:
+        self._is_training = self._is_endless()
+
+    def __getitem__(self, index: int) -> Any:
+        if not self._is_training:
+            return self._batch(self._coming_pass()[operator.index(index) // _keras_shards()])
+        while (batch := next(self._reading, None)) is None:
+            self._reading = iter(self)
+        return batch
+
+
+def _keras_shards() -> int:
+    return (keras_shard(only_if_automatic=True) or (0, 1))[1]
+
+
+@functools.cache
+def _joined(own: type, base: type) -> type:
+    return type(own.__name__, (own, base), {"__module__": own.__module__})
+
 
 if TYPE_CHECKING:
-    from segloader.loaders.feeds.processes import Processes
+    from segloader.loaders.feeds.workers.pool import Processes
 
 Framework = Literal["numpy", "torch"]
 Shard = tuple[int, int]

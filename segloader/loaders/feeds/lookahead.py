@@ -1,20 +1,85 @@
 """Making the batches that come next while the trainer works, on threads or in processes."""
 
+import math
 import os
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
 
 from segloader._core.buffers import BufferPool
 from segloader._core.checks import whole
 from segloader.engines.base import Array
 from segloader.loaders.batch_maker import BatchMaker, Position
-from segloader.loaders.feeds.forms import Form, Span
+from segloader.loaders.outputs import Slot
+
+ALIGNMENT = 64  # TensorFlow and JAX copy an array that does not start on such a boundary
+
+
+class Span(NamedTuple):
+    """An array's place in a block."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    start: int
+    stop: int
+
+    def within(self, block: np.ndarray) -> np.ndarray:
+        return np.ndarray(self.shape, self.dtype, block, self.start)
+
+
+@dataclass(frozen=True)
+class Form:
+    """For each of a batch's arrays, whether its channels go first, and its type."""
+
+    channels_first: tuple[bool, ...]
+    dtypes: tuple[np.dtype, ...]
+
+    @classmethod
+    def of(cls, slots: Sequence[Slot], framework: str) -> "Form":
+        is_torch, dtypes = framework == "torch", [np.dtype(slot.dtype) for slot in slots]
+        return cls(
+            tuple(is_torch and slot.has_channels for slot in slots),
+            tuple(np.dtype(np.int64) if is_torch and t.kind in "iu" else t for t in dtypes),
+        )
+
+    def views(self, arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
+        """The arrays with their axes in order, not yet contiguous or of the right type."""
+        pairs = zip(arrays, self.channels_first, strict=True)
+        return [np.moveaxis(array, -1, 1) if first else array for array, first in pairs]
+
+    def applied(self, arrays: Iterable[np.ndarray], pool: BufferPool) -> list[np.ndarray]:
+        """Contiguous arrays of this form. No two share memory, so each may be changed in place."""
+        result: list[np.ndarray] = []
+        for view, dtype in zip(self.views(arrays), self.dtypes, strict=True):
+            is_shared = any(np.may_share_memory(view, other) for other in result)
+            if view.dtype == dtype and view.flags.c_contiguous and not is_shared:
+                result.append(view.reshape(-1).reshape(view.shape))  # plain strides on axes of 1
+            else:
+                result.append(pool.empty(view.shape, dtype))
+                result[-1][...] = view
+        return result
+
+    def spans(self, shapes: Iterable[tuple[int, ...]]) -> list[Span]:
+        """One after another, for arrays that have these shapes with their channels last."""
+        spans, start = [], 0
+        for shape, first, dtype in zip(shapes, self.channels_first, self.dtypes, strict=True):
+            shape = (shape[0], shape[-1], *shape[1:-1]) if first else shape
+            spans.append(Span(shape, dtype, start, start + math.prod(shape) * dtype.itemsize))
+            start = aligned(spans[-1].stop)
+        return spans
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
 
 if TYPE_CHECKING:
-    from segloader.loaders.feeds.processes import Order, Processes
+    from segloader.loaders.feeds.workers.pool import Order, Processes
 
 # Bytes up to which batches go to a worker in pairs. They may be so quick to make that one message
 # for each would limit how many workers a trainer can keep busy.
@@ -115,7 +180,7 @@ class ThreadCrew:
 
 class ProcessCrew:
     def __init__(self, maker: BatchMaker, form: Form, processes: "Processes") -> None:
-        from segloader.loaders.feeds.processes import AHEAD
+        from segloader.loaders.feeds.workers.pool import AHEAD
 
         self._maker, self._form, self._processes = maker, form, processes
         self._size, self._spans = maker.batch_size, self._spans_of(maker.batch_size)
@@ -144,7 +209,7 @@ def processes_for(maker: BatchMaker, framework: str, count: int) -> "Processes |
     """That many workers for the maker's batches, not yet started; None for none."""
     if not whole("processes", count, 0):
         return None
-    from segloader.loaders.feeds.processes import Processes
+    from segloader.loaders.feeds.workers.pool import Processes
 
     form = Form.of(maker.slots, framework)
     size = form.spans((maker.batch_size, *slot.shape) for slot in maker.slots)[-1].stop

@@ -5,7 +5,7 @@ from collections import Counter
 import tensorflow as tf
 
 from segloader.loaders.batch_maker import Position
-from segloader.loaders.feeds.tf_data import position_of, positions_of
+from segloader.loaders.feeds.tensorflow.dataset import position_of, positions_of
 from segloader.loaders.feeds.tf_internals import inputs_of, step_of
 
 _ENDLESS = tf.data.INFINITE_CARDINALITY

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from segloader._core.probe import CONVERT, LOAD, SAMPLE, STAGES
-from segloader.loaders.paging import ASK
+from segloader.loaders.patch_reader import ASK
 from segloader.profiling.meters import gil
 from segloader.profiling.meters.functions import Statistics, merge, statistics_of
 from segloader.profiling.meters.usage import ProcessMeter, ThreadMeter, Usage, no_full_collections

@@ -17,8 +17,9 @@ import tensorflow as tf
 
 from segloader._core.probe import CONVERT, STAGES
 from segloader._core.process import calls, usable_cores
-from segloader.loaders.feeds import tf_data, tf_internals
-from segloader.loaders.feeds.tf_data import positions_of
+from segloader.loaders.feeds import tf_internals
+from segloader.loaders.feeds.tensorflow import dataset as tf_data
+from segloader.loaders.feeds.tensorflow.dataset import positions_of
 from segloader.profiling.meters import gil
 from segloader.profiling.meters.functions import Statistics, add, merge, statistics_of
 from segloader.profiling.meters.stopwatch import (

@@ -29,10 +29,10 @@ import numpy as np
 from loky.backend import get_context
 
 from segloader._core.process import calls, run_child
-from segloader.loaders.feeds import pipes
-from segloader.loaders.feeds.forms import Form, Span, aligned
-from segloader.loaders.feeds.shared_memory import Segment, stow
-from segloader.loaders.feeds.worker import FAILED, NO_ORDER, ORDER, serve
+from segloader.loaders.feeds.lookahead import Form, Span, aligned
+from segloader.loaders.feeds.workers import transport
+from segloader.loaders.feeds.workers.transport import Segment, stow
+from segloader.loaders.feeds.workers.worker import FAILED, NO_ORDER, ORDER, serve
 from segloader.loaders.patch_reader import PatchReader
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class _Worker:
     connection: Any
     memory: mmap.mmap
     free: list[int]  # the starts of its unused blocks; the last is used first
-    line: Any = None  # a `pipes.Line`, once the worker has been sent all else
+    line: Any = None  # a `transport.Line`, once the worker has been sent all else
     orders: deque[Order] = field(default_factory=deque)
     loans: list[tuple[int, list[weakref.ref[np.ndarray]]]] = field(default_factory=list)
 
@@ -160,7 +160,7 @@ class Processes:
                 worker.connection.send(partial(serve, burst=self.burst))
                 parcel.send(worker.connection, worker.process.pid)
                 shared.send(worker.connection, worker.process.pid)
-                worker.line = pipes.offer(worker.connection, worker.process.pid)
+                worker.line = transport.offer(worker.connection, worker.process.pid)
             except OSError:
                 raise _death(worker) from None
         parcel.seal()

@@ -7,14 +7,14 @@ import pytest
 
 import segloader as sl
 from segloader._kernels.jobs import JobQueue, Routine
-from segloader.loaders import rehearsal
+from segloader.loaders import base
 from tests.scans import noise_case
 
 
 @pytest.mark.parametrize("shape", [(8, 8, 8), (8, 8)])
 def test_patches_need_no_routine_that_was_not_rehearsed(tmp_path, monkeypatch, shape):
     asked, finished = {}, threading.Event()
-    address, add, pieces = Routine.address, JobQueue.add, rehearsal._pieces
+    address, add, pieces = Routine.address, JobQueue.add, base._pieces
 
     def note(routine, dtype=None):
         asked.setdefault(threading.current_thread().name, set()).add((routine, dtype))
@@ -28,8 +28,8 @@ def test_patches_need_no_routine_that_was_not_rehearsed(tmp_path, monkeypatch, s
 
     monkeypatch.setattr(Routine, "address", lambda *given: note(*given) or address(*given))
     monkeypatch.setattr(JobQueue, "add", lambda queue, *job: note(job[0]) or add(queue, *job))
-    monkeypatch.setattr(rehearsal, "_pieces", all_pieces)
-    monkeypatch.setattr(rehearsal, "PATIENCE", 0)
+    monkeypatch.setattr(base, "_pieces", all_pieces)
+    monkeypatch.setattr(base, "PATIENCE", 0)
     spec, case = sl.PatchSpec(shape, 3, labels="sparse"), noise_case(tmp_path, dtype=np.int16)
     recipe = sl.augment.nnunet(spec)
     loader = sl.TrainLoader([case], spec, augment=recipe, reader=slow_reader, cache=False)

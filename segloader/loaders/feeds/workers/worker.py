@@ -16,8 +16,8 @@ from numpy.typing import DTypeLike
 
 from segloader._core.buffers import BufferPool
 from segloader.engines.numba_engine import NumbaEngine
-from segloader.loaders.feeds import pipes, shared_memory
-from segloader.loaders.feeds.forms import Form
+from segloader.loaders.feeds.lookahead import Form
+from segloader.loaders.feeds.workers import transport
 from segloader.loaders.patch_reader import PatchReader
 
 ORDER = struct.Struct("4q")
@@ -31,10 +31,10 @@ DONE, FAILED = 0, 1
 
 
 def serve(connection: Connection, burst: int) -> None:
-    parcel = shared_memory.receive(connection, private=True)
-    memory = np.frombuffer(shared_memory.receive(connection), np.uint8)
+    parcel = transport.receive(connection, private=True)
+    memory = np.frombuffer(transport.receive(connection), np.uint8)
     writer = None
-    with closing(pipes.accept(connection)) as line:
+    with closing(transport.accept(connection)) as line:
         while (message := line.read(burst * ORDER.size)) and not message.startswith(NO_ORDER):
             replies, reports = [], []
             orders = list(filter(any, ORDER.iter_unpack(message)))
@@ -95,7 +95,7 @@ class Writer(BufferPool):
 
 def _unpacked(parcel: Any) -> Any:
     try:
-        return shared_memory.unstow(parcel)
+        return transport.unstow(parcel)
     except Exception as error:
         raise RuntimeError(
             f"a worker process cannot rebuild the loader ({type(error).__name__}: {error}). Your "
