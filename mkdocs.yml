@@ -1,16 +1,15 @@
 site_name: segloader
 strict: true
 theme:
-  name: material
-  font: false
-  features: [navigation.sections, content.code.copy]
+  name: readthedocs
+  highlightjs: false
 exclude_docs: "*.py"
 validation:
   omitted_files: warn
   anchors: warn
   unrecognized_links: warn
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: {noclasses: true}
   - pymdownx.superfences
   - toc: {permalink: true}
 plugins:
