@@ -139,11 +139,10 @@ def headline(bad: int, total: int, name: str | None, verdict: str) -> str:
 
 
 def warn(message: str, findings: Sequence[Finding] = ()) -> None:
-    """Warn at the first caller outside segloader."""
-    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
+    """A `DataWarning`. From Python 3.12, it names the user's line and not ours."""
     warning = DataWarning(message)
     warning.findings = tuple(findings)
-    warnings.warn(warning, stacklevel=level)
+    if sys.version_info >= (3, 12):
+        warnings.warn(warning, skip_file_prefixes=(f"{Path(__file__).parents[1]}{os.sep}",))
+    else:
+        warnings.warn(warning, stacklevel=2)

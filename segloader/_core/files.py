@@ -11,7 +11,9 @@ import shutil
 import socket
 import stat
 import sys
+import threading
 import time
+import weakref
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
@@ -21,18 +23,20 @@ import xxhash
 
 StrPath = str | os.PathLike[str]
 
+WINDOWS = os.name == "nt"
+CLAIM = ".claim"
+_CLAIMED = re.compile(r"\.writing-\w+")
+_TOUCH, _LAPSE = 60, 3600  # seconds
+_TREE = os.sep + "**"
+_UNIX_EPOCH = 116_444_736 * 10**9  # in Windows' steps of 100 ns since 1601
+_crowded: dict[Path, float] = {}  # until when `drafted` does not list these folders again
+
 
 def user_path(path: StrPath) -> Path:
     """With a leading ~ expanded if it names a home, where `Path.expanduser` would insist."""
     if os.fspath(path).startswith("~"):
         return Path(os.path.expanduser(path))
     return path if isinstance(path, Path) else Path(path)
-
-
-MISSING = "missing"
-WINDOWS = os.name == "nt"
-_TREE = os.sep + "**"
-_UNIX_EPOCH = 116_444_736 * 10**9  # in Windows' steps of 100 ns since 1601
 
 
 def stamp(path: StrPath) -> str:
@@ -66,7 +70,7 @@ def _look(path: StrPath) -> tuple[str, int]:
             return _describe(folder, status)
         files = dict(_files(folder, deep=folder != name, seen=set()))
     except (OSError, ValueError):
-        return MISSING, 0
+        return "missing", 0
     listing = ascii([(file, files[file][0]) for file in sorted(files)])
     changed = max((changed for _, changed in files.values()), default=0)
     return xxhash.xxh3_128_hexdigest(listing.encode()), changed
@@ -110,58 +114,80 @@ def _kernel32() -> Any:
     return vars(ctypes)["WinDLL"]("kernel32")
 
 
-CLAIM = ".claim"
-_NAME = re.compile(r"\.writing-\w+")
-_ABANDONED = 3600  # seconds
-_CROWDED = 1000  # entries from which a folder is listed only once in `_REST` seconds
-_REST = 60
-_listed: dict[Path, float] = {}  # when each crowded folder last was
+class Claim:
+    """A new hidden folder in `parent`, which is removed with this object or by `close`.
+
+    Its owner holds a lock on a file in it, which the system drops when the process ends. Some
+    network drives keep locks to one machine, and Windows has none of this kind. So a free lock
+    shows a dead owner only on the machine that the file names; elsewhere the folder must also have
+    lain untouched for an hour. A `lasting` claim is therefore touched every minute.
+    """
+
+    def __init__(self, parent: Path, *, lasting: bool = False) -> None:
+        # Not tempfile's folder: on Windows, files that leave it stay closed to other users.
+        self.folder, self._pid = parent / f".writing-{secrets.token_hex(6)}", os.getpid()
+        self.folder.mkdir()
+        file, ended = open(self.folder / CLAIM, "xb", buffering=0), threading.Event()  # noqa: SIM115
+        self.close = weakref.finalize(self, _end_claim, self.folder, file, ended, self._pid)
+        with contextlib.suppress(OSError):
+            lock(file)
+            file.write(_machine())
+        if lasting:
+            threading.Thread(target=_keep_touching, args=(self.folder, ended), daemon=True).start()
+
+    def is_held(self) -> bool:
+        """False in a forked process, and once someone has removed the folder."""
+        return self._pid == os.getpid() and (self.folder / CLAIM).exists()
+
+
+def _end_claim(folder: Path, file: BinaryIO, ended: threading.Event, pid: int) -> None:
+    file.close()
+    if pid == os.getpid():
+        ended.set()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _keep_touching(folder: Path, ended: threading.Event) -> None:
+    while not ended.wait(_TOUCH):
+        with contextlib.suppress(OSError):
+            os.utime(folder)
 
 
 @contextlib.contextmanager
 def folder_in(parent: Path) -> Iterator[Path]:
     """A new folder, which is claimed during the block and removed after it."""
-    # Not tempfile's folder: on Windows, files that leave it stay closed to other users.
-    folder = parent / f".writing-{secrets.token_hex(6)}"
-    folder.mkdir()
-    try:
-        with open(folder / CLAIM, "xb", buffering=0) as claim:
+    with contextlib.closing(Claim(parent)) as claim:
+        yield claim.folder
+
+
+def clear_abandoned(parent: Path) -> list[Path]:
+    """Remove the claimed folders whose owners are dead, and return the others. Raises nothing."""
+    live = []
+    with contextlib.suppress(OSError):
+        if len(names := os.listdir(parent)) > 1000:
+            _crowded[parent] = time.monotonic() + 60
+        for folder in [parent / name for name in names if _CLAIMED.fullmatch(name)]:
             with contextlib.suppress(OSError):
-                lock(claim)
-                claim.write(_machine())
-            yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def clear_abandoned(parent: Path) -> None:
-    """Remove the drafts in a folder whose writers are gone. Failing to is no error."""
-    if time.monotonic() < _listed.get(parent, -_REST) + _REST:
-        return
-    try:
-        names = os.listdir(parent)
-    except OSError:
-        return
-    if len(names) > _CROWDED:
-        _listed[parent] = time.monotonic()
-    for folder in (parent / name for name in names if _NAME.fullmatch(name)):
-        with contextlib.suppress(OSError):
-            if _is_abandoned(folder):
-                shutil.rmtree(folder)
+                if _is_abandoned(folder):
+                    shutil.rmtree(folder)
+                else:
+                    live.append(folder)
+    return live
 
 
 def _is_abandoned(folder: Path) -> bool:
     try:
         with open(folder / CLAIM, "r+b", buffering=0) as claim:
-            machine = claim.read(300)
-            if machine:  # or its writer has not locked it yet, and must find it free
+            if machine := claim.read(300):  # or its owner has yet to lock it, and must find it free
                 lock(claim)
     except BlockingIOError:
         return False
     except OSError:
         machine = b""
-    touched = max(path.lstat().st_mtime for path in (folder, *folder.iterdir()))
-    return machine == _machine() or time.time() - touched > _ABANDONED
+    with contextlib.suppress(OSError):  # a draft may be renamed meanwhile
+        paths = folder, *folder.iterdir()
+        return machine == _machine() or time.time() - max(map(os.path.getmtime, paths)) > _LAPSE
+    return False
 
 
 def lock(file: BinaryIO) -> None:
@@ -177,10 +203,6 @@ def _machine() -> bytes:
     return os.fsencode(socket.gethostname()) + b"\n"
 
 
-_PAUSES = (0.01, 0.05, 0.2, 0.5)  # seconds
-_NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
-
-
 @contextlib.contextmanager
 def drafted(path: Path, name: str = "draft") -> Iterator[Path]:
     """A path to write to, whose file becomes `path` if the block ends without an error.
@@ -190,41 +212,24 @@ def drafted(path: Path, name: str = "draft") -> Iterator[Path]:
     Drafts that killed runs left beside `path` are removed.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    clear_abandoned(path.parent)
+    if time.monotonic() > _crowded.get(path.parent, 0):
+        clear_abandoned(path.parent)
     try:
         with folder_in(path.parent) as folder:
             yield (draft := folder / name)
             for other in sorted(set(folder.iterdir()) - {draft, folder / CLAIM}):
-                _replace(other, path.with_name(other.name))
-            _replace(draft, path)
+                rename(other, path.with_name(other.name))
+            rename(draft, path)
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
             raise
         message = f"cannot write {path}: {error.strerror}. Free some space."
         raise OSError(error.errno, message) from None
 
 
-@contextlib.contextmanager
-def drafted_privately(path: str, mtime_ns: int) -> Iterator[BinaryIO]:
-    """An open file that only its owner can read, which becomes `path` with that modification time.
-
-    Until then it is `<path>.<16 hex digits>.part`, so that a killed writer's can be found.
-    """
-    draft = f"{path}.{secrets.token_hex(8)}.part"
-    try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            yield file
-        os.utime(draft, ns=(time.time_ns(), mtime_ns))
-        _replace(draft, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
-        raise
-
-
-def _replace(draft: StrPath, path: StrPath) -> None:
-    """Windows refuses while either file is open, as it is for a moment in a virus scanner."""
-    for pause in _PAUSES if WINDOWS else ():
+def rename(draft: StrPath, path: StrPath) -> None:
+    """Replace `path`. Windows refuses while either file is open, as in a virus scanner."""
+    for pause in (0.01, 0.05, 0.2, 0.5) if WINDOWS else ():
         with contextlib.suppress(PermissionError):
             return os.replace(draft, path)
         time.sleep(pause)

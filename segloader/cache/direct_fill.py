@@ -1,8 +1,8 @@
 """From large .nii.gz images straight into a cache entry, a few slices at a time.
 
 Each slab is inflated, flipped, measured, hashed and written while it is in the CPU's cache, and
-the image is never in memory as a whole. The entry equals what `decode` and `write_entry` give.
-Whatever is unusual or wrong is left to them, so that each message has one source.
+the image is never in memory as a whole. The entry equals the one made through `decode`.
+Whatever is unusual or wrong is left to that, so that each message has one source.
 """
 
 import math
@@ -16,8 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from segloader.cache import entry as entry_file
-from segloader.cache.entry import Entry, Record
+from segloader.cache.entry import Entry, checksum_of, plan_entry, record_of, write_arrays
 from segloader.cases.case import Case, details_of, label_files
 from segloader.decoding.alignment import fitted
 from segloader.decoding.decode import KEPT, Decoded, final_label
@@ -45,13 +44,13 @@ class _Channel:
     read: Callable[..., np.ndarray]
 
 
-def is_worth_trying(case: Case, recipe: DecodeOptions) -> bool:
+def is_worth_trying(case: Case, options: DecodeOptions) -> bool:
     try:
         return (
-            not recipe.preprocess
-            and recipe.reader is None
-            and not recipe.resample
-            and recipe.smoothing is None
+            not options.preprocess
+            and options.reader is None
+            and not options.resample
+            and options.smoothing is None
             and not details_of(case).absent
             and all(path.name.lower().endswith(".nii.gz") for path in case.images)
             and os.path.getsize(case.images[0]) >= _LARGE
@@ -63,9 +62,16 @@ def is_worth_trying(case: Case, recipe: DecodeOptions) -> bool:
 class DirectFill:
     """A case whose label and image headers are read. `planned` has the size of its entry."""
 
-    def __init__(self, case: Case, recipe: DecodeOptions, path: str, allocate: Allocate) -> None:
+    def __init__(
+        self,
+        case: Case,
+        options: DecodeOptions,
+        path: str,
+        stamps: dict[str, str],
+        allocate: Allocate,
+    ) -> None:
         self._start = time.perf_counter()
-        self._channels = [_channel(Source(image, recipe.max_voxels)) for image in case.images]
+        self._channels = [_channel(Source(image, options.max_voxels)) for image in case.images]
         self._sources = [channel.source for channel in self._channels]
         first = self._channels[0].scan
 
@@ -73,7 +79,7 @@ class DirectFill:
             return fitted(scan, source, first, case.images[0], resample=False)
 
         scans = [first, *(fit(one.scan, one.source) for one in self._channels[1:])]
-        scans = [oriented(scan, recipe.orientation) for scan in scans]
+        scans = [oriented(scan, options.orientation) for scan in scans]
         self._views = [scan.voxels[0] for scan in scans]
         grid, dtype = scans[0].grid, first.voxels.dtype
         for view in self._views:
@@ -82,44 +88,42 @@ class DirectFill:
                 raise Unsuited  # slices would not arrive in their final order
         label = marks = None
         if label_files(case):
-            marks = read_label(case, recipe, first, case.images[0], allocate=allocate)
+            marks = read_label(case, options, first, case.images[0], allocate=allocate)
             self._sources.append(marks.source)
-            label = final_label(marks.scan, marks.source, recipe)
+            label = final_label(marks.scan, marks.source, options)
         blank = np.broadcast_to(dtype.type(0), (len(scans), *grid.shape))
         decoded = Decoded(blank, label, grid, first.grid, first.ndim, [], {})
         if marks is not None:
             decoded = replace(decoded, segments=marks.found, unresolved=marks.unresolved)
         summary, self._voxels = summarize(case, decoded, (), [(_WIDEST,) * 6] * len(scans))
         companions = {k: v for source in self._sources for k, v in source.companions.items()}
-        counts = entry_file.location_counts(self._voxels)
-        record = Record(summary, self._doubts(), companions, _WIDEST, counts, "f" * 32)
-        self.planned = entry_file.plan_entry(path, record)[0]
+        record = record_of(summary, self._voxels, self._doubts(), companions | stamps, "f" * 32)
+        self.planned = plan_entry(path, replace(record, decode_seconds=_WIDEST))[0]
 
-    def write(self, before_renaming: Callable[[], None]) -> Entry:
-        planned, hasher = self.planned, xxhash.xxh3_128()
+    def write(self, file: BinaryIO) -> Entry:
+        """Write the arrays, and then the header into the room that was left before them."""
+        planned, hasher, base = self.planned, xxhash.xxh3_128(), file.tell()
         found: list[tuple[float, ...]] = []
 
         def write_image() -> None:
             for channel, view in zip(self._channels, self._views, strict=True):
                 found.append(_pour(channel, view, hasher, file))
 
-        with entry_file.drafted(planned) as file:
-            file.seek(planned.start)
-            entry_file.write_arrays(file, planned, self._voxels, write_image)
-            moments: dict[str, Any] = dict(zip(_MOMENTS, zip(*found, strict=True), strict=True))
-            record = replace(
-                planned.record,
-                summary=replace(planned.record.summary, **moments),
-                doubts=self._doubts(),
-                decode_seconds=time.perf_counter() - self._start,
-                checksum=entry_file.checksum_of(self._voxels, hasher),
-            )
-            entry, header = entry_file.plan_entry(planned.path, record, planned)
-            if not entry.size == planned.size == file.tell():  # a late doubt has found no room
-                raise Unsuited
-            file.seek(0)
-            file.write(header)
-            before_renaming()
+        file.seek(base + planned.start)
+        write_arrays(file, planned.record, self._voxels, write_image)
+        moments: dict[str, Any] = dict(zip(_MOMENTS, zip(*found, strict=True), strict=True))
+        record = replace(
+            planned.record,
+            summary=replace(planned.record.summary, **moments),
+            doubts=self._doubts(),
+            decode_seconds=time.perf_counter() - self._start,
+            checksum=checksum_of(self._voxels, hasher),
+        )
+        entry, header = plan_entry(planned.path, record, planned)
+        if not entry.size == planned.size == file.tell() - base or record.changed_source():
+            raise Unsuited  # the size grows with a late warning
+        file.seek(base)
+        file.write(header)
         return entry
 
     def _doubts(self) -> list[str]:

@@ -1,4 +1,9 @@
-"""One cache entry: a safetensors file whose metadata describes the case."""
+"""One cache entry: a safetensors file whose metadata describes the case.
+
+An entry is written once and never changed. Its header has a checksum of its own, and one of the
+arrays. The file is *sealed* by giving it a modification time that the header records. While size
+and time match, nothing has written to it, so its voxels need not be read to be trusted.
+"""
 
 import contextlib
 import ctypes
@@ -6,61 +11,64 @@ import json
 import math
 import mmap
 import os
+import tempfile
+import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
 
-from segloader._core.files import drafted_privately
+from segloader._core.files import Claim, stamp
 from segloader.decoding.labels.locations import Searched, location_type, stored
 from segloader.decoding.statistics import Summary, Voxels
-from segloader.errors import DataError
 
-FORMAT = "segloader-cache"
-VERSION = 3  # it is part of every key, so only `cache verify` reads earlier ones
-_TYPES = {
-    "uint8": "U8",
-    "uint16": "U16",
-    "uint32": "U32",
-    "int16": "I16",
-    "int64": "I64",
-    "float32": "F32",
-}
-_BYTE, _WORD = np.dtype(np.uint8), np.dtype(np.uint16)
-_BLANK = "0" * 32
+VERSION = 4
+_BLANK = b"0" * 32
 _PREFIX = 128  # bytes at the start, which include the header's checksum
+_READ = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
 class BadEntry(Exception):
-    """The file is not a whole, unchanged entry."""
+    """The file is not a whole, unchanged entry of this version."""
 
 
-class NewerEntry(DataError):
-    """The file is in a later format than this version knows."""
+class OtherVersion(BadEntry):
+    """The file has another format."""
+
+    def __init__(self, version: int) -> None:
+        super().__init__(f"it has format {version}, and this segloader reads format {VERSION}")
+        self.is_newer = version > VERSION
 
 
 @dataclass(frozen=True)
 class Record:
-    """What a decode found. `checksum` covers all arrays. For `generation`, see `Rerun`.
+    """What decoding a case found.
 
-    `location_counts` has one for each label value, or none if the label is searched instead.
+    `sources` has the stamp of each file that was read. `location_counts` has a count for each label
+    value, or none if the label is searched instead. `checksum` covers all arrays.
     """
 
     summary: Summary
     doubts: list[str]
-    companions: dict[str, str]
+    sources: dict[str, str]
     decode_seconds: float
     location_counts: list[int]
     checksum: str
-    generation: str = ""
+
+    def changed_source(self, known: Mapping[str, str] = {}) -> str | None:
+        """A file that has changed or gone since. `known` are stamps that were just taken."""
+        stamps = self.sources.items()
+        return next((p for p, seen in stamps if (known.get(p) or stamp(p)) != seen), None)
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A record, and the file in which its arrays lie."""
+    """A record, and where its arrays lie. Only an entry in a `RunFile` has an `offset`."""
 
     record: Record
     path: str
@@ -68,9 +76,11 @@ class Entry:
     seal: int
     prefix: bytes
     start: int
-    version: int
+    offset: int | None = None
 
     def is_sealed(self, status: os.stat_result) -> bool:
+        if self.offset is not None:
+            return status.st_size >= self.offset + self.size
         return status.st_size == self.size and status.st_mtime_ns == self.seal
 
     def touch(self) -> None:
@@ -78,36 +88,42 @@ class Entry:
         with contextlib.suppress(OSError):
             os.utime(self.path, ns=(time.time_ns(), self.seal))
 
-    def map(self, *, copy: bool = False) -> Voxels:
-        """The arrays, if the file is still this very entry. With `copy` they are read at once."""
-        descriptor = open_to_read(self.path)
+    def map(self) -> Voxels:
+        """The arrays, if the file is still this very entry."""
+        return self.open()[0]
+
+    def open(self, *, copy: bool = False, verify: bool = False) -> tuple[Voxels, int]:
+        """The arrays, mapped or as a `copy`, and the file's inode. Raises BadEntry or OSError."""
+        descriptor = os.open(self.path, _READ)
         try:
             status = os.fstat(descriptor)
-            if status.st_size != self.size:
+            if not (sealed := self.is_sealed(status)) and status.st_size != self.size:
                 raise BadEntry(f"it has {status.st_size:,} bytes, not {self.size:,}")
+            if self.offset:
+                os.lseek(descriptor, self.offset, os.SEEK_SET)
             head = os.read(descriptor, self.size if copy else _PREFIX)  # a map would keep the GIL
-            data = head if copy else map_file(descriptor, self.size)
+            data = head if copy else map_file(descriptor, self.size, self.offset or 0)
         finally:
             os.close(descriptor)
         if len(data) != self.size or head[:_PREFIX] != self.prefix:
             raise BadEntry("it was replaced")
-        arrays, offset = {}, self.start
-        for name, dtype, shape in _layout(self.record, self.version):
-            arrays[name] = array = np.ndarray(shape, dtype, data, offset)
-            offset += array.nbytes
+        arrays, at = {}, self.start
+        for name, dtype, shape in _layout(self.record):
+            arrays[name] = array = np.ndarray(shape, dtype, data, at)
+            at += array.nbytes
         voxels = Voxels(arrays["image"], arrays.get("label"), _locations(self.record, arrays))
-        if not self.is_sealed(status):  # copied, or written to
-            self.verify(voxels)
-            self.touch()
-        return voxels
-
-    def verify(self, voxels: Voxels) -> None:
-        if checksum_of(voxels) != self.record.checksum:
+        if (verify or not sealed) and checksum_of(voxels) != self.record.checksum:
             raise BadEntry("its voxels fail their checksum")
+        if not sealed:  # it was only copied
+            self.touch()
+        return voxels, status.st_ino
 
 
-def location_counts(voxels: Voxels) -> list[int]:
-    return list(map(len, stored(voxels.locations)))
+def record_of(
+    summary: Summary, voxels: Voxels, doubts: list[str], sources: dict[str, str], checksum: str
+) -> Record:
+    """A record whose `decode_seconds` are yet to be set."""
+    return Record(summary, doubts, sources, 0, list(map(len, stored(voxels.locations))), checksum)
 
 
 def checksum_of(voxels: Voxels, hasher: xxhash.xxh3_128 | None = None) -> str:
@@ -120,57 +136,41 @@ def checksum_of(voxels: Voxels, hasher: xxhash.xxh3_128 | None = None) -> str:
 
 
 def plan_entry(path: str, record: Record, like: Entry | None = None) -> tuple[Entry, bytes]:
-    """The entry that `write_entry` will make, and its header, with the seal and size of `like`."""
+    """An entry that is yet to be written, and its header, which is padded to that of `like`."""
     seal = (int(time.time()) // 2 * 2 - 4) * 10**9  # in the past, and fit for any file system
-    seal = like.seal if like else seal
     metadata = {
-        "format": FORMAT,
+        "format": "segloader-cache",
         "version": str(VERSION),
-        "header_checksum": _BLANK,
+        "header_checksum": _BLANK.decode(),
         "name": os.path.basename(path),
         "seal": str(seal),
         "record": json.dumps({**vars(record), "summary": record.summary.to_json()}),
     }
     fields: dict[str, Any] = {"__metadata__": metadata}
     end = 0
-    for name, dtype, shape in _layout(record, VERSION):
+    for name, dtype, shape in _layout(record):
         offsets = [end, end := end + math.prod(shape) * dtype.itemsize]
-        fields[name] = {"dtype": _TYPES[dtype.name], "shape": shape, "data_offsets": offsets}
+        kind = f"{dtype.kind.upper()}{8 * dtype.itemsize}"
+        fields[name] = {"dtype": kind, "shape": shape, "data_offsets": offsets}
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % 64)
     text = text.ljust(like.start - 8 if like else 0)
-    text = text.replace(_BLANK.encode(), xxhash.xxh3_128_hexdigest(text).encode(), 1)
+    text = text.replace(_BLANK, xxhash.xxh3_128_hexdigest(text).encode(), 1)
     header = len(text).to_bytes(8, "little") + text
-    start = len(header)
-    return Entry(record, path, start + end, seal, header[:_PREFIX], start, VERSION), header
-
-
-def write_entry(
-    entry: Entry, header: bytes, voxels: Voxels, before_renaming: Callable[[], None]
-) -> None:
-    """Write straight from the arrays, without the GIL."""
-    with drafted(entry) as file:
-        file.write(header)
-        write_arrays(file, entry, voxels, lambda: file.write(voxels.image.data))
-        file.flush()
-        before_renaming()
+    return Entry(record, path, len(header) + end, seal, header[:_PREFIX], len(header)), header
 
 
 def write_arrays(
-    file: BinaryIO, entry: Entry, voxels: Voxels, write_image: Callable[[], object]
+    file: BinaryIO, record: Record, voxels: Voxels, write_image: Callable[[], object] | None = None
 ) -> None:
-    for name, _, _ in _layout(entry.record, entry.version):
-        if name == "image":
+    """Write what follows the header, straight from the arrays and without the GIL."""
+    for name, _, _ in _layout(record):
+        if name == "image" and write_image:
             write_image()
         elif name == "locations":
             file.writelines(array.data for array in voxels.locations.values())
-        elif voxels.label is not None:
-            file.write(voxels.label.data)
-
-
-def drafted(entry: Entry) -> contextlib.AbstractContextManager[BinaryIO]:
-    """A file under another name, which is sealed and renamed if all goes well."""
-    return drafted_privately(entry.path, entry.seal)
+        else:
+            file.write(getattr(voxels, name).data)
 
 
 def read_entry(path: str) -> Entry:
@@ -186,40 +186,32 @@ def read_entry(path: str) -> Entry:
         fields = json.loads(text)
         metadata = fields.pop("__metadata__")
         version, checksum = int(metadata["version"]), metadata["header_checksum"].encode()
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise BadEntry("its header is damaged") from None
-    if metadata.get("format") == FORMAT and version > VERSION:
-        raise NewerEntry(
-            f"{path} is a cache entry of format {version}, and this segloader reads format "
-            f"{VERSION}. Upgrade segloader, or run `segloader cache clear`."
-        )
-    if xxhash.xxh3_128_hexdigest(text.replace(checksum, _BLANK.encode(), 1)).encode() != checksum:
-        raise BadEntry("its header fails its checksum")
-    if version < 1 or metadata["name"] != os.path.basename(path):
-        raise BadEntry("it was made for another case or version")
-    try:
+        if version != VERSION:
+            raise OtherVersion(version)
+        if xxhash.xxh3_128_hexdigest(text.replace(checksum, _BLANK, 1)).encode() != checksum:
+            raise BadEntry("its header fails its checksum")
+        if metadata["name"] != os.path.basename(path):
+            raise BadEntry("it was made for another case")
         saved = json.loads(metadata["record"])
         record = Record(**{**saved, "summary": Summary.from_json(saved["summary"])})
-    except (ValueError, KeyError, TypeError):
-        raise BadEntry("its header does not describe a case") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise BadEntry("its header is damaged") from None
     size = 8 + length + max(tensor["data_offsets"][1] for tensor in fields.values())
-    prefix = (lead + text)[:_PREFIX]
-    entry = Entry(record, path, size, int(metadata["seal"]), prefix, 8 + length, version)
+    entry = Entry(record, path, size, int(metadata["seal"]), (lead + text)[:_PREFIX], 8 + length)
     if not entry.is_sealed(status):
         entry.map()
     return entry
 
 
-def _layout(record: Record, version: int) -> list[tuple[str, np.dtype, tuple[int, ...]]]:
+def _layout(record: Record) -> list[tuple[str, np.dtype, tuple[int, ...]]]:
     """The arrays in file order. With the widest type first, each is aligned without padding."""
     summary, shape = record.summary, record.summary.grid.shape
     arrays: list[tuple[str, np.dtype, tuple[int, ...]]] = []
-    if record.location_counts:
-        dtype = location_type(math.prod(shape)) if version >= 3 else np.dtype(np.int64)
-        arrays.append(("locations", dtype, (sum(record.location_counts),)))
+    if counts := record.location_counts:
+        arrays.append(("locations", location_type(math.prod(shape)), (sum(counts),)))
     arrays.append(("image", summary.dtype, (summary.channels, *shape)))
     if summary.label_values:
-        arrays.append(("label", _WORD if summary.label_is_indexed else _BYTE, shape))
+        arrays.append(("label", np.dtype("u2" if summary.label_is_indexed else "u1"), shape))
     return sorted(arrays, key=lambda array: -array[1].itemsize)
 
 
@@ -234,35 +226,51 @@ def _locations(record: Record, arrays: dict[str, np.ndarray]) -> Mapping[int, np
     return locations
 
 
-_libc: Any = None
-if os.name == "posix":
-    _libc = ctypes.CDLL(None, use_errno=True)
-    _libc.mmap.restype = ctypes.c_void_p
-    _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-    _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+class RunFile:
+    """Entries that end with the run, one after another in a file that worker processes can map.
 
-_FAILED = ctypes.c_void_p(-1).value
-_READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)
-_UNNOTED = getattr(os, "O_NOATIME", 0)
-
-
-def open_to_read(path: str) -> int:
-    """A descriptor. A new access time would cost a write, and look like a change to `Watch`."""
-    try:
-        return os.open(path, _READ | _UNNOTED)
-    except PermissionError:  # only its owner may ask for that
-        return os.open(path, _READ)
-
-
-def map_file(descriptor: int, size: int) -> np.ndarray:
-    """The file's bytes. They stay mapped for as long as any view of them lives.
-
-    Python's own mmap keeps a descriptor open, before version 3.13 without choice.
+    On Linux the file has no name, so the system frees it even if the process is killed. Elsewhere
+    it lies in a `Claim`. A copy in another process starts a file of its own.
     """
-    if _libc is None:
-        return np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
-    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-    if address == _FAILED:
+
+    def __init__(self, folder: Path) -> None:
+        self.entries: dict[str, Entry] = {}
+        self._folder, self._lock, self._pid = folder, threading.Lock(), 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RunFile, (self._folder,)
+
+    def add(self, planned: Entry, write: Callable[[BinaryIO], Entry]) -> Entry:
+        with self._lock:
+            if self._pid != os.getpid():
+                self._path, self._end, self._pid = self._create(), 0, os.getpid()
+            offset = self._end
+            self._end += planned.size + -planned.size % mmap.ALLOCATIONGRANULARITY
+        with open(self._path, "r+b") as file:
+            file.seek(offset)
+            entry = replace(write(file), path=self._path, offset=offset)
+        return self.entries.setdefault(os.path.basename(planned.path), entry)
+
+    def _create(self) -> str:
+        if os.path.isdir(descriptors := f"/proc/{os.getpid()}/fd"):
+            file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            weakref.finalize(self, file.close)
+            return f"{descriptors}/{file.fileno()}"
+        self._claim = Claim(self._folder)
+        (path := self._claim.folder / "run").touch(0o600)
+        return str(path)
+
+
+def map_file(descriptor: int, size: int, offset: int = 0) -> np.ndarray:
+    """Bytes of a file, which stay mapped for as long as any view of them lives.
+
+    Before version 3.13, Python's own mmap holds a descriptor, and a process may have only 1,024.
+    """
+    if os.name != "posix":
+        mapped = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ, offset=offset)
+        return np.frombuffer(mapped, np.uint8)
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, offset)
+    if address == ctypes.c_void_p(-1).value:
         raise MemoryError(f"cannot map {size:,} bytes: {os.strerror(ctypes.get_errno())}")
     return np.asarray(_Pages(address, size))
 
@@ -270,12 +278,15 @@ def map_file(descriptor: int, size: int) -> np.ndarray:
 class _Pages:
     def __init__(self, address: int, size: int) -> None:
         self._unmap, self._span = _libc.munmap, (address, size)
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (address, True),
-        }
+        data = address, True  # read-only
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": data}
 
     def __del__(self) -> None:
         self._unmap(*self._span)
+
+
+if os.name == "posix":
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.restype = ctypes.c_void_p
+    _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]

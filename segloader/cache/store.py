@@ -1,21 +1,19 @@
 """The checked and decoded cases behind a loader."""
 
+import contextlib
 import math
 import os
 import threading
-from collections import Counter
+import time
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-from tqdm import tqdm
 
 from segloader._core.checks import Finding, warn, warn_of_cases
 from segloader._core.files import StrPath
-from segloader._core.process import usable_cores
-from segloader.cache.code_fingerprint import version_of
-from segloader.cache.entry import Record
+from segloader._core.process import usable_memory
+from segloader.cache.entry import BadEntry, Entry, Record
 from segloader.cache.eviction import cache_folder
 from segloader.cache.fill import Fetcher
 from segloader.cases.case import Case, CaseList, as_read, label_files
@@ -23,13 +21,14 @@ from segloader.cases.reading import Cases, case_list
 from segloader.decoding.comparison import compared
 from segloader.decoding.decode import Decoded, decode
 from segloader.decoding.options import DecodeOptions
-from segloader.decoding.preprocess import Preprocess, steps_of
 from segloader.decoding.statistics import Summary, Voxels
 from segloader.errors import DataError
-from segloader.images.scan import MAX_VOXELS, Reader
 
 Check = Callable[[Case, Summary], str | None]
-MAX_THREADS = 8  # each holds a whole case in memory
+MAX_MAPS = 4096  # for each store; Linux allows a process 65,530
+_SMALL = 2**15  # bytes up to which an entry is quicker to read than to map and unmap
+_MAX_COPIES = 256  # of those that do not stay; far more than are in use at a time
+_SHARE_FOR_COPIES = 1 / 64  # of memory, up to which they stay
 
 
 @dataclass
@@ -37,7 +36,7 @@ class Findings:
     """By position in the list: the records of readable cases, and the problems of bad ones."""
 
     listed: CaseList
-    records: dict[int, Record] = field(default_factory=dict)
+    records: dict[int, Record]
     problems: dict[int, list[str]] = field(default_factory=dict)
     remarks: dict[int, list[str]] = field(default_factory=dict)  # doubts from comparing cases
     cause: BaseException | None = None
@@ -71,10 +70,14 @@ def check_cases(
     check: Check | None,
     keep: bool = True,
 ) -> Findings:
-    found = Findings(listed)
+    """Go through every case, and collect all that is wrong. With `keep`, the voxels are kept."""
+    found = Findings(listed, fetcher.records)
     for index, problem in listed.duplicates().items():
         found.add(index, problem)
-    _fetch(found, fetcher, keep)
+    title = f"Reading {os.path.basename(listed.name or 'cases')}"
+    for index, error in fetcher.fetch(title, keep=keep).items():
+        found.add(index, str(error))
+        found.cause = found.cause or error.__cause__
     counts = Counter(found.records[i].summary.channels for i in sorted(found.records))
     usual = counts.most_common(1)[0][0] if counts else 0
     for index, case in enumerate(listed.cases):
@@ -96,39 +99,12 @@ def check_cases(
         if check and not record.summary.unresolved and (remark := check(case, record.summary)):
             found.add(index, remark)
     summaries = {index: found.records[index].summary for index in sorted(found.records)}
-    for about, text, is_error in compared(listed.cases, summaries, fetcher._recipe):
+    for about, text, is_error in compared(listed.cases, summaries, fetcher.options):
         if about is None:
             listed.doubts.append(text)
         else:
             (found.problems if is_error else found.remarks).setdefault(about, []).append(text)
     return found
-
-
-def _fetch(found: Findings, fetcher: Fetcher, keep: bool) -> None:
-    cold = []
-    for index in range(len(found.listed.cases)):
-        try:
-            if (record := fetcher.find(index)) is None:
-                cold.append(index)
-            else:
-                found.records[index] = record
-        except DataError as error:
-            found.add(index, str(error))
-    if not cold:
-        return
-    pool = ThreadPoolExecutor(min(usable_cores(), MAX_THREADS), "segloader-decode")
-    try:
-        jobs = {pool.submit(fetcher.make, index, keep=keep): index for index in cold}
-        title = f"Reading {os.path.basename(found.listed.name or 'cases')}"
-        for job in tqdm(as_completed(jobs), title, len(jobs), leave=False, unit="case", delay=1):
-            try:
-                found.records[jobs[job]] = job.result()
-            except DataError as error:
-                found.add(jobs[job], str(error))
-                found.cause = found.cause or error.__cause__
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for the queue
-    fetcher.settle()
 
 
 class BatchScope:
@@ -166,7 +142,7 @@ class Store:
 
     `quantiles` are the levels for `Summary.quantiles`. `check` may return a sentence on what
     else is wrong with a case; it is used only here, so a pickled store does not keep it.
-    `decoding` holds any further fields of `DecodeOptions`.
+    `decoding` holds the fields of `DecodeOptions`.
 
     Raises:
         DataError: One for all the cases that cannot be used.
@@ -177,11 +153,6 @@ class Store:
         cases: Cases,
         *,
         cache: bool | StrPath = True,
-        orientation: str | None = "LPS",
-        reader: Reader | None = None,
-        preprocess: Preprocess = None,
-        resample: bool = False,
-        max_voxels: int = MAX_VOXELS,
         quantiles: Iterable[float] = (),
         require_labels: bool = True,
         check: Check | None = None,
@@ -190,14 +161,14 @@ class Store:
         levels = tuple(map(float, quantiles))
         if not all(0 <= level <= 1 for level in levels):
             raise ValueError(f"quantiles must lie between 0 and 1, not {levels}")
-        recipe = DecodeOptions(orientation, preprocess, resample, max_voxels, reader, **decoding)
+        self.recipe = options = DecodeOptions(**decoding)
         folder = None if cache is False else cache_folder(cache)
         listed = case_list(cases)
-        self._fetcher = fetcher = Fetcher(listed.cases, folder, recipe, levels)
+        self._fetcher = fetcher = Fetcher(listed.cases, folder, options, levels)
         found = check_cases(listed, fetcher, require_labels=require_labels, check=check)
-        fetcher.announce()
         if errors := found.errors():
-            fetcher.abandon()  # a notebook keeps the traceback, and with it the fetcher
+            if folder:  # a notebook keeps the traceback, and with it the lease
+                fetcher.lease.end()
             raise listed.error(errors) from found.cause
         if not listed.cases:
             raise DataError("there are no cases. Pass at least one.")
@@ -212,19 +183,11 @@ class Store:
                 "lacks stay in memory, or are decoded again when needed, which is slow. Make "
                 "room, or set SEGLOADER_CACHE to another folder."
             )
-        if fetcher.opaque:
+        if folder and fetcher.keys.unpicklable:
             warn(
-                f"{fetcher.opaque}, whose changes cannot be seen, so every run "
-                "decodes the cases again. Create that object inside the function, or give the "
-                "function an attribute `version`, and change that whenever the object changes."
-            )
-        functions = [f for f in (*steps_of(preprocess), reader) if f is not None]
-        if fetcher.random_case is not None and all(version_of(f) is None for f in functions):
-            warn(
-                f"{fetcher.functions} gives other voxels each time it runs on case "
-                f"{fetcher.random_case}. The cache keeps the first result, and cannot test whether "
-                "that is out of date. Seed what is random, or move it to the augmentation, or give "
-                "the function an attribute `version`, and change that to renew the cache."
+                "preprocess or reader has a version, but is bound to an object whose state cannot "
+                f"be read ({fetcher.keys.unpicklable}). So its results are not kept, and every run "
+                "decodes the cases again. Create that object inside the function."
             )
 
         records = [found.records[index] for index in range(len(listed.cases))]
@@ -236,18 +199,24 @@ class Store:
         self.decode_seconds = [record.decode_seconds for record in records]
         self.settings: dict[str, Any] = {
             "cache": cache,
-            **vars(recipe),
+            **vars(options),
             "quantiles": levels,
             "require_labels": require_labels,
             "check": check,
         }
+        self.__setstate__({})
+        self._room_for_copies = usable_memory() * _SHARE_FOR_COPIES if self._is_long else 0
 
-    @property
-    def recipe(self) -> DecodeOptions:
-        """How the files became the arrays."""
-        return DecodeOptions(
-            **{field.name: self.settings[field.name] for field in fields(DecodeOptions)}
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        settings = {**self.settings, "check": None}
+        return {**vars(self), "settings": settings, "_maps": None, "_copies": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._maps: OrderedDict[int, _Mapped] = OrderedDict()  # the least recently used first
+        self._copies: dict[int, Voxels] = {}
+        self._room_for_copies = 0.0  # so it stays in worker processes, which may be many
+        self._is_long = len(self.cases) > MAX_MAPS  # then no map lasts an epoch
 
     def as_in_file(self, index: int) -> Decoded:
         """Read a case again, in its file's axis order and without `preprocess`."""
@@ -255,11 +224,67 @@ class Store:
 
     def paths(self) -> dict[int, str]:
         """The file of each case that is in the cache, by its number."""
-        return self._fetcher.paths()
+        return {i: e.path for i, e in self._fetcher.entries.items() if e.offset is None}
 
     def open(self, index: int) -> Voxels:
-        """The voxels of case number `index`. Any thread may call this, once for every patch."""
-        return self._fetcher.open(index)
+        """The voxels of case number `index`. Any thread may call this, once for every patch.
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "settings": {**self.settings, "check": None}}
+        The entry is checked, unless the thread's `BatchScope` says that this has been done. One
+        that is damaged or gone is restored from the case's files.
+        """
+        if (batch := _thread.batch) is None:
+            return self._open(index, math.inf)
+        if (voxels := batch.opened.get((self, index))) is None:
+            voxels = batch.opened[self, index] = self._open(index, batch.since)
+        return voxels
+
+    def _open(self, index: int, since: float) -> Voxels:
+        mapped = self._maps.get(index)
+        if mapped is not None and (mapped.checked > since or mapped.check()):
+            try:  # noqa: SIM105 (suppress would double the cost of a hit)
+                self._maps.move_to_end(index)
+            except KeyError:  # another thread has just dropped it
+                pass
+            return mapped.voxels
+        self._maps.pop(index, None)
+        in_memory = self._copies.get(index) or self._fetcher.held.get(index)
+        return in_memory or self._map(index) or self._fetcher.restore(index)
+
+    def _map(self, index: int) -> Voxels | None:
+        if (entry := self._fetcher.entries.get(index)) is None:
+            return None
+        now, copy = time.time(), self._is_long and entry.size <= _SMALL
+        stays = copy and self._room_for_copies > 2 * entry.size  # and is never checked again
+        try:
+            voxels, inode = entry.open(copy=copy, verify=stays)
+        except MemoryError:  # out of address space, or of maps
+            self._maps.clear()
+            return None
+        except (OSError, BadEntry):
+            return None
+        if stays:
+            self._room_for_copies -= entry.size + 2000  # with Python's objects
+            return self._copies.setdefault(index, voxels)
+        self._maps[index] = _Mapped(voxels, entry, inode, now)
+        if len(self._maps) > (min(_MAX_COPIES, MAX_MAPS) if copy else MAX_MAPS):
+            with contextlib.suppress(KeyError):  # another thread has cleared them
+                self._maps.popitem(last=False)
+        return voxels
+
+
+@dataclass(slots=True)
+class _Mapped:
+    voxels: Voxels
+    entry: Entry
+    inode: int
+    checked: float  # when the file was last seen unchanged
+
+    def check(self) -> bool:
+        """Whether the file is unchanged. One that is gone may have been written to first."""
+        now = time.time()
+        with contextlib.suppress(OSError):
+            status = os.stat(self.entry.path)
+            if status.st_ino == self.inode and self.entry.is_sealed(status):
+                self.checked = now
+                return True
+        return False

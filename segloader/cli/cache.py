@@ -4,9 +4,9 @@ import argparse
 import ast
 import contextlib
 import os
-import time
 import warnings
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -138,20 +138,13 @@ def _side_stores(
     return [files.store for files in found]
 
 
-def _size_and_limit(folder: Path, files: dict[str, os.stat_result]) -> tuple[int, int]:
-    from segloader.cache.eviction import size_limit
-
-    used = sum(status.st_size for status in files.values())
-    return used, size_limit(folder, used)
-
-
 def _check_room(folder: Path, stores: list["Store"], total: int) -> None:
     """Each shard may fit, and yet push the others' entries out."""
-    from segloader.cache.eviction import format_size, own_files
+    from segloader.cache.eviction import format_size, own_files, size_limit
 
     entries = {path for store in stores for path in store.paths().values()}
     needed = sum(map(os.path.getsize, entries)) / max(len(stores[0].paths()), 1) * total
-    _, limit = _size_and_limit(folder, own_files(folder))
+    limit = size_limit(folder, sum(status.st_size for status in own_files(folder).values()))
     if needed > limit:
         raise DataError(
             f"judging by this shard, all {total:,} cases need {format_size(needed)}, but the cache "
@@ -160,83 +153,65 @@ def _check_room(folder: Path, stores: list["Store"], total: int) -> None:
 
 
 def _show(folder: Path, files: dict[str, os.stat_result]) -> int:
-    from segloader.cache.eviction import format_size, names_in_use
+    from segloader.cache.eviction import format_size, names_in_use, size_limit
 
-    used, limit = _size_and_limit(folder, files)
-    entries = [status for name, status in files.items() if not name.endswith(".part")]
+    used = sum(status.st_size for status in files.values())
     print(f"folder      {folder}")
-    print(f"entries     {len(entries):,}")
-    if in_use := names_in_use(folder, tidy=False) & files.keys():
+    print(f"entries     {len(files):,}")
+    if in_use := names_in_use(folder) & files.keys():
         print(f"in use      {len(in_use):,}")
-    if len(files) > len(entries):
-        print(f"unfinished  {len(files) - len(entries):,}")
     print(f"size        {format_size(used)}")
-    print(f"limit       {format_size(limit)}")
-    if entries:
-        days = [time.strftime("%Y-%m-%d", time.localtime(entries[i].st_atime)) for i in (0, -1)]
-        print(f"last used   {days[0]} to {days[1]}")
+    print(f"limit       {format_size(size_limit(folder, used))}")
+    if days := [date.fromtimestamp(status.st_atime) for status in files.values()]:
+        print(f"last used   {days[0]} to {days[-1]}")
     return 0
 
 
 def _verify(folder: Path, files: dict[str, os.stat_result]) -> int:
     from tqdm import tqdm
 
-    from segloader.cache.entry import BadEntry, NewerEntry, read_entry
-    from segloader.cache.eviction import names_in_use
+    from segloader.cache.entry import BadEntry, OtherVersion, read_entry
+    from segloader.cache.eviction import names_in_use, remove, remove_outdated
 
-    sound = skipped = 0
-    damaged: dict[str, str] = {}
-    names = [name for name in files if not name.endswith(".part")]
-    for name in tqdm(names, "Verifying", leave=False, unit="entry", delay=1):
+    sound, damaged = 0, {}
+    for name in tqdm(files, "Verifying", leave=False, unit="entry", delay=1):
         try:
-            entry = read_entry(str(folder / name))
-            entry.verify(entry.map())
+            (entry := read_entry(str(folder / name))).open(verify=True)
             with contextlib.suppress(OSError):  # being verified is not being used
                 os.utime(entry.path, ns=(files[name].st_atime_ns, entry.seal))
             sound += 1
         except FileNotFoundError:
             continue
-        except (NewerEntry, PermissionError) as error:
-            tqdm.write(f"skipped: {error}")
-            skipped += 1
+        except (OtherVersion, PermissionError) as error:
+            tqdm.write(f"skipped {name}: {error}")
         except BadEntry as error:
             damaged[name] = str(error)
     in_use = names_in_use(folder)
     for name, cause in damaged.items():  # by now no traceback holds its map
-        if name not in in_use and _remove(folder / name):
+        if name not in in_use and remove(folder / name):
             print(f"removed {name}: {cause}")
         else:
             with contextlib.suppress(OSError):
-                os.utime(folder / name)  # with its seal broken, a loader tests it before a patch
-            print(f"in use, so left for its loader to replace, {name}: {cause}")
-    print(f"{sound:,} sound, {len(damaged):,} damaged" + f", {skipped:,} skipped" * bool(skipped))
+                os.utime(folder / name)  # with its seal broken, the next check replaces it
+            print(f"{name} is in use, but {cause}. Restart the program that uses it.")
+    if outdated := remove_outdated(folder, files.keys() - in_use):
+        print(f"removed {outdated:,} of an older format, or whose files have changed or gone")
+    print(f"{sound:,} sound, {len(damaged):,} damaged")
     return 1 if damaged else 0
 
 
 def _clear(folder: Path, files: dict[str, os.stat_result]) -> int:
-    from segloader.cache.eviction import entry_of_draft, format_size, names_in_use
+    from segloader.cache.eviction import format_size, names_in_use, remove
 
-    in_use = names_in_use(folder)
-    sizes = [
-        status.st_size
-        for name, status in files.items()
-        if (entry_of_draft(name) or name) not in in_use and _remove(folder / name)
-    ]
+    in_use = names_in_use(folder) & files.keys()
+    sizes = [files[name].st_size for name in files.keys() - in_use if remove(folder / name)]
     size = format_size(sum(sizes))
     print(f"removed {len(sizes):,} file{'s' * (len(sizes) != 1)} ({size}) from {folder}")
-    if len(sizes) < len(files):
+    if in_use:
         print(
-            f"kept {len(files) - len(sizes):,} that a running program uses. End it and clear "
-            "again. One that was killed on another machine counts for ten more minutes."
+            f"kept {len(in_use):,} that a running program uses. End it and clear again. One that "
+            "was killed on another machine counts for one more hour."
         )
+    if stuck := len(files) - len(in_use) - len(sizes):
+        raise DataError(f"{stuck:,} in {folder} cannot be removed. Check who owns or uses them.")
     return 0
-
-
-def _remove(path: Path) -> bool:
-    try:
-        path.unlink(missing_ok=True)
-    except PermissionError:
-        if os.name != "nt":
-            raise
-        return False  # Windows keeps a file that is mapped
-    return True

@@ -10,15 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from segloader import DataError, DataWarning
-from segloader.cache import entry as entry_file
-from segloader.cache import entry as memory_map
-from segloader.cache import fill as fetching
-from segloader.cache import watch
+from segloader import DataError, DataWarning, PatchSpec, ValidationLoader
+from segloader.cache import fill
+from segloader.cache import store as stores
 from segloader.cache.store import Store
 from segloader.decoding.statistics import Summary
 from segloader.io import Case
 from tests.files import classes, flip_bit, make_case, noise, save, write_list, write_series
+from tests.scans import same_bits
 
 SHAPE = (8, 30, 30)
 
@@ -38,6 +37,11 @@ def assert_right(store):
         voxels, seed = store.open(index), int(case.id[1:])
         np.testing.assert_array_equal(voxels.image[0], noise(SHAPE, seed=seed))
         np.testing.assert_array_equal(voxels.label, classes(SHAPE, seed))
+
+
+def writable(path):
+    path.chmod(0o600)
+    return path
 
 
 def replace_in_disguise(path, data):
@@ -69,26 +73,41 @@ DAMAGE = {
 @pytest.mark.parametrize("when", ["before the start", "before opening", "while mapped", "to copy"])
 def test_a_damaged_entry_costs_only_time(cases, cache, damage, when, monkeypatch):
     if when == "to copy":  # as small entries of a long list are
-        monkeypatch.setattr(fetching, "MAX_MAPS", 1)
+        monkeypatch.setattr(stores, "MAX_MAPS", 1)
     store = Store(cases[:2], cache=cache)
     if when == "while mapped":
         assert_right(store)
-    DAMAGE[damage](min(cache.glob("*.safetensors*")))
+    DAMAGE[damage](writable(min(cache.glob("*.safetensors"))))
     assert_right(Store(cases[:2], cache=cache) if when == "before the start" else store)
 
 
-def test_the_watch_without_the_c_library(cases, cache, monkeypatch):
-    monkeypatch.setattr(watch, "_stat_keeping_the_gil", None)
-    monkeypatch.setattr(memory_map, "_libc", None)
-    assert_right(store := Store(cases, cache=cache))
-    flip_bit(min(cache.glob("*.safetensors*")), -9000)
+def test_a_stream_checks_each_entry_once(cases, cache, monkeypatch):
+    loader = ValidationLoader(cases, PatchSpec(SHAPE, 3), cache=cache, samples_per_volume=3)
+    expected = list(loader.batches(2))
+    DAMAGE["overwritten and removed"](writable(min(cache.glob("*.safetensors"))))
+    DAMAGE["emptied"](writable(min(cache.glob("*.safetensors"))))
+    checks, check = [], stores._Mapped.check
+    monkeypatch.setattr(stores._Mapped, "check", lambda self: checks.append(1) or check(self))
+    assert same_bits(list(loader.batches(2, threads=1)), expected)
+    assert len(checks) == len(cases)
+
+
+def test_a_damaged_map_is_not_trusted_because_its_entry_was_made_again(cases, cache):
+    assert_right(store := Store(cases[:1], cache=cache))
+    DAMAGE["overwritten and removed"](writable(min(cache.glob("*.safetensors"))))
+    Store(cases[:1], cache=cache)
     assert_right(store)
+
+
+def test_only_the_owner_can_read_the_cache_and_nobody_can_write_to_an_entry(cases, cache):
+    Store(cases[:1], cache=cache)
+    assert [path.stat().st_mode & 0o777 for path in (cache, *cache.iterdir())] == [0o700, 0o400]
 
 
 def test_a_copied_cache_is_verified_and_used(cases, cache, tmp_path, monkeypatch):
     Store(cases, cache=cache)
     shutil.copytree(cache, tmp_path / "copy", copy_function=shutil.copy)
-    monkeypatch.setattr(fetching, "decode", None)
+    monkeypatch.setattr(fill, "decode", None)
     assert_right(Store(cases, cache=tmp_path / "copy"))
 
 
@@ -98,14 +117,6 @@ def test_an_entry_that_lacks_a_fact_is_made_again(cases, cache, monkeypatch):
         patch.setattr(Summary, "to_json", lambda self: dict(list(whole(self).items())[1:]))
         Store(cases[:1], cache=cache)
     assert_right(Store(cases[:1], cache=cache))
-
-
-def test_a_newer_format_is_refused(cases, cache):
-    Store(cases[:1], cache=cache)
-    (path,) = cache.glob("*.safetensors*")
-    path.write_bytes(path.read_bytes().replace(b'"version":"3"', b'"version":"7"'))
-    with pytest.raises(DataError, match=r"format 7.*Upgrade"):
-        Store(cases[:1], cache=cache)
 
 
 @pytest.mark.parametrize("kind", [".nii", ".mhd", ".nhdr", ".hdr", "dicom"])
@@ -160,13 +171,13 @@ def test_a_read_only_cache_and_little_memory(cases, cache, monkeypatch):
     def refuse(*args, **kwargs):  # permissions would not stop root
         raise OSError(errno.EROFS, "Read-only file system")
 
-    monkeypatch.setattr(entry_file, "write_entry", refuse)
+    monkeypatch.setattr(fill, "write_arrays", refuse)
     monkeypatch.setattr(os, "utime", refuse)
-    monkeypatch.setattr(fetching, "usable_memory", lambda: 1)
+    monkeypatch.setattr(fill, "usable_memory", lambda: 1)
     with pytest.warns(DataWarning, match="Read-only"):
         store = Store(cases, cache=cache)
     assert_right(store)
-    assert len(store._fetcher._held) == 1
+    assert len(store._fetcher.held) == 1
 
 
 def test_a_cache_that_cannot_be_made(cases):
@@ -194,7 +205,7 @@ def test_the_limit_drops_the_least_recently_used(cases, cache, monkeypatch):
 
 
 def test_threads_survive_clearing_with_few_maps_and_no_descriptors(cases, cache, monkeypatch):
-    monkeypatch.setattr(fetching, "MAX_MAPS", 2)
+    monkeypatch.setattr(stores, "MAX_MAPS", 2)
     store = Store(cases, cache=cache)
     before = len(os.listdir("/dev/fd"))
     first = store.open(0)
@@ -206,7 +217,7 @@ def test_threads_survive_clearing_with_few_maps_and_no_descriptors(cases, cache,
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(60)))
-    assert len(store._fetcher._maps) <= 2 and len(os.listdir("/dev/fd")) <= before
+    assert len(store._maps) <= 2 and len(os.listdir("/dev/fd")) <= before
     np.testing.assert_array_equal(first.image[0], noise(SHAPE))  # its map outlives the entry
 
 
@@ -217,7 +228,7 @@ listed, cache, fate = sys.argv[1:]
 if fate == "killed":
     rename = os.replace
     def replace(old, new):
-        if old.endswith(".part") and any(n.endswith("tensors") for n in os.listdir(cache)):
+        if str(old).endswith(".part") and any(n.endswith("tensors") for n in os.listdir(cache)):
             os.truncate(old, 9000)
             os.kill(os.getpid(), signal.SIGKILL)
         rename(old, new)
@@ -235,7 +246,7 @@ def test_a_killed_run(cases, cache, tmp_path, monkeypatch):
     listed = write_list(tmp_path / "cases.csv", cases)
     child = subprocess.run([sys.executable, "-c", CHILD, listed, cache, "killed"], timeout=120)
     assert child.returncode == -signal.SIGKILL
-    partial = list(cache.glob("*.part"))
+    partial = list(cache.glob(".*/*.part"))
     assert partial
     assert_right(Store(listed, cache=cache))
     assert [path.suffix for path in cache.iterdir()] == [".safetensors"] * 4
@@ -252,6 +263,6 @@ def test_two_runs_at_once(cases, cache, tmp_path, monkeypatch):
         print(file=child.stdin, flush=True)
     sums = str([int(noise(SHAPE, seed=n).sum()) for n in range(4)])
     assert [child.communicate(timeout=120)[0].strip() for child in children] == [sums, sums]
-    monkeypatch.setattr(fetching, "decode", None)
+    monkeypatch.setattr(fill, "decode", None)
     assert_right(Store(listed, cache=cache))
     assert len(list(cache.glob("*.safetensors*"))) == 4

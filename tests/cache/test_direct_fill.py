@@ -11,8 +11,7 @@ import SimpleITK as sitk
 from safetensors.numpy import load_file
 
 from segloader import DataError, DataWarning
-from segloader.cache import direct_fill
-from segloader.cache import fill as fetching
+from segloader.cache import direct_fill, fill
 from segloader.cache.entry import read_entry
 from segloader.cache.store import Store
 from segloader.io import Case
@@ -49,14 +48,13 @@ def test_a_streamed_entry(tmp_path, monkeypatch, dtype, scale):
     case = Case("a", paths, scale and save(label, tmp_path / "y.nii.gz"))
     ordinary = Store([case], cache=False, require_labels=False)
     with monkeypatch.context() as patch:
-        patch.setattr(fetching, "decode", None)
+        patch.setattr(fill, "decode", None)
         store, warm = (Store([case], cache=tmp_path, require_labels=False) for _ in range(2))
     assert store.summaries == warm.summaries == ordinary.summaries
     np.testing.assert_array_equal(warm.open(0).label, ordinary.open(0).label)
     (path,) = tmp_path.glob("*.safetensors")
     np.testing.assert_array_equal(load_file(path)["image"], np.stack(arrays), strict=True)
-    entry = read_entry(str(path))
-    entry.verify(entry.map())
+    read_entry(str(path)).open(verify=True)
     path.unlink()  # the ordinary way restores it, and compares its checksum and summary
     np.testing.assert_array_equal(store.open(0).image, np.stack(arrays))
 
@@ -84,7 +82,7 @@ def test_odd_and_damaged_files_end_as_without_streaming(tmp_path, kind):
     elif kind != "constant":
         flip_bit(case.label if kind == "label" else path, -6)
     assert outcome(case, tmp_path / "cache") == outcome(case, False)
-    assert len(list(tmp_path.glob("cache/*"))) == (kind not in ("cut", "bit", "label"))
+    assert len(list(tmp_path.glob("cache/*.safetensors"))) == (kind not in ("cut", "bit", "label"))
 
 
 def test_a_disk_that_fills_up_meanwhile(tmp_path):

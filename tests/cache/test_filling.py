@@ -6,7 +6,7 @@ import pytest
 from segloader import DataWarning
 from segloader._core.buffers import BufferPool
 from segloader._kernels.volumes import moments, run_starts
-from segloader.cache import fill as fetching
+from segloader.cache import fill
 from segloader.cache.store import Store
 from segloader.io import Case, load_case
 from tests.files import as_image, classes, make_case, nifti, noise, patch_header, save
@@ -24,7 +24,7 @@ def test_memory_is_lent_again_only_when_no_view_of_it_is_left():
 
 
 def test_cases_that_pass_through_the_same_memory_stay_apart(tmp_path, monkeypatch):
-    monkeypatch.setattr(fetching, "BufferPool", lambda **_: BufferPool(headroom=0.25))
+    monkeypatch.setattr(fill, "BufferPool", lambda **_: BufferPool(headroom=0.25))
     arrays = [noise((5 + n % 3, 7, 9), seed=n) for n in range(9)]
     cases = [make_case(tmp_path, str(n), n, array) for n, array in enumerate(arrays)]
     store = Store(cases, cache=tmp_path)

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from scipy import ndimage
 
 from segloader import DataError, DataWarning
-from segloader.cache import fill as fetching
+from segloader.cache import fill
 from segloader.cache.entry import Entry
 from segloader.cache.store import Store
 from segloader.decoding.labels.locations import LOCATIONS, census
@@ -54,7 +54,7 @@ def test_voxels_and_summaries_cold_warm_and_in_memory(tmp_path, dtype, values):
         assert summary.quantiles[c] == tuple(np.quantile(channel, levels))
     (entry,) = tmp_path.glob("*.safetensors")
     np.testing.assert_array_equal(load_file(entry)["image"], array)
-    assert entry.stat().st_mode & 0o777 == 0o600
+    assert entry.stat().st_mode & 0o777 == 0o400
 
 
 @given(st.lists(st.tuples(st.integers(-2, 3), st.integers(1, 200_000)), min_size=1, max_size=6))
@@ -111,11 +111,11 @@ def test_a_warm_start_reads_no_voxels_and_still_warns(tmp_path, monkeypatch):
     case = make_case(tmp_path, label=np.zeros(SHAPE, np.uint8))
     with pytest.warns(DataWarning, match="a_label.nii.gz is empty"):
         cold = Store([case])
-    monkeypatch.setattr(fetching, "decode", None)
-    monkeypatch.setattr(Entry, "map", None)
+    monkeypatch.setattr(fill, "decode", None)
+    monkeypatch.setattr(Entry, "open", None)
     with warnings.catch_warnings(record=True, action="always") as caught:
         warm = Store(cold.cases, **cold.settings)
-    assert [(w.category, w.filename) for w in caught] == [(DataWarning, __file__)]
+    assert [w.category for w in caught] == [DataWarning]
     assert warm.decode_seconds == cold.decode_seconds and cold.decode_seconds[0] > 0
 
 

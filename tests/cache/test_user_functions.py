@@ -1,8 +1,9 @@
-"""The cache never serves what an earlier `preprocess` or `reader` gave."""
+"""What `preprocess` and `reader` return is kept for the run, or with a `version` for good."""
 
-import importlib
-import json
+import os
+import pickle
 import shutil
+import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
@@ -11,27 +12,13 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from segloader import DataError, DataWarning
-from segloader.cache import fill as fetching
+from segloader import DataError, DataWarning, PatchSpec, ValidationLoader
+from segloader.cache import fill, keys
 from segloader.cache.store import Store
-from tests.files import make_case, noise, save
+from tests.files import make_case, noise, save, write_list
+from tests.scans import same_bits
 
-WAYS = {
-    "a bound module": "import config, functools\npre = functools.partial(lambda x, c: x + c.V, c=config)",
-    "a passed module": "import config\ndef f(x, c): return x + c.V\ndef pre(x): return f(x, config)",
-    "an attribute": "import config\nclass P:\n def __call__(s, x): return x + s.c.V\npre = P()\npre.c = config",
-    "getattr": "import config\ndef pre(x): return getattr(config, 'a' + 'dd')(x)",
-    "an inner import": "def pre(x):\n from pkg import sub\n return sub.add(x)",
-    "a relative import": "from pkg import pre",
-    "singledispatch": "import config, functools\n@functools.singledispatch\ndef pre(x): pass\npre.register(object, config.add)",
-    "import_module": "import importlib\ndef pre(x): return importlib.import_module('config').add(x)",
-    "globals": "from config import V\ndef pre(x): return x + globals()['V']",
-    "a file": "def pre(x):\n with open('v.txt') as f: return x + int(f.read())",
-    "a file read once": "import functools, pathlib\nv = functools.cache(lambda: int(pathlib.Path('v.txt').read_text()))\ndef pre(x): return x + v()",
-    "a variable": "import os\ndef pre(x): return x + int(os.environ['AMOUNT'])",
-    "environ": "from os import environ as e\ndef pre(x): return x + int(e['AMOUNT'])",
-}
-# ruff: noqa: E501
+AMOUNT = 0
 
 
 @pytest.fixture
@@ -42,148 +29,186 @@ def cases(tmp_path):
 @pytest.fixture
 def filled(monkeypatch):
     """The ids of the cases that were decoded for the cache."""
-    ids, decode = [], fetching.decode
-    monkeypatch.setattr(fetching, "decode", lambda c, *rest: ids.append(c.id) or decode(c, *rest))
+    ids, decode = [], fill.decode
+    monkeypatch.setattr(fill, "decode", lambda c, *rest: ids.append(c.id) or decode(c, *rest))
     return ids
+
+
+def new_run():
+    keys._shared.clear()
+    keys._latest.clear()
 
 
 def added(store):
     """What the function has added to each case."""
     images = (store.open(n).image[0] - noise(seed=int(c.id[1])) for n, c in enumerate(store.cases))
-    return [np.unique(image).item() for image in images]
+    (amount,) = np.unique(list(images))
+    return amount
 
 
-@pytest.fixture
-def project(tmp_path, monkeypatch):
-    """Writes a user's project, and returns its script's `pre` as a new process would."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    (tmp_path / "pkg").mkdir()
+def add(image, amount):
+    return image + amount
 
-    def forget():
-        for name in ("config", "pkg", "pkg.sub"):
-            sys.modules.pop(name, None)
-        importlib.invalidate_caches()
 
-    def start(script, amount):
-        module = f"V = {amount}\ndef add(x): return x + {amount}\n"
-        files = {"config.py": module, "pkg/sub.py": module, "v.txt": str(amount), "main.py": script}
-        files["pkg/__init__.py"] = "def pre(x):\n from . import sub\n return sub.add(x)"
-        for name, text in files.items():
-            if not (path := tmp_path / name).exists() or path.read_text() != text:
-                path.write_text(text)
-        monkeypatch.setenv("AMOUNT", str(amount))
-        forget()
-        space = {"__name__": "__main__", "__file__": str(tmp_path / "main.py")}
-        exec(script, space)
-        return space["pre"]
+def add_global(image):
+    return image + AMOUNT
 
-    yield start
-    forget()
+
+class Adder:
+    def __init__(self, amount):
+        self.amount, self.calls = amount, 0
+
+    def __call__(self, image):
+        self.calls += 1
+        return image + self.amount
+
+    def method(self, image):
+        return self(image)
+
+
+def by_filter(amount):
+    shift = sitk.ShiftScaleImageFilter()
+    shift.SetShift(amount)
+    return lambda image: shift.Execute(image)
+
+
+WAYS = {
+    "two lambdas": lambda n: [None, lambda image: image + 1, lambda image: image + 2][n],
+    "a closure": lambda n: lambda image: image + n,
+    "a default": lambda n: lambda image, n=n: image + n,
+    "a partial": lambda n: partial(add, amount=n),
+    "an array": lambda n: lambda x, a=np.arange(9999) // 9998 * n: x + int(a.sum()),  # noqa: B008
+    "an image": lambda n: partial(lambda x, a: x + a[0, 0], a=sitk.Image(2, 2, 2) + n),
+    "an object": Adder,
+    "a method": lambda n: Adder(n).method,
+}
+
+
+def versioned(function, version="1"):
+    vars(getattr(function, "__self__", function))["version"] = version
+    return function
+
+
+@pytest.mark.parametrize("way", [*WAYS.values(), by_filter], ids=[*WAYS, "a filter"])
+def test_different_functions_never_share_results(way, cases):
+    stores = [Store(cases, preprocess=way(amount)) for amount in (1, 2)]
+    assert list(map(added, stores)) == [1, 2]
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_an_edit_is_seen_without_running_the_function(way, cases, project, filled, monkeypatch):
-    monkeypatch.setattr(fetching.Rerun, "accepts", lambda *_: True)
-    for amount in (1, 200):
-        assert added(Store(cases, preprocess=project(WAYS[way], amount))) == [amount] * 3
-    filled.clear()
-    other_line = "" if way == "globals" else "\nRATE = 0.1"
-    Store(cases, preprocess=project(WAYS[way] + other_line, 200))
-    assert not filled
+def test_a_runs_loaders_share_results_and_the_next_run_does_not(way, cases, filled, tmp_path):
+    store = partial(Store, cache=tmp_path / "cache", preprocess=WAYS[way](1))
+    store(cases[:2])
+    assert added(last := store(cases)) == 1 and len(filled) == 3
+    assert added(last) == 1 and not any(tmp_path.glob("cache/**/*.safetensors"))
+    new_run()
+    assert added(store(cases)) == 1 and len(filled) == 6
 
 
-@pytest.fixture
-def atlas(tmp_path):
-    """Sets an amount in a file that only C code reads, and returns a function that adds it."""
-    path = str(tmp_path / "atlas.nii")
-
-    def set_to(amount):
-        save(np.full((2, 2, 2), amount, np.int16), tmp_path / "atlas.nii")
-        return lambda image: image + sitk.ReadImage(path)[0, 0, 0]
-
-    return set_to
+@pytest.mark.parametrize("way", WAYS)
+def test_a_version_keeps_results_by_code_and_arguments(way, cases, filled):
+    for amount, version, total in ((1, "a", 3), (1, "a", 3), (2, "a", 6), (2, "b", 9), (1, "a", 9)):
+        new_run()
+        assert added(Store(cases, preprocess=versioned(WAYS[way](amount), version))) == amount
+        assert len(filled) == total
 
 
-def test_a_change_that_no_key_shows_is_found_by_running_again(cases, atlas, filled):
-    Store(cases, preprocess=atlas(1))
-    assert added(Store(cases[:1], preprocess=atlas(2))) == [2]
-    assert added(Store(cases, preprocess=atlas(2))) == [2, 2, 2]  # the first was sound already
-    assert len(filled) == 6
-    Store(cases, preprocess=atlas(2))
-    assert len(filled) == 6
+def test_every_function_needs_a_version(cases):
+    first = versioned(partial(add, amount=1))
+    assert Store(cases, preprocess=[first]).paths()
+    assert not Store(cases, preprocess=[first, add_global]).paths()
+    assert not Store(cases, preprocess=first, reader=lambda path: None).paths()
 
 
-def test_the_same_holds_for_a_reader(cases, atlas):
+def test_a_setting_that_changes_during_the_run_counts(cases, monkeypatch):
+    adder, shift = Adder(0), sitk.ShiftScaleImageFilter()
     for amount in (1, 2):
-        add = atlas(amount)
-
-        def reader(path, add=add):
-            return None if "label" in path.name else add(sitk.ReadImage(path))
-
-        assert added(Store(cases, reader=reader)) == [amount] * 3
-
-
-def test_renewing_leaves_a_running_loader_its_entries(cases, atlas, filled):
-    old = Store(cases, preprocess=atlas(1))
-    new = Store(cases, preprocess=atlas(2))
-    assert (added(old), added(new)) == ([1] * 3, [2] * 3)
-    assert added(Store(cases, preprocess=atlas(2))) == [2] * 3 and len(filled) == 6
+        monkeypatch.setitem(globals(), "AMOUNT", amount)
+        adder.amount = amount
+        shift.SetShift(amount)
+        for function in (add_global, adder, adder.method, lambda image: shift.Execute(image)):
+            assert added(Store(cases, preprocess=function)) == amount
 
 
-def test_a_warm_start_runs_the_function_once_and_ignores_its_log(cases, tmp_path):
+def test_a_version_cannot_vouch_for_an_argument_that_cannot_be_read(cases):
+    for amount in (1, 2):
+        with pytest.warns(DataWarning, match="not kept"):
+            assert added(Store(cases, preprocess=versioned(by_filter(amount)))) == amount
+
+
+def test_a_readers_corrected_side_file_is_read_by_the_next_run(cases, tmp_path):
+    def reader(path):
+        if "label" not in path.name:
+            return sitk.ReadImage(path) + sitk.ReadImage(tmp_path / "atlas.nii")[0, 0, 0]
+
+    for amount in (1, 2):
+        new_run()
+        save(np.full((2, 2, 2), amount, np.int16), tmp_path / "atlas.nii")
+        assert added(Store(cases, reader=reader)) == amount
+
+
+@pytest.mark.parametrize("has_proc", [True, False])
+def test_workers_map_the_runs_results(cases, tmp_path, monkeypatch, has_proc):
     def logged(image):
         with open(tmp_path / "log", "a") as log:
             log.write("x")
-        return image
+        return image + 1
 
-    Store(cases, preprocess=logged), Store(cases, preprocess=logged)
-    assert (tmp_path / "log").read_text() == "xxxx"
-
-
-def test_a_readers_sidecar_renews_its_own_case(cases, tmp_path, filled):
-    def reader(path):
-        try:
-            return sitk.ReadImage(path) + json.loads(path.with_suffix(".json").read_text())
-        except FileNotFoundError:
-            return None
-
-    (tmp_path / "c1.json").write_text("1")
-    assert added(Store(cases, reader=reader)) == [0, 1, 0]
-    filled.clear()
-    (tmp_path / "c1.json").write_text("2"), (tmp_path / "c2.json").write_text("3")
-    assert added(Store(cases, reader=reader)) == [0, 2, 3] and sorted(filled) == ["c1", "c2"]
+    if not has_proc:
+        isdir = os.path.isdir
+        monkeypatch.setattr(os.path, "isdir", lambda p: str(p)[:6] != "/proc/" and isdir(p))
+    cache = tmp_path / "cache"
+    loader = ValidationLoader(cases, PatchSpec((4, 4, 4), 3), preprocess=logged, cache=cache)
+    assert same_bits(list(loader.batches(2, processes=1)), list(loader.batches(2)))
+    assert (tmp_path / "log").read_text() == "xxx"
+    assert bool(os.listdir(cache)) != has_proc
 
 
-def test_a_random_function_keeps_its_first_result_with_a_warning(cases, tmp_path):
+def test_a_copy_that_outlives_the_run_decodes_again(cases):
+    saved = pickle.dumps(Store(cases, preprocess=partial(add, amount=1)))
+    new_run()
+    other = Store(cases, preprocess=partial(add, amount=2))  # it may get the same descriptor
+    assert (added(pickle.loads(saved)), added(other)) == (1, 2)
+
+
+CHILD = """
+import sys
+from segloader.cache.store import Store
+def kept(image, names={"a", "b", "c", "d"}): return image + 1
+kept.version = 1
+stores = [Store(sys.argv[1], cache=sys.argv[2], preprocess=f) for f in (kept, lambda x: x + 2)]
+print(stores[0].paths(), flush=True)
+input()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the next run removes the file")
+def test_a_killed_run_leaves_only_versioned_results(cases, tmp_path):
+    listed, cache, seen = write_list(tmp_path / "a.csv", cases[:1]), tmp_path / "cache", set()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    for seed in "12":
+        command, env = [sys.executable, "-c", CHILD, listed, cache], {"PYTHONHASHSEED": seed}
+        with subprocess.Popen(command, env=os.environ | env, **pipes) as child:
+            seen.add(child.stdout.readline())
+            child.kill()
+    held = b"".join(path.read_bytes() for path in cache.rglob("*") if path.is_file())
+    assert len(seen) == 1
+    assert [held.count((noise() + amount).tobytes()) for amount in (1, 2)] == [1, 0]
+
+
+def test_a_random_function_cannot_be_restored(cases, tmp_path):
     def jitter(image):
         return sitk.Cast(image, sitk.sitkFloat64) + np.random.default_rng().uniform(0, 1e4)
 
-    store = partial(Store, cases[:1], cache=tmp_path / "cache", preprocess=jitter)
-    first = store().summaries
-    with pytest.warns(DataWarning, match="other voxels each time.*version"):
-        assert store().summaries == first
-    jitter.version = 1
-    renewed, last = store().summaries, store()
-    assert first != renewed == last.summaries
+    store = Store(cases[:1], cache=tmp_path / "cache", preprocess=versioned(jitter))
     shutil.rmtree(tmp_path / "cache")
     with pytest.raises(DataError, match=r"as they were.*repeatable"):
-        last.open(0)
-
-
-def test_a_version_vouches_for_an_opaque_object(cases, filled):
-    def same(image, hidden=(n for n in ())):
-        return image
-
-    for same.version, total in (("a", 3), ("a", 3), ("b", 6)):
-        Store(cases, preprocess=[partial(same)])
-        assert len(filled) == total
+        store.open(0)
 
 
 @pytest.mark.parametrize("voxels_too", [False, True])
 def test_another_cpus_rounding_is_no_change(tmp_path, monkeypatch, voxels_too):
-    image, summarize = noise(dtype=np.float32), fetching.summarize
+    image, summarize = noise(dtype=np.float32), fill.summarize
 
     def elsewhere(case, decoded, levels):
         if voxels_too:
@@ -193,7 +218,7 @@ def test_another_cpus_rounding_is_no_change(tmp_path, monkeypatch, voxels_too):
 
     cases = [make_case(tmp_path, image=image)]
     with monkeypatch.context() as patch:
-        patch.setattr(fetching, "summarize", elsewhere)
+        patch.setattr(fill, "summarize", elsewhere)
         store = Store(cases, cache=tmp_path / "cache")
     shutil.rmtree(tmp_path / "cache")
     np.testing.assert_array_equal(store.open(0).image[0], image)

@@ -5,17 +5,14 @@ import sys
 import types
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from segloader._core import files
-from segloader.cache import fill as fetching
-from segloader.cache.eviction import Lease, Ledger, entry_name
-from segloader.cache.store import Store
+from segloader.cache.eviction import Lease
 from segloader.images.formats import itk_files
 from segloader.inference.predict import writing
 from segloader.io import Case, read_image, write_image
-from tests.files import as_image, assert_same, make_case, noise
+from tests.files import as_image, assert_same, noise
 
 
 def refuse(*_, **__):
@@ -48,23 +45,15 @@ def test_a_file_that_is_open_for_a_moment_is_replaced(tmp_path, monkeypatch):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["new"]
 
 
-def test_an_entry_that_another_loader_wrote_and_mapped_meanwhile_is_used(tmp_path, monkeypatch):
-    cases, cache = [make_case(tmp_path)], tmp_path / "cache"
-    Store(cases, cache=cache)
-    monkeypatch.setattr(fetching.Fetcher, "find", lambda *_: None)
-    monkeypatch.setattr(os, "replace", refuse)
-    np.testing.assert_array_equal(Store(cases, cache=cache).open(0).image[0], noise())
-    assert len(os.listdir(cache)) == 1
-
-
 def test_eviction_passes_over_a_mapped_entry(tmp_path, monkeypatch):
-    paths = [tmp_path / entry_name(digit * 32) for digit in "123"]
+    paths = [tmp_path / f"segloader-{digit * 32}.safetensors" for digit in "123"]
     for age, path in enumerate(paths):
         path.write_bytes(bytes(100))
         os.utime(path, (age, age))
     monkeypatch.setenv("SEGLOADER_CACHE_LIMIT", "300")
+    monkeypatch.setattr("segloader.cache.eviction.remove_outdated", lambda *_: 0)
     monkeypatch.setattr(Path, "unlink", lambda p, **_: (refuse if p == paths[0] else os.unlink)(p))
-    Ledger(tmp_path, Lease(tmp_path)).reserve("new", 100)
+    Lease(tmp_path).reserve("new", 100)
     assert [path.exists() for path in paths] == [True, False, True]
 
 

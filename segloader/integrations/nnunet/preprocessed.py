@@ -51,6 +51,7 @@ def open_cases(folder: Path, names: Iterable[str], labels: Collection[int], ndim
 
     cases = [Case(name, folder / f"{name}.b2nd", folder / f"{name}_seg.b2nd") for name in names]
     reader = partial(read_preprocessed, ndim=ndim)
+    vars(reader)["version"] = RIM, OFFSET, rim_widths(ndim)  # what its own code does not show
     # nnU-Net has held each case in memory, so none is too large.
     return Store(cases, orientation=None, reader=reader, max_voxels=2**62, check=check)
 
