@@ -88,7 +88,7 @@ def test_a_stream_checks_each_entry_once(cases, cache, monkeypatch):
     DAMAGE["emptied"](writable(min(cache.glob("*.safetensors"))))
     checks, check = [], stores._Mapped.check
     monkeypatch.setattr(stores._Mapped, "check", lambda self: checks.append(1) or check(self))
-    assert same_bits(list(loader.batches(2, threads=1)), expected)
+    assert same_bits(list(loader.batches(2, read_threads=1)), expected)
     assert len(checks) == len(cases)
 
 

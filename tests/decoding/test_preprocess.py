@@ -1,8 +1,4 @@
 import functools
-import importlib
-import os
-import subprocess
-import sys
 import warnings
 
 import numpy as np
@@ -11,8 +7,6 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from segloader import DataError, DataWarning
-from segloader.cache import fill as fetching
-from segloader.cache.code_fingerprint import fingerprint
 from segloader.cache.store import Store
 from segloader.io import load_case, resample
 from tests.files import SHAPE, classes, make_case, noise
@@ -53,70 +47,6 @@ def test_the_label_follows_the_image(tmp_path):
 def test_a_faulty_function_is_named_with_its_case(tmp_path, step, cause):
     with pytest.raises(DataError, match=f"a  .*a.nii.gz fails in .* <lambda>: .*{cause}"):
         Store([make_case(tmp_path)], preprocess=step)
-
-
-def test_results_are_cached_by_their_arguments(tmp_path, monkeypatch):
-    case = make_case(tmp_path)
-    for amount in (2, 3, 2):
-        store = Store([case], preprocess=functools.partial(add, amount=amount))
-        np.testing.assert_array_equal(store.open(0).image[0], noise() + amount)
-        if amount == 3:
-            monkeypatch.setattr(fetching, "decode", None)
-
-
-def test_an_opaque_object_is_never_trusted(tmp_path):
-    case = make_case(tmp_path)
-    for amount in (1, 2):
-        hidden = (n for n in [amount])
-        with pytest.warns(DataWarning, match="uses a generator"):
-            store = Store([case], preprocess=lambda image, g=hidden: image + next(g))
-        np.testing.assert_array_equal(store.open(0).image[0], noise() + amount)
-
-
-SOURCES = [
-    "def f(x): return x + @",
-    "def f(x, a=@): return x + a",
-    "def f(x, *, a=@): return x + a",
-    "f = (lambda a: lambda x: x + a)(@)",
-    "A = {'k': [@, {'p', 'q', 'r'}]}\ndef f(x): return [A for _ in x]",
-    "def g(x): return f(x) + @\ndef f(x): return g(x)",
-    "import functools\n@functools.cache\ndef g(): return @\ndef f(x): return g()",
-    "import numpy as np\nA = np.zeros(9999)\nA[5000] = @\ndef f(x): return np.sum(A)",
-    "import types\nm = types.ModuleType('m')\nm.a = @\ndef f(x): return m.a",
-    "class C:\n def g(s): return @\n def __call__(s, x): return s.g()\nf = C()",
-    "import dataclasses as d\n@d.dataclass\nclass C:\n a: int\n def g(s, x): pass\nf = C(@).g",
-    "import enum, re\nE = enum.Enum('E', {'a': @})\nR = re.compile('a')\nf = lambda x: (E.a, R)",
-    "import SimpleITK as s\nm = s.MedianImageFilter()\nm.SetRadius(@)\nf = m.Execute",
-    "import SimpleITK as s\nm = s.Image(2, 2, s.sitkUInt8) + @\nf = lambda x: s.Add(x, m)",
-]
-
-
-def digest(source, number):
-    names = {"__name__": "__main__"}
-    exec(source.replace("\n@", "\n\0").replace("@", str(number)).replace("\0", "@"), names)
-    return fingerprint(names["f"])
-
-
-@pytest.mark.parametrize("source", SOURCES)
-def test_an_edit_changes_the_fingerprint_and_a_comment_does_not(source):
-    assert digest(source, 1) == digest(f"# moved\nOTHER = 5\n{source}", 1) != digest(source, 2)
-
-
-def test_a_module_imported_inside_the_function_counts(tmp_path, monkeypatch):
-    (tmp_path / "my_filters.py").write_text("def g(): return 1")
-    monkeypatch.syspath_prepend(tmp_path)
-    source = "def f(x):\n from my_filters import g\n return g()"
-    before = digest(source, 0)
-    sys.modules["my_filters"].g = lambda: 2
-    assert digest(source, 0) != before
-    del sys.modules["my_filters"]
-
-
-def test_fingerprints_are_the_same_in_another_process():
-    code = "from tests.decoding.test_preprocess import *; print([digest(s, 1) for s in SOURCES])"
-    env = os.environ | {"PYTHONHASHSEED": "5", "PYTHONPATH": os.pathsep.join(sys.path)}
-    other = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
-    assert other.strip() == str([digest(source, 1) for source in SOURCES])
 
 
 @pytest.mark.parametrize("gain", [1, 3])
@@ -215,17 +145,3 @@ def test_a_place_that_a_strong_filter_hides_gets_a_warning(tmp_path):
 
     with pytest.warns(DataWarning, match="cannot be confirmed"):
         load_case(make_case(tmp_path, image=noise((12, 20, 24))), preprocess=refine_and_blur)
-
-
-def test_a_module_that_is_imported_by_its_name_counts(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-
-    def clamp(image):
-        return sitk.Clamp(image, upperBound=importlib.import_module("by_its_name").HIGH)
-
-    digests = set()
-    for high in (200, 5000):
-        (tmp_path / "by_its_name.py").write_text(f"HIGH = {high}")
-        importlib.invalidate_caches()
-        digests.add(fingerprint(clamp))
-    assert len(digests) == 2

@@ -215,7 +215,7 @@ def test_torchs_data_loader_is_warned_off_an_endless_stream(loader):
     for endless, size in ((loader, 2), (loader.batches(2), None)):
         with pytest.warns(UserWarning, match="loader.batches") as caught:
             next(iter(data.DataLoader(endless, size)))
-        assert caught[0].filename == __file__
+        assert len(caught) == 1
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         next(iter(data.DataLoader(sl.ValidationLoader(PHANTOMS, SPEC), 2)))

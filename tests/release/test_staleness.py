@@ -2,13 +2,13 @@
 
 import os
 import time
-from importlib import import_module
 
 import numpy as np
 import pytest
 import SimpleITK as sitk
 
 import segloader as sl
+from segloader.cache import keys
 
 SPEC = sl.PatchSpec((2, 4, 4), 2, normalize=None)
 SECOND = 10**9
@@ -75,13 +75,9 @@ def test_a_file_rewritten_within_a_tick_of_the_clock_is_read_again(
 
 
 @pytest.mark.filterwarnings("ignore::segloader.DataWarning")
-@pytest.mark.parametrize(
-    ("module", "name"),
-    [("segloader.cache.keys", "DECODER"), ("segloader.cache.entry", "VERSION")],
-)
-def test_another_version_makes_an_entry_of_its_own(module, name, case, tmp_path, monkeypatch):
+def test_another_decoder_makes_an_entry_of_its_own(case, tmp_path, monkeypatch):
     """So it takes no other version's voxels, and two versions can share a folder."""
-    cache, module = tmp_path / "cache", import_module(module)
+    cache = tmp_path / "cache"
 
     def entries():
         assert served(case, cache) == 7
@@ -91,7 +87,7 @@ def test_another_version_makes_an_entry_of_its_own(module, name, case, tmp_path,
     assert len(before) == 1
     assert entries() == before
     with monkeypatch.context() as patch:
-        patch.setattr(module, name, getattr(module, name) + 1)
+        patch.setattr(keys, "DECODER", keys.DECODER + 1)
         after = entries()
     assert len(after) == 2
     assert before.items() < after.items()

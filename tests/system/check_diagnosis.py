@@ -178,7 +178,7 @@ def check_causes(folder):
 
     def cold():
         store = reader_of(made).store
-        store._fetcher._maps.clear()  # pages stay while a map holds them
+        store._maps.clear()  # pages stay while a map holds them
         for path in store.paths().values():
             with open(path, "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
