@@ -1,7 +1,6 @@
 """A callback that lets a resumed `fit` go on as an unbroken one would."""
 
 import hashlib
-import inspect
 import json
 import math
 import shutil
@@ -16,80 +15,93 @@ from segloader._core.files import drafted
 from segloader.loaders.batch_maker import Position
 from segloader.loaders.feeds.batches import Batches, position_of, seek
 
+_APART = 2**20  # passes between the starts of two epochs, which no epoch uses up
+_VERSION = 1  # of `.best.json`
+
 
 class ResumeStream(keras.callbacks.Callback):
     """Make epoch n read the same batches, whichever epoch `fit` began with.
 
     A new process starts its dataset from the beginning, so `fit(initial_epoch=...)` and
     `BackupAndRestore` would replay the first epochs' patches. Use it in every run, not only in
-    resumed ones: under a `tf.distribute` strategy Keras reads a batch ahead of the first epoch,
-    which would count as a pass.
-
-    It also notes the score of each `ModelCheckpoint(save_best_only=True)` in `<file>.best.json`,
-    so that a resumed run replaces that file only with a better model.
+    resumed ones. If a dataset cannot be resumed, a new run warns and a resumed one raises
+    `ValueError`.
 
     Args:
-        dataset: The one given to `fit`, from `TrainLoader.dataset`, `batches` or `distribute`, or
-            a tf.data dataset made of several. If their positions cannot be told from the epoch,
-            or `steps_per_epoch` would cut the epochs elsewhere, a new run warns and a resumed one
-            raises `ValueError`.
+        dataset: The one given to `fit`: from `TrainLoader.dataset`, `batches` or `distribute`, or
+            a tf.data pipeline over one or more of them.
+        checkpoint: A `ModelCheckpoint(save_best_only=True)`, listed before this callback. Its best
+            score is noted in `<file>.best.json`, so that a resumed run replaces that file only
+            with a better model.
+        in_step: Says that each step of a pipeline takes one batch of each loader, as in
+            `Dataset.zip(a.repeat(), b.repeat())`. It is needed if `steps_per_epoch` ends an epoch
+            before the pipeline ends.
     """
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        checkpoint: keras.callbacks.ModelCheckpoint | None = None,
+        in_step: bool = False,
+    ) -> None:
         super().__init__()
-        self._dataset = dataset
-        self._positions = _positions(dataset)
+        self._dataset, self._in_step = dataset, in_step
+        self._positions, self._is_pipeline = _positions(dataset)
         if not self._positions:
             raise TypeError(f"expected a dataset made by a TrainLoader, not {dataset!r}")
-        self._scores: list[BestScore] = []
-        self._begun = self._placed = False
+        self._score = None if checkpoint is None else _BestScore(checkpoint)
+        self._begun = False
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._scores = follow_checkpoints(self)
-        self._begun = self._placed = False
+        self._begun = False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if not self._placed:
-            self._place(epoch)
-        if epoch and not self._begun:
-            for score in self._scores:
-                score.restore(epoch)
+        steps = self.params.get("steps")
+        length = (
+            int(self._dataset.cardinality()) if self._is_pipeline else self._positions[0].length
+        )
+        if self._is_pipeline and (steps is None or 0 <= length <= steps):
+            # Each epoch is a new pass, which may take any number of batches from each loader.
+            for position in self._positions:
+                position.seek(epoch * position.length * _APART)
+        elif not self._begun:
+            self._seek(epoch, steps or length, length)
+        if self._score and epoch and not self._begun:
+            self._score.restore(epoch)
         self._begun = True
 
-    def _place(self, epoch: int) -> None:
-        dataset, steps = self._dataset, self._steps()
-        if isinstance(dataset, Batches):
-            steps = steps or len(dataset)
-            self._check_cuts(len(dataset), steps, epoch)
-            # Keras ends an epoch early where the pass ends.
-            passes, epochs = divmod(epoch, -(-len(dataset) // steps))
-            seek(dataset, passes * len(dataset) + epochs * steps)
-            self._placed = True
-            return
-        from segloader.loaders.feeds import tf_progress
+    def on_epoch_end(self, epoch: int = 0, logs: Any = None) -> None:
+        if self._score:
+            self._score.note()
 
-        if steps:
-            self._check_cuts(tf_progress.length_of(dataset), steps, epoch)
-        # With `steps_per_epoch` a pass can go on into the next epoch, and must be left alone.
-        self._placed = tf_progress.in_step(dataset) or not tf_progress.restarts(dataset, steps)
-        try:
-            # At the start, ask about the next epoch: the user should hear now, not after a crash.
-            gone = tf_progress.steps_before(dataset, epoch or 1, steps)
-        except tf_progress.UnknownProgress as error:
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.on_epoch_end()  # a checkpoint with a `save_freq` saves between batches
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.on_epoch_end()
+
+    def _seek(self, epoch: int, steps: int, length: int) -> None:
+        """Skip the batches of earlier epochs. `length` is a pass's, or negative if endless."""
+        if self._is_pipeline and not self._in_step:
             _cannot_resume(
-                f"{error}. Make each step take one batch of each loader, as "
-                "tf.data.Dataset.zip(a.repeat(), b.repeat()) does, or leave ResumeStream out and "
-                "give each loader's dataset its own start_step.",
+                "an epoch ends in the middle of a pass, so it cannot tell how far each loader has "
+                "gone. If each step takes one batch of each, pass in_step=True. Otherwise end the "
+                "pipeline with .take(steps), and leave steps_per_epoch out.",
                 epoch,
             )
-            self._placed = True
-        for position in self._positions:
-            position.seek(gone[position] if epoch else 0)
-
-    def _steps(self) -> int | None:
-        """The batches that an epoch asks for. Keras rounds them up to whole executions."""
-        steps, at_once = self.params.get("steps"), getattr(self.model, "steps_per_execution", 1)
-        return -(-steps // at_once) * at_once if steps else None
+        at_once = getattr(self.model, "steps_per_execution", 1)
+        steps = -(-steps // at_once) * at_once  # as Keras rounds them up
+        taken = epoch * steps
+        if length > 0:  # Keras ends an epoch early where the pass ends
+            self._check_cuts(length, steps, epoch)
+            passes, epochs = divmod(epoch, -(-length // steps))
+            taken = passes * length + epochs * steps
+        if isinstance(self._dataset, Batches):
+            seek(self._dataset, taken)
+        else:
+            for position in self._positions:
+                position.seek(taken)
 
     def _check_cuts(self, length: int, steps: int, epoch: int) -> None:
         """Keras cuts a pass's last epoch short, and counts towards that from where `fit` began."""
@@ -111,31 +123,33 @@ def _cannot_resume(reason: str, epoch: int) -> None:
     """A new run only warns, as it may never be resumed."""
     message = f"ResumeStream cannot resume this dataset: {reason}"
     if epoch:
-        raise ValueError(message) from None
+        raise ValueError(message)
     warnings.warn(message, stacklevel=3)
 
 
-def _positions(dataset: Any) -> list[Position]:
+def _positions(dataset: Any) -> tuple[list[Position], bool]:
+    """The positions of the loaders behind a dataset, and whether it is a pipeline over theirs."""
     if isinstance(dataset, Batches):
-        return [position] if (position := position_of(dataset)) else []
+        return [position] if (position := position_of(dataset)) else [], False
     if "tensorflow" not in sys.modules:
-        return []
-    from segloader.loaders.feeds.tensorflow.dataset import positions_of
+        return [], False
+    from segloader.loaders.feeds.tensorflow import dataset as tf_dataset
 
-    return positions_of(dataset)
-
-
-_VERSION = 1
+    own = tf_dataset.position_of(dataset)
+    return ([own], False) if own else (tf_dataset.positions_of(dataset), True)
 
 
-class BestScore(keras.callbacks.Callback):
-    """Runs right after a checkpoint, and notes its best score in a file beside the model's."""
+class _BestScore:
+    """Keeps a checkpoint's best score in a file beside the model's, with that model's digest."""
 
     def __init__(self, checkpoint: keras.callbacks.ModelCheckpoint) -> None:
-        super().__init__()
-        self._checkpoint = checkpoint
-        self._file = Path(checkpoint.filepath)
-        self._note = self._file.with_name(f"{self._file.name}.best.json")
+        path = str(getattr(checkpoint, "filepath", ""))
+        if not getattr(checkpoint, "save_best_only", False) or "{" in path or "://" in path:
+            raise ValueError(
+                "checkpoint must be a ModelCheckpoint with save_best_only=True and one local file. "
+                "Any other needs no best score: leave the argument out."
+            )
+        self._checkpoint, self._file, self._note = checkpoint, Path(path), Path(f"{path}.best.json")
         self._noted = self._best()
 
     def restore(self, epoch: int) -> None:
@@ -161,52 +175,18 @@ class BestScore(keras.callbacks.Callback):
                 stacklevel=2,
             )
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def note(self) -> None:
         best = self._best()
         if best is not None and best != self._noted and self._file.is_file():
             with drafted(self._note) as draft:
                 draft.write_text(json.dumps({**self._identity(), "best": best}), encoding="utf-8")
             self._noted = best
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.on_epoch_end(batch)  # a checkpoint with a `save_freq` saves between batches
-
     def _best(self) -> float | None:
         best = self._checkpoint.best
         return float(best) if best is not None and math.isfinite(best) else None
 
     def _identity(self) -> dict[str, Any]:
-        digest = hashlib.sha256()
         with self._file.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-        monitor = self._checkpoint.monitor
-        return {"version": _VERSION, "monitor": monitor, "sha256": digest.hexdigest()}
-
-
-def follow_checkpoints(caller: keras.callbacks.Callback) -> list[BestScore]:
-    """Put a `BestScore` after each checkpoint that runs beside `caller` and keeps one best file."""
-    running = _list_calling(caller)
-    if running is None:
-        return []
-    callbacks, added = [], []
-    for callback in running.callbacks:
-        if not isinstance(callback, BestScore):
-            callbacks.append(callback)
-        if isinstance(callback, keras.callbacks.ModelCheckpoint) and callback.save_best_only:
-            path = str(callback.filepath)
-            if "{" not in path and "://" not in path:
-                added.append(BestScore(callback))
-                callbacks.append(added[-1])
-    running.callbacks = callbacks  # a new list, as Keras is going through the old one
-    return added
-
-
-def _list_calling(callback: keras.callbacks.Callback) -> Any:
-    """Keras tells a callback nothing of the others, so their list is sought among its callers."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        owner = frame.f_locals.get("self")
-        if isinstance(owner, keras.callbacks.CallbackList) and callback in owner.callbacks:
-            return owner
-    return None
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return {"version": _VERSION, "monitor": self._checkpoint.monitor, "sha256": digest}

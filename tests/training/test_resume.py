@@ -5,71 +5,109 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from segloader.loaders.batch_maker import BatchMaker, Position
-from segloader.loaders.feeds.tensorflow import dataset as tf_data
+from segloader import TrainLoader
 from segloader.training import ResumeStream
+from tests.inference.scans import plain_spec, random_label, write_case
 
 zipped = tf.data.Dataset.zip
 mixed = tf.data.Dataset.sample_from_datasets
 
 
-def stream(length):
-    """A training dataset whose batches are their own numbers."""
-    maker = BatchMaker(None, 1, Position(0, length), (), tuple)
-    return tf_data._marked(tf_data._numbers(maker).prefetch(2), maker)
+@pytest.fixture(scope="module")
+def loader(tmp_path_factory):
+    image = np.random.default_rng(0).random((200, 200), np.float32)
+    case = write_case(tmp_path_factory.mktemp("a"), "a", random_label(image.shape), image=image)
+    return TrainLoader([case], plain_spec((4, 4)), cache=False)
 
 
-def epochs(build, first, steps):
-    """What epochs `first` to 3 read, with iterators made when Keras makes them."""
-    dataset = build(stream(4), stream(6))
-    length, callback = int(dataset.cardinality()), ResumeStream(dataset)
+def epochs(loader, build, first, steps, **options):
+    """What epochs `first` to 3 read of two streams, with iterators made when Keras makes them."""
+    a, b = (
+        loader.dataset(1, steps=length, start_step=start).map(lambda x, _: x[0, 0, 0, 0])
+        for length, start in ((4, 0), (6, 1000))
+    )
+    dataset = build(a, b)
+    length, callback = int(dataset.cardinality()), ResumeStream(dataset, **options)
     callback.set_params({"steps": steps or (length if length > 0 else None)})
     callback.on_train_begin()
     read, batches = [], dataset.as_numpy_iterator()
     for epoch in range(first, 4):
         callback.on_epoch_begin(epoch)
         read.append([next(batches) for _ in range(steps)] if steps else list(dataset))
-    return [[np.array(tf.nest.flatten(batch)).tolist() for batch in each] for each in read]
+    return [np.array(tf.nest.flatten(each)).tolist() for each in read]
 
 
 @pytest.mark.parametrize(
-    ("build", "steps", "third"),
+    ("build", "steps"),
     [
-        (lambda a, b: zipped(a, b), None, [8, 12]),
-        (lambda a, b: zipped(a, a), None, [16, 20]),
-        (lambda a, b: zipped(zipped(a, b).map(lambda x, y: (y, x)), a), None, [12, 16, 20]),
-        (lambda a, b: zipped(a.repeat(), b).prefetch(3), None, [16, 12]),
-        (lambda a, b: b.take(2).concatenate(a.repeat(2)), None, [12]),
-        (lambda a, b: a.filter(lambda x: x % 2 == 1), None, [9]),
-        (lambda a, b: mixed([b, stream(6)], seed=1), None, [12]),
-        (lambda a, b: zipped(a.repeat(), b.repeat()).prefetch(2), 5, [10, 10]),
-        (lambda a, b: zipped(a, b).repeat(), 8, [16, 24]),
-        (lambda a, b: a.repeat().enumerate().map(lambda n, x: x, num_parallel_calls=2), 3, [6]),
+        (lambda a, b: zipped(a, b), None),
+        (lambda a, b: zipped(a.repeat(), b).prefetch(3), None),
+        (lambda a, b: b.take(2).concatenate(a.repeat(3).batch(2).map(tf.reduce_sum)), None),
+        (lambda a, b: a.filter(lambda x: x > 0.2), None),
+        (lambda a, b: mixed([a.repeat(), b.repeat()], seed=1).take(9), None),
+        (lambda a, b: zipped(a.repeat(), b.repeat()).prefetch(2), 5),
+        (lambda a, b: a.repeat(), 3),
     ],
 )
-def test_a_resumed_run_reads_what_an_unbroken_one_does(build, steps, third):
-    resumed = epochs(build, 2, steps)
-    assert resumed == epochs(build, 0, steps)[2:]
-    assert resumed[0][0] == third
+def test_a_resumed_run_reads_what_an_unbroken_one_does(loader, build, steps):
+    whole = epochs(loader, build, 0, steps, in_step=bool(steps))
+    assert epochs(loader, build, 2, steps, in_step=bool(steps)) == whole[2:]
+    values = [value for epoch in whole for value in epoch]
+    assert len(set(values)) == len(values) > 8
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda a, b: mixed([a.repeat(), b.repeat()], seed=1),
-        lambda a, b: zipped(a, b).repeat(),
-        lambda a, b: zipped(a.repeat(), a.repeat()),
-        lambda a, b: a.repeat().filter(lambda x: x % 2 == 0),
-    ],
-)
-def test_a_position_that_cannot_be_known_is_refused(build):
+def test_a_position_that_cannot_be_known_is_refused(loader):
+    def build(a, b):
+        return mixed([a.repeat(), b.repeat()], seed=1)
+
     with pytest.warns(UserWarning, match="cannot resume"):
-        epochs(build, 0, 3)
-    with pytest.raises(ValueError, match="start_step"):
-        epochs(build, 2, 3)
+        epochs(loader, build, 0, 3)
+    with pytest.raises(ValueError, match="in_step=True"):
+        epochs(loader, build, 2, 3)
+    with pytest.raises(TypeError, match="made by a TrainLoader"):
+        ResumeStream(tf.data.Dataset.range(3))
+    with pytest.raises(ValueError, match="save_best_only"):
+        ResumeStream(loader.batches(1), checkpoint=keras.callbacks.ModelCheckpoint("m.keras"))
 
 
-def fit(folder, scores, crash=None):
+def patches_in_fit(loader, batches, first, count, steps=None, at_once=1, **options):
+    """The numbers of the patches that `fit` reads in `count` epochs from `first` on."""
+
+    class Recorder(keras.Model):
+        def train_step(self, batch):
+            seen.append(numbers[float(batch[0][0, 0, 0, 0])])
+            return {"loss": 0.0}
+
+    numbers = {float(loader[number][0][0, 0, 0]): number for number in range(20)}
+    seen, model, callbacks = [], Recorder(), [ResumeStream(batches, **options)]
+    model.compile(run_eagerly=True, steps_per_execution=at_once)
+    epochs = {"initial_epoch": first, "epochs": first + count, "steps_per_epoch": steps}
+    model.fit(batches, callbacks=callbacks, verbose=0, shuffle=False, **epochs)
+    return seen
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out")
+@pytest.mark.parametrize("feed", ["batches", "dataset"])
+def test_epochs_that_do_not_divide_a_pass_resume_exactly_or_not_at_all(loader, feed):
+    def fit(first, count):  # unbroken, the epochs have 2, 2, 1, 2, 2 and 1 batches
+        return patches_in_fit(loader, getattr(loader, feed)(1, steps=5), first, count, 2)
+
+    with pytest.warns(UserWarning, match="do not divide a pass of 5"):
+        assert fit(0, 6) == [*range(10)]
+    assert fit(3, 3) == [*range(5, 10)] and fit(1, 1) == [2, 3]
+    for first, count in ((1, 2), (2, 1)):
+        with pytest.raises(ValueError, match="steps=2 and n_epochs=1"):
+            fit(first, count)
+    assert patches_in_fit(loader, getattr(loader, feed)(1, steps=2), 2, 2) == [*range(4, 8)]
+
+
+@pytest.mark.parametrize("first", [0, 2])
+def test_resuming_counts_the_steps_that_an_execution_adds(loader, first):
+    seen = patches_in_fit(loader, loader.dataset(1).repeat(), first, 2, 3, 2, in_step=True)
+    assert seen == [*range(4 * first, 4 * first + 8)]
+
+
+def fit(loader, folder, scores, crash=None):
     """Epoch n has the score `scores[n]`, and leaves it in the model's weight."""
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
     model.compile("sgd", "mse", run_eagerly=True)
@@ -82,13 +120,14 @@ def fit(folder, scores, crash=None):
         if epoch == crash:
             raise OSError("power cut")
 
-    dataset = stream(1).map(lambda _: (tf.ones((1, 1)), tf.ones((1, 1))))
+    dataset = loader.dataset(1, steps=1).map(lambda *_: (tf.ones((1, 1)), tf.ones((1, 1))))
+    checkpoint = keras.callbacks.ModelCheckpoint(folder / "m.keras", "score", 0, True, mode="max")
     callbacks = [
         keras.callbacks.LambdaCallback(on_epoch_end=score),
-        keras.callbacks.ModelCheckpoint(folder / "m.keras", "score", 0, True, mode="max"),
+        checkpoint,
+        ResumeStream(dataset, checkpoint=checkpoint),
         keras.callbacks.BackupAndRestore(folder / "backup"),
         keras.callbacks.LambdaCallback(on_epoch_end=cut),
-        ResumeStream(dataset),
     ]
     model.fit(dataset, epochs=len(scores), shuffle=False, verbose=0, callbacks=callbacks)
 
@@ -98,21 +137,21 @@ def kept(path):
 
 
 @pytest.mark.parametrize("last", [0.5, 1.0])
-def test_a_resumed_run_replaces_the_best_model_only_with_a_better_one(tmp_path, last):
+def test_a_resumed_run_replaces_the_best_model_only_with_a_better_one(loader, tmp_path, last):
     scores = [0.25, 0.75, 0.125, last]
     with pytest.raises(OSError, match="power cut"):
-        fit(tmp_path, scores, crash=1)
-    fit(tmp_path, scores)
+        fit(loader, tmp_path, scores, crash=1)
+    fit(loader, tmp_path, scores)
     assert kept(tmp_path / "m.keras") == max(scores)
     assert json.loads((tmp_path / "m.keras.best.json").read_text())["best"] == max(scores)
-    fit(tmp_path, [0.125])  # a new run starts afresh
+    fit(loader, tmp_path, [0.125])  # a new run starts afresh
     assert kept(tmp_path / "m.keras") == 0.125
 
 
-def test_a_best_model_of_unknown_score_is_set_aside(tmp_path):
+def test_a_best_model_of_unknown_score_is_set_aside(loader, tmp_path):
     with pytest.raises(OSError, match="power cut"):
-        fit(tmp_path, [0.75, 0.5], crash=0)
+        fit(loader, tmp_path, [0.75, 0.5], crash=0)
     (tmp_path / "m.keras.best.json").unlink()
     with pytest.warns(UserWarning, match="is kept as"):
-        fit(tmp_path, [0.75, 0.5])
+        fit(loader, tmp_path, [0.75, 0.5])
     assert kept(tmp_path / "before-epoch-2.m.keras") == 0.75
