@@ -19,7 +19,7 @@ import xxhash
 from segloader.cache.entry import Entry, checksum_of, plan_entry, record_of, write_arrays
 from segloader.cases.case import Case, details_of, label_files
 from segloader.decoding.alignment import fitted
-from segloader.decoding.decode import KEPT, Decoded, final_label
+from segloader.decoding.decode import KEPT, Decoded, facts_of, final_label
 from segloader.decoding.labels.reading import read_label
 from segloader.decoding.options import DecodeOptions
 from segloader.decoding.statistics import summarize
@@ -92,9 +92,8 @@ class DirectFill:
             self._sources.append(marks.source)
             label = final_label(marks.scan, marks.source, options)
         blank = np.broadcast_to(dtype.type(0), (len(scans), *grid.shape))
-        decoded = Decoded(blank, label, grid, first.grid, first.ndim, [], {})
-        if marks is not None:
-            decoded = replace(decoded, segments=marks.found, unresolved=marks.unresolved)
+        facts = facts_of(first, marks)
+        decoded = Decoded(blank, label, grid, first.grid, first.ndim, [], {}, **facts)
         summary, self._voxels = summarize(case, decoded, (), [(_WIDEST,) * 6] * len(scans))
         companions = {k: v for source in self._sources for k, v in source.companions.items()}
         record = record_of(summary, self._voxels, self._doubts(), companions | stamps, "f" * 32)

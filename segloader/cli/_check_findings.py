@@ -18,7 +18,6 @@ from segloader.decoding.statistics import Summary
 from segloader.images.geometry import orientation_of
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
-from segloader.spec.stores import scale_doubt
 
 _MOST_CLASSES = 256  # more than these get no columns of their own
 _SIGMAS = 3.5
@@ -87,8 +86,6 @@ def _compare_with_spec(row: Row, case: Case, summary: Summary, spec: PatchSpec) 
                 f"has {len(listed)}. List an image column for each."
             )
             break
-    if doubt := scale_doubt(spec, case, summary):
-        row.warnings.append(doubt)
 
 
 def _compare_channels(rows: list[Row]) -> None:

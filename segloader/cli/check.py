@@ -6,6 +6,7 @@ import argparse
 import os
 import statistics
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     from segloader.decoding.options import DecodeOptions
     from segloader.spec.classes import Classes, classes_of
     from segloader.spec.patch_spec import PatchSpec
-    from segloader.spec.stores import decoding_of, listed_for
+    from segloader.spec.stores import case_problem, decoding_of, listed_for
 
     if args.write_list and (len(args.lists) > 1 or not user_path(args.lists[0]).is_dir()):
         raise DataError("--write-list writes what is found in a folder. Pass a single folder.")
@@ -59,14 +60,15 @@ def run(args: argparse.Namespace) -> int:
         raise DataError(f"{args.output} is one of the inputs. Write the table elsewhere.")
 
     spec = PatchSpec.load(args.spec) if args.spec else None
-    classes = Classes(args.num_classes, None, None) if args.num_classes else None
+    check = Classes(args.num_classes, None, None).problem if args.num_classes else None
     reading = reading_of(args)
     cache = cache_folder() if reading.pop("cache") else None
     if spec:
-        classes, lists = classes_of(spec), [listed_for(spec, listed) for listed in lists]
+        check = partial(case_problem, spec, classes_of(spec))
+        lists = [listed_for(spec, listed) for listed in lists]
         reading |= {"orientation": spec.orientation, **decoding_of(spec)}
     recipe = DecodeOptions(**reading)
-    rows = audit(lists, recipe, cache, classes.problem if classes else None, spec)
+    rows = audit(lists, recipe, cache, check, spec)
     unwritten = None
     if args.output:  # first, as whoever reads the report may not wait for its end
         try:

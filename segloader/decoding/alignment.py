@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +10,8 @@ from segloader.images.geometry import flattened, nearest_turn, sizes, turned
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Source
 
+ROUNDING = 0.05  # voxels by which two grids may differ in silence
+_INTERWOVEN = 64  # times the volume that the boxes round all values may add up to
 NEARLY = 0.3  # voxels that only get a warning: the nearest voxel is then still the same one
 
 
@@ -19,13 +20,25 @@ def fitted(
 ) -> Scan:
     """The scan on the grid of `onto`, the file called `name`; or a DataError.
 
-    What a label loses by resampling is noted as a doubt, unless `quiet`.
+    A resampled image is NaN where its file does not reach. What a resampled label loses gives a
+    warning, unless `quiet`.
     """
+    ours, theirs = scan.series, onto.series
+    if ours and theirs and _differ(ours.patient, theirs.patient):
+        raise source.error(
+            f"is of another patient than {name}, by its PatientID. Correct the list; or if they "
+            "are one person, make their PatientID equal."
+        )
     scan, target, apart = _brought_near(scan, source, onto)
     if apart <= (ROUNDING if resample else NEARLY):
         if apart > ROUNDING:
             source.doubt(f"is up to {apart:.2f} voxels off the grid of {name}; that is ignored.")
         return replace(onto, voxels=scan.voxels)
+    if ours and theirs and _differ(ours.frame_of_reference, theirs.frame_of_reference):
+        raise source.error(
+            f"is on another grid than {name}, and in another frame of reference, so their "
+            "positions cannot be compared. Register it to that scan, and list the result."
+        )
     if not resample:
         grids = scan.grid, target
         if not (scan.placed and onto.placed):
@@ -39,12 +52,21 @@ def fitted(
     voxels = onto_grid(scan, target, label=source.is_label)
     if voxels is None:
         raise source.error(f"does not overlap {name} in space. Check that they belong together.")
-    if source.is_label and not quiet and (loss := loss_of(scan, Scan(voxels, target))):
+    if source.is_label and not quiet and (loss := _loss_of(scan, Scan(voxels, target))):
         source.doubt(
             f"loses label on the grid of {name}: {loss}. If another channel covers the label "
             "and is as fine, list that first."
         )
+    if not source.is_label:
+        inside = onto_grid(
+            scan.holding(np.ones_like(scan.voxels[:1], np.uint8)), target, label=True
+        )
+        voxels[:, np.equal(inside, 0)[0]] = np.nan
     return replace(onto, voxels=voxels)
+
+
+def _differ(one: str, other: str) -> bool:
+    return bool(one and other) and one.strip().casefold() != other.strip().casefold()
 
 
 def beside(scan: Scan, source: Source, onto: Scan) -> Scan:
@@ -115,20 +137,6 @@ def _difference(grid: Grid, target: Grid) -> str:
     return "; ".join(found)
 
 
-ROUNDING = 0.05  # voxels by which two grids may differ in silence
-_SAMPLES = 50_000
-
-
-def stayed_in_place(before: np.ndarray, old: Grid, after: np.ndarray, new: Grid) -> bool | None:
-    """For two (z, y, x) arrays of one shape: whether each voxel kept its index; None if unclear."""
-    if np.array_equal(before, after):
-        return True
-    by_index, by_position = _misfits(before, after, np.linalg.solve(old.affine, new.affine))
-    if by_index < by_position / 2:
-        return True
-    return False if by_position < by_index / 2 else None
-
-
 def corners_of(grid: Grid, within: Grid) -> np.ndarray:
     """The outer corners of a grid, (8, 3), in voxels from the first corner of `within`."""
     corners = np.array(list(itertools.product(*((-0.5, n - 0.5) for n in grid.shape), [1])))
@@ -149,43 +157,7 @@ def same_box(grid: Grid, other: Grid) -> bool:
     return bool(np.minimum(abs(corners), abs(corners - other.shape)).max() <= ROUNDING)
 
 
-def _misfits(before: np.ndarray, after: np.ndarray, matrix: np.ndarray) -> tuple[float, float]:
-    """How badly `before` explains `after`: at the same index, and at the same place in space."""
-    index, values, inside, found = _samples(before, after, matrix)
-    by_position = min(_residual(seen, values[inside]) for seen in found)
-    padding = _residual(np.zeros(np.count_nonzero(~inside)), values[~inside])
-    return _residual(before[index], values), by_position + padding
-
-
-def _samples(before: np.ndarray, after: np.ndarray, matrix: np.ndarray) -> tuple[Any, ...]:
-    """Indices into `after`, its values there, which lie inside `before`, and what that shows at
-    those, by nearest voxel and linearly."""
-    from scipy import ndimage
-
-    chosen = np.random.default_rng(0).integers(after.size, size=_SAMPLES)
-    index = np.unravel_index(chosen, after.shape)
-    places = matrix[:3, :3] @ np.array(index) + matrix[:3, 3:]
-    inside = ((places >= -0.5) & (places < np.array(before.shape)[:, None] - 0.5)).all(axis=0)
-    found = [
-        ndimage.map_coordinates(before, places[:, inside], np.float64, order, "nearest")
-        for order in (0, 1)
-    ]
-    return index, after[index].astype(np.float64), inside, found
-
-
-def _residual(x: np.ndarray, y: np.ndarray) -> float:
-    """The sum of squares of y that a straight line in x leaves."""
-    if not len(y):
-        return 0.0
-    x, y = x - x.mean(dtype=np.float64), y - y.mean()
-    left = y - x * (x @ y / (x @ x or 1))
-    return float(left @ left)
-
-
-_INTERWOVEN = 64  # times the volume that the boxes round all values may add up to
-
-
-def loss_of(label: Scan, resampled: Scan) -> str | None:
+def _loss_of(label: Scan, resampled: Scan) -> str | None:
     """The labelled voxels that were cut off, and the parts that fell between the new voxels."""
     from segloader.images.resampling import onto_grid
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_high, median_low
 from typing import NamedTuple
 
-from segloader.cases.case import Case, label_title
+from segloader.cases.case import Case, image_columns, label_title
 from segloader.decoding.labels.names import (
     LabelSegment,
     colours_to_pass,
@@ -18,7 +18,7 @@ from segloader.decoding.options import DecodeOptions
 from segloader.decoding.statistics import Summary
 from segloader.images.geometry import sizes
 
-_OTHER_UNIT = 50  # times the usual voxel size: more than between any two scanners of one study
+OTHER_UNIT = 50  # times the usual voxel size: more than between any two scanners of one study
 _MOST_NAMED = 20
 
 
@@ -34,7 +34,8 @@ def compared(
     cases: Sequence[Case], summaries: Mapping[int, Summary], options: DecodeOptions
 ) -> Iterator[Remark]:
     yield from _scales(cases, summaries)
-    yield from _print_sizes(cases, summaries)
+    yield from print_sizes(cases, summaries)
+    yield from _modalities(cases, summaries)
     if options.surveying:
         return
     yield from (Remark(n, s.unresolved, True) for n, s in summaries.items() if s.unresolved)
@@ -43,9 +44,13 @@ def compared(
     yield from unlisted(resolved)
 
 
-def disagreements(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator[Remark]:
-    """Among segments whose own numbers stand: an error where a name or colour has two numbers, and
-    else a warning where a number has two names or colours."""
+def disagreements(
+    cases: Sequence[Case], summaries: Mapping[int, Summary], *, traded_only: bool = False
+) -> Iterator[Remark]:
+    """Errors where, among segments that go by number, a name or colour has two numbers.
+
+    If there are none, and unless `traded_only`, those where a number has two names or colours.
+    """
     numbered = {
         index: [one for one in summary.segments if one.is_listed is None and not one.is_empty]
         for index, summary in summaries.items()
@@ -59,8 +64,8 @@ def disagreements(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> It
         everything = sorted(
             (one for found in own.values() for one in found), key=lambda one: one.number or 0
         )
-        conflicts = list(_odd_ones(own, by_number=False))
-        if not (odd := conflicts or list(_odd_ones(own, by_number=True))):
+        odd = [*_odd_ones(own, by_number=False)]
+        if not (odd := odd if odd or traded_only else [*_odd_ones(own, by_number=True)]):
             continue
         advice = (
             names_to_pass([one.name for one in everything if one.name])
@@ -73,11 +78,12 @@ def disagreements(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> It
                 f"{label_title(cases[index])} has {what}{_title(one)} as {one.number}, "
                 f"but {cases[other].id} has {_title(usual)} as {usual.number}."
             )
-            if not conflicts:
-                text += " They are taken for one class."
             if not place:
-                text += f" {advice}, so that {'names' if named else 'colours'} decide."
-            yield Remark(index, text, bool(conflicts))
+                text += (
+                    f" {advice}, so that {'names' if named else 'colours'} decide. To merge two, "
+                    "give them one class in label_map."
+                )
+            yield Remark(index, text, is_error=True)
 
 
 def _title(one: LabelSegment) -> str:
@@ -125,7 +131,7 @@ def _scales(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator
     steps = {
         index: [step for step, n in zip(s.grid.spacing, s.grid.shape, strict=True) if n > 1]
         for index, s in summaries.items()
-        if s.dots_per_inch is None and max(s.grid.shape) > 1
+        if s.has_spacing and max(s.grid.shape) > 1
     }
     odd: dict[int, float] = {}
     for pick in (min, max) if steps else ():  # the unit may be wrong along one axis alone
@@ -134,20 +140,40 @@ def _scales(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator
         middles = median_low(picked.values()), median_high(picked.values())
         usual = min(middles, key=lambda step: abs(math.log(step)))
         odd |= {
-            n: usual
-            for n, step in picked.items()
-            if not 1 / _OTHER_UNIT < step / usual < _OTHER_UNIT
+            n: usual for n, step in picked.items() if not 1 / OTHER_UNIT < step / usual < OTHER_UNIT
         }
     for index, usual in sorted(odd.items()):
         yield Remark(
             index,
             f"{cases[index].images[0]} has a spacing of {sizes(summaries[index].grid.spacing)} mm, "
             f"where others have {usual:.3g}. If its header is in metres or microns, correct the "
-            "spacing there.",
+            "spacing there, or in a preprocess function.",
+            is_error=True,
         )
 
 
-def _print_sizes(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator[Remark]:
+def _modalities(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator[Remark]:
+    """A channel must not mix kinds of DICOM scan, unless the list has a column that says so."""
+    kinds: dict[int, dict[int, str]] = defaultdict(dict)  # by image column, then by case
+    for index, summary in summaries.items():
+        if "modality" not in map(plain, cases[index].columns):
+            places = [n for n, path in enumerate(image_columns(cases[index])) if path]
+            for place, modality in zip(places, summary.modalities, strict=False):
+                if modality in ("CT", "MR", "PT", "NM", "US"):
+                    kinds[place][index] = modality
+    for place, found in kinds.items():
+        usual = Counter(found.values()).most_common(1)[0][0]
+        for index in (index for index, modality in found.items() if modality != usual):
+            yield Remark(
+                index,
+                f"{image_columns(cases[index])[place]} is {found[index]}, but other cases have "
+                f"{usual} in that channel. List each modality in an image column of its own. To "
+                "mix them on purpose, give the list a column named modality.",
+                is_error=True,
+            )
+
+
+def print_sizes(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator[Remark]:
     dots = {n: round(s.dots_per_inch or 0) for n, s in summaries.items() if s.file_ndim == 2}
     if len(set(dots.values())) < 2:
         return

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from segloader._core.process import keeping_denormals
 from segloader.cases.case import Case, image_columns, label_files, series_of
 from segloader.decoding.alignment import fitted
 from segloader.decoding.labels.names import LabelSegment
-from segloader.decoding.labels.reading import Label, read_label
+from segloader.decoding.labels.reading import read_label
+from segloader.decoding.labels.values import Label
 from segloader.decoding.options import DecodeOptions, smoothed
 from segloader.decoding.preprocess import Preprocess, preprocessed, steps_of
 from segloader.errors import DataError, DataWarning
@@ -25,11 +27,6 @@ _CHUNK = 1 << 18
 _BLENDED = (
     "has fractions in a channel that the spec calls a Mask, or has lost that channel. Take (image, "
     "label), and leave that channel alone or resample it by nearest voxel."
-)
-_EXIF = (
-    "has an EXIF orientation, so viewers turn it. It is read as it is stored, since no mask's size "
-    "says otherwise. If its mask was drawn as viewers show it, save the picture upright, as "
-    "Pillow's ImageOps.exif_transpose gives it."
 )
 KEPT = tuple(map(np.dtype, (np.uint8, np.int16, np.uint16, np.float32)))
 
@@ -78,6 +75,11 @@ def load_case(
 
     Raises:
         DataError: A file is missing, damaged, ambiguous or off the first image's grid.
+
+    Examples:
+        >>> volume = sl.load_case(sl.read_cases("train.csv")[0])
+        >>> volume.image.shape == (*volume.label.shape, 2)
+        True
     """
     if not isinstance(case, Case):
         raise TypeError(f"load_case takes a Case, such as read_cases returns, not {case!r}")
@@ -95,8 +97,37 @@ def load_case(
     )
 
 
+@dataclass(frozen=True, kw_only=True)
+class CaseFacts:
+    """What reading a case's files shows beside its voxels.
+
+    Attributes:
+        by_reader: Whether the user's reader read the first image.
+        has_spacing: False if lengths are in pixels, as the first image states no voxel size.
+        calibrated: Whether that size stands where specs of version 1 did not look for it.
+        dots_per_inch: Set where the spacing is only a picture's print size.
+        modalities: For each image file its DICOM modality, or "".
+        absent: The channels that have no file.
+        filled: Each channel that had undefined voxels, and the value that they got.
+        anchor: After `preprocess`, the file's grid in the space of the arrays, if that is known.
+        segments, unresolved, shades: The `Label`'s `found`, `unresolved` and `shades`.
+    """
+
+    by_reader: bool = False
+    has_spacing: bool = True
+    calibrated: bool = False
+    dots_per_inch: float | None = None
+    modalities: tuple[str, ...] = ()
+    absent: tuple[int, ...] = ()
+    filled: tuple[tuple[int, float], ...] = ()
+    anchor: Grid | None = None
+    segments: tuple[LabelSegment, ...] = ()
+    unresolved: str | None = None
+    shades: str = ""
+
+
 @dataclass(frozen=True, eq=False)
-class Decoded:
+class Decoded(CaseFacts):
     """C-contiguous arrays, image (c, z, y, x) and label (z, y, x), and what was noticed."""
 
     image: np.ndarray
@@ -106,59 +137,58 @@ class Decoded:
     file_ndim: int
     doubts: list[str]
     companions: dict[str, str]
-    by_reader: bool = False  # whether the user's reader read the first image
-    segments: tuple[LabelSegment, ...] = ()
-    unresolved: str | None = None
-    dots_per_inch: float | None = None
-    absent: tuple[int, ...] = ()
-    regridded: bool = False  # whether preprocess changed the size or the header
+
+
+def facts_of(first: Scan, label: Label | None) -> dict[str, Any]:
+    """The `CaseFacts` that the first image and the label give."""
+    facts = {name: getattr(first, name) for name in ("has_spacing", "calibrated", "dots_per_inch")}
+    if label is not None:
+        facts |= {"segments": label.found, "unresolved": label.unresolved, "shades": label.shades}
+    return facts
 
 
 @keeping_denormals
 def decode(case: Case, options: DecodeOptions, allocate: Allocate = fresh) -> Decoded:
     """Read a case. A DataError has one line for each of its bad files."""
-    channels = Channels(len(case.images), allocate)
-    source = partial(Source, series=series_of(case))
-    sources = [source(p, options.max_voxels, allocate=channels.allocate) for p in case.images]
-    scans, marks = _read_all(case, sources, options, allocate)
+    channels, filler = Channels(len(case.images), allocate), _Filler(options)
+    source = partial(Source, series=series_of(case), allocate=channels.allocate)
+    sources = [source(path, options.max_voxels) for path in case.images]
+    scans, marks, facts = _read_all(case, sources, options, filler, allocate)
     first, label = scans[0], marks.scan if marks else None
     sources += [marks.source] if marks else []
-    parts, absent = with_absent(case, [scan.voxels for scan in scans])
+    parts, absent = _with_absent(case, [scan.voxels for scan in scans])
     image = first.holding(_joined(parts, channels))
     del scans, parts
     masks = [n for n in range(len(image.voxels)) if options.is_mask(n)]
     if steps := steps_of(options.preprocess):
         sources.append(after := Source(Path(f"{case.images[0]}, after preprocess,")))
         before = image.voxels[masks]
-        image, label = preprocessed(steps, image, label, sources[0])
+        image, label, anchor = preprocessed(steps, image, label, sources[0])
+        is_measured = anchor is not None and anchor.spacing != first.grid.spacing
+        facts |= {"anchor": anchor, "has_spacing": first.has_spacing or is_measured}
         if masks and (max(masks) >= len(image.voxels) or is_blended(before, image.voxels[masks])):
             raise after.error(_BLENDED)
-        image = _usable(
-            image, after, warn_if_constant=not (absent or any(s.doubts for s in sources))
-        )
+        is_news = not (absent or any(source.doubts for source in sources))
+        image = _usable(image, after, filler, 0, warn_if_constant=is_news)
         if absent:
             image = image.holding(image.voxels.copy())
             image.voxels[[n for n in absent if n < len(image.voxels)]] = 0
-    regridded = image.grid != first.grid
     image = oriented(image, options.orientation)
     if options.smoothing is not None:
         factors = options.smoothing.factors(image.grid)
         image = image.holding(smoothed(image.voxels, factors, {*masks, *absent}))
-    voxels = None if label is None else final_label(label, sources[len(case.images)], options)
     return Decoded(
         contiguous(image.voxels),
-        voxels,
+        None if label is None else final_label(label, sources[len(case.images)], options),
         image.grid,
         first.grid,
         first.ndim,
         [doubt for source in sources for doubt in source.doubts],
         {path: stamp for source in sources for path, stamp in source.companions.items()},
-        sources[0].read_by is not None,
-        marks.found if marks else (),
-        marks.unresolved if marks else None,
-        first.dots_per_inch,
-        absent,
-        regridded,
+        by_reader=sources[0].read_by is not None,
+        absent=absent,
+        filled=tuple(filler.used.items()),
+        **facts,
     )
 
 
@@ -169,58 +199,85 @@ def final_label(label: Scan, source: Source, options: DecodeOptions) -> np.ndarr
     return voxels
 
 
+class _Filler:
+    """Makes undefined voxels background, and notes the value that each channel's got."""
+
+    def __init__(self, options: DecodeOptions) -> None:
+        self._given = dict(enumerate(options.backgrounds))
+        self.used: dict[int, float] = {}
+
+    def fill(self, voxels: np.ndarray, first: int) -> int:
+        """Change (c, z, y, x) in place, whose channels count from `first`. Returns how many."""
+        count = 0
+        for number, channel in enumerate(voxels, first):
+            if (finite := channel[np.isfinite(channel)]).size < channel.size:
+                count += channel.size - finite.size
+                low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
+                given = self._given.get(number)
+                self.used[number] = value = min(low, 0) if given is None else given
+                np.nan_to_num(channel, copy=False, nan=value, neginf=low, posinf=high)
+        return count
+
+
 def _read_all(
-    case: Case, sources: list[Source], options: DecodeOptions, allocate: Allocate
-) -> tuple[list[Scan], Label | None]:
-    """The images and the label, all on the first image's grid."""
-    read: list[Scan | DataError] = []
-    for source in sources:
+    case: Case, sources: list[Source], options: DecodeOptions, filler: _Filler, allocate: Allocate
+) -> tuple[list[Scan], Label | None, dict[str, Any]]:
+    """The images and the label, all on the first image's grid, and some `CaseFacts`."""
+    read: list[tuple[int, Scan, Source]] = []  # each with the number of its first channel
+    problems, label, number, pending = list[DataError](), None, 0, iter(sources)
+    for path in image_columns(case):
         try:
-            read.append(_usable(read_scan(source, options.reader), source))
+            if path is not None:
+                source = next(pending)
+                scan = _usable(read_scan(source, options.reader), source, filler, number)
+                read.append((number, scan, source))
+                number += len(scan.voxels) - 1
         except DataError as error:
-            read.append(error)
-    label: Label | DataError | None = None
-    first, name = read[0] if isinstance(read[0], Scan) else None, sources[0].title
-    if label_files(case):
-        try:
-            if first is not None and first.as_viewed and _fits_as_viewed(case, options, first):
-                read = [_as_viewed(one) for one in read]
-                first = read[0] if isinstance(read[0], Scan) else None
+            problems.append(error)
+        number += 1
+    first, name = read[0][1] if read and read[0][2] is sources[0] else None, sources[0].title
+    try:
+        if first is not None and first.as_viewed and _is_upright(case, options, first, sources[0]):
+            read = [(n, one.as_viewed(one) if one.as_viewed else one, s) for n, one, s in read]
+            first = read[0][1]
+        if label_files(case):
             label = read_label(case, options, first, name, allocate=allocate)
+    except DataError as error:
+        problems.append(error)
+    scans = [first] if first else []
+    for number, scan, source in read[1:] if first else ():
+        source = replace(source, is_label=options.is_mask(number))  # a mask takes the nearest voxel
+        try:
+            scans.append(fitted(scan, source, scans[0], name, resample=options.resample))
         except DataError as error:
-            label = error
-    firsts = first_channels(case, [len(one.voxels) if isinstance(one, Scan) else 1 for one in read])
-    for index, (scan, source) in enumerate(zip(read, sources, strict=True)):
-        if isinstance(scan, Scan) and scan.as_viewed:
-            source.doubt(_EXIF)
-        if index and first is not None and isinstance(scan, Scan):
-            if options.is_mask(firsts[index]):  # so that it is resampled by nearest voxel
-                source = replace(source, is_label=True)
-            try:
-                read[index] = fitted(scan, source, first, name, resample=options.resample)
-            except DataError as error:
-                read[index] = error
-    if problems := [one for one in (*read, label) if isinstance(one, DataError)]:
+            problems.append(error)
+        else:
+            if not np.may_share_memory(scans[-1].voxels, scan.voxels):
+                filler.fill(scans[-1].voxels, number)
+    if problems:
         doubts = [doubt for source in sources for doubt in source.doubts]  # they may explain it
         raise DataError("\n".join([*map(str, problems), *doubts])) from problems[0].__cause__
-    assert not isinstance(label, DataError)
-    return [scan for scan in read if isinstance(scan, Scan)], label
+    modalities = tuple(scan.series.modality if scan.series else "" for _, scan, _ in read)
+    return scans, label, {**facts_of(scans[0], label), "modalities": modalities}
 
 
-def _fits_as_viewed(case: Case, options: DecodeOptions, photograph: Scan) -> bool:
-    """Whether the label fits the photograph only as its EXIF orientation turns it."""
+def _is_upright(case: Case, options: DecodeOptions, photograph: Scan, source: Source) -> bool:
+    """Whether a photograph is to be turned as its EXIF orientation says. Its label's size tells."""
+    if not label_files(case):
+        source.doubt("has an EXIF orientation, so viewers turn it. It is read as it is stored.")
+        return False
     assert photograph.as_viewed is not None
     stored, viewed = photograph.grid.shape, photograph.as_viewed(photograph).grid.shape
-    if stored == viewed:
-        return False
-    shape = read_label(case, options, None, None, fit=False).scan.grid.shape
-    return (shape[1] > shape[2]) == (viewed[1] > viewed[2]) and shape[1] != shape[2]
-
-
-def _as_viewed(scan: Scan | DataError) -> Scan | DataError:
-    if isinstance(scan, Scan) and scan.as_viewed:
-        return replace(scan.as_viewed(scan), as_viewed=None)
-    return scan
+    label = read_label(case, options, None, None, fit=False).scan
+    if stored == viewed and label.as_viewed is None:
+        raise source.error(
+            "has an EXIF orientation, so viewers turn it, and its mask's size does not show which "
+            "way that was drawn. Save the picture without the tag, and upright if the mask is "
+            "(Pillow's ImageOps.exif_transpose)."
+        )
+    return stored != viewed and (label.grid.shape[1] > label.grid.shape[2]) == (
+        viewed[1] > viewed[2]
+    )
 
 
 def _joined(parts: list[np.ndarray], channels: Channels) -> np.ndarray:
@@ -230,7 +287,9 @@ def _joined(parts: list[np.ndarray], channels: Channels) -> np.ndarray:
     return np.concatenate(parts, dtype=dtype if dtype in KEPT else np.float32)
 
 
-def _usable(scan: Scan, source: Source, *, warn_if_constant: bool = True) -> Scan:
+def _usable(
+    scan: Scan, source: Source, filler: _Filler, first: int, *, warn_if_constant: bool = True
+) -> Scan:
     """The image in a type that the engines read, and finite."""
     voxels = scan.voxels
     if voxels.dtype.kind not in "biuf":
@@ -241,15 +300,10 @@ def _usable(scan: Scan, source: Source, *, warn_if_constant: bool = True) -> Sca
     seen = source.finite is not None and np.may_share_memory(voxels, source.finite)
     source.finite = None
     if scan.voxels.dtype.kind == "f" and not seen and not _is_finite(voxels):
-        voxels, count = voxels.copy(), 0
-        for channel in voxels:
-            finite = channel[np.isfinite(channel)]
-            count += channel.size - finite.size
-            low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
-            np.nan_to_num(channel, copy=False, nan=0, neginf=low, posinf=high)
+        count = filler.fill(voxels := voxels.copy(), first)
         source.doubt(
-            f"holds {count:,} voxels that are NaN or infinite. NaN becomes 0, and an infinity "
-            "the channel's lowest or highest finite value."
+            f"holds {count:,} voxels that are NaN or infinite. NaN becomes background, and an "
+            "infinity the channel's lowest or highest finite value."
         )
     for index, channel in enumerate(voxels):
         if warn_if_constant and _is_constant(channel):
@@ -271,7 +325,7 @@ def _is_constant(voxels: np.ndarray) -> bool:
     return all(part.min() == part.max() for part in parts)
 
 
-def with_absent(case: Case, parts: list[np.ndarray]) -> tuple[list[np.ndarray], tuple[int, ...]]:
+def _with_absent(case: Case, parts: list[np.ndarray]) -> tuple[list[np.ndarray], tuple[int, ...]]:
     """Each file's (c, z, y, x), with a channel of zeros for each absent one; and their numbers."""
     present, absent = iter(parts), []
     filled: list[np.ndarray] = []
@@ -280,15 +334,6 @@ def with_absent(case: Case, parts: list[np.ndarray]) -> tuple[list[np.ndarray], 
             absent.append(sum(map(len, filled)))
         filled.append(np.zeros_like(parts[0][:1]) if path is None else next(present))
     return filled, tuple(absent)
-
-
-def first_channels(case: Case, counts: list[int]) -> list[int]:
-    """The number of each file's first channel, given how many each has."""
-    present, number, firsts = iter(counts), 0, []
-    for path in image_columns(case):
-        firsts += [] if path is None else [number]
-        number += 1 if path is None else next(present)
-    return firsts
 
 
 def is_blended(before: np.ndarray, after: np.ndarray) -> bool:

@@ -14,6 +14,9 @@ from segloader.images.grid import Grid
 from segloader.images.reading import check_reader
 from segloader.images.scan import MAX_VOXELS, Reader
 
+NO_NAMING = Naming()
+_NAMELESS = {"NIfTI", "MetaImage"}  # formats that neither name nor colour their segments
+
 
 class Shrinking(NamedTuple):
     """How a spec changes a scan's voxel size: to `spacing`, or by resizing it to `shape`."""
@@ -60,18 +63,18 @@ def smoothed(voxels: np.ndarray, factors: list[float], kept: set[int]) -> np.nda
     return result
 
 
-NO_NAMING = Naming()
-_NAMELESS = {"NIfTI", "MetaImage"}  # formats that neither name nor colour their segments
-
-
 @dataclass(frozen=True)
 class DecodeOptions:
     """How files become arrays.
 
-    `surveying` is for finding out which names and colours there are, before a spec has them. Labels
-    that need them are then let through. `masks` says of each channel, or with one entry of all,
-    whether it holds classes, which are never blended. `smoothing` asks for a guard against
-    aliasing.
+    Attributes:
+        orientation, preprocess, resample, max_voxels, reader: As for `load_case`.
+        naming: The classes of segments' names and colours.
+        surveying: Let labels through that need names or colours, to find out which there are.
+        masks: For each channel, or with one entry for all, whether it holds classes.
+        smoothing: The shrinking against whose aliasing scans are smoothed.
+        backgrounds: For each channel, what its undefined voxels become. None means its lowest
+            value, or 0 if that is lower.
     """
 
     orientation: str | None = "LPS"
@@ -79,11 +82,11 @@ class DecodeOptions:
     resample: bool = False
     max_voxels: int = MAX_VOXELS
     reader: Reader | None = None
-    calibration: bool = True
     naming: Naming = NO_NAMING
     surveying: bool = False
     masks: tuple[bool, ...] = (False,)
     smoothing: Shrinking | None = None
+    backgrounds: tuple[float | None, ...] = ()
 
     def is_mask(self, channel: int) -> bool:
         return self.masks[channel] if channel < len(self.masks) else self.masks == (True,)
@@ -106,17 +109,18 @@ def case_settings(options: DecodeOptions, case: Case) -> tuple[object, ...]:
     channels = (
         details_of(case).absent,
         options.smoothing,
+        options.backgrounds,
         options.masks if blends and any(options.masks) else (),
     )
-    return masks, series_of(case), options.calibration, classes, naming.background, channels
+    own_id = case.label and not ending_of(case.label.name) and case.id  # a folder's masks lose it
+    return masks, own_id, series_of(case), classes, naming.background, naming.white, channels
 
 
 def naming_for(options: DecodeOptions, case: Case) -> Naming:
     """As much of the naming as can bear on this case, so that other specs share its entry."""
-    naming, files = options.naming, label_files(case)
-    if not files or not (naming.names or naming.colours):
+    naming, ending = options.naming, case.label and ending_of(case.label.name)
+    if not label_files(case) or (ending and READ[ending].name in _NAMELESS):
         return NO_NAMING
-    ending = case.label and ending_of(case.label.name)
-    if ending and (READ[ending].name in _NAMELESS or (READ[ending].picture and not naming.colours)):
-        return NO_NAMING
-    return naming
+    is_picture = ending and READ[ending].picture
+    has_bearing = naming.colours or naming.white is not None or (naming.names and not is_picture)
+    return naming if has_bearing else NO_NAMING

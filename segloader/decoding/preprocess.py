@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from segloader._core.probe import DECODE, holding, span
-from segloader.decoding.alignment import fitted, same_box, stayed_in_place
+from segloader.decoding.alignment import carried, fitted, same_box
 from segloader.decoding.labels.values import whole_numbers
 from segloader.errors import DataError
 from segloader.images.grid import Grid
@@ -18,6 +18,8 @@ from segloader.images.scan import Scan, Source
 
 Step = Callable[..., Any]
 Preprocess = Step | Sequence[Step] | None
+SPLIT_IT = "Crop or resample in one function, and filter or change the header in another"
+_SAMPLES = 8000
 
 # A function may hold a SimpleITK filter, which two threads must not run at once. Filters use
 # every core by themselves, so little is lost.
@@ -38,21 +40,49 @@ def steps_of(preprocess: Preprocess) -> tuple[Step, ...]:
 
 def preprocessed(
     steps: Sequence[Step], image: Scan, label: Scan | None, source: Source
-) -> tuple[Scan, Scan | None]:
+) -> tuple[Scan, Scan | None, Grid | None]:
+    """The image and label after the steps, and where the file's voxels then lie, if that is known.
+
+    A step that returns the same voxels has repaired the header. Any other step's header is
+    trusted, if the anatomy still lies where it says.
+    """
+    anchor: Grid | None = image.grid
     for step in steps:
-        before = image
+        before, name = image, name_of(step)
         try:
-            with holding(_one_at_a_time, DECODE), span(DECODE, name_of(step)):
-                image, label = _apply(step, image, label)
+            with holding(_one_at_a_time, DECODE), span(DECODE, name):
+                image, own_label = _apply(step, image, label)
         except Exception as error:
             kind = "" if isinstance(error, DataError) else f"{type(error).__name__}: "
             cause = " ".join(str(error).split())
+            raise source.error(f"fails in the preprocess function {name}: {kind}{cause}") from error
+        if image.grid == before.grid or np.array_equal(image.voxels[0], before.voxels[0]):
+            if anchor and image.grid != before.grid:
+                anchor = (
+                    image.grid
+                    if anchor == before.grid
+                    else carried(anchor, before.grid, image.grid)
+                )
+            label = own_label or (label and image.holding(label.voxels))
+        elif _lies_in_place(before, image):
+            if label and not own_label:
+                own_label = fitted(
+                    replace(label, placed=True),
+                    Source(source.path, is_label=True),
+                    image,
+                    "",
+                    resample=True,
+                    quiet=True,
+                )
+            label = own_label
+        elif label and not own_label:
             raise source.error(
-                f"fails in the preprocess function {name_of(step)}: {kind}{cause}"
-            ) from error
-        if label is not None and _required(step) < 2 and image.grid.shape != before.grid.shape:
-            _check_place(before, image, name_of(step), source)
-    return image, label
+                f"cannot be seen to have its anatomy in place after the preprocess function {name}"
+                f", so its label cannot follow. {SPLIT_IT}; or take (image, label), and treat both."
+            )
+        else:
+            anchor, label = None, own_label
+    return image, label, anchor
 
 
 def name_of(step: Step) -> str:
@@ -71,6 +101,7 @@ def _required(step: Step) -> int:
 
 
 def _apply(step: Step, image: Scan, label: Scan | None) -> tuple[Scan, Scan | None]:
+    """The step's image, and its label if it takes one."""
     marks = Source(Path("the label"), is_label=True)
     if _required(step) == 2:
         result = step(image.to_image(), None if label is None else label.to_image())
@@ -82,52 +113,68 @@ def _apply(step: Step, image: Scan, label: Scan | None) -> tuple[Scan, Scan | No
         label = whole_numbers(_scan(result[1]), marks)
         return image, _on_grid(label, marks, image, "Treat both alike.")
     parts = [_scan(step(image.holding(channel[None]).to_image())) for channel in image.voxels]
-    if parts[0].grid != image.grid and parts[0].grid == Grid(image.grid.shape):
+    is_bare = image.grid != Grid(image.grid.shape) == parts[0].grid
+    if is_bare and (any(image.grid.origin) or (parts[0].voxels != image.voxels[0]).any()):
         raise DataError(
             "its result has lost the image's spacing, origin and direction. "
             "Call result.CopyInformation(image)."
         )
     advice = "Take (image, label) to treat all channels at once."
     voxels = [_on_grid(part, Source(Path("a channel")), parts[0], advice).voxels for part in parts]
-    before, image = image, replace(parts[0], voxels=np.concatenate(voxels))
-    if label is not None:  # it follows a function that crops or resamples
-        if image.grid != before.grid and _has_only_a_new_header(before, image):
-            return image, image.holding(label.voxels)
-        label = replace(label, placed=True)
-        label = fitted(label, marks, image, "the result", resample=True, quiet=True)
-    return image, label
+    return replace(parts[0], voxels=np.concatenate(voxels)), None
 
 
-def _has_only_a_new_header(before: Scan, after: Scan) -> bool:
-    if before.grid.shape != after.grid.shape:
+def _lies_in_place(before: Scan, after: Scan) -> bool:
+    """Whether the old voxels explain the new ones at the places that the new header gives them.
+
+    They must do so well, and in neither half of any axis better if moved by a voxel along it.
+    """
+    from scipy import ndimage
+
+    old, new = before.voxels[0], after.voxels[0]
+    matrix = np.linalg.solve(before.grid.affine, after.grid.affine)[:3]
+    if len(old) == len(new) == 1:
+        matrix[0] = 1, 0, 0, 0
+    chosen = np.random.default_rng(0).choice(new.size, min(new.size, _SAMPLES), replace=False)
+    index = np.array(np.unravel_index(np.sort(chosen), new.shape))
+    places = matrix[:, :3] @ index + matrix[:, 3:]
+    inside = (abs(places.T - (np.array(old.shape) - 1) / 2) <= np.divide(old.shape, 2)).all(axis=1)
+    inside &= np.isfinite(new[tuple(index)])
+    if not inside.any():
         return False
-    stayed = stayed_in_place(before.voxels[0], before.grid, after.voxels[0], after.grid)
-    if stayed is None and not same_box(after.grid, before.grid):
-        raise DataError(
-            "it changed the spacing, origin or direction, and the voxels do not show whether they "
-            "were resampled. Take (image, label), and treat both alike."
-        )
-    return bool(stayed)
+    index, places = index[:, inside], places[:, inside]
+    values = new[tuple(index)].astype(np.float64)
+    steps = np.maximum(np.linalg.norm(matrix[:, :3], axis=1), 1)  # a voxel of the coarser grid
+    ways = [(old, 0), (old, 1)]  # by nearest voxel, linearly, or by the mean over each new voxel
+    ways += [(ndimage.uniform_filter(old, steps.astype(int) | 1), 1)] if steps.max() >= 2 else []
+
+    def misfit(at: np.ndarray, part: np.ndarray | slice = slice(None)) -> float:
+        seen = (ndimage.map_coordinates(a, at[:, part], float, n, "nearest") for a, n in ways)
+        return min(_unexplained(one, values[part]) for one in seen)
+
+    is_same_box, own = same_box(after.grid, before.grid), misfit(places)
+    if not np.ptp(values):
+        return is_same_box or not np.ptp(old)
+    if own > (0.95 if is_same_box else 0.3) or (old.shape == new.shape and misfit(index) < own / 2):
+        return False
+    for along, step in zip(places, np.diag(steps)[..., None], strict=True):
+        for half in (along <= np.median(along), along >= np.median(along)):
+            moved = min(misfit(places + step, half), misfit(places - step, half))
+            if moved < 0.8 * misfit(places, half) - 1e-6:
+                return False
+    return True
 
 
-def _check_place(before: Scan, after: Scan, name: str, source: Source) -> None:
-    from segloader.decoding.preprocess_place import keeps_its_place
-
-    kept = keeps_its_place(before, after)
-    advice = (
-        "Crop or resample in a function that does nothing else, and change the header or filter "
-        "in another; or take (image, label), and treat both alike."
-    )
-    if kept is None:
-        source.doubt(
-            f"changes so much in the preprocess function {name} that the place of its label "
-            f"cannot be confirmed. {advice}"
-        )
-    elif not kept:
-        raise source.error(
-            f"does not show the same anatomy at the same place after the preprocess function "
-            f"{name}, so its label cannot follow. {advice}"
-        )
+def _unexplained(x: np.ndarray, y: np.ndarray) -> float:
+    """The share of y's variance that is left by straight pieces in x, such as a window's."""
+    order = np.argsort(x, kind="stable")
+    x, y, total = x[order], y[order], y.var() * len(y)
+    # Equal values share a piece, or the order of the samples would seem to explain something.
+    pieces = np.searchsorted(x, x) * min(32, -(-len(x) // 32)) // len(x)
+    counts = np.maximum(np.bincount(pieces), 1)
+    x, y = (each - (np.bincount(pieces, each) / counts)[pieces] for each in (x, y))
+    slopes = np.bincount(pieces, x * y) / np.maximum(np.bincount(pieces, x * x), 1e-300)
+    return float(np.square(y - slopes[pieces] * x).sum() / (total or 1))
 
 
 def _on_grid(scan: Scan, source: Source, image: Scan, advice: str) -> Scan:

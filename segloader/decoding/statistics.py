@@ -1,14 +1,14 @@
 """A decoded case as the loaders use it: its voxels, and the facts about them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from segloader.cases.case import Case
-from segloader.decoding.decode import Decoded
+from segloader.decoding.decode import CaseFacts, Decoded
 from segloader.decoding.labels.locations import NO_BOX, NoLabel, as_kept, census, stored
 from segloader.decoding.labels.names import LabelSegment
 from segloader.errors import DataError
@@ -35,17 +35,13 @@ class Voxels:
 
 
 @dataclass(frozen=True)
-class Summary:
+class Summary(CaseFacts):
     """What is known of a case without its voxels.
 
     `grid` is that of the arrays; `file_grid` that of the first image file, before orientation
     and preprocessing. Statistics are over the whole volume, with the population SD, and
     `quantiles[channel][level]` follows the levels that were asked for. `label_box` is a start and
-    a stop for z, y and x, outside which `Voxels.label` is 0. `by_reader` says whether the user's
-    reader read the first image. `segments` are what the label's file names or colours, and
-    `unresolved` says why its values mean nothing without a spec's names, if so. `dots_per_inch` is
-    set where the spacing is only a picture's print size. `absent` are the channels that have no
-    file. `regridded` says whether preprocessing changed the size or the header.
+    a stop for z, y and x, outside which `Voxels.label` is 0.
     """
 
     grid: Grid
@@ -64,31 +60,27 @@ class Summary:
     label_counts: tuple[int, ...]
     label_is_indexed: bool
     label_box: tuple[int, ...]
-    by_reader: bool = False
-    segments: tuple[LabelSegment, ...] = ()
-    unresolved: str | None = None
-    dots_per_inch: float | None = None
-    absent: tuple[int, ...] = ()
-    regridded: bool = True
 
     def to_json(self) -> dict[str, Any]:
-        grids = {"grid": vars(self.grid), "file_grid": vars(self.file_grid)}
+        grids = {name: vars(grid) for name, grid in vars(self).items() if isinstance(grid, Grid)}
         return {**vars(self), **grids, "dtype": self.dtype.name}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Summary":
-        fields: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in saved.items()}
-        fields.update(
+        found: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in saved.items()}
+        found.update(
             grid=_grid(saved["grid"]),
             file_grid=_grid(saved["file_grid"]),
+            anchor=saved["anchor"] and _grid(saved["anchor"]),
             dtype=np.dtype(saved["dtype"]),
             quantiles=tuple(map(tuple, saved["quantiles"])),
+            filled=tuple(map(tuple, saved["filled"])),
             segments=tuple(
                 LabelSegment(name, colour and tuple(colour), *rest)
-                for name, colour, *rest in saved.get("segments", ())
+                for name, colour, *rest in saved["segments"]
             ),
         )
-        return cls(**fields)
+        return cls(**found)
 
 
 def _grid(saved: dict[str, Any]) -> Grid:
@@ -144,12 +136,7 @@ def summarize(
         tuple(counts),
         indexed,
         box,
-        decoded.by_reader,
-        decoded.segments,
-        decoded.unresolved,
-        decoded.dots_per_inch,
-        decoded.absent,
-        decoded.regridded,
+        **{one.name: getattr(decoded, one.name) for one in fields(CaseFacts)},
     )
     return summary, Voxels(image, label, locations)
 

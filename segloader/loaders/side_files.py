@@ -22,10 +22,9 @@ from segloader.decoding.statistics import Summary
 from segloader.images.formats import DICOM, READ, ending_of
 from segloader.images.geometry import sizes
 from segloader.images.grid import Grid
-from segloader.inference.preprocessed_grid import anchors
 from segloader.spec.lattice import Box
 from segloader.spec.patch_spec import PatchSpec
-from segloader.spec.stores import decoding_of, quantile_levels, smoothing_of
+from segloader.spec.stores import anchors, decoding_of, quantile_levels, smoothing_of
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,6 @@ def side_files(scans: Store, column: str, *, as_label: bool = False, **options: 
         max_voxels=recipe.max_voxels,
         resample=as_label and recipe.resample,
         require_labels=False,
-        calibration=recipe.calibration,
         **options,
     )
     matrices, problems = [], list[Finding]()

@@ -1,17 +1,23 @@
 """From the values in a label file to class numbers, and which classes each case has."""
 
+from __future__ import annotations
+
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from segloader._core.checks import Finding, refusal
 from segloader.cases.case import Case, cell_of, details_of, label_files, label_title
 from segloader.decoding.labels.names import Naming, Target, names_to_pass, plain
+from segloader.decoding.labels.values import SOFT
 from segloader.decoding.statistics import Summary
 from segloader.images.scan import Colour
+
+if TYPE_CHECKING:
+    from segloader.spec.patch_spec import PatchSpec
 
 LabelMap = Mapping[Any, int]
 """From a value in a file, a segment's name or a colour to a class."""
@@ -26,13 +32,11 @@ class Classes:
         label_map: LabelMap | None,
         ignore: int | None,
         names: Sequence[str] | None = None,
+        *,
+        binary: bool = False,
     ) -> None:
-        self.count, self._label_map, self._ignore, self._names = (
-            count,
-            label_map or {},
-            ignore,
-            names,
-        )
+        self.count, self._label_map = count, label_map or {}
+        self._ignore, self._names, self._binary = ignore, names, binary
         self.fits_a_byte = count <= 255
         self.dtype = np.dtype(np.uint8 if self.fits_a_byte else np.int32)
         self._listed = {key: n for key, n in self._label_map.items() if isinstance(key, int)}
@@ -56,7 +60,7 @@ class Classes:
     def naming(self) -> Naming:
         """What decoding needs to give segments and colours their values."""
         keys = [*((name, n) for n, name in enumerate(self._names or ())), *self._label_map.items()]
-        if all(isinstance(key, int) for key, _ in keys):
+        if all(isinstance(key, int) for key, _ in keys) and not self._binary:
             return Naming()
         targets = list(itertools.starmap(Target, enumerate(self.file_values())))
         names = {plain(key): targets[n] for key, n in keys if isinstance(key, str)}
@@ -65,7 +69,8 @@ class Classes:
             if self._ignore is not None:
                 names.setdefault("ignore", Target(self.count, self._ignore))
         colours = {key: targets[n] for key, n in keys if isinstance(key, tuple)}
-        return Naming(names, colours, frozenset(self._listed), targets[0].value)
+        white = targets[1].value if self._binary else None
+        return Naming(names, colours, frozenset(self._listed), targets[0].value, white)
 
     def name(self, number: int) -> str:
         if self._names:
@@ -122,6 +127,8 @@ class Classes:
             f" and {len(stray) - 6} more" * (len(stray) > 6)
         )
         holds = f"{label_title(case)} holds the value{'s' * (len(stray) > 1)} {listing}"
+        if summary.shades == SOFT and self.count == 2:
+            return f"{holds} along its edges. To cut it at half, pass binary_masks=True."
         if len(stray) > max(100, self.count):
             return (
                 f"{holds}, but num_classes is {self.count}. They look like intensities: "
@@ -140,25 +147,13 @@ class Classes:
         return f"{holds} Raise num_classes, or pass label_map or ignore_label."
 
 
-class Labelling(Protocol):
-    """The part of a spec that decides its classes."""
-
-    @property
-    def num_classes(self) -> int: ...
-    @property
-    def label_map(self) -> LabelMap | None: ...
-    @property
-    def class_names(self) -> Sequence[str] | None: ...
-    @property
-    def ignore_label(self) -> int | None: ...
-
-
-def classes_of(spec: Labelling) -> Classes:
-    return Classes(spec.num_classes, spec.label_map, spec.ignore_label, spec.class_names)
+def classes_of(spec: PatchSpec) -> Classes:
+    names, ignore = spec.class_names, spec.ignore_label
+    return Classes(spec.num_classes, spec.label_map, ignore, names, binary=spec.binary_masks)
 
 
 def labelled_classes(
-    spec: Labelling, cases: Sequence[Case], column: str | None
+    spec: PatchSpec, cases: Sequence[Case], column: str | None
 ) -> np.ndarray | None:
     """Booleans (cases, classes); None if no column is named and every label has every class.
 

@@ -1,12 +1,17 @@
 """A scan's grid at the spec's spacing: where patches lie before augmentation."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from segloader.decoding.options import resized_spacing
 from segloader.images.grid import Grid
+
+if TYPE_CHECKING:
+    from segloader.spec.patch_spec import PatchSpec
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Lattice:
     """Where its first edge lies, in scan voxels from the scan's."""
 
     @classmethod
-    def of(cls, grid: Grid, spacing: Sequence[float | None] | None) -> "Lattice":
+    def of(cls, grid: Grid, spacing: Sequence[float | None] | None) -> Lattice:
         sizes = tuple(map(float, grid.spacing))
         wanted = sizes if spacing is None else (*sizes[: 3 - len(spacing)], *spacing)
         shape = tuple(
@@ -36,22 +41,11 @@ class Lattice:
         return cls(shape, tuple(n / m for n, m in zip(grid.shape, shape, strict=True)), sizes)
 
 
-class Sizing(Protocol):
-    """The part of a spec that decides its lattices."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def spacing(self) -> Sequence[float | None] | None: ...
-    @property
-    def resize(self) -> str | None: ...
-
-
 Box = tuple[slice, slice, slice]
 """A part of a scan, in its voxels."""
 
 
-def lattice_for(spec: Sizing, grid: Grid, box: Box | None = None) -> Lattice:
+def lattice_for(spec: PatchSpec, grid: Grid, box: Box | None = None) -> Lattice:
     """The lattice over a scan, or over a box in it."""
     if spec.resize is None and box is None:
         return Lattice.of(grid, spec.spacing)

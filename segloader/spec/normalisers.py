@@ -1,6 +1,7 @@
 """The normalisers, each of which comes to a `Curve` for a channel of a case."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple, Self
@@ -9,8 +10,14 @@ import numpy as np
 
 from segloader._core.checks import entries, real
 from segloader.cache.store import Store
+from segloader.decoding.statistics import Summary
 from segloader.errors import DataError
 from segloader.spec.classes import Classes
+
+__all__ = ["CT", "HistogramMatch", "Mask", "Quantiles", "Window", "ZScore"]
+
+AIR = -900  # Hounsfield units that only a CT reaches
+_FOREGROUND_VOXELS = 10**7  # over the whole data set
 
 
 class Curve(NamedTuple):
@@ -44,10 +51,9 @@ class Curve(NamedTuple):
         return result
 
 
-_FOREGROUND_VOXELS = 10**7  # over the whole data set
-
-
 class ChannelStatistics(NamedTuple):
+    """What normalisers know of one channel of one case."""
+
     minimum: float
     maximum: float
     mean: float
@@ -64,7 +70,21 @@ class ChannelStatistics(NamedTuple):
         return cls(**moments, quantiles=quantiles)
 
 
-def foreground_intensities(store: Store, channel: int, classes: Classes) -> np.ndarray:
+def unlike_ct(summaries: Sequence[Summary], channel: int) -> list[int]:
+    """The cases that cannot be in Hounsfield units, if others in the list clearly are."""
+    present = {n: one for n, one in enumerate(summaries) if channel not in one.absent}
+    if all(one.minimum[channel] > AIR for one in present.values()):
+        return []
+
+    def is_unlike(low: float, mean: float, std: float) -> bool:
+        is_cropped_ct = low != 0 and abs(mean) < 500 and 5 < std < (500 if low < 0 else 100)
+        return low > AIR / 2 and std > 0 and not is_cropped_ct
+
+    moments = {n: (s.minimum[channel], s.mean[channel], s.std[channel]) for n, s in present.items()}
+    return [n for n in present if is_unlike(*moments[n])]
+
+
+def _foreground_intensities(store: Store, channel: int, classes: Classes) -> np.ndarray:
     """Equally many values from each case's foreground, evenly spaced in rank."""
     count = min(max(_FOREGROUND_VOXELS // len(store.cases), 1000), 100_000)
     samples = [np.empty(0)]
@@ -79,10 +99,9 @@ def foreground_intensities(store: Store, channel: int, classes: Classes) -> np.n
     return np.concatenate(samples)
 
 
-__all__ = ["CT", "HistogramMatch", "Mask", "Quantiles", "Window", "ZScore"]
-
-
 class Normaliser:
+    """The base of all normalisers."""
+
     @property
     def _levels(self) -> tuple[float, ...]:
         """The quantiles that it needs of every case."""
@@ -91,6 +110,11 @@ class Normaliser:
     @property
     def _is_fitted(self) -> bool:
         return True
+
+    @property
+    def _background(self) -> float | None:
+        """A value that it takes for background, whatever the scan's own values are."""
+        return None
 
     def _fit(self, store: Store, channel: int, classes: Classes) -> Self:
         return self
@@ -126,6 +150,10 @@ class ZScore(Normaliser):
         if not isinstance(self.nonzero, bool):
             raise ValueError(f"ZScore's nonzero must be True or False, not {self.nonzero!r}")
 
+    @property
+    def _background(self) -> float | None:
+        return 0.0 if self.nonzero else None
+
     def _curve(self, statistics: ChannelStatistics) -> Curve:
         if self.nonzero:
             return Curve(statistics.nonzero_mean, _inverse(statistics.nonzero_std), keep_zero=True)
@@ -142,6 +170,10 @@ class Window(Normaliser):
     def __post_init__(self) -> None:
         self._keep(low=real("Window's low", self.low), high=real("Window's high", self.high))
         _ascending("Window", self.low, self.high)
+
+    @property
+    def _background(self) -> float | None:
+        return self.low
 
     def _curve(self, statistics: ChannelStatistics) -> Curve:
         return Curve(self.low, _inverse(self.high - self.low), self.low, self.high)
@@ -194,8 +226,12 @@ class CT(Normaliser):
     def _is_fitted(self) -> bool:
         return self.mean is not None
 
+    @property
+    def _background(self) -> float | None:
+        return self.low
+
     def _fit(self, store: Store, channel: int, classes: Classes) -> Self:
-        values = foreground_intensities(store, channel, classes)
+        values = _foreground_intensities(store, channel, classes)
         low, high = np.percentile(values, [0.5, 99.5]) if len(values) else (0, 0)
         if low == high:
             raise DataError(

@@ -53,6 +53,14 @@ class PatchSpec:
             "pad" keeps its proportions in millimetres, and "stretch" fills the patch.
         antialias: Whether to smooth scans that `spacing` or `resize` shrinks. By default that is
             done for `resize` alone.
+        binary_masks: Take black-and-white picture masks as two classes, cut at half of white,
+            whatever their bit depth, mode or compression.
+
+    Examples:
+        >>> spec = sl.PatchSpec((16, 32, 32), num_classes=3, spacing=(2, 1, 1))
+        >>> spec.save("spec.json")
+        >>> sl.PatchSpec.load("spec.json") == spec
+        True
     """
 
     shape: tuple[int, ...]
@@ -72,7 +80,8 @@ class PatchSpec:
     channel_names: Sequence[str] | None = None
     resize: Literal["pad", "stretch"] | None = None
     antialias: bool | None = None
-    # False in a spec of format version 1, whose model saw TIFF and ultrasound uncalibrated.
+    binary_masks: bool = False
+    # False in a spec of version 1, which refuses files whose voxel size its model never saw.
     _calibration: bool = field(default=True, compare=False)
 
     def __post_init__(self) -> None:
@@ -113,6 +122,9 @@ class PatchSpec:
             keep(ignore_label=whole("ignore_label", self.ignore_label, None))
             if self.ignore_label in (self.label_map or ()):
                 raise ValueError(f"{self.ignore_label} is both the ignore_label and in label_map")
+        is_two = self.num_classes == 2 and self.ignore_label is None
+        if self.binary_masks is not False and (self.binary_masks is not True or not is_two):
+            raise ValueError("binary_masks is False, or True for two classes and no ignore_label")
         if self.regions is not None:
             keep(regions=self._checked_regions(self.regions))
         keep(normalize=_checked_normalisers(self.normalize))
@@ -171,6 +183,10 @@ class PatchSpec:
             verbose: Whether to print the reasons.
             cache, reader, preprocess, resample, max_voxels, missing_channels: As for a loader.
             given: Any argument of `PatchSpec`, which then stands as given.
+
+        Examples:
+            >>> sl.PatchSpec.from_cases("train.csv", verbose=False).channel_names
+            ('t1', 't2')
         """
         if unknown := set(given) - {f.name for f in fields(cls)}:
             raise TypeError(f"from_cases and PatchSpec have no argument {unknown.pop()!r}")

@@ -13,7 +13,7 @@ from segloader.spec import normalisers
 
 T = TypeVar("T")
 
-FORMAT, VERSION = "segloader.PatchSpec", 2
+FORMAT, VERSION = "segloader.PatchSpec", 3
 
 
 def write(path: str | os.PathLike[str], arguments: dict[str, Any]) -> None:

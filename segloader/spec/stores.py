@@ -1,10 +1,13 @@
 """Opening cases as a spec needs them, and fitting its normalisers to them."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from segloader._core.checks import warn, warn_of_cases
+from segloader._core.checks import Finding, refusal
 from segloader._core.files import StrPath
 from segloader.cache.store import Store
 from segloader.cases.case import (
@@ -16,18 +19,28 @@ from segloader.cases.case import (
     with_details,
 )
 from segloader.cases.reading import Cases, case_list
+from segloader.decoding.comparison import OTHER_UNIT, print_sizes
 from segloader.decoding.labels.names import plain
 from segloader.decoding.options import Shrinking
-from segloader.decoding.preprocess import Preprocess
+from segloader.decoding.preprocess import SPLIT_IT, Preprocess
 from segloader.decoding.statistics import Summary
 from segloader.errors import DataError
 from segloader.images.geometry import sizes
+from segloader.images.grid import Grid
 from segloader.images.scan import Reader
-from segloader.spec.classes import Labelling, classes_of
-from segloader.spec.lattice import Sizing
-from segloader.spec.normalisers import ChannelStatistics, Curve, Mask, Normaliser
+from segloader.spec.classes import Classes, classes_of
+from segloader.spec.normalisers import (
+    CT,
+    ChannelStatistics,
+    Curve,
+    Mask,
+    Normaliser,
+    Window,
+    unlike_ct,
+)
 
-_OTHER_UNIT = 50
+if TYPE_CHECKING:
+    from segloader.spec.patch_spec import PatchSpec
 
 
 class Reading(NamedTuple):
@@ -44,33 +57,21 @@ class Reading(NamedTuple):
         return {name: value for name, value in self._asdict().items() if name != "missing_channels"}
 
 
-class Described(Labelling, Sizing, Protocol):
-    """The part of a spec that decides how its cases are stored."""
-
-    @property
-    def orientation(self) -> str | None: ...
-    @property
-    def antialias(self) -> bool | None: ...
-    @property
-    def channel_names(self) -> Sequence[str] | None: ...
-    @property
-    def _calibration(self) -> bool: ...
-    @property
-    def normalize(self) -> Normaliser | Sequence[Normaliser | None] | None: ...
-
-
 def open_store(
-    spec: Described, cases: Cases, reading: Reading, *, require_labels: bool = True
+    spec: PatchSpec, cases: Cases, reading: Reading, *, require_labels: bool = True
 ) -> Store:
-    store = Store(
-        listed_for(spec, cases, reading.missing_channels),
+    """The cases, checked and decoded as the spec needs them."""
+    opened = partial(
+        Store,
+        listed := listed_for(spec, cases, reading.missing_channels),
         orientation=spec.orientation,
         quantiles=quantile_levels(spec),
-        check=classes_of(spec).problem,
+        check=partial(case_problem, spec, classes_of(spec)),
         require_labels=require_labels,
         **reading.for_store(),
         **decoding_of(spec),
     )
+    store = opened()
     channels, names = store.summaries[0].channels, spec.channel_names
     if names is not None and len(names) != channels:
         raise DataError(
@@ -78,67 +79,126 @@ def open_store(
             f"has {len(names)}: {', '.join(names)}. List an image column for each, such as "
             f"image_{names[0]}."
         )
-    pairs = zip(store.cases, store.summaries, strict=True)
-    if doubts := [(case.id, text) for case, s in pairs if (text := scale_doubt(spec, case, s))]:
-        warn_of_cases(doubts, len(store.cases))
-    _doubt_numbers_of_named_segments(spec, store)
+    if problems := _list_problems(spec, store):
+        raise listed.error(problems)
+    # The spec has a say in the cache only where it must, so that most specs share their entries.
+    if not reading.preprocess and (backgrounds := _other_backgrounds(spec, store)):
+        return opened(backgrounds=backgrounds)
     return store
 
 
-def _doubt_numbers_of_named_segments(spec: Described, store: Store) -> None:
-    """A number in `label_map` or `ignore_label` does nothing to a segment that goes by name."""
-    classes = classes_of(spec)
-    numbers, names = {*(spec.label_map or ()), spec.ignore_label}, classes.naming().names
-    for case, summary in zip(store.cases, store.summaries, strict=True):
-        for one in summary.segments:
-            if (
-                one.name
-                and one.number in numbers
-                and one.is_listed is not None
-                and not one.is_empty
-            ):
-                target = names.get(plain(one.name))
-                if classes.of(one.number or 0) != (target.number if target else 0):
-                    warn(
-                        f"{label_title(case)} numbers {one.name} {one.number}, but its name "
-                        "decides "
-                        f"its class, not what label_map or ignore_label says of {one.number}. Put "
-                        "its name in label_map, or pass class_names=None to go by numbers."
-                    )
-                    return
-
-
-def listed_for(spec: Described, cases: Cases, missing_channels: str | None = None) -> CaseList:
+def listed_for(spec: PatchSpec, cases: Cases, missing_channels: str | None = None) -> CaseList:
     """The list, with each case's channels in the spec's order."""
     listed = case_list(cases, missing_channels=missing_channels)
     return listed if spec.channel_names is None else in_order(listed, spec.channel_names)
 
 
-def scale_doubt(spec: Described, case: Case, summary: Summary) -> str | None:
-    """At a spacing in another unit, a whole scan is a few voxels, or a voxel fills a patch."""
-    wanted = {
-        axis: step
-        for axis, step in enumerate(spec.spacing or (), -len(spec.shape))
-        if step and summary.grid.shape[axis] > 1
+def decoding_of(spec: PatchSpec) -> dict[str, Any]:
+    """The fields of `DecodeOptions`, beside the orientation, that the spec decides."""
+    return {
+        "naming": classes_of(spec).naming(),
+        "masks": tuple(isinstance(normaliser, Mask) for normaliser in _listed(spec)),
+        "smoothing": smoothing_of(spec),
     }
-    own = [summary.grid.spacing[axis] for axis in wanted]
-    ratios = [new / old for new, old in zip(wanted.values(), own, strict=True)]
-    if all(1 / _OTHER_UNIT <= ratio <= _OTHER_UNIT for ratio in ratios):
+
+
+def smoothing_of(spec: PatchSpec) -> Shrinking | None:
+    if spec.resize is not None and spec.antialias is not False:
+        return Shrinking(None, spec.resize, spec.shape)
+    return Shrinking(tuple(spec.spacing), None, ()) if spec.antialias and spec.spacing else None
+
+
+def anchors(store: Store) -> list[Grid]:
+    """For each case, the grid of its file's voxels in the space of its cached arrays.
+
+    Raises:
+        DataError: One for all the cases that preprocess moved in a way that cannot be undone.
+    """
+    grids = [s.anchor if store.recipe.preprocess else s.file_grid for s in store.summaries]
+    cause = "cannot be seen to have its anatomy in place after preprocess, so a prediction cannot"
+    if problems := [
+        (case.id, f"{case.images[0]} {cause} be put back on it. {SPLIT_IT}.")
+        for case, grid in zip(store.cases, grids, strict=True)
+        if grid is None
+    ]:
+        raise refusal(problems, len(grids))
+    return [grid for grid in grids if grid]
+
+
+def case_problem(spec: PatchSpec, classes: Classes, case: Case, summary: Summary) -> str | None:
+    """Why a decoded case does not suit the spec, whose `classes` those are."""
+    if cause := _calibration_problem(spec, case, summary) or _scale_problem(spec, summary):
+        return f"{case.images[0]} {cause}"
+    for one in summary.segments:
+        is_mapped = (spec.label_map or {}).get(one.number) or one.number == spec.ignore_label
+        if one.name and is_mapped and one.is_listed is False and not one.is_empty:
+            return (
+                f"{label_title(case)} has {one.name} as {one.number}, which label_map or "
+                "ignore_label lists, but its name is no class, so it would be background. Put its "
+                "name in label_map, or pass class_names=None to go by numbers."
+            )
+    return classes.problem(case, summary)
+
+
+def _calibration_problem(spec: PatchSpec, case: Case, summary: Summary) -> str | None:
+    if spec._calibration or not summary.calibrated:
+        return None
+    is_tiff = case.images[0].suffix.lower() in (".tif", ".tiff")  # whose pages were all slices
+    if not (spec.spacing or spec.resize or is_tiff):  # the model gets the same voxels
         return None
     return (
-        f"{case.images[0]} has a spacing of {sizes(own)} mm and the spec "
-        f"{sizes([*wanted.values()])}, so it is "
-        f"{'enlarged' if min(ratios) < 1 / _OTHER_UNIT else 'shrunk'} over "
-        f"{_OTHER_UNIT} times. Check that both are in millimetres."
+        f"has a spacing of {sizes(summary.file_grid.spacing)} mm, which was not read when this "
+        "spec of version 1 was made, so its model may have seen other voxels. In the spec's file, "
+        'set "spacing" to the true size of the training voxels (null if they were not resampled), '
+        'set "calibration": true, and delete the "checksum" line.'
     )
 
 
-def quantile_levels(spec: Described) -> tuple[float, ...]:
+def _scale_problem(spec: PatchSpec, summary: Summary) -> str | None:
+    """At a spacing in another unit, a whole scan is a few voxels, or a voxel fills a patch."""
+    for axis, step in enumerate(spec.spacing or (), -spec.ndim):
+        size, own = summary.grid.shape[axis], summary.grid.spacing[axis]
+        ratio = step / own if step and size > 1 else 1
+        if ratio < 1 / OTHER_UNIT or ratio > max(OTHER_UNIT, size / 16):
+            return (
+                f"has a spacing of {own:.3g} mm where the spec has {step:.3g}, so it would be "
+                f"{'shrunk' if ratio > 1 else 'enlarged'} over {OTHER_UNIT} times. Both must be "
+                "in millimetres: correct the spec, or the header, also by a preprocess function."
+            )
+    return None
+
+
+def _list_problems(spec: PatchSpec, store: Store) -> list[Finding]:
+    """The cases that the spec's spacing or a normaliser cannot treat like the others."""
+    cases, found = store.cases, {}
+    if spec.spacing:
+        found = {n: text for n, text, _ in print_sizes(cases, dict(enumerate(store.summaries)))}
+    for channel, normaliser in enumerate(channel_normalisers(spec, store)):
+        for n in unlike_ct(store.summaries, channel) if isinstance(normaliser, CT | Window) else ():
+            found[n] = (
+                f"{cases[n].images[0]} is not in Hounsfield units in channel {channel}, but other "
+                f"cases are, so {type(normaliser).__name__} cannot suit both. Use ZScore(), or "
+                "list each kind of scan apart."
+            )
+    return [(cases[n].id, text) for n, text in found.items() if n is not None]
+
+
+def _other_backgrounds(spec: PatchSpec, store: Store) -> tuple[float | None, ...]:
+    """Each normaliser's own background, if some undefined voxels have got a value that is not."""
+    wanted = tuple(one and one._background for one in channel_normalisers(spec, store))
+    for summary in store.summaries:
+        for channel, value in summary.filled:
+            if (own := wanted[channel]) is not None and (value > own or value < own == 0):
+                return wanted
+    return ()
+
+
+def quantile_levels(spec: PatchSpec) -> tuple[float, ...]:
     """The quantiles that the spec's normalisers need of every case."""
     return tuple(sorted({level for n in _listed(spec) if n for level in n._levels}))
 
 
-def check_is_fitted(spec: Described) -> None:
+def check_is_fitted(spec: PatchSpec) -> None:
     for normaliser in _listed(spec):
         if normaliser is not None and not normaliser._is_fitted:
             raise ValueError(
@@ -147,7 +207,7 @@ def check_is_fitted(spec: Described) -> None:
             )
 
 
-def channel_normalisers(spec: Described, store: Store) -> Sequence[Normaliser | None]:
+def channel_normalisers(spec: PatchSpec, store: Store) -> Sequence[Normaliser | None]:
     """One for each of the store's channels."""
     channels = store.summaries[0].channels
     if not isinstance(spec.normalize, Sequence):
@@ -160,7 +220,7 @@ def channel_normalisers(spec: Described, store: Store) -> Sequence[Normaliser | 
     return spec.normalize
 
 
-def fitted_normalisers(spec: Described, store: Store) -> Any:
+def fitted_normalisers(spec: PatchSpec, store: Store) -> Any:
     """The spec's `normalize`, with the values that it takes from these cases."""
     if all(n is None or n._is_fitted for n in _listed(spec)):
         return spec.normalize
@@ -171,7 +231,7 @@ def fitted_normalisers(spec: Described, store: Store) -> Any:
     return fitted if len(fitted) > 1 else fitted[0]
 
 
-def curves_of(spec: Described, store: Store, case: int) -> tuple[Curve, ...]:
+def curves_of(spec: PatchSpec, store: Store, case: int) -> tuple[Curve, ...]:
     return tuple(
         n._curve(ChannelStatistics.of(store, case, channel))
         if n and channel not in store.summaries[case].absent
@@ -180,52 +240,29 @@ def curves_of(spec: Described, store: Store, case: int) -> tuple[Curve, ...]:
     )
 
 
-def _listed(spec: Described) -> Sequence[Normaliser | None]:
+def _listed(spec: PatchSpec) -> Sequence[Normaliser | None]:
     return spec.normalize if isinstance(spec.normalize, Sequence) else [spec.normalize]
 
 
-def decoding_of(spec: Described) -> dict[str, Any]:
-    """The fields of `DecodeOptions`, beside the orientation, that the spec decides."""
-    return {
-        "naming": classes_of(spec).naming(),
-        "calibration": spec._calibration,
-        "masks": tuple(isinstance(normaliser, Mask) for normaliser in _listed(spec)),
-        "smoothing": smoothing_of(spec),
-    }
-
-
-def smoothing_of(spec: Described) -> Shrinking | None:
-    if spec.resize is not None and spec.antialias is not False:
-        return Shrinking(None, spec.resize, spec.shape)
-    return Shrinking(tuple(spec.spacing), None, ()) if spec.antialias and spec.spacing else None
-
-
 def in_order(listed: CaseList, wanted: Sequence[str]) -> CaseList:
-    """Columns that have one of the names take its place, and the others fill the rest in turn."""
+    """The list, with its image columns in the order of these names. Other columns are left out.
+
+    Raises:
+        DataError: A column of another name would have to stand in for one of them.
+    """
     orders: dict[tuple[str, ...], list[int]] = {}
     cases, doubts, bad_rows = [], list(listed.doubts), list(listed.bad_rows)
+    title = listed.name or "The list"
     for case in listed.cases:
         details = details_of(case)
         names = details.channels
         if len(names) == len(images := image_columns(case)):
             if names not in orders:
-                orders[names] = order = _order(names, wanted)
-                pairs = zip((names[n] for n in order), wanted, strict=False)
-                other = [
-                    f"{a} as {b}"
-                    for a, b in pairs
-                    if plain(a) != plain(b) and not plain(a).isdigit()
-                ]
-                if left := [name for n, name in enumerate(names) if n not in order]:
+                orders[names] = _order(names, wanted, title)
+                if left := [name for n, name in enumerate(names) if n not in orders[names]]:
                     doubts.append(
-                        f"{listed.name or 'The list'} has the channels {', '.join(left)}, which "
-                        "the spec lacks, so they are left out."
-                    )
-                if other and len(order) == len(wanted):
-                    doubts.append(
-                        f"{listed.name or 'The list'} has other channels than the spec, so they "
-                        f"are taken by position: {', '.join(other)}. If that is right, give the "
-                        f"columns the spec's names, such as image_{wanted[0]}."
+                        f"{title} has the channels {', '.join(left)}, which the spec lacks, so "
+                        "they are left out."
                     )
             if (order := orders[names]) != list(range(len(names))):
                 if not (present := tuple(path for n in order if (path := images[n]))):
@@ -238,10 +275,18 @@ def in_order(listed: CaseList, wanted: Sequence[str]) -> CaseList:
     return replace(listed, cases=cases, doubts=doubts, bad_rows=bad_rows)
 
 
-def _order(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
+def _order(names: Sequence[str], wanted: Sequence[str], title: str) -> list[int]:
+    """Columns that have one of the names take its place, and numbered ones fill the rest."""
     places = {plain(name): n for n, name in enumerate(names)}
     found = [places.get(plain(name)) for name in wanted]
     if None in found and len(names) != len(wanted):  # a file may hold several channels
         return list(range(len(names)))
     rest = (n for n in range(len(names)) if n not in found)
-    return [next(rest) if place is None else place for place in found]
+    order = [next(rest) if place is None else place for place in found]
+    for name, n in zip(wanted, order, strict=True):
+        if plain(names[n]) != plain(name) and not (names[n].isdigit() or name.isdigit()):
+            raise DataError(
+                f"{title} has the channel {names[n]} where the spec has {name}. Give it the "
+                f"channels {', '.join(wanted)}; if that is one, name its column image_{name}."
+            )
+    return order

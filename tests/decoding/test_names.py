@@ -2,7 +2,6 @@
 
 import ast
 import re
-from contextlib import nullcontext
 
 import nrrd
 import numpy as np
@@ -100,10 +99,12 @@ def test_the_cache_keeps_specs_with_other_names_apart(traded):
         assert np.array_equal(labels(traded, class_names=names)["b"], expected)
 
 
-def test_names_that_merely_differ_warn_and_from_cases_keeps_their_numbers(scan):
+def test_one_number_with_two_names_is_refused(scan):
     cases = [slicer(scan, name, (name, 1, 0, LIVER)) for name in ("liver", "Leber")]
-    with pytest.warns(sl.DataWarning, match="Leber as 1, but liver has liver as 1"):
-        assert np.array_equal(labels(cases, proposed(cases))["Leber"], LIVER)
+    for use in (labels, proposed):
+        with pytest.raises(sl.DataError, match="Leber as 1, but liver has liver as 1"):
+            use(cases)
+    assert np.array_equal(labels(cases, 2, label_map={"liver": 1, "Leber": 1})["Leber"], LIVER)
 
 
 def test_other_segments_are_background_in_one_warning(scan):
@@ -120,8 +121,13 @@ def test_other_segments_are_background_in_one_warning(scan):
 
 @pytest.mark.parametrize("numbers", [{1: 2, 2: 1}, {1: 2}, {0: 1, 9: 0}])
 def test_numbers_in_label_map_leave_named_segments_alone(traded, numbers):
-    with pytest.warns(sl.DataWarning, match="its name decides") if 1 in numbers else nullcontext():
-        assert np.array_equal(labels(traded, class_names=NAMES, label_map=numbers)["a"], TRUTH)
+    assert np.array_equal(labels(traded, class_names=NAMES, label_map=numbers)["a"], TRUTH)
+
+
+def test_a_listed_number_never_becomes_background_by_its_name(scan):
+    case = slicer(scan, "a", ("liver", 1, 0, LIVER), ("unsure", 9, 0, SPLEEN))
+    with pytest.raises(sl.DataError, match="has unsure as 9"):
+        labels([case], class_names=NAMES, ignore_label=9)
 
 
 def test_layers_merge_by_class(scan):
@@ -129,8 +135,6 @@ def test_layers_merge_by_class(scan):
     with pytest.raises(sl.DataError, match="1 means both liver and tumour"):
         sl.load_case(case)
     assert np.array_equal(labels([case], class_names=NAMES)["a"], TRUTH)
-    with pytest.warns(sl.DataWarning, match="liver hides all of tumour"):
-        labels([case], class_names=("background", "tumour", "liver"))
     assert np.array_equal(labels([case], proposed([case]))["a"], TRUTH)
 
 
@@ -158,9 +162,9 @@ def test_a_mask_for_each_class(scan, form):
     assert proposed(cases).class_names == NAMES
     with pytest.warns(sl.DataWarning, match="are background: liver"):
         assert np.array_equal(labels(cases, 2, class_names=NAMES[::2])["a"], TUMOUR)
-    write(paths["tumour"], box((2, 4), (5, 7)))  # the cache sees it
+    write(paths["tumour"], box((2, 4), (5, 8)))  # the cache sees it
     with pytest.warns(sl.DataWarning, match="tumour takes 8 voxels from liver"):
-        assert labels(cases)["a"][0, 2, 4:8].tolist() == [1, 2, 2, 0]
+        assert labels(cases)["a"][0, 2, 4:8].tolist() == [1, 2, 2, 2]
 
 
 def test_bad_masks_are_all_named(scan):
@@ -243,8 +247,8 @@ def test_channels_are_taken_by_name(tmp_path):
     assert first_voxel(T1="b", flair="a") == [0, 1]
     with pytest.warns(sl.DataWarning, match="channels t2, which the spec lacks"):
         assert first_voxel(t2="c", t1="b", FLAIR="a") == [0, 1]
-    with pytest.warns(sl.DataWarning, match="by position: t2 as flair"):
-        assert first_voxel(t1="b", t2="c") == [2, 1]
+    with pytest.raises(sl.DataError, match="the channel t2 where the spec has flair"):
+        first_voxel(t1="b", t2="c")
     with pytest.raises(sl.DataError, match="has 1 channel, but the spec has 2: flair, t1"):
         first_voxel(t1="b")
 
@@ -296,12 +300,11 @@ def test_a_grey_colour_is_predicted_and_scored_as_itself(tmp_path):
     assert sl.inference.score_folder(cases, spec, tmp_path / "out")["dice_1"].item() == 1
 
 
-def test_a_hidden_mask_is_proposed_last_and_scored_by_name(scan):
+def test_masks_are_scored_by_name(scan):
     for name, mask in (("cyst", TUMOUR), ("kidney", LIVER)):
         write(scan.parent / "a" / f"{name}.mha", mask)
     cases, out = [sl.Case("a", scan, scan.parent / "a")], scan.parent / "out"
-    spec = proposed(cases)
-    assert spec.class_names[1:] == ("kidney", "cyst")
+    spec = proposed(cases, class_names=("background", "kidney", "cyst"))
     sl.TestLoader(cases, spec).predict(lambda x: np.eye(3)[TRUTH[None]], out, format="seg.nrrd")
     assert sl.inference.score_folder(cases, spec, out)["dice_2"].item() == 1
     with pytest.raises(sl.DataError, match="has kidney as 1, but its label as 2"):

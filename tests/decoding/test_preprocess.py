@@ -49,9 +49,8 @@ def test_a_faulty_function_is_named_with_its_case(tmp_path, step, cause):
         Store([make_case(tmp_path)], preprocess=step)
 
 
-@pytest.mark.parametrize("gain", [1, 3])
-def test_the_label_follows_a_repaired_header(tmp_path, gain):
-    def repair(image):
+def test_the_label_follows_a_repaired_header(tmp_path):
+    def repair(image, gain=1):
         image = sitk.Cast(image, sitk.sitkFloat32) * gain
         image.SetOrigin((12, -18, 31))
         image.SetSpacing((0.7, 0.9, 3))
@@ -61,6 +60,8 @@ def test_the_label_follows_a_repaired_header(tmp_path, gain):
     volume = load_case(case, preprocess=repair)
     assert (volume.origin, volume.spacing) == ((31, -18, 12), (3, 0.9, 0.7))
     np.testing.assert_array_equal(volume.label, load_case(case).label)
+    with pytest.raises(DataError, match="label cannot follow"):
+        load_case(case, preprocess=functools.partial(repair, gain=3))
 
 
 def widen(image):
@@ -126,7 +127,7 @@ def test_functions_that_keep_the_anatomy_in_place_pass(tmp_path, image):
     case = make_case(tmp_path, image=image)
     for step in (
         refine_and_window,
-        lambda image: sitk.Median(trim(image)),
+        [trim, sitk.Median],
         [trim, sitk.GradientMagnitude],
         lambda image: sitk.MirrorPad(image, (3, 2, 1), (0, 5, 2)),
         lambda image: sitk.BinShrink(image, (3, 3, 1)),
@@ -139,9 +140,9 @@ def test_functions_that_keep_the_anatomy_in_place_pass(tmp_path, image):
     np.testing.assert_array_equal(apart.label, classes(image.shape)[:, 1:-1, 1:-1])
 
 
-def test_a_place_that_a_strong_filter_hides_gets_a_warning(tmp_path):
-    def refine_and_blur(image):
-        return sitk.DiscreteGaussian(resample(image, 0.6)[1:, 1:, 1:], 0.4)
+def test_a_place_that_a_strong_filter_hides_is_refused(tmp_path):
+    def crop_and_find_edges(image):
+        return sitk.GradientMagnitude(trim(image))
 
-    with pytest.warns(DataWarning, match="cannot be confirmed"):
-        load_case(make_case(tmp_path, image=noise((12, 20, 24))), preprocess=refine_and_blur)
+    with pytest.raises(DataError, match="cannot be seen"):
+        load_case(make_case(tmp_path, image=noise((12, 20, 24))), preprocess=crop_and_find_edges)

@@ -107,9 +107,13 @@ def test_resampling_onto_the_first_image(tmp_path):
     case = Case("a", images, save(label, tmp_path / "y.nrrd"))
     with pytest.warns(DataWarning, match="lie outside"):
         volume, first = load_case(case, resample=True), sitk.ReadImage(case.images[0])
-    linear = sitk.Resample(second, first, outputPixelType=sitk.sitkFloat32)
+    linear = sitk.Resample(
+        second, first, defaultPixelValue=np.nan, outputPixelType=sitk.sitkFloat32
+    )
+    linear = sitk.GetArrayFromImage(linear)
+    linear[np.isnan(linear)] = min(np.nanmin(linear), 0)
     nearest = sitk.Resample(label, first, interpolator=sitk.sitkNearestNeighbor)
-    np.testing.assert_allclose(volume.image[..., 1], sitk.GetArrayFromImage(linear), atol=1e-2)
+    np.testing.assert_allclose(volume.image[..., 1], linear, atol=1e-2)
     np.testing.assert_array_equal(volume.label, sitk.GetArrayFromImage(nearest))
     save(classes(), case.label, origin=(900, 0, 0))
     with pytest.raises(DataError, match="does not overlap"):
@@ -137,7 +141,7 @@ def test_voxels_that_are_not_finite(tmp_path, ending):
     truth = array.astype(np.float32)
     array.flat[:4] = np.nan, np.inf, -np.inf, 1e300
     rest = truth.ravel()[4:]
-    truth.flat[:4] = 0, rest.max(), rest.min(), rest.max()
+    truth.flat[:4] = min(rest.min(), 0), rest.max(), rest.min(), rest.max()
     with pytest.warns(DataWarning, match="4 voxels that are NaN or infinite"):
         image = load_case(make_case(tmp_path, image=array, ending=ending)).image
     np.testing.assert_array_equal(image[..., 0], truth)

@@ -1,7 +1,6 @@
-"""What `from_cases` takes from a dataset.json and from the scans' geometry; and doubts of scale."""
+"""What `from_cases` takes from a dataset.json and from the scans' geometry."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from PIL import Image
 
 import segloader as sl
 from segloader import augment, normalize
-from tests.scans import noise_case, raw_spec, train_loader, write_case
+from tests.scans import raw_spec, train_loader, write_case
 
 pytestmark = pytest.mark.usefixtures("no_unexpected_doubts")
 REGIONS = {"background": 0, "whole": [1, 2], "core": 2, "ignore": 3}
@@ -94,15 +93,6 @@ def test_z_crosses_the_slices_and_a_swap_follows_left_and_right(tmp_path, direct
         assert len({image.tobytes() for image, _ in loader}) > 1
 
 
-@pytest.mark.parametrize("factor", [1e-3, 1e3])
-def test_a_scan_in_another_unit_is_named(tmp_path, factor):
-    cases = [noise_case(tmp_path, n, spacing=(s,) * 3) for n, s in (("a", 1), ("odd", factor))]
-    with pytest.warns(sl.DataWarning, match=r"1 of 2 .*\n.*odd_0.mha .* metres or microns"):
-        train_loader(cases, raw_spec((4, 4, 4)))
-    with pytest.warns(sl.DataWarning, match=r"odd_0.mha .* over 50 times"):
-        train_loader(cases[1:], raw_spec((4, 4, 4), spacing=(1, 1, 1)))
-
-
 def test_photographs_are_not_rescaled_by_their_print_size(tmp_path):
     pixels, cases = np.arange(80, dtype=np.uint8).reshape(8, 10), []
     Image.fromarray(pixels % 2).save(tmp_path / "mask.png")
@@ -111,6 +101,8 @@ def test_photographs_are_not_rescaled_by_their_print_size(tmp_path):
         cases.append(sl.Case(str(number), path, tmp_path / "mask.png"))
     with pytest.warns(sl.DataWarning, match=r"1.jpg claims 300 dots per inch"):
         assert propose(cases).spacing is None
+        with pytest.raises(sl.DataError, match=r"1.jpg claims 300 dots per inch"):
+            propose(cases, spacing=(1, 1), normalize=normalize.Quantiles())
 
 
 @pytest.mark.parametrize("engine", ["numba", "sitk", "torch"])
@@ -131,26 +123,8 @@ def test_names_and_colours_are_saved(tmp_path):
         (8, 8), 3, class_names=["air", "lung", "Äpfel"], channel_names=["t1"], label_map=label_map
     )
     spec.save(tmp_path / "spec.json")
-    assert json.loads((tmp_path / "spec.json").read_text())["version"] == 2
+    assert json.loads((tmp_path / "spec.json").read_text())["version"] == 3
     assert sl.PatchSpec.load(tmp_path / "spec.json") == spec
-
-
-def test_a_version_1_spec_goes_on_seeing_tiff_uncalibrated(tmp_path):
-    import tifffile
-
-    voxels = np.random.default_rng(0).integers(0, 2, (6, 8, 8), np.uint8)
-    metadata = {"axes": "ZYX", "spacing": 3.0, "unit": "mm"}
-    tifffile.imwrite(tmp_path / "a.tif", voxels, imagej=True, resolution=(1, 1), metadata=metadata)
-    case = sl.Case("a", tmp_path / "a.tif", tmp_path / "a.tif")
-    saved = {
-        "format": "segloader.PatchSpec",
-        "version": 1,
-        "spec": {"shape": [4, 4, 4], "num_classes": 2},
-    }
-    (tmp_path / "old.json").write_text(json.dumps(saved))
-    replace(sl.PatchSpec.load(tmp_path / "old.json"), labels="sparse").save(tmp_path / "again.json")
-    specs = sl.PatchSpec((4, 4, 4), 2), *map(sl.PatchSpec.load, sorted(tmp_path.glob("*.json")))
-    assert [sl.TrainLoader([case], spec).plan(0).spacing[0] for spec in specs] == [3, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -168,18 +142,3 @@ def test_a_version_1_spec_goes_on_seeing_tiff_uncalibrated(tmp_path):
 def test_bad_names_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         sl.PatchSpec((8, 8), 3, **options)
-
-
-def test_a_flip_that_was_meant_to_spare_left_and_right_is_doubted(tmp_path):
-    with pytest.warns(sl.DataWarning, match="lie along z, which it mirrors"):
-        train_loader(
-            noise_case(tmp_path), raw_spec((4, 4, 4), orientation="PIL"), [augment.Flip(axes="zy")]
-        )
-
-
-def test_a_unit_that_is_wrong_along_one_axis_is_named(tmp_path):
-    cases = [noise_case(tmp_path, n, spacing=(s, 1, 1)) for n, s in (("a", 1), ("odd", 1000))]
-    with pytest.warns(sl.DataWarning, match=r"odd_0.mha .* metres or microns"):
-        train_loader(cases, raw_spec((4, 4, 4)))
-    with pytest.warns(sl.DataWarning, match=r"odd_0.mha .* enlarged over 50 times"):
-        train_loader(cases[1:], raw_spec((4, 4, 4), spacing=(1, 1, 1)))

@@ -121,7 +121,7 @@ def test_an_edited_spec_is_checked_like_a_written_one(tmp_path_factory, key, val
 
 def test_a_newer_or_missing_spec_says_so(tmp_path):
     (tmp_path / "new.json").write_text(
-        VERSION_1.read_text().replace('"version": 1', '"version": 3')
+        VERSION_1.read_text().replace('"version": 1', '"version": 4')
     )
     with pytest.raises(sl.DataError, match="Upgrade segloader"):
         sl.PatchSpec.load(tmp_path / "new.json")

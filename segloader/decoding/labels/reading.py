@@ -1,7 +1,8 @@
 """Reading a case's label: one file, or a mask for each class in columns or in a folder."""
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,15 @@ import numpy as np
 from segloader._core.buffers import BufferPool
 from segloader.cases.case import Case, details_of, label_title, series_of
 from segloader.decoding.alignment import fitted
-from segloader.decoding.labels.names import LabelSegment, Naming, Target, plain
-from segloader.decoding.labels.values import Canvas, Flat, as_one_layer, is_coloured, whole_numbers
+from segloader.decoding.labels.names import LabelSegment, Naming, is_similar, is_variant, plain
+from segloader.decoding.labels.values import (
+    Label,
+    MaskMerger,
+    as_one_layer,
+    black_and_white,
+    is_coloured,
+    whole_numbers,
+)
 from segloader.decoding.options import DecodeOptions, naming_for
 from segloader.errors import DataError
 from segloader.images.allocation import Allocate, fresh
@@ -18,19 +26,7 @@ from segloader.images.formats import DICOM, READ, ending_of
 from segloader.images.reading import read_by, read_scan
 from segloader.images.scan import Scan, Source
 
-
-@dataclass(frozen=True)
-class Label:
-    """Names and colours have become the values that stand for their classes under the spec.
-
-    `source` stands for the label as a whole, and holds the doubts and companions of all its files.
-    `unresolved` says why the values mean nothing yet; only `surveying` lets it be.
-    """
-
-    scan: Scan
-    source: Source
-    found: tuple[LabelSegment, ...]
-    unresolved: str | None
+Masks = list[tuple[str, Path | None]]
 
 
 def read_label(
@@ -67,7 +63,7 @@ def read_label(
         nonlocal target
         own = source_of(path, pool.allocate)
         try:
-            mask = as_mask(read_scan(own, options.reader), own)
+            mask = _as_mask(read_scan(own, options.reader), own)
             if target[0] is None:
                 target = mask.holding(mask.voxels[:, :0].copy()), own.title
             return fitted(mask, own, *target, resample=options.resample)  # type: ignore[arg-type]
@@ -80,22 +76,37 @@ def read_label(
         if masks and case.label is not None and options.reader is not None:
             scan = read_by(options.reader, source)  # the folder may be of the user's own format
         if masks and scan is None:
-            scan, found, unresolved = merged(masks, naming, source, read_mask)
+            label = _merged(masks, naming, source, read_mask)
+            given = [name for name, _ in masks]  # an empty mask says that there is none
         else:
-            scan = scan or read_scan(source, options.reader)
-            scan, found, unresolved = as_one_layer(scan, source, naming)
-            if unresolved and not options.surveying:
-                raise DataError(unresolved)
-            if fit and onto is not None:
-                scan = fitted(scan, source, onto, onto_name, resample=options.resample)
+            label = as_one_layer(scan or read_scan(source, options.reader), source, naming)
+            given = [one.name for one in label.found if one.name and not one.is_empty]
+        if label.unresolved and not options.surveying:
+            raise DataError(label.unresolved)
+        _check_spelling(label, given, naming)
+        if fit and onto is not None and not (masks and scan is None):
+            scan = fitted(label.scan, source, onto, onto_name, resample=options.resample)
+            label = replace(label, scan=scan)
     except DataError as error:
         if not source.doubts:
             raise
         raise DataError("\n".join([str(error), *source.doubts])) from error.__cause__
-    return Label(scan, source, found, unresolved)
+    return label
 
 
-Masks = list[tuple[str, Path | None]]
+def _check_spelling(label: Label, given: list[str], naming: Naming) -> None:
+    """Refuse a segment that would be background, although its name is nearly a class's."""
+    present = {naming.names.get(plain(name)) for name in given}
+    strays = [str(one.name) for one in label.found if one.is_listed is False and not one.is_empty]
+    for name in strays:
+        for wanted, target in naming.names.items():
+            is_near = is_variant if target in present else is_similar
+            if target.number and wanted != "ignore" and is_near(name, wanted):
+                raise label.source.error(
+                    f"has a segment {name}, which is nearly the name of the class {wanted}. If it "
+                    f"is that class, add {{{name!r}: {target.number}}} to label_map; if it is "
+                    f"background, add {{{name!r}: 0}}."
+                )
 
 
 def masks_of(case: Case, source: Source) -> Masks:
@@ -118,6 +129,10 @@ def masks_of(case: Case, source: Source) -> Masks:
             )
     if masks and any(_is_slice(path) for path in paths if path.is_file()):
         return []  # a series, with a stray picture
+    # Files called <id>_liver and <id>_spleen are a liver and a spleen.
+    own = re.compile(rf"^{re.escape(case.id)}[\W_]+(?=.)|(?<=.)[\W_]+{re.escape(case.id)}$", re.I)
+    if len(case.id) > 2 and all(own.search(name) for name, _ in masks.values()):
+        return [(own.sub("", name, 1), path) for name, path in masks.values()]
     return list(masks.values())
 
 
@@ -126,68 +141,70 @@ def _is_slice(path: Path) -> bool:
     return ending is not None and READ[ending] is DICOM
 
 
-def merged(masks: Masks, naming: Naming, source: Source, read: Callable[[Path], Scan]) -> Flat:
+def _merged(masks: Masks, naming: Naming, source: Source, read: Callable[[Path], Scan]) -> Label:
     """One mask is in memory at a time. `read` gives each as one layer, all on the same grid."""
     masks = [(name, path) for name, path in masks if plain(name) != "background" or naming.names]
-    targets = [
-        naming.names.get(plain(name)) if naming.names else Target(number, number)
-        for number, (name, _) in enumerate(masks, 1)
-    ]
-    wanted = sorted((target, n) for n, target in enumerate(targets) if target and target.number)
-    wanted = [(target, n) for target, n in wanted if masks[n][1] is not None]
-    background = naming.background if naming.names else 0
-    values, drawn, problems = [target.value for target, _ in wanted], {}, []
-    canvas = label = None
-    for target, n in wanted:
-        name, path = masks[n]
-        assert path is not None
+    targets = [naming.class_of(name, number) for number, (name, _) in enumerate(masks, 1)]
+    wanted = sorted(
+        (target, n, name, path)
+        for n, ((name, path), target) in enumerate(zip(masks, targets, strict=True))
+        if target and target.number and path
+    )
+    values, empty, problems = [one[0].value for one in wanted], set(), []
+    merger = scan = None
+    for target, n, name, path in wanted:
         try:
             mask = read(path)
         except DataError as error:
             problems.append(str(error))
             continue
-        if canvas is None:
-            canvas = Canvas(mask.grid.shape, values, background)
-            label = mask.holding(canvas.voxels[None])
-        drawn[n] = canvas.paint(mask.voxels[0], None, target.value, name)
-        if len(drawn[n]) > 1 and len(masks) == 1 and source.path.is_dir():
-            source.doubt(
-                f"holds one mask, {path.name}, with several values, which all become one class. "
-                "If they are classes, list that file as the label."
+        if merger is None:
+            merger = MaskMerger(
+                mask.grid.shape, values, naming.background * bool(naming.names), source
             )
-        del mask
+            scan = mask.holding(merger.voxels[None])
+        if not (inside := mask.voxels[0] != 0).any():
+            empty.add(n)
+            continue
+        if len(masks) == 1 and source.path.is_dir() and np.ptp(mask.voxels[0][inside]):
+            raise source.error(
+                f"holds one mask, {path.name}, with several values. If they are classes, list "
+                "that file as the label; if they are one class, list it in a column label_NAME."
+            )
+        merger.add(inside, target.value, name)
+        del mask, inside
     if problems:
         raise DataError("\n".join(problems))
-    if canvas is None or label is None:
+    if merger is None or scan is None:
         present = [name for name, path in masks if path is not None]
         raise source.error(
             f"has no mask of any of the spec's classes, only of {', '.join(present[:8])}. If one "
             "is a class, put its name in label_map; else empty its cell, or leave the case out."
         )
-    if doubt := canvas.doubt():
-        source.doubt(doubt)
+    merger.warn_of_overlaps()
     found = [
-        LabelSegment(
-            name, None, n + 1, not drawn.get(n, True), bool(target) if naming.names else None
-        )
+        LabelSegment(name, None, n + 1, n in empty, bool(target) if naming.names else None)
         for n, ((name, path), target) in enumerate(zip(masks, targets, strict=True))
         if path is not None
     ]
-    return Flat(label, tuple(found))
+    return Label(scan, source, tuple(found), merger.twins)
 
 
-def as_mask(scan: Scan, source: Source) -> Scan:
-    """One layer, in which any voxel but 0 is inside."""
+def _as_mask(scan: Scan, source: Source) -> Scan:
+    """One layer, in which any voxel but 0 is inside. Smoothed pictures are cut at half."""
+    if is_coloured(scan) and (scan.voxels[:3] != scan.voxels[0]).any():
+        inside = scan.voxels[:3].max(axis=0, keepdims=True)
+        scan = scan.holding(
+            np.minimum(inside, scan.voxels[3:]) if len(scan.voxels) == 4 else inside
+        )
+    if (white := black_and_white(scan, source)[1]) is not None:
+        return scan.holding(white)
     voxels = scan.voxels
-    if is_coloured(scan) and (voxels[:3] != voxels[0]).any():
-        inside = voxels[:3].max(axis=0, keepdims=True)
-        return scan.holding(np.minimum(inside, voxels[3:]) if len(voxels) == 4 else inside)
     if len(voxels) > 1 and scan.segments:
         return scan.holding((voxels != 0).view(np.uint8).max(axis=0, keepdims=True))
-    if len(voxels) > 1:
-        return whole_numbers(scan, source)
-    if voxels.dtype.kind == "f":
+    if voxels.dtype.kind == "f" and len(voxels) == 1:
         if np.isnan(voxels.min()):
             raise source.error("holds NaN, which is neither inside nor outside. Replace it with 0.")
-        return scan.holding((voxels != 0).view(np.uint8))
-    return scan
+        if not (inside := voxels != 0).any() or not np.ptp(voxels[inside]):
+            return scan.holding(inside.view(np.uint8))
+    return whole_numbers(scan, source)  # which refuses probabilities

@@ -1,16 +1,15 @@
 """From a label file's voxels, segments or colours to one layer of whole numbers."""
 
 from collections import Counter
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from segloader.decoding.alignment import box_round
 from segloader.decoding.labels.names import (
     BLACK,
     LabelSegment,
     Naming,
-    Target,
     colours_to_pass,
     names_to_pass,
     plain,
@@ -19,6 +18,118 @@ from segloader.images.scan import Colour, Scan, Segment, Source
 
 _WHOLE = 0.01  # how far from a whole number a float may be
 _CHUNK = 1 << 18
+_MOST_COLOURS = 64  # in a mask whose colours nobody has listed
+_MOST_NAMED = 5
+BINARY, SOFT, BLURRED = "binary", "soft", "blurred"
+
+
+@dataclass(frozen=True)
+class Label:
+    """A label of one layer, whose names and colours have become their classes' values.
+
+    Attributes:
+        scan: Its voxels and grid.
+        source: Holds the warnings and companion files of all of its files.
+        found: The segments that its files name or colour.
+        unresolved: Why its values mean nothing without a spec's names or colours, if so.
+        shades: For a picture, `BINARY` if it is black and white, `SOFT` if it also has greys
+            along its edges, and `BLURRED` if it has smoothed edges between other greys.
+    """
+
+    scan: Scan
+    source: Source
+    found: tuple[LabelSegment, ...] = ()
+    unresolved: str | None = None
+    shades: str = ""
+
+
+def as_one_layer(scan: Scan, source: Source, naming: Naming) -> Label:
+    """The label that a single file holds."""
+    if any(segment.name is not None for segment in scan.segments):
+        return _by_name(scan, source, naming)
+    shades, white = black_and_white(scan, source)
+    if naming.white is not None and scan.white:
+        if white is None:
+            raise source.error(
+                "is not black and white, but the spec has binary_masks=True. If its greys or "
+                "colours are classes, give each its class in label_map, without binary_masks."
+            )
+        values = {0: naming.background, 1: naming.white}
+        return Label(_renumbered(scan.holding(white), values), source, shades=shades)
+    if shades == BINARY and scan.ndim == 3:  # a stack's values serve as they are
+        shades = ""
+    if scan.lossy and white is not None:
+        scan = scan.holding(white * np.uint8(255))
+    if is_coloured(scan) and (naming.colours or (scan.voxels[:3] != scan.voxels[0]).any()):
+        label = _by_colour(scan, source, naming)
+    else:
+        scan = whole_numbers(scan, source)
+        label = _by_palette(scan, source, naming) if scan.segments else Label(scan, source)
+    return replace(label, shades=shades)
+
+
+def black_and_white(scan: Scan, source: Source) -> tuple[str, np.ndarray | None]:
+    """A label's `shades`, and if it is black and white, 1 where it is over half of white."""
+    grey = _grey_of(scan) if scan.white else None
+    if grey is None:
+        shades, white = "", 0
+    else:
+        top = int(grey.max())
+        # Masks of 0 and 1, or of 0 and 255, are also saved in types that could hold more.
+        white = 1 if top == 1 and not scan.lossy else 255 if top <= 255 else scan.white
+        white = white if scan.segments else min(white, scan.white)
+        shades = _shades(grey, white, lossy=scan.lossy)
+    if grey is not None and shades in (BINARY, SOFT):
+        return shades, (grey > white // 2).view(np.uint8)[None]
+    if scan.lossy:
+        raise source.error(
+            "has JPEG compression, which changes class numbers, and is not black and white. "
+            "Export it again without loss, such as to PNG."
+        )
+    return shades, None
+
+
+def _grey_of(scan: Scan) -> np.ndarray | None:
+    """A picture's brightness (z, y, x), as it shows on black; None if it has colours."""
+    voxels = scan.voxels
+    if scan.segments:
+        palette = np.zeros((3, int(voxels.max()) + 1), np.uint8)
+        for one in scan.segments:
+            palette[:, one.value : one.value + 1] = np.reshape(one.colour or BLACK, (3, 1))
+        voxels = palette[:, voxels[0]]
+    if voxels.dtype.kind != "u" or len(voxels) > 4:
+        return None
+    colours = voxels[: 3 if len(voxels) > 2 else 1]
+    if len(colours) > 1 and np.ptp(colours, axis=0).max() > 64 * scan.lossy:
+        return None
+    if len(voxels) in (2, 4):
+        return np.minimum(colours[0], voxels[-1]) if colours.any() else None
+    return colours[0]
+
+
+def _shades(grey: np.ndarray, white: int, *, lossy: bool) -> str:
+    values = [value for value in values_in(grey) if 0 < value < white]
+    if not values:
+        return BINARY
+    if values[-1] < white / 4 and grey.max() < white:
+        return ""  # class numbers
+    from scipy import ndimage
+
+    size = (1, 5, 5) if lossy else (1, 3, 3)
+    low, high = ndimage.minimum_filter(grey, size), ndimage.maximum_filter(grey, size)
+    inner = (low > white / 8) & (high < white * 7 / 8)
+    if lossy:
+        return "" if (inner & (high - low < white / 8)).any() else SOFT
+    # On a smoothed edge, a grey has both a darker and a brighter neighbour.
+    greys, on_edge = (grey > 0) & (grey < white), (low < grey) & (grey < high)
+    if len(values) > 1 and on_edge[greys].mean() > 0.5 and not (inner & (low == high)).any():
+        return SOFT
+    shares = ndimage.mean(on_edge, grey, values)
+    return BLURRED if np.count_nonzero(shares > 0.5) > max(15, len(values) / 2) else ""
+
+
+def is_coloured(scan: Scan) -> bool:
+    return len(scan.voxels) in (3, 4) and not scan.placed and scan.voxels.dtype == np.uint8
 
 
 def whole_numbers(scan: Scan, source: Source) -> Scan:
@@ -81,101 +192,78 @@ def values_in(voxels: np.ndarray) -> list[int]:
     return sorted(found)
 
 
-_SLAB = 1 << 22  # voxels that are compared at a time
-_MOST_NAMED = 5
+class MaskMerger:
+    """Merges masks into one label. They are added in the order of their classes.
 
+    Where two overlap the later wins, except over a smaller structure that lies mostly within it.
+    """
 
-class Canvas:
-    """Paints masks over one another, and notes the overlaps that may be mistakes."""
-
-    def __init__(self, shape: tuple[int, ...], values: list[int], background: int) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], values: list[int], background: int, source: Source
+    ) -> None:
         dtype = smallest_type(min([background, *values]), max([background, *values]))
         self.voxels = np.full(shape, background, dtype) if background else np.zeros(shape, dtype)
-        self._background = background
+        self._background, self._source = background, source
         self._names: dict[int, str] = {}
         self._sizes: Counter[int] = Counter()
         self._overlaps: list[str] = []
+        self.twins: str | None = None  # says which two masks are equal, if any are
 
-    def paint(self, layer: np.ndarray, own: int | None, value: int, name: str) -> set[int]:
-        """Paint where `layer` is `own`, or with None where it is not 0.
-
-        Returns the lowest and highest values found there, which for a true mask are one.
-        """
-        ends: set[int] = set()
-        under: Counter[int] = Counter()
-        step = max(_SLAB // layer[0].size, 1)
-        for start in range(0, len(layer), step):
-            part, target = layer[start : start + step], self.voxels[start : start + step]
-            if not (part.max() if part.dtype.kind == "u" else part.any()):
+    def add(self, mask: np.ndarray, value: int, name: str) -> None:
+        """Paint a boolean mask that is not empty. It may be changed."""
+        box = box_round(mask)
+        under = self.voxels[box][mask[box]]
+        size, (others, counts) = len(under), np.unique(under, return_counts=True)
+        for other, count in zip(others.tolist(), counts.tolist(), strict=True):
+            if other in (value, self._background):
                 continue
-            inside = part != 0 if own is None else part == own
-            found, counts = np.unique(target[inside], return_counts=True)
-            under.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
-            target[inside] = value
-            if len(found):
-                ends |= {int(part[inside].min()), int(part[inside].max())}
-        self._names.setdefault(value, name)
-        others = [other for other in under if other not in (value, self._background)]
-        for other in others:
-            self._sizes[other] -= under[other]
-            if not self._sizes[other]:
-                self._overlaps.append(f"{name} hides all of {self._names[other]}")
-            elif len(others) > 1 or under[self._background]:
-                self._overlaps.append(
-                    f"{name} takes {under[other]:,} voxels from {self._names[other]}"
+            if count == size == self._sizes[other]:
+                self.twins = (
+                    f"{self._source.title} has the same voxels for {self._names[other]} and {name}"
+                    ", but a voxel has one class. Give the spec class_names without one of them."
                 )
-        self._sizes[value] += under.total() - under[value]
-        return ends
+            if self._sizes[other] < size:
+                count -= self._spare(other, mask, count)
+            elif 2 * count > size or self._background not in others:
+                continue  # it lies mostly within the other, or wholly within several
+            if count:
+                self._overlaps.append(f"{name} takes {count:,} voxels from {self._names[other]}")
+        self.voxels[box][mask[box]] = value
+        self._names.setdefault(value, name)
+        self._sizes[value] += size
 
-    def doubt(self) -> str | None:
-        """What to say of the overlaps in which the later mask does not lie inside the other."""
-        if not self._overlaps:
-            return None
-        more = len(self._overlaps) - _MOST_NAMED
-        listing = "; ".join(self._overlaps[:_MOST_NAMED]) + f"; and {more} more" * (more > 0)
-        return (
-            f"has masks that overlap, where the later class wins: {listing}. "
-            "The spec's class_names set their order."
-        )
+    def _spare(self, other: int, mask: np.ndarray, shared: int) -> int:
+        """Take out of the mask the structure, or else its parts, that lie mostly within it."""
+        from scipy import ndimage
 
+        box = box_round(own := self.voxels == other)
+        spared = own[box]
+        if 2 * shared < np.count_nonzero(spared):
+            parts, count = ndimage.label(spared, np.ones((3, 3, 3)))
+            spared = spared & (ndimage.mean(mask[box], parts, range(count + 1)) >= 0.5)[parts]
+        taken = np.count_nonzero(mask[box] & spared)
+        mask[box] &= ~spared
+        return int(taken)
 
-_MOST_COLOURS = 64  # in a mask whose colours nobody has listed
-
-
-class Flat(NamedTuple):
-    """A label of one layer. `unresolved` says why its values mean nothing yet, if so."""
-
-    scan: Scan
-    found: tuple[LabelSegment, ...] = ()
-    unresolved: str | None = None
-
-
-def as_one_layer(scan: Scan, source: Source, naming: Naming) -> Flat:
-    if any(segment.name is not None for segment in scan.segments):
-        return _by_name(scan, source, naming)
-    if is_coloured(scan) and (naming.colours or (scan.voxels[:3] != scan.voxels[0]).any()):
-        return _by_colour(scan, source, naming)
-    scan = whole_numbers(scan, source)
-    if scan.segments:
-        return _by_palette(scan, source, naming)
-    return Flat(scan)
+    def warn_of_overlaps(self) -> None:
+        """Of those in which neither structure lies within the other."""
+        if self._overlaps:
+            more = len(self._overlaps) - _MOST_NAMED
+            listing = "; ".join(self._overlaps[:_MOST_NAMED]) + f"; and {more} more" * (more > 0)
+            self._source.doubt(
+                f"has masks that overlap, where the later class wins: {listing}. "
+                "The spec's class_names set their order."
+            )
 
 
-def is_coloured(scan: Scan) -> bool:
-    return len(scan.voxels) in (3, 4) and not scan.placed and scan.voxels.dtype == np.uint8
-
-
-def _by_name(scan: Scan, source: Source, naming: Naming) -> Flat:
+def _by_name(scan: Scan, source: Source, naming: Naming) -> Label:
     layers = [whole_numbers(scan.holding(layer[None]), source).voxels[0] for layer in scan.voxels]
     present = {(n, value) for n, layer in enumerate(layers) for value in values_in(layer) if value}
     segments = [segment for segment in scan.segments if segment.value]
     nameless = present - {(segment.layer, segment.value) for segment in segments}
     segments += [Segment(value, layer=layer) for layer, value in sorted(nameless)]
     names = [segment.name or f"value {segment.value}" for segment in segments]
-    targets = [
-        naming.names.get(plain(name)) if naming.names else Target(segment.value, segment.value)
-        for segment, name in zip(segments, names, strict=True)
-    ]
+    targets = [naming.class_of(name, one.value) for one, name in zip(segments, names, strict=True)]
     found = tuple(
         LabelSegment(
             name,
@@ -196,14 +284,14 @@ def _by_name(scan: Scan, source: Source, naming: Naming) -> Flat:
     if len(layers) == 1:
         values = {0: background} | {value: background for _, value in present}
         values |= {segment.value: target.value for target, segment, _ in drawn}
-        return Flat(_renumbered(scan.holding(layers[0][None]), values), found)
-    canvas = Canvas(scan.grid.shape, [target.value for target, _, _ in drawn], background)
+        return Label(_renumbered(scan.holding(layers[0][None]), values), source, found)
+    merger = MaskMerger(scan.grid.shape, [one[0].value for one in drawn], background, source)
     for target, segment, one in sorted(drawn, key=lambda entry: entry[0]):
-        canvas.paint(layers[segment.layer], segment.value, target.value, str(one.name))
-    unresolved = None if naming.names else _shared_number(found, source)
-    if unresolved is None and (doubt := canvas.doubt()):
-        source.doubt(doubt)
-    return Flat(scan.holding(canvas.voxels[None]), found, unresolved)
+        merger.add(layers[segment.layer] == segment.value, target.value, str(one.name))
+    unresolved = (None if naming.names else _shared_number(found, source)) or merger.twins
+    if unresolved is None:
+        merger.warn_of_overlaps()
+    return Label(scan.holding(merger.voxels[None]), source, found, unresolved)
 
 
 def _shared_number(found: tuple[LabelSegment, ...], source: Source) -> str | None:
@@ -219,7 +307,7 @@ def _shared_number(found: tuple[LabelSegment, ...], source: Source) -> str | Non
     return None
 
 
-def _by_palette(scan: Scan, source: Source, naming: Naming) -> Flat:
+def _by_palette(scan: Scan, source: Source, naming: Naming) -> Label:
     present = values_in(scan.voxels)
     palette = {s.value: s.colour for s in scan.segments if s.colour and s.value in present}
     listed = True if naming.colours else None
@@ -227,14 +315,14 @@ def _by_palette(scan: Scan, source: Source, naming: Naming) -> Flat:
         LabelSegment(None, colour, value, False, listed) for value, colour in palette.items()
     )
     if not naming.colours:
-        return Flat(scan, found)
+        return Label(scan, source, found)
     values = {value: _value_of(palette.get(value), naming, value) for value in present}
     if stray := [palette.get(value, value) for value in present if values[value] is None]:
         raise _unlisted(source, stray)
-    return Flat(_renumbered(scan, values), found)
+    return Label(_renumbered(scan, values), source, found)
 
 
-def _by_colour(scan: Scan, source: Source, naming: Naming) -> Flat:
+def _by_colour(scan: Scan, source: Source, naming: Naming) -> Label:
     red, green, blue = scan.voxels[:3].astype(np.int32)
     packed = red << 16 | green << 8 | blue
     if len(scan.voxels) == 4:
@@ -247,7 +335,7 @@ def _by_colour(scan: Scan, source: Source, naming: Naming) -> Flat:
         values = {n: _value_of(colour, naming, None) for n, colour in colours.items()}
         if stray := [colours[n] for n, value in values.items() if value is None]:
             raise _unlisted(source, stray)
-        return Flat(_renumbered(scan, {-1: naming.background, **values}), found)
+        return Label(_renumbered(scan, {-1: naming.background, **values}), source, found)
     if len(colours) > _MOST_COLOURS:
         raise source.error(
             f"is in colour, with {len(colours):,} colours, so it looks like a photograph, or a "
@@ -256,7 +344,7 @@ def _by_colour(scan: Scan, source: Source, naming: Naming) -> Flat:
     provisional = {n: number for number, n in enumerate(sorted({0, *colours}))}
     advice = colours_to_pass(list(colours.values()))
     unresolved = f"{source.title} is in colour, and its colours have no classes. {advice}."
-    return Flat(_renumbered(scan, {-1: 0, **provisional}), found, unresolved)
+    return Label(_renumbered(scan, {-1: 0, **provisional}), source, found, unresolved)
 
 
 def _value_of(colour: Colour | None, naming: Naming, index: int | None) -> int | None:

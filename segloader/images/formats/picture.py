@@ -64,8 +64,6 @@ def read(source: Source) -> Scan:
     source.check_size(pixels.size)
     if stored == "LA;16B":
         raise source.error("is 16-bit grey with alpha, which is not read. Save it without alpha.")
-    if picture.format == "JPEG" and source.is_label:
-        source.doubt("is a JPEG, whose compression changes class numbers. Save labels as PNG.")
     shape = 1, picture.height, picture.width
     voxels = np.moveaxis(pixels.reshape(*shape, -1), -1, 0)
     scan = Scan(voxels, Grid(shape), 2, segments=palette_segments(picture, source))

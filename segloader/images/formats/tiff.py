@@ -264,10 +264,6 @@ def read(source: Source) -> Scan:
             count = max(whole(source, fields, "images", 1), 1)
         source.check_size(count * first.imagelength * first.imagewidth * first.samplesperpixel)
         verify(source, pages)
-        if source.is_label and first.compression in _JPEG:
-            source.doubt(
-                "has JPEG compression, which changes class numbers. Save labels losslessly."
-            )
         if first.tags.valueof("Orientation", 1) != 1:
             source.doubt("is stored turned or mirrored. Check that image and label line up.")
         if count > len(pages):

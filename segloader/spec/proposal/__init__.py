@@ -1,10 +1,13 @@
 """Choosing a spec's arguments from a data set, with the reason for each."""
 
+from __future__ import annotations
+
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,34 +18,34 @@ from segloader.cases.reading import Cases, case_list
 from segloader.decoding.labels.names import distinct, plain
 from segloader.decoding.statistics import Summary
 from segloader.errors import DataWarning
-from segloader.images.formats import READ, ending_of
 from segloader.spec.classes import classes_of
 from segloader.spec.lattice import Lattice
-from segloader.spec.proposal.classes import proposed_classes
+from segloader.spec.proposal.classes import holds_id, proposed_classes
 from segloader.spec.proposal.normalisers import proposed_normaliser
 from segloader.spec.stores import (
-    Described,
     Reading,
+    case_problem,
     in_order,
     open_store,
     quantile_levels,
     smoothing_of,
 )
 
+if TYPE_CHECKING:
+    from segloader.spec.patch_spec import PatchSpec
+
 _ANISOTROPY = 3  # nnU-Net's threshold for "much coarser"
 _SLICED = 2  # times the spacing in plane, from which an axis counts as the one across the slices
 
-Spec = TypeVar("Spec", bound=Described)
-
 
 def proposed_spec(
-    build: Callable[..., Spec],
+    build: Callable[..., PatchSpec],
     cases: Cases,
     reading: Reading,
     given: Mapping[str, Any],
     ndim: int,
     budget: int | None,
-) -> tuple[Spec, Store, list[str]]:
+) -> tuple[PatchSpec, Store, list[str]]:
     """A spec that is not yet fitted, the cases as it needs them, and the reasons for it."""
     if ndim not in (2, 3):
         raise ValueError(f"ndim must be 2 or 3, not {ndim!r}")
@@ -62,10 +65,10 @@ def proposed_spec(
         store, heard = _survey(ordered, code, reading)
     arguments, whys = _arguments(store, given, ndim, budget)
     spec = build(**arguments)
-    problems = map(classes_of(spec).problem, store.cases, store.summaries)
-    named = any(summary.segments for summary in store.summaries)
-    if named or smoothing_of(spec) or quantile_levels(spec) or any(problems):
-        store = open_store(spec, listed, reading)  # which lists the problems and doubts anew
+    problems = map(partial(case_problem, spec, classes_of(spec)), store.cases, store.summaries)
+    is_renamed = spec.binary_masks or any(summary.segments for summary in store.summaries)
+    if is_renamed or smoothing_of(spec) or quantile_levels(spec) or any(problems):
+        store = open_store(spec, listed, reading)  # which lists the problems and warnings anew
     else:
         for one in heard:
             warnings.warn(one.message, stacklevel=3)
@@ -88,7 +91,7 @@ def _arguments(
     """`PatchSpec`'s arguments, with those `given` as they are, and the reasons for the others."""
     summaries, details = store.summaries, details_of(store.cases[0])
     declared = details.declared or Declared()
-    chosen, reasons = proposed_classes(store, given, declared)
+    chosen, reasons = proposed_classes(store.cases, summaries, given, declared)
     chosen |= given
     if "channel_names" not in given:
         chosen["channel_names"] = _channel_names(store, declared)
@@ -100,7 +103,7 @@ def _arguments(
     elif given.get("context") or all(summary.grid.shape[0] == 1 for summary in summaries):
         ndim = 2
     if "spacing" not in given and not given.get("resize"):
-        chosen["spacing"], why = _spacing(store, ndim)
+        chosen["spacing"], why = _spacing(summaries, ndim)
         reasons.append(f"spacing: {why}")
     if "normalize" not in given:
         picks, whys = zip(
@@ -124,9 +127,8 @@ def _arguments(
 def _channel_names(store: Store, declared: Declared) -> tuple[str, ...] | None:
     columns = {details_of(case).channels for case in store.cases}
     for names in (columns.pop() if len(columns) == 1 else (), declared.modalities):
-        if len(distinct(list(names))) == len(names) == store.summaries[0].channels and all(
-            map(plain, names)
-        ):
+        is_usable = all(map(plain, names)) and not any(holds_id(n, store.cases[0]) for n in names)
+        if is_usable and len(distinct(list(names))) == len(names) == store.summaries[0].channels:
             return names
     return None
 
@@ -142,16 +144,10 @@ def _orientation(summaries: Sequence[Summary]) -> tuple[str, str, str] | None:
     return {1: ("LIP", "coronal", "x"), 2: ("PIL", "sagittal", "z")}.get(coarsest)
 
 
-def _spacing(store: Store, ndim: int) -> tuple[tuple[float, ...] | None, str]:
-    summaries = store.summaries
-    pictures = all(
-        (ending := ending_of(case.images[0].name))
-        and READ[ending].picture
-        and summary.file_ndim == 2
-        and summary.grid.spacing == (1, 1, 1)
-        for case, summary in zip(store.cases, summaries, strict=True)
-    )
-    if pictures or any(summary.dots_per_inch for summary in summaries):
+def _spacing(summaries: Sequence[Summary], ndim: int) -> tuple[tuple[float, ...] | None, str]:
+    if any(s.dots_per_inch for s in summaries) or all(
+        s.file_ndim == 2 and not s.has_spacing for s in summaries
+    ):
         return None, "each picture's own, since a print size says nothing of what it shows"
     spacings = np.array([summary.grid.spacing[-ndim:] for summary in summaries])
     spacing, why = np.median(spacings, axis=0), f"the median of {len(summaries)} cases"
@@ -183,9 +179,8 @@ def _shape(
         step = math.lcm(_stride(shape[axis]), multiples[axis])
         shape[axis] = max((shape[axis] - 1) // step * step, multiples[axis])
     median = "×".join(f"{size:.0f}" for size in sizes)
-    return tuple(
-        shape
-    ), f"the median scan, {median}, rounded up for pooling, {fate} {budget:,} voxels"
+    why = f"the median scan, {median}, rounded up for pooling, {fate} {budget:,} voxels"
+    return tuple(shape), why
 
 
 def _multiples(levels: Any, ndim: int) -> list[int]:

@@ -1,14 +1,24 @@
 """Choosing a spec's classes and their names from a data set's labels and its dataset.json."""
 
+import itertools
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from segloader._core.checks import entries, warn
-from segloader.cache.store import Store
+from segloader._core.checks import entries
 from segloader.cases.case import Case, Declared, label_title
 from segloader.decoding.comparison import disagreements
-from segloader.decoding.labels.names import BLACK, LabelSegment, background_name, distinct, plain
+from segloader.decoding.labels.names import (
+    BLACK,
+    LabelSegment,
+    background_name,
+    distinct,
+    is_similar,
+    plain,
+)
+from segloader.decoding.labels.values import BINARY, BLURRED, SOFT
+from segloader.decoding.statistics import Summary
 from segloader.errors import DataError
 from segloader.images.formats import READ, ending_of
 from segloader.spec.classes import Classes
@@ -17,33 +27,101 @@ Chosen = tuple[dict[str, Any], list[str]]
 """Arguments of `PatchSpec` that were not given, and the reasons for them."""
 
 
-def proposed_classes(store: Store, given: Mapping[str, Any], declared: Declared) -> Chosen:
-    """`store` was read without names, so that its segments have the files' own numbers."""
+def proposed_classes(
+    cases: Sequence[Case], labels: Sequence[Summary], given: Mapping[str, Any], declared: Declared
+) -> Chosen:
+    """The labels were read without names, so their segments have the files' own numbers.
+
+    Of each summary, only `label_values`, `segments`, `unresolved` and `shades` are used.
+    """
     label_map = given.get("label_map")
     if label_map is not None and not isinstance(label_map, Mapping):
         raise ValueError(f"label_map must be a dict, such as {{255: 1}}, not {label_map!r}")
-    found = [one for summary in store.summaries for one in summary.segments]
+    if binary := _as_binary(cases, labels, given, declared):
+        return binary
+    found = [one for label in labels for one in label.segments]
     keys = [*(label_map or ())]
     if found and (given.get("class_names") or not all(isinstance(key, int) for key in keys)):
         count = len(entries("class_names", given.get("class_names") or ()))
         count = count or max([*(label_map or {}).values(), 1]) + 1
         return ({} if "num_classes" in given else {"num_classes": count}), []
     is_free = not {"num_classes", "label_map", "class_names"} & given.keys()
-    remarks = list(disagreements(store.cases, dict(enumerate(store.summaries))))
-    unresolved = any(summary.unresolved for summary in store.summaries)
-    is_mixed = unresolved or any(remark.is_error for remark in remarks)
+    by_case, unresolved = dict(enumerate(labels)), any(label.unresolved for label in labels)
+    is_mixed = unresolved or any(disagreements(cases, by_case, traded_only=True))
     if is_free and any(one.name for one in found):
-        all_named = all(summary.segments for summary in store.summaries)
-        if all_named and (is_mixed or not all(map(_has_lasting_numbers, store.cases))):
-            return _by_name(store, found, given)
+        all_named = all(label.segments for label in labels)
+        if all_named and (is_mixed or not all(map(_has_lasting_numbers, cases))):
+            _check_names(cases, labels)
+            return _by_name(found, given)
     elif is_free and is_mixed:
-        return _by_colour(store, given)
-    chosen, reasons = _by_value(store, given, declared)
-    if "class_names" not in given and not remarks and not unresolved:
-        arguments = {**given, **chosen}
-        names = _names(found, declared, arguments)
-        chosen |= {"class_names": names} if names else {}
+        return _by_colour(labels, given)
+    chosen, reasons = _by_value(cases, labels, given, declared)
+    is_settled = not unresolved and not any(disagreements(cases, by_case))
+    if "class_names" not in given and is_settled:
+        names = _names(found, declared, {**given, **chosen}) or ()
+        if names and not (found and any(holds_id(name, case) for case in cases for name in names)):
+            chosen["class_names"] = names
     return chosen, reasons
+
+
+def holds_id(name: str, case: Case) -> bool:
+    """Whether a name would carry the case's id into a model's folder."""
+    pattern = re.escape(case.id) if len(case.id) > 4 else rf"\b{re.escape(case.id)}\b"
+    spaced = (text.replace("_", " ") for text in (pattern, name))
+    return len(case.id) > 2 and bool(re.search(*spaced, re.IGNORECASE))
+
+
+def _as_binary(
+    cases: Sequence[Case], labels: Sequence[Summary], given: Mapping[str, Any], declared: Declared
+) -> Chosen | None:
+    """Black-and-white masks are one class, however each was saved."""
+    count = given.get("num_classes") or len(entries("class_names", given.get("class_names") or ()))
+    if given.get("binary_masks"):
+        return {"num_classes": 2, "label_map": {255: 1}}, []
+    if count > 2 or given.get("label_map") or declared.labels or given.get("ignore_label"):
+        return None
+    drawn = {tuple(sorted({*label.label_values} - {0})) for label in labels} - {()}
+    has_segments = any(label.segments for label in labels)
+    is_binary = "binary_masks" not in given and all(one.shades in (BINARY, SOFT) for one in labels)
+    if is_binary and drawn and (has_segments or drawn != {(1,)}):  # 0 and 1 are classes already
+        chosen = {"num_classes": 2, "label_map": {255: 1}, "binary_masks": True}
+        return chosen, ["classes: the masks are black and white, so they are cut at half"]
+    for case, label in zip(cases, labels, strict=True):
+        if label.shades in (SOFT, BLURRED) and not count:
+            raise DataError(
+                f"{label_title(case)} has smoothed edges, and the masks are not all black and "
+                "white, so its greys cannot be told from classes. Resize masks by nearest pixel."
+            )
+    if drawn == {(1,), (255,)} and not has_segments:
+        chosen = {"num_classes": 2, "label_map": {1: 1, 255: 1}}
+        return chosen, ["classes: each mask holds either 1 or 255, which are taken for one class"]
+    return None
+
+
+def _check_names(cases: Sequence[Case], labels: Sequence[Summary]) -> None:
+    """Refuse names that hold an id, or that may be two spellings of one class."""
+    users: dict[str, set[int]] = defaultdict(set)
+    spelt = {}
+    for index, label in enumerate(labels):
+        for name in (str(one.name) for one in label.segments if not one.is_empty):
+            users[plain(name)].add(index)
+            spelt[plain(name)] = name
+    for key, own in users.items():
+        case = cases[min(own)]
+        if len(own) == 1 and holds_id(spelt[key], case):
+            raise DataError(
+                f"{label_title(case)} has a segment {spelt[key]}, whose name holds the case's id. "
+                "Give the segments of a class one name in all cases."
+            )
+    for (one, own), (other, theirs) in itertools.permutations(users.items(), 2):
+        # Names of one case each may differ by a patient's number, as P017_liver and P018_liver.
+        is_numbered = len(own) == len(theirs) == 1 and re.search(r"\d{3}", one)
+        if not own & theirs and is_similar(one, re.sub(r"\d", "", other) if is_numbered else other):
+            raise DataError(
+                f"{label_title(cases[min(own)])} has a segment {spelt[one]}, and case "
+                f"{cases[min(theirs)].id} has {spelt[other]}. If they are one class, rename one, "
+                "or give both that class in label_map. If they are two, list both in class_names."
+            )
 
 
 def _has_lasting_numbers(case: Case) -> bool:
@@ -52,15 +130,8 @@ def _has_lasting_numbers(case: Case) -> bool:
     return bool(ending) and "nrrd" in READ[str(ending)].name.lower()
 
 
-def _by_name(store: Store, found: list[LabelSegment], given: Mapping[str, Any]) -> Chosen:
-    hidden = {
-        one.name
-        for summary in store.summaries
-        for one in summary.segments
-        if not one.is_empty and one.number not in summary.label_values
-    }
-    # The later class wins, so upper layers come later, and so does a mask that another would hide.
-    ordered = sorted(found, key=lambda one: (one.name in hidden, one.layer, one.number or 0))
+def _by_name(found: list[LabelSegment], given: Mapping[str, Any]) -> Chosen:
+    ordered = sorted(found, key=lambda one: (one.layer, one.number or 0))
     drawn = {plain(str(one.name)) for one in found if not one.is_empty}
     names = distinct([str(one.name) for one in ordered if plain(str(one.name)) in drawn])
     if given.get("ignore_label") is not None:
@@ -69,9 +140,9 @@ def _by_name(store: Store, found: list[LabelSegment], given: Mapping[str, Any]) 
     return chosen, [f"classes: the labels name {len(names)} segment{'s' * (len(names) != 1)}"]
 
 
-def _by_colour(store: Store, given: Mapping[str, Any]) -> Chosen:
+def _by_colour(labels: Sequence[Summary], given: Mapping[str, Any]) -> Chosen:
     keys: set[Any] = set()
-    for summary in store.summaries:
+    for summary in labels:
         colours = [
             one.colour for one in summary.segments if one.number != given.get("ignore_label", "")
         ]
@@ -89,7 +160,9 @@ def _by_colour(store: Store, given: Mapping[str, Any]) -> Chosen:
     ]
 
 
-def _by_value(store: Store, given: Mapping[str, Any], declared: Declared) -> Chosen:
+def _by_value(
+    cases: Sequence[Case], labels: Sequence[Summary], given: Mapping[str, Any], declared: Declared
+) -> Chosen:
     chosen: dict[str, Any] = {}
     reasons, label_map, ignore = [], given.get("label_map"), declared.ignore_label
     count = given.get("num_classes") or len(entries("class_names", given.get("class_names") or ()))
@@ -97,15 +170,18 @@ def _by_value(store: Store, given: Mapping[str, Any], declared: Declared) -> Cho
     if ignore is not None and "ignore_label" not in given and not is_a_class:
         chosen["ignore_label"] = ignore
         reasons.append(f"ignore_label: dataset.json names {ignore} for unlabelled voxels")
-    if None not in (ignore, given.get("ignore_label")) and given["ignore_label"] != ignore:
-        warn(f"dataset.json says that {ignore} is the ignore label, but with yours it is a class.")
+    if ignore is not None and given.get("ignore_label") not in (None, ignore) and not is_a_class:
+        raise DataError(
+            f"dataset.json says that {ignore} is the ignore label, but with yours it would be a "
+            "class. Leave out ignore_label, or give that value a class in label_map."
+        )
     if "num_classes" in given:
         return chosen, reasons
-    present = {value for summary in store.summaries for value in summary.label_values}
+    present = {value for summary in labels for value in summary.label_values}
     ignore = {**given, **chosen}.get("ignore_label")
     if not present - {0, ignore}:
         raise DataError(
-            f"{label_title(store.cases[0])} and the other labels hold only background, so there "
+            f"{label_title(cases[0])} and the other labels hold only background, so there "
             "are no classes to propose. Check the label column."
         )
     takes_regions = bool(declared.regions) and not {"regions", "labels", "label_map"} & given.keys()
@@ -116,15 +192,11 @@ def _by_value(store: Store, given: Mapping[str, Any], declared: Declared) -> Cho
     if label_map is not None:
         mapped = (label_map.get(value, label_map.get((value,) * 3, value)) for value in values)
         highest = max(*label_map.values(), *mapped, 1)
-        chosen["num_classes"], why = (
-            count or highest + 1,
-            f"with your label_map, the highest class is {highest}",
-        )
+        chosen["num_classes"] = count or highest + 1
+        why = f"with your label_map, the highest class is {highest}"
     elif list(numbered) == list(numbered.values()) or (values[0] > 0 and values[-1] < count):
-        chosen["num_classes"], why = (
-            count or len(values) + 1,
-            f"the labels hold the values 0 to {values[-1]}",
-        )
+        chosen["num_classes"] = count or len(values) + 1
+        why = f"the labels hold the values 0 to {values[-1]}"
         numbered = {value: value for value in values}
     else:
         chosen |= {"num_classes": count or len(values) + 1, "label_map": numbered}

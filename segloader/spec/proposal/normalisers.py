@@ -9,9 +9,8 @@ from segloader.cache.store import Store
 from segloader.cases.case import Declared
 from segloader.decoding.labels.names import plain
 from segloader.decoding.statistics import Summary
-from segloader.spec.normalisers import CT, Normaliser, ZScore
+from segloader.spec.normalisers import AIR, CT, Normaliser, ZScore, unlike_ct
 
-_AIR = -900  # Hounsfield units that only a CT reaches
 _LOWEST = -3100  # below this lies a CT's padding, or else signed MR
 _MASKED = 0.25  # the share of zeros from which a scan counts as masked
 _LOOKED_AT = 5  # cases
@@ -22,11 +21,13 @@ def proposed_normaliser(store: Store, channel: int, declared: Declared) -> tuple
     """A normaliser, and the reason for it."""
     summaries, modalities = store.summaries, declared.modalities
     modality = plain(modalities[channel]) if len(modalities) == summaries[0].channels else ""
+    if others := unlike_ct(summaries, channel):
+        return ZScore(), f"some scans are CT, but not all, such as {store.cases[others[0]].id}"
     if modality == "ct":
         return CT(), "dataset.json says that it is CT"
     summaries = [summary for summary in summaries if channel not in summary.absent] or summaries
     lowest = float(np.median([summary.minimum[channel] for summary in summaries]))
-    is_low = _LOWEST <= lowest <= _AIR or (lowest < _LOWEST and _is_padded_ct(store, channel))
+    is_low = _LOWEST <= lowest <= AIR or (lowest < _LOWEST and _is_padded_ct(store, channel))
     if is_low and not _NOT_CT.fullmatch(modality):
         return CT(), f"the values go down to {lowest:.0f}, as air or padding does in a CT"
     zeros = float(np.median([_share_of_zeros(summary, channel) for summary in summaries]))
