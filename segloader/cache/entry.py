@@ -249,7 +249,8 @@ class RunFile:
         with open(self._path, "r+b") as file:
             file.seek(offset)
             entry = replace(write(file), path=self._path, offset=offset)
-        return self.entries.setdefault(os.path.basename(planned.path), entry)
+        self.entries[os.path.basename(planned.path)] = entry
+        return entry
 
     def _create(self) -> str:
         if os.path.isdir(descriptors := f"/proc/{os.getpid()}/fd"):

@@ -161,7 +161,7 @@ class Store:
         levels = tuple(map(float, quantiles))
         if not all(0 <= level <= 1 for level in levels):
             raise ValueError(f"quantiles must lie between 0 and 1, not {levels}")
-        self.recipe = options = DecodeOptions(**decoding)
+        self.recipe = self.options = options = DecodeOptions(**decoding)
         folder = None if cache is False else cache_folder(cache)
         listed = case_list(cases)
         self._fetcher = fetcher = Fetcher(listed.cases, folder, options, levels)
@@ -220,7 +220,7 @@ class Store:
 
     def as_in_file(self, index: int) -> Decoded:
         """Read a case again, in its file's axis order and without `preprocess`."""
-        return decode(self.cases[index], replace(self.recipe, orientation=None, preprocess=None))
+        return decode(self.cases[index], replace(self.options, orientation=None, preprocess=None))
 
     def paths(self) -> dict[int, str]:
         """The file of each case that is in the cache, by its number."""
