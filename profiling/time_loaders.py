@@ -13,7 +13,7 @@ from pathlib import Path
 import segloader as sl
 from segloader import augment
 from segloader.cli._arguments import at_least
-from segloader.profiling.report.command import Request, report
+from segloader.profiling.report.command import ProfileOptions, report
 
 DATA = Path(__file__).resolve().parents[1] / "test_data"
 QUICK = os.environ.get("SEGLOADER_QUICK") == "1"
@@ -37,7 +37,7 @@ def main() -> None:
             sl.ValidationLoader(DATA / "validation.csv", spec, samples_per_volume=32),
             sl.TestLoader(DATA / "test.csv", spec),
         ]
-    request = Request(
+    request = ProfileOptions(
         folder=args.output,
         batch_size=args.batch_size,
         read_threads=args.threads,

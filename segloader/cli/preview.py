@@ -13,6 +13,7 @@ from segloader.cli._arguments import (
     spec_of,
 )
 from segloader.errors import DataError
+from segloader.profiling.support import writable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,12 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from segloader.loaders import TrainLoader
     from segloader.profiling.report.charts import preview
-    from segloader.profiling.support import extra, writable
 
-    try:
-        extra("matplotlib", "segloader preview")
-    except ImportError as error:
-        raise DataError(f"{error}.") from None
     if args.output.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
         raise DataError(f"{args.output} must end in .png, .jpg, .pdf or .svg.")
     cases = cases_of(args)

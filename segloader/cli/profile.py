@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     from segloader.loaders import TestLoader, TrainLoader, ValidationLoader
     from segloader.loaders.base import Loader
     from segloader.profiling.report import baseline
-    from segloader.profiling.report.command import Request, report
+    from segloader.profiling.report.command import ProfileOptions, report
 
     try:
         make_engine(args.engine)
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
             ValidationLoader(cases, spec, samples_per_volume=samples, **options),
             TestLoader(cases, spec, **options),
         ]
-    request = Request(
+    request = ProfileOptions(
         folder=args.output,
         batch_size=args.batch_size,
         read_threads=args.threads,
@@ -88,10 +88,10 @@ def run(args: argparse.Namespace) -> int:
         title=f"Profile of {args.list}",
         inputs=[Path(args.list), *filter(None, [args.spec])],
     )
-    passed = report(loaders, request)
+    status = report(loaders, request)
     if args.verbose and reasons.getvalue():
         print(f"\nThe proposed specs\n{reasons.getvalue()}", end="")
-    return 0 if passed else 1
+    return status
 
 
 def _model(path: Path, shape: tuple[int, ...]) -> Any:

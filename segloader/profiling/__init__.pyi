@@ -11,6 +11,7 @@ from .report.charts import plot_stages as plot_stages
 from .report.charts import plot_threads as plot_threads
 from .report.charts import preview as preview
 from .report.patches import preview_grid as preview_grid
+from .sources.tf_data import Pipeline as Pipeline
 from .timing import profile as profile
 from .timing import time_cases as time_cases
 from .timing import time_loaders as time_loaders

@@ -7,8 +7,8 @@ import sys
 import threading
 import tracemalloc
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -16,17 +16,10 @@ import pandas as pd
 
 from segloader._core.probe import STAGES
 from segloader.loaders.base import Loader, reader_of, with_reader
-from segloader.profiling.running import (
-    compiled_first,
-    device_of,
-    kind_of,
-    waits,
-    watched,
-)
-from segloader.profiling.support import extra
+from segloader.profiling.meters.stopwatch import MIB
+from segloader.profiling.sources.loaders import LoaderSource, kind_of, watched
 
 T = TypeVar("T")
-MIB = 2**20
 
 
 def stage_memory(loader: Loader, *, batch_size: int, batches: int | None = 8) -> pd.DataFrame:
@@ -41,19 +34,22 @@ def stage_memory(loader: Loader, *, batch_size: int, batches: int | None = 8) ->
         process's peak during the stage, which also covers SimpleITK, torch and the pages read
         from the cache. With a CUDA engine, `device` is like `allocated` for the GPU.
     """
-    process = extra("psutil", "measuring memory").Process()
-    twin = watched(loader)
-    # Compiling is very slow under tracemalloc, so it comes first.
-    compiled_first(lambda: waits(twin, batch_size, 1, batches), twin)
-    gauge, engine = _Gauge(process, device_of(twin)), reader_of(twin).engine
-    if not engine.device:
-        engine = copy.deepcopy(engine)  # with no spare buffers to hide allocations
-    twin = with_reader(twin, replace(reader_of(twin), engine=engine, probe=gauge))
+    try:
+        import psutil
+    except ModuleNotFoundError:
+        raise ImportError(
+            "measuring memory needs psutil: install the profiling extra, segloader[profiling]"
+        ) from None
+    source = LoaderSource(watched(loader), batch_size, 1)
+    source.compiled(lambda: source.waits(batches))  # compiling is very slow under tracemalloc
+    gauge, reader = _Gauge(psutil.Process(), source.device), reader_of(source.loader)
+    if not source.device:  # a copy has no spare buffers to hide allocations
+        reader = replace(reader, engine=copy.deepcopy(reader.engine))
     with gauge.running():
-        waits(twin, batch_size, 1, batches)
+        replace(source, loader=with_reader(loader, reader)).waits(batches, probe=gauge)
     columns = ["allocated", "resident", "device"]
     table = pd.DataFrame(list(gauge.peaks.values()), pd.Index(STAGES, name="stage"), columns) / MIB
-    return table if device_of(twin) else table.drop(columns="device")
+    return table if source.device else table.drop(columns="device")
 
 
 class _Gauge:
@@ -115,34 +111,36 @@ class _Gauge:
         self._held = tracemalloc.get_traced_memory()[0]
 
 
-def device_memory() -> pd.DataFrame:
+def device_memory(*holders: Any) -> pd.DataFrame:
     """List what torch and TensorFlow hold on each device, if they have been imported.
 
+    Args:
+        holders: Whose tensors to count: tensors, models, optimisers, and lists or dicts of them.
+            `globals()` counts all that a script or notebook has a name for.
+
     Returns:
-        A row for each `(framework, device)`. `tensors` counts the tensors and variables that
-        Python refers to, and `live` is their MiB. For a GPU, `in use` and `peak` are the MiB that
-        the framework's allocator has handed out, and `cached` what torch keeps for reuse; a figure
-        that the framework does not give is NaN.
+        A row for each `(framework, device)`. `tensors` counts the holders' tensors and variables,
+        and `live` is their MiB; both are NaN without holders. For a GPU, `in use` and `peak` are
+        the MiB that the framework's allocator has handed out, and `cached` is what torch keeps for
+        reuse. A figure that the framework does not give is NaN.
     """
     blocks: defaultdict[tuple[str, str], dict[int, int]] = defaultdict(dict)
     torch, tf = sys.modules.get("torch"), sys.modules.get("tensorflow")
     allocators: dict[tuple[str, str], tuple[float, ...]] = {}
-    objects = gc.get_objects()
+    objects = _contents(holders)
     if torch:
         blocks["torch", "cpu"] = {}
-        for tensor in _instances(objects, torch.Tensor):
-            try:
+        for tensor in (each for each in objects if issubclass(type(each), torch.Tensor)):
+            with suppress(RuntimeError):  # sparse tensors and tracing's stand-ins have no storage
                 storage = tensor.untyped_storage()  # views share one
                 if storage.device.type != "meta" and (address := storage.data_ptr()):
                     blocks["torch", str(tensor.device)][address] = storage.nbytes()
-            except RuntimeError:  # sparse tensors and tracing's stand-ins have no storage
-                continue
         for n in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
             used, peak = torch.cuda.memory_allocated(n), torch.cuda.max_memory_allocated(n)
             allocators["torch", f"cuda:{n}"] = used, peak, torch.cuda.memory_reserved(n) - used
     if tf:
         blocks["tensorflow", "CPU:0"] = {}
-        for tensor in _instances(objects, (tf.Tensor, tf.Variable)):
+        for tensor in (each for each in objects if issubclass(type(each), tf.Tensor | tf.Variable)):
             size = 0 if tf.is_symbolic_tensor(tensor) else _tensorflow_bytes(tensor)
             if size and (device := tensor.device.rpartition("device:")[2]):
                 blocks["tensorflow", device][id(tensor)] = size
@@ -151,30 +149,48 @@ def device_memory() -> pd.DataFrame:
             for n, _ in enumerate(tf.config.list_logical_devices("GPU")):
                 info = tf.config.experimental.get_memory_info(f"GPU:{n}")
                 allocators["tensorflow", f"GPU:{n}"] = info["current"], info["peak"], math.nan
-    keys = sorted({*blocks, *allocators})
-    rows = [
-        (
-            len(blocks[key]),
-            *(n / MIB for n in (sum(blocks[key].values()), *allocators.get(key, [math.nan] * 3))),
-        )
-        for key in keys
-    ]
+    keys, rows = sorted({*blocks, *allocators}), []
+    for key in keys:
+        counted = (len(blocks[key]), sum(blocks[key].values()) / MIB) if holders else [math.nan] * 2
+        rows.append([*counted, *(size / MIB for size in allocators.get(key, [math.nan] * 3))])
     index = pd.MultiIndex.from_tuples(keys, names=["framework", "device"])
     return pd.DataFrame(rows, index, ["tensors", "live", "in use", "peak", "cached"])
 
 
-def _instances(objects: list[Any], kinds: Any) -> list[Any]:
-    """By `type`, since `isinstance` wakes lazy modules and dead proxies."""
-    return [each for each in objects if issubclass(type(each), kinds)]
+def _contents(holders: Iterable[Any]) -> list[Any]:
+    """The holders, and all that is inside their containers, models and optimisers."""
+    torch, keras, tf = map(sys.modules.get, ("torch", "keras", "tensorflow"))
+    found: dict[int, Any] = {}
+    waiting = list(holders)
+    while waiting:
+        if id(each := waiting.pop()) in found:
+            continue
+        found[id(each)], kind = each, type(each)  # `isinstance` would wake lazy modules
+        if issubclass(kind, dict | list | tuple | set):
+            waiting += list(each.values() if issubclass(kind, dict) else each)
+        elif keras and issubclass(kind, keras.Variable):
+            waiting.append(each.value)
+        elif keras and issubclass(kind, keras.Layer | keras.Optimizer):
+            waiting += [*each.variables, getattr(each, "optimizer", None)]
+        elif tf and issubclass(kind, tf.Module):
+            waiting += each.variables
+        elif tf and issubclass(kind, tf.distribute.DistributedValues):
+            waiting += each.values
+        elif torch and issubclass(kind, torch.nn.Module):
+            waiting += [
+                *each.parameters(),
+                *(one.grad for one in each.parameters()),
+                *each.buffers(),
+            ]
+        elif torch and issubclass(kind, torch.optim.Optimizer):
+            waiting.append(each.state)
+    return list(found.values())
 
 
 def _tensorflow_bytes(tensor: Any) -> int:
-    try:
-        if hasattr(type(tensor), "values") or not (tensor.dtype.is_numeric or tensor.dtype.is_bool):
-            return 0  # a handle, text, or a distributed variable, whose parts are counted
-        return int(tensor.shape.num_elements() or 0) * int(tensor.dtype.size)
-    except AttributeError:  # left half-made by a failed constructor
-        return 0
+    if hasattr(type(tensor), "values") or not (tensor.dtype.is_numeric or tensor.dtype.is_bool):
+        return 0  # a handle, text, or a distributed variable, whose parts are counted
+    return int(tensor.shape.num_elements() or 0) * int(tensor.dtype.size)
 
 
 def release_memory(*loaders: Loader) -> None:

@@ -1,6 +1,5 @@
 """Where a loader's time goes: by stage, step, thread, function and case."""
 
-import contextlib
 import itertools
 import json
 import marshal
@@ -9,6 +8,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesView
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median, median_low
@@ -30,29 +30,22 @@ from segloader.profiling.meters import gil
 from segloader.profiling.meters.functions import (
     Statistics,
     check_no_other_profiler,
-    kernels_visible,
     merge,
 )
 from segloader.profiling.meters.stopwatch import (
     Recording,
     Spans,
+    compiled_first,
     lap_table,
     recorded_spans,
     with_gil,
 )
-from segloader.profiling.running import (
-    compiled_first,
-    kind_of,
-    thread_counts,
-    waits,
-    watched,
-)
-from segloader.profiling.sources.base import Source
-from segloader.profiling.sources.finding import is_a_pipeline, source_of
-from segloader.profiling.sources.loaders import LoaderSource
+from segloader.profiling.sources import is_a_pipeline, source_of
+from segloader.profiling.sources.base import BatchSource
+from segloader.profiling.sources.loaders import LoaderSource, kind_of
 from segloader.profiling.support import writable
 
-S = TypeVar("S", bound=Source)
+S = TypeVar("S", bound=BatchSource)
 Loaders = Loader | Iterable[Loader] | Mapping[Any, Loader]
 Key = tuple[Any, str]
 _INDEX = ["loader", "dim"]
@@ -66,12 +59,12 @@ def time_loaders(
     batches: int | None = None,
     cold: bool = False,
 ) -> pd.DataFrame:
-    """Time a pass over each loader's dataset, stage by stage.
+    """Time a pass over each loader's batches, stage by stage.
 
     Args:
         loaders: A loader, a list of them, or a dict whose keys name the rows.
         batch_size: Patches in a batch.
-        read_threads: As for `dataset`. With more than one, the stages include waiting for the GIL
+        read_threads: As for `batches`. With more than one, the stages include waiting for the GIL
             and add up to more than `step`.
         batches: How many to time. By default one pass: an epoch, or every test case.
         cold: Read every case from disk, as if the cache were far larger than memory (Linux).
@@ -87,6 +80,12 @@ def time_loaders(
         `cpu` and `waiting` (seconds), `read MiB` and major `faults` are per batch. `spread` is the
         standard error of a batch's time as a share of it, and `busy` the share of the cores that
         other programs took: above 0.15, measure again.
+
+    Examples:
+        >>> train = sl.TrainLoader("train.csv", sl.PatchSpec((8, 16, 16), num_classes=3))
+        >>> table = time_loaders(train, batch_size=2, batches=4)
+        >>> int(table.loc[("train", "3D"), "batches"])
+        4
     """
     found = own_sources(loaders, batch_size, read_threads, cold)
     return stage_table(found, {key: source.timed(batches) for key, source in found.items()})
@@ -103,18 +102,25 @@ def time_steps(
     """Time every single step, your own included, of our loaders or of any other pipeline.
 
     Args:
-        loaders: As for `time_loaders`; or a tf.data dataset, a torch `DataLoader` or any other
-            iterable of batches; or a dict of these.
+        loaders: As for `time_loaders`; or a tf.data dataset or `Pipeline`, a torch `DataLoader`
+            or any other iterable of batches; or a dict of these.
         batch_size: For what gives single patches: our loaders, and a torch `Dataset`.
         read_threads: For our loaders, as in `time_loaders`, and so is `cold`.
         batches: How many to time. By default one pass, but at most 32 of another pipeline.
 
     Returns:
-        A row for each `(loader, dim, stage, step)`, a loader's dearest first. `mean` is seconds
+        A row for each `(loader, dim, stage, step)`, a loader's costliest first. `mean` is seconds
         per batch, and `share` its part of the loader's time. `median` and `p95` are seconds per
         batch among the `batches` in which the step acted. `cpu`, `gil` (while this process's GIL
         was held), `waiting` and `disk` are mean seconds per batch. A name that stands twice gets
         a number, as in "Gamma #2". `dim` is empty for other pipelines.
+
+    Examples:
+        >>> recipe = sl.augment.Augmentation(array=[sl.augment.Blur(0.7)])
+        >>> train = sl.TrainLoader("train.csv", sl.PatchSpec((8, 16, 16), 3), augment=recipe)
+        >>> steps = time_steps(train, batch_size=2, batches=4)
+        >>> int(steps.loc[("train", "3D", "augment np", "Blur"), "batches"])
+        4
     """
     batches = None if batches is None else whole("batches", batches)
     runs = {}
@@ -146,10 +152,12 @@ def time_threads(
     counts = given and [whole("each entry of threads", count) for count in given]
     rows = {}
     for key, source in own_sources(loaders, batch_size, 1).items():
-        loader, counted, first = source.loader, source.timed(batches), None
-        for count in counts or thread_counts(loader):
-            run = partial(waits, watched(loader), batch_size, count, batches)
-            pace = _pace(counted._replace(waits=compiled_first(run, loader)[0]))
+        counted, first = source.timed(batches), None
+        for count in counts or source.thread_counts():
+            threaded = replace(source, read_threads=count)
+            pace = _pace(
+                counted._replace(waits=threaded.compiled(partial(threaded.waits, batches)))
+            )
             first = first or pace["patches/s"]
             rows[*key, count] = pace["step"], pace["patches/s"], pace["patches/s"] / first
     index = pd.MultiIndex.from_tuples(rows, names=[*_INDEX, "threads"])
@@ -214,7 +222,7 @@ def step_table(runs: Mapping[Key, Recording]) -> pd.DataFrame:
 def _decode_seconds(loader: Loader) -> float:
     """Decode the case of median size again: the times in the cache may include compiling.
 
-    They stand in if the files are gone, or if that would run the user's preprocessing again.
+    Those times are used if the files are gone, or if decoding would run the user's `preprocess`.
     """
     store, recipe = reader_of(loader).store, reader_of(loader).store.recipe
     sizes = [math.prod(summary.grid.shape) for summary in store.summaries]
@@ -226,8 +234,8 @@ def _decode_seconds(loader: Loader) -> float:
         return perf_counter() - start
 
     if not recipe.preprocess:
-        with contextlib.suppress(DataError, OSError):
-            return compiled_first(run, loader)[0]
+        with suppress(DataError, OSError):
+            return compiled_first(run)[0]
     return median(store.decode_seconds)
 
 
@@ -291,9 +299,9 @@ def profile(
 ) -> Path:
     """Write a standard cProfile file of making batches, for snakeviz or `read_profile`.
 
-    `loader`, `batch_size` and `batches` are as for `time_steps`. The work is recorded where it is
-    done: on tf.data's threads, one batch at a time, or in a `DataLoader`'s workers. Compiled
-    kernels appear under their own names, and compiling ours is left out. Returns the path.
+    `loader`, `batch_size` and `batches` are as for `time_steps`. Our loaders make their batches
+    one at a time for this, and a `DataLoader` is profiled inside its workers. Compiled kernels
+    appear under their own names, and compiling ours is left out. Returns the path.
     """
     source = source_of(loader, batch_size, 1)
     batches = None if batches is None else whole("batches", batches)
@@ -343,11 +351,12 @@ def time_cases(
     path = None if profile is None else writable(profile)
     if path:
         check_no_other_profiler()
-    tables = [compiled_first(partial(_timed, work, count), loader)[0] for work in works]
+    device = reader_of(loader).engine.device
+    tables = [compiled_first(partial(_timed, work, count), device)[0] for work in works]
     if path:
         stats: Statistics = {}
         for work in works:
-            with kernels_visible(), recorded_spans(profile=True) as spans:
+            with recorded_spans(profile=True) as spans:
                 work(spans)
                 merge(stats, spans.results(count)[1])
         path.write_bytes(marshal.dumps(stats))
@@ -356,10 +365,10 @@ def time_cases(
 
 def _timed(work: Work, count: int) -> pd.DataFrame:
     with recorded_spans() as spans:
-        with gil.sampling() as looks:
+        with gil.sampling() as samples:
             work(spans)
         laps = lap_table(spans.results(count)[0])
-    return Recording(with_gil(laps, looks), []).steps()
+    return Recording(with_gil(laps, samples), []).steps()
 
 
 @contextmanager

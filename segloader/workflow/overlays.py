@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from segloader._core.palette import Colour
 from segloader.cache.store import Store
 from segloader.cases.case import Case, as_read, label_files
 from segloader.decoding.decode import Decoded, decode
@@ -40,7 +41,7 @@ class Overlay(NamedTuple):
 
     pixels: np.ndarray
     captions: list[tuple[int, int, str]]
-    colours: list[tuple[str, tuple[float, ...]]]
+    colours: list[tuple[str, Colour]]
 
 
 class Shown(NamedTuple):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -15,9 +16,10 @@ from segloader.decoding.preprocess import Preprocess
 from segloader.errors import DataError
 from segloader.images.scan import Reader
 from segloader.inference.scores.summary import dice_columns, overview, summary
-from segloader.profiling.html_charts import Line, line_chart
+from segloader.profiling.diagnosis.verdict import BOUND
+from segloader.profiling.report.charts import Line, plot_lines
 from segloader.profiling.report.html import (
-    css_colour,
+    chart,
     figures,
     legend,
     note,
@@ -27,15 +29,12 @@ from segloader.profiling.report.html import (
     tag,
     write_page,
 )
-from segloader.profiling.report.patches import colour_of
 from segloader.spec.patch_spec import PatchSpec
 from segloader.workflow.overlays import SIDE, Shown, overlay, read_shown
 
-_INPUT_BOUND = 0.1  # the profiler's threshold
 _MOST_POINTS = 400  # in a curve
 _FEW_POINTS = 25
 _LISTED_CASES = 20
-_FOLD_COLOURS = (7, 1, 3, 5, 6, 2)  # of `colour_of`, without yellow, which is faint on white
 
 
 def write_report(
@@ -110,7 +109,7 @@ def _waiting(share: float | None) -> Element:
     if share is None or math.isnan(share):
         return section(None, tag("p", "Whether the device waited for data was not measured."))
     idle = f"{share:.0%}" if share >= 0.01 else "under 1%"
-    if share <= _INPUT_BOUND:
+    if share <= BOUND:
         text = f"The data kept up: the device waited for it {idle} of the time."
         return section(None, tag("p", text, class_="lead"), tone="good")
     return section(
@@ -124,13 +123,13 @@ def _waiting(share: float | None) -> Element:
 def _curves(curves: pd.DataFrame, scores: pd.DataFrame, spec: PatchSpec) -> Element | None:
     if curves.empty:
         return None
-    losses, dices, colours, rows = [], [], [], []
-    for place, fold in enumerate(sorted(curves["fold"].unique())):
+    losses, dices, rows = [], [], []
+    folds = sorted(curves["fold"].unique())
+    for place, fold in enumerate(folds):
         own = curves[curves["fold"] == fold].astype(float).sort_values("step")
-        colour = css_colour(colour_of(dict(enumerate(_FOLD_COLOURS)).get(place, place + 2)))
-        losses += _lines(own, "loss", colour)
-        dices += _lines(own, "dice", colour)
-        colours.append((f"fold {fold:.0f}", colour))
+        label = f"fold {fold:.0f}" if len(folds) > 1 else ""
+        losses += _lines(own, "loss", label, place)
+        dices += _lines(own, "dice", label, place)
         held = scores[scores["fold"] == fold] if "fold" in scores else scores
         rows.append(
             {
@@ -143,24 +142,25 @@ def _curves(curves: pd.DataFrame, scores: pd.DataFrame, spec: PatchSpec) -> Elem
             }
         )
     formats = dict.fromkeys(list(rows[0])[1:], str) | {"best validation Dice": "{:.3f}".format}
-    last = float(curves["step"].max())
-    return section(
-        "Curves",
-        legend(colours) if len(colours) > 1 else None,
-        line_chart(losses, "step", "training loss", x_end=last),
-        line_chart(dices, "step", "validation Dice", x_end=last, y_end=1) if dices else None,
-        table(pd.DataFrame(rows), formats),
-    )
+    steps: Any = {"xlabel": "step", "xlim": (0, 1.02 * curves["step"].max() or 1)}
+    charts = [
+        chart(plot_lines(lines, ylabel=title, **steps, **limits), f"The {title} at each step")
+        for lines, title, limits in [
+            (losses, "training loss", {}),
+            (dices, "validation Dice", {"ylim": (0, 1)}),
+        ]
+        if lines
+    ]
+    return section("Curves", *charts, table(pd.DataFrame(rows), formats))
 
 
-def _lines(curve: pd.DataFrame, column: str, colour: str) -> list[Line]:
+def _lines(curve: pd.DataFrame, column: str, label: str, series: int) -> list[Line]:
     """A long curve is averaged in pieces, and a short one has its points marked."""
     points = curve.loc[np.isfinite(curve[column]), ["step", column]]
     if len(points) > _MOST_POINTS:
         points = points.groupby(np.arange(len(points)) * _MOST_POINTS // len(points)).mean()
-    styles = ("solid", "dots") if len(points) <= _FEW_POINTS else ("solid",)
-    x, y = points["step"].tolist(), points[column].tolist()
-    return [Line(x, y, colour, style) for style in styles if x]
+    style = "-o" if len(points) <= _FEW_POINTS else "-"
+    return [Line(points["step"], points[column], label, series, style)] if len(points) else []
 
 
 def _overlays(
@@ -205,7 +205,7 @@ def _drawing(shown: Shown, spec: PatchSpec) -> list[Element | None]:
     return [
         tag("p", f"Nothing is {empty} in this scan.") if empty else None,
         picture(drawn.pixels, drawn.captions, SIDE),
-        legend((name, css_colour(colour)) for name, colour in drawn.colours),
+        legend(drawn.colours),
     ]
 
 

@@ -6,7 +6,7 @@ import pytest
 from segloader import Case, PatchSpec, TestLoader, ValidationLoader
 from segloader._core import probe as _probe
 from segloader.inference.predict.models import painting_order
-from segloader.profiling.running import watched
+from segloader.profiling.sources.loaders import watched
 from tests.inference.scans import (
     assert_same_image,
     oracle,

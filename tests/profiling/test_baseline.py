@@ -2,12 +2,14 @@
 
 import itertools
 import json
+from dataclasses import replace
 
 import pytest
 
+import segloader as sl
 from segloader.profiling.meters import stopwatch, usage
 from segloader.profiling.report import baseline
-from tests.profiling.helpers import train_loader
+from tests.profiling.helpers import DATA, train_loader
 
 
 class Machine:
@@ -55,7 +57,9 @@ def test_a_cost_does_not_follow_the_machines_speed(machine, monkeypatch):
     assert costs["planted (augment np)"] == pytest.approx([2] * 10, rel=0.1)
 
 
-@pytest.mark.parametrize(("version", "turns", "cost"), [(1, 5, 4), (1, 7, 4), (2, 10, 2)])
+@pytest.mark.parametrize(
+    ("version", "turns", "cost"), [(1, 5, 4), (1, 7, 4), (2, 10, 2), (3, 10, 2)]
+)
 def test_each_version_is_compared_in_its_own_units(machine, tmp_path, version, turns, cost):
     costs = {"train": {"planted (augment np)": [cost] * turns}}
     saved = {"format": "segloader-baseline", "version": version, "settings": {}, "costs": costs}
@@ -66,7 +70,7 @@ def test_each_version_is_compared_in_its_own_units(machine, tmp_path, version, t
     assert change.change == pytest.approx(0.25)
     baseline.save(tmp_path, now, {})
     again = baseline.load(tmp_path)
-    assert (again.version, set(again.costs["train"][change.step])) == (2, {2.5})
+    assert (again.version, set(again.costs["train"][change.step])) == (3, {2.5})
 
 
 def test_a_baseline_tolerates_noise_and_no_more():
@@ -75,3 +79,29 @@ def test_a_baseline_tolerates_noise_and_no_more():
     assert not baseline.compare("train", before, before | {"b": [2, 4, 6]}).is_slower
     change = baseline.compare("train", before, before | {"new": [1, 1, 1]})
     assert (change.is_slower, change.change, change.step) == (True, 0.25, "new")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_earlier_settings_still_tell_whether_runs_can_be_compared(tmp_path, version):
+    settings = {
+        "batch size": "2",
+        "number of cases": "8",
+        "spec": "PatchSpec((8, 16, 16), num_classes=3, spacing=(2.0, 1.0, 1.0), labels='sparse')",
+        "augmentation": "Augmentation(image=[Rotate(30)])",
+        "engine": "NumbaEngine",
+    }
+    costs = {"train": {"a": [1.0] * 10}}
+    saved = {"format": "segloader-baseline", "version": version, "settings": settings}
+    (tmp_path / "baseline.json").write_text(json.dumps(saved | {"costs": costs}))
+    spec = sl.PatchSpec((8, 16, 16), 3, spacing=(2, 1, 1))
+    assert baseline.comparable(tmp_path, {"train": train_loader(spec=spec)}, 2).costs == costs
+    for loader, size, words in [
+        (train_loader(spec=spec), 4, "batch size was 2, and is now 4"),
+        (train_loader(), 2, "spacing was"),
+        (train_loader(spec=replace(spec, shape=(8, 8, 8))), 2, "patch shape was"),
+        (sl.TrainLoader(DATA / "train.csv", spec), 2, "augmentation was on, and is now off"),
+        (sl.TrainLoader(DATA / "validation.csv", spec), 2, "number of cases was 8"),
+        (train_loader(spec=spec, engine="sitk"), 2, "engine was"),
+    ]:
+        with pytest.raises(sl.DataError, match=words):
+            baseline.comparable(tmp_path, {"train": loader}, size)

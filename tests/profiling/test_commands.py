@@ -1,4 +1,6 @@
 import argparse
+import copy
+import re
 import shutil
 import subprocess
 import sys
@@ -55,11 +57,8 @@ def test_profile_opens_with_a_verdict_and_writes_everything(tmp_path, capsys):
 
 
 def test_a_slowdown_is_named_and_the_report_holds_only_text(tmp_path, capsys, monkeypatch):
-    """Without the extra, whose plots and memory table are slow to make."""
-    for name in ("matplotlib", "matplotlib.figure", "psutil"):
-        monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(sl.DataError, match="profiling extra"):
-        run(preview, LIST)
+    """Without the extra, whose memory table is slow to make."""
+    monkeypatch.setitem(sys.modules, "psutil", None)
     listed = pd.read_csv(LIST).head(1).map(lambda cell: DATA / cell).assign(id="<img src=x>")
     listed.to_csv(tmp_path / "list.csv", index=False)
     names = "air", "</svg><script>alert(1)</script>", "a & b"
@@ -73,7 +72,7 @@ def test_a_slowdown_is_named_and_the_report_holds_only_text(tmp_path, capsys, mo
     assert "stitching" in (tmp_path / "per-case-steps.csv").read_text()
     text = capsys.readouterr().out
     assert text.startswith("This machine can feed a GPU whose step takes")
-    assert (text.count("segloader[profiling]"), text.count("the top 15 functions")) == (2, 4)
+    assert (text.count("segloader[profiling]"), text.count("the top 15 functions")) == (1, 4)
 
     first, draw = (tmp_path / "baseline.json").read_bytes(), Placement.draw
     monkeypatch.setattr(Placement, "draw", lambda *given: (spin(0.0005), draw(*given))[1])
@@ -84,17 +83,38 @@ def test_a_slowdown_is_named_and_the_report_holds_only_text(tmp_path, capsys, mo
     tags, texts, parser = set(), [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda name, _: tags.add(name), texts.append
     parser.feed(page := (tmp_path / "report.html").read_text("utf-8"))
-    assert not tags & {"script", "img", "link"} and "http" not in page.replace("http-equiv", "")
+    assert not tags & {"script", "link"} and "<img src=x>" not in page
+    assert "http" not in re.sub('http-equiv|base64,[^"]*', "", page)
     titles = "Against the baseline", "Stages", "Cores against throughput", "Timeline", "Patches"
     assert {*titles, "Top functions", "<img src=x>"} <= set(texts)
     assert all(any(text.startswith(start) for text in texts) for start in (*names[1:], "snakeviz "))
+
+
+def test_figures_that_do_not_count_give_no_verdict(tmp_path, capsys, monkeypatch, busy_machine):
+    """The machine is busy, and the baseline's own turns differ too much to judge by."""
+    monkeypatch.setitem(sys.modules, "psutil", None)
+    now = {"train-2D": {"a": [1.5] * 5}}
+    monkeypatch.setattr(baseline, "measure", lambda *_: copy.deepcopy(now))
+    baseline.save(tmp_path, {"train-2D": {"a": [0.1, 0.5, 1, 2, 4]}}, {})
+    before = (tmp_path / "baseline.json").read_bytes()
+    arguments = LIST, "--shape", 16, 16, "-o", tmp_path, "--step-ms", 0.001, *QUICK
+    assert run(profile, *arguments, "--baseline", tmp_path) == 3
+    assert (tmp_path / "baseline.json").read_bytes() == before
+    screen, page = capsys.readouterr().out, (tmp_path / "report.html").read_text("utf-8")
+    assert screen.startswith("No verdict: the machine was too busy")
+    for text in (screen, page):
+        assert "No verdict against" in text and "too busy" in text
+        assert not re.search(
+            "will (not )?wait|GPU waits|limit|cores needed|best change|slower", text
+        )
+    assert not re.search('class="(good|bad)"', page)
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("stages.csv", "loader,dim", "written by segloader 0.1.0"),
-        ("baseline.json", '{"format": "segloader-baseline", "version": 3}', "of version 3"),
+        ("baseline.json", '{"format": "segloader-baseline", "version": 4}', "of version 4"),
         ("baseline.json", '{"format": "segloader-baseline", "version": 1, "costs": 3}', "damaged"),
         ("baseline.json", "[", "damaged"),
         ("other.txt", "", "cannot be read"),
@@ -154,8 +174,26 @@ def test_importing_is_light():
 import sys, segloader.cli.preview, segloader.cli.profile
 from segloader import profiling
 assert not {"pandas", "numba"} & set(sys.modules)
-for name in set(profiling.__all__) - {"WaitLogger"}:
+for name in set(profiling.__all__) - {"WaitLogger", "Pipeline"}:
     assert getattr(profiling, name).__doc__
 print(sorted({"tensorflow", "torch", "matplotlib", "psutil"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_our_loaders_are_profiled_without_tensorflow(tmp_path):
+    code = f"""
+import sys
+sys.modules["tensorflow"] = sys.modules["keras"] = None
+import segloader as sl
+from segloader import cli, profiling
+from segloader.profiling.report import baseline
+baseline._BATCHES = baseline._TURNS = 2
+arguments = ["profile", {str(LIST)!r}, "--shape", "16", "16", "--batches", "1", "--seconds", "0.01"]
+assert cli.main([*arguments, "--no-augment"]) == 0
+test = sl.TestLoader({str(LIST)!r}, sl.PatchSpec((16, 16), 3))
+assert profiling.diagnose(test, lambda batch: batch.sum(), batch_size=2, seconds=0.005).step_seconds
+assert profiling.preview_grid(test).any()
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    assert (tmp_path / "profiles/report.html").exists()

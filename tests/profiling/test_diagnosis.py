@@ -16,9 +16,8 @@ from segloader.profiling.diagnosis import diagnose, keras_training, trials
 from segloader.profiling.diagnosis.trials import Trial, losses
 from segloader.profiling.diagnosis.verdict import Cost
 from segloader.profiling.meters import gil, stopwatch
-from segloader.profiling.running import recipe_of
 from segloader.profiling.sources import loaders
-from segloader.profiling.sources.loaders import LoaderSource
+from segloader.profiling.sources.loaders import LoaderSource, recipe_of
 from tests.profiling.helpers import DATA, SPEC, linux, nap, spin, train_loader
 
 
@@ -55,8 +54,17 @@ def test_a_sleeping_step_is_named_and_dropping_it_helps_most():
     assert "is input-bound" in str(found)
     assert "nap (augment np)" in str(found)
     assert recipe_of(loader).array[1] is nap
-    assert "too busy" in str(dataclasses.replace(found, busy=0.5))
-    assert "too busy" not in str(dataclasses.replace(found, busy=0.05))
+    assert not dataclasses.replace(found, busy=0.5).is_valid
+    assert dataclasses.replace(found, busy=0.05).bottleneck == "nap"
+
+
+@pytest.mark.parametrize("source", [lambda loader: loader, lambda loader: loader.batches(1)])
+def test_a_busy_machine_gives_no_verdict(source, busy_machine, no_what_ifs):
+    found = profiling.diagnose(source(train_loader(nap)), 0.001, batch_size=1, seconds=0.001)
+    assert (found.input_bound, found.bottleneck, found.limit, found.cores_needed) == (None,) * 4
+    assert np.isnan([found.wait_fraction, found.gil_fraction, found.sharing_fraction]).all()
+    assert found.what_if.empty and found.scaling.isna().all(axis=None)
+    assert str(found).startswith("No verdict") and "input-bound" not in str(found)
 
 
 @linux
@@ -76,7 +84,7 @@ def test_a_step_that_holds_the_gil_is_called_so(no_what_ifs):
 
 
 def test_a_slow_model_is_not_input_bound(train, monkeypatch):
-    monkeypatch.setattr(diagnose.Device, "together", lambda *_: Trial(0.102, 0.001, 0.01, 50))
+    monkeypatch.setattr(diagnose.IdleStep, "together", lambda *_: Trial(0.102, 0.001, 0.01, 50))
     found = profiling.diagnose(train, 0.1, batch_size=2, seconds=0.01)
     assert (found.input_bound, found.limit, found.cores_needed) == (False, None, 1)
     assert found.model_seconds == 0.1 > found.loader_seconds
@@ -97,7 +105,7 @@ def test_training_goes_on_as_if_nothing_had_happened(train, trained, no_what_ifs
         return tiny(*layers, optimizer=keras.optimizers.Adam(Decay(), use_ema=True))
 
     def fit(model):
-        return model.fit(train.dataset(2), shuffle=False, verbose=0)
+        return model.fit(train_loader().dataset(2), shuffle=False, verbose=0)
 
     model, control = make(), make()
     control.set_weights(model.get_weights())
@@ -188,14 +196,13 @@ def test_the_callback_logs_the_share_of_a_known_clock(monkeypatch, cores, holds_
 
 @pytest.mark.parametrize("steps_per_execution", [1, 3])
 def test_the_callback_changes_no_weight(steps_per_execution, monkeypatch):
-    loader = train_loader(nap)
     monkeypatch.setattr(keras_training, "_EARLY", (3,))
     model, control = (tiny(steps_per_execution=steps_per_execution) for _ in range(2))
     control.set_weights(model.get_weights())
 
     def fit(model, *callbacks):
         # The filter hides the length, so Keras must find each epoch's end.
-        dataset = loader.dataset(2, read_threads=1).filter(lambda *batch: True)
+        dataset = train_loader(nap).dataset(2, read_threads=1).filter(lambda *batch: True)
         return model.fit(dataset, epochs=2, shuffle=False, verbose=0, callbacks=list(callbacks))
 
     model.make_train_function()
@@ -254,19 +261,19 @@ def test_what_timing_the_steps_costs_is_not_in_the_prediction(train, no_what_ifs
 
 
 def test_cores_that_were_seen_to_be_too_few_are_not_called_enough(train, no_what_ifs, monkeypatch):
-    monkeypatch.setattr(diagnose.Device, "alone", lambda *_: Trial(1, 0, 0, 10**6))
-    monkeypatch.setattr(diagnose.Device, "together", lambda *_: Trial(2, 1, 0, 10**6))
+    monkeypatch.setattr(diagnose.IdleStep, "alone", lambda *_: Trial(1, 0, 0, 10**6))
+    monkeypatch.setattr(diagnose.IdleStep, "together", lambda *_: Trial(2, 1, 0, 10**6))
     monkeypatch.setattr(Cost, "limit", lambda *_: "CPU")
-    monkeypatch.setattr(diagnose.Others, "share", lambda _: 0.0)
+    monkeypatch.setattr(diagnose.MachineLoad, "share", lambda _: 0.0)
     monkeypatch.setattr(diagnose, "usable_cores", lambda: 2)
     for threads, needed in [(1, 1), (2, 3)]:
         found = profiling.diagnose(train, 1, batch_size=1, read_threads=threads, seconds=0.01)
         assert found.cores_needed == needed
 
 
-def test_looks_that_a_blocked_thread_missed_are_filled_in():
-    free = [gil.Look(n, False, 0, 1) for n in range(50)]
-    times, held = gil.samples([*free, gil.Look(50, True, 49, 50)])
+def test_samples_that_a_blocked_thread_missed_are_filled_in():
+    free = [gil.GilSample(n, False, 0, 1) for n in range(50)]
+    times, held = gil.timeline([*free, gil.GilSample(50, True, 49, 50)])
     assert held.tolist() == [False] * 50 + [True] * 50
     assert times[held].min() == 50 < times.max() < 99
 
@@ -279,7 +286,7 @@ def test_a_turn_with_a_rare_dear_step_counts_in_full():
 def test_a_machine_that_slows_down_favours_no_setting(train, monkeypatch):
     monkeypatch.setattr(loaders, "_is_worth_processes", lambda steps: False)
     pace = itertools.count(1e-4, 1e-5)
-    monkeypatch.setattr(diagnose.Device, "together", lambda *_: Trial(next(pace), 0, 0, 10**6))
+    monkeypatch.setattr(diagnose.IdleStep, "together", lambda *_: Trial(next(pace), 0, 0, 10**6))
     found = profiling.diagnose(train, 1e-5, batch_size=2, read_threads=1, seconds=0.05)
     assert len(found.what_if)
     assert np.allclose(found.what_if["speedup"], 1)

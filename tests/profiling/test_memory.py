@@ -1,7 +1,9 @@
+import gc
 import sys
 import time
 import tracemalloc
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -35,29 +37,33 @@ def test_without_psutil_the_extra_is_named(train, monkeypatch):
         profiling.stage_memory(train, batch_size=2)
 
 
-def live(key):
-    return profiling.device_memory().loc[key, "live"]
+def live(key, *holders):
+    return profiling.device_memory(*holders).loc[key, "live"]
 
 
-def test_tensorflows_tensors_and_variables_are_counted():
-    profiling.release_memory()
-    before = live(("tensorflow", "CPU:0"))
+def test_tensorflows_tensors_variables_and_models_are_counted():
     with tf.device("CPU:0"):
-        held = [tf.ones(2**20), tf.Variable(np.ones(2**20, np.float64))]
-    assert live(("tensorflow", "CPU:0")) - before == pytest.approx(12, abs=0.1)
-    held.append(held)  # only the collector can free them now
-    del held
-    profiling.release_memory()
-    assert live(("tensorflow", "CPU:0")) == pytest.approx(before, abs=0.1)
+        held = [tf.ones(2**20), {"a": tf.Variable(np.ones(2**20, np.float64))}]
+        model = keras.Sequential([keras.Input((1024,)), keras.layers.Dense(256, use_bias=False)])
+    held.append(held)
+    assert live(("tensorflow", "CPU:0"), held, model) == 13
+    assert live(("tensorflow", "CPU:0"), globals()) == 0
+    assert np.isnan(live(("tensorflow", "CPU:0")))
 
 
 def test_torchs_views_are_counted_once():
     torch = pytest.importorskip("torch")
-    profiling.release_memory()
-    before = live(("torch", "cpu"))
-    whole = torch.ones(2**20)
-    _held = whole[:10], whole.view(4, -1), torch.eye(2).to_sparse(), torch.ones(9, device="meta")
-    assert live(("torch", "cpu")) - before == pytest.approx(4, abs=0.1)
+    whole, layer = torch.ones(2**20), torch.nn.Linear(1024, 256, bias=False)
+    held = whole[:10], whole.view(4, -1), torch.eye(2).to_sparse(), torch.ones(9, device="meta")
+    assert live(("torch", "cpu"), held, layer) == 5
+
+
+def test_no_other_threads_objects_are_touched(train, tmp_path, monkeypatch):
+    """Holding a tuple that another thread is still building makes that thread fail."""
+    for name in ("get_objects", "get_referrers"):
+        monkeypatch.delattr(gc, name)
+    assert len(profiling.device_memory(locals()))
+    assert profiling.profile(train, tmp_path / "a.prof", batch_size=1, batches=1).exists()
 
 
 def test_a_loader_gives_up_its_buffers_and_works_on():

@@ -1,4 +1,3 @@
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -9,8 +8,9 @@ from PIL import Image
 
 import segloader as sl
 from segloader import profiling
+from segloader._core.palette import class_colour as rgb
 from segloader._core.probe import STAGES
-from segloader.profiling.report.patches import colour_of, mosaic
+from segloader.profiling.report.patches import mosaic
 from tests.profiling.helpers import FLAT, train_loader
 
 SHAPE = (4, 8, 16)
@@ -33,10 +33,6 @@ def cases(tmp_path_factory):
 def whole(cases, **options):
     spec = sl.PatchSpec(SHAPE, 3, normalize=None, **options)
     return sl.ValidationLoader(cases, spec, samples_per_volume=1, foreground_fraction=0)
-
-
-def rgb(number):
-    return [round(255 * part) for part in colour_of(number)]
 
 
 def test_each_voxel_is_drawn_where_it_lies(cases):
@@ -143,14 +139,6 @@ def test_each_loader_has_its_line():
     table = pd.DataFrame({"patches/s": [5, 9, 2, 3], "speedup": 1}, index)
     lines = profiling.plot_threads(table).axes[0].lines
     assert [line.get_xydata().tolist() for line in lines] == [[[1, 5], [2, 9]], [[1, 2], [2, 3]]]
-
-
-def test_only_figures_need_matplotlib(cases, monkeypatch):
-    for name in ("matplotlib", "matplotlib.figure"):
-        monkeypatch.setitem(sys.modules, name, None)
-    assert profiling.preview_grid(whole(cases)).any()
-    with pytest.raises(ImportError, match=r"matplotlib.*segloader\[profiling\]"):
-        profiling.preview(whole(cases))
 
 
 def test_partial_labels_and_free_spacings_are_shown_like_any_others(cases):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import pickle
 import time
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 import tensorflow as tf
 
 from segloader import profiling
-from segloader.profiling.sources.finding import source_of
+from segloader.profiling.meters.stopwatch import recorded_spans
+from segloader.profiling.sources import source_of
+from segloader.profiling.sources.transforms import timing
 from tests.profiling.helpers import train_loader
 
 SLEEP = 0.015
@@ -67,26 +70,33 @@ def test_watch_gives_the_same_batches(monkeypatch):
 
 
 def chain():
-    numbers = tf.data.Dataset.from_generator(itertools.count, tf.int64, ()).shuffle(2)
-    for factor in (2, 3):  # the closure changes after it is traced
-        numbers = numbers.map(lambda x: x * factor, name=f"times_{factor}")  # noqa: B023
-    slowed = numbers.map(lambda x: tf.ensure_shape(tf.numpy_function(slow, [x], tf.int64), ()))
-    pairs = tf.data.Dataset.zip({"x": slowed, "y": tf.data.Dataset.range(9).repeat()})
-    return pairs.filter(lambda pair: pair["x"] >= 0).batch(3).unbatch().batch(2).prefetch(1)
+    numbers = profiling.Pipeline(tf.data.Dataset.from_generator(itertools.count, tf.int64, ()))
+    numbers = numbers.shuffle(2).map(lambda x: x * 6, 2, name="times_6").map(in_python)
+    pairs = numbers.map(lambda x: {"x": x}).filter(lambda pair: pair["x"] >= 0)
+    return pairs.batch(3).unbatch().batch(2).prefetch(1)
+
+
+def in_python(x):
+    return tf.ensure_shape(tf.numpy_function(slow, [x], tf.int64), ())
 
 
 def test_each_stage_of_a_tf_data_chain_is_timed(tmp_path):
     source = source_of(chain(), None)
     assert (next(source.stream())["x"].numpy() % 6 == 0).all()
     steps = steps_of(source, batches=3)
-    assert steps.index[0] == "slow"
-    assert steps.loc["slow", "mean"] >= 2 * SLEEP * 0.8
-    assert {"from_generator", "shuffle", "times_3", "zip", "unbatch", "batch #2"} <= set(
-        steps.index
-    )
+    assert steps.index[0] == "in_python"
+    assert steps.loc["in_python", "mean"] >= 2 * SLEEP * 0.8
+    assert {"source", "shuffle", "times_6", "unbatch", "batch #2"} <= set(steps.index)
     assert calls_of(source, tmp_path, batches=3) == 6
     changes = dict(source.changes(source.record(1).steps(), thorough=True))
-    assert {"without slow", "num_parallel_calls=AUTOTUNE for slow"} <= set(changes)
+    assert {"without in_python", "num_parallel_calls=AUTOTUNE for in_python"} <= set(changes)
+    assert next(changes["without in_python"].stream())["x"].shape == (2,)
+
+
+def test_a_plain_dataset_is_one_step():
+    found = profiling.diagnose(tf.data.Dataset.range(9).map(in_python), 0.001, seconds=0.001)
+    assert found.steps.index.tolist() == [("source", "source")] and "Pipeline" in str(found)
+    assert found.loader_seconds > SLEEP / 4
 
 
 def test_our_dataset_after_map_stays_where_it_was():
@@ -94,11 +104,11 @@ def test_our_dataset_after_map_stays_where_it_was():
         return tf.ensure_shape(tf.numpy_function(slow, [image], image.dtype), image.shape), label
 
     loader = train_loader()
-    dataset = loader.dataset(1, read_threads=1).map(later)
-    found = profiling.diagnose(dataset, 0.001, seconds=0.001)
+    pipeline = profiling.Pipeline(loader.dataset(1, read_threads=1)).map(later)
+    found = profiling.diagnose(pipeline, 0.001, seconds=0.001)
     assert (found.bottleneck, found.input_bound) == ("later", True)
     assert ("augment img.", "interpolate") in found.steps.index
-    assert np.array_equal(next(iter(dataset))[0][0], loader[0][0])
+    assert np.array_equal(next(iter(pipeline.dataset))[0][0], loader[0][0])
 
 
 def test_our_batches_stay_where_they_were(tmp_path):
@@ -199,5 +209,14 @@ def test_a_dataset_that_stores_its_results_only_ever_stores_the_right_ones(cache
 
 
 def test_the_verdict_says_that_a_cache_may_not_be_full():
-    dataset = tf.data.Dataset.range(8).cache().batch(2)
+    dataset = profiling.Pipeline(tf.data.Dataset.range(8)).cache().batch(2)
     assert "first epoch" in str(profiling.diagnose(dataset, 0.001, seconds=0.01))
+
+
+def test_a_timed_transform_is_of_its_class_in_a_spawned_worker(tmp_path):
+    steps = pytest.importorskip("monai").transforms
+    with recorded_spans() as spans:
+        timed = timing(spans)(steps.RandFlip(1, 0), "flip")
+        copy = pickle.loads(pickle.dumps(timed))
+        assert issubclass(type(copy), steps.RandFlip)
+        assert copy(np.arange(2.0)[None]).tolist() == [[1, 0]]

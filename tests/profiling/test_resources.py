@@ -82,11 +82,12 @@ def test_only_other_programs_make_a_machine_busy(monkeypatch):
         files["/proc/self/stat"] = "1 (a) b) " + "0 " * 11 + f"{own} 0 0 0"
 
     monkeypatch.setattr(usage, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(usage, "_SHORTEST", 0.25)
     monkeypatch.setattr(usage, "_read", lambda path: files.get(path, ""))
     monkeypatch.setattr(usage, "usable_cores", lambda: 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
     tick(0, 50, 10)
-    others = usage.Others()
+    others = usage.MachineLoad()
     tick(2, 250, 160)
     assert others.share() == pytest.approx(50 / os.sysconf("SC_CLK_TCK") / 2)
 

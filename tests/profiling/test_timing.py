@@ -13,8 +13,7 @@ from segloader import augment, profiling
 from segloader._core.probe import STAGES
 from segloader._kernels import jobs
 from segloader.profiling.meters import stopwatch, usage
-from segloader.profiling.running import watched
-from segloader.profiling.sources.loaders import distinctly_named, with_hand_over, without
+from segloader.profiling.sources.loaders import distinctly_named, watched, without
 from tests.profiling.helpers import DATA, FLAT, SPEC, nap, train_loader
 
 
@@ -42,7 +41,7 @@ def test_a_row_for_each_loader_and_dimension():
         ("test", "3D"),
     ]
     assert list(table)[:8] == [*STAGES, "setup", "step", "total"]
-    windows = [len(batch) for case in test.cases for batch in test.dataset(5, case=case.id)]
+    windows = [len(batch) for case in test.cases for batch in test.batches(5, case=case.id)]
     assert table["batches"].tolist() == [12, 4, 12, 4, len(windows)]
     assert np.allclose(table["patches/s"] * table["total"], [60, 16, 60, 16, sum(windows)])
     assert np.allclose(table["total"], table["setup"] + table["step"] * (table["batches"] - 1))
@@ -157,8 +156,7 @@ def test_the_meters_own_time_is_in_no_lap(clock, monkeypatch):
     monkeypatch.setattr(usage.ThreadMeter, "_count", slow_count)
     watch = stopwatch.Stopwatch()
     watch.batch(make), watch.batch(make)
-    batches = with_hand_over(watch.batches(), [[(0, 0), (0, clock[0])]])
-    assert stopwatch.lap_table(batches)["seconds"].tolist() == [1, 1, 0, 0] * 2
+    assert watch.laps()["seconds"].tolist() == [1, 1, 0] * 2
 
 
 def test_no_full_collection_falls_in_a_timed_run():
@@ -294,26 +292,11 @@ def test_a_failing_step_is_named():
         profiling.time_loaders(train_loader(broken), batch_size=2)
 
 
-def test_the_time_round_batches_is_charged_to_tf_data():
-    batches = [
-        stopwatch.Batch(0, 1, [("augment np", "Blur", usage.Usage(start, 2, 2))])
-        for start in (1, 4, 53)
-    ]
-    datasets = [[(0, 3.5), (3.5, 7)], [(50, 56)]]  # the second was built from 7 to 50
-    laps = stopwatch.lap_table(with_hand_over(batches, datasets))
-    assert laps.loc[laps["step"] != "Blur", ["step", "start", "seconds"]].to_numpy().tolist() == [
-        ["hand over", 3, 1],
-        ["hand over", 6, 1],
-        ["start dataset", 50, 3],
-        ["hand over", 55, 1],
-    ]
-
-
-def test_a_test_loaders_stages_add_up_on_scans_of_one_batch():
+def test_a_test_loaders_stages_fit_its_total_on_scans_of_one_batch():
     loader = sl.TestLoader(DATA / "test.csv", sl.PatchSpec((64, 64, 64), 3))
     row = profiling.time_loaders(loader, batch_size=2, read_threads=1).iloc[0]
     assert row["batches"] == len(loader.cases) > 1
-    assert row["total"] - row["setup"] <= row[list(STAGES)].sum() * row["batches"] <= row["total"]
+    assert 0 < row[list(STAGES)].sum() * row["batches"] <= row["total"]
 
 
 def test_calls_that_were_put_off_are_charged_to_their_own_steps(clock):

@@ -367,7 +367,7 @@ def main() -> int:
     names = parser.parse_args().checks or list(checks)
     if not set(names) <= set(checks):
         parser.error(f"the checks are {', '.join(checks)}")
-    others = usage.Others()
+    others = usage.MachineLoad()
     with tempfile.TemporaryDirectory() as folder:
         missed = [name for name in names if not checks[name](Path(folder))]
     print(f"\nOther programs took {others.share():.0%} of the cores.")

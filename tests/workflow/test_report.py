@@ -1,7 +1,6 @@
 import base64
 import io
 import re
-import sys
 
 import numpy as np
 import pandas as pd
@@ -10,7 +9,9 @@ import SimpleITK as sitk
 from PIL import Image
 
 from segloader import Case, TestLoader
-from segloader.profiling.report.patches import colour_of
+from segloader._core.palette import class_colour
+from segloader.profiling.report.html import chart
+from segloader.workflow import report
 from segloader.workflow.overlays import SIDE, overlay, read_shown
 from segloader.workflow.report import write_report
 from tests.inference.scans import oracle, plain_spec, write_case
@@ -64,11 +65,12 @@ def drawn(tmp_path, case, spec=SPEC, model=oracle, preprocess=None):
 
 
 def outline(tile, number=1):
-    return np.argwhere((tile == np.rint(255 * np.array(colour_of(number)))).all(axis=-1))
+    return np.argwhere((tile == class_colour(number)).all(axis=-1))
 
 
 def test_the_page_has_it_all_and_needs_nothing_else(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    charts = []
+    monkeypatch.setattr(report, "chart", lambda *given: (charts.append(given[0]), chart(*given))[1])
     widths = {"good": 4, "a&b": 0, "fair": 2, "poor": 1, "fine": 3}
     cases = [write_case(tmp_path, name, block(), image=block(n)) for name, n in widths.items()]
     page = page_of(tmp_path, [*cases, write_case(tmp_path, "healthy", block(0))])
@@ -83,8 +85,9 @@ def test_the_page_has_it_all_and_needs_nothing_else(tmp_path, monkeypatch):
     assert not re.search(r"<script|http:|https:|\b(nan|inf)\b", re.sub('base64,[^"]*', "", page))
     pictures = re.findall('href="data:image/png;base64,(.*?)"', page)
     assert [Image.open(io.BytesIO(base64.b64decode(one))).mode for one in pictures] == ["RGB"] * 3
-    heights = [float(y) for y in re.findall(r'cy="(.*?)"', page)]
-    assert len(heights) == 3 and all(10 <= y <= 210 for y in heights)
+    points = [line.get_xydata().tolist() for one in charts for line in one.axes[0].lines]
+    assert points == [[[10, 0.5], [20, -0.25]], [[20, 0.625]]]
+    assert charts[0].axes[0].get_ylim()[0] < -0.25
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from statistics import fmean
 from time import perf_counter
 from typing import Any
@@ -19,15 +20,21 @@ from segloader._core.checks import real
 from segloader._core.process import usable_cores
 from segloader.loaders.base import AUTOTUNE
 from segloader.profiling.diagnosis.trials import Clock, Trial, gpu_in_use, loop, losses
-from segloader.profiling.diagnosis.verdict import CPU, GIL, WARM, Cost, Diagnosis, scaling_table
+from segloader.profiling.diagnosis.verdict import (
+    BOUND,
+    CPU,
+    GIL,
+    WARM,
+    Cost,
+    Diagnosis,
+    scaling_table,
+)
 from segloader.profiling.meters.stopwatch import Recording, spread
-from segloader.profiling.meters.usage import TOO_BUSY, Others, no_full_collections
-from segloader.profiling.sources.base import Source, no_batches
-from segloader.profiling.sources.finding import source_of
+from segloader.profiling.meters.usage import MachineLoad, no_full_collections
+from segloader.profiling.sources import source_of
+from segloader.profiling.sources.base import BatchSource, no_batches
+from segloader.profiling.sources.loaders import LoaderSource
 
-__all__ = ["Diagnosis", "diagnose"]
-
-BOUND = 0.1  # the share of waiting from which training counts as input-bound
 _ROUNDS = 6  # the most turns into which a setting's time is cut
 _PRECISION = 0.025  # the standard error that `wait_fraction` should have
 _LONGEST = 8  # how many times `seconds` that may take
@@ -47,20 +54,30 @@ def diagnose(
     Afterwards a Keras model's weights, optimiser, metrics and history are as they were; an
     unbuilt one is built. The loader is as it was too, unless it can be read only once.
 
+    If other programs take more than 15% of the cores meanwhile, the result holds no verdict.
+
     Args:
-        loader: One of our loaders, a tf.data dataset, a torch `DataLoader`, or any iterable of
-            batches. It is read as a training loop would read it.
+        loader: One of our loaders, a tf.data dataset or `Pipeline`, a torch `DataLoader`, or any
+            iterable of batches. It is read as a training loop would read it.
         model: A compiled Keras model, on any backend. Or a function that takes a batch and trains
-            on it, whose effects stay. Or the seconds for which a step keeps the GPU busy.
+            on it, whose effects stay; our loaders give it NumPy arrays. Or the seconds for which a
+            step keeps the GPU busy.
         batch_size: For what gives single patches: our loaders, and a torch `Dataset`.
-        read_threads: For our loaders, as in `dataset`.
+        read_threads: For our loaders, as in `batches`.
         seconds: How long each of about a dozen settings is timed, if four steps fit in. The
             present one gets up to eight times that if its batches differ much in cost.
         cold: For our loaders, as in `time_loaders`.
+
+    Examples:
+        >>> train = sl.TrainLoader("train.csv", sl.PatchSpec((8, 16, 16), num_classes=3))
+        >>> diagnose(train, 0.01, batch_size=2, seconds=0.01).model_seconds
+        0.01
     """
-    trainer = model_of(model)
+    trainer = _step_of(model)
     seconds = real("seconds", seconds, positive=True)
-    source, others = source_of(loader, batch_size, read_threads, cold), Others()
+    source, load = source_of(loader, batch_size, read_threads, cold), MachineLoad()
+    if isinstance(source, LoaderSource) and not isinstance(trainer, IdleStep):
+        source = replace(source, to_host=True)
     with source.untouched(), no_full_collections():
         with closing(source.stream()) as stream:
             batch = next(stream, source)
@@ -73,7 +90,7 @@ def diagnose(
             turns = _turns(source, trainer, alone, run, steps, seconds)
         plain += _plain(source, seconds)  # at both ends, since the machine's speed drifts
     if any(name.startswith("processes=") for name in turns):
-        gc.collect()  # their workers end with their dataset
+        gc.collect()  # worker processes end with their batches
     timed = Cost.of(steps)
     cost = timed.corrected(Trial.pooled(plain)) if plain else timed
     tried = {name: Trial.pooled(trials) for name, trials in turns.items()}
@@ -89,15 +106,15 @@ def diagnose(
     ]
     changes = pd.Index(list(tried), name="change", dtype=str)
     what_if = pd.DataFrame(rows, changes, ["step", "speedup", "wait_fraction"], float)
-    # Turns differ by the machine's moods, and batches by their draws.
+    # The machine's noise shows between turns, and that of random steps between batches.
     spreads = spread([one.seconds for one in turns[""]]), _noise(run, now, loader_seconds)
     notes, (less, more) = source.notes, sorted([loader_seconds, alone.seconds])
     if bound and not source.ahead and less and now.seconds > more + less / 2:
         notes += ("Nothing is read ahead: the loader runs only between steps, whatever the cores.",)
-    limit, busy = timed.limit(loader_seconds, lost.gil > lost.batch), others.share()
+    limit, busy = timed.limit(loader_seconds, lost.gil > lost.batch), load.share()
     needed, cores = cost.cores_for(alone.seconds) if alone.seconds else None, usable_cores()
     is_short = lost.batch > BOUND and source.burst >= cores and limit in (CPU, GIL)
-    if needed and is_short and not busy > TOO_BUSY:  # what was seen counts for more than the model
+    if needed and is_short:  # the measurement overrules the prediction
         needed = max(needed, cores + 1)
     return Diagnosis(
         input_bound=bound,
@@ -120,7 +137,7 @@ def diagnose(
     )
 
 
-def _loader_alone(source: Source, seconds: float) -> tuple[Recording, float]:
+def _loader_alone(source: BatchSource, seconds: float) -> tuple[Recording, float]:
     """Its steps on one thread, and its seconds per batch as it is set up."""
     if source.once:  # it may be short, and training needs batches too
         run = source.record(8, seconds)
@@ -131,7 +148,7 @@ def _loader_alone(source: Source, seconds: float) -> tuple[Recording, float]:
     return source.on_one_thread().record(count, seconds), trial.seconds
 
 
-def _pace(source: Source, seconds: float) -> Trial | None:
+def _pace(source: BatchSource, seconds: float) -> Trial | None:
     def run() -> Trial | None:
         with closing(source.stream()) as batches:
             return loop(batches, lambda batch: None, _clock(source, seconds))
@@ -139,20 +156,20 @@ def _pace(source: Source, seconds: float) -> Trial | None:
     return source.compiled(run)
 
 
-def _plain(source: Source, seconds: float) -> list[Trial]:
+def _plain(source: BatchSource, seconds: float) -> list[Trial]:
     """A run on one thread with no probe, if the source allows one."""
     single = source.plain()
     trial = single and _pace(single, seconds)
     return [trial] if trial else []
 
 
-def _clock(source: Source, seconds: float) -> Clock:
+def _clock(source: BatchSource, seconds: float) -> Clock:
     return Clock(seconds, source.burst, source.burst + source.ahead)
 
 
 def _turns(
-    source: Source,
-    model: "Model",
+    source: BatchSource,
+    model: "TrainingStep",
     alone: Trial,
     run: Recording,
     steps: pd.DataFrame,
@@ -160,7 +177,7 @@ def _turns(
 ) -> dict[str, list[Trial]]:
     """The trials of each setting by its name, which is "" for the present one."""
 
-    def turn(setting: Source, length: float) -> Trial | None:
+    def turn(setting: BatchSource, length: float) -> Trial | None:
         return setting.compiled(lambda: model.together(setting, _clock(setting, length)))
 
     start = perf_counter()
@@ -170,7 +187,7 @@ def _turns(
     thorough = losses(first, alone, math.inf).wait_fraction > BOUND
     settings = [("", source), *source.changes(steps, thorough)]
     turns: dict[str, list[Trial]] = defaultdict(list)
-    # Short turns, there and back, share out the machine's slow spells among the settings.
+    # The settings are timed in alternation, so machine noise affects each equally.
     rounds = min(max(int(seconds / max(8 * first.seconds, 2 * starting)), 1), _ROUNDS)
     if source.once:
         turns[""], settings, rounds = [first], settings[1:], 1
@@ -189,7 +206,7 @@ def _turns(
         settings.reverse()
     turns[""] = turns[""] or [first]
     now = Trial.pooled(turns[""])
-    # A dear step that is rare needs many batches to show its true cost.
+    # A costly step that is rare needs many batches to show its true cost.
     error = _noise(run, now, math.inf) * alone.seconds / now.seconds
     more = min(((error / _PRECISION) ** 2 - 1) * now.steps * now.seconds, (_LONGEST - 1) * seconds)
     if more > seconds / _ROUNDS and (trial := turn(source, more)):
@@ -207,39 +224,39 @@ def _noise(run: Recording, trial: Trial, loader_seconds: float) -> float:
 _SETTLE = 3  # steps in which a model is traced, and takes its memory
 
 
-class Model:
+class TrainingStep:
     """A function of a batch, called in a plain loop."""
 
     def __init__(self, step: Callable[[Any], object]) -> None:
         self._step = step
 
     @contextmanager
-    def prepared(self, source: Source, batch: Any) -> Iterator[None]:
+    def prepared(self, source: BatchSource, batch: Any) -> Iterator[None]:
         """Trials are run inside this block."""
         yield
 
-    def alone(self, source: Source, batch: Any, seconds: float) -> Trial:
+    def alone(self, source: BatchSource, batch: Any, seconds: float) -> Trial:
         trial = loop(itertools.repeat(batch), self._step, Clock(seconds, 1, _SETTLE))
         assert trial is not None
         return trial
 
-    def together(self, source: Source, clock: Clock) -> Trial | None:
+    def together(self, source: BatchSource, clock: Clock) -> Trial | None:
         with closing(source.stream()) as batches:
             return loop(batches, self._step, clock)
 
 
-class Device(Model):
-    """Is busy for so many seconds, while the training thread waits without the GIL."""
+class IdleStep(TrainingStep):
+    """Stands for a GPU that is busy for so many seconds, while this thread frees the GIL."""
 
     def __init__(self, seconds: float) -> None:
         super().__init__(lambda batch: time.sleep(seconds) if seconds else None)
         self._seconds = seconds
 
-    def alone(self, source: Source, batch: Any, seconds: float) -> Trial:
+    def alone(self, source: BatchSource, batch: Any, seconds: float) -> Trial:
         return Trial(self._seconds, 0)
 
 
-class KerasModel(Model):
+class KerasStep(TrainingStep):
     """Trains by `fit` on tf.data. `fit` would prefetch any other source, so those go one by one."""
 
     def __init__(self, model: Any) -> None:
@@ -249,7 +266,7 @@ class KerasModel(Model):
         self._model, self._fits = model, False
 
     @contextmanager
-    def prepared(self, source: Source, batch: Any) -> Iterator[None]:
+    def prepared(self, source: BatchSource, batch: Any) -> Iterator[None]:
         from segloader.profiling.diagnosis.keras_training import preserved, scope_of
 
         self._fits = source.dataset() is not None
@@ -264,7 +281,7 @@ class KerasModel(Model):
         with preserved(self._model):
             yield
 
-    def alone(self, source: Source, batch: Any, seconds: float) -> Trial:
+    def alone(self, source: BatchSource, batch: Any, seconds: float) -> Trial:
         if not self._fits:
             return super().alone(source, batch, seconds)
         from segloader.profiling.diagnosis.keras_training import fit_briefly
@@ -272,7 +289,7 @@ class KerasModel(Model):
         repeated = sys.modules["tensorflow"].data.Dataset.from_tensors(batch).repeat()
         return fit_briefly(self._model, repeated, Clock(seconds, 1, _SETTLE))
 
-    def together(self, source: Source, clock: Clock) -> Trial | None:
+    def together(self, source: BatchSource, clock: Clock) -> Trial | None:
         from segloader.profiling.diagnosis.keras_training import fit_briefly
 
         if not self._fits:
@@ -280,15 +297,15 @@ class KerasModel(Model):
         return fit_briefly(self._model, source.dataset(), clock)
 
 
-def model_of(model: Any) -> Model:
+def _step_of(model: Any) -> TrainingStep:
     keras = sys.modules.get("keras")
     if keras and isinstance(model, keras.Model):
-        return KerasModel(model)
+        return KerasStep(model)
     if isinstance(model, numbers.Real):
-        return Device(real("a model's seconds per step", model, 0))
+        return IdleStep(real("a model's seconds per step", model, 0))
     torch = sys.modules.get("torch")
     if callable(model) and not (torch and isinstance(model, torch.nn.Module)):
-        return Model(lambda batch: _finish(model(batch)))
+        return TrainingStep(lambda batch: _finish(model(batch)))
     raise TypeError(
         "diagnose needs a Keras model, a function that trains on a batch, or the seconds that a "
         f"step takes, not {type(model).__name__}"
@@ -308,7 +325,7 @@ def _converted(batch: Any) -> tuple[Any, ...]:
 
 
 def _finish(result: Any) -> None:
-    """Wait for the work that a step has only set going."""
+    """Wait for the asynchronous work that a step has started."""
     torch, tf = sys.modules.get("torch"), sys.modules.get("tensorflow")
     if torch and torch.cuda.is_initialized():
         torch.cuda.synchronize()

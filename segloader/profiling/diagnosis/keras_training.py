@@ -12,20 +12,20 @@ from typing import Any, NamedTuple
 import keras
 
 from segloader.profiling.diagnosis.trials import Clock, Trial, losses
-from segloader.profiling.meters.gil import look
+from segloader.profiling.meters.gil import sample
 
 
 class StepHooks(keras.callbacks.Callback):
-    """Calls `fetched` for each batch, and `stepped` when the step's results have been read."""
+    """Calls `_fetched` for each batch, and `_stepped` when the step's results have been read."""
 
     def __init__(self) -> None:
         super().__init__()
         self._ended = perf_counter()
 
-    def fetched(self, seconds: float) -> None:
+    def _fetched(self, seconds: float) -> None:
         raise NotImplementedError
 
-    def stepped(self) -> None:
+    def _stepped(self) -> None:
         raise NotImplementedError
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
@@ -35,7 +35,7 @@ class StepHooks(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch: int, logs: dict[str, Any] | None = None) -> None:
         """Put a clock between the next step and its iterator."""
         if keras.backend.backend() == "torch":  # which has fetched since the last step ended
-            self.fetched(perf_counter() - self._ended)
+            self._fetched(perf_counter() - self._ended)
             return
         # The others fetch inside `train_function`, where no callback sees it. The stand-in
         # removes itself first, so that an error in the step leaves the model as it was.
@@ -51,7 +51,7 @@ class StepHooks(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
         """Keras reads the step's results before this call, so a GPU has finished the step."""
-        self.stepped()
+        self._stepped()
         self._ended = perf_counter()
 
     def _timed(self, iterator: Iterator[Any]) -> Iterator[Any]:
@@ -61,7 +61,7 @@ class StepHooks(keras.callbacks.Callback):
                 batch = next(iterator)
             except StopIteration:
                 return
-            self.fetched(perf_counter() - asked)
+            self._fetched(perf_counter() - asked)
             yield batch
 
 
@@ -69,22 +69,28 @@ ENDLESS = 2**30
 """More steps than any trial takes."""
 
 
-class _Timed(StepHooks):
+class _TrialCallback(StepHooks):
     def __init__(self, clock: Clock) -> None:
         super().__init__()
         self._clock, self._fetching = clock, 0.0
 
-    def fetched(self, seconds: float) -> None:
+    def _fetched(self, seconds: float) -> None:
         self._fetching += seconds
 
-    def stepped(self) -> None:
+    def _stepped(self) -> None:
         self.model.stop_training = self._clock.step(self._fetching, self.model.steps_per_execution)
         self._fetching = 0.0
 
 
 def fit_briefly(model: keras.Model, dataset: Any, clock: Clock) -> Trial:
     """Time the steady state of `fit` on an endless tf.data dataset."""
-    model.fit(dataset, steps_per_epoch=ENDLESS, shuffle=False, verbose=0, callbacks=[_Timed(clock)])
+    model.fit(
+        dataset,
+        steps_per_epoch=ENDLESS,
+        shuffle=False,
+        verbose=0,
+        callbacks=[_TrialCallback(clock)],
+    )
     if clock.result is None or not model.stop_training:
         raise RuntimeError(
             "training stopped before it could be timed. Unset KERAS_MAX_STEPS_PER_EPOCH."
@@ -201,7 +207,7 @@ class WaitLogger(StepHooks):
         self._fetch = self._apart = self._apart_cpu = 0.0
         self._held_back: list[_Pause] = []
 
-    def fetched(self, seconds: float) -> None:
+    def _fetched(self, seconds: float) -> None:
         self._fetch += seconds
         if self._since is None:
             self._since = perf_counter(), process_time()
@@ -215,7 +221,7 @@ class WaitLogger(StepHooks):
             self._apart_cpu += pause.cpu
             self._is_due = pause.quiet
 
-    def stepped(self) -> None:
+    def _stepped(self) -> None:
         now, cpu = perf_counter(), process_time()
         since, since_cpu = self._since or (now, cpu)
         training = now - since - self._apart
@@ -271,7 +277,7 @@ def _wait_for_quiet(patience: float) -> _Pause:
     start_cpu = cpu = process_time()
     held = 0.0
     while now - busy_until < _QUIET and now - start < patience:
-        found, before = look(_NAP), cpu
+        found, before = sample(_NAP), cpu
         now, cpu = perf_counter(), process_time()
         held += found.held * found.seconds
         if found.held or cpu - before > 0.3 * _NAP:

@@ -21,7 +21,7 @@ class Trial(NamedTuple):
 
     @classmethod
     def pooled(cls, trials: Sequence["Trial"]) -> "Trial":
-        """Several turns as one run. Their median would leave out rare, dear steps."""
+        """Several turns as one run. Their median would leave out rare, costly steps."""
         steps = sum(one.steps for one in trials)
         seconds, fetching, cpu = (
             sum(one[field] * one.steps for one in trials) / steps for field in range(3)
@@ -42,7 +42,7 @@ class Losses(NamedTuple):
 
 
 def losses(together: Trial, alone: Trial, gil_seconds: float) -> Losses:
-    """Why a step takes longer than the model does alone, where a batch is always ready.
+    """Why a step takes longer with the loader than on a batch that is always ready.
 
     `gil_seconds` is how long the loader holds this process's GIL for a batch. A device idles for
     all of the lost time. A model on the CPU cannot wait for the GIL for longer than that, and it
@@ -116,7 +116,7 @@ def loop(batches: Iterable[Any], step: Callable[[Any], object], clock: Clock) ->
 T = TypeVar("T")
 
 
-class Watch(Generic[T]):
+class WatchedBatches(Generic[T]):
     """What `watch` returns. Its figures cover every pass over it so far."""
 
     def __init__(self, iterable: Iterable[T]) -> None:
@@ -153,7 +153,7 @@ class Watch(Generic[T]):
         )
 
 
-class _SizedWatch(Watch[T]):
+class _SizedWatchedBatches(WatchedBatches[T]):
     def __bool__(self) -> bool:
         return True  # an endless dataset has `__len__`, which raises
 
@@ -162,7 +162,7 @@ class _SizedWatch(Watch[T]):
         return len(self._iterable)
 
 
-def watch(iterable: Iterable[T]) -> Watch[T]:
+def watch(iterable: Iterable[T]) -> WatchedBatches[T]:
     """Give the same batches, and measure how long the loop waits for them.
 
     The result has the source's length, can be passed over again if the source can, and reads
@@ -176,4 +176,6 @@ def watch(iterable: Iterable[T]) -> Watch[T]:
     """
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
         raise TypeError(f"watch takes an iterable of batches, not {type(iterable).__name__}")
-    return _SizedWatch(iterable) if isinstance(iterable, Sized) else Watch(iterable)
+    return (
+        _SizedWatchedBatches(iterable) if isinstance(iterable, Sized) else WatchedBatches(iterable)
+    )

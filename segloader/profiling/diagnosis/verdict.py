@@ -35,7 +35,7 @@ class Cost(NamedTuple):
     def corrected(self, plain: Trial) -> "Cost":
         """With the CPU time of a `plain` run on one thread, whose steps were not timed.
 
-        Timing them and sampling the GIL make small patches up to a fifth dearer.
+        Timing them and sampling the GIL make small patches up to a fifth costlier.
         """
         if not self.cpu or not self.seconds:
             return self
@@ -48,8 +48,7 @@ class Cost(NamedTuple):
     def pace(self, cores: int) -> float:
         """The seconds per batch with a thread on each of so many cores.
 
-        Threads queue for the GIL as machines do for one repairer, and mean value analysis gives
-        the length of that queue.
+        The GIL is a single server in a closed queueing network, solved by mean value analysis.
         """
         held = min(self.gil, self.seconds)
         queue, pace = 0.0, self.seconds
@@ -90,6 +89,7 @@ def scaling_table(cost: Cost, cores: int) -> pd.DataFrame:
     return pd.DataFrame({"seconds": paces, "batches/s": 1 / paces})
 
 
+BOUND = 0.1  # the share of waiting from which training counts as input-bound
 WARM = "with the cache in memory"
 _WORTH = 1.05  # the least speed-up that counts as one
 
@@ -98,11 +98,15 @@ _WORTH = 1.05  # the least speed-up that counts as one
 class Diagnosis:
     """What `diagnose` found. Print it for a summary.
 
+    If `busy` is above 0.15 the times do not count, and there is no verdict: `input_bound`,
+    `bottleneck`, `limit` and `cores_needed` are None, the three fractions and `scaling` are NaN,
+    and `what_if` is empty.
+
     Attributes:
         input_bound: Whether `wait_fraction` is above a tenth.
         wait_fraction: The share of a step, from 0 to 1, for which the device idles because of the
             data: waiting for a batch, or for the GIL that the loader holds.
-        bottleneck: The name of the loader's dearest step, input-bound or not.
+        bottleneck: The name of the loader's costliest step, input-bound or not.
         what_if: A row for each change that was tried, such as "read_threads=4" or "without Blur",
             best first: `step` (seconds per training step), `speedup` and `wait_fraction`.
         loader_seconds: Seconds per batch of the loader alone.
@@ -117,14 +121,14 @@ class Diagnosis:
         cores_needed: The cores on which the loader would keep up; None if no number would do.
         scaling: The loader's predicted `seconds` per batch and `batches/s`, by `cores`.
         spread: The standard error of `step_seconds`, as a share of it.
-        busy: The share of the cores that other programs took. Above 0.15, measure again.
+        busy: The share of the cores that other programs took; NaN if that is not known.
         cold_cases: How many cases were read from disk, because they were not in memory.
         notes: What else the verdict says about this kind of pipeline.
     """
 
-    input_bound: bool
+    input_bound: bool | None
     wait_fraction: float
-    bottleneck: str
+    bottleneck: str | None
     what_if: pd.DataFrame
     loader_seconds: float
     model_seconds: float
@@ -140,8 +144,24 @@ class Diagnosis:
     cold_cases: int = 0
     notes: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        if self.is_valid:
+            return
+        withheld = {
+            **dict.fromkeys(["input_bound", "bottleneck", "limit", "cores_needed"]),
+            **dict.fromkeys(["wait_fraction", "gil_fraction", "sharing_fraction"], math.nan),
+            "what_if": self.what_if[:0],
+            "scaling": None if self.scaling is None else self.scaling * math.nan,
+        }
+        vars(self).update(withheld)
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether the machine was quiet enough for a verdict."""
+        return not self.busy > TOO_BUSY
+
     def __repr__(self) -> str:
-        return summary(self)
+        return summary(self) if self.is_valid else _no_verdict(self)
 
 
 def duration(seconds: float) -> str:
@@ -167,11 +187,13 @@ def summary(found: Diagnosis) -> str:
         f"  {change:{width}}  {row.step * 1e3:8.1f} ms a step, {row.speedup:.2f}× as fast"
         for change, row in found.what_if.iterrows()
     ]
-    return "\n".join([*lines, *_doubts(found)])
+    return "\n".join([*lines, *_notes(found)])
 
 
 def verdict(found: Diagnosis) -> list[str]:
     """For a GPU whose step is given, or with no step for one of endless speed."""
+    if not found.is_valid:
+        return [_no_verdict(found)]
     step, pace = duration(found.model_seconds), duration(found.step_seconds) + _spread(found)
     if not found.model_seconds:
         opening = (
@@ -189,7 +211,14 @@ def verdict(found: Diagnosis) -> list[str]:
             f"{found.wait_fraction:.0%} of the time, and a batch is ready every "
             f"{duration(found.loader_seconds)}."
         )
-    return [opening, *_reasons(found), _best_change(found), *_doubts(found)]
+    return [opening, *_reasons(found), _best_change(found), *_notes(found)]
+
+
+def _no_verdict(found: Diagnosis) -> str:
+    return (
+        f"No verdict: the machine was too busy. Other programs took {found.busy:.0%} of its cores. "
+        "Measure again when it is quiet."
+    )
 
 
 def _spread(found: Diagnosis) -> str:
@@ -199,10 +228,10 @@ def _spread(found: Diagnosis) -> str:
 def _reasons(found: Diagnosis) -> list[str]:
     steps = found.steps
     if "cpu" not in steps:  # a diagnosis that was made by hand
-        return [_dearest(steps)]
+        return [_costliest(steps)]
     cost = Cost.of(steps)
     limit = found.limit or cost.limit(found.loader_seconds)
-    lines = [_cores(found, limit), _limit(steps, cost, limit, found.input_bound)]
+    lines = [_cores(found, limit), _limit(steps, cost, limit, bool(found.input_bound))]
     if found.gil_fraction > 0.05 and cost.gil > 0.1 * cost.seconds:
         lines.append(
             f"For {found.gil_fraction:.0%} of each step the batch is there, but the training "
@@ -252,7 +281,7 @@ def _limit(steps: pd.DataFrame, cost: Cost, limit: str, bound: bool) -> str:
             f"{opening} waiting: {_largest(steps['waiting'])} uses no CPU for "
             f"{_share(steps['waiting'].max(), cost)} of the loader's time."
         )
-    return f"{opening} the CPU. {_dearest(steps)}"
+    return f"{opening} the CPU. {_costliest(steps)}"
 
 
 def _share(seconds: float, cost: Cost) -> str:
@@ -264,7 +293,7 @@ def _largest(column: pd.Series) -> str:
     return step if step == stage else f"{step} ({stage})"
 
 
-def _dearest(steps: pd.DataFrame) -> str:
+def _costliest(steps: pd.DataFrame) -> str:
     share = steps["share"]
     return f"{_largest(share)} costs most: {share.max():.0%} of the loader's time."
 
@@ -281,16 +310,11 @@ def _best_change(found: Diagnosis) -> str:
     )
 
 
-def _doubts(found: Diagnosis) -> list[str]:
+def _notes(found: Diagnosis) -> list[str]:
     lines = [*found.notes]
     if found.cold_cases:
         lines.append(
             f"Cases that were not in memory ({found.cold_cases}) were read from disk throughout. "
             "If the cache fits in memory, that cost ends after the first epochs."
-        )
-    if found.busy > TOO_BUSY:
-        lines.append(
-            f"The machine was too busy for these figures to count: other programs took "
-            f"{found.busy:.0%} of its cores. Measure again when it is quiet."
         )
     return lines

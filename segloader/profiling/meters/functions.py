@@ -1,22 +1,22 @@
 """cProfile statistics: joining them, and reading and comparing their files."""
 
-import gc
 import operator
 import os
 import pstats
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from cProfile import Profile
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
-from numba.extending import is_jitted
 
+from segloader._core.files import StrPath
+from segloader._kernels.jobs import run_jobs
 from segloader.errors import DataError
 
+T = TypeVar("T")
 Key = tuple[str, int, str]
 """A function's file, line and name."""
 Statistics = dict[Key, Any]
@@ -43,27 +43,49 @@ def merge(stats: Statistics, more: Statistics, caller: Key | None = None) -> flo
     return sum(whole for *_, whole, callers in more.values() if not callers)
 
 
-def with_kernels(stats: Statistics, calls: Iterable[tuple[Any, float]]) -> Statistics:
-    """With the kernels that `run_jobs` called below it. `calls` has each one's seconds."""
-    from segloader._kernels.jobs import run_jobs
+class FunctionProbe:
+    """The probe that profiles a loader's batches, which must be made on one thread."""
 
-    runner, took = _key(run_jobs), defaultdict(list)
-    for kernel, seconds in calls:
-        took[_key(kernel)].append(max(seconds, 1e-9))
-    if runner not in stats or not took:
+    def __init__(self, device: str | None) -> None:
+        self._profile, self._device = Profile(), device
+        self._kernels: defaultdict[Any, list[float]] = defaultdict(list)
+        self._runner: Any = None
+
+    def batch(self, make: Callable[..., T], *args: Any) -> T:
+        return self._profile.runcall(make, *args)
+
+    def lap(self, stage: str, step: str) -> None:
+        if self._device:
+            sys.modules["torch"].cuda.synchronize(self._device)
+
+    def queued(self) -> None:
+        pass
+
+    def run_queued(self, run: Callable[[], Sequence[tuple[Any, float]]]) -> None:
+        self._runner = run
+        for kernel, seconds in run():
+            self._kernels[kernel].append(max(seconds, 1e-9))
+
+    def statistics(self) -> Statistics:
+        """The profile, with each queued kernel as a function below the call that ran it."""
+        stats = statistics_of(self._profile)
+        if not self._kernels:
+            return stats
+        runner = _key(run_jobs.py_func)
+        if runner not in stats:  # from Python 3.12, numba hides its calls from cProfile
+            runner = _key(self._runner)
+        *counts, own, cumulative, callers = stats[runner]
+        inside = sum(map(sum, self._kernels.values()))
+        scale = min(own / inside, 1)
+        for kernel, times in self._kernels.items():
+            added = len(times), len(times), sum(times) * scale, sum(times) * scale
+            add(stats, _key(kernel.py_func), added, {runner: added})
+        stats[runner] = (*counts, own - inside * scale, cumulative, callers)
         return stats
-    *counts, own, cumulative, callers = stats[runner]
-    inside = sum(map(sum, took.values()))
-    scale = min(own / inside, 1)
-    for key, times in took.items():
-        added = len(times), len(times), sum(times) * scale, sum(times) * scale
-        add(stats, key, added, {runner: added})
-    stats[runner] = (*counts, own - inside * scale, cumulative, callers)
-    return stats
 
 
-def _key(kernel: Any) -> Key:
-    code = kernel.py_func.__code__
+def _key(function: Any) -> Key:
+    code = function.__code__
     return code.co_filename, code.co_firstlineno, code.co_name
 
 
@@ -77,10 +99,9 @@ def check_no_other_profiler() -> None:
 
 
 _MEASURES = ["ncalls", "tottime", "cumtime"]
-_Path = str | os.PathLike[str]
 
 
-def read_profile(path: _Path) -> pd.DataFrame:
+def read_profile(path: StrPath) -> pd.DataFrame:
     """Read any cProfile file as a table, sorted by cumulative time.
 
     Returns:
@@ -108,7 +129,7 @@ def read_profile(path: _Path) -> pd.DataFrame:
     return table.sort_values("cumtime", ascending=False, kind="stable", ignore_index=True)
 
 
-def compare_profiles(before: _Path | pd.DataFrame, after: _Path | pd.DataFrame) -> pd.DataFrame:
+def compare_profiles(before: StrPath | pd.DataFrame, after: StrPath | pd.DataFrame) -> pd.DataFrame:
     """Show what got slower or faster between two profiles, given as paths or as their tables.
 
     Functions are matched by name and file name, so they may have moved to other lines or another
@@ -162,28 +183,3 @@ def _short_names(profiles: list[set[str]]) -> dict[str, str]:
                 break
         short.update(zip(paths, endings(paths, depth), strict=True))
     return short
-
-
-@contextmanager
-def kernels_visible() -> Iterator[None]:
-    """From Python 3.12 numba hides its calls from cProfile, unless a kernel is told otherwise.
-
-    Its public switch, NUMBA_ENABLE_SYS_MONITORING, is read when a kernel is defined: too early.
-    With a numba that lacks the attribute, a kernel's time goes to the function that calls it.
-    """
-    hidden: list[Any] = []
-    if sys.version_info >= (3, 12):
-        kernels = [each for each in gc.get_objects() if _is_kernel(each)]
-        hidden = [kernel for kernel in kernels if not getattr(kernel, "_enable_sysmon", True)]
-    try:
-        for kernel in hidden:
-            kernel._enable_sysmon = True
-        yield
-    finally:
-        for kernel in hidden:
-            kernel._enable_sysmon = False
-
-
-def _is_kernel(thing: Any) -> bool:
-    """By `type` first, since `isinstance` wakes lazy modules and dead proxies."""
-    return str(getattr(type(thing), "__module__", "")).startswith("numba.") and is_jitted(thing)

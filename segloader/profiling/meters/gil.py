@@ -18,20 +18,20 @@ import numpy as np
 
 from segloader.profiling.meters.usage import core_wait, sleeps
 
-GAP = 1.5e-3  # the mean seconds between two looks
+GAP = 1.5e-3  # the mean seconds between two samples
 _WAKING = 1.5e-4  # about how late a thread is with nothing in its way
 
 
-class Look(NamedTuple):
+class GilSample(NamedTuple):
     """One sleep. The GIL was free at `time`, or else `held` from then for `blocked` seconds."""
 
     time: float
     held: bool
     blocked: float
-    seconds: float  # of the whole look
+    seconds: float  # of the whole sample
 
 
-def look(seconds: float) -> Look:
+def sample(seconds: float) -> GilSample:
     slept, crowded, start = sleeps(), core_wait(), perf_counter()
     time.sleep(seconds)
     end, slept_since = perf_counter(), sleeps()
@@ -42,43 +42,43 @@ def look(seconds: float) -> Look:
     else:
         held = slept_since - slept > 1
     if not held:
-        return Look(end, False, 0.0, end - start)
-    return Look(end - late - crowded / 2, True, late, end - start)
+        return GilSample(end, False, 0.0, end - start)
+    return GilSample(end - late - crowded / 2, True, late, end - start)
 
 
 @contextmanager
-def sampling(wanted: bool = True) -> Iterator[list[Look]]:
-    """Look from a thread of its own, at random moments, until the block ends."""
-    looks: list[Look] = []
+def sampling(wanted: bool = True) -> Iterator[list[GilSample]]:
+    """Sample the GIL from a background thread, at random moments, until the block ends."""
+    taken: list[GilSample] = []
     if not wanted:
-        yield looks
+        yield taken
         return
     stop, rng = threading.Event(), random.Random(0)
 
     def run() -> None:
         while not stop.is_set():
-            looks.append(look(rng.expovariate(1 / GAP)))
+            taken.append(sample(rng.expovariate(1 / GAP)))
 
     thread = threading.Thread(target=run, name="segloader-gil", daemon=True)
     thread.start()
     try:
-        yield looks
+        yield taken
     finally:
         stop.set()
         thread.join()
 
 
-def samples(looks: Sequence[Look]) -> tuple[np.ndarray, np.ndarray]:
-    """Moments in order, spread fairly over the time, and whether the GIL was held at each.
+def timeline(taken: Sequence[GilSample]) -> tuple[np.ndarray, np.ndarray]:
+    """Sorted moments, spread evenly over the run, and whether the GIL was held at each.
 
-    A thread cannot look while it is blocked, so the looks that it missed are filled in, as held.
+    A blocked thread takes no samples, so those that it missed are filled in as held.
     """
-    if not looks:
+    if not taken:
         return np.empty(0), np.empty(0, bool)
-    times, held, blocked, seconds = np.array(looks, float).T
+    times, held, blocked, seconds = np.array(taken, float).T
     rng = np.random.default_rng(0)
-    missed = (blocked / np.mean(seconds - blocked) + rng.random(len(looks))).astype(int)
-    owners = np.repeat(np.arange(len(looks)), missed)
+    missed = (blocked / np.mean(seconds - blocked) + rng.random(len(taken))).astype(int)
+    owners = np.repeat(np.arange(len(taken)), missed)
     times = np.append(times, times[owners] + blocked[owners] * rng.random(len(owners)))
     order = np.argsort(times)
     return times[order], np.append(held, np.ones(len(owners))).astype(bool)[order]

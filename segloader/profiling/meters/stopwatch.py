@@ -4,16 +4,19 @@ import math
 import os
 import pickle
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from cProfile import Profile
 from pathlib import Path
 from threading import get_ident
-from time import perf_counter, process_time
+from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
+from numba.core import event
 
 from segloader._core.probe import CONVERT, LOAD, SAMPLE, STAGES
 from segloader.loaders.patch_reader import ASK
@@ -30,15 +33,15 @@ Lap = tuple[str, str, Usage]
 QUEUED: Mark = _QUEUED, None, None
 
 
-class Batch(NamedTuple):
+class TimedBatch(NamedTuple):
+    """The steps of one batch, in the order in which they ran."""
+
     thread: int
     patches: int
     laps: list[Lap]
-    process_cpu: tuple[float, float] = (0.0, 0.0)  # that clock at its start and end
-    preparing: float = 0.0  # the stopwatch's own seconds before the first lap
 
 
-def lap_table(batches: Iterable[Batch]) -> pd.DataFrame:
+def lap_table(batches: Iterable[TimedBatch]) -> pd.DataFrame:
     """A row for each lap: its batch's number, patches and thread, its name and its `Usage`."""
     rows = [
         (number, batch.patches, batch.thread, stage, step, *usage)
@@ -50,25 +53,26 @@ def lap_table(batches: Iterable[Batch]) -> pd.DataFrame:
 
 
 class Stopwatch:
-    """Only notes each lap; all arithmetic waits for `laps`. `alone` is as for `ThreadMeter`."""
+    """The probe that times a loader's steps. `alone` is as for `ThreadMeter`.
+
+    While batches are made it only notes marks, so that it costs little. `batches` evaluates them.
+    """
 
     def __init__(self, alone: bool = False) -> None:
         self._alone = alone
         self._open: dict[int, tuple[ThreadMeter, list[Mark]]] = {}
-        self._batches: list[list[Any]] = []
+        self._batches: list[list[Any]] = []  # the thread, the patches once finished, and the marks
 
     def batch(self, make: Callable[..., T], *args: Any) -> T:
-        began, thread = perf_counter(), get_ident()
+        thread = get_ident()
         marks: list[Mark] = []
-        self._batches.append(noted := [thread, None, marks, 0.0, process_time()])
-        self._open[thread] = (meter := ThreadMeter(self._alone)), marks
-        noted[3] = meter.start - began
+        self._batches.append(noted := [thread, None, marks])
+        self._open[thread] = ThreadMeter(self._alone), marks
         try:
             arrays: Any = make(*args)
             self.lap(CONVERT, "clean up")
         finally:
             del self._open[thread]
-        noted.append(process_time())
         noted[1] = len(arrays[0])
         return arrays
 
@@ -87,11 +91,11 @@ class Stopwatch:
         self.lap(_PAUSED, None)
         self.lap(_RAN, run())
 
-    def batches(self, most: int | None = None) -> list[Batch]:
+    def batches(self, most: int | None = None) -> list[TimedBatch]:
         """The finished ones among the first `most` batches, in the order they began."""
         return [
-            Batch(thread, patches, list(laps_of(marks)), (cpu[0], cpu[1]), preparing)
-            for thread, patches, marks, preparing, *cpu in self._batches[:most]
+            TimedBatch(thread, patches, list(laps_of(marks)))
+            for thread, patches, marks in self._batches[:most]
             if patches is not None
         ]
 
@@ -118,12 +122,12 @@ class DeviceStopwatch(Stopwatch):
 
 
 def laps_of(marks: list[Mark]) -> Iterator[Lap]:
-    """Each queued call goes to its own step, and all reading from disk to `load file`.
+    """Laps from marks, with queued kernels charged to their steps, and the disk to `load file`.
 
     The cache is memory-mapped, so the disk is read by whichever step first touches a voxel. If
     its pages were asked for ahead, the system counts no reading for the step that waits for them.
     """
-    is_on_its_way = any(step == ASK for _, step, _ in marks) and any(
+    was_prefetched = any(step == ASK for _, step, _ in marks) and any(
         Usage(*fields).disk for _, _, fields in marks if fields
     )
     owners: list[Any] = []  # for each mark, the lap that ends the step under way
@@ -137,9 +141,9 @@ def laps_of(marks: list[Mark]) -> Iterator[Lap]:
         usage = Usage(*fields)
         if step == ASK:
             owner = LOAD, "open case"
-            if is_on_its_way:
+            if was_prefetched:
                 usage = usage._replace(disk=usage.cpu + usage.waiting)
-        elif is_on_its_way and (stage == _RAN or owner == (SAMPLE, "interpolate")):
+        elif was_prefetched and (stage == _RAN or owner == (SAMPLE, "interpolate")):
             usage = usage._replace(disk=max(usage.disk, usage.waiting))
         if disk := usage.disk:
             reading, usage = _parted(usage)
@@ -198,8 +202,8 @@ class _Open:
 class Spans:
     """Charges each `span` its own time, without that of the spans inside it.
 
-    A batch lasts from a thread's first span until it calls `finish`. Worker processes have no
-    way back but their batches, which must stay as they are, so results pass through a folder.
+    A batch lasts from a thread's first span until it calls `finish`. Results pass through files
+    in a folder, so that worker processes can report them without changing their batches.
     """
 
     def __init__(self, folder: Path, profile: bool) -> None:
@@ -218,7 +222,7 @@ class Spans:
         batch.lap()
         batch.names.append((stage, step))
         if batch.profile and len(batch.names) == 1:
-            with suppress(ValueError):  # from Python 3.12, another thread's hears this one too
+            with suppress(ValueError):  # from Python 3.12, one profile covers all threads
                 batch.profile.enable()
 
     def leave(self) -> None:
@@ -236,16 +240,24 @@ class Spans:
         finally:
             self.leave()
 
+    def call(self, label: tuple[str, str], function: Any, /, *args: Any, **options: Any) -> Any:
+        """Call the function inside a span, with no context manager to show in a profile."""
+        self.enter(*label)
+        try:
+            return function(*args, **options)
+        finally:
+            self.leave()
+
     def finish(self) -> None:
         key = os.getpid(), get_ident()
         if key in self._open and not self._open[key].names:
             batch = self._open.pop(key)
             stats = statistics_of(batch.profile) if batch.profile else {}
-            made = pickle.dumps((Batch(hash(key), 0, batch.laps), stats))
+            made = pickle.dumps((TimedBatch(hash(key), 0, batch.laps), stats))
             with suppress(FileNotFoundError), open(self._folder / str(hash(key)), "ab") as file:
                 file.write(made)
 
-    def results(self, most: int) -> tuple[list[Batch], Statistics]:
+    def results(self, most: int) -> tuple[list[TimedBatch], Statistics]:
         """The first `most` batches in the order they began, and their joint profile."""
         found = []
         for path in self._folder.iterdir():
@@ -313,7 +325,7 @@ class Recording(NamedTuple):
         }
 
     def steps(self) -> pd.DataFrame:
-        """A row for each (stage, step), dearest first, with the columns of `time_steps`."""
+        """A row for each (stage, step), costliest first, with the columns of `time_steps`."""
         each = self.laps.groupby(["stage", "step", "batch"])["seconds"].sum()
         steps, count = each.groupby(["stage", "step"]), self.batches
         parts = ["cpu", "gil", "waiting", "disk"]
@@ -347,12 +359,12 @@ def take(batches: Iterable[Any], most: float, seconds: float = math.inf) -> list
     return waits
 
 
-def with_gil(laps: pd.DataFrame, looks: Sequence[gil.Look]) -> pd.DataFrame:
+def with_gil(laps: pd.DataFrame, samples: Sequence[gil.GilSample]) -> pd.DataFrame:
     """Add `gil`: each lap's seconds, times the share of its step's samples that found it held.
 
     A step that is too short to have been sampled takes its stage's share, or else the run's.
     """
-    times, held = gil.samples(looks)
+    times, held = gil.timeline(samples)
     running = np.append(0, np.cumsum(held))
     first, end = (np.searchsorted(times, at) for at in (laps.start, laps.start + laps.seconds))
     counts = laps[["stage", "step"]].assign(held=running[end] - running[first], all=end - first)
@@ -361,3 +373,37 @@ def with_gil(laps: pd.DataFrame, looks: Sequence[gil.Look]) -> pd.DataFrame:
         sums = counts.groupby(keys)[["held", "all"]].transform("sum")
         share = share.fillna(sums["held"] / sums["all"].where(sums["all"] > 0))
     return laps.assign(gil=share * (laps["seconds"] - laps["crowded"]))
+
+
+def compiled_first(run: Callable[[], T], device: str | None = None) -> tuple[T, float]:
+    """The result of a `run` in which nothing was compiled, and the seconds that compiling took.
+
+    A rare step may need its kernel at any point of a run. Patches repeat exactly, so a second run
+    compiles nothing. Triton does not report compiling, so on a `device` there are always two runs.
+    """
+    with event.install_listener("numba:compiler_lock", _CompilerClock()) as clock:
+        result = run()
+    if clock.seconds or device:
+        result = run()
+    return result, clock.seconds
+
+
+class _CompilerClock(event.Listener):
+    """The time in which any thread compiles a kernel, or loads one from numba's cache."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._depth, self._since = 0, 0.0
+        self._lock = threading.Lock()
+
+    def on_start(self, _: Any) -> None:
+        with self._lock:
+            if self._depth == 0:
+                self._since = time.perf_counter()
+            self._depth += 1
+
+    def on_end(self, _: Any) -> None:
+        with self._lock:
+            if self._depth == 1:
+                self.seconds += time.perf_counter() - self._since
+            self._depth = max(self._depth - 1, 0)

@@ -1,4 +1,8 @@
-"""What a stretch of time went to: the CPU, the disk, waiting, or other programs."""
+"""What a stretch of time went to: the CPU, the disk, waiting, or other programs.
+
+Only Linux reports the disk, the wait for a core and other programs. Elsewhere the first two count
+as plain waiting, and the last is NaN.
+"""
 
 import ctypes
 import gc
@@ -154,8 +158,8 @@ TOO_BUSY = 0.15
 _SHORTEST = 0.25  # seconds; the system counts in hundredths
 
 
-class Others:
-    """Counts from when it is made."""
+class MachineLoad:
+    """The share of this process's cores that other programs took since this was made."""
 
     def __init__(self) -> None:
         self._start, self._used = perf_counter(), _others_seconds()
@@ -203,10 +207,10 @@ def _read(path: str) -> str:
 
 @contextmanager
 def no_full_collections() -> Iterator[None]:
-    """Put off those that search all objects. Young garbage is collected as ever.
+    """Postpone full garbage collections until the block ends.
 
-    With TensorFlow loaded, one holds the GIL for about a quarter of a second. Training seldom
-    meets one, but the profiler's records bring them on, and the step under way would be blamed.
+    With TensorFlow loaded, one holds the GIL for about a quarter of a second. The profiler's own
+    records trigger them, and the time would be charged to whichever step was running.
     """
     thresholds = gc.get_threshold()
     gc.set_threshold(*thresholds[:2], 2**30)

@@ -1,8 +1,15 @@
-"""Whether the loaders have become slower than in an earlier run."""
+"""Whether the loaders have become slower than in an earlier run, and the file that holds one.
+
+Each step's CPU time is measured in units of a small fixed workload, so the comparison holds on a
+busy machine. A shared machine's speed can halve and recover within a second, in CPU time too, so
+the workload runs before and after each batch. That also empties the processor's caches for every
+batch, whether or not other programs share the core.
+"""
 
 import itertools
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -18,10 +25,10 @@ from segloader.loaders.base import Loader, reader_of
 from segloader.loaders.planners import SlidingWindows
 from segloader.profiling.meters.stopwatch import DISK, Stopwatch
 from segloader.profiling.meters.usage import no_full_collections
-from segloader.profiling.running import watched_reader
+from segloader.profiling.sources.loaders import recipe_of, watched_reader
 
 _BATCHES = 12
-_TURNS = 10  # which the loaders take one after another, so that all meet the same slow spells
+_TURNS = 10  # which the loaders take in alternation, so machine noise affects each equally
 
 Turns = dict[str, list[float]]
 """For each step, its cost per patch in each turn."""
@@ -32,7 +39,7 @@ Turn = Callable[[Loader, list[range], float], dict[str, float]]
 class Workload:
     """The kinds of work that a loader does. A busy neighbour slows each in its own way.
 
-    Scattered reads are left out: their time wavers by itself, more than any loader's.
+    Scattered reads are left out, since their time varies more than any loader's.
     """
 
     def __init__(self) -> None:
@@ -104,7 +111,11 @@ def _batches(loader: Loader, size: int) -> Iterator[range]:
 
 
 class WorkloadV1:
-    """The workload and the way of measuring that these costs were made with."""
+    """Measures in the units of a baseline of version 1, which no factor converts to the present.
+
+    That version has two forms. One holds 5 or 10 turns of each loader, and takes low quantiles.
+    The other holds as many rounds as fitted in its time, takes means, and has a shorter workload.
+    """
 
     def __init__(self, costs: Mapping[str, Turns]) -> None:
         counts = {len(each) for turns in costs.values() for each in turns.values()}
@@ -152,7 +163,7 @@ class WorkloadV1:
 
 
 FILE = "baseline.json"
-VERSION = 2  # any change to the workload, the batches or the way of measuring needs a new one
+VERSION = 3  # any change to the workload, the batches or the way of measuring needs a new one
 _FORMAT = "segloader-baseline"
 _TOLERATED = 0.13  # how much two runs of the same code may differ, whatever their turns show
 
@@ -177,6 +188,11 @@ class Change(NamedTuple):
     @property
     def is_slower(self) -> bool:
         return self.change > self.noise
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether it measured as slower, but by less than the noise."""
+        return _TOLERATED < self.change <= self.noise
 
     def __str__(self) -> str:
         text = f"{self.loader} takes {self.change:+.0%} CPU time (noise: {self.noise:.0%})"
@@ -214,8 +230,8 @@ def checked(
     turn = WorkloadV1(before.costs).turn if before.version == 1 else None
     alike = measure(known, batch_size, seconds, turn) if turn else costs
     changes = [compare(name, before.costs[name], alike[name]) for name in known]
-    doubtful = {one.loader: loaders[one.loader] for one in changes if one.change > _TOLERATED / 2}
-    for name, more in measure(doubtful, batch_size, seconds, turn).items():
+    close = {one.loader: loaders[one.loader] for one in changes if one.change > _TOLERATED / 2}
+    for name, more in measure(close, batch_size, seconds, turn).items():
         for step, turns in alike[name].items():
             turns += more.get(step, [0.0] * len(turns))
     return costs, [compare(name, before.costs[name], alike[name]) for name in known]
@@ -245,7 +261,7 @@ def load(folder: Path) -> Baseline:
         )
     try:
         saved: Any = json.loads(path.read_text("utf-8"))
-        if saved["format"] == _FORMAT and saved["version"] not in (1, VERSION):
+        if saved["format"] == _FORMAT and saved["version"] not in (1, 2, VERSION):
             raise DataError(
                 f"{path} is a baseline of version {saved['version']}, and this segloader reads "
                 f"those up to version {VERSION}. {again}"
@@ -256,7 +272,10 @@ def load(folder: Path) -> Baseline:
         }
         if not all(0 < _total(turns)[0] < math.inf for turns in costs.values()):
             raise ValueError
-        return Baseline(costs, dict(saved["settings"]), saved["version"])
+        settings = (
+            saved["settings"] if saved["version"] == VERSION else _migrated(saved["settings"])
+        )
+        return Baseline(costs, dict(settings), saved["version"])
     except DataError:
         raise
     except OSError as error:
@@ -266,3 +285,44 @@ def load(folder: Path) -> Baseline:
         ) from None
     except (AttributeError, KeyError, TypeError, ValueError):
         raise DataError(f"{path} is damaged, or is no baseline. {again}") from None
+
+
+def _migrated(settings: Mapping[str, str]) -> dict[str, str]:
+    """Versions 1 and 2 hold the `repr` of the spec and the recipe, which changes with releases."""
+    new = {name: value for name, value in settings.items() if name != "spec"}
+    if shape := re.match(r"PatchSpec\((\(.*?\))", spec := settings.get("spec", "")):
+        spacing = re.search(r", spacing=(\(.*?\))", spec)
+        new |= {"patch shape": shape[1], "spacing": spacing[1] if spacing else "None"}
+    if "augmentation" in new:
+        new["augmentation"] = "off" if new["augmentation"] == "None" else "on"
+    return new
+
+
+def settings_of(loader: Loader, batch_size: int) -> dict[str, str]:
+    """What two runs must have in common to be compared."""
+    return {
+        "batch size": str(batch_size),
+        "number of cases": str(len(loader.cases)),
+        "patch shape": str(loader.spec.shape),
+        "spacing": str(loader.spec.spacing),
+        "augmentation": "off" if recipe_of(loader) is None else "on",
+        "engine": type(reader_of(loader).engine).__name__,
+    }
+
+
+def comparable(folder: Path, loaders: Mapping[str, Loader], batch_size: int) -> Baseline:
+    """The run that wrote this folder, which must have timed the same work."""
+    before, now = load(folder), settings_of(next(iter(loaders.values())), batch_size)
+    differences = [
+        f"its {name} was {before.settings[name]}, and is now {value}"
+        for name, value in now.items()
+        if before.settings.get(name, value) != value
+    ]
+    if not set(before.costs) & set(loaders):
+        differences = [f"it timed {', '.join(before.costs)}, and this {', '.join(loaders)}"]
+    if differences:
+        raise DataError(
+            f"{folder} cannot be compared with this run: {'; '.join(differences)}. Give both runs "
+            "the same list, --spec and flags."
+        )
+    return before

@@ -1,34 +1,86 @@
-"""Figures, made without pyplot: they need no display and change none of matplotlib's settings."""
+"""Every chart, for the pages and for users.
+
+They are made without pyplot, so they need no display and change none of matplotlib's settings.
+"""
 
 import io
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from segloader._core.palette import class_colour
 from segloader._core.probe import STAGES
 from segloader.loaders.base import Loader
+from segloader.profiling.meters.stopwatch import Recording
 from segloader.profiling.report.patches import Mosaic, mosaic
-from segloader.profiling.support import extra
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-STAGE_COLOURS = ["#0072b2", "#56b4e9", "#009e73", "#e69f00", "#cc79a7"]
+PAGE_WIDTH = 9.5  # inches, at which a chart's text is as large as a page's
+_SERIES = (7, 1, 3, 5, 2, 6)  # of the palette, without yellow, which is faint on white
 _MOST_BARS = 16
 _RGB = ("red", "green", "blue")
 _UNNAMED = ("ignored", "background")
 
 
+class Line(NamedTuple):
+    """A series for `plot_lines`. `style` is a matplotlib format, such as "--" or "o"."""
+
+    x: Sequence[float]
+    y: Sequence[float]
+    label: str
+    series: int  # which colour it has, from 0
+    style: str = "-"
+
+
+def plot_lines(lines: Sequence[Line], width: float = PAGE_WIDTH, **settings: Any) -> "Figure":
+    """Lines on axes that take in 0. The `settings` are those of matplotlib's `Axes.set`."""
+    figure = _figure(width, 3)
+    axes = figure.subplots()
+    drawn = [axes.plot(one.x, one.y, one.style, color=_colour(one.series))[0] for one in lines]
+    axes.set_ylim(bottom=min(axes.dataLim.ymin * 1.05, 0), top=max(axes.dataLim.ymax * 1.1, 1e-9))
+    axes.set(**settings)
+    axes.grid(axis="y", color="0.92")
+    _open(axes)
+    if any(labels := [line.label for line in lines]):
+        key = figure.legend(drawn, labels, loc="outside right upper", frameon=False)
+        for text in key.get_texts():
+            text.set_parse_math(False)
+    return figure
+
+
+def plot_timeline(run: Recording) -> "Figure":
+    """A row for each thread, with its time coloured by stage, and a row for the batches."""
+    origin, threads = run.laps["start"].min(), run.laps.groupby("thread", sort=False)
+    figure = _figure(PAGE_WIDTH, 1.3 + 0.3 * len(threads))
+    axes, keys = figure.subplots(), {}
+    for row, (_, laps) in enumerate(threads):
+        for series, stage in enumerate(STAGES):
+            spans = (laps.loc[laps["stage"] == stage, ["start", "seconds"]] - [origin, 0]) * 1e3
+            bars = spans.to_numpy().tolist(), (row - 0.35, 0.7)
+            keys[stage] = axes.broken_barh(*bars, facecolor=_colour(series), antialiased=False)
+    arrivals = [1e3 * (came - origin) for _, came in run.waits]
+    axes.plot(arrivals, [len(threads)] * len(arrivals), "k|", markersize=12)
+    names = [*(f"thread {n + 1}" for n in range(len(threads))), "batches arrive"]
+    axes.set_yticks(range(len(names)), names)
+    axes.set(xlabel="milliseconds", xlim=(0, None), ylim=(len(names) - 0.5, -0.5))
+    _open(axes)
+    figure.legend(keys.values(), keys, loc="outside upper center", ncols=5, frameon=False)
+    return figure
+
+
 def plot_stages(table: pd.DataFrame) -> "Figure":
     """Draw a table from `time_loaders` as stacked bars of milliseconds per batch."""
     _check(table, STAGES, "time_loaders")
-    figure = _figure(7.5, 1.3 + 0.36 * len(table))
+    figure = _figure(PAGE_WIDTH, 1.3 + 0.36 * len(table))
     axes, rows, ends = figure.subplots(), np.arange(len(table)), np.zeros(len(table))
-    for stage, colour in zip(STAGES, STAGE_COLOURS, strict=True):
+    for series, stage in enumerate(STAGES):
         widths = table[stage].to_numpy() * 1e3
-        axes.barh(rows, widths, left=ends, height=0.7, color=colour, label=stage)
+        axes.barh(rows, widths, left=ends, height=0.7, color=_colour(series), label=stage)
         ends = ends + widths
     for row, end in enumerate(ends):
         text = f"{end:,.0f}" if end >= 100 else f"{end:.3g}"
@@ -44,19 +96,14 @@ def plot_stages(table: pd.DataFrame) -> "Figure":
 def plot_threads(table: pd.DataFrame) -> "Figure":
     """Draw a table from `time_threads`: patches per second against threads, for each loader."""
     _check(table, ["patches/s", "speedup"], "time_threads")
-    figure = _figure(6.5, 3.5)
-    axes, lines, titles = figure.subplots(), [], []
-    counts = table.index.get_level_values(-1)
+    counts, rates = table.index.get_level_values(-1), table["patches/s"].to_numpy()
     owners = np.array([_title(key[:-1]) if isinstance(key, tuple) else "" for key in table.index])
-    for title in dict.fromkeys(owners):
-        own = owners == title
-        lines += axes.plot(counts[own], table["patches/s"].to_numpy()[own], marker="o")
-        titles.append(title)
-    axes.set(xlabel="read_threads", ylabel="patches per second", xticks=sorted(set(counts)))
-    axes.set_ylim(0, 1.1 * table["patches/s"].max())
-    _open(axes)
-    figure.legend(lines, titles, loc="outside right upper", frameon=False)
-    return figure
+    lines = [
+        Line(counts[owners == title], rates[owners == title], title, series, "-o")
+        for series, title in enumerate(dict.fromkeys(owners))
+    ]
+    titles = {"xlabel": "read_threads", "ylabel": "patches per second"}
+    return plot_lines(lines, 6.5, xticks=sorted(set(counts)), **titles)
 
 
 def preview(
@@ -73,6 +120,10 @@ def preview(
         start: The number of the first.
         channel: The channel to show. Colour pictures are shown in colour unless it is 1 or 2.
         axis: "z", "y" or "x": the axis that 3D patches are cut across.
+
+    Examples:
+        >>> train = sl.TrainLoader("train.csv", sl.PatchSpec((8, 32, 32), num_classes=3))
+        >>> preview(train, count=4).savefig("preview.png")
     """
     figure = _figure(9, 4.4)
     found = mosaic(loader, count, start, channel, axis)
@@ -112,7 +163,7 @@ def preview(
 
 def _class_bars(axes: Any, found: Mosaic, noun: str) -> None:
     shares, numbers = found.shares, sorted(found.shares)
-    colours = [found.colours[n] for n in numbers]
+    colours = [np.divide(found.colours[n], 255) for n in numbers]
     bars = axes.bar(numbers, [shares[n] for n in numbers], color=colours)
     least = min(share for share in shares.values() if share)
     axes.set(xlabel=noun, ylabel="share of voxels", yscale="log", ylim=(least / 4, 3))
@@ -131,10 +182,15 @@ def _class_bars(axes: Any, found: Mosaic, noun: str) -> None:
 
 
 def _figure(width: float, height: float) -> "Figure":
-    make = extra("matplotlib.figure", "drawing").Figure
-    figure = make(figsize=(width, height), layout="constrained")
+    from matplotlib.figure import Figure
+
+    figure: Any = Figure(figsize=(width, height), layout="constrained")
     figure._repr_png_ = partial(_png, figure)  # notebooks show figures only once pyplot is in use
     return figure
+
+
+def _colour(series: int) -> np.ndarray:
+    return np.divide(class_colour(_SERIES[series] if series < len(_SERIES) else series + 2), 255)
 
 
 def _png(figure: "Figure") -> bytes:

@@ -14,21 +14,27 @@ import pandas as pd
 from segloader import __version__
 from segloader._core.probe import STAGES
 from segloader._core.process import usable_cores
+from segloader._core.tables import write_csv
 from segloader.cases.case import is_an_input
 from segloader.errors import DataError
-from segloader.loaders.base import AUTOTUNE, Loader, reader_of
+from segloader.loaders.base import AUTOTUNE, Loader
 from segloader.loaders.test import TestLoader
 from segloader.profiling.diagnosis.diagnose import diagnose
 from segloader.profiling.diagnosis.verdict import Cost, Diagnosis, duration, verdict
-from segloader.profiling.html_charts import Bar, Line, bar_chart, line_chart
 from segloader.profiling.memory import stage_memory
 from segloader.profiling.meters.functions import read_profile
 from segloader.profiling.meters.stopwatch import Recording
-from segloader.profiling.meters.usage import TOO_BUSY
+from segloader.profiling.meters.usage import TOO_BUSY, MachineLoad
 from segloader.profiling.report import baseline
-from segloader.profiling.report.charts import STAGE_COLOURS, plot_stages, plot_threads
+from segloader.profiling.report.charts import (
+    Line,
+    plot_lines,
+    plot_stages,
+    plot_threads,
+    plot_timeline,
+)
 from segloader.profiling.report.html import (
-    css_colour,
+    chart,
     figures,
     legend,
     note,
@@ -39,7 +45,6 @@ from segloader.profiling.report.html import (
     write_page,
 )
 from segloader.profiling.report.patches import mosaic
-from segloader.profiling.running import recipe_of
 from segloader.profiling.sources.loaders import LoaderSource
 from segloader.profiling.support import writable
 from segloader.profiling.timing import (
@@ -55,10 +60,12 @@ from segloader.profiling.timing import (
 
 PAGE = "report.html"
 _PER_CASE = "per-case"
+TOP = 15  # functions shown of each profile
+PASSED, SLOWER, UNDECIDED = 0, 1, 3  # exit statuses
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class ProfileOptions:
     """What to measure, as the command's flags say.
 
     `inputs` are further files, beside the loaders' scans, that must not be overwritten.
@@ -78,45 +85,50 @@ class Request:
     inputs: Sequence[Path] = ()
 
 
-def report(loaders: Sequence[Loader], request: Request) -> bool:
-    """Print a verdict on the first loader, and save all results. Returns whether none is slower."""
-    folder, size, batches = request.folder, request.batch_size, request.batches
+def report(loaders: Sequence[Loader], options: ProfileOptions) -> int:
+    """Print a verdict on the first loader, and save all results. Returns the exit status."""
+    folder, size, batches = options.folder, options.batch_size, options.batches
     try:
-        sources = own_sources(loaders, size, request.read_threads, request.cold)
+        sources = own_sources(loaders, size, options.read_threads, options.cold)
     except ValueError as error:
         raise DataError(f"{error}.") from None
     plain = {f"{name}-{dim}": one for (name, dim), one in zip(sources, loaders, strict=True)}
-    before = _earlier(request.baseline, plain)
-    _check_folder(folder, plain, request.inputs)
+    before = options.baseline and baseline.comparable(options.baseline, plain, size)
+    _check_folder(folder, plain, options.inputs)
     name, first = next(iter(plain)), replace(next(iter(sources.values())), read_threads=AUTOTUNE)
-    found = diagnose(first, request.step_seconds, seconds=request.seconds)
+    found = diagnose(first, options.step_seconds, seconds=options.seconds)
+    load = MachineLoad()
+    runs = {key: source.record(batches) for key, source in sources.items()}
+    if load.share() > TOO_BUSY and found.is_valid:  # the verdict stands or falls with the tables
+        found = replace(found, busy=load.share())
     _say(verdict(found))
 
-    runs = {key: source.record(batches) for key, source in sources.items()}
     stages, steps = stage_table(sources, runs), step_table(runs)
     timed = {key: source.loader for key, source in sources.items()}
     threads = time_threads(timed, batch_size=size, batches=batches)
-    _show_stages(stages, loaders, request, was_busy=found.busy > TOO_BUSY)
+    _show_stages(stages, loaders, options, found.is_valid)
     for stem, run in zip(plain, runs.values(), strict=True):
         write_trace(run, folder / f"{stem}.trace.json")
     paths = [
         profile(source.on_one_thread(), folder / f"{stem}.prof", batches=batches)
         for stem, source in zip(plain, sources.values(), strict=True)
     ]
-    per_case = _time_cases(loaders, request)
+    per_case = _time_cases(loaders, options)
     paths += [] if per_case is None else [folder / f"{_PER_CASE}.prof"]
     profiles = {path: read_profile(path) for path in paths}
     tables = {"stages": stages, "steps": steps, "threads": threads, "per-case-steps": per_case}
     for stem, frame in (tables | {path.stem: calls for path, calls in profiles.items()}).items():
         if frame is not None:
-            frame.to_csv(folder / f"{stem}.csv", index=isinstance(frame.index, pd.MultiIndex))
-    if request.verbose:
+            write_csv(frame, folder / f"{stem}.csv", index=isinstance(frame.index, pd.MultiIndex))
+    if options.verbose:
         _show_details(steps, threads, per_case, profiles)
-    _write_with_extras(sources, stages, threads, request)
-    comparison, is_slower = _compare(plain, request, before)
+    plot_stages(stages).savefig(folder / "stages.png")
+    plot_threads(threads).savefig(folder / "threads.png")
+    _write_memory(sources, options)
+    comparison, status = _compare(plain, options, before)
 
-    results = Results(
-        title=request.title,
+    results = ProfileResults(
+        title=options.title,
         name=name,
         loader=loaders[0],
         batch_size=size,
@@ -128,92 +140,63 @@ def report(loaders: Sequence[Loader], request: Request) -> bool:
         per_case=per_case,
         profiles=profiles,
         comparison=comparison,
-        is_slower=is_slower,
+        status=status,
     )
     write_report(folder / PAGE, results)
     print(f"\nThe report is {folder / PAGE}, beside the tables. To browse the calls:")
-    for path in paths[: None if request.verbose else 1]:
+    for path in paths[: None if options.verbose else 1]:
         print(f"  {snakeviz_command(path)}")
     if comparison:
         print()
         _say(comparison)
-    return not is_slower
-
-
-def _earlier(folder: Path | None, loaders: Mapping[str, Loader]) -> baseline.Baseline | None:
-    if folder is None:
-        return None
-    before = baseline.load(folder)
-    if not set(costs := before.costs) & set(loaders):
-        raise DataError(
-            f"{folder} has timed {', '.join(costs)}, and this run would time {', '.join(loaders)}. "
-            "Give both runs the same --spec or --shape."
-        )
-    return before
+    return status
 
 
 def _compare(
-    loaders: Mapping[str, Loader], request: Request, before: baseline.Baseline | None
-) -> tuple[list[str], bool]:
-    """Save this run as a baseline. Returns sentences on the earlier one, and if this is slower."""
-    first = next(iter(loaders.values()))
-    settings = {
-        "batch size": str(request.batch_size),
-        "number of cases": str(len(first.cases)),
-        "spec": repr(first.spec),
-        "augmentation": repr(recipe_of(first)),
-        "engine": type(reader_of(first).engine).__name__,
-    }
-    size, seconds = request.batch_size, request.seconds
-    costs, changes = baseline.checked(loaders, size, seconds, before)
-    slower = sorted((one for one in changes if one.is_slower), key=lambda one: -one.change)
-    # A slower run must not become the measure of the next.
-    if not (slower and request.baseline and request.baseline.samefile(request.folder)):
-        baseline.save(request.folder, costs, settings)
-    if before is None:
-        return [], False
-    lines = [f"Slower than {request.baseline}: {change}." for change in slower]
-    if not lines:
-        worst = max(changes, key=lambda one: one.change)
-        lines = [f"No slower than {request.baseline}. At the worst, {worst}."]
-    if other := [name for name, value in settings.items() if before.settings.get(name) != value]:
-        lines.append(f"The baseline had another {' and '.join(other)}.")
-    if before.version < baseline.VERSION:
-        lines.append("The baseline is of an older kind, which is less exact. Write a new one.")
-    return lines, bool(slower)
+    loaders: Mapping[str, Loader], options: ProfileOptions, before: baseline.Baseline | None
+) -> tuple[list[str], int]:
+    """Save this run as a baseline. Returns sentences on the earlier one, and the exit status."""
+    costs, changes = baseline.checked(loaders, options.batch_size, options.seconds, before)
+    changes.sort(key=lambda one: -one.change)
+    lines, status, earlier = [], PASSED, options.baseline
+    if slower := [one for one in changes if one.is_slower]:
+        lines, status = [f"Slower than {earlier}: {one}." for one in slower], SLOWER
+    elif undecided := [one for one in changes if one.is_undecided]:
+        advice = "Measure both again with more --seconds."
+        lines, status = [f"No verdict against {earlier}: {undecided[0]}. {advice}"], UNDECIDED
+    elif changes:
+        lines = [f"No slower than {earlier}. At the worst, {changes[0]}."]
+    # A run that has not passed must not become the measure of the next.
+    if status == PASSED or not (earlier and earlier.samefile(options.folder)):
+        settings = baseline.settings_of(next(iter(loaders.values())), options.batch_size)
+        baseline.save(options.folder, costs, settings)
+    if lines:
+        lines.append("This compares CPU time with a fixed workload, which holds on a busy machine.")
+    return lines, status
 
 
-def _time_cases(loaders: Sequence[Loader], request: Request) -> pd.DataFrame | None:
+def _time_cases(loaders: Sequence[Loader], options: ProfileOptions) -> pd.DataFrame | None:
     loader = next((one for one in loaders if isinstance(one, TestLoader)), loaders[0])
-    options = {} if request.model is None else {"batch_size": request.batch_size}
-    path = request.folder / f"{_PER_CASE}.prof"
+    size = {} if options.model is None else {"batch_size": options.batch_size}
+    path = options.folder / f"{_PER_CASE}.prof"
     try:
-        return time_cases(loader, request.model, cases=1, profile=path, **options)
+        return time_cases(loader, options.model, cases=1, profile=path, **size)
     except (DataError, OSError) as error:  # the cache may have outlived the files
         print(f"\nNo {path.name}: {error}")
         return None
 
 
-def _write_with_extras(
-    sources: Mapping[Key, LoaderSource],
-    stages: pd.DataFrame,
-    threads: pd.DataFrame,
-    request: Request,
-) -> None:
-    size, batches = request.batch_size, min(request.batches or 4, 4)
+def _write_memory(sources: Mapping[Key, LoaderSource], options: ProfileOptions) -> None:
+    size, batches = options.batch_size, min(options.batches or 4, 4)
     try:
         peaks = {
             key: stage_memory(source.loader, batch_size=size, batches=batches)
             for key, source in sources.items()
         }
-        pd.concat(peaks, names=["loader", "dim"]).to_csv(request.folder / "memory.csv")
     except ImportError as error:
         print(f"No memory.csv: {error}")
-    try:
-        plot_stages(stages).savefig(request.folder / "stages.png")
-        plot_threads(threads).savefig(request.folder / "threads.png")
-    except ImportError as error:
-        print(f"No plots: {error}")
+    else:
+        write_csv(pd.concat(peaks, names=["loader", "dim"]), options.folder / "memory.csv")
 
 
 def _check_folder(folder: Path, loaders: Mapping[str, Loader], inputs: Sequence[Path]) -> None:
@@ -236,22 +219,20 @@ def _say(sentences: Iterable[str]) -> None:
 
 
 def _show_stages(
-    stages: pd.DataFrame, loaders: Sequence[Loader], request: Request, was_busy: bool
+    stages: pd.DataFrame, loaders: Sequence[Loader], options: ProfileOptions, is_valid: bool
 ) -> None:
     shown = stages.copy()
     shown[[*STAGES, "setup", "step", "total", "decode", "compile", "cpu", "waiting"]] *= 1e3
-    if not request.verbose:
+    if not options.verbose:
         shown = shown[[*STAGES, "step"]].assign(spread=shown["spread"].map("±{:.0%}".format))
         shown.index = pd.Index([f"{name}-{dim}" for name, dim in shown.index])
     shown.insert(0, "patch", ["×".join(map(str, one.spec.shape)) for one in loaders])
     title = (
-        f"Milliseconds per batch of {request.batch_size}, with read_threads={request.read_threads}"
+        f"Milliseconds per batch of {options.batch_size}, with read_threads={options.read_threads}"
     )
-    _show(title, shown, 2)
+    _show(title + ", on a busy machine" * (not is_valid), shown, 2)
     if (read := (stages["read MiB"] * stages["batches"]).sum()) >= 1:
         print(f"These batches read {read:,.0f} MiB from disk, which counts as load file.")
-    if stages["busy"].mean() > TOO_BUSY and not was_busy:
-        print("Other programs kept the machine too busy for this table to count.")
 
 
 def _show_details(
@@ -265,8 +246,8 @@ def _show_details(
         table = table.assign(share=table["share"] * 100, **dict((table[times] * 1e3).items()))
         return table.rename(columns={"share": "%"})
 
-    dearest = steps.groupby(level=[0, 1], sort=False).head(5)
-    _show("The dearest steps, in milliseconds per batch", in_milliseconds(dearest), 2)
+    costliest = steps.groupby(level=[0, 1], sort=False).head(5)
+    _show("The costliest steps, in milliseconds per batch", in_milliseconds(costliest), 2)
     _show("Patches per second", threads["patches/s"].unstack(sort=False), 0)
     if per_case is not None:
         _show("Once for each case, in milliseconds", in_milliseconds(per_case), 2)
@@ -280,13 +261,8 @@ def _show(title: str, table: pd.DataFrame, decimals: int, index: bool = True) ->
     print(f"\n{title}\n{text}", flush=True)
 
 
-TOP = 15
-_COLOURS = dict(zip(STAGES, STAGE_COLOURS, strict=True))
-_PREDICTED, _MEASURED, _NEEDED = "#0072b2", "#1c2430", "#d55e00"
-
-
 @dataclass(frozen=True)
-class Results:
+class ProfileResults:
     """`diagnosis` and `timeline` are of `loader`, the first in the tables, which is `name`."""
 
     title: str
@@ -301,14 +277,14 @@ class Results:
     per_case: pd.DataFrame | None
     profiles: Mapping[Path, pd.DataFrame]
     comparison: Sequence[str]
-    is_slower: bool
+    status: int
 
 
 def snakeviz_command(path: Path) -> str:
     return f"snakeviz {shlex.quote(str(path))}"
 
 
-def write_report(path: Path, results: Results) -> None:
+def write_report(path: Path, results: ProfileResults) -> None:
     shape = "×".join(map(str, results.loader.spec.shape))
     about = (
         f"{results.name}: batches of {results.batch_size} patches of {shape}, from "
@@ -322,9 +298,11 @@ def _milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:,.2f}"
 
 
-def _verdict(results: Results) -> Element:
+def _verdict(results: ProfileResults) -> Element:
     found = results.diagnosis
     first, *rest = verdict(found)
+    if not found.is_valid:
+        return section(None, tag("p", first, class_="lead"), note("The times below are too high."))
     limit = found.limit or Cost.of(found.steps).limit(found.loader_seconds)
     values = {"fastest step that can be fed": duration(found.loader_seconds), "limit": limit}
     if found.model_seconds:
@@ -349,26 +327,20 @@ def _verdict(results: Results) -> Element:
     )
 
 
-def _baseline(results: Results) -> Element | None:
+def _baseline(results: ProfileResults) -> Element | None:
     if not results.comparison:
         return None
     lines = (tag("p", line) for line in results.comparison)
-    return section("Against the baseline", *lines, tone="bad" if results.is_slower else "good")
+    return section(
+        "Against the baseline", *lines, tone={PASSED: "good", SLOWER: "bad"}.get(results.status, "")
+    )
 
 
-def _stages(results: Results) -> Element:
-    rows = {}
-    for key, row in results.stages[list(STAGES)].mul(1e3).iterrows():
-        starts = row.cumsum() - row
-        rows[" ".join(map(str, key))] = [
-            Bar(starts[stage], row[stage], colour, f"{stage}: {row[stage]:.3g} ms")
-            for stage, colour in _COLOURS.items()
-        ]
+def _stages(results: ProfileResults) -> Element:
     return section(
         "Stages",
-        legend(_COLOURS.items()),
-        bar_chart(rows, "milliseconds per batch"),
-        note(f"The dearest steps of {results.name}, in milliseconds per batch on one thread."),
+        chart(plot_stages(results.stages), "Milliseconds per batch of each stage and loader"),
+        note(f"The costliest steps of {results.name}, in milliseconds per batch on one thread."),
         _step_table(results.diagnosis.steps.head(8)),
     )
 
@@ -379,26 +351,25 @@ def _step_table(steps: pd.DataFrame) -> Element:
     return table(shown, {"share": "{:.0%}".format, **dict.fromkeys(times.values(), _milliseconds)})
 
 
-def _cores(results: Results) -> Element:
+def _cores(results: ProfileResults) -> Element | None:
     found, size = results.diagnosis, results.batch_size
+    if not found.is_valid:
+        return None
     cost = Cost.of(found.steps)
     rates = size / results.threads["step"]  # without the wait for the first batch
     measured = rates[rates.index.droplevel(-1) == rates.index[0][:2]].droplevel([0, 1])
     most = min(max(8, 2 * usable_cores(), (found.cores_needed or 0) + 2), 128)
     counts = range(1, most + 1)
     lines = [
-        Line(counts, [size / cost.pace(n) for n in counts], _PREDICTED),
-        Line(measured.index.tolist(), measured.tolist(), _MEASURED, "dots"),
+        Line(counts, [size / cost.pace(n) for n in counts], "predicted", 0),
+        Line(measured.index, measured, "measured", 1, "o"),
     ]
-    keys = [("predicted", _PREDICTED), ("measured", _MEASURED)]
     if found.model_seconds:
-        lines.append(Line([0, most], [size / found.model_seconds] * 2, _NEEDED, "dashed"))
-        keys.append(("what the GPU takes", _NEEDED))
-    ticks = [*range(0, most, -(-most // 16)), most]
+        lines.append(Line([0, most], [size / found.model_seconds] * 2, "the GPU takes", 3, "--"))
+    titles: Any = {"xlabel": "cores, with a thread on each", "ylabel": "patches per second"}
     return section(
         "Cores against throughput",
-        legend(keys),
-        line_chart(lines, "cores, with a thread on each", "patches per second", ticks),
+        chart(plot_lines(lines, xlim=(0, most), **titles), "Patches per second by cores"),
         note(
             f"The prediction follows from one thread's run, in which the GIL was held for "
             f"{min(cost.gil / cost.seconds, 1):.0%} of the time. It assumes that memory and the "
@@ -407,38 +378,21 @@ def _cores(results: Results) -> Element:
     )
 
 
-def _timeline(results: Results) -> Element:
-    laps, waits = results.timeline.laps, results.timeline.waits
-    origin = laps["start"].min()
-    rows = {}
-    for number, (_, own) in enumerate(laps.groupby("thread", sort=False), 1):
-        # Neighbouring laps of one stage make one bar, which is named for the longest.
-        runs = ((own["stage"] != own["stage"].shift()) | (own["batch"].diff() != 0)).cumsum()
-        bars = own.sort_values("seconds").groupby(runs)
-        spans = bars.agg({"start": "min", "seconds": "sum", "stage": "last", "step": "last"})
-        rows[f"thread {number}"] = [
-            Bar(1e3 * (start - origin), 1e3 * took, _COLOURS[stage], f"{step}: {duration(took)}")
-            for start, took, stage, step in spans.itertuples(index=False)
-        ]
-    rows["batches arrive"] = [
-        Bar(1e3 * (came - origin), 2 * (waits[-1][1] - origin), _MEASURED, f"batch {number}")
-        for number, (_, came) in enumerate(waits)
-    ]
+def _timeline(results: ProfileResults) -> Element:
     return section(
         "Timeline",
-        legend(_COLOURS.items()),
-        bar_chart(rows, "milliseconds"),
+        chart(plot_timeline(results.timeline), "What each thread did, and when"),
         note(
-            f"The first batches of {results.name}, taken as fast as they come. tf.data passes "
-            "the work among its threads. The .trace.json files open in Perfetto."
+            f"The first batches of {results.name}, taken as fast as they come. The .trace.json "
+            "files open in Perfetto."
         ),
     )
 
 
-def _patches(results: Results) -> Element:
+def _patches(results: ProfileResults) -> Element:
     found = mosaic(results.loader, 12, 0, 0, "z", columns=6)
     keys = [
-        (f"{found.names[number]} ({100 * share:.3g}%)", css_colour(found.colours[number]))
+        (f"{found.names[number]} ({100 * share:.3g}%)", found.colours[number])
         for number, share in found.shares.items()
         if number
     ]
@@ -453,14 +407,14 @@ def _patches(results: Results) -> Element:
     )
 
 
-def _per_case(results: Results) -> Element | None:
+def _per_case(results: ProfileResults) -> Element | None:
     if results.per_case is None:
         return None
     about = "Milliseconds per case. Decoding is paid once, when a case enters the cache."
     return section("Once for each case", note(about), _step_table(results.per_case))
 
 
-def _functions(results: Results) -> Element:
+def _functions(results: ProfileResults) -> Element:
     formats = {"calls": "{:,}".format, "own ms": _milliseconds, "with callees": _milliseconds}
     parts = []
     for number, (path, calls) in enumerate(results.profiles.items()):

@@ -7,7 +7,7 @@ import base64
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from xml.etree.ElementTree import Element, tostring
 
 import numpy as np
@@ -15,6 +15,10 @@ import pandas as pd
 from PIL import Image
 
 from segloader._core.files import drafted
+from segloader._core.palette import Colour
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Child = Element | str | None
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -44,7 +48,7 @@ td { overflow-wrap: anywhere; min-width: 4em; }
 .number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap; }
 .legend { display: flex; flex-wrap: wrap; gap: 2px 16px; font-size: 13px; margin: 6px 0; }
 .legend i { display: inline-block; width: 11px; height: 11px; margin-right: 5px; }
-svg { display: block; width: 100%; height: auto; font-size: 12px; }
+svg, img { display: block; width: 100%; height: auto; font-size: 12px; }
 pre { background: #f0f2f5; padding: 8px 12px; border-radius: 5px; overflow-x: auto; }
 summary { cursor: pointer; margin-top: 8px; }
 """
@@ -81,9 +85,9 @@ def figures(values: Mapping[str, str]) -> Element:
     return tag("div", *parts, class_="figures")
 
 
-def legend(colours: Iterable[tuple[str, str]]) -> Element:
-    """Names with their CSS colours."""
-    keys = (tag("span", tag("i", style=f"background:{css}"), name) for name, css in colours)
+def legend(colours: Iterable[tuple[str, Colour]]) -> Element:
+    """Names, each beside a square of its colour."""
+    keys = (tag("span", tag("i", style=f"background:rgb{rgb}"), name) for name, rgb in colours)
     return tag("div", *keys, class_="legend")
 
 
@@ -127,9 +131,11 @@ def picture(pixels: np.ndarray, captions: Sequence[tuple[int, int, str]], room: 
     return tag("svg", image, *texts, viewBox=f"0 0 {width} {height}", role="img")
 
 
-def css_colour(rgb: Sequence[float]) -> str:
-    """From parts between 0 and 1."""
-    return "#" + "".join(f"{round(255 * part):02x}" for part in rgb)
+def chart(figure: "Figure", description: str) -> Element:
+    """A matplotlib figure as an SVG image, in which a browser runs and fetches nothing."""
+    figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+    address = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+    return tag("img", src=address, alt=description)
 
 
 def write_page(path: Path, title: str, *children: Child) -> None:

@@ -1,16 +1,17 @@
 """A grid of patches with their labels drawn on, made with NumPy alone."""
 
-import colorsys
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from segloader._core.checks import one_of, whole
+from segloader._core.palette import Colour, completed
 from segloader.loaders.base import Loader, reader_of
-from segloader.profiling.running import kind_of, watched
+from segloader.loaders.planners import SlidingWindows
+from segloader.profiling.sources.loaders import kind_of
 from segloader.spec.lattice import lattice_for
 from segloader.spec.patch_spec import PatchSpec, segments_of
 from segloader.spec.stores import curves_of
@@ -19,7 +20,7 @@ IGNORED = -1
 TILE = 160  # pixels along a tile's longer side, unless the slice has more voxels
 GAP = 4
 _SAMPLES = 50_000  # voxels kept from each patch for the histograms
-_PALETTE = ["#e69f00", "#56b4e9", "#009e73", "#f0e442", "#cc79a7", "#d55e00", "#0072b2"]
+_IGNORED_COLOUR, _BACKGROUND_COLOUR = (140, 89, 191), (115, 115, 115)
 
 
 class Mosaic(NamedTuple):
@@ -28,7 +29,7 @@ class Mosaic(NamedTuple):
     intensities: np.ndarray  # (voxels, channels)
     shares: dict[int, float]  # of all voxels, by class or region; empty without labels
     names: dict[int, str]  # of the same classes or regions
-    colours: dict[int, tuple[float, ...]]
+    colours: dict[int, Colour]
     in_colour: bool
 
 
@@ -45,19 +46,10 @@ def preview_grid(
 ) -> np.ndarray:
     """Draw a loader's patches with their labels, as uint8 RGB `(height, width, 3)`.
 
-    This is the grid of `preview`, with the same arguments, and needs no matplotlib. For
-    TensorBoard, pass `grid[None]` to `tf.summary.image`.
+    This is the grid of `preview`, with the same arguments. For TensorBoard, pass `grid[None]` to
+    `tf.summary.image`.
     """
     return mosaic(loader, count, start, channel, axis).pixels
-
-
-def colour_of(number: int) -> tuple[float, ...]:
-    """RGB from 0 to 1. The first seven are Okabe and Ito's, which colour-blind eyes tell apart."""
-    if number < 1:
-        return (0.55, 0.35, 0.75) if number == IGNORED else (0.45, 0.45, 0.45)
-    if number <= len(_PALETTE):
-        return tuple(part / 255 for part in bytes.fromhex(_PALETTE[number - 1][1:]))
-    return colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.75, 1)
 
 
 def mosaic(
@@ -110,17 +102,15 @@ def mosaic(
     return Mosaic(pixels, captions, intensities, shares, names, colours, in_colour)
 
 
-def legend_of(spec: PatchSpec) -> tuple[dict[int, str], dict[int, tuple[float, ...]]]:
+def legend_of(spec: PatchSpec) -> tuple[dict[int, str], dict[int, Colour]]:
     """The name and colour of each class or region, in order from `IGNORED` up."""
     segments = segments_of(spec)
     names = [(spec.class_names or ["background"])[0], *(str(each.name) for each in segments)]
-    own = {n: each.colour for n, each in enumerate(segments, 1) if each.colour}
+    own = [each.colour for each in segments]
     if spec.regions:
-        names[1:], own = [" + ".join(names[n] for n in region) for region in spec.regions], {}
-    colours = {
-        n: tuple(part / 255 for part in own[n]) if n in own else colour_of(n)
-        for n in range(IGNORED, len(names))
-    }
+        names[1:] = [" + ".join(names[n] for n in region) for region in spec.regions]
+        own = [None] * len(spec.regions)
+    colours = dict(enumerate([_IGNORED_COLOUR, _BACKGROUND_COLOUR, *completed(own)], IGNORED))
     return dict(enumerate(["ignored", *names], IGNORED)), colours
 
 
@@ -179,16 +169,16 @@ def _finest(y: Any) -> np.ndarray:
     return y["label"] if isinstance(y, Mapping) else y[0] if isinstance(y, tuple) else y
 
 
-def _windows(loader: Any, start: int) -> Iterator[_Patch]:
-    spec, twin = loader.spec, watched(loader)
-    for case, summary in zip(loader.cases, reader_of(loader).store.summaries, strict=True):
-        dataset = twin.dataset(1, case=case.id, read_threads=1)
+def _windows(loader: Loader, start: int) -> Iterator[_Patch]:
+    spec, reader = loader.spec, reader_of(loader)
+    for index, summary in enumerate(reader.store.summaries):
+        numbers = cast(SlidingWindows, reader.planner).numbers(index)
         lattice = lattice_for(spec, summary.grid)
         spacing = tuple(np.multiply(lattice.step, lattice.voxel_size))[-spec.ndim :]
-        if start < len(dataset):
-            for batch in dataset.skip(start):
-                yield _Patch(case.id, spacing, batch.numpy()[0], None, {})
-        start = max(start - len(dataset), 0)
+        for number in numbers[start:]:
+            image = reader.engine.to_numpy(reader.read([number])[0])[0]
+            yield _Patch(loader.cases[index].id, spacing, image, None, {})
+        start = max(start - len(numbers), 0)
 
 
 def _view(
@@ -237,4 +227,4 @@ def tile(
     neighbours = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
     edge = (np.stack(neighbours) != classes).any(axis=0)
     opacity = (np.where(edge, 1, 0.25) * (classes != 0))[..., None]
-    return np.rint(255 * (shades * (1 - opacity) + palette[classes + 1] * opacity)).astype(np.uint8)
+    return np.rint(255 * shades * (1 - opacity) + palette[classes + 1] * opacity).astype(np.uint8)

@@ -1,1 +1,66 @@
-"""Each kind of pipeline that can be profiled, behind one interface: `base.Source`."""
+"""Each kind of pipeline that can be profiled, behind the interface `base.BatchSource`."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from segloader.loaders.base import AUTOTUNE, Loader
+from segloader.loaders.feeds.batches import Batches
+from segloader.profiling.sources.base import BatchSource
+from segloader.profiling.sources.iterables import DataLoaderSource, IterableSource, batched
+from segloader.profiling.sources.loaders import BatchesSource, LoaderSource
+
+
+def source_of(
+    thing: Any, batch_size: int | None, read_threads: int = AUTOTUNE, cold: bool = False
+) -> BatchSource:
+    """`batch_size` is for what gives single patches: a loader of ours, or a torch `Dataset`."""
+    if isinstance(thing, BatchSource):
+        return thing
+    if isinstance(thing, Loader):
+        if batch_size is None:
+            raise TypeError(f"a {type(thing).__name__} gives single patches: pass batch_size")
+        return LoaderSource.of(thing, batch_size, read_threads, cold)
+    if cold:
+        raise ValueError("cold needs one of segloader's loaders, whose files are known")
+    if isinstance(thing, Batches):
+        return BatchesSource(thing)
+    if _is_tf_data(thing):
+        from segloader.profiling.sources.tf_data import PipelineSource
+
+        return PipelineSource.of(thing)
+    if _is_a(thing, "torch", "utils.data.DataLoader"):
+        return DataLoaderSource(thing)
+    if _is_a(thing, "torch", "utils.data.Dataset") and batch_size is not None:
+        return DataLoaderSource(batched(thing, batch_size))
+    indexed = hasattr(type(thing), "__getitem__") and hasattr(type(thing), "__len__")
+    is_iterable = isinstance(thing, Iterable) or indexed
+    if not is_iterable or isinstance(thing, str | bytes | os.PathLike | Mapping):
+        raise TypeError(
+            "expected a loader, a tf.data dataset, a torch DataLoader or another iterable of "
+            f"batches, not {type(thing).__name__}"
+        )
+    return IterableSource(thing)
+
+
+def is_a_pipeline(thing: Any) -> bool:
+    """Whether this, as an entry of a list, is surely a source and not a batch."""
+    return (
+        isinstance(thing, Loader | Batches)
+        or _is_tf_data(thing)
+        or _is_a(thing, "torch", "utils.data.DataLoader")
+    )
+
+
+def _is_tf_data(thing: Any) -> bool:
+    is_wrapped = _is_a(thing, f"{__name__}.tf_data", "Pipeline")
+    return is_wrapped or _is_a(thing, "tensorflow", "data.Dataset")
+
+
+def _is_a(thing: Any, package: str, path: str) -> bool:
+    """`isinstance`, without importing the package."""
+    found: Any = sys.modules.get(package)
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found is not None and isinstance(thing, found)

@@ -13,17 +13,16 @@ import numpy as np
 import pandas as pd
 
 from segloader.profiling.meters.functions import Statistics
-from segloader.profiling.meters.stopwatch import Recording
-from segloader.profiling.running import compiled_first
+from segloader.profiling.meters.stopwatch import Recording, compiled_first
 
 T = TypeVar("T")
 MOST_BATCHES = 32
 """How much of another library's pipeline is timed by default. It may be endless."""
-DEAREST = 3
-"""How many steps are tried without."""
+COSTLIEST = 3
+"""How many of the costliest steps `diagnose` tries leaving out."""
 
 
-class Source(ABC):
+class BatchSource(ABC):
     """A pipeline of batches. None of its methods changes the user's objects for good."""
 
     kind: str
@@ -34,6 +33,8 @@ class Source(ABC):
     """How many more may lie ready."""
     once = False
     """Whether it gives each batch only once, as a generator does."""
+    device: str | None = None
+    """The GPU that it makes its batches on."""
     cold_cases = 0
     notes: tuple[str, ...] = ()
     """What the verdict must add about this kind of pipeline."""
@@ -47,31 +48,32 @@ class Source(ABC):
         """Time the steps of so many batches, or of fewer if `seconds` have passed."""
 
     @abstractmethod
-    def profile(self, batches: int | None) -> Statistics: ...
+    def profile(self, batches: int | None) -> Statistics:
+        """Profile the functions that make so many batches."""
 
     def dataset(self) -> Any:
-        """An endless tf.data dataset for `fit`, if it is one."""
+        """The same batches as an endless tf.data dataset, if Keras's `fit` would read one."""
         return None
 
-    def on_one_thread(self) -> "Source":
+    def on_one_thread(self) -> "BatchSource":
         """For `record`, so that no step's time includes another thread's hold on the GIL."""
         return self
 
-    def plain(self) -> "Source | None":
-        """What `record` times, to be run untimed; None unless that is one thread's CPU work."""
+    def plain(self) -> "BatchSource | None":
+        """The pipeline on one thread, to learn its CPU time without a probe; None if unknown."""
         return None
 
-    def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, "Source"]]:
-        """What to try. If training hardly waits there is little to gain, and two runs show that."""
+    def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, "BatchSource"]]:
+        """Changed pipelines to try, by name. Unless `thorough`, only one or two."""
         return iter(())
 
     def compiled(self, run: Callable[[], T]) -> T:
         """The result of a `run` that had nothing to compile."""
-        return run() if self.once else compiled_first(run)[0]
+        return run() if self.once else compiled_first(run, self.device)[0]
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
-        """Put back what reading moves on: here, the random generators that all code shares."""
+        """Restore afterwards what reading changes, such as the global random generators."""
         with ExitStack() as stack:
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
@@ -80,7 +82,7 @@ class Source(ABC):
             yield
 
 
-class Names:
+class StepNames:
     """Gives out names, with those that repeat as "Flip", "Flip #2" and so on."""
 
     def __init__(self) -> None:

@@ -21,7 +21,7 @@ from segloader.cache.entry import BadEntry, Entry, map_file, read_entry
 from segloader.cache.store import Store, current_batch
 from segloader.decoding.statistics import Voxels
 from segloader.loaders.base import AnyLoader, Loader, reader_of, with_reader
-from segloader.profiling.running import kind_of
+from segloader.loaders.planners import SlidingWindows
 
 _RESIDENT = 0.25  # the share of its pages from which a case counts as in memory
 _MADV_PAGEOUT = 21
@@ -29,8 +29,8 @@ _MADV_PAGEOUT = 21
 
 def as_found(loader: AnyLoader, cold: bool = False) -> AnyLoader:
     """A loader that reads from disk the cases that are not in memory now, or with `cold` all."""
-    in_order = kind_of(loader) == "test"
     reader = reader_of(loader)
+    in_order = isinstance(reader.planner, SlidingWindows)
     if cold and sys.platform != "linux":
         raise ValueError("a cold run needs Linux. Elsewhere, restart the computer before a run.")
     if sys.platform != "linux" or isinstance(reader.store, _ColdStore):

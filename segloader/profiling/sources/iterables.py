@@ -1,8 +1,9 @@
-"""Any iterable of batches, with its transforms timed apart if it holds a `Compose`."""
+"""A torch `DataLoader` or any other iterable of batches, with each transform timed apart."""
 
-import logging
+import copy
 import math
 import random
+import sys
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -11,6 +12,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from segloader._core.checks import whole
+from segloader._core.process import usable_cores
 from segloader.profiling.meters import gil
 from segloader.profiling.meters.functions import Statistics
 from segloader.profiling.meters.stopwatch import (
@@ -21,10 +24,10 @@ from segloader.profiling.meters.stopwatch import (
     take,
     with_gil,
 )
-from segloader.profiling.meters.usage import Others
+from segloader.profiling.meters.usage import MachineLoad
 from segloader.profiling.sources.base import (
-    DEAREST,
-    Source,
+    COSTLIEST,
+    BatchSource,
     default_count,
     name_of,
     no_batches,
@@ -32,7 +35,8 @@ from segloader.profiling.sources.base import (
 )
 from segloader.profiling.sources.transforms import (
     TRANSFORM,
-    Change,
+    Timed,
+    TransformChange,
     dropping,
     holders_in,
     keeping,
@@ -43,16 +47,19 @@ from segloader.profiling.sources.transforms import (
 )
 
 _END = object()
+_PREFETCH = 2  # torch's default, in batches for each worker
 
 
-class IterableSource(Source):
+class IterableSource(BatchSource):
+    """Any iterable. `change` is applied to each transform of a `Compose` inside it."""
+
     kind = "iterable"
     ahead = 0
     in_workers = False
     """Whether the steps run in other processes, each with a GIL of its own."""
 
-    def __init__(self, iterable: Any, change: Change = keeping, name: str | None = None) -> None:
-        self._original, self._change, self._name = iterable, change, name or name_of(iterable)
+    def __init__(self, iterable: Any, change: TransformChange = keeping) -> None:
+        self._original, self._change, self._name = iterable, change, name_of(iterable)
         self.once = isinstance(iterable, Iterator)
 
     def stream(self) -> Generator[Any, None, None]:
@@ -61,21 +68,17 @@ class IterableSource(Source):
     def timed_stream(self, spans: Spans) -> Generator[Any, None, None]:
         batches = passes(with_transforms(self._original, timing(spans)))
         while True:
-            spans.enter("source", self._name)
-            try:
-                batch = next(batches, _END)
-            finally:
-                spans.leave()
+            batch = spans.call(("source", self._name), next, batches, _END)
             if batch is _END:
                 return
             spans.finish()
             yield batch
 
     def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
-        others, count = Others(), batches or default_count(self._original)
+        load, count = MachineLoad(), batches or default_count(self._original)
         with (
             recorded_spans() as spans,
-            gil.sampling(not self.in_workers) as looks,
+            gil.sampling(not self.in_workers) as samples,
         ):
             with closing(self.timed_stream(spans)) as stream:
                 waits = take(stream, count, seconds)
@@ -83,8 +86,8 @@ class IterableSource(Source):
         if not made:
             raise no_batches(self.kind)
         laps = lap_table(made)
-        laps = laps.assign(gil=0.0) if self.in_workers else with_gil(laps, looks)
-        return Recording(laps, waits, busy=others.share())
+        laps = laps.assign(gil=0.0) if self.in_workers else with_gil(laps, samples)
+        return Recording(laps, waits, busy=load.share())
 
     def profile(self, batches: int | None) -> Statistics:
         with recorded_spans(profile=True) as spans:
@@ -94,7 +97,7 @@ class IterableSource(Source):
                 raise no_batches(self.kind)
             return spans.results(count)[1]
 
-    def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, Source]]:
+    def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, BatchSource]]:
         if thorough:
             yield "reading ahead on a thread", _ReadAhead(self._original)
         yield from self.omissions(steps, thorough)
@@ -113,31 +116,27 @@ class IterableSource(Source):
                         stack.callback(value.setstate, value.getstate())
             yield
 
-    def changed(self, change: Change) -> Source:
+    def changed(self, change: TransformChange) -> BatchSource:
         return IterableSource(self._original, change)
 
-    def omissions(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, Source]]:
-        """Without each of the dearest transforms, if the batches then keep their shapes."""
+    def omissions(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, BatchSource]]:
+        """Without each of the costliest transforms, if the batches then keep their shapes."""
         if any(map(stores_results, holders_in(self._original))):
             return
         names = [step for stage, step in steps.index if stage == TRANSFORM]
         shapes = _first_shapes(self) if len(names) > 1 else None
-        for name in names[: DEAREST if thorough else 1] if shapes is not None else ():
+        for name in names[: COSTLIEST if thorough else 1] if shapes is not None else ():
             changed = self.changed(dropping(name))
             if _first_shapes(changed) == shapes:
                 yield f"without {name}", changed
 
 
-def _first_shapes(source: Source) -> list[tuple[int, ...]] | None:
-    before = logging.root.manager.disable
-    logging.disable()  # MONAI logs whole volumes when a batch fails
+def _first_shapes(source: BatchSource) -> list[tuple[int, ...]] | None:
     try:
         with closing(source.stream()) as stream:
             return list(shapes_of(next(stream)))
     except Exception:  # later transforms need what the missing one made
         return None
-    finally:
-        logging.disable(before)
 
 
 class _ReadAhead(IterableSource):
@@ -149,3 +148,112 @@ class _ReadAhead(IterableSource):
             while (batch := coming.result()) is not _END:
                 coming = pool.submit(next, batches, _END)
                 yield batch
+
+
+def batched(dataset: Any, batch_size: int) -> Any:
+    """The dataset in the loader that its own library would use."""
+    packages = {each.__module__.partition(".")[0] for each in type(dataset).__mro__}
+    kind = sys.modules["torch"].utils.data.DataLoader
+    if "monai" in packages:
+        from monai.data import list_data_collate
+
+        return kind(dataset, whole("batch_size", batch_size), collate_fn=list_data_collate)
+    if "torchio" in packages:
+        kind = sys.modules["torchio"].SubjectsLoader
+    return kind(dataset, batch_size=whole("batch_size", batch_size))
+
+
+class DataLoaderSource(IterableSource):
+    """A torch `DataLoader`, whose steps are timed inside its workers."""
+
+    kind = "DataLoader"
+
+    def __init__(
+        self, loader: Any, change: TransformChange = keeping, workers: int | None = None
+    ) -> None:
+        super().__init__(loader, change)
+        self._workers = loader.num_workers if workers is None else workers
+        self.in_workers, self.burst = self._workers > 0, max(self._workers, 1)
+        self.ahead = self._workers * (loader.prefetch_factor or _PREFETCH)
+
+    def stream(self) -> Generator[Any, None, None]:
+        return passes(self._twin(with_transforms(self._original.dataset, self._change)))
+
+    def timed_stream(self, spans: Spans) -> Generator[Any, None, None]:
+        dataset = with_transforms(self._original.dataset, timing(spans), inner_workers=False)
+        collate = self._original.collate_fn
+        timed = _TimedStream if _is_stream(dataset) else _TimedItems
+        twin = self._twin(timed(dataset, spans, ("dataset", name_of(dataset))))
+        twin.collate_fn = _TimedCollate(collate, spans, ("collate", name_of(collate)))
+        return passes(twin)
+
+    def _twin(self, dataset: Any) -> Any:
+        """A loader of the same class and settings. It starts workers of its own."""
+        twin = copy.copy(self._original)
+        vars(twin).update(dataset=dataset, _iterator=None, num_workers=self._workers)
+        if self._workers:
+            twin.prefetch_factor = twin.prefetch_factor or _PREFETCH
+        return twin
+
+    def changed(self, change: TransformChange) -> BatchSource:
+        return DataLoaderSource(self._original, change)
+
+    def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, BatchSource]]:
+        cores, dataset = usable_cores(), self._original.dataset
+        # Each worker would read the whole of an iterable dataset, or fill a queue of its own.
+        divides = not _is_stream(dataset) and name_of(dataset) != "Queue"
+        if divides and self._workers < cores:
+            yield f"num_workers={cores}", DataLoaderSource(self._original, workers=cores)
+        yield from self.omissions(steps, thorough)
+
+    @contextmanager
+    def untouched(self) -> Iterator[None]:
+        loader = self._original
+        samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)
+        with super().untouched(), ExitStack() as stack:
+            for owner in (loader, *samplers):
+                if hasattr(generator := getattr(owner, "generator", None), "get_state"):
+                    stack.callback(generator.set_state, generator.get_state())  # type: ignore[union-attr]
+            yield
+
+
+def _is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, sys.modules["torch"].utils.data.IterableDataset)
+
+
+class _TimedItems(Timed):
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._spans.call(self._label, self._inner.__getitem__, index)
+
+    def __getitems__(self, indices: list[Any]) -> Any:
+        if at_once := getattr(self._inner, "__getitems__", None):
+            return self._spans.call(self._label, at_once, indices)
+        return [self[index] for index in indices]
+
+
+class _TimedStream(Timed):
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def __iter__(self) -> Iterator[Any]:
+        items, end = iter(self._inner), object()
+        while (item := self._spans.call(self._label, next, items, end)) is not end:
+            yield item
+
+
+class _TimedCollate(Timed):
+    """A loader calls this last for each batch, also if it joins nothing."""
+
+    __slots__ = ()
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        batch = super().__call__(*args, **options)
+        self._spans.finish()
+        return batch

@@ -1,62 +1,288 @@
-"""segloader's loaders, and what their `batches` returns."""
+"""segloader's own loaders, and what their `batches` returns. Neither needs TensorFlow.
+
+The profiler works on copies, which give the same patches and have their own place in the stream.
+"""
 
 import copy
 import itertools
 import math
 import sys
-import threading
-from bisect import bisect
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
-from cProfile import Profile
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from statistics import median
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 
 from segloader._core.checks import whole
-from segloader._core.probe import CONVERT, Probe
+from segloader._core.probe import Probe
 from segloader._core.process import usable_cores
 from segloader.augment.augmentation import Augmentation
 from segloader.augment.running import margin_of
 from segloader.augment.step import OneOf, Step, flattened, name_of
-from segloader.loaders.base import AUTOTUNE, Loader
+from segloader.loaders import TestLoader, TrainLoader
+from segloader.loaders.base import AUTOTUNE, AnyLoader, Loader, reader_of, with_reader
+from segloader.loaders.batch_maker import BatchMaker
 from segloader.loaders.feeds.batches import Batches, twin_of
-from segloader.loaders.train import TrainLoader
+from segloader.loaders.patch_reader import PatchReader
+from segloader.loaders.planners import RandomPatches
 from segloader.profiling.meters import gil
-from segloader.profiling.meters.functions import (
-    Statistics,
-    kernels_visible,
-    statistics_of,
-    with_kernels,
-)
+from segloader.profiling.meters.functions import FunctionProbe, Statistics
 from segloader.profiling.meters.stopwatch import (
-    Batch,
     DeviceStopwatch,
     Recording,
     Stopwatch,
     Wait,
-    lap_table,
+    compiled_first,
     take,
     with_gil,
 )
-from segloader.profiling.meters.usage import Others, Usage
-from segloader.profiling.running import (
-    compiled_first,
-    datasets,
-    device_of,
-    kind_of,
-    recipe_of,
-    thread_counts,
-    waits_by_dataset,
-    watched,
-    watched_reader,
-    with_recipe,
-)
-from segloader.profiling.sources.base import DEAREST, Source, default_count, passes
+from segloader.profiling.meters.usage import MachineLoad
+from segloader.profiling.sources.base import COSTLIEST, BatchSource, default_count, passes
 from segloader.profiling.sources.cold import as_found, cold_cases
+
+_FAR = 2**30  # more batches than any run takes
+_HANDING_OVER = 1e-3  # about the seconds of the GIL that a batch from a worker process costs
+
+
+@dataclass
+class LoaderSource(BatchSource):
+    """A train, validation or test loader, read through its `batches`."""
+
+    loader: Loader
+    batch_size: int
+    read_threads: int
+    processes: int = 0
+    to_host: bool = False  # whether a GPU engine's batches are wanted as NumPy arrays
+    # Each trial has its own patches, so that none profits from pages that another has read.
+    starts: Iterator[int] = field(default_factory=lambda: itertools.count(_FAR, _FAR))
+
+    @classmethod
+    def of(cls, loader: Loader, batch_size: int, threads: int, cold: bool) -> "LoaderSource":
+        return cls(as_found(watched(loader), cold), whole("batch_size", batch_size), threads)
+
+    def __post_init__(self) -> None:
+        self.kind, self.dim = kind_of(self.loader), f"{self.loader.spec.ndim}D"
+        self.device, self.cold_cases = reader_of(self.loader).engine.device, cold_cases(self.loader)
+        self.burst = self.thread_counts()[-1]
+        if self.read_threads != AUTOTUNE:
+            self.burst = whole("read_threads", self.read_threads)
+        if self.processes:
+            self.burst, self.ahead = self.processes, 2 * self.processes + 2
+        self._with_workers: dict[str, Any] = {}  # kept, since processes are slow to start
+
+    def thread_counts(self) -> list[int]:
+        """1, 2, 4 and so on, up to the usable cores. A GPU engine always has one thread."""
+        cores = max(usable_cores(), 2)
+        return [1] if self.device else [*(2**n for n in range((cores - 1).bit_length())), cores]
+
+    def dataset(self) -> Any:
+        is_tensorflow = sys.modules["keras"].backend.backend() == "tensorflow"
+        return self._endless("dataset") if is_tensorflow and self.kind == "train" else None
+
+    def stream(self) -> Generator[Any, None, None]:
+        if self.processes:
+            yield from self._endless("batches")
+        elif self.kind == "train":
+            with self._endless("batches") as feed:
+                yield from feed
+        else:
+            yield from self._batches(self.loader, _FAR, here=False)
+
+    def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
+        return self.timed(batches, seconds, sample_gil=True)
+
+    def timed(
+        self, batches: int | None, seconds: float = math.inf, sample_gil: bool = False
+    ) -> Recording:
+        """Like `record`. The times are a little more exact if the GIL is not sampled."""
+
+        def run(probe: Probe) -> list[Wait]:
+            return self.waits(batches, seconds, probe)
+
+        return _recorded(run, self.device, self.read_threads == 1, sample_gil)
+
+    def waits(
+        self, batches: int | None, seconds: float = math.inf, probe: Probe | None = None
+    ) -> list[Wait]:
+        """Take so many batches, or one pass, as fast as they come."""
+        made = self._batches(watched(self.loader, probe), batches, here=self.read_threads == 1)
+        with closing(made):
+            return take(made, math.inf, seconds)
+
+    def profile(self, batches: int | None) -> Statistics:
+        single = replace(self, read_threads=1)
+        return _profiled(lambda probe: single.waits(batches, probe=probe), self.device)
+
+    def on_one_thread(self) -> BatchSource:
+        return replace(self, read_threads=1)
+
+    def plain(self) -> BatchSource | None:
+        return None if self.device else self.on_one_thread()
+
+    def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, BatchSource]]:
+        if not self.device:
+            counts = [count for count in self.thread_counts() if count != self.read_threads]
+            for count in counts if thorough else counts[-1:]:
+                yield f"read_threads={count}", replace(self, read_threads=count)
+            if thorough and self.kind == "train" and _is_worth_processes(steps):
+                yield f"processes={usable_cores()}", replace(self, processes=usable_cores())
+        if (recipe := recipe_of(self.loader)) is None:
+            return
+        spatial, arrays = (list(map(name_of, flattened(s))) for s in (recipe.image, recipe.array))
+        costliest = [name for _, name in steps.index if name in (*spatial, *arrays, "interpolate")]
+        # An image step costs next to nothing itself, but decides what interpolating costs.
+        names = [
+            step
+            for name in costliest[:COSTLIEST]
+            for step in (spatial if name == "interpolate" else [name])
+        ]
+        for name in list(dict.fromkeys(names))[: None if thorough else 1]:
+            reader = _with_recipe(reader_of(self.loader), without(recipe, name))
+            yield f"without {name}", replace(self, loader=with_reader(self.loader, reader))
+
+    def _feed(self, loader: Any, method: str, **options: Any) -> Any:
+        """The result of the loader's `batches` or `dataset`, with this source's settings."""
+        if self.kind != "test":
+            options["shard"] = 0, 1
+        if method == "batches" and self.device and not self.to_host:
+            options["framework"] = "torch"
+        return getattr(loader, method)(self.batch_size, read_threads=self.read_threads, **options)
+
+    def _endless(self, method: str) -> Any:
+        if method in self._with_workers:
+            return self._with_workers[method]
+        options = {"steps": _FAR, "start_step": next(self.starts), "processes": self.processes}
+        feed = self._feed(self.loader, method, **options)
+        return self._with_workers.setdefault(method, feed) if self.processes else feed
+
+    def _batches(self, loader: Loader, count: int | None, here: bool) -> Generator[Any, None, None]:
+        """The first `count` batches, or one pass. With `here` they are made on this thread."""
+        parts: list[dict[str, Any]] = [{}]
+        if self.kind == "test":
+            parts = [{"case": case.id} for case in loader.cases]
+        elif self.kind == "train":
+            parts = [{"start_step": 0, "steps": count and whole("batches", count)}]
+        left = math.inf if count is None else whole("batches", count)
+        for options in parts if count is None else itertools.cycle(parts):
+            with self._feed(loader, "batches", **options) as feed:
+                maker = twin_of(feed)[1]
+                for batch in map(maker.make, _numbers(maker)) if here else feed:
+                    yield batch
+                    if not (left := left - 1):
+                        return
+
+
+class BatchesSource(BatchSource):
+    """What `batches` returns. Its steps are timed on this thread, even if it has workers."""
+
+    kind = "batches"
+
+    def __init__(self, batches: Batches) -> None:
+        self._twin, self._maker, self._processes = twin_of(batches)
+        self.device = self._maker.reader.engine.device
+        self.dim = f"{self._maker.reader.spec.ndim}D"
+        self.burst = self._processes or usable_cores()
+        self.ahead = 2 * self.burst
+
+    def stream(self) -> Generator[Any, None, None]:
+        return passes(self._twin)
+
+    def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
+        def run(probe: Probe) -> list[Wait]:
+            count = batches or default_count(self._maker)
+            return take(made_with(self._maker, probe), count, seconds)
+
+        run_here = _recorded(run, self.device, True, not self._processes)
+        if self._processes:  # each worker has a GIL of its own
+            run_here.laps["gil"] = 0.0
+        return run_here
+
+    def profile(self, batches: int | None) -> Statistics:
+        return profile_of(self._maker, batches or default_count(self._maker))
+
+    @contextmanager
+    def untouched(self) -> Iterator[None]:
+        with super().untouched(), self._twin:
+            yield
+
+
+def made_with(maker: BatchMaker, probe: Probe) -> Iterator[Any]:
+    """A maker's batches without end, made on this thread under a probe."""
+    maker = replace(maker, reader=watched_reader(maker.reader, probe))
+    return map(maker.make, passes(_numbers(maker)))
+
+
+def profile_of(maker: BatchMaker, batches: int) -> Statistics:
+    device = maker.reader.engine.device
+    return _profiled(lambda probe: take(made_with(maker, probe), batches), device)
+
+
+def _numbers(maker: BatchMaker) -> range:
+    """The numbers of the batches in the first pass. This does not move the maker's stream."""
+    return maker.pass_from(0)
+
+
+def _recorded(
+    run: Callable[[Probe], list[Wait]], device: str | None, alone: bool, sample_gil: bool
+) -> Recording:
+    def once() -> Recording:
+        stopwatch, load = DeviceStopwatch(device) if device else Stopwatch(alone), MachineLoad()
+        with gil.sampling(sample_gil) as samples:
+            waits = run(stopwatch)
+        busy = load.share()
+        return Recording(with_gil(stopwatch.laps(len(waits)), samples), waits, busy=busy)
+
+    recording, compile_seconds = compiled_first(once, device)
+    return recording._replace(compile_seconds=compile_seconds)
+
+
+def _profiled(run: Callable[[Probe], object], device: str | None) -> Statistics:
+    def once() -> Statistics:
+        run(probe := FunctionProbe(device))
+        return probe.statistics()
+
+    return compiled_first(once, device)[0]
+
+
+def _is_worth_processes(steps: pd.DataFrame) -> bool:
+    """They take seconds to start, and help only if the steps hold the GIL."""
+    return bool(steps["gil"].sum() > max(0.25 * steps["mean"].sum(), _HANDING_OVER))
+
+
+def kind_of(loader: Any) -> str:
+    """Which of the three loaders this is, as the tables name it."""
+    if not isinstance(loader, Loader):
+        raise TypeError(
+            f"expected a TrainLoader, ValidationLoader or TestLoader, not {type(loader).__name__}. "
+            "Pass the loader itself, without calling its `dataset`."
+        )
+    if isinstance(loader, TestLoader):
+        return "test"
+    return "train" if isinstance(loader, TrainLoader) else "validation"
+
+
+def watched(loader: AnyLoader, probe: Probe | None = None) -> AnyLoader:
+    """A copy of the loader with a probe, and with a different name for each step."""
+    kind_of(loader)
+    return with_reader(loader, watched_reader(reader_of(loader), probe))
+
+
+def watched_reader(reader: PatchReader, probe: Probe | None) -> PatchReader:
+    if isinstance(reader.planner, RandomPatches) and reader.planner.recipe is not None:
+        reader = _with_recipe(reader, distinctly_named(reader.planner.recipe))
+    return replace(reader, probe=probe)
+
+
+def recipe_of(loader: Loader) -> Augmentation | None:
+    planner = reader_of(loader).planner
+    return planner.recipe if isinstance(planner, RandomPatches) else None
+
+
+def _with_recipe(reader: PatchReader, recipe: Augmentation) -> PatchReader:
+    assert isinstance(reader.planner, RandomPatches)
+    return replace(reader, planner=replace(reader.planner, recipe=recipe))
 
 
 class _Renamed:
@@ -94,12 +320,8 @@ def distinctly_named(recipe: Augmentation) -> Augmentation:
     return _mapped(recipe, walk)
 
 
-def step_names(steps: Any) -> list[str]:
-    return [name_of(step) for step in flattened(steps)]
-
-
 def without(recipe: Augmentation, name: str) -> Augmentation:
-    """The recipe with that step struck out. In a `OneOf`, the others take its turns."""
+    """The recipe without that step. In a `OneOf`, the other choices share its weight."""
 
     def walk(step: Any) -> Any:
         if not isinstance(step, OneOf):
@@ -117,239 +339,3 @@ def _mapped(recipe: Augmentation, change: Callable[[Any], Any]) -> Augmentation:
     image = [step for step in map(change, recipe.image) if step is not None]
     array = [step for step in map(change, recipe.array) if step is not None]
     return replace(recipe, image=image, array=array)
-
-
-T = TypeVar("T")
-_FAR = 2**30  # more batches than any run takes
-_HANDING_OVER = 1e-3  # about the seconds of the GIL that a batch from a worker process costs
-
-
-@dataclass
-class LoaderSource(Source):
-    loader: Loader
-    batch_size: int
-    read_threads: int
-    processes: int = 0
-    # Each run has its own patches, so that none profits from pages that another has read.
-    starts: Iterator[int] = field(default_factory=lambda: itertools.count(_FAR, _FAR))
-
-    @classmethod
-    def of(cls, loader: Loader, batch_size: int, threads: int, cold: bool) -> "LoaderSource":
-        return cls(as_found(loader, cold), whole("batch_size", batch_size), threads)
-
-    def __post_init__(self) -> None:
-        self.kind, self.dim = kind_of(self.loader), f"{self.loader.spec.ndim}D"
-        self.cold_cases, threads = cold_cases(self.loader), self.read_threads
-        self.burst = thread_counts(self.loader)[-1]
-        if threads != AUTOTUNE:
-            self.burst = whole("read_threads", threads)
-        self._kept: Any = None  # a dataset with worker processes, which are slow to start
-        if self.processes:
-            self.burst, self.ahead = self.processes, 2 * self.processes + 2
-
-    def dataset(self) -> Any:
-        if not isinstance(self.loader, TrainLoader):
-            return None
-        if self._kept is not None:
-            return self._kept
-        made = self.loader.dataset(
-            self.batch_size,
-            n_epochs=_FAR,
-            read_threads=self.read_threads,
-            start_step=next(self.starts),
-            processes=self.processes,
-        )
-        self._kept = made if self.processes else None
-        return made
-
-    def stream(self) -> Generator[Any, None, None]:
-        if (endless := self.dataset()) is not None:
-            yield from endless
-            return
-        for dataset, _ in datasets(self.loader, self.batch_size, self.read_threads, _FAR):
-            yield from dataset
-
-    def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
-        return self.timed(batches, seconds, sample_gil=True)
-
-    def timed(
-        self, batches: int | None, seconds: float = math.inf, sample_gil: bool = False
-    ) -> Recording:
-        """Sampling the GIL takes it now and then, so without that the times are a little truer."""
-        device, alone = device_of(self.loader), self.read_threads == 1
-
-        def run() -> tuple[Stopwatch, list[list[Wait]], list[gil.Look], float]:
-            stopwatch, others = DeviceStopwatch(device) if device else Stopwatch(alone), Others()
-            twin = watched(self.loader, stopwatch)
-            with gil.sampling(sample_gil) as looks:
-                parts = waits_by_dataset(twin, self.batch_size, self.read_threads, batches, seconds)
-            return stopwatch, parts, looks, others.share()
-
-        (stopwatch, parts, looks, busy), compile_seconds = compiled_first(run, self.loader)
-        waits = list(itertools.chain.from_iterable(parts))
-        made = stopwatch.batches(len(waits))
-        laps = lap_table(with_hand_over(made, parts) if alone else made)
-        return Recording(with_gil(laps, looks), waits, compile_seconds, busy)
-
-    def profile(self, batches: int | None) -> Statistics:
-        def run() -> Profiler:
-            probe = Profiler(device_of(self.loader))
-            twin = watched(self.loader, probe)
-            with kernels_visible():
-                for dataset, count in datasets(twin, self.batch_size, 1, batches):
-                    probe.left = count
-                    # From Python 3.12 a profiler hears every thread, and muddles their calls.
-                    # Skipping keeps this thread inside TensorFlow until the last batch is done.
-                    next(iter(dataset.skip(count - 1)))
-            return probe
-
-        return self.compiled(run).statistics()
-
-    def on_one_thread(self) -> Source:
-        return replace(self, read_threads=1)
-
-    def plain(self) -> Source | None:
-        return None if device_of(self.loader) else self.on_one_thread()
-
-    def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, Source]]:
-        loader = watched(self.loader)  # whose steps have the table's names
-        if not device_of(loader):
-            counts = [count for count in thread_counts(loader) if count != self.read_threads]
-            for count in counts if thorough else counts[-1:]:
-                yield f"read_threads={count}", replace(self, read_threads=count)
-            if thorough and self.kind == "train" and _is_worth_processes(steps):
-                yield f"processes={usable_cores()}", replace(self, processes=usable_cores())
-        if (recipe := recipe_of(loader)) is None:
-            return
-        spatial, own = step_names(recipe.image), step_names([*recipe.image, *recipe.array])
-        dearest = [name for _, name in steps.index if name in own or name == "interpolate"]
-        # An image step costs next to nothing itself, but decides what interpolating costs.
-        names = [
-            step
-            for name in dearest[:DEAREST]
-            for step in (spatial if name == "interpolate" else [name])
-        ]
-        for name in list(dict.fromkeys(names))[: None if thorough else 1]:
-            yield (
-                f"without {name}",
-                replace(self, loader=with_recipe(loader, without(recipe, name))),
-            )
-
-    def compiled(self, run: Callable[[], T]) -> T:
-        return compiled_first(run, self.loader)[0]
-
-
-def _is_worth_processes(steps: pd.DataFrame) -> bool:
-    """They take seconds to start, and help only if the steps themselves hold the GIL."""
-    held = steps["gil"].drop((CONVERT, "hand over"), errors="ignore").sum()
-    return bool(held > max(0.25 * steps["mean"].sum(), _HANDING_OVER))
-
-
-def with_hand_over(batches: list[Batch], parts: list[list[Wait]]) -> list[Batch]:
-    """With one thread and no model, the time round the batches is tf.data's.
-
-    `parts` has the waits of each dataset that was read. The time before the very first batch is
-    `setup`, and that in which the profiler builds the next dataset is nobody's.
-    """
-    firsts = [0, *itertools.accumulate(map(len, parts))]
-    result, preparing = [], median([batch.preparing for batch in batches] or [0])
-    for number, batch in enumerate(batches):
-        part = bisect(firsts, number) - 1
-        laps, start, last = list(batch.laps), batch.laps[0][2].start, batch.laps[-1][2]
-        if part and number == firsts[part]:
-            asked = parts[part][0][0]
-            laps.insert(0, (CONVERT, "start dataset", _gap(asked, start)))
-        end = last.start + last.seconds
-        if number + 1 in (firsts[part + 1], len(batches)):
-            gap = _gap(end, parts[part][-1][1])
-        else:
-            after = batches[number + 1]
-            cpu = after.process_cpu[0] - batch.process_cpu[1]
-            gap = _gap(end, after.laps[0][2].start - preparing, cpu)
-        result.append(batch._replace(laps=[*laps, (CONVERT, "hand over", gap)]))
-    return result
-
-
-def _gap(start: float, end: float, cpu: float = math.inf) -> Usage:
-    """Its work passes among TensorFlow's threads, which wait for nothing but a core."""
-    seconds = max(end - start, 0)
-    return Usage(start, seconds, min(cpu, seconds), max(seconds - cpu, 0))
-
-
-class Profiler:
-    """Profiles the next `left` batches; tf.data may prefetch a few more."""
-
-    def __init__(self, device: str | None) -> None:
-        self.profile = Profile()
-        self.left = 0
-        self.kernel_calls: list[tuple[Any, float]] = []
-        self._device = device
-        self._lock = threading.Lock()
-
-    def batch(self, make: Callable[..., T], *args: Any) -> T:
-        with self._lock:
-            self.left -= 1
-            return self.profile.runcall(make, *args) if self.left >= 0 else make(*args)
-
-    def lap(self, stage: str, step: str) -> None:
-        if self._device:
-            sys.modules["torch"].cuda.synchronize(self._device)
-
-    def queued(self) -> None:
-        pass
-
-    def run_queued(self, run: Callable[[], Sequence[tuple[Any, float]]]) -> None:
-        calls = run()
-        if self.left >= 0:
-            self.kernel_calls += calls
-
-    def statistics(self) -> Statistics:
-        return with_kernels(statistics_of(self.profile), self.kernel_calls)
-
-
-class BatchesSource(Source):
-    """Its steps are timed on this thread, also if worker processes run them in training."""
-
-    kind = "batches"
-
-    def __init__(self, batches: Batches) -> None:
-        self._twin, self._maker, self._processes = twin_of(batches)
-        self._device = self._maker.reader.engine.device
-        self.dim = f"{self._maker.reader.spec.ndim}D"
-        self.burst = self._processes or usable_cores()
-        self.ahead = 2 * self.burst
-
-    def stream(self) -> Generator[Any, None, None]:
-        return passes(self._twin)
-
-    def _made(self, probe: Probe) -> Iterator[Any]:
-        maker = replace(self._maker, reader=watched_reader(self._maker.reader, probe))
-        is_endless = not isinstance(maker.patches, range)
-        return map(maker.make, itertools.count() if is_endless else passes(maker.next_pass()))
-
-    def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
-        def run() -> Recording:
-            stopwatch = DeviceStopwatch(self._device) if self._device else Stopwatch(alone=True)
-            others, count = Others(), batches or default_count(self._maker)
-            with gil.sampling(not self._processes) as looks:
-                waits = take(self._made(stopwatch), count, seconds)
-            laps = stopwatch.laps()
-            laps = laps.assign(gil=0.0) if self._processes else with_gil(laps, looks)
-            return Recording(laps, waits, busy=others.share())
-
-        return self.compiled(run)
-
-    def profile(self, batches: int | None) -> Statistics:
-        def run() -> Profiler:
-            probe = Profiler(self._device)
-            probe.left = count = batches or default_count(self._maker)
-            with kernels_visible():
-                take(self._made(probe), count)
-            return probe
-
-        return self.compiled(run).statistics()
-
-    @contextmanager
-    def untouched(self) -> Iterator[None]:
-        with self._twin:
-            yield

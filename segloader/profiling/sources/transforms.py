@@ -4,24 +4,24 @@ MONAI, TorchIO and batchgeneratorsv2 all keep a `Compose`'s steps in the list `t
 """
 
 import copy
-import sys
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from segloader.profiling.meters.stopwatch import Spans
-from segloader.profiling.sources.base import Names, name_of
+from segloader.profiling.sources.base import StepNames, name_of
 
 TRANSFORM = "transform"
 _DEPTH = 6
 _SINGLE = ("transform", "_transform", "transforms", "target_transform")
 _INSIDE = ("transform", "func", "function")
 
-Change = Callable[[Any, str], Any]
+TransformChange = Callable[[Any, str], Any]
 """From a transform and its name to what takes its place, or None for nothing."""
 
 
 class Timed:
-    """Stands in for a callable, also in `isinstance`, by which MONAI decides how to call it."""
+    """A wrapper that times the calls of a function or dataset, and passes on all attributes."""
 
     __slots__ = ("_inner", "_label", "_spans")
     _inner: Any
@@ -32,10 +32,6 @@ class Timed:
         for name, value in [("_inner", inner), ("_spans", spans), ("_label", label)]:
             object.__setattr__(self, name, value)
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._inner)
-
     def __getattr__(self, name: str) -> Any:
         if name in ("__deepcopy__", "__copy__"):
             raise AttributeError(name)
@@ -44,28 +40,45 @@ class Timed:
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._inner, name, value)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._inner, self._spans, self._label)
 
-    def __repr__(self) -> str:
-        return repr(self._inner)
-
     def __call__(self, *args: Any, **options: Any) -> Any:
-        return self._timed(self._inner, *args, **options)
-
-    def _timed(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        self._spans.enter(*self._label)
-        try:
-            return function(*args, **options)
-        finally:
-            self._spans.leave()
+        return self._spans.call(self._label, self._inner, *args, **options)
 
 
-def timing(spans: Spans) -> Change:
-    return lambda transform, name: Timed(transform, spans, (TRANSFORM, name))
+def timing(spans: Spans) -> TransformChange:
+    """The change that times each transform.
+
+    MONAI and TorchIO treat a transform according to its class, so one that is an object becomes an
+    object of a subclass. Functions are wrapped.
+    """
+
+    def change(transform: Any, name: str) -> Any:
+        kind, label = type(transform), (TRANSFORM, name)
+        if not inspect.isfunction(kind.__call__) or not hasattr(transform, "__dict__"):
+            return Timed(transform, spans, label)
+        twin = _of_timed_subclass(kind, spans, label)
+        vars(twin).update(vars(transform))
+        return twin
+
+    return change
 
 
-def dropping(dropped: str) -> Change:
+def _of_timed_subclass(kind: Any, spans: Spans, label: tuple[str, str]) -> Any:
+    """An empty object of a subclass whose calls are timed. It can be sent to worker processes."""
+
+    def call(self: Any, *args: Any, **options: Any) -> Any:
+        return spans.call(label, kind.__call__, self, *args, **options)
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return _of_timed_subclass, (kind, spans, label), vars(self)
+
+    methods = {"__call__": call, "__reduce_ex__": reduce}
+    return kind.__new__(type(kind)(kind.__name__, (kind,), methods))
+
+
+def dropping(dropped: str) -> TransformChange:
     return lambda transform, name: None if name == dropped else transform
 
 
@@ -73,7 +86,7 @@ def keeping(transform: Any, name: str) -> Any:
     return transform
 
 
-def with_transforms(holder: Any, change: Change, inner_workers: bool = True) -> Any:
+def with_transforms(holder: Any, change: TransformChange, inner_workers: bool = True) -> Any:
     """A copy of a dataset whose transforms are changed copies; the dataset itself if it has none.
 
     Its data are shared. Without `inner_workers`, TorchIO's `Queue` works in the calling process.
@@ -94,8 +107,8 @@ def stores_results(holder: Any) -> bool:
 
 
 class _Copier:
-    def __init__(self, change: Change, inner_workers: bool) -> None:
-        self._change, self._inner_workers, self._names = change, inner_workers, Names()
+    def __init__(self, change: TransformChange, inner_workers: bool) -> None:
+        self._change, self._inner_workers, self._names = change, inner_workers, StepNames()
         self._done: dict[int, Any] = {}
         self.originals: dict[int, Any] = {}
 
@@ -178,8 +191,7 @@ def _title(transform: Any) -> str:
 
 def shapes_of(batch: Any) -> Iterator[tuple[int, ...]]:
     """The shapes of a batch's arrays, to tell whether a changed pipeline is still of use."""
-    torch = sys.modules.get("torch")
-    if hasattr(batch, "__array__") or (torch and isinstance(batch, torch.Tensor)):
+    if hasattr(batch, "__array__"):
         yield tuple(batch.shape)
     elif isinstance(batch, dict | list | tuple):
         parts: Iterable[Any] = batch.values() if isinstance(batch, dict) else batch
