@@ -5,7 +5,7 @@ import copy
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,10 +18,15 @@ from segloader.augment.step import flattened
 from segloader.cache.store import Store
 from segloader.cases.case import Case
 from segloader.cases.reading import Cases
+from segloader.engines import make_engine
 from segloader.engines.base import Engine, Labels
 from segloader.engines.numba_engine import NumbaEngine
+from segloader.loaders.batch_maker import LoaderProgress
 from segloader.loaders.patch_reader import PatchReader
+from segloader.loaders.side_files import region_boxes
 from segloader.sampling.plan import VoxelMap
+from segloader.spec.classes import labelled_classes
+from segloader.spec.lattice import Box
 from segloader.spec.normalisers import Curve
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading, channel_normalisers, check_is_fitted, open_store
@@ -30,10 +35,30 @@ AUTOTUNE = -1
 """`tf.data.AUTOTUNE`, without importing TensorFlow."""
 
 
+class LoaderOptions(NamedTuple):
+    """The arguments that all loaders take, beside those that say how files are read."""
+
+    engine: str
+    gpu_memory: float | None
+    roi: str | None
+    roi_margin: float
+    labelled: str | None
+
+
+class OpenCases(NamedTuple):
+    """Checked and cached cases, with each one's `roi` box and the classes that its label has."""
+
+    store: Store
+    engine: Engine
+    boxes: list[Box | None]
+    labelled: np.ndarray | None
+
+
 class Loader:
     def __init__(self, reader: PatchReader) -> None:
         self._reader = reader
         self._cases = tuple(reader.store.cases)
+        self._progress = LoaderProgress()
 
     @property
     def spec(self) -> PatchSpec:
@@ -59,9 +84,9 @@ def reader_of(loader: Loader) -> PatchReader:
 
 
 def with_reader(loader: AnyLoader, reader: PatchReader) -> AnyLoader:
-    """A copy of the loader that takes its patches from this reader."""
+    """A copy of the loader that takes its patches from this reader, from the beginning."""
     twin = copy.copy(loader)
-    twin._reader = reader
+    twin._reader, twin._progress = reader, LoaderProgress()
     return twin
 
 
@@ -73,6 +98,22 @@ def check_spec(spec: object) -> None:
     if not isinstance(spec, PatchSpec):
         raise TypeError(f"a loader's second argument is a PatchSpec, not {spec!r}")
     check_is_fitted(spec)
+
+
+def open_cases(
+    cases: Cases,
+    spec: PatchSpec,
+    reading: Reading,
+    options: LoaderOptions,
+    *,
+    require_labels: bool,
+    recipe: augment.Augmentation | None = None,
+) -> OpenCases:
+    engine = make_engine(options.engine, options.gpu_memory)
+    with warming_up(engine, spec, recipe):
+        store = checked_store(cases, spec, reading, labelled=require_labels)
+    boxes = region_boxes(store, spec, options.roi, options.roi_margin)
+    return OpenCases(store, engine, boxes, labelled_classes(spec, store.cases, options.labelled))
 
 
 def checked_store(cases: Cases, spec: PatchSpec, reading: Reading, *, labelled: bool) -> Store:

@@ -133,6 +133,7 @@ def region_boxes(
         )
     masks = side_files(scans, column, as_label=True, surveying=True)
     boxes: list[Box | None] = []
+    outside: list[Finding] = []
     for case, scan, mask, matrix in zip(
         masks.store.cases, scans.summaries, masks.store.summaries, masks.matrices, strict=True
     ):
@@ -145,7 +146,12 @@ def region_boxes(
         if any(mask.label_box) and (low < high).all():
             z, y, x = map(slice, low.tolist(), high.tolist())
             boxes.append((z, y, x))
+        elif any(mask.label_box):
+            cause = "marks only what lies outside its scan. Check that they belong together."
+            outside.append((case.id, f"{label_title(case)} {cause}"))
         else:
             boxes.append(None)
             warn(f"{label_title(case)} marks nothing in its scan, so all of {case.id} is taken.")
+    if outside:
+        raise refusal(outside, len(scans.cases), f"the column {column}", None)
     return boxes

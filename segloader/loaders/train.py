@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -21,92 +21,93 @@ from segloader.cache.store import Store
 from segloader.cases.case import label_title
 from segloader.cases.reading import Cases
 from segloader.decoding.preprocess import Preprocess
-from segloader.engines import make_engine
 from segloader.errors import DataError
 from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.loaders.base import (
     AUTOTUNE,
     Loader,
+    LoaderOptions,
     check_spec,
-    checked_store,
     image_shape,
-    warming_up,
+    open_cases,
 )
-from segloader.loaders.batch_maker import BatchMaker, Position, checked_shard
-from segloader.loaders.feeds.batches import Batches, Framework, warn_if_torch_asks
+from segloader.loaders.batch_maker import (
+    BatchMaker,
+    Position,
+    Shard,
+    checked_shard,
+    job_shard,
+    keras_shard,
+)
+from segloader.loaders.feeds.batches import (
+    Batches,
+    Framework,
+    data_loader_error,
+    in_data_loader_worker,
+)
 from segloader.loaders.feeds.lookahead import processes_for
 from segloader.loaders.outputs import Outputs
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import RandomPatches
-from segloader.loaders.side_files import region_boxes
 from segloader.loaders.targets import Column, Map, Target
 from segloader.sampling.order import Order, WeightedOrder
 from segloader.sampling.plan import PatchPlan
-from segloader.spec.classes import classes_of, labelled_classes
+from segloader.spec.classes import classes_of
 from segloader.spec.normalisers import Mask
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading, channel_normalisers
 
 
+class Sampling(NamedTuple):
+    """The arguments that say which labelled patches are drawn, and what comes with each."""
+
+    samples_per_volume: int
+    foreground_fraction: float
+    seed: int
+    class_weights: Mapping[int, float] | None
+    targets: Mapping[str, Target] | None
+    augment: Augmentation | None = None
+    case_weights: str | None = None
+    missing_labels: str | None = None
+
+
 class PatchLoader(Loader):
+    """What the train and validation loaders share: a numbered stream of labelled patches."""
+
     _endless = False
 
     def __init__(
         self,
         cases: Cases,
         spec: PatchSpec,
-        *,
-        samples_per_volume: int,
-        foreground_fraction: float,
-        seed: int,
-        class_weights: Mapping[int, float] | None,
-        targets: Mapping[str, Target] | None,
+        sampling: Sampling,
         reading: Reading,
-        engine: str,
-        gpu_memory: float | None,
-        roi: str | None,
-        roi_margin: float,
-        labelled: str | None,
-        augment: Augmentation | None = None,
-        case_weights: str | None = None,
-        missing_labels: str | None = None,
+        options: LoaderOptions,
     ) -> None:
-        samples = whole("samples_per_volume", samples_per_volume)
-        share = real("foreground_fraction", foreground_fraction, 0, 1)
-        seed = whole("seed", seed, None)
+        samples = whole("samples_per_volume", sampling.samples_per_volume)
+        share = real("foreground_fraction", sampling.foreground_fraction, 0, 1)
+        seed = whole("seed", sampling.seed, None)
         check_spec(spec)
-        weights = _checked_weights(class_weights, spec.num_classes)
-        if augment is not None:
-            if not isinstance(augment, Augmentation):
-                raise TypeError(
-                    f"augment takes an Augmentation(image=[...], array=[...]), not {augment!r}"
-                )
-            augment = fitted_to(augment, spec)
-            _check_maps_can_follow(augment, targets)
-        if missing_labels is not None:
-            one_of("missing_labels", missing_labels, ("ignore",))
-        made = make_engine(engine, gpu_memory)
-        with warming_up(made, spec, augment):
-            store = checked_store(cases, spec, reading, labelled=missing_labels is None)
-        if augment is not None:
-            check_fits_channels(augment, store.summaries[0].channels)
-            _check_masks_have_no_sides(augment, spec, store)
-        self._order = Order(len(store.cases), samples, share, seed)
-        if case_weights is not None:
-            self._order = WeightedOrder(_case_weights(store, case_weights), samples, share, seed)
-        known = labelled_classes(spec, store.cases, labelled)
-        _check_labelled(store, spec, known)
-        self._outputs = Outputs(
-            spec,
-            image_shape(spec, store),
-            store,
-            targets,
-            labelled=known,
-            unlabelled_cases=missing_labels is not None,
+        weights = _checked_weights(sampling.class_weights, spec.num_classes)
+        recipe = _checked_recipe(sampling, spec)
+        if unlabelled := sampling.missing_labels is not None:
+            one_of("missing_labels", sampling.missing_labels, ("ignore",))
+        store, engine, boxes, known = open_cases(
+            cases, spec, reading, options, require_labels=not unlabelled, recipe=recipe
         )
-        boxes = region_boxes(store, spec, roi, roi_margin)
-        planner = RandomPatches(store, spec, self._order, seed, weights, augment, boxes, known)
-        super().__init__(PatchReader(store, spec, made, planner, self._outputs))
+        if recipe is not None:
+            check_fits_channels(recipe, store.summaries[0].channels)
+            _check_masks_have_no_sides(recipe, spec, store)
+        self._order = Order(len(store.cases), samples, share, seed)
+        if (column := sampling.case_weights) is not None:
+            self._order = WeightedOrder(_case_weights(store, column), samples, share, seed)
+        _check_labelled(store, spec, known)
+        shape = image_shape(spec, store)
+        self._outputs = Outputs(
+            spec, shape, store, sampling.targets, labelled=known, unlabelled_cases=unlabelled
+        )
+        planner = RandomPatches(store, spec, self._order, seed, weights, recipe, boxes, known)
+        super().__init__(PatchReader(store, spec, engine, planner, self._outputs))
 
     def __len__(self) -> int:
         """The number of patches in an epoch."""
@@ -125,9 +126,7 @@ class PatchLoader(Loader):
         """The case, position and drawn parameters of patch `number`."""
         return self._reader.planned(self._checked_number(number)).plan
 
-    def _maker(
-        self, batch_size: int, patches: range | Position, shard: tuple[int, int]
-    ) -> BatchMaker:
+    def _maker(self, batch_size: int, patches: range | Position, shard: Shard) -> BatchMaker:
         outputs = self._outputs
         return BatchMaker(self._reader, batch_size, patches, outputs.slots, outputs.packed, shard)
 
@@ -164,14 +163,22 @@ def _case_weights(store: Store, column: str) -> list[float]:
     return weights
 
 
-def _check_maps_can_follow(recipe: Augmentation, targets: Any) -> None:
+def _checked_recipe(sampling: Sampling, spec: PatchSpec) -> Augmentation | None:
+    if sampling.augment is None:
+        return None
+    if not isinstance(sampling.augment, Augmentation):
+        raise TypeError(
+            f"augment takes an Augmentation(image=[...], array=[...]), not {sampling.augment!r}"
+        )
+    recipe = fitted_to(sampling.augment, spec)
     functions = [step for step in flattened(recipe.image) if not isinstance(step, ImageStep)]
-    listed = targets.values() if isinstance(targets, Mapping) else ()
+    listed = sampling.targets.values() if isinstance(sampling.targets, Mapping) else ()
     if functions and any(isinstance(target, Map) for target in listed):
         raise ValueError(
             f"a Map cannot follow the SimpleITK step {name_of(functions[0])}, which may move "
             "voxels. Use built-in image steps such as Elastic, or make it an array step."
         )
+    return recipe
 
 
 def _check_masks_have_no_sides(recipe: Augmentation, spec: PatchSpec, store: Store) -> None:
@@ -180,8 +187,8 @@ def _check_masks_have_no_sides(recipe: Augmentation, spec: PatchSpec, store: Sto
         if isinstance(normaliser, Mask) and several and swaps_classes(recipe):
             raise ValueError(
                 "Flip swaps classes in the label, but cannot know which values to swap in the "
-                "Mask "
-                f"of channel {channel}. Give a mask of 0 and 1, or do not mirror left and right."
+                f"Mask of channel {channel}. Give a mask of 0 and 1, or do not mirror left and "
+                "right."
             )
 
 
@@ -206,6 +213,7 @@ class TrainLoader(PatchLoader):
     """Random, augmented patches. Each is a pure function of the seed and its number.
 
     `loader[i]` is patch `i` of the endless stream; `len` and iteration cover its first epoch.
+    Train on `dataset` or `batches`, which go on through the stream.
 
     Args:
         cases: A CSV file, folder or `dataset.json`, a DataFrame, or `Case` objects.
@@ -239,6 +247,12 @@ class TrainLoader(PatchLoader):
 
     Raises:
         DataError: One for all the cases that cannot be used.
+
+    Examples:
+        >>> train = sl.TrainLoader("train.csv", sl.PatchSpec((16, 32, 32), num_classes=3))
+        >>> images, labels = next(iter(train.batches(4)))
+        >>> images.shape, labels.shape
+        ((4, 16, 32, 32, 2), (4, 16, 32, 32, 3))
     """
 
     _endless = True
@@ -268,29 +282,29 @@ class TrainLoader(PatchLoader):
         missing_labels: Literal["ignore"] | None = None,
         case_weights: str | None = None,
     ) -> None:
-        super().__init__(
-            cases,
-            spec,
-            samples_per_volume=samples_per_volume,
-            foreground_fraction=foreground_fraction,
-            augment=augment,
-            seed=seed,
-            reading=Reading(cache, reader, preprocess, resample, max_voxels, missing_channels),
-            engine=engine,
-            class_weights=class_weights,
-            targets=targets,
-            gpu_memory=gpu_memory,
-            roi=roi,
-            roi_margin=roi_margin,
-            labelled=labelled,
-            missing_labels=missing_labels,
-            case_weights=case_weights,
+        sampling = Sampling(
+            samples_per_volume,
+            foreground_fraction,
+            seed,
+            class_weights,
+            targets,
+            augment,
+            case_weights,
+            missing_labels,
         )
+        reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
+        options = LoaderOptions(engine, gpu_memory, roi, roi_margin, labelled)
+        super().__init__(cases, spec, sampling, reading, options)
 
-    def __len__(self) -> int:
-        """The number of patches in an epoch."""
-        warn_if_torch_asks()
-        return super().__len__()
+    def __getitem__(self, number: int) -> tuple[Any, ...]:
+        """Patch `number` as NumPy arrays, in the structure of a batch without its first axis."""
+        if in_data_loader_worker():
+            raise data_loader_error()
+        return super().__getitem__(number)
+
+    def __getitems__(self, numbers: object) -> NoReturn:
+        """Refuses torch's `DataLoader`, which fetches its batches through this method."""
+        raise data_loader_error()
 
     def dataset(
         self,
@@ -298,20 +312,26 @@ class TrainLoader(PatchLoader):
         *,
         n_epochs: int = 1,
         read_threads: int = AUTOTUNE,
-        start_step: int = 0,
-        shard: tuple[int, int] = (0, 1),
+        start_step: int | None = None,
+        shard: Shard | None = None,
         steps: int | None = None,
         processes: int = 0,
     ) -> "tf.data.Dataset":
-        """Batches for `model.fit`. Every pass over the dataset goes on where the last would end.
+        """Batches for `model.fit`. Each pass goes on where the loader's last pass ended.
+
+        That holds across calls too, so a call inside the epoch loop gives new patches. A pass
+        counts whole from its first batch on, even if its loop is left early.
 
         Args:
             batch_size: Patches in a batch.
             n_epochs: A pass has `n_epochs * (len(loader) // batch_size)` batches.
             read_threads: How many batches are made at once. It never changes them.
-            start_step: The batch that the first pass starts with.
+            start_step: The batch that the first pass starts with, wherever the loader stands.
+                0 replays the stream from its beginning.
             shard: `(rank, count)`: take every `count`th batch, from number `rank` on. A pass is
-                that much shorter, and `start_step` counts the shard's own batches.
+                that much shorter, and `start_step` counts the shard's own batches. By default it
+                is this process's own under `torch.distributed` or `jax.distributed`, and all
+                batches otherwise, or if `keras.distribution` shares the dataset out itself.
             steps: An epoch's length in the shard's own batches, so that a pass has
                 `n_epochs * steps`. It only cuts the stream, and may be any number.
             processes: Make the batches in this many worker processes, in place of threads. That
@@ -319,6 +339,8 @@ class TrainLoader(PatchLoader):
         """
         from segloader.loaders.feeds.tensorflow import dataset as tf_data
 
+        if shard is None:
+            shard = (0, 1) if keras_shard(only_if_automatic=True) else job_shard()
         maker = self._endless_maker(batch_size, n_epochs, start_step, steps, shard)
         return tf_data.dataset(maker, read_threads, processes_for(maker, "numpy", processes))
 
@@ -329,14 +351,14 @@ class TrainLoader(PatchLoader):
         framework: Framework = "numpy",
         n_epochs: int = 1,
         read_threads: int = AUTOTUNE,
-        start_step: int = 0,
-        shard: tuple[int, int] | None = None,
+        start_step: int | None = None,
+        shard: Shard | None = None,
         steps: int | None = None,
         processes: int = 0,
     ) -> Batches:
         """`dataset`'s batches without TensorFlow: for a loop, Lightning, or Keras on any backend.
 
-        Each pass goes on where the last would end. The other arguments are `dataset`'s.
+        For Keras, import it before this call. The other arguments are `dataset`'s.
 
         Args:
             framework: "numpy" gives arrays with their channels last. "torch" gives tensors with
@@ -345,8 +367,8 @@ class TrainLoader(PatchLoader):
                 `jax.distributed` or `keras.distribution`, and otherwise `(0, 1)`.
         """
         maker_for = partial(self._endless_maker, batch_size, n_epochs, start_step, steps)
-        workers_for = partial(processes_for, framework=framework, count=processes)
-        return Batches(maker_for, shard, framework, read_threads, workers_for)
+        pool_for = partial(processes_for, framework=framework, count=processes)
+        return Batches(maker_for, shard, framework, read_threads, pool_for)
 
     def distribute(
         self,
@@ -355,7 +377,7 @@ class TrainLoader(PatchLoader):
         *,
         n_epochs: int = 1,
         read_threads: int = AUTOTUNE,
-        start_step: int = 0,
+        start_step: int | None = None,
         steps: int | None = None,
         processes: int = 0,
     ) -> "tf.distribute.DistributedDataset":
@@ -373,9 +395,9 @@ class TrainLoader(PatchLoader):
         self,
         batch_size: int,
         n_epochs: int,
-        start_step: int,
+        start_step: int | None,
         steps: int | None,
-        shard: tuple[int, int],
+        shard: Shard,
     ) -> BatchMaker:
         batch_size, (rank, count) = whole("batch_size", batch_size), checked_shard(shard)
         length = whole("n_epochs", n_epochs) * (len(self) // batch_size) // count
@@ -387,7 +409,8 @@ class TrainLoader(PatchLoader):
                 + f" in each of {count} shards" * (count > 1)
                 + ". Raise samples_per_volume or lower batch_size, or pass steps."
             )
-        position = Position(whole("start_step", start_step, 0), length)
+        start = None if start_step is None else whole("start_step", start_step, 0)
+        position = Position(self._progress, start, length, batch_size * count, (rank, count))
         return self._maker(batch_size, position, (rank, count))
 
 
@@ -396,7 +419,13 @@ if TYPE_CHECKING:
 
 
 class ValidationLoader(PatchLoader):
-    """The same unaugmented patches on every pass. The arguments are `TrainLoader`'s."""
+    """The same unaugmented patches on every pass. The arguments are `TrainLoader`'s.
+
+    Examples:
+        >>> valid = sl.ValidationLoader("train.csv", sl.PatchSpec((32, 32), num_classes=3))
+        >>> len(valid), len(valid.batches(10))
+        (64, 7)
+    """
 
     def __init__(
         self,
@@ -420,28 +449,17 @@ class ValidationLoader(PatchLoader):
         roi_margin: float = 5.0,
         labelled: str | None = None,
     ) -> None:
-        super().__init__(
-            cases,
-            spec,
-            samples_per_volume=samples_per_volume,
-            foreground_fraction=foreground_fraction,
-            seed=seed,
-            reading=Reading(cache, reader, preprocess, resample, max_voxels, missing_channels),
-            engine=engine,
-            class_weights=class_weights,
-            targets=targets,
-            gpu_memory=gpu_memory,
-            roi=roi,
-            roi_margin=roi_margin,
-            labelled=labelled,
-        )
+        sampling = Sampling(samples_per_volume, foreground_fraction, seed, class_weights, targets)
+        reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
+        options = LoaderOptions(engine, gpu_memory, roi, roi_margin, labelled)
+        super().__init__(cases, spec, sampling, reading, options)
 
     def dataset(
         self,
         batch_size: int,
         *,
         read_threads: int = AUTOTUNE,
-        shard: tuple[int, int] = (0, 1),
+        shard: Shard = (0, 1),
         processes: int = 0,
     ) -> "tf.data.Dataset":
         """Every patch once; the last batch may be short.
@@ -459,10 +477,10 @@ class ValidationLoader(PatchLoader):
         *,
         framework: Framework = "numpy",
         read_threads: int = AUTOTUNE,
-        shard: tuple[int, int] | None = None,
+        shard: Shard | None = None,
         processes: int = 0,
     ) -> Batches:
         """`dataset`'s batches without TensorFlow, as in `TrainLoader.batches`."""
         maker_for = partial(self._maker, whole("batch_size", batch_size), range(len(self)))
-        workers_for = partial(processes_for, framework=framework, count=processes)
-        return Batches(maker_for, shard, framework, read_threads, workers_for)
+        pool_for = partial(processes_for, framework=framework, count=processes)
+        return Batches(maker_for, shard, framework, read_threads, pool_for)

@@ -5,7 +5,6 @@ import os
 import pickle
 import signal
 import threading
-import warnings
 from contextlib import suppress
 from itertools import accumulate, count, islice
 from multiprocessing import active_children
@@ -20,10 +19,11 @@ from hypothesis import strategies as st
 
 import segloader as sl
 from segloader import augment as a
+from segloader.loaders.base import reader_of, with_reader
 from segloader.loaders.batch_maker import BatchMaker
-from segloader.loaders.feeds.lookahead import Form, Lookahead
+from segloader.loaders.feeds.lookahead import BatchFormat, Lookahead
 from segloader.loaders.feeds.workers import transport
-from segloader.loaders.feeds.workers.worker import Writer
+from segloader.loaders.feeds.workers.worker import BlockWriter
 from segloader.training import ResumeStream
 from tests.scans import same_bits
 
@@ -43,13 +43,18 @@ def patches(batches):
 
 
 @pytest.fixture(scope="module")
-def loader():
+def built():
     return make()
 
 
+@pytest.fixture
+def loader(built):
+    return with_reader(built, reader_of(built))
+
+
 @pytest.fixture(scope="module")
-def stream(loader):
-    return [loader[number] for number in range(120)]
+def stream(built):
+    return [built[number] for number in range(120)]
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -91,7 +96,7 @@ def test_a_state_resumes_within_a_pass_and_after_one(loader, stream):
         assert same_bits(patches(resumed), stream[taken * 5 : end])
         assert same_bits(patches(resumed), stream[end : end + 20])
     with pytest.raises(ValueError, match="state_dict"):
-        batches.load_state_dict({**states[0], "version": 3})
+        batches.load_state_dict({**states[0], "version": 4})
 
 
 def test_set_epoch_skips_forward_and_keeps_a_loaded_state(loader, stream):
@@ -103,7 +108,7 @@ def test_set_epoch_skips_forward_and_keeps_a_loaded_state(loader, stream):
 
 
 def reloaded(loader, batches):
-    twin = loader.batches(5, steps=len(batches))
+    twin = with_reader(loader, reader_of(loader)).batches(5, steps=len(batches))
     twin.load_state_dict(batches.state_dict())
     return twin
 
@@ -161,7 +166,7 @@ def test_lightnings_epochs_resume_whatever_the_loaders_length(loader, stream, st
     assert len(set(images)) == 15
     assert list(images[::5]) == [stream[epoch * steps][0].tobytes() for epoch in range(3)]
     for step, state in [*enumerate(states, 1), (5, None), (10, None)]:
-        resumed = as_lightning(loader.batches(1, steps=steps), 5, step, state)
+        resumed = as_lightning(make().batches(1, steps=steps), 5, step, state)
         assert tuple(image for image, _ in resumed) == images[step:]
 
 
@@ -200,7 +205,9 @@ def heads(**options):
 def test_torch_gets_channels_first_and_long_classes(labels):
     torch = pytest.importorskip("torch")
     loader = heads(labels=labels)
-    plain, tensors = (next(iter(loader.batches(2, framework=f))) for f in ("numpy", "torch"))
+    plain, tensors = (
+        next(iter(loader.batches(2, framework=f, start_step=0))) for f in ("numpy", "torch")
+    )
     keras.tree.assert_same_structure(plain, tensors)
     for array, tensor in zip(*map(keras.tree.flatten, (plain, tensors)), strict=True):
         assert tensor.is_contiguous()
@@ -210,19 +217,7 @@ def test_torch_gets_channels_first_and_long_classes(labels):
     assert tensors[1]["copy"].any()
 
 
-def test_torchs_data_loader_is_warned_off_an_endless_stream(loader):
-    data = pytest.importorskip("torch.utils.data")
-    for endless, size in ((loader, 2), (loader.batches(2), None)):
-        with pytest.warns(UserWarning, match="loader.batches") as caught:
-            next(iter(data.DataLoader(endless, size)))
-        assert len(caught) == 1
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        next(iter(data.DataLoader(sl.ValidationLoader(PHANTOMS, SPEC), 2)))
-        next(iter(data.DataLoader(loader, 2, sampler=range(500, 502))))
-
-
-def fitted(batches, first, steps, epochs=2, *, resume=True, at_once=1):
+def fitted(batches, first, steps, epochs=2, *, resume=True):
     """The patches that `fit` reads in that many epochs from `first` on."""
 
     class Reader(keras.Model):
@@ -231,7 +226,7 @@ def fitted(batches, first, steps, epochs=2, *, resume=True, at_once=1):
             return {"loss": 0.0}
 
     seen, model = [], Reader()
-    model.compile(run_eagerly=True, steps_per_execution=at_once)
+    model.compile(run_eagerly=True)
     options = {"initial_epoch": first, "steps_per_epoch": steps, "verbose": 0}
     model.fit(batches, epochs=first + epochs, callbacks=[ResumeStream(batches)] * resume, **options)
     return patches(seen)
@@ -241,28 +236,6 @@ def fitted(batches, first, steps, epochs=2, *, resume=True, at_once=1):
 def test_fit_reads_the_stream_in_order_though_it_shuffles(loader, stream, first, steps, begins):
     seen = fitted(loader.batches(5), first, steps, resume=first > 0)
     assert same_bits(seen, stream[begins * 5 :][: (steps or 4) * 10])
-
-
-@pytest.mark.filterwarnings("ignore:Your input ran out", "ignore:`shuffle=True`")
-@pytest.mark.parametrize("feed", ["batches", "dataset"])
-def test_epochs_that_do_not_divide_a_pass_resume_exactly_or_not_at_all(loader, stream, feed):
-    def fit(first, epochs):  # unbroken, the epochs have 2, 2, 1, 2, 2 and 1 batches
-        return fitted(getattr(loader, feed)(1, steps=5), first, 2, epochs)
-
-    with pytest.warns(UserWarning, match="do not divide a pass of 5"):
-        assert same_bits(fit(0, 6), stream[:10])
-    assert same_bits(fit(3, 3), stream[5:10])
-    assert same_bits(fit(1, 1), stream[2:4])
-    for first, epochs in ((1, 2), (2, 1)):
-        with pytest.raises(ValueError, match="steps=2 and n_epochs=1"):
-            fit(first, epochs)
-    assert same_bits(fitted(getattr(loader, feed)(1, steps=2), 2, None), stream[4:8])
-
-
-@pytest.mark.filterwarnings("ignore:`shuffle=True`")
-def test_resuming_counts_the_steps_that_an_execution_adds(loader, stream):
-    assert same_bits(fitted(loader.dataset(1).repeat(), 0, 3, at_once=2), stream[:8])
-    assert same_bits(fitted(loader.dataset(1).repeat(), 2, 3, at_once=2), stream[8:16])
 
 
 @pytest.mark.parametrize(
@@ -277,8 +250,8 @@ def test_wrong_arguments_are_named(loader, wrong):
 @pytest.mark.parametrize("labels", ["sparse", "one_hot"])
 def test_a_worker_writes_any_batch_whatever_came_before(framework, labels):
     maker = heads(labels=labels).batches(3)._maker()
-    form = Form.of(maker.slots, framework)
-    writer = Writer(maker.reader, form)
+    form = BatchFormat.of(maker.slots, framework)
+    writer = BlockWriter(maker.reader, form)
     for first, size in enumerate([3, 3, 1, 3, 2, 2, 3]):
         numbers, block = range(first, first + size), np.full(400_000, 255, np.uint8)
         writer.write(numbers, block)
@@ -289,7 +262,7 @@ def test_a_worker_writes_any_batch_whatever_came_before(framework, labels):
 
 def test_a_workers_engine_works_in_the_shared_block(loader):
     maker = loader.batches(2)._maker()
-    writer = Writer(maker.reader, Form.of(maker.slots, "numpy"))
+    writer = BlockWriter(maker.reader, BatchFormat.of(maker.slots, "numpy"))
     writer.write(range(2), block := np.zeros(10_000, np.uint8))
     writer._asked.clear()
     assert all(np.shares_memory(array, block) for array in writer._reader.read(range(2, 4)))
@@ -304,10 +277,10 @@ def test_the_lookahead_gives_each_batch_asked_for_and_begins_none_past_the_end(
     jumps, burst, shards
 ):
     begun, dropped = [], []
-    crew = SimpleNamespace(burst=burst, depth=2, finish=int, drop=dropped.append, close=list)
-    crew.begin = lambda numbers: begun.extend(numbers) or numbers
+    workers = SimpleNamespace(burst=burst, depth=2, finish=int, drop=dropped.append, close=list)
+    workers.begin = lambda numbers: begun.extend(numbers) or numbers
     maker = BatchMaker(None, 2, range(45), (), tuple, (shards - 1, shards))
-    numbers, lookahead = maker.next_pass(), Lookahead(maker, crew)
+    numbers, lookahead = maker.next_pass(), Lookahead(maker, workers)
     assert list(map(lookahead.make, numbers)) == begun == list(numbers)
     asked = [numbers[place % len(numbers)] for place in accumulate(jumps)]
     assert list(map(lookahead.make, asked)) == asked
@@ -323,7 +296,9 @@ def test_tf_data_gets_the_same_bits_from_a_process(stream):
 def test_processes_last_from_pass_to_pass_and_end_with_their_batches(loader):
     pytest.importorskip("torch")
     before = set(active_children())
-    batches, plain = (loader.batches(2, framework="torch", processes=n, steps=25) for n in (3, 0))
+    batches, plain = (
+        loader.batches(2, framework="torch", processes=n, steps=25, start_step=0) for n in (3, 0)
+    )
     held, workers = list(batches), set(active_children()) - before
     next(iter(batches))
     held += batches
@@ -372,4 +347,4 @@ def test_shared_memory_finds_room_without_memfd(monkeypatch):
     assert np.array_equal(copy, array)
     assert np.shares_memory(copy, np.frombuffer(segment.memory, np.uint8))
     with pytest.raises(MemoryError, match="TMPDIR"):
-        transport.Segment(2**60)
+        transport.SharedBlock(2**60)

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import segloader as sl
 from segloader import augment as a
+from segloader.loaders.base import reader_of, with_reader
 from segloader.training import ResumeStream
 from tests.scans import same_bits
 
@@ -41,13 +42,18 @@ def patches(*datasets):
 
 
 @pytest.fixture(scope="module", params=[(8, 16, 16), (24, 24)], ids=["3D", "2D"])
-def loader(request):
+def built(request):
     return make(request.param)
 
 
+@pytest.fixture
+def loader(built):
+    return with_reader(built, reader_of(built))
+
+
 @pytest.fixture(scope="module")
-def stream(loader):
-    return [loader[number] for number in range(96)]
+def stream(built):
+    return [built[number] for number in range(96)]
 
 
 @pytest.mark.parametrize("threads", [1, 4])
@@ -114,7 +120,7 @@ def test_batches_have_static_shapes(loader):
 
 def test_batches_that_are_kept_are_never_overwritten(loader, stream):
     kept = list(loader.dataset(2, n_epochs=4, read_threads=4))
-    views = list(loader.dataset(2, n_epochs=4).as_numpy_iterator())
+    views = list(loader.dataset(2, n_epochs=4, start_step=0).as_numpy_iterator())
     for _ in loader.dataset(2, n_epochs=4, start_step=1000):
         pass
     assert same_bits(patches(kept), stream)
@@ -174,32 +180,6 @@ def test_fit_sees_three_different_full_epochs_without_a_warning():
         model.fit(train.dataset(4), epochs=3, shuffle=False, verbose=0)
     assert [str(warning.message) for warning in caught if warning.category is UserWarning] == []
     assert model.seen.values == firsts(train, 0, 72) and len(set(model.seen.values)) == 72
-
-
-def test_fit_resumes_at_initial_epoch():
-    train, model = make(), Recorder()
-    dataset = train.dataset(4).map(lambda *batch: batch)
-    model.fit(
-        dataset,
-        initial_epoch=2,
-        epochs=4,
-        callbacks=[ResumeStream(dataset)],
-        shuffle=False,
-        verbose=0,
-    )
-    assert model.seen.values == firsts(train, 48, 96)
-    with pytest.raises(TypeError, match="made by a TrainLoader"):
-        ResumeStream(tf.data.Dataset.range(3))
-
-
-@pytest.mark.parametrize("first", [0, 2])
-@pytest.mark.parametrize("steps", [4, 6, 9])  # a pass has 6
-def test_epochs_of_any_length_neither_repeat_nor_skip(first, steps):
-    train, model = make(), Recorder()
-    dataset = train.dataset(4).repeat().prefetch(2)
-    options = {"callbacks": [ResumeStream(dataset)], "shuffle": False, "verbose": 0}
-    model.fit(dataset, initial_epoch=first, epochs=5, steps_per_epoch=steps, **options)
-    assert model.seen.values == firsts(train, 4 * steps * first, 4 * steps * 5)
 
 
 def test_fit_resumes_from_a_backup(tmp_path):

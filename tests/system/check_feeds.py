@@ -64,9 +64,9 @@ def check_same(folder):
     for processes in (0, 1, 3):
         for name in ("tf.data", "numpy", "torch"):
             if name == "tf.data":
-                feed = loader.dataset(4, processes=processes)
+                feed = loader.dataset(4, processes=processes, start_step=0)
             else:
-                feed = loader.batches(4, framework=name, processes=processes)
+                feed = loader.batches(4, framework=name, processes=processes, start_step=0)
             x, y = map(np.concatenate, zip(*feed, *feed, strict=True))  # two passes
             x = np.moveaxis(x, 1, -1) if name == "torch" else x
             assert x.tobytes() == images.tobytes() and np.array_equal(y, labels), (name, processes)

@@ -1,5 +1,7 @@
-"""A batch maker as a tf.data pipeline."""
+"""A batch maker as a tf.data pipeline: on the host, on a torch device, or shared among replicas."""
 
+import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -7,54 +9,49 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from segloader._core.checks import whole
 from segloader._core.process import calls
 from segloader.engines.base import Array
 from segloader.loaders.batch_maker import BatchMaker, Position
-from segloader.loaders.feeds import tf_internals
-from segloader.loaders.feeds.lookahead import Form, Lookahead, ProcessCrew, processes_for
-from segloader.loaders.feeds.tensorflow.iterators import guarded
+from segloader.loaders.feeds.lookahead import Lookahead, checked_threads, processes_for, workers_for
+from segloader.loaders.feeds.tensorflow.iterators import guarded, with_length
 
 if TYPE_CHECKING:
     from segloader.loaders.feeds.workers.pool import Processes
 
-_POSITION = "segloader_position"
+_PREFETCH = 2  # batches; a fixed number, since tf.data tunes by the host's memory, not the GPU's
+_numbers = itertools.count()
+_tagged: weakref.WeakValueDictionary[str, Position] = weakref.WeakValueDictionary()
 
 
 def dataset(
-    maker: BatchMaker, read_threads: int, processes: "Processes | None" = None
+    maker: BatchMaker, read_threads: int, pool: "Processes | None" = None
 ) -> tf.data.Dataset:
-    """The maker's batches in order, made on that many of tf.data's threads, or by `processes`."""
-    if read_threads != tf.data.AUTOTUNE:
-        whole("read_threads, unless it is AUTOTUNE,", read_threads)
+    """The maker's batches in order, made on that many of tf.data's threads, or by the pool."""
+    read_threads = checked_threads(read_threads)
     flat = [tf.TensorSpec((maker.fixed_size, *slot.shape), slot.dtype) for slot in maker.slots]
-    specs, engine = maker.pack(flat), maker.reader.engine
+    firsts, make, engine = _firsts(maker), maker.make_from, maker.reader.engine
     if engine.device is not None:
-        return _marked(map_on_device(_numbers(maker), maker.make, specs, engine.device), maker)
-
-    make = maker.make
-    if processes is not None:
-        processes.start()  # here, because tf.data would wrap its errors in its own
+        batches = _with_tag(map_on_device(firsts, make, maker.pack(flat), engine.device), maker)
+        return _marked(with_length(batches, len(maker)), maker, 0)
+    if pool is not None:
+        pool.start()  # here, because tf.data would wrap its errors in its own
         # One thread fetches. More would only wait, and keep the model from TensorFlow's threads.
-        crew = ProcessCrew(maker, Form.of(maker.slots, "numpy"), processes)
-        make, read_threads = Lookahead(maker, crew).make, 1
+        make, read_threads = Lookahead(maker, workers_for(maker, "numpy", 1, pool)).make, 1
 
-    @_until_exit
-    def arrays(number: int) -> list[np.ndarray]:
-        return make(number) if processes else list(map(engine.to_numpy, make(number)))
+    def arrays(first: int) -> list[np.ndarray]:
+        with calls:
+            return make(int(first)) if pool else list(map(engine.to_numpy, make(int(first))))
 
     @tf.autograph.experimental.do_not_convert
-    def batch(number: tf.Tensor) -> Any:
+    def batch(first: tf.Tensor) -> Any:
         types = [spec.dtype for spec in flat]
-        tensors = tf.nest.flatten(tf.numpy_function(arrays, [number], types, name="segloader"))
+        tensors = tf.nest.flatten(tf.numpy_function(arrays, [first], types, name="segloader"))
         for tensor, spec in zip(tensors, flat, strict=True):
             tensor.set_shape(spec.shape)
         return maker.pack(tensors)
 
-    batches = _numbers(maker).map(batch, num_parallel_calls=read_threads, deterministic=True)
-    batches = _marked(batches.prefetch(2), maker)
-    batches.segloader_processes = processes.count if processes else 0  # for the profiler
-    return batches
+    batches = firsts.map(batch, num_parallel_calls=read_threads, deterministic=True)
+    return _marked(_with_tag(batches.prefetch(_PREFETCH), maker), maker, pool.count if pool else 0)
 
 
 def distributed(
@@ -69,89 +66,75 @@ def distributed(
         )
 
     def shard(context: tf.distribute.InputContext) -> tf.data.Dataset:
-        workers = context.num_input_pipelines
-        own = replace(
-            maker,
-            batch_size=size,
-            shard=(context.input_pipeline_id, workers),
-            per_step=context.num_replicas_in_sync // workers,
-        )
+        assert maker.position is not None
+        maker.position.shard = context.input_pipeline_id, context.num_input_pipelines
+        own = replace(maker, batch_size=size, shard=maker.position.shard)
         return dataset(own, read_threads, processes_for(own, "numpy", processes))
 
-    batches = strategy.distribute_datasets_from_function(shard)
-    # Keras takes this for the number of steps, but TensorFlow counts each replica's batch.
-    tf_internals.set_cardinality(batches, len(maker))
-    return _marked(batches, maker)
+    # Keras takes the length for the number of steps, but TensorFlow counts each replica's batch.
+    batches = with_length(strategy.distribute_datasets_from_function(shard), len(maker))
+    return _marked(batches, maker, processes)
 
 
 def position_of(batches: Any) -> Position | None:
     """The position of a training dataset, if this is one just as its loader made it."""
-    return getattr(batches, _POSITION, None)
+    maker = getattr(batches, "segloader_maker", None)
+    return None if maker is None else maker.position
 
 
 def positions_of(batches: Any) -> list[Position]:
-    """The position behind each use of a training dataset, also after `map`, `zip` and so on."""
+    """The positions of the training datasets that this one is made of, by `map`, `zip` or so."""
     if (own := position_of(batches)) is not None:
         return [own]
-    inputs = tf_internals.inputs_of(batches) if isinstance(batches, tf.data.Dataset) else []
-    return [position for each in inputs for position in positions_of(each)]
+    tags = batches.options().framework_type if isinstance(batches, tf.data.Dataset) else None
+    return [_tagged[tag] for tag in dict.fromkeys(tags or ()) if tag in _tagged]
 
 
-def _marked(batches: Any, maker: BatchMaker) -> Any:
+def _with_tag(batches: tf.data.Dataset, maker: BatchMaker) -> tf.data.Dataset:
+    """Name the position in an option that tf.data hands on to every derived dataset."""
+    if maker.position is None:
+        return batches
+    options, tag = tf.data.Options(), f"segloader-{next(_numbers)}"
+    options.framework_type, _tagged[tag] = [tag], maker.position
+    return batches.with_options(options)
+
+
+def _marked(batches: Any, maker: BatchMaker, processes: int) -> Any:
+    """The dataset as a loader hands it out, with what `ResumeStream` and the profiler read."""
     batches = guarded(batches)
-    batches.segloader_maker = maker  # for the profiler
-    if isinstance(maker.patches, Position):
-        setattr(batches, _POSITION, maker.patches)
+    batches.segloader_maker, batches.segloader_processes = maker, processes
     return batches
 
 
-def _numbers(maker: BatchMaker) -> tf.data.Dataset:
-    """The numbers of each pass's batches."""
-    if isinstance(maker.patches, range):
+def _firsts(maker: BatchMaker) -> tf.data.Dataset:
+    """The first patch of each batch, pass after pass."""
+    if maker.position is None:
         fixed = maker.next_pass()
         return tf.data.Dataset.range(fixed.start, fixed.stop, fixed.step)
 
-    @_until_exit
-    def next_pass(_: int) -> np.ndarray:
-        numbers = maker.next_pass()
-        return np.array([numbers.start, numbers.stop, numbers.step], np.int64)
+    def next_pass() -> np.ndarray:
+        with calls:
+            firsts = maker.next_pass()
+        return np.array([firsts.start, firsts.stop, firsts.step], np.int64)
 
     # Keras makes iterators that it never reads, so a pass counts once a batch is asked for.
     @tf.autograph.experimental.do_not_convert
-    def one_pass(zero: tf.Tensor) -> tf.data.Dataset:
-        bounds = tf.ensure_shape(tf.numpy_function(next_pass, [zero], tf.int64), (3,))
+    def one_pass(_: tf.Tensor) -> tf.data.Dataset:
+        bounds = tf.ensure_shape(tf.numpy_function(next_pass, [], tf.int64), (3,))
         return tf.data.Dataset.range(*tf.unstack(bounds))
 
-    numbers = tf.data.Dataset.range(1).flat_map(one_pass)
-    return numbers.apply(tf.data.experimental.assert_cardinality(len(maker)))
-
-
-def _until_exit(function: Callable[[int], Any]) -> Callable[[Any], Any]:
-    """`function`, made safe for tf.data's threads to call with a number."""
-
-    def call(number: Any) -> Any:
-        with calls:
-            return function(int(number))
-
-    return call
-
-
-PREFETCH = 2  # batches; a fixed number, since tf.data tunes by the host's memory, not the GPU's
+    firsts = tf.data.Dataset.range(1).flat_map(one_pass)
+    return firsts.apply(tf.data.experimental.assert_cardinality(len(maker)))
 
 
 def map_on_device(
-    steps: tf.data.Dataset,
-    make: Callable[[int], Sequence[Array]],
-    structure: Any,
-    device: str,
+    steps: tf.data.Dataset, make: Callable[[int], Sequence[Array]], structure: Any, device: str
 ) -> tf.data.Dataset:
     """Yield `make(step)` for each int64 of `steps`, in order, made ahead on one thread.
 
     `structure` is a nest of `tf.TensorSpec`. `make` returns its tensors as a flat list, on the
-    torch device `device`, and must not write to them afterwards.
-
-    An iterator runs its functions on the device of the dataset's last
-    step, and few steps have GPU kernels: one added to the result brings the batches to the host.
+    torch device `device`, and must not write to them afterwards. Few tf.data steps have GPU
+    kernels, so one added to the result brings the batches to the host.
     """
     import torch
 
@@ -159,18 +142,15 @@ def map_on_device(
     from segloader.ops.checks import dtype_name
     from segloader.ops.graph import call_torch
 
-    specs = tf.nest.flatten(structure)
-    place = torch.device(device)
-    target = tensorflow_device(place)
+    specs, target = tf.nest.flatten(structure), tensorflow_device(torch.device(device))
 
     def checked(step: torch.Tensor) -> Sequence[torch.Tensor]:
         tensors = make(int(step))
         found = [tf.TensorSpec(tuple(each.shape), dtype_name(each)) for each in tensors]
         if len(found) != len(specs) or not all(map(tf.TensorSpec.is_compatible_with, specs, found)):
             raise ValueError(f"Step {int(step)} gave {found}, but {list(specs)} was declared.")
-        for tensor in tensors:
-            if tensorflow_device(tensor.device) != target:
-                raise ValueError(f"Step {int(step)} gave a tensor on {tensor.device}, not {place}.")
+        if strays := [each.device for each in tensors if tensorflow_device(each.device) != target]:
+            raise ValueError(f"Step {int(step)} gave a tensor on {strays[0]}, not {device}.")
         return tensors
 
     @tf.autograph.experimental.do_not_convert
@@ -178,16 +158,12 @@ def map_on_device(
         return tf.nest.pack_sequence_as(structure, call_torch(checked, [step], specs))
 
     numbers = steps.apply(tf.data.experimental.copy_to_device(target))
-    return tf_internals.Counted(
-        _map(numbers, batch, target).prefetch(PREFETCH), steps.cardinality()
-    )
-
-
-def _map(
-    numbers: tf.data.Dataset, batch: Callable[[tf.Tensor], Any], target: str
-) -> tf.data.Dataset:
-    """`Dataset.map` has a kernel for the CPU alone, and `map_on_gpu` for the GPU alone."""
     with tf.device(target):
-        if "GPU" not in target:
-            return numbers.map(batch)
-        return tf_internals.map_on_gpu(numbers, batch)
+        if "GPU" in target:  # `Dataset.map` has no GPU kernel, and this has no public name
+            from tensorflow.python.data.experimental.ops.prefetching_ops import map_on_gpu
+
+            batches = numbers.apply(map_on_gpu(batch))
+        else:
+            batches = numbers.map(batch)
+    # `copy_to_device` loses the length, and `assert_cardinality` has no GPU kernel either.
+    return with_length(batches.prefetch(_PREFETCH), int(steps.cardinality()))

@@ -5,7 +5,8 @@ a call, and would then wait for itself. So an iterator that dies on any thread b
 one that makes iterators, is set aside. One of those threads frees it, at its next collection.
 
 This covers a loader's dataset and whatever its methods (`map`, `prefetch` and so on) derive from
-it. It holds no object but those iterators.
+it. It holds no object but those iterators. A pipeline that only takes our dataset as an argument,
+as `Dataset.zip` does, has TensorFlow's plain iterators.
 """
 
 import functools
@@ -28,6 +29,25 @@ _set_aside: list[Any] = []
 def guarded(dataset: Any) -> Any:
     """The same dataset, plain or distributed, with iterators that may be dropped anywhere."""
     return _extended(dataset, _Dataset)
+
+
+def with_length(dataset: Any, steps: int) -> Any:
+    """The same dataset, with a length that TensorFlow does not know or counts in another way."""
+    is_plain = isinstance(dataset, tf.data.Dataset)
+    counted = _extended(dataset, _Counted if is_plain else _CountedDistributed)
+    counted._steps = steps
+    return counted
+
+
+class _Counted:
+    _steps: int
+
+    def cardinality(self) -> tf.Tensor:
+        return tf.constant(self._steps, tf.int64)
+
+
+class _CountedDistributed:
+    cardinality = property(lambda self: self._steps)
 
 
 class _Dataset:
@@ -77,7 +97,7 @@ def _extended(original: Any, mixin: type) -> Any:
 @functools.cache
 def _subclass(base: type, mixin: type) -> type:
     methods = {}
-    if issubclass(base, tf.data.Dataset):
+    if mixin is _Dataset and issubclass(base, tf.data.Dataset):
         for name, method in vars(tf.data.Dataset).items():
             if inspect.isfunction(method) and not name.startswith("_"):
                 methods[name] = _deriving(getattr(base, name))

@@ -4,8 +4,7 @@ loky starts them as new interpreters: nothing is forked, and the user's script i
 Its executor is not used, because the threads and pickles behind each of its tasks would cost the
 trainer more than all the rest. An order here is 32 bytes down a worker's own pipe.
 
-The trainer comes here once a batch, with cold CPU caches, so that every call on that path counts.
-profiling/time_processes.py measures it.
+The trainer comes here once a batch, with cold CPU caches, so every call on that path counts.
 """
 
 import atexit
@@ -29,21 +28,22 @@ import numpy as np
 from loky.backend import get_context
 
 from segloader._core.process import calls, run_child
-from segloader.loaders.feeds.lookahead import Form, Span, aligned
+from segloader.loaders.batch_maker import BatchMaker
+from segloader.loaders.feeds.lookahead import BatchFormat, Span, aligned
 from segloader.loaders.feeds.workers import transport
-from segloader.loaders.feeds.workers.transport import Segment, stow
+from segloader.loaders.feeds.workers.transport import SharedBlock, stow
 from segloader.loaders.feeds.workers.worker import FAILED, NO_ORDER, ORDER, serve
 from segloader.loaders.patch_reader import PatchReader
 
 T = TypeVar("T")
 
-AHEAD = 2  # bursts of batches that each worker is asked for in advance
-HELD = 8  # batches that the trainer can hold at least, before further ones are copied
+_AHEAD = 2  # bursts of batches that each worker is asked for in advance
+_HELD = 8  # batches that the trainer can hold at least, before further ones are copied
 _PATIENCE = 2.0  # seconds that workers get to end by themselves
 
 
 @dataclass(eq=False, slots=True)
-class Order:
+class Job:
     """Patches that a worker has been asked for. The outcome is their arrays, or what went wrong."""
 
     patches: range
@@ -61,7 +61,7 @@ class _Worker:
     memory: mmap.mmap
     free: list[int]  # the starts of its unused blocks; the last is used first
     line: Any = None  # a `transport.Line`, once the worker has been sent all else
-    orders: deque[Order] = field(default_factory=deque)
+    orders: deque[Job] = field(default_factory=deque)
     loans: list[tuple[int, list[weakref.ref[np.ndarray]]]] = field(default_factory=list)
 
     def reclaim(self) -> None:
@@ -83,15 +83,17 @@ class Processes:
     They start when first needed and end with this object. After a failure they start anew.
     """
 
-    def __init__(self, reader: PatchReader, form: Form, size: int, count: int, burst: int) -> None:
+    def __init__(
+        self, reader: PatchReader, form: BatchFormat, size: int, count: int, burst: int
+    ) -> None:
         if reader.engine.device is not None:
             raise ValueError(
                 f"the engine on {reader.engine.device} keeps its batches there, so worker "
                 "processes cannot share them. Pass processes=0, or use engine='numba'."
             )
         self._reader, self._form, self._size, self.count = reader, form, aligned(size), count
-        self.burst, self._lendable = burst, -(-HELD // count) + burst
-        self._blocks = (AHEAD + 1) * burst + self._lendable
+        self.burst, self._lendable = burst, -(-_HELD // count) + burst
+        self._blocks = (_AHEAD + 1) * burst + self._lendable
         self._reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -111,10 +113,10 @@ class Processes:
         with self._lock:
             _stop(self._workers, self._pid)
 
-    def order(self, batches: list[range], spans: list[Span]) -> list[Order]:
+    def order(self, batches: list[range], spans: list[Span]) -> list[Job]:
         return self._guarded(self._order, batches, spans)
 
-    def arrays(self, order: Order) -> list[np.ndarray]:
+    def arrays(self, order: Job) -> list[np.ndarray]:
         """An order's batch, which stays as it is while any view of one of its arrays lives."""
         outcome = self._guarded(self._outcome, order)
         if isinstance(outcome, BaseException):
@@ -142,7 +144,7 @@ class Processes:
                 "inside the step or function that uses it, or pass processes=0."
             ) from error
         share = self._blocks * self._size
-        shared = Segment(self.count * share)
+        shared = SharedBlock(self.count * share)
         self._parcel = parcel  # on Windows it must stay open until each worker has it
         # OpenBLAS would start a thread for each core in every worker.
         settings = {"OPENBLAS_NUM_THREADS": os.environ.get("OPENBLAS_NUM_THREADS", "1")}
@@ -166,7 +168,7 @@ class Processes:
         parcel.seal()
         shared.seal()
 
-    def _order(self, batches: list[range], spans: list[Span]) -> list[Order]:
+    def _order(self, batches: list[range], spans: list[Span]) -> list[Job]:
         if not self._workers:
             self._start()
         worker = self._workers[next(self._turns)]
@@ -175,7 +177,7 @@ class Processes:
             self._receive(worker)
         orders, message = [], b""
         for patches in batches:
-            orders.append(Order(patches, spans, worker, start := worker.free.pop()))
+            orders.append(Job(patches, spans, worker, start := worker.free.pop()))
             message += ORDER.pack(start, start + self._size, patches.start, patches.stop)
         worker.orders.extend(orders)
         try:
@@ -184,7 +186,7 @@ class Processes:
             raise _death(worker) from None
         return orders
 
-    def _outcome(self, order: Order) -> list[np.ndarray] | BaseException:
+    def _outcome(self, order: Job) -> list[np.ndarray] | BaseException:
         if order.outcome is None and order.worker not in self._workers:  # it has been stopped
             (order,) = self._order([order.patches], order.spans)
         while order.outcome is None:
@@ -219,6 +221,28 @@ class Processes:
                 return
             order.outcome = [array.copy() for array in arrays]
         worker.free.append(order.start)
+
+
+class ProcessWorkers:
+    """A pool as the `Workers` of one batch maker. A test loader's cases share their pool."""
+
+    def __init__(self, maker: BatchMaker, form: BatchFormat, pool: Processes) -> None:
+        self._maker, self._form, self._pool = maker, form, pool
+        self._spans = self._spans_of(maker.batch_size)
+        self.burst, self.depth = pool.burst, _AHEAD * pool.count
+        self.finish, self.close = pool.arrays, pool.close
+
+    def begin(self, firsts: range) -> list[Job]:
+        batches = list(map(self._maker.patches_from, firsts))
+        size = len(batches[0])  # only an endless stream has bursts, and its batches are all full
+        spans = self._spans if size == self._maker.batch_size else self._spans_of(size)
+        return self._pool.order(batches, spans)
+
+    def drop(self, job: Job) -> None:
+        job.is_wanted, job.outcome = False, None
+
+    def _spans_of(self, count: int) -> list[Span]:
+        return self._form.spans((count, *slot.shape) for slot in self._maker.slots)
 
 
 def _death(worker: _Worker) -> RuntimeError:

@@ -1,4 +1,11 @@
-"""How the trainer and its workers share memory and send each other orders."""
+"""How the trainer and its workers share memory and send each other orders.
+
+The memory goes with the last process that uses it, however that ends. The named files of
+`multiprocessing.shared_memory` would outlive a killed job, and Docker allows them only 64 MB.
+
+Orders go through plain pipes. A `Connection` costs several times as much: it frames each message
+in Python, and as it is a socket, the worker wakes the waiting trainer even by reading from it.
+"""
 
 import mmap
 import os
@@ -21,7 +28,7 @@ _SMALL = 4096  # bytes below which an array is simply copied
 _TRIES = 5
 
 
-class Segment:
+class SharedBlock:
     """Zeroed bytes, which take up memory only once they are written."""
 
     def __init__(self, size: int) -> None:
@@ -71,7 +78,7 @@ def _nameless_file(name: str, size: int) -> Any:
     )
 
 
-def stow(thing: object) -> Segment:
+def stow(thing: object) -> SharedBlock:
     """A pickle of `thing`, lambdas included, whose arrays `unstow` uses where they lie."""
     parts = _pickled(thing)
     spans, end = [], 0
@@ -79,7 +86,7 @@ def stow(thing: object) -> Segment:
         spans.append((end, end + len(part)))
         end = aligned(end + len(part))
     index = pickle.dumps(spans)
-    segment = Segment(end + len(index) + 8)
+    segment = SharedBlock(end + len(index) + 8)
     for (start, stop), part in zip(spans, parts, strict=True):
         segment.memory[start:stop] = part
     segment.memory[end:] = index + end.to_bytes(8, "little")

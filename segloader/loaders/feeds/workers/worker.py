@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 
 from segloader._core.buffers import BufferPool
 from segloader.engines.numba_engine import NumbaEngine
-from segloader.loaders.feeds.lookahead import Form
+from segloader.loaders.feeds.lookahead import BatchFormat
 from segloader.loaders.feeds.workers import transport
 from segloader.loaders.patch_reader import PatchReader
 
@@ -40,7 +40,7 @@ def serve(connection: Connection, burst: int) -> None:
             orders = list(filter(any, ORDER.iter_unpack(message)))
             for start, stop, first, end in orders:
                 try:
-                    writer = writer or Writer(*_unpacked(parcel))
+                    writer = writer or BlockWriter(*_unpacked(parcel))
                     writer.write(range(first, end), memory[start:stop])
                     replies.append(DONE)
                 except Exception as error:
@@ -51,14 +51,14 @@ def serve(connection: Connection, burst: int) -> None:
                 connection.send_bytes(report)
 
 
-class Writer(BufferPool):
+class BlockWriter(BufferPool):
     """Writes batches into blocks. As the engine's pool, it lets the engine work in the block.
 
     The engine also asks for scratch arrays, so each batch shows which requests became which of
     its arrays, and the next gets those in their final places. Whatever lies elsewhere is copied.
     """
 
-    def __init__(self, reader: PatchReader, form: Form) -> None:
+    def __init__(self, reader: PatchReader, form: BatchFormat) -> None:
         super().__init__()
         if type(reader.engine) is NumbaEngine:
             reader = replace(reader, engine=NumbaEngine(self))
