@@ -17,7 +17,7 @@ from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
 from segloader import DataError, augment
-from segloader.integrations.nnunet.planner import is_interpolated
+from segloader.integrations.nnunet.patches import is_interpolated
 from segloader.integrations.nnunet.preprocessed import OFFSET, rim_widths
 from segloader.integrations.nnunet.trainer import nnUNetTrainerSegloader
 from segloader.sampling.plan import changed

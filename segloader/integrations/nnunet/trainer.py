@@ -1,6 +1,7 @@
 """nnU-Net's trainer, with segloader in place of its data loaders."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,15 @@ import torch
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
 
+from segloader import augment
 from segloader._core.process import usable_cores
 from segloader.augment.augmentation import Augmentation
+from segloader.augment.spatial import ImageStep
 from segloader.cache.eviction import cache_folder, format_size
 from segloader.cache.store import Store
-from segloader.integrations.nnunet.batches import Batches
-from segloader.integrations.nnunet.planner import Oversampling, WindowPlanner
+from segloader.integrations.nnunet.batches import Batches, Targets
+from segloader.integrations.nnunet.patches import Oversampling, WindowPlanner, WindowReader
 from segloader.integrations.nnunet.preprocessed import bytes_in_cache, open_cases
-from segloader.integrations.nnunet.reader import WindowReader
-from segloader.integrations.nnunet.recipe import trainer_recipe
-from segloader.integrations.nnunet.targets import Targets
 
 
 class nnUNetTrainerSegloader(nnUNetTrainer):
@@ -120,3 +120,30 @@ class nnUNetTrainerSegloader(nnUNetTrainer):
 
 def _groups(labels_or_regions: Iterable[Any]) -> list[list[int]]:
     return [np.unique(entry).tolist() for entry in labels_or_regions]
+
+
+def trainer_recipe(
+    ndim: int, radians: Sequence[float], in_plane: bool, mirror_axes: Sequence[int] | None
+) -> augment.Augmentation:
+    """`in_plane` is for thin 3D patches, which are not turned, zoomed or coarsened along z."""
+    low, high = map(math.degrees, radians)
+    tilt = None if in_plane or ndim == 2 else (low, high)
+    image: list[ImageStep] = [
+        augment.Rotate(z=(low, high), y=tilt, x=tilt, inverse=True, p=0.2),
+        augment.Scale((0.7, 1.4), z=1 if in_plane else None, inverse=True, p=0.2),
+    ]
+    if mirror_axes:
+        image.append(augment.Flip(axes="".join("zyx"[axis - ndim] for axis in mirror_axes)))
+    coarsened = "yx" if in_plane else "zyx"
+    return augment.Augmentation(
+        image=image,
+        array=[
+            augment.GaussianNoise((0, 0.1), same_sigma=True, p=0.1),
+            augment.Blur((0.5, 1), p=0.2, p_channel=0.5),
+            augment.Brightness((0.75, 1.25), p=0.15),
+            augment.Contrast((0.75, 1.25), p=0.15),
+            augment.LowResolution((0.5, 1), axes=coarsened, p=0.25, p_channel=0.5),
+            augment.Gamma((0.7, 1.5), invert=True, keep_stats=True, balanced=True, p=0.1),
+            augment.Gamma((0.7, 1.5), keep_stats=True, balanced=True, p=0.3),
+        ],
+    )
