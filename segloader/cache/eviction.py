@@ -171,7 +171,7 @@ class Lease:
     def _count(self) -> None:
         start = time.monotonic()
         files = own_files(self._folder)  # first, since an entry is leased before it appears
-        self.others = names_in_use(self._folder, but=self._claim and self._claim.folder)
+        self.others = names_in_use(self._folder, self._claim.folder if self._claim else None)
         self._kept, self._spare = dict(self._reserved), dict[str, int]()
         for name, status in reversed(files.items()):
             is_used = name in self._kept or name in self._names or name in self.others

@@ -204,6 +204,7 @@ class Store:
             "require_labels": require_labels,
             "check": check,
         }
+        self._is_long = len(self.cases) > MAX_MAPS  # then no map lasts an epoch
         self.__setstate__({})
         self._room_for_copies = usable_memory() * _SHARE_FOR_COPIES if self._is_long else 0
 
@@ -216,7 +217,6 @@ class Store:
         self._maps: OrderedDict[int, _Mapped] = OrderedDict()  # the least recently used first
         self._copies: dict[int, Voxels] = {}
         self._room_for_copies = 0.0  # so it stays in worker processes, which may be many
-        self._is_long = len(self.cases) > MAX_MAPS  # then no map lasts an epoch
 
     def as_in_file(self, index: int) -> Decoded:
         """Read a case again, in its file's axis order and without `preprocess`."""

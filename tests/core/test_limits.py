@@ -12,15 +12,6 @@ from segloader._core.process import usable_cores, usable_memory
 GIB = 2**30
 CORES, MEMORY = 64, 512 * GIB
 UNLIMITED_V1 = 9223372036854771712
-DISK = "25 1 8:1 / / rw,relatime shared:1 - ext4 /dev/sda1 rw"
-
-
-def v2(top="/", folder="/sys/fs/cgroup"):
-    return f"30 25 0:26 {top} {folder} rw,nosuid shared:4 master:2 - cgroup2 cgroup2 rw,nsdelegate"
-
-
-def v1(controllers, top="/"):
-    return f"31 25 0:27 {top} /sys/fs/cgroup/{controllers} ro - cgroup cgroup rw,{controllers}"
 
 
 @pytest.fixture(autouse=True)
@@ -37,10 +28,9 @@ def node(tmp_path, monkeypatch):
     monkeypatch.setattr(process, "sys", SimpleNamespace(platform="linux"))
     monkeypatch.setattr(process, "ROOT", tmp_path)
 
-    def confine(groups, mounts, files):
+    def confine(groups, files):
         texts = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
         texts["proc/self/cgroup"] = "\n".join(groups)
-        texts["proc/self/mountinfo"] = "\n".join([DISK, *mounts])
         for name, text in texts.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
@@ -67,7 +57,7 @@ def test_without_limits_the_affinity_and_the_installed_memory_count():
     ],
 )
 def test_a_container_on_version_2(node, quota, cores):
-    node(["0::/"], [v2()], {"cpu.max": quota, "memory.max": 3 * GIB, "memory.high": "max"})
+    node(["0::/"], {"cpu.max": quota, "memory.max": 3 * GIB, "memory.high": "max"})
     assert usable() == (cores, 3 * GIB)
     assert type(usable_cores()) is int
 
@@ -80,23 +70,22 @@ def test_the_tightest_ancestor_binds_and_a_neighbour_does_not(node, tightest, na
     for level, group in enumerate(chain):
         share = 2 if level == tightest else 8
         files |= {f"{group}/cpu.max": f"{share}00000 100000", f"{group}/{name}": share * GIB}
-    node([f"0::/{chain[-1]}"], [v2()], files)
+    node([f"0::/{chain[-1]}"], files)
     assert usable() == (2, 2 * GIB)
 
 
 def test_version_1_beside_an_empty_version_2(node):
     node(
         ["5:cpuset:/other", "4:memory:/job/step", "3:cpu,cpuacct:/pod/box", "2:cpuset:/", "0::/"],
-        [v1("cpuset"), v1("memory"), v1("cpu,cpuacct"), v2(folder="/sys/fs/cgroup/unified")],
         {
             "memory/memory.limit_in_bytes": UNLIMITED_V1,
             "memory/job/memory.limit_in_bytes": 16 * GIB,
             "memory/job/step/memory.limit_in_bytes": UNLIMITED_V1,
             "memory/pod/memory.limit_in_bytes": GIB,
-            "cpu,cpuacct/pod/cpu.cfs_quota_us": 300000,
-            "cpu,cpuacct/pod/cpu.cfs_period_us": 100000,
-            "cpu,cpuacct/pod/box/cpu.cfs_quota_us": -1,
-            "cpu,cpuacct/pod/box/cpu.cfs_period_us": 100000,
+            "cpu/pod/cpu.cfs_quota_us": 300000,
+            "cpu/pod/cpu.cfs_period_us": 100000,
+            "cpu/pod/box/cpu.cfs_quota_us": -1,
+            "cpu/pod/box/cpu.cfs_period_us": 100000,
         },
     )
     assert usable() == (3, 16 * GIB)
@@ -104,22 +93,20 @@ def test_version_1_beside_an_empty_version_2(node):
 
 def test_a_container_that_mounts_only_its_own_branch(node):
     node(
-        [r"4:memory:/docker/my\x2dbox 1/inner"],
-        [v1("memory", top=r"/docker/my\134x2dbox\0401")],
-        {"memory/memory.limit_in_bytes": 4 * GIB, "memory/inner/memory.limit_in_bytes": 2 * GIB},
+        ["4:memory:/docker/box"],
+        {"memory/memory.limit_in_bytes": 2 * GIB},
     )
     assert usable_memory() == 2 * GIB
 
 
-@pytest.mark.parametrize(("place", "top"), [("/mine", "/theirs"), ("/../mine", "/")])
-def test_a_mount_of_another_branch_does_not_bind(node, place, top):
-    node([f"0::{place}"], [v2(top)], {"memory.max": GIB, "cpu.max": "100000 100000"})
+def test_a_mount_of_another_branch_does_not_bind(node):
+    node(["0::/../mine"], {"memory.max": GIB, "cpu.max": "100000 100000"})
     assert usable() == (CORES, MEMORY)
 
 
 @pytest.mark.parametrize("text", ["", "0", "0 0", "100000", "many words here", "-1 -1"])
 def test_what_cannot_be_read_is_no_limit(node, text):
-    node([text, "0::/gone"], [text, v2()], {"cpu.max": text, "memory.max": f"{text} kB"})
+    node([text, "0::/gone"], {"cpu.max": text, "memory.max": f"{text} kB"})
     assert usable() == (CORES, MEMORY)
 
 

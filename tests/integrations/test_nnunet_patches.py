@@ -1,6 +1,7 @@
 """The trainer's batches, against nnU-Net's own loader and transforms."""
 
 import json
+import os
 import threading
 from collections import Counter
 
@@ -15,6 +16,7 @@ from acvl_utils.cropping_and_padding.bounding_boxes import crop_and_pad_nd
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from nnunetv2.training.nnUNetTrainer.variants.data_augmentation import nnUNetTrainerNoMirroring
 
 from segloader import DataError, augment
 from segloader.integrations.nnunet.patches import is_interpolated
@@ -219,9 +221,30 @@ def test_the_stream_follows_the_seed_the_rank_and_the_epoch(make, monkeypatch):
 def test_what_it_would_train_wrongly_is_refused(make):
     with pytest.raises(NotImplementedError, match=r"the cascade, of which test .* nnUNetTrainer,"):
         make(SOLID, [], previous_stage="3d_lowres").initialize()
-    own = type("Own", (nnUNetTrainerSegloader,), {"get_training_transforms": print})
-    with pytest.raises(NotImplementedError, match="Own has its own get_training_transforms"):
-        make(SOLID, [], kind=own).initialize()
+    for name in ("get_training_transforms", "get_tr_and_val_datasets", "get_dataloaders"):
+        variant = type("Variant", (nnUNetTrainer,), {name: print})
+        own = type("Own", (nnUNetTrainerSegloader, variant), {})
+        with pytest.raises(NotImplementedError, match=f"Own has its own {name}"):
+            make(SOLID, [], kind=own).initialize()
+
+
+@pytest.mark.parametrize("patch", [SOLID, FLAT])
+@pytest.mark.parametrize("variant", ["", "NoMirroring", "_onlyMirror01"])
+def test_only_the_axes_that_nnunet_would_mirror_are_mirrored(make, patch, variant):
+    theirs = getattr(nnUNetTrainerNoMirroring, f"nnUNetTrainer{variant}")
+    ours = type("Ours", (nnUNetTrainerSegloader, theirs), {})
+    scans, labels = [scan((20, 30, 27), 0)], {"background": 0, "left": 1, "right": 2, "spine": 3}
+    reference = make(patch, scans, labels, theirs)
+    *_, axes = reference.configure_rotation_dummyDA_mirroring_and_inital_patch_size()
+    reader = make(patch, scans, labels, ours).get_dataloaders()[0]._reader
+    plans = [reader.planned(number).plan for number in range(60)]
+    signs = [np.diag(plan.matrix)[-len(patch) :] for plan in plans if not is_interpolated(plan)]
+    assert np.flatnonzero((np.array(signs) < 0).any(axis=0)).tolist() == list(axes or ())
+
+
+def test_the_next_run_finds_the_cases_in_the_cache(make):
+    store = make(SOLID, [scan((9, 15, 18), 0)]).get_dataloaders()[0]._reader.store
+    assert os.path.getsize(store.paths()[0]) > 2 * 4 * 9 * 15 * 18
 
 
 def test_unusable_cases_are_named(make, tmp_path):

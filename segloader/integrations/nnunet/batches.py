@@ -71,10 +71,7 @@ def _shrunk(labels: np.ndarray, scale: Sequence[float]) -> np.ndarray:
     return labels
 
 
-Batch = dict[str, Any]
-
-
-class Batches:
+class TrainerBatches:
     """Gives `{"data", "target", "keys"}`, the same for any number of threads.
 
     Args:
@@ -100,17 +97,17 @@ class Batches:
         self._deep_supervision, self._device = deep_supervision, device
         self._steps, self._threads = count(first), threads
         self._pool = ThreadPoolExecutor(threads, "segloader") if threads else None
-        self._ahead: deque[Future[Batch]] = deque()
+        self._ahead: deque[Future[dict[str, Any]]] = deque()
 
     def __repr__(self) -> str:
         """nnU-Net notes this in debug.json."""
         planner = self._reader.planner
         return f"segloader on {self._threads} threads, seed {planner.seed}: {planner.recipe}"
 
-    def __iter__(self) -> "Batches":
+    def __iter__(self) -> "TrainerBatches":
         return self
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> dict[str, Any]:
         if self._pool is None:
             return self._batch(next(self._steps))
         while len(self._ahead) < self._threads + 2:
@@ -125,7 +122,7 @@ class Batches:
         self._reader.engine.release()
         self._targets.pool.release()
 
-    def _batch(self, step: int) -> Batch:
+    def _batch(self, step: int) -> dict[str, Any]:
         planner = self._reader.planner
         size = planner.oversampling.batch_size
         numbers = range(step * size, (step + 1) * size)

@@ -1,4 +1,8 @@
-"""Where nnU-Net takes its patches from, and reading them."""
+"""Where nnU-Net takes its patches from, and reading them.
+
+It first cuts a *window* out of a case, larger than the patch, and then makes the patch from the
+window's middle. A window may overhang the scan by as much as keeps an unturned patch inside.
+"""
 
 import math
 from collections.abc import Collection, Sequence

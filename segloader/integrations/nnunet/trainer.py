@@ -16,9 +16,11 @@ from segloader.augment.augmentation import Augmentation
 from segloader.augment.spatial import ImageStep
 from segloader.cache.eviction import cache_folder, format_size
 from segloader.cache.store import Store
-from segloader.integrations.nnunet.batches import Batches, Targets
+from segloader.integrations.nnunet.batches import Targets, TrainerBatches
 from segloader.integrations.nnunet.patches import Oversampling, WindowPlanner, WindowReader
 from segloader.integrations.nnunet.preprocessed import bytes_in_cache, open_cases
+
+_NOT_CALLED = "get_training_transforms", "get_validation_transforms", "get_tr_and_val_datasets"
 
 
 class nnUNetTrainerSegloader(nnUNetTrainer):
@@ -35,15 +37,17 @@ class nnUNetTrainerSegloader(nnUNetTrainer):
                 f"{self.configuration_name} is the second stage. Train both stages with "
                 "-tr nnUNetTrainer, or choose 3d_fullres."
             )
-        for name in ("get_training_transforms", "get_validation_transforms"):
-            if getattr(type(self), name) is not getattr(nnUNetTrainer, name):
+        methods = {name: getattr(type(self), name) for name in _NOT_CALLED}
+        methods["get_dataloaders"] = super(nnUNetTrainerSegloader, type(self)).get_dataloaders
+        for name, method in methods.items():
+            if method is not getattr(nnUNetTrainer, name):
                 raise NotImplementedError(
                     f"{type(self).__name__} has its own {name}, which segloader would not run. "
                     "Derive it from nnUNetTrainer instead, or leave that method out."
                 )
         super().initialize()
 
-    def get_dataloaders(self) -> tuple[Batches, Batches]:
+    def get_dataloaders(self) -> tuple[TrainerBatches, TrainerBatches]:
         shape = tuple(map(int, self.configuration_manager.patch_size))
         radians, in_plane, window, mirror_axes = (
             self.configure_rotation_dummyDA_mirroring_and_inital_patch_size()
@@ -58,7 +62,7 @@ class nnUNetTrainerSegloader(nnUNetTrainer):
 
     def on_train_end(self) -> None:
         for batches in (self.dataloader_train, self.dataloader_val):
-            if isinstance(batches, Batches):
+            if isinstance(batches, TrainerBatches):
                 batches.close()
         super().on_train_end()
 
@@ -83,7 +87,7 @@ class nnUNetTrainerSegloader(nnUNetTrainer):
 
     def _batches(
         self, store: Store, window: tuple[int, ...], recipe: Augmentation | None, threads: int
-    ) -> Batches:
+    ) -> TrainerBatches:
         """The training batches, or without a recipe those for each epoch's validation."""
         plan, labels = self.configuration_manager, self.label_manager
         is_training = recipe is not None
@@ -107,7 +111,7 @@ class nnUNetTrainerSegloader(nnUNetTrainer):
         )
         scales = self._get_deep_supervision_scales()
         steps = self.num_iterations_per_epoch if is_training else self.num_val_iterations_per_epoch
-        return Batches(
+        return TrainerBatches(
             WindowReader.of(planner, max(self._labels())),
             Targets(regions, [[1] * len(window)] if scales is None else scales),
             masked=np.flatnonzero(plan.use_mask_for_norm).tolist() if is_training else [],
@@ -133,7 +137,8 @@ def trainer_recipe(
         augment.Scale((0.7, 1.4), z=1 if in_plane else None, inverse=True, p=0.2),
     ]
     if mirror_axes:
-        image.append(augment.Flip(axes="".join("zyx"[axis - ndim] for axis in mirror_axes)))
+        axes = "".join("zyx"[axis - ndim] for axis in mirror_axes)
+        image.append(augment.Flip(axes=axes, swap=()))  # as in nnU-Net, no classes are exchanged
     coarsened = "yx" if in_plane else "zyx"
     return augment.Augmentation(
         image=image,
