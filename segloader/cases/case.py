@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from segloader._core.checks import Finding, refusal
+from segloader._core.checks import Finding, refusal, shortened, some
 from segloader._core.files import StrPath, user_path
 from segloader.errors import DataError
 from segloader.images.formats import READ, ending_of
@@ -219,6 +219,8 @@ class CaseList:
     doubts: list[str] = field(default_factory=list)
     channels: tuple[str, ...] = ()  # the image columns' names, if it has columns
     takes_absent: bool = False  # whether a row may lack some of its images
+    takes_unlabelled: bool = True  # whether an image may lack the label that a pattern names
+    advice: str = ""  # a way out, for an error about bad rows
     drafts: list[Case] = field(default_factory=list)  # a folder's bad rows, as far as they go
 
     def duplicates(self) -> dict[int, str]:
@@ -232,7 +234,22 @@ class CaseList:
         }
 
     def error(self, findings: list[Finding]) -> DataError:
-        return refusal(findings, len(self.cases) + len(self.bad_rows), self.name, self.folder)
+        error = refusal(findings, len(self.cases) + len(self.bad_rows), self.name, self.folder)
+        error.args = (f"{error}\n{self.advice}".rstrip(),)
+        return error
+
+    def leave_out(self, files: Iterable[Path], why: str) -> None:
+        """Note that these files play no part."""
+        if shown := [shortened(str(file), self.folder) for file in sorted(files)]:
+            self.doubts.append(f"{self.name or 'The folder'}: {some(shown)} left out, {why}.")
+
+    def files_text(self) -> str:
+        """Which files became the channels and the label, by the example of the first case."""
+        case = self.cases[0]
+        roles = [(channel_of(case, n) or "image", path) for n, path in enumerate(case.images)]
+        roles += [("label", case.label), *((f"label {n}", p) for n, p in case._details.masks)]
+        files = (f"{role} {shortened(str(path), self.folder)}" for role, path in roles if path)
+        return f"Files, as for {case.id}: {', '.join(files)}."
 
     def path(self, text: str) -> Path:
         """The file that a cell names, whichever system it was written on."""
@@ -247,6 +264,17 @@ class CaseList:
             forms = (text, *(unicodedata.normalize(form, text) for form in ("NFC", "NFD")))
             text = next((form for form in forms if os.path.exists(folder / form)), text)
         return folder / text
+
+
+def ids_from_paths(paths: list[Path]) -> list[str]:
+    """The files' names; if those repeat, their folders' names, or as much as tells them apart."""
+    parts = [(*path.parent.parts, stem(path)) for path in paths]
+    spans = [slice(-1, None), slice(-2, -1), *(slice(-n, None) for n in range(2, 6))]
+    for span in spans:
+        ids = ["_".join(part[span]) for part in parts]
+        if len(set(ids)) == len(set(paths)):
+            return ids
+    return [stem(path) for path in paths]
 
 
 def stem(path: Path) -> str:

@@ -54,14 +54,19 @@ def test_lists_as_people_save_them(tmp_path, text):
 @pytest.mark.parametrize(
     ("encoding", "word"), [("cp1252", "Müller"), ("mac_roman", "Müller"), ("cp1251", "Иван")]
 )
-def test_the_files_tell_the_code_page(tmp_path, encoding, word):
+def test_an_older_code_page_is_read_and_named(tmp_path, encoding, word):
     (path := tmp_path / unicodedata.normalize("NFD", f"{word}.nii")).touch()
-    assert read(tmp_path, f"id,image\n{word},{word}.nii".encode(encoding)) == [Case(word, path)]
+    with pytest.warns(DataWarning, match="not in UTF-8. The list was read as"):
+        cases = read(tmp_path, f"id,image\n{word},{word}.nii".encode(encoding))
+    assert cases == [Case(word, path)]
 
 
-def test_a_guessed_code_page_is_named(tmp_path):
-    with pytest.warns(DataWarning, match="cp1252"):
-        assert read(tmp_path, "id,image\nMüller,a.nii".encode("cp1252"))[0].id == "Müller"
+@pytest.mark.parametrize("word", ["Müller", "肝臓", "µ", "a+b-c", "~{x~}"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_unicode_is_never_taken_for_a_code_page(tmp_path, encoding, word):
+    rows = "".join(f"{n},{n}.nii\n" for n in range(20_000)) * (encoding == "utf-8" and word == "µ")
+    text = f"id,image\n{rows}" + "".join(f"{word}{n},{word}{n}.nii\n" for n in range(5))
+    assert read(tmp_path, text.encode(encoding))[-1] == Case(f"{word}4", tmp_path / f"{word}4.nii")
 
 
 def test_channels_and_other_columns(tmp_path):

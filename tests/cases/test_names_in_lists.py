@@ -79,8 +79,8 @@ def test_what_a_dataset_json_declares(tmp_path):
     )
     assert details(tmp_path, 1, modality={"0": "T1", "1": "T2"}).channels == ()
     assert details(tmp_path, 2, channel_names={"0": "CT", "1": "CT"}).channels == ()
-    with pytest.warns(DataWarning, match="'liver' is 'one'"):
-        assert details(tmp_path, labels={"liver": "one"}).declared == Declared()
+    with pytest.raises(DataError, match="'liver' is 'one'"):
+        details(tmp_path, labels={"liver": "one"})
 
 
 def test_regions_keep_their_order_of_painting(tmp_path):

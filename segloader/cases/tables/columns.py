@@ -5,7 +5,15 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from segloader.cases.case import IMAGE_ENDINGS, Case, CaseList, Details, stem
+from segloader.cases.case import (
+    IMAGE_ENDINGS,
+    Case,
+    CaseList,
+    Details,
+    ids_from_paths,
+    is_blank,
+    squashed,
+)
 from segloader.cases.folders.contents import is_numbered
 from segloader.errors import DataError
 
@@ -25,7 +33,6 @@ _OTHER_LABEL = re.compile(
 _IDS = ("id", "case_id", "caseid", "case", "image_id", "scan_id", "name")
 _PERSON_IDS = ("subject_id", "subject", "patient_id", "patientid", "patient")
 _FOOTER = re.compile(r"((grand )?total|sum):?|```", re.IGNORECASE)
-_NOTHING = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-"}
 
 
 @dataclass(frozen=True)
@@ -38,10 +45,6 @@ class Wanted:
 
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.casefold().strip("#'*: \t"))
-
-
-def _key(name: str) -> str:
-    return _plain(name).replace("_", "")
 
 
 def _bare(column: str, role: str) -> str:
@@ -89,12 +92,11 @@ def cases_of(header: list[str], rows: list[Row], listed: CaseList, wanted: Wante
     found = []
     for where, cells in rows:
         name = where if key is None else cells[key]
-        empty = [header[i] for i in images if cells[i].casefold() in _NOTHING]
-        if len(empty) == len(images) and _FOOTER.fullmatch(cells[0]):
+        absent = tuple(n for n, i in enumerate(images) if is_blank(cells[i]))
+        if len(absent) == len(images) and _FOOTER.fullmatch(cells[0]):
             continue
-        absent = tuple(n for n, i in enumerate(images) if cells[i].casefold() in _NOTHING)
-        if listed.takes_absent and len(absent) < len(images):
-            empty = []
+        is_allowed = listed.takes_absent and len(absent) < len(images)
+        empty = [] if is_allowed else [header[images[n]] for n in absent]
         if empty or not name:
             lack = f"nothing in the column {empty[0]!r}" if empty else "no id"
             zero = ', or pass missing_channels="zero"' * (0 < len(empty) < len(images))
@@ -116,17 +118,6 @@ def cases_of(header: list[str], rows: list[Row], listed: CaseList, wanted: Wante
         ids = ids_from_paths([case.images[0] for case in found])
         found = [replace(case, id=name) for name, case in zip(ids, found, strict=True)]
     listed.cases += found
-
-
-def ids_from_paths(paths: list[Path]) -> list[str]:
-    """The files' names; if those repeat, their folders' names, or as much as tells them apart."""
-    parts = [(*path.parent.parts, stem(path)) for path in paths]
-    spans = [slice(-1, None), slice(-2, -1), *(slice(-n, None) for n in range(2, 6))]
-    for span in spans:
-        ids = ["_".join(part[span]) for part in parts]
-        if len(set(ids)) == len(set(paths)):
-            return ids
-    return [stem(path) for path in paths]
 
 
 class _Table:
@@ -177,7 +168,7 @@ class _Table:
         names = tuple(_bare(self.header[i], r"(image|img)([\s_-]+|(?=\d))") for i in images)
         if all(map(is_numbered, names)):
             return ()
-        return names if len(set(map(_key, names))) == len(names) else ()
+        return names if len(set(map(squashed, names))) == len(names) else ()
 
     def masks(self, images: list[int]) -> dict[int, str]:
         """The class of each column like `label_liver`. An empty one is a class left unlabelled."""
@@ -189,11 +180,11 @@ class _Table:
         found = [i for i in named if i in filled or not self._cells(i)]
         classes = {i: _bare(self.header[i], r"label[\s_-]+") for i in found}
         for name in classes.values():
-            self._only([i for i in found if _key(classes[i]) == _key(name)], "Rename one.")
+            self._only([i for i in found if squashed(classes[i]) == squashed(name)], "Rename one.")
         return classes
 
     def file(self, cell: str) -> Path | None:
-        return None if cell.casefold() in _NOTHING else self.listed.path(cell)
+        return None if is_blank(cell) else self.listed.path(cell)
 
     def id(self, taken: list[int | None]) -> int | None:
         for name in _IDS + _PERSON_IDS:
@@ -211,7 +202,7 @@ class _Table:
         ]
 
     def _cells(self, column: int) -> list[str]:
-        return [row[column] for _, row in self.rows if row[column].casefold() not in _NOTHING]
+        return [row[column] for _, row in self.rows if not is_blank(row[column])]
 
     def _holds_paths(self, column: int) -> bool:
         return any(

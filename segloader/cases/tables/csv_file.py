@@ -1,32 +1,27 @@
 """Reading a CSV list however it was saved, and writing one."""
 
-import codecs
 import csv
 import io
 import itertools
-import os
 import re
 from pathlib import Path
 from typing import Any
 
-from segloader.cases.case import IMAGE_ENDINGS, Case, CaseList, details_of
-from segloader.cases.tables.columns import Row, Wanted, cases_of, header_score
+from segloader._core.files import drafted
+from segloader._core.tables import escaped, unescaped
+from segloader.cases.case import IMAGE_ENDINGS, Case, CaseList, details_of, image_columns
+from segloader.cases.tables.columns import Row, Wanted, header_score
 from segloader.errors import DataError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_LEGACY = ("cp1252", "mac_roman", "cp850", "cp1250", "cp1251", "cp932", "gbk", "cp949", "cp950")
 _SEPARATORS = ",;\t| "
 _TITLE_ROWS = 50
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u202a\u202c\u2060"))
 
 
 def read_text(path: Path, listed: CaseList) -> str:
+    """A list's text, in whatever encoding it was saved."""
+    import chardet
+
     try:
         data = path.read_bytes()
     except FileNotFoundError:
@@ -37,38 +32,14 @@ def read_text(path: Path, listed: CaseList) -> str:
         raise DataError(f"{path} is a workbook or an archive. Save the list as CSV.")
     if data.startswith(b"version https://git-lfs"):
         raise DataError(f"{path} is a Git LFS pointer, not the list. Run `git lfs pull`.")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and data.count(0) > len(data) // 4:
-        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
-    try:
-        text: str | None = data.decode(encoding or "utf-8")
-    except UnicodeDecodeError:
-        text = None if encoding else _legacy_text(data, listed)
-    if text is not None:
-        text = text.rstrip("\x1a\0").translate(_INVISIBLE)
-    if text is None or re.search(r"[\0-\x08\x0e-\x1f]", text):
+    encoding = chardet.detect(data, max_bytes=len(data) + 1)["encoding"] or "utf-8"
+    text = data.decode(encoding, "replace").rstrip("\x1a\0").translate(_INVISIBLE)
+    if re.search(r"[\0-\x08\x0e-\x1f\ufffd]", text):
         raise DataError(f"{path} is damaged or is not a text file. Save the list as CSV in UTF-8.")
+    if not encoding.lower().startswith(("utf", "ascii")):
+        listed.advice = f"The list was read as {encoding}. If letters look wrong, save it as UTF-8."
+        listed.doubts.append(f"{path} is not in UTF-8. {listed.advice}")
     return text
-
-
-def _legacy_text(data: bytes, listed: CaseList) -> str | None:
-    """Decode with the code page under which most of the listed files exist."""
-    best, most, chosen = None, -1, ""
-    for encoding in _LEGACY:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        cells = (cell.strip() for cell in re.split(r'[,;\t|"\r\n]', text) if not cell.isascii())
-        found = sum(os.path.exists(listed.path(cell)) for cell in itertools.islice(cells, 50))
-        if found > most:
-            best, most, chosen = text, found, encoding
-    if most == 0:
-        listed.doubts.append(
-            f"{listed.name} is not in UTF-8 and is read as {chosen}. If letters in its ids or "
-            "columns look wrong, save it as UTF-8."
-        )
-    return best
 
 
 def read_table(text: str, listed: CaseList, wanted: Wanted) -> tuple[list[str], list[Row]]:
@@ -172,52 +143,45 @@ def _clean(cell: str) -> str:
     cell = cell.strip()
     if len(cell) > 2 and cell.startswith('="') and cell.endswith('"'):  # a spreadsheet's ="007"
         return cell[2:-1]
-    return cell
+    return unescaped(cell)
 
 
 def write_list(cases: list[Case], path: Path) -> None:
     """Paths within the list's folder are relative, and others absolute. No file is replaced."""
     if not cases:
         raise DataError(f"no image was found, so {path} is not written. Pass the scans' folder.")
-    folder = path.absolute().parent
-    files = [dict(zip(_columns(case), case.images, strict=True)) for case in cases]
-    columns = list(dict.fromkeys(c for row in sorted(files, key=len, reverse=True) for c in row))
-    if "image" in columns and len(columns) > 1:  # a lone scan among cases of several channels
-        columns.remove("image")
-        files = [{columns[0]: row["image"]} if "image" in row else row for row in files]
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["id", *columns, "label"])
-    for case, row in zip(cases, files, strict=True):
-        paths = [*map(row.get, columns), case.label]
-        writer.writerow([case.id, *(_cell(one, folder) for one in paths)])
-    whole = [case for case, row in zip(cases, files, strict=True) if len(row) == len(columns)]
-    _check_reads_back(text.getvalue(), whole, path)
+    rows = [_row(case, path.absolute().parent) for case in cases]
+    columns = list(dict.fromkeys(c for row in sorted(rows, key=len, reverse=True) for c in row))
+    if "image" in columns and (channels := [c for c in columns if c.startswith("image_")]):
+        columns.remove("image")  # a lone scan among cases of several channels
+        rows = [{channels[0]: row.pop("image", "")} | row for row in rows]
+    if odd := [text for row in rows for text in row.values() if not text.isprintable()]:
+        raise DataError(f"{odd[0]!r} is a name that a CSV list cannot hold. Rename it.")
+    writer = csv.DictWriter(text := io.StringIO(), columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
     # Without the byte order mark, Excel takes UTF-8 for a local code page.
     data = text.getvalue().encode("utf-8" if text.getvalue().isascii() else "utf-8-sig")
     try:
-        if path.is_file() and path.read_bytes() == data:
-            return
-        folder.mkdir(parents=True, exist_ok=True)
-        with open(path, "xb") as file:
-            try:
-                file.write(data)
-                file.flush()
-            except OSError:
-                path.unlink()  # a list that is cut short would still read
-                raise
-    except FileExistsError:
-        raise DataError(f"{path} exists already. Remove it, or name another file.") from None
+        if path.exists() and path.read_bytes() != data:
+            raise DataError(f"{path} exists already. Remove it, or name another file.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with drafted(path) as draft:
+            draft.write_bytes(data)
     except OSError as error:
         raise DataError(f"{path} cannot be written ({error.strerror}).") from None
 
 
-def _columns(case: Case) -> list[str]:
-    named = details_of(case).channels
-    if named and all(name.replace("_", "").replace(" ", "").isalnum() for name in named):
-        return [f"image_{name}" for name in named]
-    count = len(case.images)
-    return [f"image_{number:04}" for number in range(count)] if count > 1 else ["image"]
+def _row(case: Case, folder: Path) -> dict[str, str]:
+    details, images = details_of(case), image_columns(case)
+    names = details.channels or [f"{number:04}" for number in range(len(images))]
+    is_named = len(images) > 1 or details.channels
+    files = {
+        f"image_{name}" if is_named else "image": p for name, p in zip(names, images, strict=True)
+    }
+    files |= {f"label_{name}": path for name, path in details.masks} or {"label": case.label}
+    paths = {column: _cell(path, folder) for column, path in files.items()}
+    return {"id": escaped(case.id), **paths, **{c: escaped(t) for c, t in case.columns.items()}}
 
 
 def _cell(path: Path | None, folder: Path) -> str:
@@ -227,16 +191,3 @@ def _cell(path: Path | None, folder: Path) -> str:
     if not Path(text).is_absolute() and not (text[0].isalnum() and "." in text):
         text = f"./{text}"  # a folder may be called NA, and a spreadsheet runs what starts with =
     return f"{text}/" if text[-1].isspace() else text
-
-
-def _check_reads_back(text: str, cases: list[Case], path: Path) -> None:
-    listed = CaseList(str(path), path.absolute().parent)
-    cases_of(*read_table(text, listed, Wanted()), listed, Wanted())
-    read = {(case.id, frozenset(case.images), case.label) for case in listed.cases}
-    for case in cases:
-        is_text = all(name.isprintable() for name in map(str, (*case.images, case.label)))
-        if not is_text or (case.id, frozenset(case.images), case.label) not in read:
-            raise DataError(
-                f"{str(case.images[0])!r} or its label has a name that a CSV list cannot hold. "
-                "Rename it with plain letters and digits."
-            )

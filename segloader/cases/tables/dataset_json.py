@@ -6,8 +6,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-from segloader.cases.case import Case, CaseList, Declared, Details, stem, with_details
-from segloader.cases.tables.columns import ids_from_paths
+from segloader.cases.case import (
+    Case,
+    CaseList,
+    Declared,
+    Details,
+    ids_from_paths,
+    stem,
+    with_details,
+)
 from segloader.errors import DataError
 from segloader.images.formats import READ
 
@@ -56,7 +63,7 @@ def channels_beside(folder: Path) -> tuple[str, ...]:
         return ()
     try:
         described = json.loads((folder.parent / "dataset.json").read_bytes())
-        declared = declared_in(described, CaseList())
+        declared = Declared(modalities=_modalities(described))
     except (OSError, ValueError, RecursionError, AttributeError):
         return ()
     return channel_names(declared, len(declared.modalities))
@@ -113,19 +120,17 @@ _SCHEMES = {"zscore", "nonorm", "rescale_to_0_1", "rgb_to_0_1"}
 
 
 def declared_in(described: dict[str, Any], listed: CaseList) -> Declared:
-    """Labels that cannot be understood are left out with a doubt, as the cases are still good."""
-    modalities = _modalities(described.get("channel_names") or described.get("modality"))
+    """What the file says of its labels and channels."""
     try:
         named = _named(described.get("labels") or {})
         ignored = [values for name, values in named if name.casefold() == "ignore"]
         if sum(map(len, ignored)) > 1:
             raise ValueError("ignore has several values")
     except ValueError as error:
-        listed.doubts.append(
-            f"{listed.name} has 'labels' that are not understood ({error}), so its class names, "
-            'regions and ignore label are not used. Write them as {"background": 0, "liver": 1}.'
-        )
-        return Declared(modalities=modalities)
+        raise DataError(
+            f"{listed.name} has 'labels' that are not understood ({error}). Write them as "
+            '{"background": 0, "liver": 1}.'
+        ) from None
     named = [(name, values) for name, values in named if values not in ignored]
     own = {values[0]: name for name, values in reversed(named) if len(values) == 1}
     regions: Named = []
@@ -136,7 +141,7 @@ def declared_in(described: dict[str, Any], listed: CaseList) -> Declared:
         labels=tuple(sorted(own.items())),
         regions=tuple(regions),
         ignore_label=ignored[0][0] if ignored else None,
-        modalities=modalities,
+        modalities=_modalities(described),
     )
 
 
@@ -146,7 +151,8 @@ def channel_names(declared: Declared, files: int) -> tuple[str, ...]:
     return declared.modalities if files == len(declared.modalities) == len(distinct) else ()
 
 
-def _modalities(stated: Any) -> tuple[str, ...]:
+def _modalities(described: dict[str, Any]) -> tuple[str, ...]:
+    stated = described.get("channel_names") or described.get("modality")
     if isinstance(stated, dict):
         keys = sorted(stated, key=int) if all(map(_is_number, stated)) else list(stated)
         stated = [stated[key] for key in keys]
