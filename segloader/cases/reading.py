@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from segloader._core.checks import one_of
+from segloader._core.checks import one_of, some
 from segloader._core.files import StrPath, user_path
-from segloader.cases.case import IMAGE_ENDINGS, Case, CaseList, details_of
+from segloader.cases.case import IMAGE_ENDINGS, Case, CaseList, details_of, label_files
+from segloader.cases.folders.bids import tree_of
 from segloader.cases.folders.guess import read_folder
+from segloader.cases.folders.patterns import Texts, has_patterns, offered_patterns, read_patterns
 from segloader.cases.tables.columns import Wanted, cases_of
 from segloader.cases.tables.csv_file import read_table, read_text
 from segloader.cases.tables.dataset_json import read_dataset
@@ -26,8 +29,8 @@ Cases: TypeAlias = "StrPath | pd.DataFrame | Iterable[Case] | CaseList"
 def read_cases(
     csv: Cases,
     *,
-    images: str | Sequence[str] | None = None,
-    label: str | None = None,
+    images: Texts = None,
+    label: Texts = None,
     missing_channels: Literal["zero"] | None = None,
 ) -> list[Case]:
     """Read a list of cases, without reading their voxels.
@@ -35,20 +38,27 @@ def read_cases(
     The list has the columns `id`, `image` and `label`; several channels are `image_t1`,
     `image_t2` and so on, in column order, and a mask for each class is `label_liver`,
     `label_tumour` and so on. Paths are relative to the list, and ids are text. In a folder, images
-    and labels are paired by their names.
+    and labels are paired by their names, or by patterns: `{id}` names the case, other fields become
+    columns, and `*` stands for any text within a name.
 
     Args:
         csv: A CSV file, a DataFrame (with paths relative to the working directory), a folder, or
             the `dataset.json` of a Medical Segmentation Decathlon or nnU-Net data set.
         images: The name of the image column, or those of several in channel order. For a folder,
-            the names of the channels to take.
-        label: The name of the label column.
+            the names of the channels to take, or a pattern, or a dict of patterns by channel.
+        label: The name of the label column. For a folder, a pattern, or a dict of them by class.
         missing_channels: "zero" keeps rows that lack some of their images, for a loader that is
             given the same.
 
     Raises:
         DataError: The list is missing or ambiguous, a row has no image, an id is repeated, or a
             file in a folder is left over.
+
+    Examples:
+        >>> [path.name for path in sl.read_cases("train.csv")[0].images]
+        ['phantom_00_t1.nii.gz', 'phantom_00_t2.nii.gz']
+        >>> sl.read_cases(".", images="images/{id}_t2.nii.gz", label="labels/{id}.nii.gz")[0].id
+        'phantom_00'
     """
     listed = case_list(csv, images=images, label=label, missing_channels=missing_channels)
     repeats = [(listed.cases[index].id, text) for index, text in listed.duplicates().items()]
@@ -62,21 +72,36 @@ def read_cases(
 def case_list(
     cases: Cases,
     *,
-    images: str | Sequence[str] | None = None,
-    label: str | None = None,
+    images: Texts = None,
+    label: Texts = None,
     missing_channels: str | None = None,
+    unlabelled: bool = False,
 ) -> CaseList:
-    """Read any kind of list. Bad rows are noted, to be reported together with bad files."""
+    """Read any kind of list. Bad rows are noted, to be reported together with bad files.
+
+    With `unlabelled`, an image may lack the label that a pattern names.
+    """
     if isinstance(cases, CaseList):
         return cases
     if takes_absent := missing_channels is not None:
         one_of("missing_channels", missing_channels, ("zero",))
-    wanted = Wanted((images,) if isinstance(images, str) else tuple(images or ()), label)
-    if isinstance(cases, str | os.PathLike):
-        path = user_path(cases)
+    path = user_path(cases) if isinstance(cases, str | os.PathLike) else None
+    if has_patterns(images, label):
+        if path is None or not os.path.isdir(path):
+            raise DataError(f"{path or 'a list'} is no folder, so it takes no patterns.")
+        listed = CaseList(str(path), path.absolute(), takes_absent=takes_absent)
+        listed.takes_unlabelled = unlabelled
+        with _offering_patterns(path):
+            read_patterns(listed, images, label)
+        return listed
+    columns = [label] if isinstance(label, str) else list(label or ())
+    if len(columns) > 1:
+        raise DataError(f"{some(columns)} cannot all be the label. Name one column.")
+    wanted = Wanted((images,) if isinstance(images, str) else tuple(images or ()), *columns)
+    if path is not None:
         if os.path.isdir(path):
             if not (path / "dataset.json").exists():
-                return read_folder(path, wanted)
+                return _from_folder(path, wanted)
             path /= "dataset.json"
         if path.name.lower().endswith(IMAGE_ENDINGS):
             raise DataError(f"{path} is an image. Pass its folder, a CSV list or a Case.")
@@ -103,6 +128,25 @@ def case_list(
     problem = 'lacks a channel. Pass missing_channels="zero" here too.'
     kept = [item for item in items if item not in lacking]
     return CaseList(cases=kept, bad_rows=[(item.id, problem) for item in lacking])
+
+
+def _from_folder(path: Path, wanted: Wanted) -> CaseList:
+    listed = CaseList(str(path), top := path.absolute())
+    with _offering_patterns(path):
+        if wanted.label:
+            raise DataError(f"{path} is a folder, so it has no column {wanted.label!r}.")
+        read_folder(tree_of(top, wanted.images), listed, wanted.images)
+    if listed.bad_rows or listed.duplicates() or not any(map(label_files, listed.cases)):
+        listed.advice = offered_patterns(path)
+    return listed
+
+
+@contextlib.contextmanager
+def _offering_patterns(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{error}\n{offered_patterns(folder)}") from None
 
 
 def _from_frame(frame: pd.DataFrame, wanted: Wanted, takes_absent: bool) -> CaseList:

@@ -78,11 +78,15 @@ def run(args: argparse.Namespace) -> int:
     for listed in lists:
         own = [row for row in rows if row.listed is listed]
         print(f"{listed.name}: {counted(len(own), 'case')}")
+        if listed.cases:
+            print(listed.files_text())
         for doubt in listed.doubts:
             print(f"Warning: {doubt}")
         for kind in ("errors", "warnings", "outliers"):
             if findings := [(row.id, text) for row in own for text in getattr(row, kind)]:
                 print(f"{kind.capitalize()}\n{listing(findings, listed.folder, most=None)}")
+        if listed.advice:
+            print(listed.advice)
         print()
     _describe([row for row in rows if row.summary], recipe.orientation, spec)
     errors += sum(len(row.errors) for row in rows)

@@ -172,7 +172,7 @@ def test_order_plays_no_part(tmp_path):
     [
         ("notes.txt", "no scans"),
         ("a.mnc", "only a.mnc in a format"),
-        ("images/a.nii images/b.nii labels/a.nii", "b.nii has no label.*--write-list"),
+        ("images/a.nii images/b.nii labels/a.nii", "(?s)b.nii has no label.*--write-list"),
         ("images/a.nii labels/a.nii labels/b.nii", "b.nii is a label with no image"),
         ("images/a.nii images/b.nii labels/x.nii labels/y.nii", "4 of 4"),
         ("images/a.nii labels/x.nii", "2 of 2"),
@@ -187,17 +187,17 @@ def test_order_plays_no_part(tmp_path):
         ("a/1-scout/* a/2-chest/* a/rs:RTSTRUCT", "3 of 3"),
         ("a/* a/organs.nii", "could each be its image"),
         ("a_t1.nii a_seg.nii a_mask_v2.nii", "a_mask_v2.nii is a label with no image"),
-        ("images/a.nii labels/a.nii masks/a.nii", "labels and masks compete"),
+        ("images/a.nii labels/a.nii masks/a.nii", "labels/a.nii and masks/a.nii could each"),
         (
             "a/t1.nii a/t2.nii a/seg.nii b/t1.nii b/seg.nii",
             "b/t1.nii has no file for the channel t2",
         ),
         ("images/a_0000.nii images/a_0002.nii labels/a.nii", "channel 0001"),
         ("a_0000.nii a_0001.nii b_0000.nii", "b_0000.nii has no file for the channel 0001"),
-        ("a.nii a_gt.nii b.nii b_gt.nii c_old.nii c_gt.nii", "c_old.nii is no channel"),
+        ("a.nii a_gt.nii b.nii b_gt.nii c_old.nii c_gt.nii", "c_old.nii is named unlike"),
         ("p1/ct.nii p1/seg.nii p2/", "p2 holds no scan"),
         ("train/images/a.nii train/labels/a.nii test/images/b.nii", "split into parts"),
-        ("images/train/a.nii labels/train/a.nii", "train/images and train/labels"),
+        ("images/train/a.nii labels/train/a.nii", "split into parts"),
     ],
 )
 def test_what_is_left_over_or_ambiguous_is_refused(tmp_path, files, cause):
@@ -205,14 +205,131 @@ def test_what_is_left_over_or_ambiguous_is_refused(tmp_path, files, cause):
         read_cases(lay_out(tmp_path, files))
 
 
-def test_a_channel_of_unknown_name_is_doubted_until_it_is_chosen(tmp_path):
+def test_a_channel_of_unknown_name_is_refused_until_it_is_chosen(tmp_path):
     lay_out(tmp_path, "a/ct.nii a/body.nii a/pet.nii a/seg.nii")
-    with pytest.warns(DataWarning, match="body.nii may be a label"):
+    with pytest.raises(DataError, match=r"body\.nii may be a channel or a label"):
         read_cases(tmp_path)
     chosen = read_cases(tmp_path, images=["PET", "ct"])
     assert described(tmp_path, chosen) == ["a pet ct a/pet.nii a/ct.nii a/seg.nii"]
     with pytest.raises(DataError, match="no channel 't1'"):
         read_cases(tmp_path, images="t1")
+
+
+def each(form, ids=(21, 22, 23)):
+    return " ".join(form.replace("#", str(name)) for name in ids)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "images/#_training.tif mask/#_training_mask.gif 1st_manual/#_manual1.gif",
+        "images/#.png masks/#.png vessels/#.png",
+        "images/#.png labels/#.png expert_2/#.png",
+        "images/#.png labels/#.png labels_v2/#.png",
+        "images/#.png masks/#.png #_gt.png",
+        "images/#.png masks/#.png lesions/#/a.png lesions/#/b.png",
+        "imagesTr/#_0000.nii labelsTr/#.nii rater2/#.nii",
+        "#_training.tif #_training_mask.gif #_manual1.gif",
+        "#.png #_mask.png #_1stHO.png",
+        "#.png #_mask.png manual/#.png",
+        "p#/t1.nii p#/brain_mask.nii p#/lesion.nii",
+        "p#/t1.nii p#/brain_mask.nii p#/lesion_v2.nii",
+        "p#/ct.nii p#/seg.nii p#/seg_rater2.nii",
+        "p#/ct.nii p#/seg.nii p#/rater2/seg.nii",
+        "p#/images/a.png p#/mask/a.png p#/manual/a.png",
+    ],
+)
+def test_two_candidates_for_the_label_are_refused(tmp_path, files):
+    with pytest.raises(DataError, match=r"could each be its label|or a label|no (image|label)"):
+        read_cases(lay_out(tmp_path, each(files)))
+
+
+def test_choosing_channels_does_not_make_a_brain_mask_the_label(tmp_path):
+    lay_out(tmp_path, each("p#/t1.nii p#/brain_mask.nii p#/lesion.nii"))
+    with pytest.raises(DataError, match="could each be its label"):
+        read_cases(tmp_path, images="t1")
+
+
+def test_other_parts_and_outputs_beside_the_masks_are_no_rivals(tmp_path):
+    files = "images/#.png masks/#.png predictions/#.png test_images/#.png val_masks/#.png"
+    assert len(read_cases(lay_out(tmp_path, each(files)))) == 3
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        each("p#/CT/image/* p#/CT/mask/RS.dcm:RTSTRUCT p#/PET/image/* p#/PET/mask/RS.dcm:RTSTRUCT"),
+        each("p#_t1.nii p#_t1_seg.nii p#_flair.nii p#_flair_seg.nii"),
+        each("images/p#_ct.nii labels/p#_ct.nii images/p#_pet.nii labels/p#_pet.nii"),
+        each("CT/p#/image.nii CT/p#/seg.nii MR/p#/image.nii MR/p#/seg.nii"),
+        "p1/ct.nii p1/seg.nii p2/pet.nii p2/seg.nii",
+    ],
+    ids=range(5),
+)
+def test_modalities_are_not_mixed_in_one_channel(tmp_path, files):
+    with pytest.raises(DataError, match="mix modalities"):
+        read_cases(lay_out(tmp_path, files))
+
+
+def test_the_tags_tell_the_modalities_of_series_with_other_names(tmp_path):
+    lay_out(tmp_path, "p1/3/* p1/3/rs:RTSTRUCT p1/4/* p1/4/rs:RTSTRUCT")
+    assert len(read_cases(tmp_path)) == 2
+    for path in set((tmp_path / "p1/4").iterdir()) - {tmp_path / "p1/4/rs"}:
+        header = pydicom.dcmread(path)
+        header.Modality = "PT"
+        header.save_as(path)
+    with pytest.raises(DataError, match=r"mix modalities.*PT in"):
+        read_cases(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("files", "spare", "count"),
+    [
+        ("c#/imaging.nii c#/seg.nii", "c#/parts/cyst-1_gt-1.nii c#/parts/cyst-1_gt-2.nii", 3),
+        ("p#/p#_f1.nii p#/p#_f1_gt.nii p#/p#_f9.nii p#/p#_f9_gt.nii", "p#/p#_4d.nii", 6),
+        ("p#_ED.nii p#_ED_gt.nii p#_ES.nii p#_ES_gt.nii", "p#_half_sequence.nii", 6),
+        ("p#/t1.nii p#/t2.nii p#/seg.nii", "p21/screenshot.png", 3),
+        ("images/#.nii labels/#.nii", "bodies/#.nii", 3),
+    ],
+)
+def test_what_cannot_be_every_cases_label_or_channel_is_left_out(tmp_path, files, spare, count):
+    cases = read_cases(lay_out(tmp_path, each(files)))
+    first = spare.split()[0].replace("#", "21")
+    with pytest.warns(DataWarning, match=f"{first}.* left out"):
+        assert read_cases(lay_out(tmp_path, each(spare))) == cases and len(cases) == count
+
+
+def test_a_frame_that_lost_its_label_is_not_left_out(tmp_path):
+    lay_out(tmp_path, each("p#/p#_f1.nii p#/p#_f1_gt.nii p#/p#_f9.nii p#/p#_f9_gt.nii"))
+    (tmp_path / "p22/p22_f9_gt.nii").unlink()
+    with pytest.raises(DataError, match=r"p22_f9\.nii has no label"):
+        read_cases(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("label", "images", "channels"),
+    [
+        ("labels/sub-#/ses-1/anat/sub-#_ses-1_T2w_label-lesion_seg.nii", None, ["T2w"]),
+        ("labels/sub-#/ses-1/anat/sub-#_ses-1_T2w_seg-manual.nii", ["T2w", "T1w"], ["T2w", "T1w"]),
+        ("manual/sub-#/ses-1/anat/sub-#_ses-1_space-T1w_desc-x_mask.nii", None, ["T1w"]),
+        ("sub-#/ses-1/sub-#_ses-1_dseg.nii", None, ["T1w", "T2w"]),
+    ],
+)
+def test_bids(tmp_path, label, images, channels):
+    files = " ".join(
+        f"sub-#/ses-1/{kind}/sub-#_ses-1_{suffix}.nii"
+        for kind, suffix in (("anat", "T1w"), ("anat", "T2w"), ("func", "task-rest_bold"))
+    )
+    other = "derivatives/prep/sub-#/anat/sub-#_space-MNI_dseg.nii sourcedata/sub-#/sub-#_T1w.nii"
+    lay_out(tmp_path, each(f"{files} {other} derivatives/{label} dataset_description.json"))
+    with pytest.warns(DataWarning, match="space-MNI_dseg.nii.* left out"):
+        cases = read_cases(tmp_path, images=images)
+    assert [case.id for case in cases] == [f"sub-{n}_ses-1" for n in (21, 22, 23)]
+    assert [path.stem.rpartition("_")[2] for path in cases[0].images] == channels
+    assert cases[0].label == tmp_path / "derivatives" / label.replace("#", "21")
+    lay_out(tmp_path, "derivatives/more/sub-21/ses-1/anat/sub-21_ses-1_T2w_label-cord_seg.nii")
+    with pytest.raises(DataError, match="cord"):
+        read_cases(tmp_path, images=images)
 
 
 def test_scans_in_another_format_are_not_lost_in_silence(tmp_path):

@@ -51,7 +51,7 @@ def test_a_spec_orders_channels_and_classes(tmp_path, masked, run):
     assert ends(out)["share_1"] == (share(1), "Cyst") and "share_2" not in out
     PatchSpec((4, 4), 3, spacing=(1e-3, 1e-3), channel_names=("t1", "t2", "pd")).save(path)
     status, out = run(check, masked, "--spec", path)
-    assert status == 1 and "channel_names has 3" in out and "both are in millimetres" in out
+    assert status == 1 and "channel_names has 3" in out and "be in millimetres" in out
 
 
 def test_names_come_from_a_dataset_json(tmp_path, run):

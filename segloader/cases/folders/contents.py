@@ -1,10 +1,15 @@
-"""The scans and labels that a folder holds, and what their names say of them."""
+"""The scans and labels that a folder holds, and what their names say of them.
+
+A *key* is a name as it is compared: in lower case, with `_` between its words, and without words
+of role such as `image` and `seg` at its ends. Files pair by the keys of their paths.
+"""
 
 import os
 import re
 import unicodedata
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from segloader.cases.case import stem
@@ -12,88 +17,20 @@ from segloader.errors import DataError
 from segloader.images.formats import DICOM, READ, ending_of
 
 _LABEL = (
-    r"seg(mentation)?s?|masks?|label_?maps?|labels?|lbl|gt|(ground_?)?truth|annotations?"
+    r"seg(mentation)?s?|masks?|msk|label_?maps?|labels?|lbl|gt|(ground_?)?truth|annotations?"
     r"|rtstruct|rtss"
 )
+_LABEL_HINT = r"manual|raters?|experts?|observers?|annotators?|labell?ed|contours?|rois?"
 _IMAGE = r"images?|imgs?|imaging|scans?|vol|volumes?|dicom|dcm|series"
+_SEQUENCE = r"t[12](w|c|ce|gd|n|f|pre|post|star)?|flair|dwi|adc|mr[ia]?|(cb|nc|ce)?ct|pet"
 _MODALITY = (
-    r"t[12](w|c|ce|gd|n|f|pre|post|star)?|flair|pdw?|dwi|adc|hbv|swi|tof|b0|b[1-9]\d?[05]0"
-    r"|mr[ia]?|(cb|nc|ce)?ct|cta|ctres|pet|suv|(ch|channel)_?\d"
+    rf"{_SEQUENCE}|pdw?|hbv|swi|tof|b0|b[1-9]\d?[05]0|cta|ctres|suv|(ch|channel)_?\d"
+    r"|native|arterial|portal|venous|delayed"
 )
-_FOLDER = r"((train|test)_)?({})(_?(t[rs]|train|test))?"
-_GAP = r"[\s_.-]+"
-_LETTER = r"[^\W\d_]"
+_ROLE_FOLDER = r"((train|test)_)?({})(_?(t[rs]|train|test))?"
+_GAP, _LETTER = r"[\s_.-]+", r"[^\W\d_]"
 _ROLE_FIRST = re.compile(rf"^({_LABEL}|{_IMAGE})(?!{_LETTER})_?")
 _ROLE_LAST = re.compile(rf"({_GAP})?(?<!{_LETTER})({_LABEL}|{_IMAGE})$", re.IGNORECASE)
-
-
-def plain(name: str) -> str:
-    return re.sub(_GAP, "_", unicodedata.normalize("NFC", name).casefold()).strip("_")
-
-
-def key_of(name: str) -> str:
-    """What an image and its label have in common: "7" for `volume-7` and for `7_seg`."""
-    key, before = plain(name), None
-    while key != before:
-        key, before = _ROLE_FIRST.sub("", _ROLE_LAST.sub("", key)), key
-    return key
-
-
-def key_within(name: str, folder: str) -> str:
-    """The key without the folder's name: "t1" for `p01_t1` in `p01`."""
-    return key_of(f"{plain(name)}_".removeprefix(f"{plain(folder)}_"))
-
-
-def shared_name(name: str, channel: str = "") -> str:
-    """An image's name as it is spelt, without the ending of its role and that of its channel."""
-    words = len(channel.split("_")) if channel else 0
-    return re.sub(rf"({_GAP}[^\s_.-]+){{{words}}}$", "", _ROLE_LAST.sub("", name)) or name
-
-
-def says_label(name: str) -> bool:
-    return re.search(rf"(?<!{_LETTER})({_LABEL})(?!{_LETTER})", plain(name)) is not None
-
-
-def is_image_folder(name: str) -> bool:
-    return re.fullmatch(_FOLDER.format("images?|imgs?|scans|volumes"), plain(name)) is not None
-
-
-def is_label_folder(name: str) -> bool:
-    return re.fullmatch(_FOLDER.format(_LABEL), plain(name)) is not None
-
-
-def is_split(name: str) -> bool:
-    return re.fullmatch(r"(train|test)(ing)?|val(id(ation)?)?", plain(name)) is not None
-
-
-def is_modality(key: str) -> bool:
-    return re.fullmatch(rf"({_MODALITY})(_({_MODALITY}|ce|gd|pre|post))*", key) is not None
-
-
-def is_channel(key: str, known: Collection[str]) -> bool:
-    """Whether it is a modality, or one of the `known` keys, which have no `_` in them."""
-    return is_modality(key) or key.replace("_", "") in known
-
-
-def is_numbered(key: str) -> bool:
-    """Whether it is a channel's number, as nnU-Net writes those."""
-    return re.fullmatch(r"00[0-9]{2}", key) is not None
-
-
-def has_digit(key: str) -> bool:
-    return any(map(str.isdigit, key))
-
-
-def may_be_channel(key: str) -> bool:
-    """A name with any other number in it is more likely a visit, a slice or another case."""
-    return is_modality(key) or is_numbered(key) or not (has_digit(key) or key == "")
-
-
-def splits_of(key: str) -> list[tuple[str, str]]:
-    """Each way to cut a key in two between its words, with the longest start first."""
-    words = key.split("_")
-    return [("_".join(words[:n]), "_".join(words[n:])) for n in range(len(words) - 1, 0, -1)]
-
 
 _HIDDEN = re.compile(r"\.|~\$|(__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|lost\+found|DICOMDIR)$")
 _SIDE_FILE = re.compile(r"\.(json|txt|[ct]sv|md|xml|ya?ml|bval|bvec|py|pdf|xlsx?)$", re.IGNORECASE)
@@ -103,48 +40,83 @@ _NOT_READ = re.compile(
     r"\.(mnc|h5|hdf5|vt[ki]|gipl|mrc|czi|nd2|lsm|lif|svs|par|webp|jp2|nii\.\w+)(\.gz)?$",
     re.IGNORECASE,
 )
-_OUTPUTS = (("spec.json", "model.json", "network_0.json"), ("spec.json", "training.json"))
+_OUR_FOLDERS = ({"spec.json", "model.json"}, {"spec.json", "training.json"})
 _NO_SCANS = {"RTDOSE", "RTPLAN", "RTRECORD", "REG", "SR", "PR", "KO", "DOC"}
 _CT_MR_OR_PET = re.compile(rb"1\.2\.840\.10008\.5\.1\.4\.1\.1\.(2|4|128)[^.0-9]")
+_POSITION = "ImagePositionPatient"
+_DEEPEST = 8
 
 
-@dataclass
-class Contents:
-    """Each list is sorted by name."""
-
-    folders: list[Path] = field(default_factory=list)
-    files: list[Path] = field(default_factory=list)  # images and labels that stand alone
-    slices: list[Path] = field(default_factory=list)  # DICOM files that belong together
-    drawn: list[Path] = field(default_factory=list)  # DICOM SEG and RTSTRUCT
-    unread: list[Path] = field(default_factory=list)  # scans, it seems, in some other format
+def words_of(name: str) -> str:
+    """A name in lower case, with `_` between its words."""
+    return re.sub(_GAP, "_", unicodedata.normalize("NFC", name).casefold()).strip("_")
 
 
-def contents_of(folder: Path) -> Contents:
-    try:
-        with os.scandir(folder) as entries:
-            listed = sorted((e.name, e.is_dir()) for e in entries if not _HIDDEN.match(e.name))
-    except OSError as error:
-        raise DataError(
-            f"{folder} cannot be read ({error.strerror}). Check its permissions."
-        ) from None
-    held, others = Contents(), []
-    if any({(name, False) for name in own} <= set(listed) for own in _OUTPUTS):
-        return held
-    for name, is_folder in listed:
-        ending = ending_of(name)
-        if is_folder:
-            if not _leads_back(folder / name):
-                held.folders.append(folder / name)
-        elif ending and READ[ending] is not DICOM:
-            held.files.append(folder / name)
-        elif _NOT_READ.search(name):
-            held.unread.append(folder / name)
-        elif not is_side_file(folder / name):
-            others.append(folder / name)
-    has_header = any(ending_of(path.name, _HEADERS) for path in held.files)
-    if others := [path for path in others if not (has_header and _VOXELS.search(path.name))]:
-        _add_dicom(others, held)
-    return held
+def key_of(name: str) -> str:
+    """What an image and its label have in common: "7" for `volume-7` and for `7_seg`."""
+    key, before = words_of(name), None
+    while key != before:
+        key, before = _ROLE_FIRST.sub("", _ROLE_LAST.sub("", key)), key
+    return key
+
+
+def name_of(path: Path) -> str:
+    """A file's name without its ending."""
+    return re.sub(r"\.ome$", "", stem(path), flags=re.IGNORECASE).strip()
+
+
+def shared_name(name: str, channel: str = "") -> str:
+    """An image's name as it is spelt, without the ending of its role and that of its channel."""
+    words = len(channel.split("_")) if channel else 0
+    return re.sub(rf"({_GAP}[^\s_.-]+){{{words}}}$", "", _ROLE_LAST.sub("", name)) or name
+
+
+def _says(words: str, name: str) -> bool:
+    return re.search(rf"(?<!{_LETTER})({words})(?!{_LETTER})", words_of(name)) is not None
+
+
+def says_label(name: str) -> bool:
+    return _says(_LABEL, name)
+
+
+def says_image(name: str) -> bool:
+    return _says(_IMAGE, name)
+
+
+def may_be_label(name: str) -> bool:
+    """Whether it has a word that is too weak to make a label, but enough to make a rival."""
+    return _says(f"{_LABEL}|{_LABEL_HINT}", name)
+
+
+def says_only_mask(name: str) -> bool:
+    """Whether nothing but "mask" makes it a label, which may as well be a field of view."""
+    return not says_label(re.sub("masks?|msk", "", name, flags=re.IGNORECASE))
+
+
+def _is_folder_of(role: str, name: str) -> bool:
+    return re.fullmatch(_ROLE_FOLDER.format(role), words_of(name)) is not None
+
+
+def is_label_folder(name: str) -> bool:
+    return _is_folder_of(_LABEL, name)
+
+
+def is_split(name: str) -> bool:
+    return re.fullmatch(r"(train|test)(ing)?|val(id(ation)?)?", words_of(name)) is not None
+
+
+def is_modality(key: str) -> bool:
+    return re.fullmatch(rf"({_MODALITY})(_({_MODALITY}|ce|gd|pre|post))*", key) is not None
+
+
+def modality_in(key: str) -> str:
+    """The last of its words that names a modality or MR sequence beyond doubt, or ""."""
+    return next((word for word in key.split("_")[::-1] if re.fullmatch(_SEQUENCE, word)), "")
+
+
+def is_numbered(key: str) -> bool:
+    """Whether it is a channel's number, as nnU-Net writes those."""
+    return re.fullmatch(r"00[0-9]{2}", key) is not None
 
 
 def is_side_file(path: Path) -> bool:
@@ -152,19 +124,61 @@ def is_side_file(path: Path) -> bool:
     return _SIDE_FILE.search(path.name) is not None
 
 
-def name_of(path: Path) -> str:
-    return re.sub(r"\.ome$", "", stem(path), flags=re.IGNORECASE).strip()
+def is_clutter(path: Path) -> bool:
+    """Whether it is a system's file, a side file, or the voxels of a detached header."""
+    return is_side_file(path) or bool(_HIDDEN.match(path.name) or _VOXELS.search(path.name))
+
+
+def is_picture(path: Path) -> bool:
+    return (ending := ending_of(path.name)) is not None and READ[ending].picture
+
+
+@dataclass
+class Contents:
+    """One folder, without hidden files, side files and detached voxels. Each list is sorted."""
+
+    folders: list[Path] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)  # images and labels that stand alone
+    slices: list[Path] = field(default_factory=list)  # DICOM files that belong together
+    drawn: list[Path] = field(default_factory=list)  # DICOM SEG and RTSTRUCT
+    unread: list[Path] = field(default_factory=list)  # scans, it seems, in some other format
+    modality: str = ""  # of the slices
+
+
+def contents_of(folder: Path) -> Contents:
+    """What a folder holds. A model's or training's own folder counts as empty."""
+    try:
+        with os.scandir(folder) as entries:
+            listed = {e.name: e.is_dir() for e in entries if not _HIDDEN.match(e.name)}
+    except OSError as error:
+        raise DataError(f"{folder} cannot be read ({error.strerror}). Check the path.") from None
+    held, others = Contents(), []
+    if any(own <= listed.keys() for own in _OUR_FOLDERS):
+        return held
+    has_header = any(ending_of(name, _HEADERS) for name in listed)
+    for path in (folder / name for name in sorted(listed)):
+        if listed[path.name]:
+            held.folders += [] if _leads_back(path) else [path]
+        elif (ending := ending_of(path.name)) and READ[ending] is not DICOM:
+            held.files.append(path)
+        elif _NOT_READ.search(path.name):
+            held.unread.append(path)
+        elif not is_side_file(path) and not (has_header and _VOXELS.search(path.name)):
+            others.append(path)
+    if others:
+        _add_dicom(others, held)
+    return held
 
 
 def _leads_back(link: Path) -> bool:
     """Whether it is a link to a folder that it lies in, so that a search would never end."""
-    if not link.is_symlink():
-        return False
-    target = link.resolve()
-    return any(folder.resolve().is_relative_to(target) for folder in link.parents)
+    return link.is_symlink() and any(
+        folder.resolve().is_relative_to(link.resolve()) for folder in link.parents
+    )
 
 
 def _add_dicom(paths: list[Path], held: Contents) -> None:
+    """Files are slices once two share a series or a frame of reference, and else stand alone."""
     from segloader.images.formats.dicom.files import is_dicom_file, label_kind
 
     found = []
@@ -177,33 +191,32 @@ def _add_dicom(paths: list[Path], held: Contents) -> None:
             found.append(path)
         elif _VOXELS.search(path.name):
             held.unread.append(path)
-    seen: set[str] = set()
-    alone = []
+    seen, alone = set[str](), []
     for path in found:
-        if (groups := _groups(path)) is None:
-            continue
-        if groups & seen:
-            held.slices = found
-            return
-        seen |= groups
-        alone.append(path)
+        tags = dicom_tags(path, "Modality", "SeriesInstanceUID", "FrameOfReferenceUID", _POSITION)
+        modality, series, frame, position = tags
+        # Some anonymisers give each slice a series of its own.
+        groups = {series, frame if frame and position else series} if any(tags) else set()
+        if modality not in _NO_SCANS:
+            if groups & seen:
+                held.slices, held.modality = found, modality
+                return
+            seen |= groups
+            alone.append(path)
     held.files = sorted(held.files + alone)
 
 
 def _is_plain_slice(path: Path) -> bool:
     """A look at the storage class spares parsing nearly all of a data set's many headers."""
-    try:
-        if not path.is_file():
-            return False
-        with open(path, "rb") as file:
-            head = file.read(256)
-    except OSError:
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return False
+    with open(path, "rb") as file:
+        head = file.read(256)
     return head[128:132] == b"DICM" and _CT_MR_OR_PET.search(head, 132) is not None
 
 
-def _groups(path: Path) -> set[str] | None:
-    """What a DICOM file shares with the other slices of its scan; None if it is no scan."""
+def dicom_tags(path: Path, *names: str) -> list[str]:
+    """Tags as text. They are empty for a damaged file, whose reader will say what is wrong."""
     import pydicom
 
     from segloader.images.formats.dicom.files import DamageError, hint, open_dicom, parsing
@@ -211,11 +224,131 @@ def _groups(path: Path) -> set[str] | None:
     try:
         with parsing(), open_dicom(path) as file:
             header = pydicom.dcmread(file, stop_before_pixels=True, force=True)
-    except (DamageError, DataError, OSError):  # whoever reads the file says what is wrong with it
-        return set()
-    if hint(header, "Modality") in _NO_SCANS:
-        return None
-    groups = {hint(header, "SeriesInstanceUID")}
-    if "ImagePositionPatient" in header and (space := hint(header, "FrameOfReferenceUID")):
-        groups.add(space)  # some anonymisers give each slice a series of its own
-    return groups
+    except (DamageError, DataError, OSError):
+        return [""] * len(names)
+    return [hint(header, name) for name in names]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A file, or the folder of a DICOM series, that may be an image or a label.
+
+    Attributes:
+        names: The names that it pairs by: those of the folders that lead to it, and its own.
+        place: "images" in a folder of images with labels beside it, and "labels" in one of labels.
+        is_drawn: Whether it is a SEG or RTSTRUCT.
+        series: The folder's contents, if it is a series.
+    """
+
+    path: Path
+    names: tuple[str, ...]
+    place: str = ""
+    is_drawn: bool = False
+    series: Contents | None = field(default=None, compare=False)
+
+    @cached_property
+    def keys(self) -> tuple[str, ...]:
+        """The key of its path down to each name, after "" for the top folder."""
+        keys = [""]
+        for depth, name in enumerate(self.names):
+            own = "" if _is_folder_of(f"{_IMAGE}|{_LABEL}", name) else words_of(name)
+            for folder in self.names[:depth]:  # p1/p1_t1 has the key of p1/t1
+                own = f"{own}_".removeprefix(f"{words_of(folder)}_").strip("_")
+            own = re.sub("^rs(_|$)|_rs$", "", key_of(own)) if self.is_drawn else key_of(own)
+            keys.append(f"{keys[-1]}_{own}".strip("_"))
+        return tuple(keys)
+
+    @property
+    def key(self) -> str:
+        return self.keys[-1]
+
+    @cached_property
+    def is_label(self) -> bool:
+        named = self.path.name.lower().endswith(".seg.nrrd") or says_label("".join(self.names[-1:]))
+        return self.is_drawn or self.place == "labels" or (named and not self.place)
+
+
+@dataclass
+class Tree:
+    """All the candidates below the folder `top`.
+
+    Attributes:
+        any_format: Whether files in formats that are not read count, as they do for a `reader`.
+        takes_all: Whether what lies beside `images` and `labels` counts too.
+        beside: What lies beside `images` and `labels`, by its folder's name or else under "".
+        empty: Folders that hold no candidate.
+    """
+
+    top: Path
+    any_format: bool = False
+    takes_all: bool = False
+    files: list[Candidate] = field(default_factory=list)
+    beside: dict[str, list[Candidate]] = field(default_factory=lambda: defaultdict(list))
+    unread: list[Path] = field(default_factory=list)
+    left_out: list[Path] = field(default_factory=list)
+    empty: list[Path] = field(default_factory=list)
+
+    def search(self, held: Contents | None = None) -> "Tree":
+        """Fill it from the disk. With `held`, the top folder seems to hold just that."""
+        self.files = self._below(self.top, (), "", held)
+        return self
+
+    def _below(
+        self, folder: Path, names: tuple[str, ...], place: str, held: Contents | None = None
+    ) -> list[Candidate]:
+        if len(folder.parts) > len(self.top.parts) + _DEEPEST:
+            raise DataError(
+                f"{self.top} has folders more than {_DEEPEST} deep, such as {folder}. "
+                "Pass the folder that holds the cases, or a CSV list."
+            )
+        held = held or contents_of(folder)
+        paths = sorted(held.files + held.unread * self.any_format) + held.drawn
+        own = [Candidate(p, (*names, name_of(p)), place, p in held.drawn) for p in paths]
+        if held.slices:  # pictures among slices are a viewer's previews
+            own = [file for file in own if file.is_label or not is_picture(file.path)]
+            own.append(Candidate(folder, names, place, series=held))
+        images, labels = ([], []) if place or self.takes_all else _role_folders(held.folders)
+        if images and (labels or folder == self.top):
+            found = [file for file in own if file.is_drawn or (file.is_label and not labels)]
+            self.beside[""] += [f for f in own if f not in found and not _is_other_part(f.path)]
+            for other in held.folders:
+                if other not in images + labels and not _is_other_part(other):
+                    self.beside[other.name] += Tree(other)._below(other, names, "images")
+            held = Contents(folders=images + labels)
+        else:
+            found = own
+        self.unread += held.unread * (not self.any_format)
+        for inner in held.folders:
+            role = (
+                "labels" if inner in labels else "images" if labels and inner in images else place
+            )
+            within = self._below(inner, (*names, inner.name.strip()), role)
+            if not role and says_label(inner.name) and _are_masks(within, len(names) + 1):
+                within = [replace(file, place="labels") for file in within]
+            found += within
+            self.empty += [] if within else [inner]
+        return found
+
+
+def _role_folders(folders: list[Path]) -> tuple[list[Path], list[Path]]:
+    """The folders of images and of labels. Those for tests count only if there are no others."""
+    images = [f for f in folders if _is_folder_of("images?|imgs?|scans|volumes", f.name)]
+    labels = [f for f in folders if is_label_folder(f.name)]
+    for_tests = {f for f in images + labels if re.search("ts$|test", words_of(f.name))}
+    if not images:
+        return [], [f for f in labels if f not in for_tests] or labels
+    take = for_tests if for_tests >= set(images) else set(folders) - for_tests
+    return [f for f in images if f in take], [f for f in labels if f in take]
+
+
+def _is_other_part(path: Path) -> bool:
+    """Whether it is named as test data or as a program's output, which are no rival labels."""
+    other = r"(images|labels)ts$|(.*_)?(test|val(id|_|$)|pred|out(put|_|$)|result|preview|overlay)"
+    return re.match(other, words_of(path.name)) is not None
+
+
+def _are_masks(files: list[Candidate], depth: int) -> bool:
+    """Whether a folder such as `p1_masks` holds labels, unlike a data set's `liver_seg`."""
+    names = [name for file in files for name in file.names[depth:]]
+    has_both = len({file.is_label for file in files}) == 2
+    return not has_both and not any(says_image(n) or is_modality(key_of(n)) for n in names)

@@ -22,8 +22,9 @@ from segloader.cases.case import (
     files_of,
     label_files,
 )
+from segloader.cases.folders.bids import tree_of
 from segloader.cases.folders.contents import contents_of, key_of, name_of
-from segloader.cases.folders.guess import Found, Search
+from segloader.cases.folders.guess import matches_in
 from segloader.cases.reading import case_list
 from segloader.cases.tables.dataset_json import declared_in
 from segloader.decoding.labels.names import LabelSegment, background_name, plain
@@ -155,15 +156,16 @@ def _from_labels_alone(path: Path) -> CaseList:
 def _from_folder(path: Path) -> CaseList:
     """Where names tell labels from scans, it is a data set. Else all that it holds are labels."""
     folder = path.absolute()
-    listed, found = CaseList(str(path), folder), Search(folder).cases(folder)
-    if not any(one.label for one in found):
+    listed, (found, _) = CaseList(str(path), folder), matches_in(tree_of(folder))
+    if not any(one.labels for one in found):
         held = contents_of(folder)
-        found = [Found(name_of(label), label=label) for label in held.files or held.folders]
-    for one in sorted(found, key=lambda one: one.name):
+        listed.cases = [Case(name_of(label), label, label) for label in held.files or held.folders]
+        return listed
+    for one in found:
         if one.problem:
-            listed.bad_rows.append((one.name or one.path.name, one.problem))
+            listed.bad_rows.append((one.name, one.problem))
         else:
-            listed.cases.append(Case(one.name or folder.name, one.path, one.label))
+            listed.cases.append(Case(one.name, one.first.path, one.label))
     return listed
 
 

@@ -1,0 +1,232 @@
+"""Patterns such as `{id}/imaging.nii.gz`, which say which files of a folder make up each case."""
+
+import contextlib
+import glob
+import os
+import re
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from segloader._core.checks import some
+from segloader.cases.case import Case, CaseList, Details, squashed
+from segloader.cases.folders import contents as names
+from segloader.errors import DataError
+
+Texts = str | Sequence[str] | Mapping[str, str] | None
+Fields = dict[str, str]
+
+_FIELD = re.compile(r"\{(\w+)\}")
+_NAMED = re.compile(r"([^=/\\{}*]+)=(.*\{.*)")
+_MOST_OFFERS = 4
+
+
+class Pattern(NamedTuple):
+    """A path with fields, and the name of the channel or class that it gives, or ""."""
+
+    name: str
+    text: str
+
+    @property
+    def fields(self) -> list[str]:
+        return list(dict.fromkeys(_FIELD.findall(self.text)))
+
+    def matches(self, folder: Path) -> dict[Path, Fields]:
+        """Each file or folder that fits, with its fields' texts. Hidden ones never do."""
+        wild, exact, seen = "", "", set()
+        for part in re.split(r"(\{\w+\}|\*)", self.text):
+            if field := _FIELD.fullmatch(part):
+                group = f"f{self.fields.index(field[1])}"
+                exact += f"(?P={group})" if group in seen else f"(?P<{group}>[^/]+?)"
+                seen.add(group)
+            else:
+                exact += "[^/]*" if part == "*" else re.escape(part)
+            wild += "*" if field or part == "*" else glob.escape(part)
+        found = {}
+        for text in sorted(glob.glob(wild, root_dir=folder)):
+            is_wanted = not self.text.endswith(("}", "*")) or not names.is_clutter(folder / text)
+            if is_wanted and (match := re.fullmatch(exact, text.replace(os.sep, "/"))):
+                found[folder / text] = dict(zip(self.fields, match.groups(), strict=True))
+        return found
+
+
+def has_patterns(*given: Texts) -> bool:
+    """Whether any of the texts has braces. Those without name columns or channels."""
+    return any(isinstance(one, Mapping) or "{" in "".join(one or ()) for one in given)
+
+
+def _parsed(given: Texts) -> list[Pattern]:
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    else:
+        texts = [given] if isinstance(given, str) else given or ()
+        pairs = [(m[1], m[2]) if (m := _NAMED.fullmatch(text)) else ("", text) for text in texts]
+    found = [Pattern(name, os.path.expanduser(text).replace("\\", "/")) for name, text in pairs]
+    for one in found:
+        if not one.fields or re.search(r"[{}]|\*\*", _FIELD.sub("_", one.text)):
+            raise DataError(
+                f"{one.text!r} is no pattern. Give the images and the label each as a path with "
+                "{id} in it, such as labels/{id}.nii.gz. A * stands for any text within one name."
+            )
+    if any(one.name for one in found) and len({squashed(n) for n, _ in found} - {""}) < len(found):
+        raise DataError(f"Give each of {some(text for _, text in found)} a name of its own.")
+    return [Pattern(name.strip(), text.rstrip("/")) for name, text in found]
+
+
+def read_patterns(listed: CaseList, images: Texts, label: Texts) -> None:
+    """Add the cases to `listed`. A case's files agree in the fields that their patterns share."""
+    channels, labels = _parsed(images), _parsed(label)
+    if not channels or (len(labels) > 1 and not labels[0].name):
+        raise DataError("Give a pattern for each image, and one for the label or each named class.")
+    patterns = channels + labels
+    shared = [name for name in channels[0].fields if all(name in c.fields for c in channels)]
+    if not all(set(shared) & set(one.fields) for one in patterns):
+        raise DataError(f"{some(t for _, t in patterns)} share no field. Put {{id}} in each.")
+    matches = _own_matches(patterns, listed)
+    rows = {
+        tuple(f[n] for n in shared): f for one in matches[: len(channels)] for f in one.values()
+    }
+    cells: dict[tuple[str, ...], list[list[Path]]] = {key: [] for key in sorted(rows)}
+    for pattern, found in zip(patterns, matches, strict=True):
+        common, by_key = [name for name in shared if name in pattern.fields], defaultdict(list)
+        for path, fields in found.items():
+            by_key[tuple(fields[name] for name in common)].append(path)
+        keys = {key: tuple(rows[key][name] for name in common) for key in rows}
+        for key, own in keys.items():
+            cells[key].append(by_key.get(own, []))
+            rows[key] = (found[by_key[own][0]] if own in by_key else {}) | rows[key]
+        for key in sorted(by_key.keys() - keys.values()):
+            problem = f"{by_key[key][0]} is a label with no image. Add that, or remove the label."
+            listed.bad_rows.append(("_".join(key), problem))
+    for key, files in cells.items():
+        fields = {"id": "_".join(key)} | rows[key]
+        _add_case(listed, fields, patterns, files, len(channels))
+    listed.channels = tuple(name for name, _ in channels if name)
+
+
+def _own_matches(patterns: list[Pattern], listed: CaseList) -> list[dict[Path, Fields]]:
+    """A path that fits several patterns belongs to those that spell out the most of it."""
+    matches = [one.matches(listed.folder or Path()) for one in patterns]
+    spelt = [len(re.sub(r"\{\w+\}|\*", "", one.text)) for one in patterns]
+    most = {
+        path: n
+        for n, found in sorted(zip(spelt, map(list, matches), strict=True))
+        for path in found
+    }
+    fixed = {listed.path(one.text.partition("/")[0]) for one in patterns}  # labels in labels/{id}
+    for pattern, count, found in zip(patterns, spelt, matches, strict=True):
+        for path in [path for path in found if most[path] > count or path in fixed]:
+            del found[path]
+        if not found:
+            raise DataError(f"nothing in {listed.name} fits the pattern {pattern.text}.")
+    return matches
+
+
+def _add_case(
+    listed: CaseList, fields: Fields, patterns: list[Pattern], files: list[list[Path]], count: int
+) -> None:
+    """The first `count` patterns are the images', and `files` has what fits each pattern."""
+    name, paths = fields.pop("id"), [found[0] if found else None for found in files]
+    images = [path for path in paths[:count] if path]
+    absent = tuple(place for place in range(count) if not files[place])
+    masks = tuple((one.name, path) for one, path in zip(patterns, paths, strict=True))[count:]
+    label = masks[0][1] if masks and not masks[0][0] else None
+    channels = tuple(one.name for one in patterns[:count] if one.name)
+    details = Details(tuple(m for m in masks if m[0]), channels, None, absent, listed.folder)
+    problem = None
+    if rivals := next((found for found in files if len(found) > 1), None):
+        problem = (
+            f"{some(rivals)} all fit one pattern. Narrow it, add a field if they are different "
+            "cases, or end it at their folder if they are slices."
+        )
+    elif absent and not listed.takes_absent:
+        problem = f"{images[0]} has no file that fits {patterns[absent[0]].text}. Add one."
+    elif masks and not any(paths[count:]) and not listed.takes_unlabelled:
+        problem = f"{images[0]} has no label that fits {patterns[count].text}. Add one."
+    case = Case(name, images, None if rivals else label, columns=fields, _details=details)
+    (listed.drafts if problem else listed.cases).append(case)
+    listed.bad_rows += [(name, problem)] if problem else []
+
+
+def offered_patterns(top: Path) -> str:
+    """Advice for a folder that is refused: the patterns that find cases in it, ready to paste."""
+    templates, lines = [], []
+    with contextlib.suppress(DataError):
+        templates = _templates(names.Tree(top, takes_all=True).search())
+    keys = {text: names.words_of(_FIELD.sub("", text).replace("/", " ")) for text in templates}
+    labels = [text for text in templates if names.may_be_label(keys[text])]
+    others = [text for text in templates if text not in labels]
+    others.sort(key=lambda text: (not names.says_image(keys[text]), "{part}" not in text))
+    named = {names.modality_in(keys[text]): text for text in others[::-1]}
+    images = [f"{name}={named[name]}" for name in sorted(named) if name]
+    if len(images) < 2:
+        numbered = [text for text in others if re.search(r"\}_00\d\d\.", text)]
+        images = numbered or [named[name] for name in named if name] or others[:1]
+    labels += [text for text in others if not any(one.endswith(text) for one in images)]
+    labels.sort(key=lambda text: names.says_label(keys[text]) and names.says_only_mask(keys[text]))
+    for label in labels or [""]:
+        texts = [*images, label]
+        if "{part}" in "".join(images):  # several cases for each patient
+            texts = [text.replace("{id}", "{patient}") for text in texts]
+        with contextlib.suppress(DataError):
+            read_patterns(trial := CaseList(folder=top), texts[:-1], texts[-1] or None)
+            if trial.cases and len(lines) < _MOST_OFFERS:
+                words = ["--images", *map(_quoted, texts[:-1]), "--label", _quoted(texts[-1])]
+                lines.append(" ".join(words if label else words[:-2]))
+    lines = lines or ['--images "images/{id}.nii.gz" --label "labels/{id}.nii.gz"']
+    return (
+        "Say which files pair with patterns (in Python, images= and label= of read_cases), such as"
+        + "".join(f"\n  {line}" for line in lines)
+        + f"\nOr edit the list from: segloader check {_quoted(str(top))} --write-list cases.csv"
+    )
+
+
+def _templates(tree: names.Tree) -> list[str]:
+    """The files' paths, with fields in place of what differs among those of one form."""
+    paths = [file.path.relative_to(tree.top).as_posix() for file in tree.files]
+    paths = [path for path in paths if re.search(r"(?i)(^|/)train(ing)?/", path)] or paths
+    groups = defaultdict(list)
+    for path in paths:  # texts at the even places, and numbers but that of t1 or t2 at the odd ones
+        parts = re.split(r"((?<!\d)(?!(?<=[\W_][tT])[12](?!\d))(?!(?<=^[tT])[12](?!\d))\d+)", path)
+        groups[tuple(parts[::2])].append(parts)
+    found = [text for group in groups.values() for text in _by_numbers(group)]
+    if not found:  # ids without numbers name the top folders, or else the files
+        tops = [path.partition("/")[0] for path in paths]
+        stems = [names.shared_name(names.name_of(Path(path))) for path in paths]
+        has_roles = any(names.may_be_label(top) or names.says_image(top) for top in tops)
+        for ids in [stems] if has_roles else [tops, stems]:
+            made = Counter(map(str.replace, paths, ids, ["{id}"] * len(ids)))
+            found = found or [text for text, count in made.items() if count > 1]
+    starts = {start for text in found for start in re.findall(r"([^/]*?)\{id\}", text)}
+    start = starts.pop() if len(starts) == 1 else ""  # case_{id} in every path becomes {id}
+    found = [text.replace(f"{start}{{id}}", "{id}") for text in found]
+    return list(dict.fromkeys(map(_whole_label, found)))
+
+
+def _whole_label(text: str) -> str:
+    """A case's folder of masks, or of numbered pictures, in place of one file in it."""
+    folder, _, name = text.rpartition("/")
+    is_slice = names.is_picture(Path(name)) and re.search(r"(\d\d|\{part\})\.\w+$", name)
+    is_part = is_slice or names.says_label(folder.rpartition("/")[2])
+    return folder if is_part and "{id}" in folder and "{id}" not in name else text
+
+
+def _by_numbers(group: list[list[str]]) -> list[str]:
+    """The first number that varies is the id. Another tells a few files apart, or else parts."""
+    columns = list(zip(*group, strict=True))
+    if not (varying := [column for column in columns if len(set(column)) > 1]):
+        return []
+    ids, others = varying[0], [column for column in varying if column != varying[0]]
+    kinds = set(zip(*others, strict=True))
+    are_few = len(kinds) <= 4 and len(kinds) * len(set(ids)) == len(group)
+    fields = {} if are_few else dict.fromkeys(others, "*") | dict.fromkeys(others[:1], "{part}")
+    fields[ids] = "{id}"
+    marks = [fields.get(column) for column in columns]
+    return sorted({"".join(m or t for m, t in zip(marks, row, strict=True)) for row in group})
+
+
+def _quoted(text: str) -> str:
+    """In double quotes, which Windows takes too, unless a shell would act on something in it."""
+    return shlex.quote(text) if re.search(r'[$`"\\!%]', text) else f'"{text}"'
