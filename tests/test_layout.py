@@ -11,7 +11,6 @@ FOREIGN = {
     "_kernels/code_cache.py",
     "images/voxel_blocks.py",
     "ops/graph.py",
-    "loaders/feeds/tf_internals.py",
     "profiling/numba_monitoring.py",
     "profiling/sources/tf_stages.py",
 }

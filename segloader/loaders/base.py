@@ -128,7 +128,7 @@ def checked_store(cases: Cases, spec: PatchSpec, reading: Reading, *, labelled: 
     return store
 
 
-PATIENCE = 0.5  # seconds of reading, after which there is time to use
+PATIENCE = 0.5  # seconds of reading before the warm-up starts; a warm cache takes less
 _SHAPE = 4, 4, 4
 
 
@@ -136,7 +136,7 @@ _SHAPE = 4, 4, 4
 def warming_up(
     engine: Engine, spec: PatchSpec, recipe: augment.Augmentation | None = None
 ) -> Iterator[None]:
-    """While the block runs, another thread makes tiny patches as this loader will make its own.
+    """Compile the kernels on another thread while the block reads cases, by making tiny patches.
 
     That thread ends with the block, so that no later fork finds the compiler's lock taken.
     """
@@ -148,7 +148,7 @@ def warming_up(
     def warm_up() -> None:
         if done.wait(PATIENCE):
             return
-        with contextlib.suppress(Exception):  # it comes again with a real patch, and its case
+        with contextlib.suppress(Exception):  # a real patch raises it again, naming its case
             for piece in _pieces(spec, recipe or augment.Augmentation()):
                 if done.is_set():
                     return
@@ -166,7 +166,7 @@ def warming_up(
 
 
 def _pieces(spec: PatchSpec, recipe: augment.Augmentation) -> Iterator[Callable[[], object]]:
-    """What any voxel type needs comes first. No code of the user's is run."""
+    """Calls that compile one kernel each, the most useful first. They run none of a user's code."""
     moves = [step for step in flattened(recipe.image) if not isinstance(step, augment.Flip)]
     matrices = [np.eye(3)]
     if moves or spec.spacing is not None or spec.resize is not None:

@@ -31,7 +31,7 @@ class Slot(NamedTuple):
     has_channels: bool = False
 
 
-class Made(NamedTuple):
+class RenderedBatch(NamedTuple):
     """A batch so far. `view(name, aligned)` makes its images again, augmented anew."""
 
     cases: list[int]
@@ -46,7 +46,7 @@ class Made(NamedTuple):
 class Head(Protocol):
     slot: Slot
 
-    def make(self, made: Made) -> Array: ...
+    def make(self, made: RenderedBatch) -> Array: ...
 
 
 REAL = np.dtype(np.float32)
@@ -84,7 +84,7 @@ class _Values:
     def __init__(self, values: np.ndarray) -> None:
         self._values, self.slot = values, Slot(values.shape[1:], values.dtype)
 
-    def make(self, made: Made) -> Array:
+    def make(self, made: RenderedBatch) -> Array:
         return made.engine.from_numpy(self._values[made.cases])
 
 
@@ -92,7 +92,7 @@ class _Images:
     def __init__(self, name: str, target: Image | View, slot: Slot) -> None:
         self._name, self._target, self.slot = name, target, slot
 
-    def make(self, made: Made) -> Array:
+    def make(self, made: RenderedBatch) -> Array:
         if isinstance(self._target, View):
             return made.view(self._name, self._target.aligned)
         return made.clean if self._target.clean else made.image
@@ -105,7 +105,7 @@ class _Maps:
         self._files = map_files(scans, target.column, own)
         self.slot = Slot((*spec.shape, self._files.store.summaries[0].channels), REAL, True)
 
-    def make(self, made: Made) -> Array:
+    def make(self, made: RenderedBatch) -> Array:
         (*shape, channels), engine, store = self.slot.shape, made.engine, self._files.store
         planes = engine.empty((len(made.cases), channels, *(1, *shape)[-3:]), np.float32)
         for case, plan, out in zip(made.cases, made.plans, planes, strict=True):
@@ -147,7 +147,7 @@ class _Computed:
             raise step_failure(self._function, case, error) from error
         return result
 
-    def make(self, made: Made) -> Array:
+    def make(self, made: RenderedBatch) -> Array:
         labels = zip(made.engine.to_numpy(made.classes), made.plans, strict=True)
         results = [
             self._call(label.copy(), plan.spacing, plan.case, self.slot.shape)
@@ -243,7 +243,7 @@ class Outputs:
     def _has_weights(self) -> bool:
         return self.ignores or self.labelled is not None
 
-    def arrays(self, made: Made) -> list[Array]:
+    def arrays(self, made: RenderedBatch) -> list[Array]:
         """The batch's arrays, in the order of `slots`."""
         y, weights, engine = {}, {}, made.engine
         flags = None if self.labelled is None else engine.from_numpy(self._flags(made))
@@ -261,7 +261,7 @@ class Outputs:
                 weights[name] = self._head_weights(name, made, weights["label"])
         return self._flat(made.image, y, weights)
 
-    def _flags(self, made: Made) -> np.ndarray:
+    def _flags(self, made: RenderedBatch) -> np.ndarray:
         """1 for each class that a patch has, shaped to go with its voxels."""
         assert self.labelled is not None
         flags = self.labelled[made.cases].astype(np.float32)
@@ -270,7 +270,7 @@ class Outputs:
                 row[a], row[b] = row[b], row[a]
         return flags.reshape(len(flags), *[1] * len(self._factors[0]), -1)
 
-    def _head_weights(self, name: str, made: Made, of_label: Array) -> Array:
+    def _head_weights(self, name: str, made: RenderedBatch, of_label: Array) -> Array:
         """1, but for what is made from voxels that are ignored."""
         shape = self._weight_slots[name].shape
         weights = made.engine.empty((len(made.cases), *shape), np.float32)

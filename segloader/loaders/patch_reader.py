@@ -23,7 +23,7 @@ from segloader.engines.base import SPLINE_MARGIN, Array, Engine, Labels
 from segloader.engines.numba_engine import NumbaEngine
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan
-from segloader.loaders.outputs import Made, Outputs
+from segloader.loaders.outputs import Outputs, RenderedBatch
 from segloader.loaders.planners import Planner, RandomPatches
 from segloader.sampling.plan import Draw, PatchPlan, VoxelMap, swaps_of
 from segloader.spec.classes import Classes, classes_of
@@ -38,7 +38,7 @@ class Planned(NamedTuple):
     plan: PatchPlan
 
 
-class _Source(NamedTuple):
+class _Resampling(NamedTuple):
     """What one patch is interpolated from. `middle` is a 2D patch's slice."""
 
     voxels: Voxels
@@ -49,7 +49,7 @@ class _Source(NamedTuple):
 class _Images:
     """A batch's images. Each is made in planes, (channels, z, y, x), and ends with channels last.
 
-    Where the engine can, all patches take turns in one set of planes, which so stays in the CPU's
+    Where the engine can, all patches reuse one set of planes, which then stays in the CPU's
     cache. A channel's neighbouring slices lie together.
     """
 
@@ -58,22 +58,22 @@ class _Images:
     ) -> None:
         channels = math.prod(planes) // math.prod(shape)
         self._engine, self._shape = engine, (count, channels, *shape)
-        self._takes_turns = channels > 1 and not engine.keeps_planes
-        self._planes = engine.empty((1 if self._takes_turns else count, *planes), np.float32)
-        if self._takes_turns:
+        self._reuses_planes = channels > 1 and not engine.keeps_planes
+        self._planes = engine.empty((1 if self._reuses_planes else count, *planes), np.float32)
+        if self._reuses_planes:
             self._out = engine.empty((count, *shape, channels), np.float32)
 
     def planes(self, place: int) -> Array:
-        return self._planes[0 if self._takes_turns else place]
+        return self._planes[0 if self._reuses_planes else place]
 
     def close(self, place: int, probe: Probe | None) -> None:
-        if self._takes_turns:
+        if self._reuses_planes:
             self._engine.interleave(self._planes, self._out[place])
             if probe:
                 probe.lap(CONVERT, "channels last")
 
     def batch(self) -> Array:
-        if self._takes_turns:
+        if self._reuses_planes:
             return self._out
         return self._engine.channels_last(self._planes.reshape(self._shape))
 
@@ -151,7 +151,9 @@ class Renderer:
         if classes is not None and voxels.label is None:
             classes[...], classes = self._classes.count, None  # nobody labelled any of it
         if steps := sitk_steps(plan):
-            voxels, mapping, middle = self._stepped(steps, patch, _Source(voxels, mapping, middle))
+            voxels, mapping, middle = self._stepped(
+                steps, patch, _Resampling(voxels, mapping, middle)
+            )
             box = tuple(edge for size in voxels.image.shape[1:] for edge in (0, size))
             if swaps or not self._classes.fits_a_byte:
                 table = np.arange(max(self._classes.count + 1, 256), dtype=self._classes.dtype)
@@ -169,7 +171,7 @@ class Renderer:
         if self.probe:
             self.probe.lap(SAMPLE, "interpolate")
 
-    def _stepped(self, steps: list[Draw], patch: Planned, source: _Source) -> _Source:
+    def _stepped(self, steps: list[Draw], patch: Planned, source: _Resampling) -> _Resampling:
         """The part of the scan that a patch reads, after the SimpleITK steps, with classes."""
         (voxels, mapping, middle), summary = source, self.store.summaries[patch.case]
         margin, grid = sum(margin_of(draw.step) for draw in steps), summary.grid
@@ -202,15 +204,15 @@ class Renderer:
             raise step_failure(steps[-1].step, patch.plan.case, cause)
         image[list(summary.absent)] = 0
         image.flags.writeable = classes.flags.writeable = False  # as the kernels were compiled
-        return _Source(Voxels(image, classes, {}), mapping, middle)
+        return _Resampling(Voxels(image, classes, {}), mapping, middle)
 
 
-ASK = "ask for pages"  # the step, as the profiler hears of it
+ASK = "ask for pages"  # the step's name in a profile
 _SMALL = 2**18  # bytes that the system reads in a piece or two anyway
 _GAP = 2**14  # bytes between two runs that are quicker to read than to pass over
-_CREDIT = 4  # further batches that are asked for, for each that read from disk: one may be chance
-_PATIENCE = 32  # and at most
-_QUICK = 5e-4  # seconds for a batch, below which the next is not worth the cost of watching
+_CREDIT = 4  # batches for which paging stays on after each one that read from disk
+_MOST_CREDIT = 32
+_QUICK = 5e-4  # seconds; after a quicker batch, the next is not worth a system call
 _NEIGHBOURS = 1.01  # voxels that linear interpolation reaches, with room for rounding
 _Before = tuple[float, tuple[int, int] | None]
 
@@ -229,7 +231,11 @@ else:
 
 
 class Pager:
-    """Asks for patches' pages for as long as batches are seen to read from disk."""
+    """Asks the system for just the rows that a patch needs, while batches read from disk.
+
+    Left alone, the system reads a mapped file piece by piece as it is touched, with much that lies
+    round each piece. A plan names all its rows beforehand. A row that is missed is read as usual.
+    """
 
     def __init__(self) -> None:
         self.is_on, self._left, self._was_quick = False, 0, False
@@ -245,7 +251,9 @@ class Pager:
         if reading:
             read, waits = _reading()
             is_cold = read - reading[0] >= _SMALL or waits - reading[1] > 1
-            self._left = min(self._left + _CREDIT, _PATIENCE) if is_cold else max(self._left - 1, 0)
+            self._left = (
+                min(self._left + _CREDIT, _MOST_CREDIT) if is_cold else max(self._left - 1, 0)
+            )
             self.is_on = self._left > 0
         self._was_quick = not self.is_on and perf_counter() - began < _QUICK
 
@@ -335,7 +343,9 @@ class PatchReader:
             return self._renderer.render(list(map(self._paged, again)), engine)[0]
 
         cases, plans = [patch.case for patch in patches], [patch.plan for patch in patches]
-        arrays = self.outputs.arrays(Made(cases, plans, image, clean, classes, engine, view))
+        arrays = self.outputs.arrays(
+            RenderedBatch(cases, plans, image, clean, classes, engine, view)
+        )
         engine.finish()
         if self.probe:
             self.probe.lap(CONVERT, "encode labels")

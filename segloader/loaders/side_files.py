@@ -37,7 +37,7 @@ class SideFiles:
 
 def side_files(scans: Store, column: str, *, as_label: bool = False, **options: Any) -> SideFiles:
     """Check and cache the files in a column. `options` are those of `Store`."""
-    listed, recipe = CaseList(f"the column {column}"), scans.recipe
+    listed, decoding = CaseList(f"the column {column}"), scans.options
     for case in scans.cases:
         if text := cell_of(case, column):
             path = CaseList(folder=details_of(case).folder or Path.cwd()).path(text)
@@ -47,10 +47,10 @@ def side_files(scans: Store, column: str, *, as_label: bool = False, **options: 
     store = Store(
         listed,
         cache=scans.settings["cache"],
-        orientation=recipe.orientation,
-        reader=recipe.reader,
-        max_voxels=recipe.max_voxels,
-        resample=as_label and recipe.resample,
+        orientation=decoding.orientation,
+        reader=decoding.reader,
+        max_voxels=decoding.max_voxels,
+        resample=as_label and decoding.resample,
         require_labels=False,
         **options,
     )
@@ -59,7 +59,7 @@ def side_files(scans: Store, column: str, *, as_label: bool = False, **options: 
         store.cases, scans.summaries, store.summaries, anchors(scans), strict=True
     ):
         in_scans_space = _placed(case, own, scan.file_grid)
-        if cause := _misfit(in_scans_space, scan.file_grid, recipe.resample):
+        if cause := _misfit(in_scans_space, scan.file_grid, decoding.resample):
             problems.append((case.id, f"{case.images[0]} {cause}"))
         # From the cached scan to its file and into space, then through this file to its array.
         to_space = scan.file_grid.affine @ np.linalg.solve(anchor.affine, scan.grid.affine)

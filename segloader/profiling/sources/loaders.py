@@ -168,7 +168,7 @@ class LoaderSource(BatchSource):
         for options in parts if count is None else itertools.cycle(parts):
             with self._feed(loader, "batches", **options) as feed:
                 maker = twin_of(feed)[1]
-                for batch in map(maker.make, _numbers(maker)) if here else feed:
+                for batch in map(maker.make_from, maker.pass_from(0)) if here else feed:
                     yield batch
                     if not (left := left - 1):
                         return
@@ -211,17 +211,12 @@ class BatchesSource(BatchSource):
 def made_with(maker: BatchMaker, probe: Probe) -> Iterator[Any]:
     """A maker's batches without end, made on this thread under a probe."""
     maker = replace(maker, reader=watched_reader(maker.reader, probe))
-    return map(maker.make, passes(_numbers(maker)))
+    return map(maker.make_from, passes(maker.pass_from(0)))
 
 
 def profile_of(maker: BatchMaker, batches: int) -> Statistics:
     device = maker.reader.engine.device
     return _profiled(lambda probe: take(made_with(maker, probe), batches), device)
-
-
-def _numbers(maker: BatchMaker) -> range:
-    """The numbers of the batches in the first pass. This does not move the maker's stream."""
-    return maker.pass_from(0)
 
 
 def _recorded(

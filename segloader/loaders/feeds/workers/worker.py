@@ -54,8 +54,8 @@ def serve(connection: Connection, burst: int) -> None:
 class BlockWriter(BufferPool):
     """Writes batches into blocks. As the engine's pool, it lets the engine work in the block.
 
-    The engine also asks for scratch arrays, so each batch shows which requests became which of
-    its arrays, and the next gets those in their final places. Whatever lies elsewhere is copied.
+    The engine asks for scratch arrays too. So the writer notes which requests became the batch's
+    arrays, and serves those from the block next time. An array that lies elsewhere is copied.
     """
 
     def __init__(self, reader: PatchReader, form: BatchFormat) -> None:
