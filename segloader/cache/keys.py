@@ -47,7 +47,7 @@ class Keys:
     def __init__(self, folder: Path, options: DecodeOptions, levels: tuple[float, ...]) -> None:
         steps, readers = steps_of(options.preprocess), [options.reader] * bool(options.reader)
         self._folder, self._options, self._functions = folder, options, [*steps, *readers]
-        self.lasting = all(_version(function) is not None for function in self._functions)
+        self.lasting = all(version_of(function) is not None for function in self._functions)
         self.unpicklable: str | None = None
         state = self._state()
         new = _Shared(state[-1], entry.RunFile(folder), self._functions)
@@ -89,7 +89,8 @@ def _layers(function: Any) -> list[Any]:
     return [function, function.__self__] if isinstance(function, types.MethodType) else [function]
 
 
-def _version(function: Any) -> object:
+def version_of(function: Any) -> object:
+    """The `version` of a user's function, without which its results are not kept."""
     versions = (getattr(layer, "version", None) for layer in _layers(function))
     return next((each for each in versions if each is not None and not callable(each)), None)
 
@@ -100,7 +101,7 @@ def _digest(function: Any, with_globals: bool) -> str:
     pickler.fast = True  # equal values give equal bytes, whether or not they are one object
     pickler.home, pickler.seen = getattr(_layers(function)[-1], "__module__", None), set()
     pickler.with_globals = with_globals
-    pickler.dump((function, _version(function)))
+    pickler.dump((function, version_of(function)))
     return hasher.hexdigest()
 
 

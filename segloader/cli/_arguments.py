@@ -7,7 +7,7 @@ import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from importlib import import_module, util
 from pathlib import Path
 from types import ModuleType
@@ -18,7 +18,9 @@ from segloader.errors import DataError, DataWarning
 
 if TYPE_CHECKING:
     from segloader.augment import Augmentation
+    from segloader.cases.case import CaseList
     from segloader.spec.patch_spec import PatchSpec
+    from segloader.spec.stores import Reading
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -97,6 +99,79 @@ def _search_last(folder: str) -> None:
         sys.path.append(folder)
 
 
+def add_data_arguments(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+    """The options that say which files are read and how, except the flags in `without`."""
+    group = parser.add_argument_group(
+        "data",
+        "A PATTERN is a path with fields, such as {id}/ct.nii.gz. A FUNCTION is file.py:name.",
+    )
+
+    def add(*flags: str, help: str, **options: Any) -> None:
+        if flags[0] not in without:
+            group.add_argument(*flags, help=help, **options)
+
+    many: dict[str, Any] = {"action": "extend", "nargs": "+"}
+    pattern: dict[str, Any] = {"metavar": "[NAME=]PATTERN"}
+    function: dict[str, Any] = {"type": named_function, "metavar": "FUNCTION"}
+    add("--images", help="each channel's pattern, column or name", **many, **pattern)
+    add("--image", help="one of those; repeatable", action="append", dest="images", **pattern)
+    add(
+        "--label", help="its pattern or column; or each class's pattern", action="append", **pattern
+    )
+    add("--structures", "--names", help="the classes 1, 2 and so on", metavar="NAME", **many)
+    add("--reader", help="reads a file, as a loader's", **function)
+    add("--preprocess", help="as a loader's; repeatable", action="append", **function)
+    add("--resample", help="allow channels and labels on another grid", action="store_true")
+    add("--missing-channels", help="allow cases that lack some images", choices=["zero"])
+    add("--max-voxels", help="raise the limit on a file's voxels", type=at_least(1), metavar="N")
+    add("--no-cache", help="read every file, and leave the cache alone", action="store_true")
+
+
+def list_from(args: argparse.Namespace, path: str, *, unlabelled: bool = False) -> CaseList:
+    """The cases of a list or folder, as the data options select them."""
+    from segloader.cases.reading import case_list
+
+    options = {name: getattr(args, name) for name in ("images", "label", "missing_channels")}
+    return case_list(path, unlabelled=unlabelled, **options)
+
+
+def reading_from(args: argparse.Namespace) -> Reading:
+    """The data options as a loader's arguments."""
+    from segloader.decoding.preprocess import steps_of
+    from segloader.images.scan import MAX_VOXELS
+    from segloader.spec.stores import Reading
+
+    cache, preprocess = not getattr(args, "no_cache", False), getattr(args, "preprocess", None)
+    try:
+        steps_of(preprocess)
+    except TypeError as error:
+        raise DataError(f"--{error}") from None
+    limit = args.max_voxels or MAX_VOXELS
+    return Reading(cache, args.reader, preprocess, args.resample, limit, args.missing_channels)
+
+
+def class_names_from(args: argparse.Namespace) -> tuple[str, ...] | None:
+    """The background's name and those of `--structures`, if that is given."""
+    from segloader.decoding.labels.names import background_name, plain
+
+    if not (names := tuple(args.structures or ())):
+        return None
+    if args.spec:
+        raise DataError("--spec names the classes already, so leave out --structures.")
+    if len(set(map(plain, names)) - {""}) < len(names):
+        raise DataError("a name is empty or is repeated. Correct --structures.")
+    return background_name(names), *names
+
+
+def spec_from(args: argparse.Namespace) -> PatchSpec | None:
+    """The spec of `--spec`, or one that has only the classes of `--structures`."""
+    from segloader.spec.patch_spec import PatchSpec
+
+    if names := class_names_from(args):
+        return PatchSpec((1, 1, 1), len(names), class_names=names)
+    return spec_in(args.spec) if args.spec else None
+
+
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -124,7 +199,7 @@ def add_loader_arguments(parser: argparse.ArgumentParser) -> None:
     add("list", metavar="LIST", help="a CSV file, a folder or a dataset.json")
     either("--spec", type=user_path, metavar="JSON", help="a saved spec (default: propose one)")
     either("--shape", type=at_least(1), nargs="+", metavar="N", help="the patch: Z Y X, or Y X")
-    add_reading_arguments(parser)
+    add_data_arguments(parser)
     add("--no-augment", action="store_true", help="leave out nnU-Net's augmentation")
 
 
@@ -141,21 +216,16 @@ def check_shape(args: argparse.Namespace) -> None:
         raise DataError(f"--shape takes Z Y X or Y X, not {' '.join(map(str, args.shape))}.")
 
 
-def cases_of(args: argparse.Namespace) -> Any:
-    from segloader.cases.reading import read_cases
-
-    check_shape(args)
-    chosen = args.image or args.label
-    return read_cases(args.list, images=args.image, label=args.label) if chosen else args.list
-
-
-def spec_of(args: argparse.Namespace, cases: Any, ndim: int = 3) -> PatchSpec:
+def spec_of(args: argparse.Namespace, cases: CaseList, ndim: int = 3) -> PatchSpec:
+    """The spec of `--spec` or a proposed one, fitted to the cases."""
     from segloader.spec.patch_spec import PatchSpec
 
+    check_shape(args)
+    given = {"shape": args.shape and tuple(args.shape), "class_names": class_names_from(args)}
+    options = reading_from(args)._asdict() | {name: one for name, one in given.items() if one}
     if args.spec:
-        return PatchSpec.load(args.spec).fit(cases, **reading_of(args))
-    given: dict[str, Any] = {"shape": tuple(args.shape)} if args.shape else {}
-    return PatchSpec.from_cases(cases, ndim=ndim, **reading_of(args), **given)
+        return spec_in(args.spec).fit(cases, **options)
+    return PatchSpec.from_cases(cases, ndim=ndim, **options)
 
 
 def recipe_of(args: argparse.Namespace, spec: PatchSpec) -> Augmentation | None:

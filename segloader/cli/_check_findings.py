@@ -10,7 +10,15 @@ import xxhash
 
 from segloader.cache.fill import Fetcher
 from segloader.cache.store import Check, check_cases
-from segloader.cases.case import Case, CaseList, details_of, label_files, label_title, series_of
+from segloader.cases.case import (
+    Case,
+    CaseList,
+    details_of,
+    label_files,
+    label_title,
+    series_of,
+    with_details,
+)
 from segloader.decoding.decode import decode
 from segloader.decoding.labels.names import distinct, plain
 from segloader.decoding.options import DecodeOptions
@@ -44,7 +52,7 @@ class Row:
 
 def audit(
     lists: list[CaseList],
-    recipe: DecodeOptions,
+    options: DecodeOptions,
     cache: Path | None,
     check: Check | None,
     spec: PatchSpec | None = None,
@@ -55,7 +63,7 @@ def audit(
     for listed in lists:
         found = check_cases(
             listed,
-            Fetcher(listed.cases, cache, recipe, ()),
+            Fetcher(listed.cases, cache, options, ()),
             require_labels=any(map(label_files, listed.cases)),
             check=check,
             keep=cache is not None,
@@ -72,7 +80,7 @@ def audit(
     _compare_channels(rows)
     _measure(rows)
     _mark_outliers([row for row in rows if row.measures])
-    _mark_copies(rows, replace(recipe, orientation="LPS"))
+    _mark_copies(rows, replace(options, orientation="LPS"))
     return rows
 
 
@@ -165,7 +173,7 @@ def _far(values: np.ndarray, least: float) -> np.ndarray:
     return distances > max(_SIGMAS * 1.4826 * float(np.median(distances)), least)
 
 
-def _mark_copies(rows: list[Row], recipe: DecodeOptions) -> None:
+def _mark_copies(rows: list[Row], options: DecodeOptions) -> None:
     """The same voxels are an error in two lists, where they leak, and a warning in one."""
     alike = defaultdict(list)
     for row in rows:
@@ -177,7 +185,7 @@ def _mark_copies(rows: list[Row], recipe: DecodeOptions) -> None:
         if len({id(row) for row, _ in candidates}) < 2:
             continue
         earlier: dict[str, list[Row]] = defaultdict(list)
-        for row, digest in _digests(candidates, recipe):
+        for row, digest in _digests(candidates, options):
             if others := [other for other in earlier[digest] if other is not row]:
                 other = next((o for o in others if o.listed is not row.listed), others[0])
                 if other.listed is row.listed:
@@ -194,15 +202,18 @@ def _mark_copies(rows: list[Row], recipe: DecodeOptions) -> None:
 
 
 def _digests(
-    candidates: list[tuple[Row, np.intp]], recipe: DecodeOptions
+    candidates: list[tuple[Row, np.intp]], options: DecodeOptions
 ) -> Iterator[tuple[Row, str]]:
     """Of the voxels' values in LPS, whatever the file's format, type and axis order."""
     known: dict[object, str] = {}
     for row, channel in candidates:
         if row.case is not None:
-            if (key := (row.case.images, series_of(row.case), channel)) not in known:
-                scan = Case(row.id, row.case.images, columns=row.case.columns)
-                voxels = decode(scan, recipe).image[channel]
+            series = tuple(series_of(row.case, n) for n in range(len(row.case.images)))
+            if (key := (row.case.images, series, channel)) not in known:
+                scan = with_details(
+                    replace(row.case, label=None), replace(details_of(row.case), masks=())
+                )
+                voxels = decode(scan, options).image[channel]
                 digest = xxhash.xxh3_128_hexdigest((voxels + np.float32(0)).data)
                 known[key] = f"{voxels.shape}{digest}"
             yield row, known[key]

@@ -11,18 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segloader._core.files import user_path
-from segloader.cli._arguments import at_least, shard
+from segloader.cli._arguments import add_data_arguments, list_from, reading_from, shard, spec_from
 from segloader.errors import DataError, DataWarning
 
 if TYPE_CHECKING:
     from segloader.cache.store import Store
     from segloader.loaders.targets import Map
     from segloader.spec.patch_spec import PatchSpec
-
-_OF_FILL = (
-    *("list", "spec", "shard", "image", "label"),
-    *("resample", "max_voxels", "missing_channels", "roi", "map"),
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,11 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ).add_argument
     add("--spec", type=user_path, metavar="JSON", help="the saved spec (default: a plain one)")
     add("--shard", type=shard, metavar="I/N", help="only every Nth case, from number I (0 to N-1)")
-    add("--image", action="append", metavar="COLUMN", help="an image column; repeat for more")
-    add("--label", metavar="COLUMN", help="the label column")
-    add("--resample", action="store_true", help="allow channels and labels on another grid")
-    add("--max-voxels", type=at_least(1), metavar="N", help="raise the limit on a file's voxels")
-    add("--missing-channels", choices=["zero"], help="allow cases that lack some of their images")
     add("--roi", metavar="COLUMN", help="the column of masks that the loaders' roi names")
     add(
         "--map",
@@ -55,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a Map target's column, and its normaliser if any, as in 'dose:Quantiles(0, 0.99)'; "
         "repeat for more",
     )
+    add_data_arguments(parser, without=["--no-cache"])
 
 
 def _map(text: str) -> "Map":
@@ -82,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     folder = cache_folder(args.folder or True)
     if args.action == "fill":
         return _fill(folder, args)
-    if any(getattr(args, name) for name in _OF_FILL):
+    if any(given for name, given in vars(args).items() if name not in ("run", "action", "folder")):
         raise DataError(f"`cache {args.action}` works on the whole cache, and takes only --folder.")
     action = {"show": _show, "verify": _verify, "clear": _clear}[args.action]
     try:
@@ -92,22 +83,21 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _fill(folder: Path, args: argparse.Namespace) -> int:
+    from segloader.cache.keys import version_of
     from segloader.cache.store import Store
-    from segloader.cases.reading import case_list
-    from segloader.images.scan import MAX_VOXELS
-    from segloader.spec.patch_spec import PatchSpec
-    from segloader.spec.stores import Reading, open_store
+    from segloader.spec.stores import open_store
 
     if args.list is None:
         raise DataError("say what to fill the cache with, as in `segloader cache fill train.csv`.")
-    spec, absent = args.spec and PatchSpec.load(args.spec), args.missing_channels
-    listed = case_list(args.list, images=args.image, label=args.label, missing_channels=absent)
+    spec, reading = spec_from(args), reading_from(args)._replace(cache=folder)
+    if None in map(version_of, filter(None, [args.reader, *(args.preprocess or ())])):
+        raise DataError("only a function with a `version` attribute has its results kept. Add one.")
+    listed = list_from(args, args.list, unlabelled=True)
     (rank, count), total = args.shard or (0, 1), len(listed.cases)
     own = replace(listed, cases=listed.cases[rank::count])
     if rank:  # the first shard reports what is wrong with the list itself
         own.bad_rows, own.doubts = [], []
     if own.cases or not rank:
-        reading = Reading(folder, None, None, args.resample, args.max_voxels or MAX_VOXELS, absent)
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "the cache in .* cannot be written", DataWarning)
             try:

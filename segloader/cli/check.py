@@ -14,7 +14,13 @@ from segloader._core.checks import counted
 from segloader._core.files import user_path
 from segloader._core.tables import write_csv
 from segloader.cases.case import details_of, is_an_input, label_files
-from segloader.cli._arguments import add_reading_arguments, at_least, reading_of
+from segloader.cli._arguments import (
+    add_data_arguments,
+    at_least,
+    list_from,
+    reading_from,
+    spec_from,
+)
 from segloader.errors import DataError
 
 if TYPE_CHECKING:
@@ -30,17 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     either("--spec", type=user_path, metavar="JSON", help="read the cases as this saved spec does")
     add("-o", "--output", type=user_path, metavar="CSV", help="write a row for each case")
     add("--write-list", type=user_path, metavar="CSV", help="write the list found in a folder")
-    add_reading_arguments(parser)
+    add_data_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from segloader._core.checks import listing
     from segloader.cache.eviction import cache_folder
-    from segloader.cases.reading import case_list
     from segloader.cli._check_findings import audit
     from segloader.decoding.options import DecodeOptions
     from segloader.spec.classes import Classes, classes_of
-    from segloader.spec.patch_spec import PatchSpec
     from segloader.spec.stores import case_problem, decoding_of, listed_for
 
     if args.write_list and (len(args.lists) > 1 or not user_path(args.lists[0]).is_dir()):
@@ -48,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     lists, errors = [], 0
     for name in {os.path.realpath(name): name for name in args.lists}.values():
         try:
-            lists.append(case_list(name, images=args.image, label=args.label))
+            lists.append(list_from(args, name))
         except DataError as error:
             print(f"Error: {error}\n")
             errors += 1
@@ -59,16 +63,16 @@ def run(args: argparse.Namespace) -> int:
     if args.output and is_an_input(args.output, cases, others):
         raise DataError(f"{args.output} is one of the inputs. Write the table elsewhere.")
 
-    spec = PatchSpec.load(args.spec) if args.spec else None
+    spec = spec_from(args)
     check = Classes(args.num_classes, None, None).problem if args.num_classes else None
-    reading = reading_of(args)
+    reading = reading_from(args).for_store()
     cache = cache_folder() if reading.pop("cache") else None
     if spec:
         check = partial(case_problem, spec, classes_of(spec))
         lists = [listed_for(spec, listed) for listed in lists]
         reading |= {"orientation": spec.orientation, **decoding_of(spec)}
-    recipe = DecodeOptions(**reading)
-    rows = audit(lists, recipe, cache, check, spec)
+    options = DecodeOptions(**reading)
+    rows = audit(lists, options, cache, check, spec)
     unwritten = None
     if args.output:  # first, as whoever reads the report may not wait for its end
         try:
@@ -88,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
         if listed.advice:
             print(listed.advice)
         print()
-    _describe([row for row in rows if row.summary], recipe.orientation, spec)
+    _describe([row for row in rows if row.summary], options.orientation, spec)
     errors += sum(len(row.errors) for row in rows)
     warnings = sum(len(row.warnings) for row in rows) + sum(len(one.doubts) for one in lists)
     outliers = sum(bool(row.outliers) for row in rows)

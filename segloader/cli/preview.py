@@ -7,8 +7,8 @@ from segloader.cases.case import is_an_input
 from segloader.cli._arguments import (
     add_loader_arguments,
     at_least,
-    cases_of,
-    reading_of,
+    list_from,
+    reading_from,
     recipe_of,
     spec_of,
 )
@@ -32,9 +32,9 @@ def run(args: argparse.Namespace) -> int:
 
     if args.output.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
         raise DataError(f"{args.output} must end in .png, .jpg, .pdf or .svg.")
-    cases = cases_of(args)
+    cases = list_from(args, args.list)
     spec = spec_of(args, cases)
-    loader = TrainLoader(cases, spec, augment=recipe_of(args, spec), **reading_of(args))
+    loader = TrainLoader(cases, spec, augment=recipe_of(args, spec), **reading_from(args)._asdict())
     if is_an_input(args.output, loader.cases):
         raise DataError(f"{args.output} is one of the inputs. Write the picture elsewhere.")
     try:

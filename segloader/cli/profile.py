@@ -11,8 +11,8 @@ from segloader._core.files import user_path
 from segloader.cli._arguments import (
     add_loader_arguments,
     at_least,
-    cases_of,
-    reading_of,
+    list_from,
+    reading_from,
     recipe_of,
     spec_of,
 )
@@ -59,12 +59,12 @@ def run(args: argparse.Namespace) -> int:
         raise DataError("--cold reads the cache from disk, so it cannot go with --no-cache.")
     if args.baseline:
         baseline.load(args.baseline)  # before the cache is filled
-    cases = cases_of(args)
+    cases = list_from(args, args.list)
     with redirect_stdout(reasons := io.StringIO()):  # the verdict comes first
         specs = [spec_of(args, cases)]
         if specs[0].ndim == 3 and not (args.spec or args.shape):
             specs.append(spec_of(args, cases, ndim=2))
-    options = {"engine": args.engine, **reading_of(args)}
+    options = {"engine": args.engine, **reading_from(args)._asdict()}
     samples = max(8, args.batch_size)  # a whole batch, even from a single case
     loaders: list[Loader] = []
     for spec in specs:
