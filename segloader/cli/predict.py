@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=_FORMATS, help="what to write (default: each scan's own format)")
     add("--shard", type=shard, metavar="I/N", help="only every Nth scan, from number I (0 to N-1)")
     add("--probabilities", action="store_true", help="also write each class's probability")
-    add("--skip-existing", action="store_true", help="keep the predictions that OUT has")
+    add("--skip-existing", action="store_true", help="keep this model's predictions in OUT")
+    add("--overwrite", action="store_true", help="replace other files, and another model's")
+    add("--allow-unusual", action="store_true", help="predict scans unlike the training's too")
     add(
         "--batch-size", type=at_least(1), default=2, metavar="N", help="windows a call (default: 2)"
     )
@@ -58,7 +60,7 @@ def _predict(args: argparse.Namespace) -> int:
     from segloader.decoding.preprocess import name_of, steps_of
     from segloader.images.scan import MAX_VOXELS
     from segloader.inference.scores.summary import summary_text
-    from segloader.workflow.scan_files import SkippedScans, has_scores, scores_file
+    from segloader.workflow.predicting import SkippedScans
     from segloader.workflow.segmenter import Segmenter
 
     try:
@@ -69,13 +71,15 @@ def _predict(args: argparse.Namespace) -> int:
     model = Segmenter.load(
         args.model, preprocess=args.preprocess, reader=args.reader, custom_objects=own
     )
-    share, skipped = args.shard or (0, 1), None
+    skipped = None
     try:
         scores = model.predict(
             args.scans,
             args.out,
             format=args.format,
-            shard=share,
+            shard=args.shard or (0, 1),
+            overwrite=args.overwrite,
+            allow_unusual=args.allow_unusual,
             images=args.image,
             label=args.label,
             probabilities=args.probabilities,
@@ -89,10 +93,8 @@ def _predict(args: argparse.Namespace) -> int:
         scores, skipped = error.scores, error
     if len(scores):
         print(summary_text(scores, model.spec), end="\n\n")
-    table = f", with their scores in {scores_file(args.out, share).name}" * has_scores(scores)
-    if len(scores) or not skipped:
         count = f"{len(scores):,} prediction{'s are' if len(scores) != 1 else ' is'}"
-        print(f"{count} in {args.out}{table}", flush=True)
+        print(f"{count} in {args.out}, with the table scores.csv", flush=True)
     if skipped:
         raise skipped
     return 0

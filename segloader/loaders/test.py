@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from segloader._core.checks import entries, real, refusal, whole
-from segloader._core.files import StrPath, user_path
+from segloader._core.checks import real, refusal, whole
+from segloader._core.files import StrPath
 from segloader.cache.store import Store
 from segloader.cases.case import Case
 from segloader.cases.reading import Cases, case_list
@@ -20,10 +20,15 @@ from segloader.engines import make_engine
 from segloader.images.geometry import sizes
 from segloader.images.grid import Grid
 from segloader.images.scan import MAX_VOXELS, Reader
-from segloader.inference.predict.models import Decoder, Model, Predictor, file_values, main_output
-from segloader.inference.predict.pipeline import Member
+from segloader.inference.predict.models import (
+    Decoder,
+    Model,
+    ModelIdentity,
+    Predictor,
+    file_values,
+    main_output,
+)
 from segloader.inference.predict.stitching import IN_MEMORY, Assembly, Layout, Windows
-from segloader.inference.preprocessed_grid import anchors
 from segloader.loaders.base import AUTOTUNE, Loader, check_spec, checked_store, warming_up
 from segloader.loaders.batch_maker import BatchMaker, checked_shard
 from segloader.loaders.feeds.batches import Batches, Framework
@@ -34,14 +39,16 @@ from segloader.loaders.planners import SlidingWindows
 from segloader.loaders.side_files import region_boxes
 from segloader.spec.classes import labelled_classes
 from segloader.spec.lattice import Box, lattice_for
-from segloader.spec.patch_spec import PatchSpec, class_number, per_axis
-from segloader.spec.stores import Reading
+from segloader.spec.patch_spec import PatchSpec, per_axis
+from segloader.spec.stores import Reading, anchors
 
 if TYPE_CHECKING:
     import pandas as pd
     import SimpleITK as sitk
     import tensorflow as tf
 
+    from segloader.inference.predict.outputs import OutputFolder
+    from segloader.inference.predict.pipeline import Prediction, Settings
     from segloader.loaders.feeds.workers.pool import Processes
 
 _LARGER = 16  # times max_voxels that a scan may have at the spec's spacing
@@ -125,6 +132,7 @@ class TestLoader(Loader):
             "roi_margin": roi_margin,
             **reading._asdict(),
         }
+        self._coverage = roi, roi_margin if roi else None, multiples
         self._windows = SlidingWindows(store, self._layouts, spec.ndim)
         self._numbers = {case.id: number for number, case in enumerate(store.cases)}
         super().__init__(PatchReader(store, spec, made, self._windows, None))
@@ -197,7 +205,7 @@ class TestLoader(Loader):
     def predict(
         self,
         model: "Model | Sequence[Model | tuple[PatchSpec | TestLoader, Model]]",
-        out_dir: StrPath | None,
+        out_dir: "StrPath | OutputFolder | None",
         *,
         batch_size: int = 2,
         mirror: bool | str = False,
@@ -211,6 +219,7 @@ class TestLoader(Loader):
         framework: Framework | None = None,
         shard: tuple[int, int] = (0, 1),
         min_volume: float | Mapping[Any, float] = 0.0,
+        overwrite: bool = False,
     ) -> "pd.DataFrame":
         """Predict every case, write it to `out_dir` as `<id>` in its scan's format, and score it.
 
@@ -221,12 +230,13 @@ class TestLoader(Loader):
             out_dir: The folder for the predictions. With None they are only scored.
             batch_size: Windows per call of the model.
             mirror: Also predict the windows mirrored along these axes ("x", "yx"; True for all),
-                and average. This ruins a model that was not trained with those flips.
+                and average. Name only axes that the training flipped. If classes name a side,
+                True leaves out the left-right axis, and its letter is refused.
             largest_component: Keep only the largest connected part of each class, or of these.
                 With regions, that of the region which is painted as the class.
             probabilities: Also write `probabilities/<id>.nii.gz`, with a volume for each channel.
             from_logits: Whether the model ends without its softmax or sigmoid.
-            skip_existing: Score the predictions that `out_dir` has, and predict only the others.
+            skip_existing: Only score the cases that this model has predicted into `out_dir`.
             tolerance: The surface Dice's, in millimetres. None leaves out the slow measures, which
                 are those of surfaces and lesions.
             progress: Whether to show a progress bar.
@@ -234,56 +244,53 @@ class TestLoader(Loader):
                 the scan's own format.
             framework: What models other than Keras's take and give: "numpy" for arrays with their
                 channels last, "torch" for tensors with their channels first. By default a torch
-                module gets tensors if it refuses an array, and other callables get arrays.
+                module gets tensors, and other callables get arrays.
             shard: `(rank, count)`: predict only every `count`th case, from number `rank` on.
             min_volume: Remove connected parts below this many ml, before `largest_component`: one
                 number, or `{class: ml}` with classes by number or name.
+            overwrite: Also replace files that were not predicted from the same scans, and remove
+                another model's predictions from `out_dir`.
 
         Returns:
             A row for each case, with the index `id`. For each class k above 0 the columns are
             `dice_k`, `hd95_k` (mm), `nsd_k` (surface Dice), `volume_k` and `label_volume_k` (ml),
             `precision_k`, `recall_k`, `assd_k` (mean surface distance, mm), `lesions_found_k`,
             `lesions_missed_k`, `lesions_false_k` and `lesion_f1_k`.
-            A case without a label has `volume_k` alone.
+            A case without a label has `volume_k` alone. The columns `in_pixels` and `in_2d` mark
+            any cases whose files state no spacing, or no thickness.
 
         Raises:
-            DataError: A prediction would overwrite an input, or a scan cannot have that format.
-                Nothing has been written then.
+            DataError: A prediction would replace another file or mix with another model's, or a
+                scan cannot have that format. Nothing has been written then.
         """
-        from segloader.inference.predict.pipeline import Prediction
-        from segloader.inference.predict.postprocessing import least_volumes
+        from segloader.inference.predict.outputs import OutputFolder
+        from segloader.inference.predict.pipeline import Destination, Settings
         from segloader.inference.predict.writing import PredictionWriter
-        from segloader.inference.scores.scoring import Scorer
 
-        spec, batch_size = self.spec, whole("batch_size", batch_size)
-        if out_dir is None and (probabilities or skip_existing or format is not None):
-            raise ValueError("format, probabilities and skip_existing need an out_dir")
-        if isinstance(largest_component, bool):
-            largest_component = range(1, spec.num_classes) if largest_component else ()
-        largest = entries("largest_component", largest_component)
-        members = [
-            loader._member(models, batch_size, mirror, from_logits, framework)
-            for loader, models in self._by_loader(model)
-        ]
-        return Prediction(
-            store=self._reader.store,
-            spec=spec,
-            layouts=self._layouts,
-            members=members,
-            batch_size=batch_size,
-            labelled=self._labelled,
-            scorer=Scorer(spec, tolerance),
-            folder=None if out_dir is None else user_path(out_dir).absolute(),
-            writer=PredictionWriter(self._reader.store, spec, format),
-            largest={class_number(spec, "largest_component", number) for number in largest},
-            min_volume=least_volumes(spec, min_volume),
-            probabilities=bool(probabilities),
-        ).run(skip_existing, progress, checked_shard(shard))
+        given: Any = mirror, largest_component, min_volume, from_logits, self._options["overlap"]
+        settings, shard = Settings(*given).checked(self.spec), checked_shard(shard)
+        groups, writer = self._by_loader(model), PredictionWriter(self.spec, format, probabilities)
+        prediction = prediction_of(self, groups, settings, batch_size, progress, framework)
+        if out_dir is None:
+            if probabilities or skip_existing or format is not None:
+                raise ValueError("format, probabilities and skip_existing need an out_dir")
+            return prediction.scored(None, tolerance, shard)
+        if not isinstance(out_dir, OutputFolder):
+            recipe = self._reader.store.options
+            deciding = settings.deciding(recipe.preprocess, recipe.reader)
+            identity = ModelIdentity.of(
+                [member.predictor for member in prediction.members],
+                [loader.image_shape[-1] for loader, _ in groups],
+                [*deciding, *(one._coverage for one, _ in groups if any(one._coverage))],
+            )
+            out_dir = OutputFolder(out_dir, identity, overwrite=overwrite)
+        with out_dir:
+            return prediction.scored(Destination(out_dir, writer, skip_existing), tolerance, shard)
 
     def _by_loader(self, model: Any) -> list[tuple["TestLoader", Any]]:
         """The models of `predict`, grouped by the loader whose windows they take."""
         if not isinstance(model, list | tuple) or not model:
-            return [(self, model)]
+            return [(self, [model])]
         groups: dict[PatchSpec | TestLoader, list[Any]] = {}
         for one in [model] if _is_pair(model) else model:
             owner, one = one if _is_pair(one) else (self, one)
@@ -315,22 +322,8 @@ class TestLoader(Loader):
             )
         return other
 
-    def _member(
-        self,
-        models: Any,
-        batch_size: int,
-        mirror: bool | str,
-        from_logits: bool,
-        framework: str | None,
-    ) -> Member:
-        decoder, to_numpy = Decoder(self.spec, from_logits), self._reader.engine.to_numpy
-        return Member(
-            self._layouts,
-            lambda case, step: to_numpy(self._maker(case, batch_size).make(step)[0]),
-            Predictor(models, self.spec.ndim, mirror, decoder.scores, framework),
-            decoder,
-            len(models) if isinstance(models, list) else 1,
-        )
+    def _batch(self, batch_size: int, case: int, step: int) -> np.ndarray:
+        return self._reader.engine.to_numpy(self._maker(case, batch_size).make(step)[0])
 
     def _maker(self, case: int, batch_size: int, shard: tuple[int, int] = (0, 1)) -> BatchMaker:
         slot = Slot((*self._windows.shape(case), self.image_shape[-1]), np.dtype(np.float32), True)
@@ -354,13 +347,37 @@ class TestLoader(Loader):
         return self._numbers[name]
 
 
+def prediction_of(
+    loader: TestLoader,
+    groups: Sequence[tuple[TestLoader, Sequence[Model]]],
+    settings: "Settings",
+    batch_size: int,
+    progress: bool,
+    framework: str | None = None,
+) -> "Prediction":
+    """The prediction of a loader's cases. Each group of models takes its own loader's windows."""
+    from segloader.inference.predict.pipeline import Member, Prediction
+
+    batch_size = whole("batch_size", batch_size)
+    members = [
+        Member(
+            own._layouts,
+            partial(own._batch, batch_size),
+            Predictor(models, own.spec, settings.mirror, settings.from_logits, framework),
+        )
+        for own, models in groups
+    ]
+    cases = loader._reader.store, loader.spec, loader._layouts, loader._labelled
+    return Prediction(*cases, members, settings, batch_size, progress)
+
+
 def _is_pair(one: Any) -> bool:
     return isinstance(one, tuple) and len(one) == 2 and isinstance(one[0], PatchSpec | TestLoader)
 
 
 def _check_sizes(store: Store, spec: PatchSpec) -> None:
     """A spacing in the wrong unit would have windows made until the memory is full."""
-    limit, problems = max(store.recipe.max_voxels, MAX_VOXELS), []
+    limit, problems = max(store.options.max_voxels, MAX_VOXELS), []
     for case, summary in zip(store.cases, store.summaries, strict=True):
         shape = lattice_for(spec, summary.grid).shape
         enlarged = max(_ENLARGED * math.prod(summary.grid.shape), limit // _LARGER)

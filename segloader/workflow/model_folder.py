@@ -7,8 +7,8 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,11 @@ from segloader import __version__
 from segloader._core.checks import entries, whole
 from segloader._core.files import StrPath, clear_abandoned, folder_in, user_path
 from segloader.errors import DataError
+from segloader.inference.predict.models import mirror_axes
+from segloader.inference.predict.pipeline import Settings
 from segloader.spec.patch_spec import PatchSpec
-from segloader.workflow import architecture
+from segloader.workflow import networks
 from segloader.workflow.seen_ranges import SeenRanges
-from segloader.workflow.settings import Settings
 
 FORMAT, VERSION = "segloader.Segmenter", 1
 MANIFEST, SPEC = "model.json", "spec.json"
@@ -54,8 +55,6 @@ class Checked:
     configs: list[Any]
 
     def networks(self, custom_objects: Mapping[str, Any]) -> list[Any]:
-        from segloader.workflow import networks
-
         return [
             networks.load(config, *_network_files(self.folder, number), custom_objects)
             for number, config in enumerate(self.configs)
@@ -93,7 +92,13 @@ def check_replaceable(folder: StrPath) -> None:
         )
 
 
-def write(folder: StrPath, description: Description, models: Sequence[Any]) -> None:
+def write(
+    folder: StrPath,
+    description: Description,
+    models: Sequence[Any],
+    drafted: Callable[[Path], object] | None = None,
+) -> None:
+    """Write the folder whole. `drafted` is shown the finished draft before that takes its place."""
     check_replaceable(folder)
     target = Path(os.path.realpath(user_path(folder)))
     try:
@@ -103,6 +108,8 @@ def write(folder: StrPath, description: Description, models: Sequence[Any]) -> N
         with folder_in(home) as scratch:
             (draft := scratch / "model").mkdir()
             _fill(draft, description, models)
+            if drafted is not None:
+                drafted(draft)
             check_replaceable(folder)
             (_move_files if stays else _swap)(draft, target)
     except OSError as error:
@@ -140,12 +147,11 @@ def _network_files(folder: Path, number: int) -> tuple[Path, Path]:
 def _fill(draft: Path, description: Description, models: Sequence[Any]) -> None:
     import keras
 
-    from segloader.workflow import networks
-
     spec = description.spec
     spec.save(draft / SPEC)
     for number, model in enumerate(models):
         networks.save(model, spec, description.channels, *_network_files(draft, number))
+    volumes = {str(number): ml for number, ml in description.settings.min_volume.items()}
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -154,7 +160,7 @@ def _fill(draft: Path, description: Description, models: Sequence[Any]) -> None:
         "channels": description.channels,
         "channel_names": description.channel_names,
         "needs": {"preprocess": description.preprocess, "reader": description.reader},
-        "settings": description.settings.to_json(),
+        "settings": asdict(description.settings) | {"min_volume": volumes},
         "seen": description.seen and asdict(description.seen),
         "files": {path.name: _digest(path) for path in sorted(draft.iterdir())},
     }
@@ -254,7 +260,7 @@ def _config(path: Path) -> Any:
         config = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is not JSON ({error}). {_AGAIN}") from None
-    if part := architecture.refused_part(config):
+    if part := networks.refused_part(config):
         raise DataError(
             f"{path} has {part}. Segmenter.save writes no such file, and it is not loaded. Ask "
             "for the model to be saved again."
@@ -272,13 +278,24 @@ def _description(manifest: Mapping[str, Any], spec: PatchSpec) -> Description:
         raise ValueError(f"it has {channels} channels, but lists another number")
     return Description(
         spec,
-        Settings.from_json(spec, manifest["settings"]),
+        _settings(manifest["settings"], spec),
         channels,
         names,
         tuple(map(str, entries("preprocess", manifest["needs"]["preprocess"]))),
         manifest["needs"]["reader"],
         seen,
     )
+
+
+def _settings(saved: Mapping[str, Any], spec: PatchSpec) -> Settings:
+    stored = Settings(**saved)
+    if isinstance(volumes := saved["min_volume"], dict):
+        numbered = {int(key) if key.isdecimal() else key: ml for key, ml in volumes.items()}
+        stored = replace(stored, min_volume=numbered)
+    if isinstance(stored.mirror, str):  # older folders may mirror across named sides
+        across = set("zyx"[-spec.ndim :]) - set(mirror_axes(spec, True))
+        stored = replace(stored, mirror="".join(a for a in stored.mirror if a not in across))
+    return stored.checked(spec)
 
 
 def _digest(path: Path) -> dict[str, Any]:

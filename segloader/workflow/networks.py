@@ -1,27 +1,109 @@
-"""Storing a Keras model as a config and weights, and building it again on any backend."""
+"""Storing a Keras model as a config and weights, and building it again on any backend.
+
+Keras's `safe_mode` refuses stored lambdas, but `keras.config.enable_unsafe_deserialization`
+overrides it, it lets a config name most public functions of Keras, and what it stops differs from
+version to version. So a config is first held against our own list of what a network is made of,
+before Keras is imported.
+"""
 
 import inspect
 import json
+import logging
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 
-import segloader.training  # noqa: F401 (it registers the U-Net's layers)
 from segloader.errors import DataError
 from segloader.inference.predict.models import Decoder, ScoreError, main_output
 from segloader.spec.patch_spec import PatchSpec
-from segloader.workflow import architecture
 
 # How far a rebuilt model's output may lie from the original's, as a share of its usual size.
 _ROUNDING, _MIXED_ROUNDING = 5e-3, 0.2
+_VALUES = {
+    f"__{kind}__"
+    for kind in ("keras_tensor", "tensor", "numpy", "bytes", "ellipsis", "slice", "tuple")
+}
+_CODE = "holds or calls code of its own"
+_FILES = "reads other files"
+_REFUSED = {
+    **dict.fromkeys(
+        ("__lambda__", "__typespec__", "Lambda", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"),
+        _CODE,
+    ),
+    **dict.fromkeys(("TFSMLayer", "StringLookup", "IntegerLookup", "TextVectorization"), _FILES),
+}
+_OF_CLASSES = re.compile(
+    r"keras(\.(layers|initializers|regularizers|constraints|dtype_policies|quantizers"
+    r"|src\.models\.functional|src\.(ops|applications)\.\w+))?"
+)
+_OF_FUNCTIONS = re.compile(r"builtins|keras\.(activations|ops(\.nn|\.numpy)?)")
+_MIXED = ("mixed_float16", "mixed_bfloat16")
+
+
+def refused_part(config: Any) -> str | None:
+    """The first part that no model folder may hold, as "a Lambda, which ..."."""
+    for part in _parts(config):
+        kind = str(part["class_name"])
+        if kind in _REFUSED:
+            return f"a {kind.strip('_')}, which {_REFUSED[kind]}"
+        if kind not in _VALUES and "module" not in part:
+            return f"a {kind} in a format from before Keras 3"
+    return None
+
+
+def _own_parts(config: Any) -> dict[str, str]:
+    """The classes and functions that are not Keras's: for each registered name, the plain one."""
+    found = {}
+    for part in _parts(config):
+        kind, module = str(part["class_name"]), str(part.get("module"))
+        if kind == "function":
+            name = str(part["config"])
+            if not (name.isidentifier() and _OF_FUNCTIONS.fullmatch(module)):
+                found[name] = name.rpartition(">")[2]
+        elif kind not in _VALUES and not (kind.isidentifier() and _OF_CLASSES.fullmatch(module)):
+            found[str(part.get("registered_name"))] = kind
+    return found
+
+
+def for_prediction(config: Any) -> Any:
+    """Without optimizer, loss and metrics, and with float32 in place of mixed precision.
+
+    A CPU computes slowly in 16 bits, and each kind of device rounds in its own way. The weights
+    are float32 under either policy.
+    """
+    if isinstance(config, list | tuple):
+        return [for_prediction(one) for one in config]
+    if isinstance(config, dict):
+        return {k: for_prediction(v) for k, v in config.items() if k != "compile_config"}
+    return "float32" if isinstance(config, str) and config in _MIXED else config
+
+
+def _is_mixed(config: Any) -> bool:
+    return any(name in str(config) for name in _MIXED)
+
+
+def _parts(config: Any) -> Iterator[dict[str, Any]]:
+    """Every dict that Keras would turn into an object."""
+    pending = [config]
+    while pending:
+        one = pending.pop()
+        if isinstance(one, dict):
+            if "class_name" in one:
+                yield {"config": None, **one}
+            pending += one.values()
+        elif isinstance(one, list):
+            pending += one
 
 
 def save(model: Any, spec: PatchSpec, channels: int, config_file: Path, weights: Path) -> None:
     """Write both files, and make sure that they give a model which computes the same."""
+    import keras
+
     if not isinstance(model, keras.Model):
         raise TypeError(f"only Keras models can be saved in a model folder, not {model!r}")
     if not model.built:
@@ -33,10 +115,10 @@ def save(model: Any, spec: PatchSpec, channels: int, config_file: Path, weights:
             original = json.loads(model.to_json())
     except (TypeError, ValueError, NotImplementedError, OSError) as error:
         raise ValueError(f"{refusal} {_gist(error)}") from error
-    config = architecture.for_prediction(original)
-    if part := architecture.refused_part(config):
+    config = for_prediction(original)
+    if part := refused_part(config):
         raise ValueError(f"{refusal} it has {part}. Write that as a subclass of keras.Layer.")
-    own = _own_objects(model)
+    own = own_objects(model)
     if lacking := _resolved(config, own)[1]:
         raise ValueError(f"{refusal} it has {lacking[0]}, which is no layer. Put that in one.")
     try:
@@ -57,7 +139,7 @@ def save(model: Any, spec: PatchSpec, channels: int, config_file: Path, weights:
         found = Decoder(spec, False).scores(_output(copy, noise), shape[:-1])
     except ScoreError as error:
         raise ValueError(f"the model {model.name} does not fit the spec. {error}") from None
-    rounding = _MIXED_ROUNDING if architecture.is_mixed(original) else _ROUNDING
+    rounding = _MIXED_ROUNDING if _is_mixed(original) else _ROUNDING
     wanted = _output(model, noise)
     is_off = np.abs(found - wanted).mean() > rounding * max(np.abs(wanted).mean(), 0.25)
     if is_off and np.allclose(wanted, _output(model, noise), atol=1e-4):  # or it draws at random
@@ -68,7 +150,9 @@ def save(model: Any, spec: PatchSpec, channels: int, config_file: Path, weights:
 
 
 def load(config: Any, config_file: Path, weights: Path, custom_objects: Mapping[str, Any]) -> Any:
-    """`config` has passed `architecture.refused_part`."""
+    """`config` has passed `refused_part`."""
+    import keras
+
     own, lacking = _resolved(config, custom_objects)
     if lacking:
         first = lacking[0]
@@ -92,8 +176,12 @@ def load(config: Any, config_file: Path, weights: Path, custom_objects: Mapping[
 
 def _resolved(config: Any, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The objects for building it, and the names of those that are neither given nor registered."""
+    import keras
+
+    import segloader.training  # noqa: F401 (it registers the U-Net's layers)
+
     own, lacking = dict(given), []
-    for registered, name in architecture.own_parts(config).items():
+    for registered, name in _own_parts(config).items():
         own[registered] = (
             given.get(registered)
             or keras.saving.get_registered_object(registered)
@@ -105,6 +193,8 @@ def _resolved(config: Any, given: Mapping[str, Any]) -> tuple[dict[str, Any], li
 
 def _built(config: Any, own: Mapping[str, Any]) -> Any:
     """In float32, also where an own layer leaves the type of its inner layers to the program."""
+    import keras
+
     policy = keras.config.dtype_policy()
     keras.config.set_dtype_policy("float32")
     try:
@@ -118,8 +208,10 @@ def _built(config: Any, own: Mapping[str, Any]) -> Any:
     return model
 
 
-def _own_objects(model: Any) -> dict[str, Any]:
+def own_objects(model: Any) -> dict[str, Any]:
     """The classes and functions within a model that are not Keras's, by their registered names."""
+    import keras
+
     found, seen, pending = {}, {}, [model]
     while pending:
         if id(one := pending.pop()) in seen:
@@ -136,6 +228,8 @@ def _own_objects(model: Any) -> dict[str, Any]:
 
 
 def _output(model: Any, batch: np.ndarray) -> np.ndarray:
+    import keras
+
     if keras.backend.backend() == "torch":  # where a plain call would keep all for the gradients
         output = model.predict_on_batch(batch)
     else:  # one call does not repay compiling
@@ -148,3 +242,18 @@ def _gist(error: BaseException) -> str:
     text = str(error).rpartition("Exception encountered: ")[2].partition("Full object config")[0]
     text = " ".join(text.split())
     return f"{text[:300].rstrip('.')}."
+
+
+@contextmanager
+def tracing_in_silence() -> Iterator[None]:
+    """TensorFlow mistakes five folds, each compiled once, for one that is compiled too often."""
+    logger = logging.getLogger("tensorflow")
+
+    def passes(record: logging.LogRecord) -> bool:
+        return "triggered tf.function retracing" not in str(record.msg)
+
+    logger.addFilter(passes)
+    try:
+        yield
+    finally:
+        logger.removeFilter(passes)

@@ -20,14 +20,13 @@ from segloader.images.geometry import oriented
 from segloader.images.grid import Grid
 from segloader.images.resampling import onto_grid
 from segloader.images.scan import Reader, Scan
-from segloader.inference.predict import writing
 from segloader.inference.predict.models import looked_up, painting_order
-from segloader.inference.preprocessed_grid import anchors
+from segloader.inference.predict.outputs import find_prediction
 from segloader.inference.scores.scoring import Scorer
 from segloader.profiling.report.patches import GAP, IGNORED, legend_of, tile
 from segloader.spec.normalisers import CT, Window
 from segloader.spec.patch_spec import PatchSpec
-from segloader.spec.stores import decoding_of, listed_for
+from segloader.spec.stores import anchors, decoding_of, listed_for
 
 SIDE = 360  # pixels along a slice's longer side
 _COLUMNS = 3
@@ -70,7 +69,7 @@ def read_shown(
         case, scorer = listed_for(spec, [case], "zero").cases[0], Scorer(spec, None)
         decoded = decode(case, recipe)
         grid, ndim = decoded.file_grid, decoded.file_ndim
-        path = writing.find(as_read(case, by_reader=decoded.by_reader), folder)
+        path = find_prediction(as_read(case, by_reader=decoded.by_reader), folder)
         prediction = scorer.read(path, case, grid, ndim, recipe, decoded.segments)
         label = None
         if decoded.label is not None and preprocess:  # which may give the label other values

@@ -1,38 +1,243 @@
-"""What predicting a file and an image in memory share: a loader of one scan, and its doubts."""
+"""One call of `Segmenter.predict`: a scan at a time, so a bad one stops no other."""
 
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+import math
+import os
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from segloader.cases.case import Case, details_of, series_of
+import pandas as pd
+import SimpleITK as sitk
+from tqdm import tqdm
+
+from segloader._core.checks import Finding, refusal, some, warn, warn_of_cases
+from segloader._core.files import user_path
+from segloader.cases.case import (
+    Case,
+    CaseList,
+    as_read,
+    details_of,
+    is_an_input,
+    label_files,
+    series_of,
+    squashed,
+    with_details,
+)
+from segloader.cases.folders.contents import is_side_file
+from segloader.cases.folders.scans import Expected, Scans, read_scans
+from segloader.cases.reading import case_list
 from segloader.decoding.preprocess import Step
-from segloader.errors import DataError, DataWarning
+from segloader.errors import DataError
 from segloader.images.reading import read_scan
 from segloader.images.scan import Reader, Source
+from segloader.inference.predict.models import ModelIdentity, Predictor, ScoreError, file_values
+from segloader.inference.predict.outputs import TABLE, FolderRefused, OutputFolder
+from segloader.inference.predict.pipeline import Destination, Prediction
+from segloader.inference.predict.writing import PredictionWriter
+from segloader.inference.scores.metrics import score_table
 from segloader.loaders.base import reader_of
-from segloader.loaders.test import TestLoader
-from segloader.workflow.channel_order import miscount
-from segloader.workflow.model_folder import Description
+from segloader.loaders.test import TestLoader, prediction_of
+from segloader.workflow.channel_order import arranged, miscount, takes
+from segloader.workflow.model_folder import Description, is_model_folder
+from segloader.workflow.networks import tracing_in_silence
+
+
+class SkippedScans(DataError):
+    """Some scans were skipped. `scores` is the table of the others."""
+
+    scores: pd.DataFrame
 
 
 @dataclass(frozen=True)
-class Runner:
+class ScanPredictor:
     """A `Segmenter` with the options of one call of `predict`."""
 
-    models: list[Any]
-    description: Description
+    models: Sequence[Any]
+    model: Description
     preprocess: Sequence[Step]
     reader: Reader | None
     max_voxels: int
     batch_size: int
+    allow_unusual: bool
+    progress: bool
 
-    def loader(self, case: Case) -> TestLoader:
-        """Without the cache. It warns if the scan is far from the training data."""
-        model, settings = self.description, self.description.settings
+    @tracing_in_silence()
+    def image(self, scans: Any) -> sitk.Image:
+        """The label files' values on a SimpleITK image's grid, as its file would get them."""
+        image, found = _composed(scans, self.model), []
+        count = image.GetNumberOfComponentsPerPixel() * math.prod(image.GetSize()[3:])
+        if count != self.model.channels and not self.preprocess:
+            raise DataError(
+                f"The image has {count} channel{'s' * (count > 1)}, but the model takes "
+                f"{takes(self.model)}. Pass a list with one image for each, of a single scan."
+            )
+        with tempfile.TemporaryDirectory() as folder:  # a case needs a file, though none is read
+            (path := Path(folder, "image")).write_text("in memory")
+            try:
+                own = replace(self, reader=lambda _: image)
+                prediction = own._prediction(Case("image", path), "The image")
+            except DataError as error:
+                raise DataError(_cause(error).replace(str(path), "The image")) from None
+            prediction.run([0], lambda _, classes, __: found.append(classes))
+        summary = prediction.store.summaries[0]
+        return summary.file_grid.to_image(file_values(found[0], self.model.spec), summary.file_ndim)
+
+    def identity(self) -> ModelIdentity:
+        """The same as `TestLoader.predict` finds for these models and settings."""
+        spec, deciding = self.model.spec, self.model.settings.deciding(self.preprocess, self.reader)
+        channels = self.model.channels * (2 * spec.context + 1)
+        return ModelIdentity.of([Predictor(self.models, spec)], [channels], deciding)
+
+    def listed(self, scans: Any, images: Any, label: str | None) -> tuple[CaseList, list[Path]]:
+        """The cases, with any channel allowed to be absent, and the paths that were given."""
+        if isinstance(scans, str | os.PathLike):
+            scans = [scans]
+        elif isinstance(scans, Iterable) and not hasattr(scans, "shape"):
+            scans = list(scans)
+        elif not isinstance(scans, Case | pd.DataFrame):
+            raise TypeError(
+                f"scans must be paths, a list of cases or a SimpleITK image, not {type(scans)}. "
+                "For an array, make an image with its spacing."
+            )
+        are_paths = isinstance(scans, list) and all(isinstance(s, str | os.PathLike) for s in scans)
+        paths = list(map(user_path, scans)) if are_paths else []
+        lists = [path for path in paths if is_side_file(path) or (path / "dataset.json").is_file()]
+        if len(paths) == 1 and not os.path.exists(paths[0]):
+            raise DataError(f"{paths[0]} does not exist. Check the path.")
+        if lists and len(paths) > 1:
+            raise DataError(f"{lists[0]} is no scan. Pass either one list, or scans alone.")
+        listed: CaseList
+        if paths and not lists:
+            if label:
+                raise DataError(f"{label!r} names a column, which only a list has. Leave it out.")
+            chosen = [images] if isinstance(images, str) else images or ()
+            names, any_format = self.model.channel_names or (), self.reader is not None
+            expected = Expected(self.model.channels, names, chosen, any_format, self._holds)
+            listed = read_scans(paths, expected)
+        else:
+            source = lists[0] if lists else scans
+            listed = case_list(source, images=images, label=label, missing_channels="zero")
+        if not listed.cases and not listed.bad_rows:
+            raise DataError("there are no scans. Pass at least one.")
+        return listed, paths
+
+    @tracing_in_silence()
+    def files(
+        self, listed: CaseList, paths: list[Path], to: Destination, shard: tuple[int, int]
+    ) -> pd.DataFrame:
+        """Predict, write and score a shard of what `listed` gave."""
+        self._check_inputs(listed, paths, to.writer, to.folder.path)
+        skipped = [] if shard[0] else list(listed.bad_rows)  # the first shard speaks for the list
+        total = len(skipped) + len(listed.cases[shard[0] :: shard[1]])
+        cases = self._arranged(listed, paths, shard, skipped)
+        to.folder.check([(case, self._paths(case, to.writer, to.folder)) for case in cases])
+        rows, unscored = {}, list[Finding]()
+        # A lone scan's bar counts its windows.
+        each = replace(self, progress=self.progress and len(cases) == 1)
+        is_quiet = each.progress or not self.progress
+        with to.folder, tqdm(cases, "Predicting", unit="scan", delay=1, disable=is_quiet) as bar:
+            for case in bar:
+                try:
+                    rows[case.id] = each._with_any_label(case, to, unscored)
+                except FolderRefused:
+                    raise
+                except DataError as error:
+                    skipped.append((case.id, _cause(error)))
+                    bar.set_postfix(skipped=len(skipped), refresh=False)
+        if unscored:
+            warn_of_cases(unscored, total, listed.name, listed.folder)
+        if skipped:
+            verdict = "could not be predicted"
+            told = refusal(skipped, total, listed.name, listed.folder, verdict=verdict)
+            failure = SkippedScans(*told.args)
+            failure.findings, failure.scores = told.findings, score_table(rows)
+            raise failure
+        return score_table(rows)
+
+    def _paths(self, case: Case, writer: PredictionWriter, folder: OutputFolder) -> list[Path]:
+        """With a reader, the label's ending is not known until the scan is read."""
+        forms = (as_read(case, by_reader=by) for by in (False, self.reader is not None))
+        return [path for form in forms for path in writer.paths(form, folder.path)]
+
+    def _check_inputs(
+        self, listed: CaseList, paths: list[Path], writer: PredictionWriter, out: Path
+    ) -> None:
+        """Against the whole list, as the loader of each scan sees only that one."""
+        real, cases = Path(os.path.realpath(out)), listed.cases
+        if model := next(filter(is_model_folder, (real, *real.parents)), None):
+            raise DataError(
+                f"{out} would put patients' data in the model's folder, {model}. Choose an output "
+                "folder outside it."
+            )
+        for path in paths:
+            is_searched = path.is_dir() and not (path / "dataset.json").is_file()
+            if is_searched and real.is_relative_to(os.path.realpath(path)):
+                raise DataError(
+                    f"Predictions in {out} would be taken for scans or labels whenever {path} is "
+                    "read again. Choose an output folder outside it."
+                )
+        if cases and isinstance(listed, Scans):  # under an id that is taken, so it adds no output
+            cases = [*cases, replace(cases[0], images=(*cases[0].images, *listed.others))]
+        for by_reader in {False, self.reader is not None}:
+            writer.check_inputs([as_read(case, by_reader=by_reader) for case in cases], out)
+        if is_an_input(out / TABLE, cases, paths):
+            raise DataError(f"The scores would overwrite {out / TABLE}. Choose another folder.")
+
+    def _arranged(
+        self, listed: CaseList, paths: list[Path], shard: tuple[int, int], skipped: list[Finding]
+    ) -> list[Case]:
+        """This shard's cases. What is doubtful about them all is said before any is predicted."""
+        cases, doubts, repeats = [], list(listed.doubts), listed.duplicates()
+        typed = set(map(Path.absolute, paths))
+        for index in range(shard[0], len(listed.cases), shard[1]):
+            case = listed.cases[index]
+            holds = partial(self._holds, series=series_of(case))
+            try:
+                if index in repeats:
+                    raise DataError(repeats[index])
+                case, left = arranged(case, self.model, holds, is_typed=typed >= {*case.images})
+            except DataError as error:
+                skipped.append((case.id, str(error)))
+                continue
+            cases.append(case)
+            if left:
+                doubts.append(f"The model takes {takes(self.model)}, and leaves out {some(left)}.")
+        for doubt in dict.fromkeys(doubts):
+            warn(doubt)
+        return cases
+
+    def _with_any_label(
+        self, case: Case, to: Destination, unscored: list[Finding]
+    ) -> dict[str, float]:
+        """A fault that goes away without the label was the label's."""
+        try:
+            return self._row(case, to)
+        except DataError as error:
+            if not label_files(case) or isinstance(error, FolderRefused):
+                raise
+            fault = _cause(error)
+        bare = with_details(replace(case, label=None), replace(details_of(case), masks=()))
+        row = self._row(bare, to)
+        unscored.append((case.id, f"is predicted, but not scored: {fault}"))
+        return row
+
+    def _row(self, case: Case, to: Destination) -> dict[str, float]:
+        try:
+            return self._prediction(case).scored(to, 1.0).iloc[0].to_dict()
+        except MemoryError:
+            raise DataError(f"{case.images[0]} needs more memory than is free. Crop it.") from None
+        except ScoreError as error:
+            cause = str(error).removeprefix(f"{case.id}: ")
+            raise DataError(f"{case.images[0]} gets no usable scores. {cause}") from None
+
+    def _prediction(self, case: Case, title: str | None = None) -> Prediction:
+        """Of one scan, which is read without the cache and compared with the training data."""
+        model, settings = self.model, self.model.settings
+        scan = " + ".join(map(str, case.images))
         try:
             loader = TestLoader(
                 [case],
@@ -48,60 +253,60 @@ class Runner:
         except DataError as error:
             # A loader's advice on the number of channels is to change the spec or the list.
             if not error.findings and (count := self._count(case)) not in (None, model.channels):
-                raise miscount(case, count, model) from None
+                raise miscount(scan, count, model, len(case.images)) from None
             raise
         store = reader_of(loader).store
         if (count := store.summaries[0].channels) != model.channels:
-            raise miscount(case, count, model)
+            raise miscount(scan, count, model, len(case.images))
         if model.seen is not None:
-            for doubt in model.seen.doubts(store, model.spec, model.channel_names):
-                warnings.warn(doubt, DataWarning, stacklevel=1)
-        return loader
+            model.seen.check(store, model.spec, model.channel_names, title, self.allow_unusual)
+        groups = [(loader, self.models)]
+        return prediction_of(loader, groups, settings, self.batch_size, self.progress)
 
-    def holds(self, path: Path, series: str | None = None) -> int:
+    def _holds(self, path: Path, series: str | None = None) -> int:
         """The number of channels in a file."""
         return len(read_scan(Source(path, self.max_voxels, series=series), self.reader).voxels)
 
     def _count(self, case: Case) -> Any:
         if not self.preprocess:
             with suppress(DataError):
-                held = sum(self.holds(path, series_of(case)) for path in case.images)
-                return held + len(details_of(case).absent)
+                held = (self._holds(path, series_of(case, n)) for n, path in enumerate(case.images))
+                return sum(held) + len(details_of(case).absent)
         return None
 
 
-def text_of(trouble: Exception) -> str:
-    """An error or warning about a list of one case, without the heading that counts the cases."""
-    return "\n".join(text for _, text in getattr(trouble, "findings", ())) or str(trouble)
+def is_in_memory(scans: Any) -> bool:
+    """Whether these are a SimpleITK image, or one for each channel."""
+    if isinstance(scans, Mapping):
+        scans = list(scans.values())
+    images = scans if isinstance(scans, list | tuple) else [scans]
+    return bool(images) and all(isinstance(image, sitk.Image) for image in images)
 
 
-@contextmanager
-def collected_doubts() -> Iterator[list[str]]:
-    """The texts of the block's DataWarnings, from any thread. Other warnings show as ever."""
-    doubts: list[str] = []
-    show = warnings.showwarning
-
-    def collect(message: Any, category: type[Warning], *place: Any, **more: Any) -> None:
-        if issubclass(category, DataWarning):
-            doubts.append(text_of(message))
-        else:
-            show(message, category, *place, **more)
-
-    with warnings.catch_warnings(action="always", category=DataWarning):
-        warnings.showwarning = collect
-        yield doubts
-
-
-@contextmanager
-def tracing_in_silence() -> Iterator[None]:
-    """TensorFlow mistakes five folds, each compiled once, for one that is compiled too often."""
-    logger = logging.getLogger("tensorflow")
-
-    def passes(record: logging.LogRecord) -> bool:
-        return "triggered tf.function retracing" not in str(record.msg)
-
-    logger.addFilter(passes)
+def _composed(scans: Any, model: Description) -> sitk.Image:
+    if isinstance(scans, sitk.Image):
+        return scans
+    if isinstance(scans, Mapping):
+        given = {squashed(str(name)): image for name, image in scans.items()}
+        if not model.channel_names or not given.keys() >= set(map(squashed, model.channel_names)):
+            raise DataError(
+                f"The images are called {', '.join(map(str, scans))}, but the model takes "
+                f"{takes(model)}. Use its names, or pass a list in its order."
+            )
+        scans = [given[squashed(name)] for name in model.channel_names]
+    if len(scans) == 1:
+        return scans[0]
+    if len({image.GetPixelID() for image in scans}) > 1:
+        scans = [sitk.Cast(image, sitk.sitkFloat32) for image in scans]
     try:
-        yield
-    finally:
-        logger.removeFilter(passes)
+        return sitk.Compose(list(scans))
+    except RuntimeError:
+        raise DataError(
+            "The images are not each one channel on the same grid. Put them on the first one's "
+            "with sitk.Resample(image, first)."
+        ) from None
+
+
+def _cause(error: DataError) -> str:
+    """An error about a list of one case, without the heading that counts the cases."""
+    return "\n".join(text for _, text in error.findings) or str(error)

@@ -1,13 +1,14 @@
 """The range of spacings and intensities that a model was trained on, and scans far outside it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from segloader._core.checks import real
+from segloader._core.checks import real, warn
 from segloader.cache.store import Store
+from segloader.errors import DataError
 from segloader.images.geometry import sizes
 from segloader.spec.normalisers import CT, Mask, Normaliser, Window, ZScore
 from segloader.spec.patch_spec import PatchSpec
@@ -22,7 +23,7 @@ _SHIFT = 0.4  # of the least spread in training, by which its bright values may 
 _NEGATIVE, _POSITIVE = -0.1, -0.02  # the dark values' share of the spread, in either kind of scan
 _AIR = -500  # Hounsfield units
 _MASKED = 0.25  # the share of zeros from which a scan counts as masked
-_ADVICE = "Check its units and its prediction."
+_ADVICE = "Check its units."
 
 
 class Intensities(NamedTuple):
@@ -87,11 +88,23 @@ class SeenRanges:
             ),
         )
 
-    def doubts(self, store: Store, spec: PatchSpec, names: Sequence[str] | None) -> Iterator[str]:
-        """A sentence for each way in which the store's only case is far from these."""
+    def check(
+        self,
+        store: Store,
+        spec: PatchSpec,
+        names: Sequence[str] | None,
+        title: str | None,
+        allow_unusual: bool,
+    ) -> None:
+        """Refuse the store's only case if its values are far from these, and warn of its spacing.
+
+        `title` is what messages call it, in place of its files.
+        """
         case, summary = store.cases[0], store.summaries[0]
         if doubt := self._of_spacing(summary.grid.shape, summary.grid.spacing, spec):
-            yield f"{case.images[0]} {doubt}"
+            warn(f"{title or case.images[0]} {doubt}")
+        if allow_unusual:
+            return
         image, present = store.open(0).image, 0
         for channel, normaliser in enumerate(channel_normalisers(spec, store)):
             if channel in summary.absent:
@@ -101,7 +114,10 @@ class SeenRanges:
             if seen and (doubt := _of_values(Intensities.of(image[channel]), seen, normaliser)):
                 is_own_file = len(case.images) + len(summary.absent) == summary.channels
                 where = f" (channel {names[channel] if names else channel})" * (len(image) > 1)
-                yield f"{case.images[present - 1 if is_own_file else 0]}{where} {doubt}"
+                raise DataError(
+                    f"{title or case.images[present - 1 if is_own_file else 0]}{where} {doubt} To "
+                    "predict it as it is, pass allow_unusual=True (--allow-unusual)."
+                )
 
     def _of_spacing(
         self, shape: Sequence[int], spacing: Sequence[float], spec: PatchSpec

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from segloader._core.checks import one_of, warn, whole
+from segloader._core.checks import whole
 from segloader._core.files import StrPath
 from segloader.cache.store import Store
 from segloader.cases.case import details_of
@@ -13,16 +13,17 @@ from segloader.decoding.preprocess import Preprocess, name_of, steps_of
 from segloader.errors import DataError
 from segloader.images.reading import check_reader
 from segloader.images.scan import MAX_VOXELS, Reader
+from segloader.inference.predict.outputs import OutputFolder
+from segloader.inference.predict.pipeline import Destination, Settings
+from segloader.inference.predict.writing import PredictionWriter
 from segloader.loaders.base import Loader, reader_of
+from segloader.loaders.batch_maker import checked_shard
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import check_is_fitted
 from segloader.workflow import model_folder
 from segloader.workflow.model_folder import Description
+from segloader.workflow.predicting import ScanPredictor, is_in_memory
 from segloader.workflow.seen_ranges import SeenRanges
-from segloader.workflow.settings import Settings
-
-if TYPE_CHECKING:
-    from segloader.workflow.predicting import Runner
 
 
 class Segmenter:
@@ -32,7 +33,7 @@ class Segmenter:
         models: A Keras model, or a list of them to average, such as a cross-validation's folds.
         spec: The spec that they were trained with.
         trained_on: A loader of the training cases. Only the range of their spacings and
-            intensities is kept, to warn of scans far from it. Its `preprocess` and `reader` count
+            intensities is kept, to notice scans far from it. Its `preprocess` and `reader` count
             unless others are given.
         mirror, largest_component, min_volume, from_logits: As for `TestLoader.predict`.
         overlap, missing_channels, resample: As for `TestLoader`.
@@ -68,20 +69,12 @@ class Segmenter:
             raise TypeError(f"trained_on must be a loader of segloader's, not {trained_on!r}")
         check_is_fitted(spec)
         check_reader(reader)
-        settings = Settings.checked(
-            spec,
-            mirror=mirror,
-            largest_component=largest_component,
-            min_volume=min_volume,
-            from_logits=from_logits,
-            overlap=overlap,
-            missing_channels=missing_channels,
-            resample=resample,
-        )
+        given: Any = mirror, largest_component, min_volume, from_logits, overlap, missing_channels
+        settings = replace(Settings(*given), resample=resample).checked(spec)
         store = None if trained_on is None else reader_of(trained_on).store
         if store is not None:
-            preprocess = store.recipe.preprocess if preprocess is None else preprocess
-            reader = store.recipe.reader if reader is None else reader
+            preprocess = store.options.preprocess if preprocess is None else preprocess
+            reader = store.options.reader if reader is None else reader
         self._preprocess, self._reader = steps_of(preprocess), reader
         self._description = Description(
             spec,
@@ -162,68 +155,62 @@ class Segmenter:
         missing_channels: Literal["zero"] | None = None,
         max_voxels: int = MAX_VOXELS,
         progress: bool = True,
+        overwrite: bool = False,
+        allow_unusual: bool = False,
     ) -> Any:
         """Predict scans one at a time, write each to `out`, and score those that have a label.
 
-        Nothing enters the cache. A scan far from the training data gives a `DataWarning`, and so
-        does a bad label, whose scan is still predicted.
+        Nothing enters the cache. A bad label gives a `DataWarning`, and its scan is predicted.
 
         Args:
             scans: A file, a DICOM series, a folder, a CSV list, a DataFrame or `Case` objects; or
                 several files, which may be one scan's channels. Or else a SimpleITK image, or a
                 list or dict by name of one for each channel.
-            out: The folder for the predictions, and for `scores.csv` if there are labels. A
-                SimpleITK image takes none.
-            format, shard, probabilities, skip_existing, batch_size, progress: As for
+            out: The folder for the predictions, and for `scores.csv`. A SimpleITK image takes none.
+            format, shard, probabilities, skip_existing, overwrite, batch_size, progress: As for
                 `TestLoader.predict`.
             images, label: As for `read_cases`.
             resample, missing_channels: As for a loader, where the model does not allow it already.
             max_voxels: As for a loader.
+            allow_unusual: Also predict scans whose values are far from the training scans'.
 
         Returns:
             `TestLoader.predict`'s table of scores; or for a SimpleITK image, its label image.
 
         Raises:
-            DataError: Before anything is written, if a prediction would overwrite an input. Or at
-                the end, for the scans that were skipped: its `findings` list them, and its
+            DataError: Before anything is written, if a prediction would replace another file. Or
+                at the end, for the scans that were skipped: its `findings` list them, and its
                 `scores` are the table of the others.
         """
-        from segloader.workflow import in_memory, scan_files
-
-        runner = self._runner(resample, missing_channels, max_voxels, batch_size)
-        if in_memory.is_in_memory(scans):
-            if out is not None or format or probabilities or skip_existing or images or label:
-                raise ValueError(
-                    "a SimpleITK image gives an image and writes nothing, so it takes no options "
-                    "for files. Write the result with segloader.io.write_image."
-                )
-            return in_memory.predict(runner, scans)
-        if out is None:
-            raise ValueError('give a folder for the predictions, as in predict(scans, "out")')
-        job = scan_files.Job(runner, out, format, probabilities, skip_existing, progress)
-        return job.run(scans, images, label, shard)
-
-    def _runner(
-        self, resample: bool, missing_channels: Any, max_voxels: int, batch_size: int
-    ) -> "Runner":
-        from segloader.workflow.predicting import Runner
-
-        if missing_channels is not None:
-            one_of("missing_channels", missing_channels, ("zero",))
         own = self._description.settings
         settings = replace(
             own,
-            resample=own.resample or bool(resample),
-            missing_channels=own.missing_channels or missing_channels,
+            resample=own.resample or resample,
+            missing_channels=missing_channels or own.missing_channels,
         )
-        return Runner(
-            list(self._models),
-            replace(self._description, settings=settings),
+        predictor = ScanPredictor(
+            self._models,
+            replace(self._description, settings=settings.checked(self.spec)),
             self._preprocess,
             self._reader,
             whole("max_voxels", max_voxels),
             whole("batch_size", batch_size),
+            allow_unusual,
+            progress,
         )
+        if is_in_memory(scans):
+            if out is not None or format or probabilities or skip_existing or images or label:
+                raise ValueError(
+                    "a SimpleITK image gives an image and writes nothing, so it takes no "
+                    "options for files. Write the result with segloader.io.write_image."
+                )
+            return predictor.image(scans)
+        if out is None:
+            raise ValueError('give a folder for the predictions, as in predict(scans, "out")')
+        writer, shard = PredictionWriter(self.spec, format, probabilities), checked_shard(shard)
+        listed, paths = predictor.listed(scans, images, label)
+        folder = OutputFolder(out, predictor.identity(), overwrite=overwrite, table=True)
+        return predictor.files(listed, paths, Destination(folder, writer, skip_existing), shard)
 
 
 def _check_given(folder: StrPath, role: str, needed: Sequence[str], given: Sequence[Any]) -> None:
@@ -235,9 +222,9 @@ def _check_given(folder: StrPath, role: str, needed: Sequence[str], given: Seque
             f"as --{role} FILE.py:{needed[0]}."
         )
     if needed and names != list(needed):
-        warn(
+        raise DataError(
             f"{folder} was trained with the {role} function {wanted}, but is given "
-            f"{' and '.join(names)}. Check that this does the same."
+            f"{' and '.join(names)}. If that does the same, give it the same name."
         )
 
 

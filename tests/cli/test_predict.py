@@ -38,7 +38,7 @@ def test_a_bad_scan_is_reported_and_the_other_is_predicted_and_scored(study, cap
     out, err = capsys.readouterr()
     assert "1 of 2 cases in scans could not be predicted" in err
     assert "phantom_10  images/phantom_10_t2.nii.gz" in err
-    assert "organ" in out and "1 prediction is in out, with their scores in scores.csv" in out
+    assert "organ" in out and "1 prediction is in out, with the table scores.csv" in out
     assert list(pd.read_csv("out/scores.csv")["id"]) == ["phantom_11"]
     assert b"organ" in Path("out/phantom_11.seg.nrrd").read_bytes()
 
@@ -52,6 +52,14 @@ def test_files_are_predicted_after_the_users_function(study, capsys, monkeypatch
         voxels = sitk.GetArrayFromImage(sitk.ReadImage(f"{folder}/phantom_11.nii.gz"))
         assert np.any(voxels) == (folder == "plain")
     assert "warning: 1 of 1 case may need a look" in capsys.readouterr().err
+
+
+def test_drawn_labels_are_replaced_only_with_overwrite(study, capsys):
+    before = (drawn := study / "scans/labels/phantom_10.nii.gz").read_bytes()
+    command = ["predict", "model", "scans/images", "scans/labels"]
+    assert main(command) == 1 and drawn.read_bytes() == before
+    assert "--overwrite" in capsys.readouterr().err
+    assert main([*command, "--overwrite"]) == 0 and drawn.read_bytes() != before
 
 
 @pytest.mark.parametrize(

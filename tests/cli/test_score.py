@@ -188,3 +188,21 @@ def test_dicom_labels_score_as_in_predict(shared, tmp_path, name, format):
 def test_mistakes_are_explained(capsys, arguments, message):
     assert main(["score", *arguments.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("label", "prediction"),
+    [("RGB.jpg", "L.png"), ("1.png", "L.jpg"), ("one.png", "RGB.jpg"), ("soft.png", "one.png")],
+)
+def test_black_and_white_pictures_are_one_class_however_they_were_saved(
+    tmp_path, label, prediction
+):
+    y, x = np.mgrid[:48, :64]
+    for name, kind, centre in (("a", label, 30), ("b", prediction, 36)):
+        depth, (mode, ending) = 15 - np.hypot(y - 24, x - centre), kind.split(".")
+        grey = {"one": depth > 0, "soft": (depth / 2 + 0.5).clip(0, 1) * 255}
+        picture = Image.fromarray(np.uint8(grey.get(mode, (depth > 0) * 255)))
+        picture.convert("L" if mode in grey else mode).save(f"{name}.{ending}", quality=95)
+    ours, theirs = (np.hypot(y - 24, x - centre) < 15 for centre in (30, 36))
+    scores = scored(f"a{label[-4:]}", f"b{prediction[-4:]}").filter(like="dice")
+    assert scores.iloc[0].tolist() == pytest.approx([(ours & theirs).sum() / ours.sum()], abs=0.01)

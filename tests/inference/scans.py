@@ -49,3 +49,8 @@ def assert_same_image(actual, expected):
     np.testing.assert_array_equal(voxels(actual), voxels(expected))
     for part in ("GetSpacing", "GetOrigin", "GetDirection"):
         np.testing.assert_allclose(getattr(actual, part)(), getattr(expected, part)(), atol=1e-5)
+
+
+def names(folder):
+    """Without the folder's hidden record."""
+    return sorted(path.name for path in folder.glob("[!.]*"))

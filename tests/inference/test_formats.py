@@ -19,6 +19,7 @@ from tests.files import as_image, save, write_series
 from tests.inference.scans import (
     OBLIQUE,
     assert_same_image,
+    names,
     oracle,
     plain_spec,
     random_label,
@@ -63,9 +64,11 @@ def test_each_format_is_written_skipped_and_scored(tmp_path, format, name, value
     case = Case("a", tmp_path / "ct", save(np.uint8(values)[BLOCKS], tmp_path / "label.nii"))
     loader, out = TestLoader([case], plain_spec(**options)), tmp_path / "out"
     scores = loader.predict(oracle, out, format=format)
-    assert os.listdir(out) == [name]
+    assert names(out) == [name]
+    before = (out / name).stat().st_ino
     assert scores.loc["a", ["dice_1", "dice_2"]].tolist() == [1, 1]
-    assert loader.predict(never, out, format=format, skip_existing=True).equals(scores)
+    assert loader.predict(oracle, out, format=format, skip_existing=True).equals(scores)
+    assert (out / name).stat().st_ino == before
     assert score_folder([case], loader.spec, out).equals(scores)
     if "class_names" in options and format == "dicom-seg":
         written = pydicom.dcmread(out / name).SegmentSequence
@@ -81,7 +84,7 @@ def test_a_format_that_a_scan_cannot_have_is_refused_before_any_work(tmp_path):
     loader, out = TestLoader(cases, plain_spec((6, 6))), tmp_path / "out"
     with pytest.raises(DataError, match=r"(?s)2 of 2.*no position.*n\.nii was not read as DICOM"):
         loader.predict(never, out, format="rtstruct")
-    with pytest.raises(ValueError, match="one of 'nifti'"):
+    with pytest.raises(ValueError, match="must be 'nifti' or"):
         loader.predict(never, out, format="png")
     assert not out.exists()
     for format, listed in (("seg.nrrd", cases), ("dicom-seg", cases[:1]), (None, cases)):
@@ -98,7 +101,7 @@ def test_a_format_neither_overwrites_an_input_nor_is_mistaken_for_one(tmp_path):
     scores = loader.predict(lambda x: oracle(x / 100), tmp_path, format="seg.nrrd")
     assert score_folder([case], 3, tmp_path).equals(scores)
     save(BLOCKS, tmp_path / "a.nrrd")
-    with pytest.warns(DataWarning, match="several predictions"):
+    with pytest.raises(DataError, match="could each be its prediction"):
         score_folder([case], 3, tmp_path)
 
 
@@ -166,7 +169,7 @@ def test_a_picture_gives_a_file_that_holds_its_values(tmp_path, scan, value, mad
     loader = TestLoader(cases, plain_spec((6, 6), label_map={value: 2}))
     scores = loader.predict(oracle, out)
     np.testing.assert_array_equal(voxels(out / made), np.array([0, 1, value])[BLOCKS[0]])
-    assert loader.predict(never, out, skip_existing=True).equals(scores)
+    assert loader.predict(oracle, out, skip_existing=True).equals(scores)
     assert score_folder(cases, loader.spec, out).equals(scores)
 
 

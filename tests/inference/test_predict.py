@@ -12,6 +12,7 @@ from segloader.inference import score_folder
 from segloader.inference.predict import writing as files
 from tests.inference.scans import (
     assert_same_image,
+    names,
     oracle,
     plain_spec,
     random_label,
@@ -30,10 +31,6 @@ def cases(tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "deep" / "out"
-
-
-def names(folder):
-    return sorted(path.name for path in folder.iterdir())
 
 
 def test_table_has_a_row_for_each_case_and_volumes_alone_without_a_label(cases, out):
@@ -120,7 +117,7 @@ def test_a_failed_run_keeps_finished_cases_and_can_be_resumed(cases, out):
             raise KeyError("no more")
         return oracle(images)
 
-    loader = TestLoader(cases, WHOLE)
+    model.version, loader = 1, TestLoader(cases, WHOLE)
     with pytest.raises(KeyError, match="while predicting the case c"):
         loader.predict(model, out)
     assert names(out) == ["a.nii.gz", "b.nii.gz"]

@@ -5,12 +5,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special
 
 import segloader as sl
 from segloader.cli import main
-from segloader.inference.predict.models import Predictor, main_output
-from tests.inference.scans import oracle, plain_spec, random_label, voxels, write_case
+from tests.inference.scans import names, oracle, plain_spec, random_label, voxels, write_case
 
 PHANTOMS = Path(__file__).parents[2] / "test_data" / "train.csv"
 
@@ -30,19 +28,13 @@ def oracle_module(torch):
     return torch.nn.Sequential(layer, torch.nn.Dropout(0.9), torch.nn.Dropout(0.9).eval())
 
 
-def test_predict_tells_an_ordinary_module_from_one_that_takes_arrays(cases):
+def test_a_module_gets_tensors_with_their_channels_first(cases):
     torch = pytest.importorskip("torch")
-
-    class OnArrays(torch.nn.Module):
-        def forward(self, images):
-            assert isinstance(images, np.ndarray)
-            return torch.as_tensor(oracle(images))
 
     loader, module = sl.TestLoader(cases, plain_spec()), oracle_module(torch)
     for model, options in [
         (module, {"mirror": "x"}),
-        (OnArrays(), {}),
-        ([module, OnArrays(), oracle], {"from_logits": True}),
+        ([module, oracle], {"from_logits": True}),
         (lambda planes: [module[0](planes.double()), planes], {"framework": "torch"}),
     ]:
         scores = loader.predict(model, None, tolerance=None, **options)
@@ -54,8 +46,7 @@ def test_predict_tells_an_ordinary_module_from_one_that_takes_arrays(cases):
         loader.predict(module, None, framework="numpy")
 
 
-@pytest.mark.parametrize("framework", [None, "numpy"])
-def test_a_module_that_takes_arrays_is_in_evaluation_mode_meanwhile(cases, framework):
+def test_a_module_that_takes_arrays_is_in_evaluation_mode_meanwhile(cases):
     torch = pytest.importorskip("torch")
 
     class OnArrays(torch.nn.Sequential):
@@ -64,37 +55,10 @@ def test_a_module_that_takes_arrays_is_in_evaluation_mode_meanwhile(cases, frame
             return super().forward(torch.from_numpy(images).movedim(-1, 1).double()).movedim(1, -1)
 
     module = OnArrays(norm := torch.nn.BatchNorm3d(1, dtype=torch.float64), oracle_module(torch))
-    options = {"tolerance": None, "from_logits": True, "framework": framework}
+    options = {"tolerance": None, "from_logits": True, "framework": "numpy"}
     scores = sl.TestLoader(cases, plain_spec()).predict(module, None, **options)
     assert (scores[["dice_1", "dice_2"]] == 1).all(axis=None)
     assert module.training and norm.training and norm.num_batches_tracked == 0
-
-
-def test_a_depth_that_equals_the_channels_misleads_no_module(cases):
-    torch = pytest.importorskip("torch")
-
-    class Lenient(torch.nn.Sequential):
-        """Like a compiled module, it takes an array for a tensor as it stands."""
-
-        def forward(self, batch):
-            return super().forward(torch.as_tensor(batch).double())
-
-    loader, first = sl.TestLoader(cases, plain_spec((1, 6, 5))), oracle_module(torch)[0]
-    last = torch.nn.Linear(1, 3, dtype=torch.float64)
-    last.weight.data, last.bias.data = first.weight.data.view(3, 1), first.bias.data
-    for layer in (first, last):
-        scores = loader.predict(Lenient(layer), None, tolerance=None, from_logits=True)
-        assert (scores[["dice_1", "dice_2"]] == 1).all(axis=None)
-
-    def predict(module, **options):
-        convert = lambda output, shape: main_output(output)  # noqa: E731
-        return Predictor(module, 3, False, convert, **options)(images)
-
-    images = np.random.default_rng(0).random((1, 2, 4, 4, 2), np.float32)
-    assert np.allclose(predict(Lenient(torch.nn.Sigmoid())), special.expit(images))
-    with pytest.raises(ValueError, match=r'they differ\. Pass framework="torch"'):
-        predict(either := Lenient(torch.nn.Softmax(1)))
-    assert np.allclose(predict(either, framework="torch"), special.softmax(images, -1))
 
 
 def test_one_set_of_workers_serves_the_windows_of_every_case(tmp_path):
@@ -112,7 +76,7 @@ def test_one_set_of_workers_serves_the_windows_of_every_case(tmp_path):
 def test_shards_of_predict_share_out_the_cases(cases, tmp_path):
     loader, out = sl.TestLoader(cases, plain_spec()), tmp_path / "out"
     first = loader.predict(oracle, out, shard=(0, 2))
-    assert sorted(path.name for path in out.iterdir()) == ["a.nii.gz", "c.nii.gz"]
+    assert names(out) == ["a.nii.gz", "c.nii.gz"]
     second = loader.predict(oracle, out, shard=(1, 2), skip_existing=True)
     assert pd.concat([first, second]).sort_index().equals(loader.predict(oracle, None))
     assert loader.predict(oracle, out, shard=(3, 4)).empty

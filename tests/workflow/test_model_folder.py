@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import segloader as sl
-from segloader import DataError, DataWarning, Segmenter
-from segloader.workflow import model_folder, networks
+from segloader import DataError, Segmenter
+from segloader.workflow import model_folder
 
 DATA = Path(__file__).parents[2] / "test_data"
 SPEC = sl.PatchSpec((4, 8, 8), 3, class_names=("background", "organ", "lesion"))
@@ -82,8 +82,7 @@ def folder(original, tmp_path):
 @pytest.fixture
 def without_keras(monkeypatch):
     """Building a network would now fail with an ImportError."""
-    monkeypatch.setitem(sys.modules, networks.__name__, None)
-    monkeypatch.delattr("segloader.workflow.networks")
+    monkeypatch.setitem(sys.modules, "keras", None)
 
 
 def test_a_copy_gives_the_same_model(original, folder):
@@ -229,7 +228,7 @@ def test_a_model_refuses_to_load_without_its_functions(original, tmp_path):
         Segmenter.load(tmp_path, reader=unchanged)
     with pytest.raises(DataError, match=r"reader function unchanged.*--reader"):
         Segmenter.load(tmp_path, preprocess=unchanged)
-    with pytest.warns(DataWarning, match="but is given <lambda>"):
+    with pytest.raises(DataError, match="but is given <lambda>"):
         Segmenter.load(tmp_path, preprocess=lambda image: image, reader=unchanged)
 
 

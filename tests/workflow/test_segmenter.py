@@ -11,7 +11,8 @@ import SimpleITK as sitk
 
 import segloader as sl
 from segloader import DataError, DataWarning, Segmenter
-from segloader.workflow.predicting import Runner
+from segloader._core.tables import unescaped
+from segloader.workflow.predicting import ScanPredictor
 
 pytestmark = pytest.mark.usefixtures("no_unexpected_doubts")
 
@@ -50,7 +51,7 @@ def written(folder):
         path.name.partition(".")[0]: np.array_equal(
             sitk.GetArrayFromImage(sitk.ReadImage(path)), TRUTH
         )
-        for path in folder.iterdir()
+        for path in folder.glob("[!.]*")
         if path.suffix != ".csv"
     }
 
@@ -88,28 +89,47 @@ def test_channels_go_by_name(scans, out, names, first, second, case, as_files):
     files = write(scans, {second: OTHER, first: TRUTH})
     table = segmenter(*names).predict(files if as_files else scans, out)
     assert written(out) == {case: True} and list(table.index) == [case]
-    assert not (out / "scores.csv").exists()
+    assert list(pd.read_csv(out / "scores.csv")["id"]) == [case]
 
 
 def test_given_files_are_one_scan_by_any_word_of_their_names_or_else_in_order(scans, out):
     model = segmenter("t2", "t1")
     model.predict(write(scans, {"p1_T1_reg.mha": OTHER, "p1_T2_reg.mha": TRUTH}), out)
     model.predict(write(scans, {"t1/p2.mha": OTHER, "t2/p2.mha": TRUTH}), out)
-    with pytest.warns(DataWarning, match="by position b as t2 and a as t1"):
-        model.predict(write(scans, {"b.mha": TRUTH, "a.mha": OTHER}), out)
+    model.predict(write(scans, {"b.mha": TRUTH, "a.mha": OTHER}), out)
     with_prior = write(scans, {"p3_mask.mha": TRUTH, "p3_t1.mha": OTHER})
-    segmenter("mask", "t1").predict(with_prior[::-1], out)
-    assert written(out) == {"p1": True, "p2": True, "p3": True, "b": True}
+    assert written(out) == {"p1": True, "p2": True, "b": True}
+    segmenter("mask", "t1").predict(with_prior[::-1], out, overwrite=True)
+    assert written(out) == {"p3": True}
+
+
+@pytest.mark.parametrize("given_as", ["folder", "files", "list"])
+@pytest.mark.parametrize(
+    ("names", "found"),
+    [
+        (("t1", "t2"), ("t2", "flair")),
+        (("t1", "t2"), ("dwi", "adc")),
+        (("t1", "t2"), ("t1", "venous")),
+        (("ct",), ("pet",)),
+    ],
+)
+def test_no_channel_is_taken_against_its_name(scans, out, given_as, names, found):
+    files = write(scans, {f"p1_{name}.mha": TRUTH for name in found})
+    listed = pd.DataFrame([{f"image_{n}": path for n, path in zip(found, files, strict=True)}])
+    with pytest.raises(DataError, match="comes without the channel"):
+        segmenter(*names).predict({"folder": scans, "files": files, "list": listed}[given_as], out)
+    assert not written(out)
 
 
 def test_given_files_of_several_patients_are_never_one_scan(scans, out):
     both = np.stack([TRUTH, OTHER], -1)
     segmenter("t2", "t1").predict(write(scans, {"a.mha": both, "b.mha": both}), out)
-    segmenter().predict(write(scans, {"p1/ct.mha": TRUTH, "p2/ct.mha": TRUTH}), out)
+    segmenter().predict(write(scans, {"p1/ct.mha": TRUTH, "p2/ct.mha": TRUTH}), scans / "ct")
     for names in (["c_t1.mha", "d_t1.mha"], ["c_t1.mha", "d_t2.mha"]):
         with pytest.raises(DataError, match="2 of 2 cases could not"):
             segmenter("t2", "t1").predict(write(scans, dict.fromkeys(names, TRUTH)), out)
-    assert written(out) == dict.fromkeys(["a", "b", "p1", "p2"], True)
+    assert written(out) == {"a": True, "b": True}
+    assert written(scans / "ct") == {"p1": True, "p2": True}
 
 
 def test_numbered_files_take_their_names_from_dataset_json(scans, out):
@@ -126,9 +146,6 @@ def test_the_trainings_columns_name_the_channels_of_a_spec_without_names(scans, 
     trained_on = sl.TestLoader(cases, spec, cache=False)
     Segmenter(first_channel, spec, trained_on=trained_on).predict(scans, out)
     assert written(out) == {"a": True}
-    with pytest.warns(DataWarning, match="no names, so they are taken in the order t1, t2"):
-        segmenter(spec={"normalize": [None, None]}).predict(scans, out)
-    assert written(out) == {"a": False}
     segmenter(spec={"normalize": [None, None]}).predict(scans, out, images=["t2", "t1"])
     assert written(out) == {"a": True}
 
@@ -151,9 +168,9 @@ def test_further_channels_are_left_out_by_name_alone(scans, out):
         segmenter("t1").predict(scans, out)
     assert written(out) == {"a": True}
     with pytest.raises(DataError, match=r"has 2 channels, but the model takes 1 channel\. Choose"):
-        segmenter().predict(scans, out)
+        segmenter().predict(scans, out / "2")
     with pytest.raises(DataError, match=r"has 1 channel, but the model takes 2 channels \(t2, t1"):
-        segmenter("t2", "t1").predict(write(scans, {"b.mha": TRUTH}), out)
+        segmenter("t2", "t1").predict(write(scans, {"b.mha": TRUTH}), out / "3")
 
 
 def test_bad_scans_and_labels_stop_no_other(scans, out):
@@ -184,13 +201,13 @@ def test_a_scan_on_which_the_model_fails_is_skipped(scans, out):
     assert written(out) == {"b": True}
 
 
-def test_shards_share_a_list_and_keep_their_scores_apart(scans, out):
+def test_shards_share_a_list_and_a_table(scans, out):
     write(scans, {"a.mha": TRUTH})
     rows = "".join(f"{name},a.mha,a.mha\n" for name in ("01", "02", "03"))
     (scans / "list.csv").write_text(f"id,image,label\n{rows}")
     tables = [segmenter().predict(scans / "list.csv", out, shard=(n, 2)) for n in (0, 1)]
     assert [list(table.index) for table in tables] == [["01", "03"], ["02"]]
-    assert {path.name for path in out.glob("*.csv")} == {"scores_0_of_2.csv", "scores_1_of_2.csv"}
+    assert list(pd.read_csv(out / "scores.csv")["id"].map(unescaped)) == ["01", "02", "03"]
     assert segmenter().predict(scans / "list.csv", out, shard=(4, 5)).empty
 
 
@@ -211,15 +228,15 @@ def test_no_input_is_overwritten(scans, out):
 
 def test_only_one_scan_is_held_at_a_time(scans, out, monkeypatch):
     write(scans, {f"p{n}.mha": TRUTH for n in range(3)})
-    make, stores, alive = Runner.loader, [], []
+    make, stores, alive = ScanPredictor._prediction, [], []
 
     def watched(runner, case):
         alive.append(sum(store() is not None for store in stores))
         loader = make(runner, case)
-        stores.append(weakref.ref(loader._reader.store))
+        stores.append(weakref.ref(loader.store))
         return loader
 
-    monkeypatch.setattr(Runner, "loader", watched)
+    monkeypatch.setattr(ScanPredictor, "_prediction", watched)
     gc.disable()  # which may not run for many scans
     try:
         segmenter().predict(scans, out)
@@ -284,16 +301,20 @@ def mr(seed):
         (lambda n: mr(n) * TRUTH, sl.normalize.ZScore(nonzero=True), image(mr(5)), "mask it"),
     ],
 )
-def test_only_a_scan_far_from_the_training_gets_a_warning(scans, kind, normaliser, scan, message):
+def test_only_a_scan_far_from_the_training_is_doubted(scans, kind, normaliser, scan, message):
     files = write(scans, {f"{n}.mha": kind(n) for n in range(3)})
     spec = sl.PatchSpec(TRUTH.shape, 3, normalize=normaliser)
     trained_on = sl.TestLoader([sl.Case(path.stem, path) for path in files], spec, cache=False)
     model = Segmenter(first_channel, spec, trained_on=trained_on)
     if message is None:
         assert model.predict(scan).GetSize() == scan.GetSize()
-    else:
+    elif "spacing" in message:
         with pytest.warns(DataWarning, match=f"^The image .*{message}"):
             model.predict(scan)
+    else:
+        with pytest.raises(DataError, match=f"^The image .*{message}"):
+            model.predict(scan)
+        assert model.predict(scan, allow_unusual=True).GetSize() == scan.GetSize()
 
 
 def test_real_scans_of_the_trainings_kind_get_no_warning(shared, out):
@@ -310,7 +331,7 @@ def test_a_series_gets_each_format_with_its_names(shared, out, format):
     model = segmenter(spec={"class_names": names, "normalize": [sl.normalize.ZScore()]})
     wanted = sitk.GetArrayFromImage(model.predict(sl.io.read_image(series)))
     model.predict(sorted(series.iterdir()), out, format=format)
-    (file,) = out.iterdir()
+    (file,) = out.glob("series*")
     assert file.name.startswith("series.") and b"brighter" in file.read_bytes()
     swapped = {"class_names": ("background", "brighter", "bright")}
     given = [sl.Case("again", series, file)] if format == "seg.nrrd" else [series, file]

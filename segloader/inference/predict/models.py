@@ -1,37 +1,98 @@
 """Calling models, and what their channels mean under a spec."""
 
 import itertools
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
+import cloudpickle
 import numpy as np
+import xxhash
 from scipy import special
 
 from segloader._core.checks import one_of
+from segloader.augment.flip import left_right_axis, sided_classes
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
 
-Call = Callable[[np.ndarray], Any]
-Convert = Callable[[Any, tuple[int, ...]], np.ndarray]
+Model = Callable[..., Any]
 
 
 class ScoreError(ValueError):
     """A model's output cannot be used."""
 
 
-def is_module(model: object) -> bool:
+class Predictor:
+    """Averages the scores of several models, and of their mirrored inputs.
+
+    Args:
+        models: Keras models, torch modules or any callables on a NumPy batch.
+        mirror: The axes to mirror, such as "yx".
+        framework: What all but Keras's models are called with; see `TestLoader.predict`.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[Model],
+        spec: PatchSpec,
+        mirror: str = "",
+        from_logits: bool = False,
+        framework: str | None = None,
+    ) -> None:
+        if framework is not None:
+            one_of("framework", framework, ("numpy", "torch"))
+        if not models or not all(map(callable, models)):
+            raise TypeError(
+                f"model must be a Keras model, a callable or a list of them, not {models!r}. "
+                "Load a saved one with keras.saving.load_model."
+            )
+        self.models, self.spec, self.decoder = models, spec, Decoder(spec, from_logits)
+        self.calls = [_call_of(model, framework) for model in models]
+        axes = [1 + i for i, name in enumerate("zyx"[-spec.ndim :]) if name in mirror]
+        self._flips = [f for n in range(len(axes) + 1) for f in itertools.combinations(axes, n)]
+        # Another callable may use one buffer for every output, which the next call overwrites.
+        is_keras = hasattr(models[0], "predict_on_batch")
+        self.owns_scores = len(models) * len(self._flips) > 1 or is_keras
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        runs, shape = list(itertools.product(self.calls, self._flips)), images.shape[:-1]
+        if len(runs) == 1:
+            return self.decoder.scores(self.calls[0](images), shape)
+        total = None
+        for call, axes in runs:
+            # Each run gets a copy, in case a model writes to its input.
+            scores = self.decoder.scores(call(np.flip(images, axes).copy()), shape)
+            if total is None:
+                total = np.zeros(scores.shape, np.float32)
+            total += np.flip(scores, axes)
+        assert total is not None
+        total /= len(runs)
+        return total
+
+
+def _call_of(model: Any, framework: str | None) -> Model:
+    """The model as a function of NumPy batches with their channels last."""
+    if hasattr(model, "predict_on_batch"):  # it is compiled, and runs with training=False
+        return model.predict_on_batch
+    if framework == "torch" or (_is_module(model) and framework is None):
+        return _on_tensors(model)
+    return _evaluating(model)(lambda images: model(images)) if _is_module(model) else model
+
+
+def _is_module(model: object) -> bool:
     """Without importing torch: if nobody has, nothing is a module."""
     torch: Any = sys.modules.get("torch")
     return torch is not None and isinstance(model, torch.nn.Module)
 
 
-def on_tensors(model: Any, main_output: Callable[[Any], np.ndarray]) -> Call:
-    """The model as a function of NumPy batches. It runs where its weights are, in their type."""
+def _on_tensors(model: Any) -> Model:
+    """It runs where its weights are, in their type, with its channels first."""
     import torch
 
-    held = itertools.chain(model.parameters(), model.buffers()) if is_module(model) else ()
+    held = itertools.chain(model.parameters(), model.buffers()) if _is_module(model) else ()
     like = next((tensor for tensor in held if tensor.is_floating_point()), torch.empty(0))
 
     def call(images: np.ndarray) -> np.ndarray:
@@ -45,79 +106,10 @@ def on_tensors(model: Any, main_output: Callable[[Any], np.ndarray]) -> Call:
     return call
 
 
-def on_arrays(module: Any) -> Call:
-    """A module that takes NumPy batches, in evaluation mode. It may need its gradients."""
-
-    def call(images: np.ndarray) -> Any:
-        with _evaluating(module):
-            return module(images)
-
-    return call
-
-
-class EitherWay:
-    """A module that gets NumPy batches if it gives scores for the first one, and else tensors.
-
-    Taking the array proves little: a compiled module turns it into a tensor as it stands, and if
-    a window's first axis is as long as its channels, a convolution takes the one for the other.
-
-    Args:
-        convert: Returns an output's scores, given the batch's shape without channels, or raises.
-    """
-
-    def __init__(self, on_arrays: Call, on_tensors: Call, convert: Convert) -> None:
-        self._on_arrays, self._on_tensors, self._convert = on_arrays, on_tensors, convert
-        self._chosen: Call | None = None
-
-    def __call__(self, images: np.ndarray) -> Any:
-        if self._chosen is not None:
-            return self._chosen(images)
-        try:
-            output, scores = self._tried(self._on_arrays, images)
-        except Exception as error:
-            refusal = error
-        else:
-            return self._unless_tensors_fit_too(images, output, scores)
-        try:
-            output, self._chosen = self._tried(self._on_tensors, images)[0], self._on_tensors
-            return output
-        except Exception as error:
-            ran_further = isinstance(error, ScoreError) and not isinstance(refusal, ScoreError)
-            if ran_further or "ndarray" in str(refusal):
-                raise
-            refusal.add_note(
-                f"On a tensor with its channels first, the module failed too: {error!r}. "
-                'Pass framework="numpy" or "torch" to say which it takes.'
-            )
-        raise refusal
-
-    def _tried(self, call: Call, images: np.ndarray) -> tuple[Any, np.ndarray]:
-        output = call(images.copy())
-        return output, self._convert(output, images.shape[:-1])
-
-    def _unless_tensors_fit_too(self, images: np.ndarray, output: Any, scores: np.ndarray) -> Any:
-        if images.shape[1] != images.shape[-1]:
-            self._chosen = self._on_arrays
-            return output
-        scores = scores.copy()  # the module may use one buffer for every output
-        try:
-            output, others = self._tried(self._on_tensors, images)
-        except Exception:
-            self._chosen = self._on_arrays
-            return self._on_arrays(images)
-        if np.allclose(scores, others, atol=1e-6, equal_nan=True):
-            return output  # and the next batch is tried both ways again
-        raise ValueError(
-            f"the module gives scores for a batch of {images.shape} both with its channels last "
-            'and with them first, and they differ. Pass framework="torch" if it takes them first, '
-            'as torch\'s layers do, or else framework="numpy".'
-        )
-
-
 @contextmanager
 def _evaluating(model: Any) -> Iterator[None]:
     """Each layer gets its own mode back, as some may be frozen during training."""
-    layers = model.modules() if is_module(model) else ()
+    layers = model.modules() if _is_module(model) else ()
     modes = [(layer, layer.training) for layer in layers if hasattr(layer, "training")]
     if any(training for _, training in modes):
         with suppress(NotImplementedError):  # an exported module's mode is part of its graph
@@ -130,70 +122,68 @@ def _evaluating(model: Any) -> Iterator[None]:
                 layer.train(training)
 
 
-Model = Callable[..., Any]
+@dataclass(frozen=True)
+class ModelIdentity:
+    """What tells one model's predictions from another's.
 
-
-class Predictor:
-    """Averages the scores of several models, and of their mirrored inputs.
-
-    Args:
-        models: A Keras model, a torch module, any callable on a NumPy batch, or a list of them.
-        ndim: 2 or 3, the windows' number of axes.
-        mirror: The axes to mirror, such as "yx"; True for all.
-        convert: Checks one output, given the batch's shape without channels, and returns scores.
-        framework: What all but Keras's models are called with; see `TestLoader.predict`.
+    `digest` covers the specs, the settings and the weights. A plain function shows no weights, so
+    `response` sums up its scores for a fixed window of noise.
     """
 
-    def __init__(
-        self,
-        models: Model | Sequence[Model],
-        ndim: int,
-        mirror: bool | str,
-        convert: Convert,
-        framework: str | None = None,
-    ) -> None:
-        if framework is not None:
-            one_of("framework", framework, ("numpy", "torch"))
-        listed = list(models) if isinstance(models, list | tuple) else [models]
-        if not listed or not all(callable(model) for model in listed):
-            raise TypeError(
-                f"model must be a Keras model, a callable or a list of them, not {models!r}. "
-                "Load a saved one with keras.saving.load_model."
-            )
-        self._calls = [_call_of(model, framework, convert) for model in listed]
-        axes = _mirror_axes(mirror, ndim)
-        self._flips = [f for n in range(len(axes) + 1) for f in itertools.combinations(axes, n)]
-        self._convert = convert
-        # Another callable may use one buffer for every output, which the next call overwrites.
-        is_keras = hasattr(listed[0], "predict_on_batch")
-        self.owns_scores = len(listed) * len(self._flips) > 1 or is_keras
+    digest: str
+    response: Sequence[float] = ()
 
-    def __call__(self, images: np.ndarray) -> np.ndarray:
-        runs = list(itertools.product(self._calls, self._flips))
-        if len(runs) == 1:
-            return self._convert(self._calls[0](images), images.shape[:-1])
-        total = None
-        for call, axes in runs:
-            # Each run gets a copy, in case a model writes to its input.
-            scores = self._convert(call(np.flip(images, axes).copy()), images.shape[:-1])
-            if total is None:
-                total = np.zeros(scores.shape, np.float32)
-            total += np.flip(scores, axes)
-        assert total is not None
-        total /= len(runs)
-        return total
+    @classmethod
+    def of(cls, predictors: Sequence[Predictor], channels: Sequence[int], settings: Any) -> Self:
+        """`channels` are those of each predictor's windows. `settings` count by their repr."""
+        digest, response = xxhash.xxh3_128(ascii(settings).encode()), []
+        for predictor, count in zip(predictors, channels, strict=True):
+            digest.update(ascii(predictor.spec).encode())
+            for model, call in zip(predictor.models, predictor.calls, strict=True):
+                for part in (parts := _stated_parts(model)):
+                    digest.update(part)
+                try:
+                    response += [] if parts else _response(call, predictor.spec, count)
+                except Exception:  # noise is outside its domain
+                    digest.update(_pickled(model))
+        return cls(digest.hexdigest(), response)
+
+    def matches(self, stored: Mapping[str, Any]) -> bool:
+        """Responses may differ by rounding, as they do between machines."""
+        theirs = stored.get("response", ())
+        if stored.get("digest") != self.digest or len(theirs) != len(self.response):
+            return False
+        return np.allclose(theirs, self.response, rtol=1e-3, atol=1e-12, equal_nan=True)
 
 
-def _call_of(model: Any, framework: str | None, convert: Convert) -> Model:
-    if hasattr(model, "predict_on_batch"):  # it is compiled, and runs with training=False
-        return model.predict_on_batch
-    if framework == "torch":
-        return on_tensors(model, main_output)
-    if not is_module(model):
-        return model
-    if framework == "numpy":
-        return on_arrays(model)
-    return EitherWay(on_arrays(model), on_tensors(model, main_output), convert)
+def _stated_parts(model: Any) -> list[bytes]:
+    """A network's kinds of layers and its weights, or the `version` that a function was given."""
+    if hasattr(model, "predict_on_batch"):
+        weights, layers = model.get_weights(), model.layers
+    elif _is_module(model):
+        tensors = itertools.chain(model.parameters(), model.buffers())
+        weights, layers = list(map(main_output, tensors)), model.modules()
+    else:
+        return [ascii(model.version).encode()] if hasattr(model, "version") else []
+    kinds = ascii([type(layer).__name__ for layer in layers]).encode()
+    return [kinds, *(np.asarray(one).tobytes() for one in weights)] if weights else []
+
+
+def _response(call: Model, spec: PatchSpec, channels: int) -> list[float]:
+    """The means of the positive and of the negative scores, by channel, in 16 parts of a window."""
+    rng, shape = np.random.default_rng(0), (1, *spec.shape, channels)
+    scale = 1 if spec.normalize else 10 ** rng.uniform(-1, 3, shape)
+    scores = main_output(call((rng.standard_normal(shape) * scale).astype(np.float32)))
+    rows = scores.reshape(-1, scores.shape[-1]).astype(np.float32)
+    parts = np.array_split(np.hstack([rows, -rows]).clip(0), min(16, len(rows)))
+    return np.ravel([part.mean(axis=0, dtype=float) for part in parts]).tolist()
+
+
+def _pickled(model: Model) -> bytes:
+    """A function that cannot be pickled either never counts as the same."""
+    with suppress(Exception):
+        return cloudpickle.dumps(model)
+    return os.urandom(16)
 
 
 def main_output(output: Any) -> np.ndarray:
@@ -212,19 +202,20 @@ def main_output(output: Any) -> np.ndarray:
     return np.asarray(output)
 
 
-def activate(logits: np.ndarray, sigmoid: bool) -> np.ndarray:
-    """Turn logits into probabilities."""
-    logits = logits.astype(np.float32, copy=False)
-    return special.expit(logits) if sigmoid else special.softmax(logits, axis=-1)
-
-
-def _mirror_axes(mirror: bool | str, ndim: int) -> list[int]:
-    names = "zyx"[-ndim:]
+def mirror_axes(spec: PatchSpec, mirror: bool | str) -> str:
+    """`predict`'s `mirror` as letters. True leaves out any axis that would exchange the sides."""
+    names, sided = "zyx"[-spec.ndim :], sided_classes(spec)
+    sideways = "" if not sided else left_right_axis(spec.orientation) if spec.orientation else names
     if isinstance(mirror, bool):
-        mirror = names if mirror else ""
+        return "".join(axis for axis in names if mirror and axis not in sideways)
     if not isinstance(mirror, str) or not set(mirror) <= set(names):
         raise ValueError(f"mirror must be True, False or letters of {names!r}, not {mirror!r}")
-    return [1 + i for i, name in enumerate(names) if name in mirror]
+    if wrong := [axis for axis in mirror if axis in sideways]:
+        raise ValueError(
+            f"mirror along {wrong[0]} can exchange the patient's sides, which would put {sided[0]} "
+            f"on the wrong one. Leave out {wrong[0]}."
+        )
+    return "".join(axis for axis in names if axis in mirror)
 
 
 class Decoder:
@@ -255,7 +246,10 @@ class Decoder:
                 f"numbers of shape {expected} are needed. {advice}"
             )
         self._channels = scores.shape[-1]
-        return activate(scores, bool(self.paint(self._channels))) if self._from_logits else scores
+        if not self._from_logits:
+            return scores
+        logits = scores.astype(np.float32, copy=False)
+        return special.expit(logits) if self.paint(self._channels) else special.softmax(logits, -1)
 
     def paint(self, channels: int) -> list[tuple[int, int]]:
         """(channel, class) for sigmoid channels, in the order of painting; else empty."""

@@ -2,28 +2,29 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+from segloader._core.checks import one_of, real
 from segloader._core.probe import PREDICT, observer, span
 from segloader.cache.store import Store
+from segloader.decoding.preprocess import Preprocess, name_of, steps_of
 from segloader.errors import DataError
-from segloader.images.scan import Scan
-from segloader.inference.predict import writing
-from segloader.inference.predict.models import Decoder, Predictor, ScoreError
-from segloader.inference.predict.postprocessing import cleaned
+from segloader.images.scan import Reader, Scan
+from segloader.inference.predict.models import Predictor, ScoreError, mirror_axes
+from segloader.inference.predict.outputs import OutputFolder
+from segloader.inference.predict.postprocessing import cleaned, largest_classes, least_volumes
 from segloader.inference.predict.stitching import IN_MEMORY, Allocate, Assembly, Layout
-from segloader.inference.predict.writing import PredictionWriter
-from segloader.inference.scores.metrics import score_table
+from segloader.inference.predict.writing import PredictionWriter, array_on_disk, write_probabilities
+from segloader.inference.scores.metrics import Units, score_table
 from segloader.inference.scores.scoring import Scorer
 from segloader.spec.patch_spec import PatchSpec
 
@@ -73,114 +74,143 @@ class Background:
         self._pool.shutdown()
 
 
-class Member(NamedTuple):
-    """The models that share one spec, and how many they are.
+@dataclass(frozen=True)
+class Settings:
+    """How a model predicts: checked options of `TestLoader` and its `predict`."""
 
-    `read(case, step)` gives batch number `step` of a case's windows.
-    """
+    mirror: str
+    largest_component: tuple[int, ...]
+    min_volume: dict[int, float]
+    from_logits: bool
+    overlap: float
+    missing_channels: Literal["zero"] | None = None
+    resample: bool = False
+
+    def checked(self, spec: PatchSpec) -> "Settings":
+        """From the forms that users give, to letters and class numbers."""
+        if not 0 <= (overlap := real("overlap", self.overlap)) < 1:
+            raise ValueError(f"overlap must be at least 0 and below 1, not {self.overlap!r}")
+        if self.missing_channels is not None:
+            one_of("missing_channels", self.missing_channels, ("zero",))
+        return Settings(
+            mirror_axes(spec, self.mirror),
+            largest_classes(spec, self.largest_component),
+            dict(sorted(least_volumes(spec, self.min_volume).items())),
+            bool(self.from_logits),
+            overlap,
+            self.missing_channels,
+            bool(self.resample),
+        )
+
+    def deciding(self, preprocess: Preprocess, reader: Reader | None) -> list[Any]:
+        """What decides a prediction beside the spec and the models, for `ModelIdentity`."""
+        functions = [one for one in (*steps_of(preprocess), reader) if one is not None]
+        named = [(name_of(one), getattr(one, "version", None)) for one in functions]
+        return [replace(self, missing_channels=None, resample=False), named]
+
+
+class Member(NamedTuple):
+    """The models that share one spec. `read(case, step)` gives that batch of a case's windows."""
 
     layouts: Sequence[Layout]
     read: Callable[[int, int], np.ndarray]
     predictor: Predictor
-    decoder: Decoder
-    models: int
 
 
-class Averaged(NamedTuple):
-    classes: np.ndarray
-    probabilities: np.ndarray | None
+class Destination(NamedTuple):
+    """Where and how predictions are written."""
+
+    folder: OutputFolder
+    writer: PredictionWriter
+    skip_existing: bool
 
 
-def averaged(members: Sequence[Member], case: int, allocate: Allocate | None) -> Averaged:
-    """One case's classes, from the mean of all models' probabilities.
-
-    Two volumes of probabilities are held at a time, where `allocate` puts them.
-    """
-    total = None
-    for member in members:
-        assembly, step = Assembly(member.layouts[case], member.decoder, allocate or IN_MEMORY), 0
-        while assembly.missing:
-            with span(PREDICT, "windows"):
-                images = member.read(case, step)
-            with span(PREDICT, "model"):
-                outputs = member.predictor(images)
-            assembly.add(outputs)
-            step += 1
-        scores = assembly.probabilities
-        assert scores is not None
-        scores *= member.models / sum(one.models for one in members)
-        if total is not None and total.shape != scores.shape:
-            raise ScoreError(
-                f"One model gives {total.shape[-1]} channels and another {scores.shape[-1]}. "
-                "End them all alike, with a softmax or with a sigmoid."
-            )
-        total = scores if total is None else np.add(total, scores, out=total)
-    assert total is not None
-    classes, paint = assembly.classes, member.decoder.paint(total.shape[-1])
-    for plane, scores in zip(classes, total, strict=True):
-        plane[...] = 0 if paint else scores.argmax(axis=-1)
-        for channel, number in paint:
-            plane[scores[..., channel] > 0.5] = number
-    return Averaged(classes, total)
-
-
-Scores = dict[str, float]
+Finish = Callable[[int, np.ndarray, np.ndarray | None], None]
+"""Takes a case's number, its classes on its file's grid, and any probabilities."""
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """One call of `TestLoader.predict`. Cases go by their number in the store.
+    """Models and the cases that they predict, which go by their number in the store.
 
-    `layouts` are those of the store's spec, and `labelled` says which classes each case has, if
-    some lack any.
+    `layouts` are those of `spec`. `labelled` says which classes each case has, if some lack any.
     """
 
     store: Store
     spec: PatchSpec
     layouts: Sequence[Layout]
-    members: Sequence[Member]
-    batch_size: int
     labelled: np.ndarray | None
-    scorer: Scorer
-    folder: Path | None
-    writer: PredictionWriter
-    largest: Collection[int]
-    min_volume: Mapping[int, float]
-    probabilities: bool
+    members: Sequence[Member]
+    settings: Settings
+    batch_size: int
+    progress: bool
 
-    def run(
-        self, skip_existing: bool, progress: bool, shard: tuple[int, int] = (0, 1)
+    def scored(
+        self, to: Destination | None, tolerance: float | None, shard: tuple[int, int] = (0, 1)
     ) -> pd.DataFrame:
-        """The whole list's files are checked, as other shards write to the same folder."""
-        cases = self.store.cases
-        own = range(shard[0], len(cases), shard[1])
-        if self.folder is not None:
-            paths = [self.writer.path(case, self.folder) for case in cases]
-            writing.check_destinations(cases, paths, self.folder, self.probabilities)
-            self.writer.check_scans()
-            writing.make_folder(self.folder)
-        rows: dict[int, Scores] = {}
-        if skip_existing:
-            for case in tqdm(own, "Scoring", delay=1, leave=False, disable=not progress):
-                if (scores := self._existing(case)) is not None:
-                    rows[case] = scores
-        self._predict([case for case in own if case not in rows], rows, progress)
-        if self.labelled is not None:
-            rows = {n: self.scorer.only(scores, self.labelled[n]) for n, scores in rows.items()}
-        return score_table({cases[number].id: rows[number] for number in own})
+        """Predict, write and score a shard's cases."""
+        store, scorer = self.store, Scorer(self.spec, tolerance)
+        own = range(shard[0], len(store.cases), shard[1])
+        rows: dict[int, dict[str, float]] = {}
 
-    def _predict(self, cases: list[int], rows: dict[int, Scores], progress: bool) -> None:
-        if len(self.members) > 1:
-            self._predict_ensemble(cases, rows, progress)
-            return
-        layouts, read, predictor, decoder, _ = self.members[0]
-        counts = {case: len(layouts[case].windows) for case in cases}
-        steps = [
-            (case, step) for case in cases for step in range(-(-counts[case] // self.batch_size))
-        ]
+        def score(number: int, classes: Scan) -> None:
+            truth = scorer.truth(store, number, self.layouts[number].anchor)
+            row = scorer.score(classes, truth, Units.of(store.summaries[number]))
+            rows[number] = row if self.labelled is None else scorer.only(row, self.labelled[number])
+            if to:  # the folder's table has one tolerance, the default
+                kept = [key for key in row if tolerance == 1 or not key.startswith("nsd")]
+                to.folder.record(store.cases[number], {key: rows[number][key] for key in kept})
+
+        def finish(number: int, classes: np.ndarray, probabilities: np.ndarray | None) -> None:
+            case, summary = store.cases[number], store.summaries[number]
+            if to:
+                with span(PREDICT, "writing"), to.folder.draft(case) as draft:
+                    if to.writer.probabilities and probabilities is not None:
+                        write_probabilities(probabilities, case, summary, draft)
+                    to.writer.write(classes, store, number, draft)
+            with span(PREDICT, "scoring"):
+                score(number, Scan(classes[None], summary.file_grid))
+
         allocate = None
-        if self.probabilities and self.folder is not None:
-            allocate = partial(writing.array_on_disk, self.folder)
+        if to:
+            to.writer.check_inputs(store.cases, to.folder.path)  # of all shards
+            to.writer.check_scans(store)
+            cases = [store.cases[number] for number in own]
+            to.folder.check([(case, to.writer.paths(case, to.folder.path)) for case in cases])
+            if to.writer.probabilities or len(self.members) > 1:
+                allocate = partial(array_on_disk, to.folder.path)
+            if to.skip_existing:
+                for number in tqdm(own, "Scoring", delay=1, leave=False, disable=not self.progress):
+                    if classes := self._existing(number, to, scorer):
+                        score(number, classes)
+        self.run([number for number in own if number not in rows], finish, allocate)
+        return score_table({store.cases[number].id: rows[number] for number in own})
+
+    def run(self, cases: list[int], finish: Finish, allocate: Allocate | None = None) -> None:
+        """Predict and post-process. `allocate` makes room for probabilities, if they are wanted."""
+
+        def processed(case: int, classes: np.ndarray, probabilities: np.ndarray | None) -> None:
+            largest, least = self.settings.largest_component, self.settings.min_volume
+            if largest or least:
+                ml = math.prod(self.store.summaries[case].file_grid.spacing) / 1000
+                with span(PREDICT, "removing parts"):
+                    classes = cleaned(
+                        classes, self.spec, voxel_ml=ml, largest=largest, min_volume=least
+                    )
+            finish(case, classes, probabilities)
+
+        if len(self.members) == 1:
+            self._stream(cases, processed, allocate)
+            return
+        for case in tqdm(cases, "Predicting", unit="case", delay=1, disable=not self.progress):
+            with self._naming(case), span(PREDICT, "stitching"):
+                result = _averaged(self.members, case, allocate or IN_MEMORY)
+            processed(case, *result)
+
+    def _stream(self, cases: list[int], finish: Finish, allocate: Allocate | None) -> None:
+        layouts, read, predictor = self.members[0]
+        counts = {case: len(layouts[case].windows) for case in cases}
+        steps = [(case, n) for case in cases for n in range(-(-counts[case] // self.batch_size))]
 
         def windows(case: int, step: int) -> np.ndarray:
             with span(PREDICT, "windows"):
@@ -190,20 +220,18 @@ class Prediction:
             with self._naming(case), span(PREDICT, "stitching"):
                 assembly.add(scores)
             if not assembly.missing:
-                writer.start(lambda: rows.update({case: self._finish(case, assembly)}))
+                writer.start(finish, case, assembly.classes, assembly.probabilities)
 
-        total = sum(counts.values())
+        total, quiet = sum(counts.values()), not self.progress
         with (
-            tqdm(
-                desc="Predicting", total=total, unit="window", delay=1, disable=not progress
-            ) as bar,
+            tqdm(desc="Predicting", total=total, unit="window", delay=1, disable=quiet) as bar,
             closing(Background("write")) as writer,
             closing(Background("stitch")) as stitcher,
             closing(read_ahead(partial(windows, *step) for step in steps)) as batches,
         ):
             for (case, step), images in zip(steps, batches, strict=True):
                 if step == 0:
-                    assembly = Assembly(layouts[case], decoder, allocate)
+                    assembly = Assembly(layouts[case], predictor.decoder, allocate)
                     bar.set_postfix_str(self.store.cases[case].id, refresh=False)
                 with self._naming(case), span(PREDICT, "model"):
                     scores = predictor(images)
@@ -215,65 +243,57 @@ class Prediction:
             stitcher.wait()
             writer.wait()
 
-    def _predict_ensemble(self, cases: list[int], rows: dict[int, Scores], progress: bool) -> None:
-        allocate = partial(writing.array_on_disk, self.folder) if self.folder else None
-        for case in tqdm(cases, "Predicting", unit="case", delay=1, disable=not progress):
-            with self._naming(case), span(PREDICT, "stitching"):
-                result = averaged(self.members, case, allocate)
-            rows[case] = self._finish(
-                case, result if self.probabilities else result._replace(probabilities=None)
-            )
-
     @contextmanager
     def _naming(self, case: int) -> Iterator[None]:
         name = self.store.cases[case].id
         try:
             yield
         except ScoreError as error:
-            raise ValueError(f"{name}: {error}") from None
+            raise ScoreError(f"{name}: {error}") from None
         except Exception as error:
             error.add_note(f"while predicting the case {name}")
             raise
 
-    def _finish(self, number: int, assembly: Assembly | Averaged) -> Scores:
+    def _existing(self, number: int, to: Destination, scorer: Scorer) -> Scan | None:
+        """The classes of a case's earlier prediction, if that is whole and this model's."""
         case, summary = self.store.cases[number], self.store.summaries[number]
-        classes, grid = assembly.classes, summary.file_grid
-        if self.largest or self.min_volume:
-            with span(PREDICT, "removing parts"):
-                classes = cleaned(
-                    classes,
-                    self.spec,
-                    voxel_ml=math.prod(grid.spacing) / 1000,
-                    largest=self.largest,
-                    min_volume=self.min_volume,
-                )
-        if self.folder is not None:  # the label file comes last, as it marks the case as finished
-            with span(PREDICT, "writing"):
-                if assembly.probabilities is not None:
-                    writing.write_probabilities(
-                        assembly.probabilities, case, grid, summary.file_ndim, self.folder
-                    )
-                self.writer.write(classes, number, self.folder)
-        with span(PREDICT, "scoring"):
-            return self.scorer.score(Scan(classes[None], grid), self._truth(number))
+        if to.folder.has(case, paths := to.writer.paths(case, to.folder.path)):
+            recipe = replace(self.store.options, resample=False)
+            with suppress(DataError):
+                return scorer.read(paths[0], case, summary.file_grid, summary.file_ndim, recipe)
+        return None
 
-    def _truth(self, number: int) -> Scan | None:
-        return self.scorer.truth(self.store, number, self.layouts[number].anchor)
 
-    def _existing(self, number: int) -> Scores | None:
-        """The scores of a case's earlier prediction, if that is whole and fits the scan."""
-        assert self.folder is not None
-        case, summary = self.store.cases[number], self.store.summaries[number]
-        if self.probabilities and not writing.probabilities_path(case, self.folder).exists():
-            return None
-        path, recipe = (
-            self.writer.path(case, self.folder),
-            replace(self.store.recipe, resample=False),
-        )
-        if not path.exists():
-            return None
-        try:
-            classes = self.scorer.read(path, case, summary.file_grid, summary.file_ndim, recipe)
-        except DataError:
-            return None
-        return self.scorer.score(classes, self._truth(number))
+def _averaged(
+    members: Sequence[Member], case: int, allocate: Allocate
+) -> tuple[np.ndarray, np.ndarray]:
+    """A case's classes and mean probabilities. Members' windows differ, so they meet on its grid.
+
+    Two volumes of probabilities are held at a time, where `allocate` puts them.
+    """
+    total, models = None, sum(len(member.predictor.models) for member in members)
+    for layouts, read, predictor in members:
+        assembly, step = Assembly(layouts[case], predictor.decoder, allocate), 0
+        while assembly.missing:
+            with span(PREDICT, "windows"):
+                images = read(case, step)
+            with span(PREDICT, "model"):
+                outputs = predictor(images)
+            assembly.add(outputs)
+            step += 1
+        scores = assembly.probabilities
+        assert scores is not None
+        scores *= len(predictor.models) / models
+        if total is not None and total.shape != scores.shape:
+            raise ScoreError(
+                f"One model gives {total.shape[-1]} channels and another {scores.shape[-1]}. "
+                "End them all alike, with a softmax or with a sigmoid."
+            )
+        total = scores if total is None else np.add(total, scores, out=total)
+    assert total is not None
+    classes, paint = assembly.classes, predictor.decoder.paint(total.shape[-1])
+    for plane, scores in zip(classes, total, strict=True):
+        plane[...] = 0 if paint else scores.argmax(axis=-1)
+        for channel, number in paint:
+            plane[scores[..., channel] > 0.5] = number
+    return classes, total

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
-from segloader._core.checks import real
+from segloader._core.checks import entries, real
 from segloader.decoding.alignment import box_round
 from segloader.decoding.labels.names import plain
 from segloader.inference.predict.models import painting_order
@@ -38,6 +38,14 @@ def cleaned(
     _remove(classes, small, spec.regions)
     _remove(classes, dict.fromkeys(largest, _is_lesser), spec.regions)
     return classes
+
+
+def largest_classes(spec: PatchSpec, chosen: bool | Collection[int]) -> tuple[int, ...]:
+    """`predict`'s `largest_component` as class numbers."""
+    if isinstance(chosen, bool):
+        return tuple(range(1, spec.num_classes)) if chosen else ()
+    name = "largest_component"
+    return tuple(sorted({class_number(spec, name, number) for number in entries(name, chosen)}))
 
 
 def least_volumes(spec: PatchSpec, min_volume: Any) -> dict[int, float]:

@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 from nibabel.nifti1 import Nifti1Image
 
-from segloader._core.checks import refusal, warn, warn_of_cases
+from segloader._core.checks import one_of, refusal, warn_of_cases
 from segloader.cache.store import Store
-from segloader.cases.case import Case, files_of, is_by_reader, label_files
+from segloader.cases.case import Case, files_of, is_by_reader
+from segloader.decoding.statistics import Summary
 from segloader.errors import DataError
 from segloader.images.formats import (
     DETACHED,
     NIFTI_GZ,
-    PREDICTED,
     nifti,
     nrrd,
     prediction_ending,
@@ -78,28 +78,14 @@ def label_path(case: Case, folder: Path, format: str | None = None, dtype: str =
     return folder / (stem(case) + ending)
 
 
-def find(case: Case, folder: Path) -> Path:
-    """A case's prediction, in any format. Its own scan is none, and its label the last resort."""
-    usual = label_path(case, folder)
-    others = (folder / (stem(case) + ending) for ending in (*PREDICTED, *ENDINGS.values()))
-    scans, labels = ({*map(_identity, paths)} for paths in (case.images, label_files(case)))
-    found = [path for path in dict.fromkeys([usual, *others]) if path.exists()]
-    for inputs in (labels, scans):
-        found = [path for path in found if _identity(path) not in inputs] or found
-    if not found:
-        raise DataError(
-            f"{usual} does not exist, in any format. Predict it, or take it off the list."
-        )
-    if len(found) > 1:
-        warn(
-            f"{case.id} has several predictions. {found[0]} is scored, and not "
-            f"{', '.join(path.name for path in found[1:])}. Give each format a folder of its own."
-        )
-    return found[0]
+def probability_paths(case: Case, folder: Path) -> list[Path]:
+    """The NIfTI file, and the NRRD that only some scans need."""
+    return [folder / "probabilities" / (stem(case) + ending) for ending in (NIFTI_GZ, ".nrrd")]
 
 
-def probabilities_path(case: Case, folder: Path, ending: str = NIFTI_GZ) -> Path:
-    return folder / "probabilities" / (stem(case) + ending)
+def folded(case: Case) -> str:
+    """What ids have in common if some file system gives them one name."""
+    return unicodedata.normalize("NFC", stem(case)).casefold()
 
 
 def check_destinations(
@@ -115,34 +101,17 @@ def check_destinations(
             raise DataError(f"{written} is itself an input. {advice}")
     taken: dict[str, str] = {}
     for case, path in zip(cases, paths, strict=True):
-        scores = [probabilities_path(case, folder, ending) for ending in (NIFTI_GZ, ".nrrd")]
-        for target in [path, *scores * probabilities]:
+        raw = [path.with_suffix(".raw")] * (path.suffix in DETACHED)
+        for target in [path, *raw, *probability_paths(case, folder)]:
             if source := inputs.get(_identity(target)):
                 raise DataError(f"The prediction of {case.id} would overwrite {source}. {advice}")
-        raw = path.with_suffix(".raw")
-        if (
-            path.suffix in DETACHED
-            and raw.exists()
-            and (not path.exists() or _identity(raw) in inputs)
-        ):
-            raise DataError(f"The prediction of {case.id} would overwrite {raw}. {advice}")
         if len(os.fsencode(stem(case))) > 240:
             raise DataError(f"The id {case.id} is too long for a file name. Shorten it.")
-        name = unicodedata.normalize("NFC", stem(case)).casefold()
-        if (other := taken.setdefault(name, case.id)) != case.id:
+        if (other := taken.setdefault(folded(case), case.id)) != case.id:
             raise DataError(
                 f"The ids {other!r} and {case.id!r} give one file name, on some systems or on "
                 "all. Change one of them."
             )
-
-
-def make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise DataError(
-            f"{folder} cannot be made ({error.strerror}). Choose another output folder."
-        ) from None
 
 
 def write_label(values: np.ndarray, case: Case, grid: Grid, ndim: int, path: Path) -> None:
@@ -167,13 +136,14 @@ def array_on_disk(folder: Path, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def write_probabilities(
-    probabilities: np.ndarray, case: Case, grid: Grid, ndim: int, folder: Path
+    probabilities: np.ndarray, case: Case, summary: Summary, folder: Path
 ) -> None:
     """Write (z, y, x, channels) as 4D NIfTI, and as NRRD too if only that lies right in ITK."""
+    grid, ndim = summary.file_grid, summary.file_ndim
+    as_nifti, as_nrrd = probability_paths(case, folder)
     if nifti_lies_off(case, grid):
-        path = probabilities_path(case, folder, ".nrrd")
-        write_nrrd(np.moveaxis(probabilities, -1, 0), grid, path, like_of(case), ndim=ndim)
-    write_nifti(probabilities.transpose(2, 1, 0, 3), case, grid, probabilities_path(case, folder))
+        write_nrrd(np.moveaxis(probabilities, -1, 0), grid, as_nrrd, like_of(case), ndim=ndim)
+    write_nifti(probabilities.transpose(2, 1, 0, 3), case, grid, as_nifti)
 
 
 def _identity(path: Path) -> tuple[int, int | str] | None:
@@ -253,13 +223,12 @@ _DICOM = ("dicom-seg", "rtstruct")
 
 
 class PredictionWriter:
-    """Writes the store's cases in `format`, or with None each in its scan's own."""
+    """Writes cases in `format`, or with None each in its scan's own, and perhaps probabilities."""
 
-    def __init__(self, store: Store, spec: PatchSpec, format: str | None) -> None:
-        if format not in (None, *ENDINGS):
-            choices = ", ".join(map(repr, ENDINGS))
-            raise ValueError(f"format must be None or one of {choices}, not {format!r}")
-        self._store, self._format = store, format
+    def __init__(self, spec: PatchSpec, format: str | None, probabilities: bool) -> None:
+        if format is not None:
+            one_of("format", format, ENDINGS)
+        self._format, self.probabilities = format, bool(probabilities)
         values = class_values(spec)
         if format in ("seg.nrrd", *_DICOM) and (values[0] or min(values) < 0):
             values = list(range(len(values)))  # segments are positive, on a background of 0
@@ -269,12 +238,19 @@ class PredictionWriter:
             for segment, value in zip(segments_of(spec), values[1:], strict=True)
         ]
 
-    def path(self, case: Case, folder: Path) -> Path:
-        return label_path(case, folder, self._format, self._table.dtype.name)
+    def paths(self, case: Case, folder: Path) -> list[Path]:
+        """The label file, and then the probabilities if they are wanted."""
+        label = label_path(case, folder, self._format, self._table.dtype.name)
+        return [label, *probability_paths(case, folder)[: self.probabilities]]
 
-    def check_scans(self) -> None:
+    def check_inputs(self, cases: Sequence[Case], folder: Path) -> None:
+        """See `check_destinations`."""
+        labels = [self.paths(case, folder)[0] for case in cases]
+        check_destinations(cases, labels, folder, self.probabilities)
+
+    def check_scans(self, store: Store) -> None:
         """Refuse the scans that cannot have the format, and warn of those that it suits badly."""
-        store, problems, doubts = self._store, [], []
+        problems, doubts = [], []
         for case, summary in zip(store.cases, store.summaries, strict=True):
             cause = None
             if self._format in _DICOM and not is_dicom(case):
@@ -296,15 +272,15 @@ class PredictionWriter:
         if doubts:
             warn_of_cases(doubts, len(store.cases))
 
-    def write(self, classes: np.ndarray, number: int, folder: Path) -> None:
+    def write(self, classes: np.ndarray, store: Store, number: int, folder: Path) -> None:
         """Write the (z, y, x) classes of case `number`, which lie on its file's grid."""
-        case, summary = self._store.cases[number], self._store.summaries[number]
-        values, path = looked_up(classes, self._table), self.path(case, folder)
+        case, summary = store.cases[number], store.summaries[number]
+        values, path = looked_up(classes, self._table), self.paths(case, folder)[0]
         if self._format in _DICOM:
             from segloader.images.formats.dicom.writing import write_rtstruct, write_seg
 
             write = write_seg if self._format == "dicom-seg" else write_rtstruct
-            write(values, first_image(case, self._store.recipe), self._segments, path)
+            write(values, first_image(case, store.options), self._segments, path)
         elif self._format == "seg.nrrd":
             write_segmentation(values, summary.file_grid, self._segments, path, like_of(case))
         else:

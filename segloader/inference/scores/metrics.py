@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import ndimage
 from scipy.spatial import KDTree
+
+if TYPE_CHECKING:
+    from segloader.decoding.statistics import Summary
 
 # In the table's order. Users pick columns by `filter(like="dice")` and the like, so a new measure
 # must not have an older one's name within its own.
@@ -18,6 +21,43 @@ MEASURES = (
 )
 
 Box = tuple[slice, ...]
+
+
+class Units(NamedTuple):
+    """What a case is measured in. A table has a column of 0 and 1 for each field that it needs.
+
+    Attributes:
+        in_pixels: The files state no spacing, so distances are in pixels and volumes count them.
+        in_2d: The image has no thickness, so its volumes are areas, in mm² unless `in_pixels`.
+    """
+
+    in_pixels: bool = False
+    in_2d: bool = False
+
+    @classmethod
+    def of(cls, summary: "Summary") -> "Units":
+        return cls(not summary.has_spacing, summary.file_ndim == 2)
+
+    @property
+    def length(self) -> str:
+        return "mm" if not self.in_pixels else "pixels" if self.in_2d else "voxels"
+
+    @property
+    def volume(self) -> str:
+        return self.length if self.in_pixels else "mm²" if self.in_2d else "ml"
+
+    def voxel(self, spacing: Sequence[float]) -> float:
+        """One voxel's volume."""
+        if self.in_pixels:
+            return 1
+        return math.prod(spacing[-2:]) if self.in_2d else math.prod(spacing) / 1000
+
+    def volume_text(self, ml: float) -> str:
+        """A `min_volume`, for which a length that a file does not state counts as 1 mm."""
+        return f"{ml * 1000 if any(self) else ml:g} {self.volume}"
+
+
+MILLIMETRES = Units()
 
 
 def judged_structures(
@@ -40,6 +80,7 @@ def score_arrays(
     *,
     tolerance: float | None = 1.0,
     ignored: np.ndarray | None = None,
+    units: Units = MILLIMETRES,
 ) -> dict[str, float]:
     """Return `{"dice_1": ..., ...}` for each structure, which is one class or several.
 
@@ -52,13 +93,13 @@ def score_arrays(
             distances and lesion counts.
         ignored: True where the truth is unknown.
     """
-    millilitres = math.prod(spacing) / 1000
+    voxel, spacing = units.voxel(spacing), [1.0] * len(spacing) if units.in_pixels else spacing
     found = [ndimage.find_objects(array) for array in (prediction, truth) if array is not None]
-    scores = {}
+    scores = {name: 1.0 for name, holds in units._asdict().items() if holds}
     for classes in structures:
         box = _box(found, classes, prediction.shape)
         predicted = _mask(prediction[box], classes)
-        row: dict[str, Any] = {"volume": np.count_nonzero(predicted) * millilitres}
+        row: dict[str, Any] = {"volume": np.count_nonzero(predicted) * voxel}
         if truth is not None:
             true = _mask(truth[box], classes)
             unknown = None if ignored is None else ignored[box]
@@ -66,7 +107,7 @@ def score_arrays(
                 predicted &= ~unknown
                 true &= ~unknown
             ours, theirs, both = map(np.count_nonzero, (predicted, true, predicted & true))
-            row["label_volume"] = theirs * millilitres
+            row["label_volume"] = theirs * voxel
             row["dice"] = 2 * both / (ours + theirs) if ours or theirs else math.nan
             row["precision"] = both / ours if ours else math.nan
             row["recall"] = both / theirs if theirs else math.nan
@@ -81,7 +122,10 @@ def score_arrays(
 def score_table(rows: Mapping[str, Mapping[str, float]]) -> pd.DataFrame:
     """Join the cases' scores into a table with the index `id`, a measure's columns together."""
     table = pd.DataFrame(list(rows.values()), index=pd.Index(list(rows), name="id"), dtype=float)
-    return table[sorted(table.columns, key=lambda name: MEASURES.index(name.rpartition("_")[0]))]
+    flags = [name for name in Units._fields if name in table]
+    measures = table.columns.drop(flags)
+    ordered = sorted(measures, key=lambda name: MEASURES.index(name.rpartition("_")[0]))
+    return table[[*ordered, *flags]].fillna(dict.fromkeys(flags, 0.0))
 
 
 def _mask(array: np.ndarray, classes: Sequence[int]) -> np.ndarray:

@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, cast
 
 from tqdm import tqdm
@@ -29,12 +28,13 @@ from segloader.cases.reading import case_list
 from segloader.cases.tables.dataset_json import declared_in
 from segloader.decoding.labels.names import LabelSegment, background_name, plain
 from segloader.decoding.labels.reading import read_label
-from segloader.decoding.labels.values import values_in
+from segloader.decoding.labels.values import BINARY, SOFT, values_in
 from segloader.decoding.options import DecodeOptions
 from segloader.errors import DataError
 from segloader.images.formats import ending_of
 from segloader.images.scan import Scan
 from segloader.inference.predict import writing
+from segloader.inference.predict.outputs import find_prediction
 from segloader.inference.scores.reading import read_truth
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.proposal.classes import proposed_classes
@@ -86,7 +86,7 @@ def predictions_for(cases: list[Case], place: Path) -> tuple[dict[str, Path], li
     found: dict[str, Path] = {}
     for case in cases:
         with contextlib.suppress(DataError):
-            path = writing.find(case, place)
+            path = find_prediction(case, place)
             if not any(_same(path, scan) for scan in _scans(case)):
                 found[case.id] = path
     held = contents_of(place)
@@ -180,6 +180,7 @@ class _Survey:
     label_values: tuple[int, ...]
     segments: tuple[LabelSegment, ...] = ()
     unresolved: str | None = None
+    shades: str = ""
 
 
 def found_spec(
@@ -200,8 +201,7 @@ def found_spec(
 
     def proposed(*further: int) -> dict[str, Any]:
         first = replace(labels[0], label_values=(*labels[0].label_values, *further))
-        store = SimpleNamespace(cases=read, summaries=[first, *labels[1:]])
-        return given | proposed_classes(cast(Any, store), given, declared)[0]
+        return given | proposed_classes(read, cast(Any, [first, *labels[1:]]), given, declared)[0]
 
     theirs, ours = (
         {value for one in side for value in one.label_values} - {0, declared.ignore_label}
@@ -209,7 +209,15 @@ def found_spec(
     )
     if not read:
         chosen: dict[str, Any] = {"num_classes": max(len(names), 1) + 1}
-    elif _goes_by_name(read, labels, chosen := proposed(*[1] * (not theirs))):
+    elif (chosen := proposed(*[1] * (not theirs))).get("binary_masks"):
+        pass
+    elif (
+        len(names) < 2
+        and ours - {1}
+        and all(o.shades in (BINARY, SOFT) for o in (*labels, *predicted))
+    ):
+        chosen |= {"num_classes": 2, "label_map": {255: 1}, "binary_masks": True}
+    elif _goes_by_name(read, labels, chosen):
         nameless = [one for one in predicted if any(one.label_values) and not one.segments]
         if chosen["num_classes"] > 2 and nameless and not names:
             raise _ambiguity(chosen)
@@ -245,18 +253,18 @@ def _surveyed(
             continue
         assert truth.label is not None
         values = tuple(values_in(truth.label.voxels))
-        if len(values) > _MOST_VALUES and not truth.segments:
+        if len(values) > _MOST_VALUES and not truth.segments and not truth.shades:
             raise DataError(
                 f"{case.label} holds {len(values):,} values, so it looks like a scan. Pass the "
                 "labels; or if it is one, give its classes with --spec."
             )
         read.append(case)
-        labels.append(_Survey(values, truth.segments, truth.unresolved))
+        labels.append(_Survey(values, truth.segments, truth.unresolved, truth.shades))
         onto = Scan(truth.label.voxels[:, :0], truth.grid, truth.ndim)
         with contextlib.suppress(DataError):
             own = read_label(Case(case.id, case.images, path), recipe, onto, case.id, fit=False)
-            if len(values := tuple(values_in(own.scan.voxels))) <= _MOST_VALUES:
-                predicted.append(_Survey(values, own.found))
+            if len(values := tuple(values_in(own.scan.voxels))) <= _MOST_VALUES or own.shades:
+                predicted.append(_Survey(values, own.found, None, own.shades))
     return read, labels, predicted
 
 

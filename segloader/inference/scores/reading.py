@@ -23,6 +23,7 @@ from segloader.images.reading import read_scan
 from segloader.images.resampling import onto_grid
 from segloader.images.scan import MAX_VOXELS, Scan, Source
 from segloader.inference.predict.models import class_values
+from segloader.inference.scores.metrics import Units
 from segloader.spec.patch_spec import PatchSpec, segments_of
 
 _NO_VOXELS = np.zeros((1, 0, 0, 0), np.uint8)
@@ -40,6 +41,8 @@ class Truth(NamedTuple):
     label: Scan | None
     segments: tuple[LabelSegment, ...]
     unresolved: str | None
+    shades: str
+    units: Units
 
 
 def truth_on_scan(case: Case, recipe: DecodeOptions) -> Truth:
@@ -48,7 +51,10 @@ def truth_on_scan(case: Case, recipe: DecodeOptions) -> Truth:
     if decoded.label is not None:
         label = own_label(case, recipe, grid, ndim) or Scan(decoded.label[None], grid)
     case = as_read(case, by_reader=decoded.by_reader)
-    return Truth(case, grid, ndim, label, decoded.segments, decoded.unresolved)
+    units = Units(not decoded.has_spacing, ndim == 2)
+    return Truth(
+        case, grid, ndim, label, decoded.segments, decoded.unresolved, decoded.shades, units
+    )
 
 
 def first_image(case: Case, recipe: DecodeOptions) -> Scan:
@@ -182,22 +188,23 @@ def read_truth(case: Case, prediction: Path, recipe: DecodeOptions) -> Truth:
     if has_scan and not (label and _is_whole(label, path)):
         return truth_on_scan(case, recipe)
     case, onto = replace(case, images=(path,)), label.scan if label else None
+    is_sized = label is None or label.scan.has_spacing
     if not (label and _is_whole(label, path)):
         other = _alone(Case(case.id, prediction, prediction), replace(recipe, surveying=True))
         if other and other.scan.placed and (not label or _says_more(other.scan, label.scan)):
             case, onto, label = replace(case, images=(prediction,)), other.scan, None
     if label is None:
         label = read_label(case, recipe, onto, case.images[0])
-    if not label.scan.placed and set(label.scan.grid.spacing) == {1}:
-        warn(
-            "Some labels have no spacing and no scan, so a pixel counts as 1 mm. For true "
-            "distances, pass a list that has the scans."
-        )
+    # The prediction of a scan without a spacing may claim 1 mm, as its format needs some.
+    is_sized |= onto is not None and onto.has_spacing and set(onto.grid.spacing) != {1}
+    units = Units(not is_sized, label.scan.ndim == 2)
     for doubt in label.source.doubts:
         warn(doubt)
     own = label_beside(case, recipe, label.scan) if recipe.resample else None
     grid, ndim = label.scan.grid, label.scan.ndim
-    return Truth(case, grid, ndim, own or label.scan, label.found, label.unresolved)
+    return Truth(
+        case, grid, ndim, own or label.scan, label.found, label.unresolved, label.shades, units
+    )
 
 
 def _alone(case: Case, recipe: DecodeOptions) -> Label | None:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from segloader._core.checks import Finding, real, warn
 from segloader._core.files import StrPath, user_path
 from segloader.cache.store import Store
-from segloader.cases.case import Case, label_files
+from segloader.cases.case import Case, is_an_input, label_files
 from segloader.cases.reading import Cases
 from segloader.decoding.alignment import beside, fitted
 from segloader.decoding.comparison import disagreements, unlisted
@@ -23,9 +23,15 @@ from segloader.decoding.options import DecodeOptions
 from segloader.errors import DataError
 from segloader.images.grid import Grid
 from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
-from segloader.inference.predict import writing
 from segloader.inference.predict.models import class_values, looked_up
-from segloader.inference.scores.metrics import score_arrays, score_table, structure_name
+from segloader.inference.predict.outputs import find_prediction
+from segloader.inference.scores.metrics import (
+    MILLIMETRES,
+    Units,
+    score_arrays,
+    score_table,
+    structure_name,
+)
 from segloader.inference.scores.reading import (
     Truth,
     on_one_grid,
@@ -90,7 +96,7 @@ def score_folder(
 
     def read(case: Case) -> tuple[Truth, Path]:
         truth = truth_on_scan(case, recipe)
-        return truth, writing.find(truth.case, folder)
+        return truth, find_prediction(truth.case, folder)
 
     scores, faults = score_cases(
         listed.cases, spec, recipe, read, tolerance=tolerance, labelled=labelled, progress=progress
@@ -115,20 +121,25 @@ def score_cases(
     `read` gives a case's label, and the path of its prediction.
     """
     scorer, known = Scorer(spec, tolerance), labelled_classes(spec, cases, labelled)
-    rows, problems = {}, []
+    rows, problems, own = {}, [], []
     seen: dict[int, Any] = {}  # of a case's summary, comparing needs only the segments
     bar = tqdm(cases, "Scoring", unit="case", delay=1, disable=not progress)
     for index, case in enumerate(bar):
         try:
             truth, path = read(case)
+            if is_an_input(path, (), label_files(case)):
+                own.append((case.id, f"{path} is its label, and no prediction. Predict that case."))
             seen[index] = SimpleNamespace(segments=truth.segments)
             ours = scorer.read(path, truth.case, truth.grid, truth.ndim, recipe, truth.segments)
             theirs = truth.label and scorer.classes(truth.label, label_files(case)[0])
-            rows[case.id] = scorer.score(ours, theirs, name=path)
+            rows[case.id] = scorer.score(ours, theirs, truth.units, path)
             if known is not None:
                 rows[case.id] = scorer.only(rows[case.id], known[index])
         except DataError as error:
             problems.append((case.id, str(error)))
+    if len(own) < len(cases):  # among true predictions, a label would flatter the scores
+        problems += own
+        rows = {name: row for name, row in rows.items() if name not in dict(own)}
     for about, text, is_error in (*disagreements(cases, seen), *unlisted(seen)):
         if is_error and about is not None:
             problems.append((cases[about].id, text))
@@ -151,12 +162,17 @@ class Scorer:
         self._structures = list(dict.fromkeys(structures))
 
     def score(
-        self, prediction: Scan, truth: Scan | None, name: object = "the prediction"
+        self,
+        prediction: Scan,
+        truth: Scan | None,
+        units: Units = MILLIMETRES,
+        name: object = "the prediction",
     ) -> dict[str, float]:
         """Both hold classes. The predicted volumes are those on the prediction's own grid."""
         if truth is None or truth.grid == prediction.grid:
-            return self._score(prediction, truth)
-        return self._score(*on_one_grid(prediction, truth, name)) | self._score(prediction, None)
+            return self._score(prediction, truth, units)
+        scores = self._score(*on_one_grid(prediction, truth, name), units)
+        return scores | self._score(prediction, None, units)
 
     def only(self, scores: dict[str, float], labelled: np.ndarray) -> dict[str, float]:
         """With NaN for all that was measured against a class that the case's label lacks."""
@@ -170,7 +186,7 @@ class Scorer:
             for key, value in scores.items()
         }
 
-    def _score(self, prediction: Scan, truth: Scan | None) -> dict[str, float]:
+    def _score(self, prediction: Scan, truth: Scan | None, units: Units) -> dict[str, float]:
         true = None if truth is None else truth.voxels[0]
         return score_arrays(
             prediction.voxels[0],
@@ -179,6 +195,7 @@ class Scorer:
             self._structures,
             tolerance=self._tolerance,
             ignored=true == self._classes.count if self._ignores and true is not None else None,
+            units=units,
         )
 
     def classes(self, label: Scan, path: Path, known: Mapping[int, int] | None = None) -> Scan:
@@ -219,8 +236,8 @@ class Scorer:
         if label is None:
             return None
         grid, path = summary.file_grid, label_files(case)[0]
-        own = own_label(case, store.recipe, grid, summary.file_ndim)
-        if own is not None and not store.recipe.preprocess:
+        own = own_label(case, store.options, grid, summary.file_ndim)
+        if own is not None and not store.options.preprocess:
             return self.classes(own, path)
         cached = Scan(label[None], summary.grid)
         cached = beside(cached, Source(path), replace(cached, grid=anchor))

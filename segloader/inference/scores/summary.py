@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from segloader.inference.scores.metrics import MEASURES, judged_structures, structure_name
+from segloader.inference.scores.metrics import MEASURES, Units, judged_structures, structure_name
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
 
@@ -43,7 +43,8 @@ def summary(scores: pd.DataFrame, spec: PatchSpec | int) -> pd.DataFrame:
         A row for each `class` and `measure`. `mean` and `median` are those of the `cases` that
         have a finite value. `low` and `high` bound the mean, by a seeded bootstrap over those
         cases. `missed` counts the cases in which the class is labelled and not predicted, and
-        `spurious` those in which it is predicted and not labelled.
+        `spurious` those in which it is predicted and not labelled. If the cases are not
+        in mm and ml, `unit` says what they are in.
     """
     spec = spec if isinstance(spec, PatchSpec) else PatchSpec((1, 1, 1), spec)
     index, samples, counts = [], [], []
@@ -64,6 +65,8 @@ def summary(scores: pd.DataFrame, spec: PatchSpec | int) -> pd.DataFrame:
         "missed": missed,
         "spurious": spurious,
     }
+    if any(units := units_of(scores)):
+        columns["unit"] = ["" if m == "nsd" else _unit(str(m), units) for _, m in index]
     return _Whole(columns, _index(index))
 
 
@@ -92,6 +95,11 @@ def by_class(scores: pd.DataFrame, spec: PatchSpec) -> list[tuple[str, pd.DataFr
             "scores has no column such as dice_1 or volume_1. Pass the table that predict or "
             "score_folder gave."
         )
+    flags, units = _flags(scores), units_of(scores)
+    for measures in found.values():  # no mean may mix two units
+        for measure, array in measures.items():
+            is_alike = [_unit(measure, one) == _unit(measure, units) for one in flags]
+            measures[measure] = np.where(is_alike, array, np.nan)
     name = classes_of(spec).name
     return [
         (
@@ -100,6 +108,21 @@ def by_class(scores: pd.DataFrame, spec: PatchSpec) -> list[tuple[str, pd.DataFr
         )
         for numbers in sorted(found, key=lambda each: (0, *each) if len(each) == 1 else (1,))
     ]
+
+
+def units_of(scores: pd.DataFrame) -> Units:
+    """Those of the summary: the most physical that any case has."""
+    return min(_flags(scores), default=Units())
+
+
+def _flags(scores: pd.DataFrame) -> list[Units]:
+    return [Units(*row) for row in (scores.reindex(columns=Units._fields) == 1).to_numpy().tolist()]
+
+
+def _unit(measure: str, units: Units) -> str:
+    if measure in ("hd95", "assd", "nsd"):  # the last by its tolerance
+        return units.length
+    return units.volume if measure.endswith("volume") else ""
 
 
 def _absences(table: pd.DataFrame) -> tuple[int | None, int | None]:
@@ -187,8 +210,11 @@ def summary_text(scores: pd.DataFrame, spec: PatchSpec) -> str:
 def overview(scores: pd.DataFrame, spec: PatchSpec) -> Overview:
     """The main figures of `summary`. Classes that no case has are named in a note."""
     figures, tables = summary(scores, spec), by_class(scores, spec)
+    units, mixed = units_of(scores), []
+    if others := sum(one != units for one in _flags(scores)):
+        mixed = [f"Distances and volumes in other units are left out ({others:,} of the cases)."]
     if not any("dice" in table and table["dice"].notna().any() for _, table in tables):
-        return _volumes(figures, has_labels=_has_labels(tables))
+        return _volumes(figures, units.volume, mixed, has_labels=_has_labels(tables))
     rows, absent = {}, []
     for name, table in tables:
         if "dice" in table and table["dice"].notna().any():
@@ -201,7 +227,8 @@ def overview(scores: pd.DataFrame, spec: PatchSpec) -> Overview:
     )
     notes = ["Figures are means over the cases, and the interval is that of the mean Dice."]
     if "HD95" in cells:
-        notes[0] += " Distances are in mm."
+        notes[0] += f" Distances are in {units.length}."
+        notes += mixed
     if "lesions" in cells:
         notes.append("lesions: found/labelled, in all cases. false: predicted, and matching none.")
     if "missed" in cells:
@@ -251,14 +278,14 @@ def _row(figures: pd.DataFrame, table: pd.DataFrame) -> dict[str, str]:
     return row | {count: _number(dice[count], 0) for count in ("missed", "spurious")}
 
 
-def _volumes(figures: pd.DataFrame, *, has_labels: bool) -> Overview:
+def _volumes(figures: pd.DataFrame, unit: str, notes: list[str], *, has_labels: bool) -> Overview:
     """What can be said of predictions that have no Dice."""
     volumes = figures[figures.index.get_level_values("measure") == "volume"].droplevel("measure")
     found = volumes[volumes["mean"] > 0]
-    cells = found[["mean", "median"]].map(_number).add_suffix(" ml")
+    cells = found[["mean", "median"]].map(_number).add_suffix(f" {unit}")
     cells.insert(0, "cases", found["cases"].astype(str))
     why = "The labels hold only background" if has_labels else "No case has a label"
-    notes = [f"{why}, so there are only predicted volumes."]
+    notes = [f"{why}, so there are only predicted volumes.", *notes]
     if absent := [str(name) for name in volumes.index if name not in found.index]:
         notes.append(f"Nothing is predicted as {_listing(absent)}.")
     return Overview(cells, notes)

@@ -1,0 +1,324 @@
+"""A folder of predictions, and its record of the model and scans that they came from.
+
+The record is the hidden folder `.segloader`. Its `folder.json` names the model, and each other file
+is one case's entry. A file counts as ours only while it has a digest that the record lists. Digests
+are recorded before their files move into place, so a killed run leaves nothing unaccounted for.
+Runs change the folder under one lock, so shards can share it.
+"""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import xxhash
+from filelock import FileLock
+
+from segloader._core import files
+from segloader._core.checks import refusal
+from segloader._core.tables import write_csv
+from segloader.cases.case import Case, is_an_input, label_files
+from segloader.errors import DataError
+from segloader.images.formats import DICOM, PREDICTED, READ, ending_of
+from segloader.images.reading import read_scan, voxel_files
+from segloader.images.scan import Source
+from segloader.inference.predict import writing
+from segloader.inference.predict.models import ModelIdentity
+from segloader.inference.scores.metrics import score_table
+
+RECORD, VERSION, TABLE = ".segloader", 1, "scores.csv"
+_WAY_OUT = "Choose another output folder, or pass overwrite=True (--overwrite)."
+
+
+class FolderRefused(DataError):
+    """The fault is the folder's, so no further scan should be tried."""
+
+
+@dataclass
+class _CaseRecord:
+    """`files` gives each file's digest. `replaced` are those that a killed run may have left."""
+
+    id: str
+    scan: str
+    source: str
+    files: dict[str, str] = field(default_factory=dict)
+    replaced: list[str] = field(default_factory=list)
+    scores: dict[str, float] = field(default_factory=dict)
+
+
+class OutputFolder:
+    """Decides what a run may replace in a folder. As a context, it renews the table at its end.
+
+    Args:
+        model: Whose predictions these are: an identity, or any text that stands for one.
+        overwrite: Replace anything but an input.
+        table: Write `scores.csv`. Without it, only a table that is ours already is renewed.
+    """
+
+    def __init__(
+        self,
+        path: files.StrPath,
+        model: ModelIdentity | str,
+        *,
+        overwrite: bool = False,
+        table: bool = False,
+    ) -> None:
+        self.path = files.user_path(path).absolute()
+        self._model = ModelIdentity(model) if isinstance(model, str) else model
+        self._overwrite, self._table = overwrite, table
+        self._cases: dict[str, Case] = {}  # that this run predicts
+        self._sources: dict[str, str] = {}
+        self._has_joined = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._has_joined and self._table:
+            with self._lock():
+                self._write_table()
+
+    def check(self, planned: Sequence[tuple[Case, Sequence[Path]]]) -> None:
+        """Refuse, before anything is written, unless each case may write its paths."""
+        self._cases |= {case.id: case for case, _ in planned}
+        if self._table and not self._overwrite and self._is_foreign_table():
+            raise FolderRefused(
+                f"{self.path / TABLE} was not written by predict, or has been edited. {_WAY_OUT}"
+            )
+        problems = [(case.id, text) for case, paths in planned if (text := self._loss(case, paths))]
+        if problems:
+            raise refusal(problems, len(planned), verdict="would replace other files")
+        entries = {} if self._has_joined else _entries(self.path)  # first, as shards add to them
+        if not self._is_owner():
+            self._check_takeover(entries.values())
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise FolderRefused(
+                f"{self.path} cannot be made ({error.strerror}). Choose another output folder."
+            ) from None
+
+    def has(self, case: Case, paths: Iterable[Path]) -> bool:
+        """Whether these files are whole, and this model's for this scan."""
+        entry = _entry(_entry_path(case, self.path))
+        if not entry or entry.source != self._source(case) or not self._is_owner():
+            return False
+        return all(entry.files.get(self._name(path), "") == _digest(path) for path in paths)
+
+    @contextmanager
+    def draft(self, case: Case) -> Iterator[Path]:
+        """A folder for the case's files, which move into place if the block succeeds."""
+        source = self._source(case)
+        files.clear_abandoned(self.path)
+        with files.folder_in(self.path) as draft:
+            yield draft
+            new = [path for path in draft.rglob("[!.]*") if path.is_file()]
+            moves = {path: self.path / path.relative_to(draft) for path in new}
+            digests = {self._name(to): _digest(path) or "" for path, to in moves.items()}
+            with self._joined():
+                if loss := self._loss(case, [*moves.values()]):
+                    raise DataError(loss)
+                entry = _entry(path := _entry_path(case, self.path))
+                if entry and entry.source != source:
+                    self._remove(entry)
+                if not entry or entry.source != source:
+                    entry = _CaseRecord(case.id, case.images[0].name, source)
+                for stale in writing.probability_paths(case, self.path):
+                    if self._name(stale) not in entry.files:  # another's, with overwrite
+                        stale.unlink(missing_ok=True)
+                entry.replaced = [d for n in digests if (d := _digest(self.path / n))]
+                entry.files, entry.scores = entry.files | digests, {}
+                _store(path, asdict(entry))
+                for old, to in moves.items():
+                    to.parent.mkdir(exist_ok=True)
+                    os.replace(old, to)
+
+    def record(self, case: Case, scores: Mapping[str, float]) -> None:
+        """Keep the case's row of the table."""
+        with self._joined():
+            if entry := _entry(path := _entry_path(case, self.path)):
+                _store(path, asdict(entry) | {"scores": scores, "replaced": []})
+
+    def _loss(self, case: Case, paths: Sequence[Path]) -> str | None:
+        """What writing these would destroy, if anything."""
+        entry = _entry(_entry_path(case, self.path))
+        held = [self.path / name for name in entry.files] if entry else []
+        probabilities = writing.probability_paths(case, self.path)  # none may stay from another
+        if self._overwrite:
+            return None
+        if entry and any(map(Path.exists, held)) and entry.source != self._source(case):
+            first = next(filter(Path.exists, held))
+            return (
+                f"{first} was predicted from another scan, or before {entry.scan} changed. "
+                f"{_WAY_OUT} Or give each scan an id of its own, in a list."
+            )
+        for path in filter(os.path.lexists, (*paths, *probabilities)):
+            if not entry or path not in held:
+                return f"{path} exists, and is no prediction on this folder's record. {_WAY_OUT}"
+            if not self._is_ours(entry, path) and not _is_damaged(path):
+                return f"{path} has been edited since it was predicted. {_WAY_OUT}"
+        return None
+
+    def _check_takeover(self, entries: Iterable[_CaseRecord]) -> None:
+        """Another model's files may go only if this run predicts all of their scans again."""
+        for entry in entries:
+            held = [path for name in entry.files if (path := self.path / name).exists()]
+            if used := [path for path in held if is_an_input(path, self._cases.values())]:
+                raise FolderRefused(
+                    f"{used[0]} is an input, and another model's. Choose another output folder."
+                )
+            case = self._cases.get(entry.id)
+            if held and not self._overwrite and not (case and entry.source == self._source(case)):
+                raise FolderRefused(
+                    f"{held[0]} comes from another model or other settings, and this run would "
+                    f"not predict it again. {_WAY_OUT} That removes all of the other's predictions."
+                )
+
+    @contextmanager
+    def _joined(self) -> Iterator[None]:
+        """Hold the lock, with the folder this model's. The table is gone until the run's end."""
+        with self._lock():
+            is_owner = self._is_owner()
+            if self._has_joined and not is_owner:
+                raise FolderRefused(
+                    f"Another model has taken over {self.path} during this run. Give each model "
+                    "an output folder of its own."
+                )
+            if not is_owner:
+                self._check_takeover(_entries(self.path).values())
+            if (table := self.path / TABLE).exists() and not self._has_joined:
+                self._table |= self._overwrite or not self._is_foreign_table()
+                if self._table:
+                    table.unlink()
+            if not is_owner:
+                for path, entry in _entries(self.path).items():
+                    self._remove(entry)
+                    path.unlink()
+                _store(self.path / RECORD / "folder.json", {"model": asdict(self._model)})
+            self._has_joined = True
+            yield
+
+    def _remove(self, entry: _CaseRecord) -> None:
+        """A file that someone has edited is theirs, and stays."""
+        for path in (self.path / name for name in entry.files):
+            if self._is_ours(entry, path):
+                path.unlink()
+
+    def _write_table(self) -> None:
+        rows = {}
+        for entry in sorted(_entries(self.path).values(), key=lambda entry: entry.id):
+            labels = [self.path / name for name in entry.files if "/" not in name]
+            if labels := [path for path in labels if path.exists()]:
+                is_true = all(self._is_ours(entry, path) for path in labels)
+                rows[entry.id] = entry.scores if is_true else {}
+        with files.drafted(table := self.path / TABLE) as draft:
+            write_csv(score_table(rows), draft)
+            digests = {"tables": [_digest(table), _digest(draft)]}
+            _store(self.path / RECORD / "folder.json", self._about() | digests)
+
+    def _about(self) -> dict[str, Any]:
+        return _stored(self.path / RECORD / "folder.json")
+
+    def _is_owner(self) -> bool:
+        return self._model.matches(self._about().get("model", {}))
+
+    def _is_foreign_table(self) -> bool:
+        digest = _digest(self.path / TABLE)
+        return digest is not None and digest not in self._about().get("tables", ())
+
+    def _is_ours(self, entry: _CaseRecord, path: Path) -> bool:
+        return _digest(path) in (entry.files[self._name(path)], *entry.replaced)
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self.path).as_posix()
+
+    def _lock(self) -> FileLock:
+        (self.path / RECORD).mkdir(exist_ok=True)
+        return FileLock(self.path / RECORD / "lock")
+
+    def _source(self, case: Case) -> str:
+        """A digest of the scan's bytes and chosen series, so that moving it changes nothing."""
+        if case.id not in self._sources:
+            chosen = [(k, v) for k, v in case.columns.items() if k.lower().startswith("series")]
+            parts: list[Any] = [sorted(chosen)]
+            for image in case.images:
+                held = image.rglob("[!.]*") if image.is_dir() else (image, *voxel_files(image))
+                held = (p for p in held if not image.is_dir() or not p.is_relative_to(self.path))
+                parts.append(sorted(filter(None, map(_digest, held))))
+            self._sources[case.id] = xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+        return self._sources[case.id]
+
+
+def find_prediction(case: Case, folder: Path) -> Path:
+    """A case's prediction, in any format. Its own scan is none, and its label the last resort."""
+    usual, endings = writing.label_path(case, folder), (*PREDICTED, *writing.ENDINGS.values())
+    others = (folder / (writing.stem(case) + ending) for ending in endings)
+    found = [path for path in dict.fromkeys([usual, *others]) if path.exists()]
+    for inputs in (label_files(case), case.images):
+        found = [path for path in found if not is_an_input(path, (), inputs)] or found
+    if not found:
+        raise DataError(
+            f"{usual} does not exist, in any format. Predict it, or take it off the list."
+        )
+    entry = _entry(_entry_path(case, folder)) if found[1:] else None
+    if found[1:] and not (entry and all(entry.files.get(p.name) == _digest(p) for p in found)):
+        raise DataError(f"{found[0]} and {found[1].name} could each be its prediction. Keep one.")
+    return found[0]
+
+
+def _entry_path(case: Case, folder: Path) -> Path:
+    return (
+        folder / RECORD / f"{xxhash.xxh3_128_hexdigest(ascii(writing.folded(case)).encode())}.json"
+    )
+
+
+def _entries(folder: Path) -> dict[Path, _CaseRecord]:
+    return {path: entry for path in (folder / RECORD).glob("*.json") if (entry := _entry(path))}
+
+
+def _entry(path: Path) -> _CaseRecord | None:
+    try:
+        entry = _CaseRecord(**_stored(path))
+    except TypeError:
+        return None
+    return None if any(".." in name.split("/") or name[0] == "/" for name in entry.files) else entry
+
+
+def _stored(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged. What it vouched for then counts as another's."""
+    try:
+        stored = dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+    if stored.pop("version", VERSION) != VERSION:
+        raise FolderRefused(f"{path} is of a newer format. Upgrade segloader.")
+    return stored
+
+
+def _store(path: Path, content: Mapping[str, Any]) -> None:
+    with files.drafted(path) as draft:
+        draft.write_text(json.dumps({"version": VERSION, **content}))
+
+
+def _digest(path: Path) -> str | None:
+    digest = xxhash.xxh3_128()
+    with suppress(OSError), open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+        return digest.hexdigest()
+    return None
+
+
+def _is_damaged(path: Path) -> bool:
+    """Whether a changed file holds nobody's work. DICOM labels cannot be read alone to tell."""
+    if path.parent.name == "probabilities":
+        return True
+    if (ending := ending_of(path.name)) and READ[ending] is not DICOM:
+        try:
+            read_scan(Source(path, is_label=True))
+        except DataError:
+            return True
+    return False
