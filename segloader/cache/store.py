@@ -173,9 +173,9 @@ class Store:
         if not listed.cases:
             raise DataError("there are no cases. Pass at least one.")
 
-        for doubt in listed.doubts:
+        for doubt in () if options.surveying else listed.doubts:  # a spec may yet settle them
             warn(doubt)
-        if doubts := found.doubts():
+        if not options.surveying and (doubts := found.doubts()):
             warn_of_cases(doubts, len(listed.cases), listed.name, listed.folder)
         if fetcher.trouble:
             warn(

@@ -11,7 +11,7 @@ from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Source
 
 ROUNDING = 0.05  # voxels by which two grids may differ in silence
-_INTERWOVEN = 64  # times the volume that the boxes round all values may add up to
+_MOST_CLASSES = 256  # that are searched for lost parts; more are likely to be intensities
 NEARLY = 0.3  # voxels that only get a warning: the nearest voxel is then still the same one
 
 
@@ -49,19 +49,17 @@ def fitted(
         )
     from segloader.images.resampling import onto_grid
 
+    inside = onto_grid(scan.holding(np.ones((1, *scan.grid.shape), np.uint8)), target, label=True)
     voxels = onto_grid(scan, target, label=source.is_label)
-    if voxels is None:
+    if voxels is None or inside is None:
         raise source.error(f"does not overlap {name} in space. Check that they belong together.")
-    if source.is_label and not quiet and (loss := _loss_of(scan, Scan(voxels, target))):
+    if not source.is_label:
+        voxels[:, inside[0] == 0] = np.nan
+    elif not quiet and (loss := _loss_of(scan, Scan(voxels, target))):
         source.doubt(
             f"loses label on the grid of {name}: {loss}. If another channel covers the label "
             "and is as fine, list that first."
         )
-    if not source.is_label:
-        inside = onto_grid(
-            scan.holding(np.ones_like(scan.voxels[:1], np.uint8)), target, label=True
-        )
-        voxels[:, np.equal(inside, 0)[0]] = np.nan
     return replace(onto, voxels=voxels)
 
 
@@ -159,32 +157,33 @@ def same_box(grid: Grid, other: Grid) -> bool:
 
 def _loss_of(label: Scan, resampled: Scan) -> str | None:
     """The labelled voxels that were cut off, and the parts that fell between the new voxels."""
+    from scipy import ndimage
+
     from segloader.images.resampling import onto_grid
 
-    marked = label.voxels[0] != 0
-    if not (total := np.count_nonzero(marked)):
+    if not (total := np.count_nonzero(label.voxels)):
         return None
-    box = box_round(marked)
-    values, marked = label.voxels[0][box], marked[box]
+    values = label.voxels[0][box := box_round(label.voxels[0] != 0)]
     grid = part_of(label.grid, [side.start for side in box], values.shape)
-    corners, shape, losses = corners_of(grid, resampled.grid), resampled.grid.shape, []
-    if corners.min() < 0 or (corners > shape).any():
-        inside = onto_grid(resampled.holding(np.ones((1, *shape), np.uint8)), grid, label=True)
-        marked &= inside is not None and inside[0].view(bool)
-        if cut := total - np.count_nonzero(marked):
-            losses.append(f"{cut:,} of its {total:,} labelled voxels ({_percent(cut / total)})")
-            losses[-1] += " lie outside"
-    steps = np.linalg.solve(grid.affine, resampled.grid.affine)[:3, :3]
-    if marked.any() and np.abs(steps).sum(axis=1).max() > 1 + 1e-3:  # some voxels are passed over
-        back = onto_grid(resampled, grid, label=True)
-        kept = marked & (back is not None and back[0] == values)
-        sizes = _lost_parts(np.where(marked, values, 0), kept)
-        if sizes:
-            losses.append(
-                f"{len(sizes):,} small part{'s' * (len(sizes) > 1)} with {sum(sizes):,} of its "
-                f"{total:,} labelled voxels ({_percent(sum(sizes) / total)}) "
-                f"vanish{'es' * (len(sizes) == 1)} on the coarser grid"
-            )
+    both = np.concatenate([resampled.voxels, np.ones_like(resampled.voxels)])
+    back = onto_grid(resampled.holding(both), grid, label=True)
+    kept, inside = (
+        np.zeros((2, *values.shape), bool) if back is None else (back[0] == values, back[1] > 0)
+    )
+    losses, lost = [], list[int]()
+    if cut := np.count_nonzero(values[~inside]):
+        losses.append(f"{cut:,} of its {total:,} labelled voxels ({cut / total:.1%}) lie outside")
+    for value in np.unique(values[inside & ~kept & (values != 0)])[:_MOST_CLASSES]:
+        own = inside & (values == value)
+        parts, _ = ndimage.label(own[part := box_round(own)], np.ones((3, 3, 3)))
+        counts = np.bincount(parts[parts > 0])
+        counts[parts[kept[part]]] = 0
+        lost += counts[counts > 0].tolist()
+    if lost:
+        losses.append(
+            f"{len(lost):,} small part{'s' * (len(lost) > 1)} with {sum(lost):,} of its {total:,} "
+            f"labelled voxels vanish{'es' * (len(lost) == 1)} on the coarser grid"
+        )
     return ", and ".join(losses) or None
 
 
@@ -198,27 +197,3 @@ def box_round(mask: np.ndarray) -> tuple[slice, ...]:
 def part_of(grid: Grid, start: ArrayLike, shape: ArrayLike) -> Grid:
     """The grid cut or extended to begin at the index `start`."""
     return Grid(shape, grid.spacing, (grid.affine @ np.append(start, 1))[:3], grid.direction)
-
-
-def _lost_parts(values: np.ndarray, kept: np.ndarray) -> list[int]:
-    """The sizes of each value's connected parts that have no voxel in `kept`."""
-    from scipy import ndimage
-
-    if values.dtype not in (np.uint8, np.uint16):
-        numbers = np.searchsorted(np.unique(values[values != 0]), values) + 1
-        values = np.where(values != 0, numbers, 0)
-    sizes: list[int] = []
-    boxes = ndimage.find_objects(values)
-    if sum(values[box].size for box in boxes if box) > _INTERWOVEN * values.size:
-        return []  # these are intensities, and will be refused as such
-    for value, box in enumerate(boxes, start=1):
-        if box is not None:
-            parts, _ = ndimage.label(values[box] == value, np.ones((3, 3, 3)))
-            counts = np.bincount(parts[parts > 0])
-            counts[parts[kept[box]]] = 0
-            sizes += counts[counts > 0].tolist()
-    return sizes
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:.3g}%"

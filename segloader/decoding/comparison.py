@@ -95,14 +95,12 @@ def _odd_ones(
 ) -> Iterator[tuple[int, LabelSegment, int, LabelSegment]]:
     """Each case that gives a name other numbers than most do, or a number other names, with its
     segment, one of the usual cases and that one's segment."""
-    meanings: dict[object, dict[int, dict[object, LabelSegment]]] = defaultdict(
-        lambda: defaultdict(dict)
-    )
+    meanings: dict[object, dict[int, dict[object, LabelSegment]]] = defaultdict(dict)
     for index, found in own.items():
         for one in found:
             name = plain(one.name) if one.name else one.colour
             key, meaning = (one.number, name) if by_number else (name, one.number)
-            meanings[key][index][meaning] = one
+            meanings[key].setdefault(index, {})[meaning] = one
     seen = set()
     for by_case in meanings.values():
         usual = Counter(map(frozenset, by_case.values())).most_common(1)[0][0]

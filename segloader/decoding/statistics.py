@@ -9,7 +9,7 @@ import numpy as np
 
 from segloader.cases.case import Case
 from segloader.decoding.decode import CaseFacts, Decoded
-from segloader.decoding.labels.locations import NO_BOX, NoLabel, as_kept, census, stored
+from segloader.decoding.labels.locations import NO_BOX, NoLabel, as_kept, count_label, stored
 from segloader.decoding.labels.names import LabelSegment
 from segloader.errors import DataError
 from segloader.images.grid import Grid
@@ -104,7 +104,7 @@ def summarize(
     indexed, box = False, NO_BOX
     if label is not None:
         try:
-            found = census(label)
+            found = count_label(label)
         except NoLabel as error:
             raise DataError(
                 f"{case.label} holds {error}, so it looks like intensities rather than classes. "

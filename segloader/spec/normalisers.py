@@ -111,11 +111,6 @@ class Normaliser:
     def _is_fitted(self) -> bool:
         return True
 
-    @property
-    def _background(self) -> float | None:
-        """A value that it takes for background, whatever the scan's own values are."""
-        return None
-
     def _fit(self, store: Store, channel: int, classes: Classes) -> Self:
         return self
 
@@ -150,10 +145,6 @@ class ZScore(Normaliser):
         if not isinstance(self.nonzero, bool):
             raise ValueError(f"ZScore's nonzero must be True or False, not {self.nonzero!r}")
 
-    @property
-    def _background(self) -> float | None:
-        return 0.0 if self.nonzero else None
-
     def _curve(self, statistics: ChannelStatistics) -> Curve:
         if self.nonzero:
             return Curve(statistics.nonzero_mean, _inverse(statistics.nonzero_std), keep_zero=True)
@@ -170,10 +161,6 @@ class Window(Normaliser):
     def __post_init__(self) -> None:
         self._keep(low=real("Window's low", self.low), high=real("Window's high", self.high))
         _ascending("Window", self.low, self.high)
-
-    @property
-    def _background(self) -> float | None:
-        return self.low
 
     def _curve(self, statistics: ChannelStatistics) -> Curve:
         return Curve(self.low, _inverse(self.high - self.low), self.low, self.high)
@@ -225,10 +212,6 @@ class CT(Normaliser):
     @property
     def _is_fitted(self) -> bool:
         return self.mean is not None
-
-    @property
-    def _background(self) -> float | None:
-        return self.low
 
     def _fit(self, store: Store, channel: int, classes: Classes) -> Self:
         values = _foreground_intensities(store, channel, classes)

@@ -36,6 +36,7 @@ from segloader.spec.normalisers import (
     Mask,
     Normaliser,
     Window,
+    ZScore,
     unlike_ct,
 )
 
@@ -114,7 +115,7 @@ def anchors(store: Store) -> list[Grid]:
     Raises:
         DataError: One for all the cases that preprocess moved in a way that cannot be undone.
     """
-    grids = [s.anchor if store.recipe.preprocess else s.file_grid for s in store.summaries]
+    grids = [s.anchor if store.options.preprocess else s.file_grid for s in store.summaries]
     cause = "cannot be seen to have its anatomy in place after preprocess, so a prediction cannot"
     if problems := [
         (case.id, f"{case.images[0]} {cause} be put back on it. {SPLIT_IT}.")
@@ -185,7 +186,10 @@ def _list_problems(spec: PatchSpec, store: Store) -> list[Finding]:
 
 def _other_backgrounds(spec: PatchSpec, store: Store) -> tuple[float | None, ...]:
     """Each normaliser's own background, if some undefined voxels have got a value that is not."""
-    wanted = tuple(one and one._background for one in channel_normalisers(spec, store))
+    wanted = tuple(
+        one.low if isinstance(one, CT | Window) else 0 if one == ZScore(nonzero=True) else None
+        for one in channel_normalisers(spec, store)
+    )
     for summary in store.summaries:
         for channel, value in summary.filled:
             if (own := wanted[channel]) is not None and (value > own or value < own == 0):

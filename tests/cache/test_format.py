@@ -16,7 +16,7 @@ from segloader.cache import entry as entry_file
 from segloader.cache import store as stores
 from segloader.cache.store import Store
 from segloader.decoding.labels import locations
-from segloader.decoding.labels.locations import census
+from segloader.decoding.labels.locations import count_label
 from tests.files import classes, make_case, noise
 from tests.scans import same_bits
 
@@ -44,7 +44,7 @@ def test_a_small_picture_takes_one_block_more_than_its_pixels(tmp_path, channels
 def test_a_search_finds_the_places_that_a_census_keeps(height, count, seed):
     rng = np.random.default_rng(seed)
     label = np.where(rng.random((1, height, 128)) < 0.6, 0, rng.integers(count, size=(height, 128)))
-    found = census(label)
+    found = count_label(label)
     held = (
         np.searchsorted(found.values, label).astype("u2") if found.indexed else label.astype("u1")
     )

@@ -13,7 +13,7 @@ from segloader import DataError, DataWarning
 from segloader.cache import fill
 from segloader.cache.entry import Entry
 from segloader.cache.store import Store
-from segloader.decoding.labels.locations import LOCATIONS, census
+from segloader.decoding.labels.locations import LOCATIONS, count_label
 from segloader.io import Case, load_case
 from tests.files import SHAPE, classes, make_case, noise, save, write_list
 
@@ -60,7 +60,7 @@ def test_voxels_and_summaries_cold_warm_and_in_memory(tmp_path, dtype, values):
 @given(st.lists(st.tuples(st.integers(-2, 3), st.integers(1, 200_000)), min_size=1, max_size=6))
 def test_locations_are_spread_evenly(runs):
     label = np.repeat(*zip(*runs, strict=True)).astype(np.int8)
-    found = census(label)
+    found = count_label(label)
     assert found.values.tolist() == sorted({value for value, _ in runs})
     for value, count, some in zip(found.values, found.counts, found.locations, strict=True):
         every = np.flatnonzero(label == value)
@@ -74,11 +74,13 @@ def test_locations_are_spread_evenly(runs):
 def test_the_box_is_the_smallest_round_what_is_not_stored_as_zero(label):
     marked = np.uint8(label != min(label.min(), 0))
     (parts,) = ndimage.find_objects(marked) or [[slice(0, 0)] * 3]
-    assert census(label).box == tuple(edge for part in parts for edge in (part.start, part.stop))
+    assert count_label(label).box == tuple(
+        edge for part in parts for edge in (part.start, part.stop)
+    )
 
 
 def test_locations_do_not_beat_with_the_rows():
-    (some,) = census(np.ones((16, 256, 64), np.uint8)).locations
+    (some,) = count_label(np.ones((16, 256, 64), np.uint8)).locations
     assert np.bincount(some % 64, minlength=64).min() > 30
 
 

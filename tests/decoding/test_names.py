@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import segloader as sl
-from segloader.decoding.labels import locations as census
+from segloader.decoding.labels import locations
 from tests.scans import raw_spec
 
 SHAPE = (4, 8, 10)
@@ -270,10 +270,10 @@ def test_the_layered_real_file_trains_by_name(shared):
 def test_counting_in_pieces_equals_counting_runs(seed, values, piece):
     label = np.random.default_rng(seed).integers(-1, values, (3, 9, 11)).astype(np.int16)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(census, "LOCATIONS", 20)
-        whole = census.census(label)
-        patch.setattr(census, "_PIECE", piece)
-        for found in (census._census_in_pieces(label), census.census(label)):
+        patch.setattr(locations, "LOCATIONS", 20)
+        whole = locations.count_label(label)
+        patch.setattr(locations, "_PIECE", piece)
+        for found in (locations._counted_in_pieces(label), locations.count_label(label)):
             assert (found.values.tolist(), found.counts) == (whole.values.tolist(), whole.counts)
             assert all(map(np.array_equal, found.locations, whole.locations))
     assert whole.counts == np.unique(label, return_counts=True)[1].tolist()

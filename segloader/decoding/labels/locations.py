@@ -1,4 +1,7 @@
-"""Counting a label's values, and sampling the places where each lies."""
+"""Counting a label's values, and sampling the places where each lies.
+
+Labels are mostly flat, so one pass finds few runs of equal voxels, and all else is done on those.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +16,7 @@ NO_BOX: tuple[int, ...] = (0,) * 6
 MOST_VALUES = 2**16
 _MANY_RUNS = 2**20  # each takes some 100 bytes, so a label with more is counted piece by piece
 _PIECE = 2**20
+SEARCHED = 2**14  # voxels up to which a label is searched when needed, as places would outweigh it
 
 
 class NoLabel(Exception):
@@ -20,7 +24,7 @@ class NoLabel(Exception):
 
 
 @dataclass(frozen=True)
-class Census:
+class LabelCounts:
     """A label's sorted values, and for each the count and some flat indices of its voxels.
 
     `indexed` says that the values do not fit a byte, so that their ranks are stored instead.
@@ -34,11 +38,11 @@ class Census:
     box: tuple[int, ...]
 
 
-def census(label: np.ndarray) -> Census:
+def count_label(label: np.ndarray) -> LabelCounts:
     """Survey a C-contiguous label, or raise `NoLabel`."""
     flat = label.reshape(-1)
     if (starts := _few_runs(flat)) is None:
-        return _census_in_pieces(label)
+        return _counted_in_pieces(label)
     run_values = flat[starts]
     order = np.argsort(run_values, kind="stable")
     lengths = np.diff(starts, append=flat.size)[order]
@@ -57,7 +61,7 @@ def census(label: np.ndarray) -> Census:
     indexed = bool(values[0] < 0 or values[-1] > 255)
     marked = run_values != (values[0] if indexed else 0)
     box = _box(starts[marked], lengths[marked], label.shape)
-    return Census(values, counts, locations, indexed, box)
+    return LabelCounts(values, counts, locations, indexed, box)
 
 
 def _few_runs(flat: np.ndarray) -> np.ndarray | None:
@@ -73,7 +77,7 @@ def _few_runs(flat: np.ndarray) -> np.ndarray | None:
     return np.concatenate(found)
 
 
-def _census_in_pieces(label: np.ndarray) -> Census:
+def _counted_in_pieces(label: np.ndarray) -> LabelCounts:
     """The same, for a speckled label, but for a box that is the whole of it."""
     flat, pieces = label.reshape(-1), range(0, label.size, _PIECE)
     tally: Counter[int] = Counter()
@@ -104,7 +108,9 @@ def _census_in_pieces(label: np.ndarray) -> Census:
         seen += np.diff(edges)
     locations = np.split(places, np.cumsum(list(map(len, ranks)))[:-1])
     box = tuple(edge for size in label.shape for edge in (0, size))
-    return Census(values, totals.tolist(), locations, bool(values[0] < 0 or values[-1] > 255), box)
+    return LabelCounts(
+        values, totals.tolist(), locations, bool(values[0] < 0 or values[-1] > 255), box
+    )
 
 
 def _check_count(values: int) -> None:
@@ -148,17 +154,13 @@ def _spread(count: int, most: int) -> np.ndarray:
     return bounds[:-1] + (np.diff(bounds) * _FRACTIONS[:most]).astype(np.int64)
 
 
-SEARCHED = 2**14
-"""Up to this many voxels, a label is searched when needed. Its places would outweigh it."""
-
-
 def location_type(voxels: int) -> np.dtype:
     """The narrowest type that holds a flat index into a label of that size."""
     return np.dtype(np.uint16 if voxels <= 2**16 else np.uint32 if voxels <= 2**32 else np.int64)
 
 
 class Searched(Mapping[int, np.ndarray]):
-    """The very places that a census gives, found when first asked for. See `Voxels` for `label`."""
+    """The places that `count_label` gives, found on demand. `label` is `Voxels.label`."""
 
     __slots__ = ("_found", "_label", "_values")
 
@@ -167,11 +169,8 @@ class Searched(Mapping[int, np.ndarray]):
         self._found: dict[int, np.ndarray] = {}
 
     def __getitem__(self, value: int) -> np.ndarray:
-        if (places := self._found.get(value)) is None:
-            places = self._found[value] = self._search(value)
-        return places
-
-    def _search(self, value: int) -> np.ndarray:
+        if (places := self._found.get(value)) is not None:
+            return places
         label, values = self._label, self._values
         if value not in values:
             raise KeyError(value)
@@ -179,7 +178,7 @@ class Searched(Mapping[int, np.ndarray]):
         places = (label.ravel() == stored).nonzero()[0]
         if len(places) > (most := _kept(len(values))):
             places = places[_spread(len(places), most)]
-        places = places.astype(location_type(label.size))
+        self._found[value] = places = places.astype(location_type(label.size))
         places.flags.writeable = False
         return places
 
@@ -194,7 +193,7 @@ class Searched(Mapping[int, np.ndarray]):
 
 
 def as_kept(label: np.ndarray, found: dict[int, np.ndarray]) -> Mapping[int, np.ndarray]:
-    """A census's places as `Voxels` holds them."""
+    """The places of `count_label`, as `Voxels` holds them."""
     if label.size <= SEARCHED:
         return Searched(label, tuple(found))
     return {value: places.astype(location_type(label.size)) for value, places in found.items()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,23 +12,14 @@ import numpy as np
 
 from segloader._core.checks import entries, whole
 from segloader.cache.store import Store
-from segloader.cases.case import CaseList, Declared, details_of
+from segloader.cases.case import Declared, details_of
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.labels.names import distinct, plain
 from segloader.decoding.statistics import Summary
-from segloader.errors import DataWarning
-from segloader.spec.classes import classes_of
 from segloader.spec.lattice import Lattice
 from segloader.spec.proposal.classes import holds_id, proposed_classes
 from segloader.spec.proposal.normalisers import proposed_normaliser
-from segloader.spec.stores import (
-    Reading,
-    case_problem,
-    in_order,
-    open_store,
-    quantile_levels,
-    smoothing_of,
-)
+from segloader.spec.stores import Reading, in_order, open_store
 
 if TYPE_CHECKING:
     from segloader.spec.patch_spec import PatchSpec
@@ -49,10 +39,12 @@ def proposed_spec(
     """A spec that is not yet fitted, the cases as it needs them, and the reasons for it."""
     if ndim not in (2, 3):
         raise ValueError(f"ndim must be 2 or 3, not {ndim!r}")
-    listed = ordered = case_list(cases, missing_channels=reading.missing_channels)
+    listed = case_list(cases, missing_channels=reading.missing_channels)
+    ordered = replace(listed, doubts=[])
     if given.get("channel_names") is not None:
-        ordered = in_order(listed, entries("channel_names", given["channel_names"]))
-    store, heard = _survey(ordered, given.get("orientation", "LPS"), reading)
+        ordered = in_order(ordered, entries("channel_names", given["channel_names"]))
+    survey = partial(Store, ordered, surveying=True, **reading.for_store())
+    store = survey(orientation=given.get("orientation", "LPS"))
     reasons = []
     is_free = given.get("shape") is given.get("spacing") is None and "orientation" not in given
     if is_free and (turn := _orientation(store.summaries)):
@@ -62,27 +54,10 @@ def proposed_spec(
             f"orientation: the scans are {plane}, so z is turned to cross their slices; left and "
             f"right lie along {sideways}"
         )
-        store, heard = _survey(ordered, code, reading)
+        store = survey(orientation=code)
     arguments, whys = _arguments(store, given, ndim, budget)
     spec = build(**arguments)
-    problems = map(partial(case_problem, spec, classes_of(spec)), store.cases, store.summaries)
-    is_renamed = spec.binary_masks or any(summary.segments for summary in store.summaries)
-    if is_renamed or smoothing_of(spec) or quantile_levels(spec) or any(problems):
-        store = open_store(spec, listed, reading)  # which lists the problems and warnings anew
-    else:
-        for one in heard:
-            warnings.warn(one.message, stacklevel=3)
-    return spec, store, reasons + whys
-
-
-def _survey(
-    listed: CaseList, orientation: str | None, reading: Reading
-) -> tuple[Store, list[warnings.WarningMessage]]:
-    """The cases as their files have them, and the warnings, which a spec's names may settle."""
-    with warnings.catch_warnings(record=True, action="always", category=DataWarning) as heard:
-        listed = replace(listed, doubts=list(listed.doubts))
-        store = Store(listed, orientation=orientation, surveying=True, **reading.for_store())
-    return store, heard or []
+    return spec, open_store(spec, listed, reading), reasons + whys
 
 
 def _arguments(
@@ -106,20 +81,14 @@ def _arguments(
         chosen["spacing"], why = _spacing(summaries, ndim)
         reasons.append(f"spacing: {why}")
     if "normalize" not in given:
-        picks, whys = zip(
-            *(proposed_normaliser(store, c, declared) for c in range(summaries[0].channels)),
-            strict=True,
-        )
+        channels = range(summaries[0].channels)
+        picks, whys = zip(*(proposed_normaliser(store, c, declared) for c in channels), strict=True)
         chosen["normalize"] = picks[0] if len(set(picks)) == 1 else picks
         reasons += [f"normalize, channel {channel}: {why}" for channel, why in enumerate(whys)]
     if "shape" not in given:
         budget = {2: 512**2, 3: 128**3}[ndim] if budget is None else whole("voxel_budget", budget)
-        chosen["shape"], why = _shape(
-            summaries,
-            chosen.get("spacing"),
-            _multiples(given.get("deep_supervision", 0), ndim),
-            budget,
-        )
+        multiples = _multiples(given.get("deep_supervision", 0), ndim)
+        chosen["shape"], why = _shape(summaries, chosen.get("spacing"), multiples, budget)
         reasons.append(f"shape: {why}")
     return chosen, reasons
 
@@ -145,9 +114,8 @@ def _orientation(summaries: Sequence[Summary]) -> tuple[str, str, str] | None:
 
 
 def _spacing(summaries: Sequence[Summary], ndim: int) -> tuple[tuple[float, ...] | None, str]:
-    if any(s.dots_per_inch for s in summaries) or all(
-        s.file_ndim == 2 and not s.has_spacing for s in summaries
-    ):
+    are_bare = all(one.file_ndim == 2 and not one.has_spacing for one in summaries)
+    if are_bare or any(one.dots_per_inch for one in summaries):
         return None, "each picture's own, since a print size says nothing of what it shows"
     spacings = np.array([summary.grid.spacing[-ndim:] for summary in summaries])
     spacing, why = np.median(spacings, axis=0), f"the median of {len(summaries)} cases"

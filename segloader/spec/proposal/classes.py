@@ -67,8 +67,8 @@ def proposed_classes(
 def holds_id(name: str, case: Case) -> bool:
     """Whether a name would carry the case's id into a model's folder."""
     pattern = re.escape(case.id) if len(case.id) > 4 else rf"\b{re.escape(case.id)}\b"
-    spaced = (text.replace("_", " ") for text in (pattern, name))
-    return len(case.id) > 2 and bool(re.search(*spaced, re.IGNORECASE))
+    found = re.search(pattern.replace("_", " "), name.replace("_", " "), re.IGNORECASE)
+    return len(case.id) > 2 and found is not None
 
 
 def _as_binary(
