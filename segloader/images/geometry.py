@@ -85,7 +85,7 @@ def placed(source: Source, voxels: np.ndarray, affine: np.ndarray, ndim: int = 3
     if shear > SQUARE:
         source.doubt(
             f"has axes {shear:.1f}° from a right angle (a tilted gantry, or a sheared affine), "
-            "so patches will be slanted. Resample it onto a square grid."
+            "so patches are slanted. Labels and predictions keep their true places."
         )
     elif shear > 1e-6:
         left, _, right = np.linalg.svd(direction)
@@ -134,23 +134,30 @@ def flattened(scan: Scan) -> Scan:
     return replace(scan, grid=flat, ndim=2)
 
 
+_NO_UNITS = ("", "pixel", "px", "voxel", "none", "unknown", "???")
 _MILLIMETRES = {
     **dict.fromkeys(["pm", "picometer", "picometre"], 1e-9),
     **dict.fromkeys(["å", "angstrom", "ångström"], 1e-7),
     **dict.fromkeys(["nm", "nanometer", "nanometre"], 1e-6),
     **dict.fromkeys(["um", "µm", "μm", "micron", "micrometer", "micrometre"], 1e-3),
-    **dict.fromkeys(["mm", "millimeter", "millimetre", "", "pixel", "px"], 1.0),
+    **dict.fromkeys(["mm", "millimeter", "millimetre"], 1.0),
     **dict.fromkeys(["cm", "centimeter", "centimetre"], 10.0),
     **dict.fromkeys(["in", "inch", "inche"], 25.4),
     **dict.fromkeys(["m", "meter", "metre"], 1000.0),
 }
 
 
+def is_length(unit: str) -> bool:
+    """Whether a file's unit is meant as one of length, and not as none."""
+    return unit.strip().lower().removesuffix("s") not in _NO_UNITS
+
+
 def millimetres(source: Source, unit: str) -> float:
-    """The length of a unit. An unknown one counts as a millimetre, with a doubt."""
-    name = unit.strip().lower().removesuffix("s")
-    if name not in _MILLIMETRES:
-        cause = f"gives lengths in the unknown unit {unit[:40]!r}; they are taken as millimetres."
-        if not any(doubt.endswith(cause) for doubt in source.doubts):
-            source.doubt(cause)
-    return _MILLIMETRES.get(name, 1.0)
+    """The length of a unit; 1 if the file gives none."""
+    if not is_length(unit):
+        return 1.0
+    if (length := _MILLIMETRES.get(unit.strip().lower().removesuffix("s"))) is None:
+        raise source.error(
+            f"gives lengths in the unknown unit {unit[:40]!r}. Put mm, um or nm in its header."
+        )
+    return length

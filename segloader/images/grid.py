@@ -55,6 +55,11 @@ class Grid:
         affine[:3, 3] = self.origin
         return affine
 
+    @property
+    def affine_xyz(self) -> np.ndarray:
+        """As `affine`, with both in the order (x, y, z, 1) that file headers have."""
+        return self.affine[np.ix_([2, 1, 0, 3], [2, 1, 0, 3])]
+
     @classmethod
     def of(cls, image: sitk.Image | sitk.ImageFileReader) -> Grid:
         """The grid of a SimpleITK image; of its first three axes if it has more."""

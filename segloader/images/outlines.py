@@ -1,9 +1,13 @@
-"""From closed outlines to the pixels that they enclose, and back."""
+"""Drawn structures: from outlines to pixels and back, and into layers where they overlap."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import ndimage
+
+from segloader.images.grid import Grid
+from segloader.images.scan import Scan, Segment, Source
+
+Piece = tuple[tuple[slice, ...], np.ndarray]  # a box of the grid, and a structure's voxels in it
 
 _ON_CENTRE = 0.02  # pixels: what rounding to a hundredth of a millimetre explains
 _WITHIN = 0.9  # the share of an outline's pixels that makes it a hole in those round it
@@ -136,6 +140,8 @@ def _edges(inside: np.ndarray) -> np.ndarray:
 
     An outline keeps the mask on its right. Corner (y, x) is below and right of pixel (y, x).
     """
+    from scipy import ndimage  # slow to import, and needed only for writing
+
     nw, ne, sw, se = inside[:-1, :-1], inside[:-1, 1:], inside[1:, :-1], inside[1:, 1:]
     edges = np.stack([se & ~ne, sw & ~se, nw & ~sw, ne & ~nw])
     gaps, _ = ndimage.label(~inside, np.ones((3, 3)))
@@ -146,3 +152,38 @@ def _edges(inside: np.ndarray) -> np.ndarray:
             edges[_NORTH, y, x] = edges[_SOUTH, y - 1, x] = True
             y -= 1
     return edges
+
+
+class Layers:
+    """Each structure goes into the first layer in which all its voxels are free."""
+
+    def __init__(self, source: Source, grid: Grid, segments: list[Segment]) -> None:
+        self._source, self._grid = source, grid
+        self._dtype = np.min_scalar_type(max([1, *(segment.value for segment in segments)]))
+        self._layers: list[np.ndarray] = []
+        self._segments: list[Segment] = []
+        self._grow()
+
+    def _grow(self) -> None:
+        z, y, x = self._grid.shape
+        self._source.check_size((len(self._layers) + 1) * z * y * x)
+        self._layers.append(np.zeros((z, y, x), self._dtype))
+
+    def add(self, segment: Segment, pieces: list[Piece]) -> None:
+        index = 0
+        while any(self._layers[index][box].any(where=mask) for box, mask in pieces):
+            if (index := index + 1) == len(self._layers):
+                self._grow()
+        for box, mask in pieces:
+            np.copyto(self._layers[index][box], segment.value, where=mask)
+        self._segments.append(replace(segment, layer=index))
+
+    def scan(self) -> Scan:
+        if len(self._layers) == 1:
+            return Scan(self._layers[0][None], self._grid, segments=tuple(self._segments))
+        voxels = np.zeros((len(self._layers), *self._grid.shape), self._dtype)
+        for layer in voxels[::-1]:  # each is freed once copied, and empty slices take no memory
+            for z, plane in enumerate(self._layers.pop()):
+                if plane.any():
+                    layer[z] = plane
+        return Scan(voxels, self._grid, segments=tuple(self._segments))

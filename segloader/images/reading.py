@@ -5,22 +5,19 @@ import math
 import os
 import re
 import stat
-import struct
 import threading
-import traceback
 import warnings
 import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from isal import isal_zlib
 
 from segloader._core.files import StrPath, settled_stamp, tree, user_path
 from segloader.errors import DataError, DataWarning
 from segloader.images.formats import DETACHED, DICOM, FORMATS, READ, Format, ending_of
 from segloader.images.geometry import placed, sizes
-from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
+from segloader.images.scan import MAX_VOXELS, DamageError, Reader, Scan, Source
 from segloader.images.voxel_blocks import GZIP
 
 if TYPE_CHECKING:
@@ -79,18 +76,23 @@ def read_scan(source: Source, reader: Reader | None = None) -> Scan:
             return module.read(source)
     except DataError:
         raise
+    except DamageError as damage:
+        raise source.error(damage.cause) from damage
     except MemoryError:
         raise source.error("does not fit in memory. Crop it or free some memory.") from None
+    except (ValueError, LookupError, ArithmeticError) as error:  # the file's fault, or ours
+        raise source.error(
+            f"holds something that segloader did not foresee ({error!r:.200}). If other programs "
+            "open it, please report it, and meanwhile convert the file to another format."
+        ) from error
     except Exception as error:
         if isinstance(error, OSError) and error.errno:
             raise _unreadable(source, error) from None
-        if (refusal := refusal_for(error, source)) is None:
-            error.add_note(
-                f"This is a fault in segloader, met while it read {source.path}. The file may "
-                "well be sound. Please report it, with this traceback."
-            )
-            raise
-        raise refusal from error
+        error.add_note(
+            f"This is a fault in segloader, met while it read {source.path}. The file may well be "
+            "sound. Please report it, with this traceback."
+        )
+        raise
 
 
 def _unreadable(source: Source, error: OSError) -> DataError:
@@ -228,8 +230,7 @@ def read_by(reader: Reader, source: Source) -> Scan | None:
         while image.GetDimension() > 3 and components > 1:
             image = image[..., 0]
         scan = Scan.of(image)
-    xyz = [2, 1, 0, 3]
-    return placed(source, scan.voxels, scan.grid.affine[xyz][:, xyz], scan.ndim)
+    return placed(source, scan.voxels, scan.grid.affine_xyz, scan.ndim)
 
 
 _DATA_FILE = re.compile(
@@ -247,51 +248,3 @@ def voxel_files(path: Path) -> list[Path]:
     with open(path, "rb") as file:
         found = _DATA_FILE.search(file.read(1 << 20))
     return [path.parent / os.fsdecode(found[1].strip())] if found else []
-
-
-# Libraries that parse a file's bytes. On damaged input they raise errors of every kind.
-_PARSERS = (
-    *("PIL", "SimpleITK", "highdicom", "nibabel", "nrrd", "pydicom", "tifffile"),
-    *(
-        "bz2",
-        "gzip",
-        "isal",
-        "json",
-        "xml",
-        "zipfile",
-        "numpy.lib.format",
-        "numpy.lib._format_impl",
-    ),
-)
-_NEVER_THE_FILE = (NameError, ImportError)
-_BAD_BYTES: tuple[Any, ...] = (EOFError, struct.error, zlib.error, isal_zlib.error)
-_BAD_VALUES = (ValueError, LookupError, ArithmeticError)
-
-
-def refusal_for(error: Exception, source: Source) -> DataError | None:
-    """The error to give in place of one that escaped a reader; None if the fault is ours.
-
-    A file is called damaged only if a parser or decompressor gave up on it. Where our own code
-    stumbled over a value, either may be to blame, and the message says so.
-    """
-    if isinstance(error, _NEVER_THE_FILE):
-        return None
-    steps = [
-        (f.f_globals.get("__name__", ""), n) for f, n in traceback.walk_tb(error.__traceback__)
-    ]
-    last = max(i for i, (module, _) in enumerate(steps) if _within(module, ("segloader",)))
-    if isinstance(error, _BAD_BYTES) or any(_within(name, _PARSERS) for name, _ in steps[last:]):
-        return source.damaged(error)
-    if not isinstance(error, _BAD_VALUES):
-        return None
-    module, line = steps[last]
-    detail = " ".join(str(error).split())[:200].rstrip(".")
-    return source.error(
-        f"holds something that segloader did not foresee ({type(error).__name__} in {module}, "
-        f"line {line}: {detail}). If other programs open it, the fault is segloader's: please "
-        "report it, and meanwhile convert the file to another format."
-    )
-
-
-def _within(module: str, packages: tuple[str, ...]) -> bool:
-    return any(module == one or module.startswith(one + ".") for one in packages)

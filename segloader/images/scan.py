@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from segloader._core.files import settled_stamp
+from segloader._core.palette import Colour as Colour
 from segloader.errors import DataError
 from segloader.images.allocation import Allocate, fresh
 from segloader.images.grid import Grid
@@ -22,7 +24,32 @@ Reader: TypeAlias = Callable[[Path], "sitk.Image | None"]
 """A user's function that reads a file of their own format, or gives None for any other."""
 
 
-Colour = tuple[int, int, int]  # red, green and blue, from 0 to 255
+class DamageError(ValueError):
+    """What is wrong with a file, where its name is not at hand. With no detail, it is cut short."""
+
+    @property
+    def cause(self) -> str:
+        """The rest of a sentence that starts with the file's name."""
+        if not self.args:
+            return "ends before its contents do. Copy the file again."
+        last = str(self).strip().rpartition("\n")[2]
+        detail = last.rpartition("): ")[2]  # ITK starts with its source file and an address
+        return f"is damaged ({detail[:200].rstrip('. ')}). Copy or export it again."
+
+
+@contextmanager
+def parsing() -> Iterator[None]:
+    """Put this round a library's work on a file's bytes, where any error means damage."""
+    try:
+        yield
+    except (DamageError, DataError, MemoryError, ImportError):
+        raise
+    except EOFError:
+        raise DamageError from None
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise DamageError(str(error) or type(error).__name__) from error
 
 
 @dataclass(frozen=True)
@@ -45,6 +72,9 @@ class Series:
         frames: One for each index along z.
         patient: PatientID.
         modality: Such as "CT", "MR" or "PT".
+        description: SeriesDescription.
+        steps: The vectors (x, y, z), in mm, to a slice's next row and next column; None if the
+            series has no place in the patient.
     """
 
     uid: str
@@ -52,16 +82,24 @@ class Series:
     frames: tuple[Frame, ...]
     patient: str = ""
     modality: str = ""
+    description: str = ""
+    steps: np.ndarray | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
 class Frame:
-    """One slice of a series. `number` counts from 1 in a multi-frame file, and is else None."""
+    """One slice of a series.
+
+    `number` counts from 1 in a multi-frame file, and is else None. `position` is DICOM's
+    (x, y, z). `converted_from` is the UID of the single slice that a multi-frame file took it from.
+    """
 
     path: Path
     sop_class: str
     sop_instance: str
     number: int | None = None
+    position: tuple[float, ...] | None = None
+    converted_from: str = ""
 
 
 @dataclass(frozen=True)
@@ -125,6 +163,7 @@ class Source:
 
     `onto` is, for a label, its case's first image as the file stores it, and `onto_name` what
     messages call that. `series` is the user's choice among a folder's DICOM series.
+    `wanted` says whether the spec gives a segment a class; it is None if the spec names none.
     """
 
     path: Path
@@ -138,6 +177,7 @@ class Source:
     onto: Scan | None = None
     onto_name: str = "its scan"
     series: str | None = None
+    wanted: Callable[[Segment], bool] | None = None
     resample: bool = False  # whether a label may come from another series, or other slices
 
     @property
@@ -149,9 +189,7 @@ class Source:
         return DataError(f"{self.title} {cause}")
 
     def damaged(self, detail: object) -> DataError:
-        lines = str(detail).strip().splitlines() or [type(detail).__name__]
-        last = lines[-1].rpartition("): ")[2]  # ITK starts with its source file and an address
-        return self.error(f"is damaged ({last[:200].rstrip('. ')}). Copy or export it again.")
+        return self.error(DamageError(detail).cause)
 
     def doubt(self, cause: str) -> None:
         self.doubts.append(f"{self.title} {cause}")

@@ -20,14 +20,14 @@ _BEST_RATIO = {"gzip": 1032, "zlib": 1032}  # what deflate cannot exceed
 _SURPLUS = 64 << 20
 
 
-def surplus_limit(need: int) -> int:
+def _surplus_limit(need: int) -> int:
     """The most bytes that are unpacked before or after `need` bytes of voxels."""
     return max(_SURPLUS, need)
 
 
-def overlong(source: Source, need: int, subject: str = "") -> DataError:
+def _overlong(source: Source, need: int, subject: str = "") -> DataError:
     return source.error(
-        f"{subject}unpacks to over {surplus_limit(need) >> 20:,} MiB more than its voxels take, "
+        f"{subject}unpacks to over {_surplus_limit(need) >> 20:,} MiB more than its voxels take, "
         "which is the limit. Check the size and voxel type in its header, or export it again."
     )
 
@@ -49,7 +49,7 @@ def read_voxels(
     """Read `count` voxels, as a flat array in native byte order.
 
     The data starts at byte `start` of the file, and the voxels `skip` bytes into the decoded
-    data; at its end if `skip` is -1. Data after the voxels is suspect; with `exact`, even padding.
+    data; at its end if `skip` is -1. Data after the voxels is refused; with `exact`, even padding.
     With `footer`, it is expected.
 
     With `sink`, compressed voxels are not kept: it gets each `piece` bytes in turn, as stored
@@ -63,9 +63,9 @@ def read_voxels(
         return source.error(f"{subject}ends after {share}% of its voxels. Copy the file again.")
 
     def measure(stream: Any, expected: int) -> tuple[int, bool]:
-        length, whole = _measure(stream, expected + surplus_limit(need))
-        if length > expected + surplus_limit(need):
-            raise overlong(source, need, subject)
+        length, whole = _measure(stream, expected + _surplus_limit(need))
+        if length > expected + _surplus_limit(need):
+            raise _overlong(source, need, subject)
         return length, whole
 
     def measure_all() -> tuple[int, bool]:
@@ -81,8 +81,8 @@ def read_voxels(
                         "claims. Copy the file again."
                     )
                 source.check_size(count)
-                if skip > surplus_limit(need):
-                    raise overlong(source, need, subject)
+                if skip > _surplus_limit(need):
+                    raise _overlong(source, need, subject)
                 if skip >= 0 and _is_plausible(file, encoding, skip + need, held):
                     held = skip + need
                 else:  # find out first, with no memory taken
@@ -133,15 +133,27 @@ def read_voxels(
         )
     is_padding = extra < 4096 and (skip + need + extra) % 512 == 0  # up to a whole block
     if extra > 2 and (exact or not is_padding):  # more than a line end
-        source.doubt(
-            f"{subject}holds {extra:,} bytes more than its header describes. "
-            "Check the size and voxel type in the header."
+        raise source.error(
+            f"{subject}holds {extra:,} bytes more than its header describes, so the size or voxel "
+            "type there may be wrong. If they are right, pass reader=SimpleITK.ReadImage."
         )
     voxels = data.view(dtype)
     if not dtype.isnative:
         voxels = voxels.byteswap(inplace=True).view(dtype.newbyteorder("="))
     source.finite = voxels if finite else None
     return voxels
+
+
+def rescaled(source: Source, voxels: np.ndarray, slope: float, intercept: float) -> np.ndarray:
+    """Flat stored values as true ones, a part at a time to spare memory."""
+    if (slope, intercept) == (1, 0):
+        return voxels
+    source.finite = None
+    scaled = np.empty(voxels.shape, np.float64 if source.is_label else np.float32)
+    for start in range(0, voxels.size, 1 << 16):
+        part = slice(start, start + (1 << 16))
+        scaled[part] = voxels[part].astype(np.float64) * slope + intercept
+    return scaled
 
 
 def unpacks_to(path: Path, start: int, encoding: str, size: int) -> bool:
@@ -184,9 +196,6 @@ def _measure(stream: Any, most: int) -> tuple[int, bool]:
     return length, True
 
 
-_INFLATED = 1 << 20
-
-
 def decoded(file: BinaryIO, start: int, encoding: str, *, to_the_byte: bool = False) -> Any:
     """The data from byte `start` on, where `encoding` is "raw", "gzip", "zlib" or "bzip2".
 
@@ -207,7 +216,7 @@ def _fast_gzip(file: BinaryIO) -> Any:
     Its name is private to isal, so the public class stands in if it goes or changes.
     """
     try:
-        return io.BufferedReader(isal_zlib._GzipReader(file, _INFLATED // 4))
+        return io.BufferedReader(isal_zlib._GzipReader(file, _CHUNK // 4))
     except (AttributeError, TypeError):
         return igzip.IGzipFile(fileobj=file, mode="rb")
 
@@ -219,15 +228,15 @@ class _Inflated(io.BufferedIOBase):
         self._file, self._gzip = file, gzip
         self._inflater = isal_zlib.decompressobj(31 if gzip else 15)
 
-    def read1(self, size: int = _INFLATED, /) -> bytes:
+    def read1(self, size: int = _CHUNK, /) -> bytes:
         while size:
             if not self._inflater.eof:
-                data = self._inflater.unconsumed_tail or self._file.read(_INFLATED // 4)
+                data = self._inflater.unconsumed_tail or self._file.read(_CHUNK // 4)
             elif self._gzip and (data := self._next_member()):
                 self._inflater = isal_zlib.decompressobj(31)
             else:
                 break
-            if chunk := self._inflater.decompress(data, min(size, _INFLATED)):
+            if chunk := self._inflater.decompress(data, min(size, _CHUNK)):
                 return chunk
             if not data and not self._inflater.eof:
                 raise EOFError
@@ -235,7 +244,7 @@ class _Inflated(io.BufferedIOBase):
 
     def _next_member(self) -> bytes:
         data = self._inflater.unused_data.lstrip(b"\0")
-        while not data and (more := self._file.read(_INFLATED // 4)):
+        while not data and (more := self._file.read(_CHUNK // 4)):
             data = more.lstrip(b"\0")
         return data
 

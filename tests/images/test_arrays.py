@@ -7,7 +7,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from segloader import DataError, DataWarning
+from segloader import DataError
 from segloader.io import Case, load_case, read_image
 from tests.files import OBLIQUE, assert_same, classes, flip_bit, noise, save
 
@@ -86,7 +86,14 @@ def test_an_archive_gives_its_arrays_by_name(tmp_path):
         read_image(path)
 
 
-def test_a_label_that_would_fit_its_scan_transposed_is_doubted(tmp_path):
+def test_a_label_that_would_fit_its_scan_transposed_is_refused(tmp_path):
     image, label = save(noise((6, 5, 6)), tmp_path / "x.nii"), tmp_path / "y.npy"
-    with pytest.warns(DataWarning, match="either axis order"):
+    with pytest.raises(DataError, match="either axis order"):
         load_case(Case("a", image, store(label, classes((6, 5, 6)))))
+
+
+@pytest.mark.parametrize(("spacing", "cause"), [([1, 0, 1], "positive"), ([1, 1, 3], "reversed")])
+def test_a_spacing_that_cannot_be_right_is_refused(tmp_path, spacing, cause):
+    np.savez(path := tmp_path / "x.npz", image=noise((5, 9, 9)), spacing=spacing)
+    with pytest.raises(DataError, match=cause):
+        read_image(path)

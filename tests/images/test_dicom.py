@@ -1,4 +1,5 @@
 import gzip
+from pathlib import Path
 
 import numpy as np
 import pydicom
@@ -110,28 +111,61 @@ def test_an_overwritten_end_slice_is_not_just_left_out(tmp_path, start, end):
         read_image(tmp_path)
 
 
-def test_values_that_differ_from_the_modalitys_are_doubted(tmp_path):
-    def invert(one, z):
-        one.PhotometricInterpretation = "MONOCHROME1"
+@pytest.mark.parametrize("rle", [False, True])
+@pytest.mark.parametrize(("dtype", "lowest"), [(np.uint16, 0), (np.int16, -2048)])
+def test_monochrome1_is_inverted_within_its_stored_bits(tmp_path, rle, dtype, lowest):
+    values = {"PhotometricInterpretation": "MONOCHROME1", "BitsStored": 12, "HighBit": 11}
+    stored = np.random.default_rng(0).integers(lowest, lowest + 4096, (5, 7, 9)).astype(dtype)
+    write_series(tmp_path, stored, rle=rle, edit=lambda h, z: h.update(values | {"Modality": "MR"}))
+    assert_same(read_image(tmp_path), as_image(2 * lowest + 4095 - stored))
+    write_series(tmp_path, stored, rle=rle, edit=lambda h, z: h.update(values))
+    with pytest.raises(DataError, match="CT or PET marked MONOCHROME1"):
+        read_image(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["US", "OW"])
+def test_a_modality_lookup_table_is_applied(tmp_path, kind):
+    entries = np.arange(100, dtype="<u2") ** 2
 
     def tabulate(one, z):
         one.ModalityLUTSequence = [table := pydicom.Dataset()]
-        table.add_new("LUTDescriptor", "US", [256, 0, 16])
-        table.add_new("LUTData", "US", list(range(0, 2560, 10)))
+        table.add_new("LUTDescriptor", "US", [100, 20, 16])
+        table.add_new("LUTData", kind, entries.tolist() if kind == "US" else entries.tobytes())
 
-    stored = noise(dtype=np.uint16)
-    for edit, doubt, truth in ((invert, "inverted", ~stored), (tabulate, "not applied", stored)):
-        write_series(tmp_path, stored, edit=edit)
-        with pytest.warns(DataWarning, match=doubt):
-            assert_same(read_image(tmp_path), as_image(truth))
+    write_series(tmp_path, stored := noise(dtype=np.uint16), edit=tabulate)
+    assert_same(read_image(tmp_path), as_image((stored.clip(20, 119) - 20) ** 2))
+
+
+def test_slices_without_a_pixel_spacing_are_refused(tmp_path):
+    write_series(tmp_path, noise(), edit=lambda one, z: one.pop("PixelSpacing"))
+    with pytest.raises(DataError, match="no PixelSpacing"):
+        read_image(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("MR_small_RLE", "MR_small_bigendian", "MR_small_jp2klossless", "693_J2KI", "image_dfl"),
+        *("MR_small_jpeg_ls_lossless", "JPGExtended", "SC_rgb_jpeg_gdcm", "SC_rgb_jpeg"),
+        *("ExplVR_BigEnd", "SC_rgb_jls_lossy_line", "examples_palette", "SC_rgb_jpeg_dcmtk"),
+    ],
+)
+def test_pydicoms_samples_agree_with_simpleitk(name):
+    path = Path(pydicom.__file__).parent / f"data/test_files/{name}.dcm"
+    ours, truth = map(
+        sitk.GetArrayFromImage, (read_scan(Source(path)).to_image(), sitk.ReadImage(path))
+    )
+    rounding = 3 * (name in ("SC_rgb_jpeg_dcmtk", "JPGExtended"))
+    np.testing.assert_allclose(ours.squeeze(), truth.squeeze(), rtol=0, atol=rounding)
 
 
 def test_the_series_names_each_slice_in_order(tmp_path):
-    paths = write_series(
-        tmp_path, noise(), edit=lambda one, z: setattr(one, "FrameOfReferenceUID", "1.7")
-    )
+    stated = {"FrameOfReferenceUID": "1.7", "PatientID": "anna"}
+    paths = write_series(tmp_path, noise(), edit=lambda one, z: one.update(stated))
     series = read_scan(Source(tmp_path)).series
     assert (series.uid, series.frame_of_reference) == ("1.2.3", "1.7")
+    assert (series.patient, series.modality) == ("anna", "CT")
     assert [(one.path, one.sop_instance, one.number) for one in series.frames] == [
         (path, f"1.2.3.{z + 1}", None) for z, path in enumerate(paths)
     ]
@@ -174,7 +208,7 @@ def test_a_gzipped_file_may_not_unpack_to_any_size(tmp_path, monkeypatch):
 
 def test_a_fault_of_the_readers_own_is_not_blamed_on_the_file(tmp_path, monkeypatch):
     write_series(tmp_path, noise())
-    monkeypatch.setattr(headers, "Plane", None)
+    monkeypatch.setattr(headers, "FrameLayout", None)
     with pytest.raises(TypeError):
         dicom.read(Source(tmp_path))
 
@@ -204,15 +238,20 @@ VIEW, ZOOMED, M_MODE = (1, 3, 0.02, 0.03), (1, 3, 0.01, 0.01), (2, 4, 0.004, 0.0
         ([VIEW], None, (0.3, 0.2), None),
         ([M_MODE, VIEW, VIEW], None, (0.3, 0.2), None),
         ([(1, 3, 0.02, -0.03)], None, (0.3, 0.2), None),
-        ([M_MODE], None, (1, 1), "no pixel spacing"),
-        ([(1, 3, 0.0, np.nan)], None, (1, 1), "no pixel spacing"),
-        ([VIEW, ZOOMED], None, (1, 1), "differ in size"),
+        ([M_MODE], None, (1, 1), "in pixels"),
+        ([(1, 3, 0.0, np.nan)], None, (1, 1), "in pixels"),
+        ([VIEW, ZOOMED], None, (1, 1), "in pixels"),
         ([VIEW], [0.3, 0.2], (0.3, 0.2), None),
-        ([VIEW], [0.5, 0.5], (0.5, 0.5), "region says 0.3×0.2"),
     ],
 )
 def test_ultrasound_regions(tmp_path, regions, stated, spacing, doubt):
     source = Source(ultrasound(tmp_path, *regions, spacing=stated))
     scan = read_scan(source)
     assert scan.grid.spacing == pytest.approx((1, *spacing)) and not scan.placed
+    assert scan.has_spacing == (doubt is None)
     assert doubt in source.doubts[-1] if doubt else not source.doubts
+
+
+def test_an_ultrasound_picture_with_two_pixel_sizes_is_refused(tmp_path):
+    with pytest.raises(DataError, match=r"0.5×0.5 mm, but its ultrasound regions say 0.3×0.2"):
+        read_image(ultrasound(tmp_path, VIEW, spacing=[0.5, 0.5]))

@@ -17,5 +17,5 @@ def test_a_deflated_file_is_measured_before_it_is_inflated(tmp_path, monkeypatch
     with dicom_files.open_dicom(path) as file:
         np.testing.assert_array_equal(pydicom.dcmread(file).pixel_array, pixels)
     monkeypatch.setattr(dicom_files, "_HEADER", 0)
-    with pytest.raises(DataError, match=r"a.dcm inflates to more than 100 voxels"):
+    with pytest.raises(DataError, match=r"a.dcm unpacks to more than 100 voxels"):
         read_image(path, max_voxels=100)

@@ -126,6 +126,7 @@ def test_a_shared_rescaling_keeps_ct_in_sixteen_bits(tmp_path):
 def test_frames_have_the_values_of_the_same_classic_slices(tmp_path, dtype, colours):
     def twelve_bits(one):
         one.PhotometricInterpretation, one.BitsStored, one.HighBit = colours, 12, 11
+        one.Modality = "MR"
 
     def edit(one, z):
         twelve_bits(one)
@@ -136,7 +137,6 @@ def test_frames_have_the_values_of_the_same_classic_slices(tmp_path, dtype, colo
     twelve_bits(one := enhanced(stored=stored))
     sources = Source(saved(one, tmp_path / "scan")), Source(tmp_path / "classic")
     np.testing.assert_array_equal(*(dicom.read(source).voxels for source in sources))
-    assert len(sources[0].doubts) == len(sources[1].doubts) == (colours == "MONOCHROME1")
 
 
 @pytest.mark.parametrize(

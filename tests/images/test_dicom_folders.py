@@ -8,7 +8,7 @@ from pydicom import uid
 from segloader import DataError, DataWarning
 from segloader._core.files import stamp
 from segloader.images.formats import dicom
-from segloader.images.formats.dicom.series import label_in
+from segloader.images.formats.dicom.folders import label_in
 from segloader.images.scan import Source
 from segloader.io import load_case, read_cases, read_image
 from tests.files import as_image, assert_same, noise, write_series

@@ -17,19 +17,20 @@ from matplotlib.path import Path as Polygon
 from numpy.testing import assert_array_equal, assert_equal
 from scipy import ndimage
 
-from segloader import DataError
+from segloader import DataError, DataWarning
+from segloader._core.palette import completed
 from segloader.images.formats.dicom import rtstruct, seg
-from segloader.images.formats.dicom.labels import completed, from_cielab, to_cielab
+from segloader.images.formats.dicom.labels import from_cielab, to_cielab
 from segloader.images.formats.dicom.writing import write_rtstruct, write_seg
 from segloader.images.outlines import outlines_of
 from segloader.images.reading import read_scan
 from segloader.images.scan import Segment, Source
 from segloader.io import Case, load_case, read_image, write_image
-from tests.dicom_labels import GEOMETRIES, SHAPE, Study, box, frames_of, ring
+from tests.dicom_labels import GEOMETRIES, SHAPE, Study, box, frames_of, item, ring
 from tests.files import classes
 
 MASK = box(np.s_[1:3], np.s_[2:5], np.s_[3:9])
-SEGMENTS = (Segment(1, "Läsion 肝", (221, 130, 101)), Segment(2), Segment(3, "a\\b" + "c" * 70))
+SEGMENTS = (Segment(1, "Läsion 肝", (221, 130, 101)), Segment(2), Segment(3, "c" * 64))
 writers = pytest.mark.parametrize("write", [write_seg, write_rtstruct], ids=["seg", "rtstruct"])
 
 
@@ -61,10 +62,18 @@ def test_another_frame_of_reference_is_refused_but_a_nifti_copy_is_not(study, dr
     assert_array_equal(load_case(Case("a", tmp_path / "scan.nii.gz", path)).label, MASK)
 
 
-def test_the_right_series_in_another_frame_of_reference_is_doubted(study, drawn):
+def test_the_right_series_in_another_frame_of_reference_is_refused(study, drawn):
     path = drawn()
     path.write_bytes(path.read_bytes().replace(b"1.2.9", b"1.2.8"))
-    assert "but another frame of reference" in study.read(path)[1][0]
+    with pytest.raises(DataError, match=r"but another frame of reference.*NIfTI copy"):
+        study.read(path)
+
+
+def test_a_label_of_another_patient_is_refused(tmp_path):
+    study = Study(tmp_path, PatientID="anna")
+    path = study.seg(frames_of(MASK), series="", edit=lambda one: one.update({"PatientID": "ben"}))
+    with pytest.raises(DataError, match="another patient"):
+        study.read(path, resample=True)
 
 
 def test_without_a_series_the_frame_of_reference_decides(study, drawn):
@@ -133,7 +142,7 @@ def test_what_is_written_reads_back(tmp_path, write, geometry):
         assert doubts == []
         assert_array_equal(label.voxels, values[None])
     assert label.segments[0] == SEGMENTS[0] and len({one.colour for one in label.segments}) == 3
-    assert [one.name for one in label.segments[1:]] == ["class 2", "a/b" + "c" * 61]
+    assert [one.name for one in label.segments[1:]] == ["class 2", "c" * 64]
     assert os.listdir(path.parent) == ["out.dcm"]
 
 
@@ -172,6 +181,79 @@ def test_values_with_gaps_keep_their_names(study, write, tmp_path):
     assert [one.value for one in label.segments] == ([1, 2] if write is write_seg else [4, 300])
     masks = {one.name: label.voxels[0] == one.value for one in label.segments}
     assert_equal(masks, {"low": box(4), "high": MASK})
+
+
+STEM = "Anterior part of the middle temporal gyrus, grey and white matter, "
+ODD_NAMES = [
+    STEM + "left",
+    STEM + "right",
+    STEM + "1" + STEM[:-2],
+    STEM + "2" + STEM[:-2],
+    "肝" * 30,
+]
+ODD_NAMES += ["a\\b", "a/b"]
+
+
+@writers
+def test_names_that_dicom_cannot_hold_stay_distinct_and_read_back(study, write, tmp_path):
+    segments = [Segment(n, name) for n, name in enumerate(ODD_NAMES, 1)]
+    with pytest.warns(DataWarning, match="cannot hold the name"):
+        write(MASK, study.scan, segments, path := tmp_path / "out.dcm")
+    header = pydicom.dcmread(path)
+    shown = {one.value for one in header.iterall() if one.keyword in ("SegmentLabel", "ROIName")}
+    assert len(shown) == len(ODD_NAMES) and max(len(one.encode()) for one in shown) <= 64
+    assert [one.name for one in study.read(path)[0].segments] == ODD_NAMES
+
+
+BY_CODE = item(CodeValue="113100", CodingSchemeDesignator="DCM", CodeMeaning="Basic Profile")
+REMOVED = {"PatientIdentityRemoved": "YES"}
+SCANS = {
+    "against the rules": {"PatientSex": "MALE", "StudyID": "x" * 20, "PatientAge": "41"},
+    "by code": REMOVED | {"DeidentificationMethodCodeSequence": [BY_CODE]},
+    "by text": REMOVED | {"DeidentificationMethod": ["CTP", "then by hand"]},
+    "unexplained": REMOVED,
+    "without UIDs": {"FrameOfReferenceUID": "", "SeriesInstanceUID": ""},
+    "radiograph": {"shape": (1, 13, 11), "ImagePositionPatient": None},
+}
+
+
+@writers
+@pytest.mark.parametrize("kind", ["by code", "by text"])
+def test_the_way_of_deidentification_is_passed_on(tmp_path, write, kind):
+    write(MASK, Study(tmp_path, **SCANS[kind]).scan, SEGMENTS, tmp_path / "out.dcm")
+    header = pydicom.dcmread(tmp_path / "out.dcm")
+    assert {name: header.get(name) for name in SCANS[kind]} == SCANS[kind]
+
+
+def errors_by_dciodvfy(path):
+    if not shutil.which("dciodvfy"):
+        pytest.skip("needs dciodvfy, from dicom3tools")
+    said = subprocess.run(["dciodvfy", path], capture_output=True).stderr.decode(errors="replace")
+    assert {"Segmentation", "RTStructureSet"} & set(said.splitlines())
+    return [line for line in said.splitlines() if "Error" in line]
+
+
+@writers
+@pytest.mark.filterwarnings("ignore::UserWarning:pydicom")
+@pytest.mark.parametrize("kind", SCANS)
+def test_dciodvfy_finds_no_error(tmp_path, write, kind):
+    scan = Study(tmp_path, "oblique", **SCANS[kind]).scan
+    segments = [Segment(2 * n, name) for n, name in enumerate(ODD_NAMES, 1)]
+    for values in (classes(scan.grid.shape) * 2, np.zeros(scan.grid.shape, np.uint8)):
+        write = write if scan.placed else write_seg
+        with pytest.warns(DataWarning, match="cannot hold"):
+            write(values, scan, segments, tmp_path / "out.dcm")
+        assert errors_by_dciodvfy(tmp_path / "out.dcm") == []
+
+
+@writers
+@pytest.mark.parametrize(
+    "name", ["seg/series", "seg/mf.dcm", "rtstruct/series", "enhanced/001.dcm"]
+)
+def test_dciodvfy_finds_no_error_for_real_scans(shared, tmp_path, write, name):
+    scan = read_scan(Source(shared / "data/hospital" / name))
+    write(box(2, np.s_[3:9], shape=scan.grid.shape), scan, SEGMENTS, tmp_path / "out.dcm")
+    assert errors_by_dciodvfy(tmp_path / "out.dcm") == []
 
 
 @writers

@@ -99,7 +99,7 @@ def test_a_converted_scan_may_have_its_axes_in_another_order(tmp_path):
 def test_outlines_between_slices_need_resampling(study, levels, filled):
     path = study.rtstruct({1: [ring(z, 2, 5, 3, 9) for z in levels]})
     onto = converted(study.scan)
-    with pytest.raises(DataError, match=r'"s1" that do not lie on the slices.*resample=True'):
+    with pytest.raises(DataError, match=r'"s1" (that do not lie|on only one).*resample=True'):
         study.read(path, onto=onto)
     assert_equal(study.masks(path, onto=onto, resample=True), {1: box(filled, S[2:5], S[3:9])})
 
@@ -120,7 +120,6 @@ def test_outlines_at_an_angle_to_the_slices_are_resampled(study):
 @pytest.mark.parametrize(
     ("structures", "doubt"),
     [
-        ({1: [ring(z, 2, 5, 3, 9) for z in (0, 2, 4)]}, "only one slice in 2"),
         ({1: [ring(z, 2, 5, 3, 9) for z in (5, 6)]}, '"s1" beyond its scan'),
         ({1: [OUTER], 2: [ring(1, 2.5, 3.5, 3, 9, 0.1)]}, '"s2" that enclose no voxel'),
     ],
@@ -130,11 +129,24 @@ def test_what_is_lost_or_missing_is_doubted(study, structures, doubt):
     assert doubt in found
 
 
+def test_a_structure_on_every_second_slice_is_refused_only_if_it_is_wanted(study):
+    body, sparse = ([ring(z, 2, 5, 3, 9) for z in levels] for levels in (range(6), (0, 2, 4)))
+    path = study.rtstruct({1: body, 2: sparse})
+    with pytest.raises(DataError, match=r'"s2" on only one slice in 2.*resample=True'):
+        study.read(path)
+    assert_equal(study.masks(path, resample=True)[2], box(S[:5], S[2:5], S[3:9]))
+    masks = study.masks(path, wanted=lambda segment: segment.name == "s1")
+    assert_equal(masks[1], box(S[:], S[2:5], S[3:9]))
+
+
 def test_structures_of_another_frame_of_reference_are_left_out(study):
     def edit(header):
         header.StructureSetROISequence[1].ReferencedFrameOfReferenceUID = "9.9"
 
-    label, doubts = study.read(study.rtstruct({1: [ISLAND], 2: [OUTER]}, edit=edit))
+    path = study.rtstruct({1: [ISLAND], 2: [OUTER]}, edit=edit)
+    with pytest.raises(DataError, match='"s2" on another scan'):
+        study.read(path, wanted=lambda segment: segment.name == "s2")
+    label, doubts = study.read(path)
     assert '"s2" on another scan' in doubts[0]
     assert_array_equal(label.voxels, PIP[None])
 

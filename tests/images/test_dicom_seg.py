@@ -72,9 +72,10 @@ def test_a_fraction_counts_from_a_half(study, most):
     assert_reads(study, path, shares / most >= 0.5)
 
 
-def test_fractions_that_mark_nothing_are_doubted(study):
-    path = study.seg([(1, (1, 0, 0), VALUES[1])], kind="FRACTIONAL")
-    assert '"s1" that never reach a half' in study.read(path)[1][0]
+def test_a_plain_mask_that_claims_to_be_fractions_is_refused(study):
+    path = study.seg([(1, (1, 0, 0), np.minimum(VALUES[1], 1))], kind="FRACTIONAL")
+    with pytest.raises(DataError, match="set MaximumFractionalValue to 1"):
+        study.read(path)
 
 
 def recoded(syntax, encode):
@@ -191,12 +192,12 @@ def test_frames_without_a_position_follow_the_images_that_they_name(study):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda h: h.PerFrameFunctionalGroupsSequence.pop(), "describes 7 frames, but holds 8"),
+        (lambda h: h.PerFrameFunctionalGroupsSequence.pop(), "8 frames, but describes 7"),
         (lambda h: h.SegmentSequence.pop(), "segment 2, which it does not list"),
         (lambda h: h.update({"Rows": 14}), "bytes of pixels"),
         (lambda h: h.update({"Rows": 60000, "Columns": 60000}), "raise max_voxels"),
         (lambda h: h.update({"SegmentationType": "HEIGHTMAP"}), "'HEIGHTMAP', not BINARY"),
-        (lambda h: h.pop("PixelData"), "ends too early"),
+        (lambda h: h.pop("PixelData"), "ends before"),
     ],
 )
 def test_a_file_that_contradicts_itself_is_refused(study, edit, cause):

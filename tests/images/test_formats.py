@@ -12,6 +12,8 @@ import SimpleITK as sitk
 from PIL import Image
 
 from segloader import DataError, DataWarning
+from segloader.images.reading import read_scan
+from segloader.images.scan import Source
 from segloader.io import Case, load_case, read_image
 from tests.files import (
     OBLIQUE,
@@ -178,9 +180,8 @@ def test_nifti_qform_units_colour_members_and_neighbours(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "doubt"),
     [
-        ({"srow_x": [0.7, 0, 0, -11]}, "disagree"),
+        ({"srow_x": [-0.7, 0, 0, 50]}, "disagree"),
         ({"sform_code": 0, "qform_code": 0}, "orientation is unknown"),
-        ({"sform_code": 0, "pixdim": [1, 0.7, 0, 2, 0, 0, 0, 0]}, "pixdim"),
         ({"qform_code": 0, "pixdim": [1] * 8}, "by its pixdim"),
         ({"qform_code": 0, "srow_y": [0, -0.9, 0.2, 20]}, "right angle"),
     ],
@@ -189,6 +190,20 @@ def test_doubtful_nifti_headers(tmp_path, fields, doubt):
     with pytest.warns(DataWarning, match=doubt):
         array = voxels(patch_header(save(noise(), tmp_path / "x.nii"), **fields))
     np.testing.assert_array_equal(array, noise())
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"srow_x": [0.7, 0, 0, -11]}, "left and right"),
+        ({"srow_x": [0.7, 0, 0, -11], "srow_y": [0, 0.9, 0, 20]}, "left and right"),
+        ({"sform_code": 0, "pixdim": [1, 0.7, 0, 2, 0, 0, 0, 0]}, "pixdim"),
+        ({"sform_code": 0, "pixdim": [1, -0.7, 1, 2, 0, 0, 0, 0]}, "pixdim"),
+    ],
+)
+def test_ambiguous_nifti_headers(tmp_path, fields, cause):
+    with pytest.raises(DataError, match=cause):
+        read_image(patch_header(save(noise(), tmp_path / "x.nii"), **fields))
 
 
 def test_nifti_that_cannot_be_used(tmp_path):
@@ -213,6 +228,17 @@ def test_nrrd_units_spaces_and_encodings(tmp_path, unit, mm):
     assert_same(read_image(tmp_path / "x.nrrd"), truth)
 
 
+def test_units_that_are_no_lengths(tmp_path):
+    def write(unit):
+        header = {"space": "LPS", "space directions": np.eye(3), "space units": [unit] * 3}
+        nrrd.write(str(tmp_path / "x.nrrd"), noise().T, header)
+        return tmp_path / "x.nrrd"
+
+    assert [read_scan(Source(write(unit))).has_spacing for unit in ("mm", "pixel")] == [True, False]
+    with pytest.raises(DataError, match="unknown unit 'furlong'"):
+        read_image(write("furlong"))
+
+
 def test_nrrd_without_directions_agrees_with_simpleitk(tmp_path):
     header = {"spacings": [1, 2, 3], "axis mins": [4, 5, 6], "encoding": "ascii"}
     nrrd.write(str(tmp_path / "x.nrrd"), noise().T, header)
@@ -230,6 +256,13 @@ def test_metaimage_byte_order_and_header_size(tmp_path, skip):
     assert_same(read_image(tmp_path / "x.mhd"), as_image(noise(), (1, 2, 3), (0, 0, 0)))
 
 
+def test_metaimage_intensities_are_rescaled(tmp_path):
+    path = save(noise(), tmp_path / "x.mhd")
+    fields = "ElementToIntensityFunctionSlope = 0.5\nElementToIntensityFunctionOffset = -9\n"
+    path.write_text(path.read_text().replace("ElementType", fields + "ElementType"))
+    np.testing.assert_array_equal(voxels(path), noise() * 0.5 - 9)
+
+
 def test_metaimage_headers_that_mislead(tmp_path):
     path = save(noise(), tmp_path / "x.mhd", spacing=(0.5, 1, 2))
     text = path.read_text()
@@ -237,7 +270,7 @@ def test_metaimage_headers_that_mislead(tmp_path):
     with pytest.raises(DataError, match="ElementSpacing"):
         read_image(path)
     path.write_text(text.replace("MET_SHORT", "MET_UCHAR"))
-    with pytest.warns(DataWarning, match="315 bytes more"):
+    with pytest.raises(DataError, match="315 bytes more"):
         read_image(path)
 
 
@@ -313,17 +346,6 @@ def test_damaged_pictures(tmp_path, ending):
             read_image(path)
 
 
-def test_doubtful_jpegs(tmp_path):
-    picture, exif = Image.fromarray(noise((8, 8), np.uint8)), Image.Exif()
-    picture.save(path := tmp_path / "x.jpg")
-    with pytest.warns(DataWarning, match="Save labels as PNG"):
-        load_case(Case("a", path, path))
-    exif[274] = 6
-    picture.save(path, exif=exif)
-    with pytest.warns(DataWarning, match="EXIF"):
-        read_image(path)
-
-
 @pytest.mark.parametrize("shape", [(5, 7, 9), (20, 64, 64)])
 def test_a_file_copied_as_text_is_refused(tmp_path, shape):
     nifti(noise(shape)).to_filename(path := tmp_path / "x.nii")
@@ -332,10 +354,10 @@ def test_a_file_copied_as_text_is_refused(tmp_path, shape):
         read_image(path)
 
 
-def test_a_little_more_data_than_described_is_doubted_unless_it_is_padding(tmp_path):
+def test_a_little_more_data_than_described_is_refused_unless_it_is_padding(tmp_path):
     path = save(noise(), tmp_path / "x.nii")
     data = path.read_bytes()
-    with pytest.warns(DataWarning, match="315 bytes more"):
+    with pytest.raises(DataError, match="315 bytes more"):
         read_image(patch_header(path, datatype=2, bitpix=8))
     path.write_bytes(data.ljust(1024, b"\0"))
     assert_same(read_image(path), as_image(noise()))

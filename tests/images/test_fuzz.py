@@ -114,6 +114,7 @@ def _layers(path):
 
 def _stack(**how):
     metadata = {"axes": "ZCYX", "unit": "um", "spacing": 2, "PhysicalSizeX": 0.5}
+    metadata["PhysicalSizeZ"] = 2
     return lambda path: tifffile.imwrite(
         path, noise((2, 2, 3, 5), np.uint8), resolution=(2, 3), metadata=metadata, **how
     )

@@ -13,7 +13,7 @@ from tests.files import as_image, assert_same, flip_bit, noise, save
 
 
 @pytest.mark.parametrize("compression", ["tiff_lzw", "packbits", "jpeg"])
-def test_compressed_tiff_needs_no_imagecodecs(tmp_path, compression):
+def test_compressed_tiff_agrees_with_pillow(tmp_path, compression):
     path = tmp_path / "x.tif"
     Image.fromarray(noise((16, 24), np.uint8)).save(path, compression=compression)
     with Image.open(path) as truth:

@@ -64,7 +64,7 @@ def test_an_animated_gif_is_refused(tmp_path):
         read_image(tmp_path / "x.gif")
 
 
-@pytest.mark.parametrize("ending", [".jpg", ".png"])
+@pytest.mark.parametrize("ending", [".jpg", ".png", ".tif"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_photograph_can_be_had_as_viewers_turn_it(tmp_path, ending, orientation):
     exif = Image.Exif()
@@ -73,9 +73,24 @@ def test_a_photograph_can_be_had_as_viewers_turn_it(tmp_path, ending, orientatio
     scan = read_scan(source := Source(path))
     assert not source.doubts and (scan.as_viewed is None) == (orientation == 1)
     viewed = scan.as_viewed(scan) if scan.as_viewed else scan
-    with Image.open(path) as picture:
-        truth = ImageOps.exif_transpose(picture)
+    stored = Image.fromarray(sitk.GetArrayFromImage(scan.to_image()))
+    stored.info["exif"] = exif.tobytes()
+    truth = ImageOps.exif_transpose(stored)
     np.testing.assert_array_equal(sitk.GetArrayFromImage(viewed.to_image()), truth)
+
+
+@pytest.mark.parametrize("ending", [".png", ".tif"])
+def test_a_turned_mask_is_read_as_it_fits_its_image_or_refused(tmp_path, ending):
+    def read(orientation, shape):
+        exif = Image.Exif()
+        exif[274] = orientation
+        Image.fromarray(classes((7, 9))).save(path := tmp_path / f"y{ending}", exif=exif)
+        return load_case(Case("a", save(noise(shape, np.uint8), tmp_path / "x.png"), path)).label[0]
+
+    np.testing.assert_array_equal(read(6, (9, 7)), np.rot90(classes((7, 9)), -1))
+    np.testing.assert_array_equal(read(6, (7, 9)), classes((7, 9)))
+    with pytest.raises(DataError, match="unclear how the two line up"):
+        read(3, (7, 9))
 
 
 def test_a_jpegs_spacing_is_known_to_be_a_print_size(tmp_path):
@@ -83,5 +98,5 @@ def test_a_jpegs_spacing_is_known_to_be_a_print_size(tmp_path):
     for how, dots in (({}, None), ({"dpi": (300, 300)}, 300)):
         picture.save(path, **how)
         scan = read_scan(Source(path))
-        assert scan.dots_per_inch == dots
+        assert scan.dots_per_inch == dots and scan.lossy and not scan.has_spacing
         assert scan.grid.spacing[:0:-1] == sitk.ReadImage(path).GetSpacing()

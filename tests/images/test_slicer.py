@@ -54,10 +54,10 @@ def test_segments_that_make_no_sense(tmp_path, keys, cause):
         label(save_layers(tmp_path / "x.seg.nrrd", np.stack([classes()] * 2), **keys))
 
 
-def test_names_without_values_are_doubted(tmp_path):
+def test_names_without_values_are_refused(tmp_path):
     path = save_layers(tmp_path / "x.nrrd", classes()[None], Segment0_Name="a", Segment1_Name="b")
-    source = Source(path, is_label=True)
-    assert not read_scan(source).segments and "names are ignored" in source.doubts[0]
+    with pytest.raises(DataError, match="without saying which value"):
+        read_scan(Source(path, is_label=True))
 
 
 @pytest.mark.parametrize("count", [1, 2])

@@ -70,7 +70,8 @@ def test_ome_planes_in_any_order_and_sets_of_several_files(tmp_path):
     def ome(entries, channels):
         text = (
             '<OME xmlns="x" UUID="me"><Image><Pixels DimensionOrder="XYZCT" SizeZ="3" '
-            f'SizeC="{channels}" SizeT="1">{entries}</Pixels></Image></OME>'
+            f'SizeC="{channels}" SizeT="1" SizeY="7" SizeX="9">'
+            f"{entries}</Pixels></Image></OME>"
         )
         how = {"description": text, "metadata": None, "photometric": "minisblack"}
         tifffile.imwrite(tmp_path / "x.tif", noise((3, 7, 9)), **how)
@@ -79,9 +80,12 @@ def test_ome_planes_in_any_order_and_sets_of_several_files(tmp_path):
     backwards = "".join(f'<TiffData IFD="{2 - z}" FirstZ="{z}"/>' for z in range(3))
     np.testing.assert_array_equal(ome(backwards, 1), noise((3, 7, 9))[::-1])
     split = "".join(
-        f'<TiffData FirstC="{c}" PlaneCount="3"><UUID>{file}</UUID></TiffData>'
+        f'<TiffData FirstC="{c}" PlaneCount="3"><UUID FileName="{file}.tif">{file}</UUID>'
+        "</TiffData>"
         for c, file in enumerate(["other", "me"])
     )
+    np.testing.assert_array_equal(ome(split, 2), noise((3, 7, 9)))
+    tifffile.imwrite(tmp_path / "other.tif", noise((3, 7, 9), seed=1), photometric="minisblack")
     np.testing.assert_array_equal(ome(split, 2), noise((3, 7, 9)))
     with pytest.raises(DataError, match="do not make whole stacks"):
         ome('<TiffData PlaneCount="2"/><TiffData IFD="2" FirstC="1"/>', 2)
@@ -100,15 +104,20 @@ def test_time_is_warned_of_or_refused(tmp_path, writer):
         load(save(path, noise((2, 2, 2, 7, 9)), writer, "TZCYX"))
 
 
-def test_what_cannot_be_known_is_said(tmp_path):
-    with pytest.warns(DataWarning, match="without naming its axes"):
+def test_what_cannot_be_known_is_refused(tmp_path):
+    with pytest.raises(DataError, match="without naming its axes"):
         load(save(path := tmp_path / "x.tif", noise((2, 5, 7, 9))))
-    with pytest.warns(DataWarning, match="without a unit"):
-        assert load(save(path, noise(), "imagej", "ZYX", unit="pixel")).spacing == (2, 0.4, 0.5)
-    with pytest.warns(DataWarning, match="only along x"):
+    scan = read_scan(Source(save(path, noise(), "imagej", "ZYX", unit="pixel")))
+    assert scan.grid.spacing == (2, 0.4, 0.5) and not scan.has_spacing
+    with pytest.raises(DataError, match="unknown unit 'cubit'"):
+        load(save(path, noise(), "imagej", "ZYX", unit="cubit"))
+    with pytest.raises(DataError, match=r"incomplete.*x\.json"):
         load(save(path, noise(), "shaped", "ZYX", ome=True, PhysicalSizeX=2))
-    with pytest.warns(DataWarning, match="broken, or lies in another file"):
-        load(save(path, noise(), how={"description": '<OME><Image Name="a&b">'}))
+    (tmp_path / "x.json").write_text('{"spacing": [3, 2, 1]}')
+    assert load(path).spacing == (3, 2, 1)
+    tifffile.imwrite(path, noise(), description='<OME><Image Name="a&b"></OME>', metadata=None)
+    with pytest.raises(DataError, match="description is broken"):
+        load(path)
     with tifffile.TiffWriter(path, ome=True) as file:
         for _ in range(2):
             file.write(noise())
@@ -121,8 +130,8 @@ def test_a_label_takes_its_images_spacing(tmp_path):
     volume = load(image, save(tmp_path / "y.tif", classes()))
     assert volume.spacing == pytest.approx(MM)
     np.testing.assert_array_equal(volume.label, classes())
-    with pytest.warns(DataWarning, match="is given that of"):
-        load(image, save(tmp_path / "y.tif", classes(), "imagej", "ZYX", spacing=5))
+    label = save(tmp_path / "y.tif", classes(), "imagej", "ZYX", unit="cubit")
+    assert load(image, label).spacing == pytest.approx(MM)
 
 
 def test_the_cache_sees_a_side_file_appear_change_and_go(tmp_path):
@@ -146,8 +155,7 @@ def test_side_files_about_other_things_and_against_the_tags(tmp_path):
     (tmp_path / "a.json").write_text('{"shapes": []}')
     assert load(path).spacing == pytest.approx(MM)
     (tmp_path / "a.json").write_text('{"spacing": [3, 2, 1]}')
-    with pytest.warns(DataWarning, match="by its tags"):
-        assert load(path).spacing == (3, 2, 1)
+    assert load(path).spacing == (3, 2, 1)
 
 
 def test_only_a_print_size_has_dots_per_inch(tmp_path):
@@ -172,10 +180,15 @@ def test_a_lookup_table_does_not_colour_a_microscopes_intensities(tmp_path):
         (noise(dtype=np.float64), {}),
         (noise(dtype=np.int64), {"compression": "zlib", "byteorder": ">"}),
         (noise((5, 7, 9, 5), np.uint16), {"planarconfig": "contig", "tile": (16, 16)}),
+        (noise(dtype=np.float64), {"compression": "lzw"}),
+        (
+            noise((5, 7, 9, 3), np.uint16),
+            {"photometric": "rgb", "compression": "lzw", "tile": (16, 16)},
+        ),
         (noise(), {"imagej": True, "truncate": True, "byteorder": ">"}),
     ],
 )
-def test_layouts_that_itk_and_pillow_lack(tmp_path, array, how):
+def test_rarer_layouts(tmp_path, array, how):
     axes = "ZYXS"[: array.ndim]
     path = save(tmp_path / "x.tif", array, axes=axes, how=how)
     np.testing.assert_array_equal(sitk.GetArrayFromImage(read_image(path)), array)
@@ -185,7 +198,7 @@ def test_a_strip_that_unpacks_without_end_is_refused(tmp_path):
     strip = zlib.compress(bytes(70 << 20), 1)
     how = {"shape": (7, 9), "dtype": "u1", "compression": "zlib"}
     tifffile.imwrite(tmp_path / "x.tif", iter([strip]), **how)
-    with pytest.raises(DataError, match="over 64 MiB more"):
+    with pytest.raises(DataError, match="damaged"):
         read_image(tmp_path / "x.tif")
 
 
@@ -204,6 +217,38 @@ def test_a_prediction_lies_on_its_scan_for_us_and_for_itk(tmp_path, writer, shap
         writer = "shaped"
     like = save(tmp_path / "x.tif", classes(shape), writer, "ZYX"[-len(shape) :])
     scan = read_scan(Source(like))
-    tiff.write_array(scan.voxels[0], scan.grid, path := tmp_path / "y.tif", like, ndim=scan.ndim)
+    tiff.write_array(scan.voxels[0], scan.grid, path := tmp_path / "y.tif", like)
     assert_same(sitk.ReadImage(path), sitk.ReadImage(like))
     assert read_scan(Source(path)).grid.spacing == pytest.approx(scan.grid.spacing)
+
+
+def test_pages_that_were_written_one_by_one_are_slices(tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "x.tif") as file:
+        for plane in noise():
+            file.write(plane)
+    np.testing.assert_array_equal(load(path).image[..., 0], noise())
+
+
+@pytest.mark.parametrize("truncate", [False, True])
+def test_a_cut_imagej_stack_is_not_read_as_one_slice(tmp_path, truncate):
+    path = save(tmp_path / "x.tif", noise((5, 70, 90)), "imagej", "ZYX", {"truncate": truncate})
+    path.write_bytes(path.read_bytes()[:30_000])
+    with pytest.raises(DataError, match=r"ends before|claims 5 pages"):
+        load(path)
+
+
+def test_a_missing_strip_is_not_filled_with_zeros(tmp_path):
+    path = save(tmp_path / "x.tif", noise((8, 9)), how={"rowsperstrip": 4, "compression": "zlib"})
+    with tifffile.TiffFile(path, mode="r+") as file:
+        file.pages.first.tags["ImageLength"].overwrite(16)
+    with pytest.raises(DataError, match="where all its pixels are"):
+        load(path)
+
+
+def test_pages_whose_palettes_differ_are_refused(tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "x.tif") as file:
+        for colour in ([257, 0, 0], [0, 257, 0]):
+            table = np.outer(colour, np.arange(256)).astype(np.uint16)
+            file.write(classes((7, 9)), photometric="palette", colormap=table)
+    with pytest.raises(DataError, match="palettes differ"):
+        read_scan(Source(path, is_label=True))

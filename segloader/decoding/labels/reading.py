@@ -24,7 +24,7 @@ from segloader.errors import DataError
 from segloader.images.allocation import Allocate, fresh
 from segloader.images.formats import DICOM, READ, ending_of
 from segloader.images.reading import read_by, read_scan
-from segloader.images.scan import Scan, Source
+from segloader.images.scan import Scan, Segment, Source
 
 Masks = list[tuple[str, Path | None]]
 
@@ -44,6 +44,9 @@ def read_label(
     """
     naming = naming_for(options, case)
 
+    def is_listed(segment: Segment) -> bool:
+        return plain(segment.name or "") in naming.names or segment.value in naming.values
+
     def source_of(path: Path, allocate: Allocate) -> Source:
         return Source(
             path,
@@ -53,6 +56,7 @@ def read_label(
             onto=onto,
             onto_name=str(onto_name),
             series=series_of(case),
+            wanted=is_listed if naming.names else None,
             resample=options.resample,
         )
 

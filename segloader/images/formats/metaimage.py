@@ -6,6 +6,7 @@ a failed checksum.
 
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,11 @@ import SimpleITK as sitk
 from segloader.images.formats.itk_files import byte_count, reader_of, write_by_itk
 from segloader.images.geometry import placed
 from segloader.images.grid import Grid
-from segloader.images.scan import Scan, Source, doubt_time
-from segloader.images.voxel_blocks import GZIP, read_voxels, unpacks_to
+from segloader.images.scan import Scan, Source, doubt_time, parsing
+from segloader.images.voxel_blocks import GZIP, read_voxels, rescaled, unpacks_to
 
 _HEADER_LIMIT = 1 << 20
+_RESCALING = {"ElementToIntensityFunctionSlope": 1, "ElementToIntensityFunctionOffset": 0}
 # Fields of numbers, and the power of NDims that gives their count. SimpleITK reads on into the
 # next line when numbers are lacking, or stops at a decimal comma.
 _NUMBERS = {
@@ -25,7 +27,9 @@ _NUMBERS = {
         ["DimSize", "ElementSpacing", "ElementSize", "Offset", "Position", "Origin"], 1
     ),
     **dict.fromkeys(["TransformMatrix", "Rotation", "Orientation"], 2),
-    **dict.fromkeys(["ElementNumberOfChannels", "HeaderSize", "CompressedDataSize"], 0),
+    **dict.fromkeys(
+        ["ElementNumberOfChannels", "HeaderSize", "CompressedDataSize", *_RESCALING], 0
+    ),
 }
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?0?\d{1,2})?", re.ASCII)
 
@@ -33,7 +37,7 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?0?\d{1,2})?", re.ASCII)
 def read(source: Source) -> Scan:
     fields, start = _fields(source)
     _check(source, fields)
-    with reader_of(source.path, "MetaImageIO") as reader:
+    with parsing(), reader_of(source.path, "MetaImageIO") as reader:
         size, components = reader.GetSize(), reader.GetNumberOfComponents()
         dtype = sitk.GetArrayViewFromImage(sitk.Image(1, 1, reader.GetPixelID())).dtype
         grid = Grid.of(reader)
@@ -55,12 +59,14 @@ def read(source: Source) -> Scan:
             encoding, skip = "gzip" if file.read(2) == GZIP else "zlib", 0
     count = math.prod(size) * components
     voxels = read_voxels(source, path, count, dtype, start=start, skip=skip, encoding=encoding)
+    slope, offset = (float(fields.get(key, str(n)).split()[0]) for key, n in _RESCALING.items())
+    voxels = rescaled(source, voxels, slope or 1.0, offset)  # which SimpleITK ignores
     voxels = np.moveaxis(voxels.reshape(-1, *grid.shape, components), -1, 1)
     if min(voxels.shape[:2]) > 1:
         raise source.error("has both a fourth axis and channels. Save it with only one of them.")
     doubt_time(source, len(voxels), stated=False)
-    xyz = [2, 1, 0, 3]
-    return placed(source, voxels.reshape(-1, *grid.shape), grid.affine[xyz][:, xyz], len(size))
+    scan = placed(source, voxels.reshape(-1, *grid.shape), grid.affine_xyz, len(size))
+    return replace(scan, has_spacing="ElementSpacing" in fields or "ElementSize" in fields)
 
 
 def write(image: sitk.Image, path: Path, ending: str) -> None:
@@ -109,9 +115,6 @@ def _check(source: Source, fields: dict[str, str]) -> None:
         raise source.error("holds its voxels as text. Save it as an ordinary binary .mha.")
     if re.match(r"LIST\b|.*%\d*d", fields["ElementDataFile"]):
         raise source.error("keeps each slice in a file of its own. Save it as one .mha.")
-    slope = float(fields.get("ElementToIntensityFunctionSlope", 1))
-    if (slope, float(fields.get("ElementToIntensityFunctionOffset", 0))) != (1, 0):
-        source.doubt("has an intensity slope or offset, which is ignored, as SimpleITK does.")
 
 
 def _is_true(text: str) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from nibabel.freesurfer.mghformat import DATA_OFFSET, MGHHeader
 
 from segloader.images.geometry import placed, sizes
-from segloader.images.scan import Scan, Source, doubt_time
+from segloader.images.scan import Scan, Source, doubt_time, parsing
 from segloader.images.voxel_blocks import GZIP, read_voxels
 
 _TYPES = {0: "u1", 1: ">i4", 3: ">f4", 4: ">i2", 10: ">u2"}
@@ -18,7 +18,7 @@ _RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 def read(source: Source) -> Scan:
     with open(source.path, "rb") as file:
         encoding = "gzip" if file.read(2) == GZIP else "raw"
-    with (gzip.open if encoding == "gzip" else open)(source.path, "rb") as stream:
+    with (gzip.open if encoding == "gzip" else open)(source.path, "rb") as stream, parsing():
         block = stream.read(DATA_OFFSET)
     if len(block) < DATA_OFFSET:
         raise source.error("ends before its header does. Copy the file again.")
@@ -29,7 +29,10 @@ def read(source: Source) -> Scan:
     if (code := int(header["type"])) not in _TYPES:
         raise source.error(f"holds voxels of FreeSurfer's type {code}. Save it as floats.")
     if int.from_bytes(block[28:30], "big", signed=True) <= 0:  # goodRASFlag, which nibabel resets
-        source.doubt("does not say how it lies in the patient. Check its spacing, left and right.")
+        raise source.error(
+            "does not say how it lies in the patient, nor its voxel size. Set both with "
+            "mri_convert, or convert it to NIfTI."
+        )
     voxels = read_voxels(
         source,
         source.path,

@@ -25,8 +25,8 @@ from segloader._core.files import drafted
 from segloader.errors import DataError
 from segloader.images.geometry import placed, sizes
 from segloader.images.grid import Grid
-from segloader.images.scan import Scan, Source, doubt_time
-from segloader.images.voxel_blocks import GZIP, read_voxels
+from segloader.images.scan import DamageError, Scan, Source, doubt_time, parsing
+from segloader.images.voxel_blocks import GZIP, read_voxels, rescaled
 
 if TYPE_CHECKING:
     import SimpleITK as sitk
@@ -85,7 +85,10 @@ def _encoding(path: Path) -> str:
 
 
 def read_header(source: Source) -> Any:
-    with (gzip.open if _encoding(source.path) == "gzip" else open)(source.path, "rb") as file:
+    with (
+        (gzip.open if _encoding(source.path) == "gzip" else open)(source.path, "rb") as file,
+        parsing(),
+    ):
         block = file.read(540)
     for kind, (order, name) in itertools.product(
         (Nifti1Header, Nifti2Header), (("<", "little"), (">", "big"))
@@ -112,8 +115,6 @@ def _voxels(
         raise source.damaged(f"its voxel type, {header['datatype']}, is unknown") from None
     if not dtype.names and (dtype.kind not in "iuf" or dtype.itemsize > 8):
         raise source.error(f"holds voxels of type {dtype.name}. Save it as integers or floats.")
-    if header["bitpix"] not in (0, dtype.itemsize * 8):
-        source.doubt(f"says that a {dtype.name} has {header['bitpix']} bits. Check its header.")
     offset = float(header["vox_offset"])
     if not 0 <= offset < 2**40:
         raise source.damaged(f"its voxels are said to start at byte {offset}")
@@ -133,17 +134,7 @@ def _scaled(source: Source, header: Any, voxels: np.ndarray) -> np.ndarray:
     slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
     if slope == 0 or not math.isfinite(slope):
         return voxels
-    if not math.isfinite(intercept):
-        source.doubt(f"has a scaling intercept of {intercept}, which is taken as 0.")
-        intercept = 0.0
-    if (slope, intercept) == (1, 0):
-        return voxels
-    source.finite = None
-    scaled = np.empty(voxels.shape, np.float64 if source.is_label else np.float32)
-    for start in range(0, voxels.size, 1 << 16):
-        part = slice(start, start + (1 << 16))
-        scaled[part] = voxels[part].astype(np.float64) * slope + intercept
-    return scaled
+    return rescaled(source, voxels, slope, intercept if math.isfinite(intercept) else 0.0)
 
 
 def _doubt_time(source: Source, header: Any, frames: int) -> None:
@@ -172,6 +163,12 @@ def _affine(source: Source, header: Any, size: tuple[int, int, int]) -> np.ndarr
         elif _has_unit_sform(header):
             return _RAS_TO_LPS @ _for_unit_sform(source, sform, qform, steps, size)
         elif qform is not None:
+            if ((sform * qform)[:3, :3].sum(axis=0) < 0.5 * lengths * steps)[matters].any():
+                raise source.error(
+                    "has a qform and an sform that disagree on its orientation, so left and right "
+                    "are in doubt. Set the code of the wrong one to 0, as with nibabel's "
+                    "image.set_qform(None)."
+                )
             if apart := _apart(sform, qform, size):
                 source.doubt(
                     f"has a qform and an sform that disagree by up to {apart:.3g} mm. The sform "
@@ -184,15 +181,15 @@ def _affine(source: Source, header: Any, size: tuple[int, int, int]) -> np.ndarr
             )
         return _RAS_TO_LPS @ sform
     if (broken & matters).any():
-        source.doubt(
-            f"gives its voxel size (pixdim) as {sizes(pixdim[::-1])}; a spacing of "
-            f"{sizes(steps[::-1])} is assumed. Repair its header."
+        raise source.error(
+            f"gives its voxel size (pixdim) as {sizes(pixdim[::-1])} (z, y, x), and has no sform. "
+            "Repair its header, as with nibabel's image.header.set_zooms."
         )
     if qform is not None:
         return _RAS_TO_LPS @ qform
     source.doubt(
-        "has neither a qform nor an sform, so its orientation is unknown and LPS is assumed. "
-        "Check left and right."
+        "has neither a qform nor an sform, so its orientation is unknown. It is read as it is "
+        "stored, like a NumPy array. If left and right matter, give it an affine."
     )
     return np.diag([*steps, 1.0])
 
@@ -275,8 +272,7 @@ def write_array(voxels: np.ndarray, grid: Grid, path: Path, *, like: Path | None
     image = (Nifti2Image if wide else Nifti1Image)(voxels, None, dtype=voxels.dtype)
     header: Any = image.header
     if scan is None:
-        order = [2, 1, 0, 3]
-        affine = _RAS_TO_LPS @ grid.affine[order][:, order]
+        affine = _RAS_TO_LPS @ grid.affine_xyz
         header.set_qform(affine, "scanner")
         header.set_sform(affine, "scanner")
         header.set_xyzt_units("mm")
@@ -294,7 +290,7 @@ def write_array(voxels: np.ndarray, grid: Grid, path: Path, *, like: Path | None
 def _header_if_nifti(path: Path) -> Any:
     try:
         return None if path.is_dir() else read_header(Source(path))
-    except DataError:
+    except (DataError, DamageError):
         return None
 
 

@@ -21,7 +21,7 @@ from segloader._core.files import drafted
 from segloader.images.formats import slicer
 from segloader.images.geometry import millimetres, placed, sizes
 from segloader.images.grid import Grid
-from segloader.images.scan import Scan, Segment, Source, doubt_time
+from segloader.images.scan import Scan, Segment, Source, doubt_time, parsing
 from segloader.images.voxel_blocks import read_voxels, unpacks_to
 
 Header = dict[str, Any]
@@ -44,7 +44,8 @@ def read_header(source: Source) -> tuple[Header, int]:
         while file.tell() < _HEADER_LIMIT and (line := file.readline(_HEADER_LIMIT).strip()):
             lines.append(os.fsdecode(line))  # given bytes, pynrrd would make "µm" into "m"
         start = file.tell()
-    header: Header = nrrd.read_header(lines)
+    with parsing():
+        header: Header = nrrd.read_header(lines)
     for spelling in ("data file", "line skip", "byte skip"):
         if spelling.replace(" ", "") in header:
             header[spelling] = header[spelling.replace(" ", "")]
@@ -104,8 +105,8 @@ def affine_of(source: Source, header: Header, space: list[int]) -> np.ndarray:
                 affine[i, 3] = header["axis mins"][axis] * unit + (0 if node else affine[i, i] / 2)
         if n == 3:
             source.doubt(
-                "has no space directions, so its orientation is unknown and LPS is assumed. "
-                "Check left and right."
+                "has no space directions, so its orientation is unknown. It is read as it is "
+                "stored, like a NumPy array. If left and right matter, give it directions."
             )
         return affine
     steps = np.array([header["space directions"][axis][:3] for axis in space]).T
@@ -184,7 +185,10 @@ def read(source: Source) -> Scan:
         _doubt_time(source, header, axis)
     by_slicer = any(key.startswith(("Segment0_", "Segmentation_")) for key in header)
     cropped = by_slicer or source.path.name.lower().endswith(".seg.nrrd")
-    scan = replace(scan, cropped=cropped)
+    stated = "space directions" in header or np.isfinite(header.get("spacings", np.nan)).any()
+    units = header.get("space units") or [entry(header, "units", axis) for axis in space]
+    in_pixels = any(unit.lower().startswith(("pixel", "px", "voxel")) for unit in units)
+    scan = replace(scan, cropped=cropped, has_spacing=bool(stated) and not in_pixels)
     return slicer.with_segments(scan, header, source) if source.is_label else scan
 
 
@@ -262,7 +266,8 @@ def _dtype(source: Source, header: Header) -> np.dtype:
         empty["endian"] = "little"
     elif "endian" in header:
         empty["endian"] = header["endian"]
-    return nrrd.read_data(empty, io.BytesIO()).dtype
+    with parsing():
+        return nrrd.read_data(empty, io.BytesIO()).dtype
 
 
 def _voxels(source: Source, header: Header, start: int, count: int) -> np.ndarray:
@@ -284,10 +289,8 @@ def _voxels(source: Source, header: Header, start: int, count: int) -> np.ndarra
             words = file.read()[max(skip, 0) :].replace(b",", b" ").split()
             if len(words) != count:
                 raise source.damaged(f"it holds {len(words):,} values, not {count:,}")
-            try:
+            with parsing():
                 return np.fromiter(map(float if dtype.kind == "f" else int, words), dtype.name)
-            except (ValueError, OverflowError) as error:
-                raise source.damaged(error) from None
     if (encoding := _ENCODINGS.get(header["encoding"].lower())) is None:
         raise source.error(f"has the encoding {header['encoding']!r}. Save it as raw or gzip.")
     return read_voxels(source, path, count, dtype, start=start, skip=skip, encoding=encoding)

@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 
 from segloader.images.geometry import sizes
 from segloader.images.grid import Grid
-from segloader.images.scan import Scan, Source
+from segloader.images.scan import Scan, Source, parsing
 from segloader.images.voxel_blocks import read_voxels
 
 _IMAGES = ("image", "images", "img", "imgs", "scan", "volume", "voxels", "data")
@@ -39,7 +39,8 @@ class _Header:
 def read(source: Source) -> Scan:
     with open(source.path, "rb") as file:
         if file.read(2) == b"PK":
-            return _read_archive(source, file)
+            with parsing():
+                return _read_archive(source, file)
         file.seek(0)
         header = _header(source, file)
     _check(source, header)
@@ -49,9 +50,10 @@ def read(source: Source) -> Scan:
 
 
 def _header(source: Source, file: IO[bytes]) -> _Header:
-    if (parse := _HEADERS.get(npy.read_magic(file))) is None:
-        raise source.error("holds records, or is damaged. Save an array of integers or floats.")
-    shape, fortran, dtype = parse(file)
+    with parsing():
+        if (parse := _HEADERS.get(npy.read_magic(file))) is None:
+            raise source.error("holds records, or is damaged. Save an array of integers or floats.")
+        shape, fortran, dtype = parse(file)
     return _Header(tuple(map(int, shape)), fortran, dtype, file.tell())
 
 
@@ -88,10 +90,10 @@ def _scan(source: Source, array: np.ndarray) -> Scan:
     if onto is not None and onto.placed and onto.grid.shape == grid.shape:
         flat = grid.shape[0] == 1
         if grid.shape[1 if flat else 0] == grid.shape[2]:
-            source.doubt(
-                f"would fit {source.onto_name} in either axis order. It is taken as (z, y, x), as "
-                "SimpleITK gives arrays, while nibabel's are (x, y, z). Check that they line up, "
-                "or save it in that file's format."
+            raise source.error(
+                f"would fit {source.onto_name} in either axis order, and SimpleITK's arrays are "
+                "(z, y, x) while nibabel's are (x, y, z). Save it in that file's format, or pass "
+                "a reader that returns it as an image."
             )
     ndim = 2 if len(shape) == 2 or (len(shape) == 3 and is_picture) else 3
     return Scan(np.moveaxis(array, -1, 0), grid, ndim, placed=False, has_spacing=False)
@@ -121,7 +123,7 @@ def _read_archive(source: Source, file: IO[bytes]) -> Scan:
             source.check_size(math.prod(header.shape))
             with archive.open(member) as stream:
                 stream.read(header.length)
-                flat = _filled(source, stream, need).view(header.dtype)
+                flat = _filled(stream, need).view(header.dtype)
             return header.shaped(flat.astype(header.dtype.newbyteorder("="), copy=False))
 
         _check(source, headers[chosen := _choice(source, headers)])
@@ -132,13 +134,13 @@ def _read_archive(source: Source, file: IO[bytes]) -> Scan:
         return _with_spacing(source, scan, values("spacing") if usable else np.zeros(1))
 
 
-def _filled(source: Source, stream: IO[bytes], size: int) -> np.ndarray:
+def _filled(stream: IO[bytes], size: int) -> np.ndarray:
     """The rest of a member. zipfile compares its checksum on reaching the end."""
     data = np.empty(size, np.uint8)
     for start in range(0, size, _CHUNK):
         part = data[start : start + _CHUNK]
         if len(got := stream.read(part.size)) < part.size:
-            raise source.damaged("an array ends early")
+            raise EOFError
         part[:] = np.frombuffer(got, np.uint8)
     return data
 
@@ -158,14 +160,14 @@ def _choice(source: Source, headers: dict[str, _Header]) -> str:
 
 def _with_spacing(source: Source, scan: Scan, spacing: np.ndarray) -> Scan:
     if not ((spacing > 1e-9) & (spacing < 1e9)).all():
-        source.doubt(
-            "has a `spacing` that is not a positive number for each axis, so 1 mm is assumed. "
-            "Save it in the array's own axis order."
+        raise source.error(
+            "has a `spacing` that is not a positive number for each axis. Save it in the array's "
+            "own axis order."
         )
-        return scan
-    if len(spacing) == 3 and spacing[0] == spacing[1] != spacing[2]:
-        source.doubt(
-            f"has the `spacing` {sizes(spacing)}, which is taken as (z, y, x) but looks like "
-            "SimpleITK's (x, y, z). If it is, save it reversed."
+    z, y, x = scan.grid.shape
+    if len(spacing) == 3 and spacing[0] == spacing[1] != spacing[2] and y == x != z:
+        raise source.error(
+            f"has the `spacing` {sizes(spacing)} for the shape {z}×{y}×{x}, so it seems to be in "
+            "SimpleITK's order, (x, y, z). Save it reversed."
         )
     return replace(scan, grid=Grid(scan.grid.shape, (1, *spacing)[-3:]), has_spacing=True)

@@ -1,30 +1,40 @@
 """PNG, JPEG, GIF and BMP.
 
-Pillow verifies the file and decodes it, because SimpleITK turns a palette's indices into
-colours and fills a truncated JPEG with grey. SimpleITK gives the spacing of PNG and JPEG,
-and reads 16-bit colour, which Pillow cuts to 8 bits.
+Pillow verifies the file and decodes it, because SimpleITK turns a palette's indices into colours
+and fills a truncated JPEG with grey. imagecodecs reads 16-bit colour, which Pillow cuts to 8 bits.
 """
 
 import io
+import re
 import struct
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import imagecodecs
 import numpy as np
-import SimpleITK as sitk
 from PIL import BmpImagePlugin, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin
 
 from segloader._core.files import drafted
-from segloader.images.formats.itk_files import reader_of, write_by_itk
+from segloader.images.formats import jpeg
 from segloader.images.grid import Grid
-from segloader.images.scan import Scan, Segment, Source
+from segloader.images.scan import Scan, Segment, Source, parsing
+
+if TYPE_CHECKING:
+    import SimpleITK as sitk
 
 _PNG_END = b"IEND\xaeB`\x82"
 _EXIF_ORIENTATION = 274
 _MOST_DOTS = 10_000  # to the inch; more is a microscope's scale, not a printer's
+_JFIF_UNITS = {1: 25.4, 2: 10.0}  # in mm
 _STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow spreads these over 0..255
+_MOST_PIXELS = {
+    "PNG": 8 * 1032,
+    "GIF": 4096,
+    "BMP": 4096,
+    "JPEG": 1 << 20,
+}  # for a byte of the file
 # By a file's first byte. Not Image.open, which has a process-wide size limit of its own.
 _OPENERS: dict[bytes, Any] = {
     b"\x89": PngImagePlugin.PngImageFile,
@@ -45,51 +55,132 @@ _TURNS = {
 
 
 def read(source: Source) -> Scan:
-    with open(source.path, "rb") as file:
-        opener = _OPENERS[file.read(1)]
-        file.seek(0)
-        picture = opener(file)
+    data = source.path.read_bytes()
+    with parsing():
+        picture = _opened(data)
         source.check_size(picture.width * picture.height * len(picture.getbands()))
-        if picture.format == "PNG":
-            _verify_png(source, picture, file.tell())
-            file.seek(0)
-            picture = opener(file)
-        elif picture.format == "GIF":
-            _verify_gif(source, picture)
-        elif picture.format == "BMP":
-            _verify_bmp(source, picture)
+        _verify(source, picture, data)
         stored = picture.tile[0][3] if picture.format == "PNG" else ""
-        pixels = pixels_of(picture, indices=source.is_label) // _STRETCHED.get(stored, 1)
-        orientation = _orientation(picture)
-    source.check_size(pixels.size)
-    if stored == "LA;16B":
-        raise source.error("is 16-bit grey with alpha, which is not read. Save it without alpha.")
-    shape = 1, picture.height, picture.width
-    voxels = np.moveaxis(pixels.reshape(*shape, -1), -1, 0)
-    scan = Scan(voxels, Grid(shape), 2, segments=palette_segments(picture, source))
-    see_through = picture.mode in ("1", "L", "I", "I;16") and "transparency" in picture.info
-    if picture.format in ("GIF", "BMP"):
-        scan = _greys_for_indices(scan, picture)
-    elif stored != "LA" and not see_through:  # SimpleITK cannot open grey with alpha
-        with reader_of(source.path, f"{picture.format}ImageIO") as reader:
-            deep = stored in ("RGB;16B", "RGBA;16B")
-            scan = Scan.of(reader.Execute()) if deep else replace(scan, grid=Grid.of(reader))
-    scan = as_picture(scan, has_alpha=picture.mode in ("RGBA", "LA"))
-    white = 255 // _STRETCHED.get(stored, 1) if scan.voxels.itemsize == 1 else 65535
-    scan = replace(scan, white=1 if picture.mode == "1" else white)
-    if picture.format == "JPEG":
-        scan = replace(with_print_size(scan), lossy=True)
-    if orientation in _TURNS:
-        scan = replace(scan, as_viewed=partial(_viewed, *_TURNS[orientation]))
-        if source.is_label:
-            source.doubt(
-                "has an EXIF orientation, which is ignored, while viewers turn the picture. "
-                "Check that image and label line up."
-            )
-    return scan
+        if picture.format == "JPEG":
+            pixels = jpeg.decoded_whole(data, lambda data: _pixels(_opened(data)))
+        elif stored in ("LA;16B", "RGB;16B", "RGBA;16B"):
+            pixels = imagecodecs.png_decode(data)[..., : len(stored.partition(";")[0])]
+        else:
+            pixels = _pixels(picture) // _STRETCHED.get(stored, 1)
+        palette = np.array(picture.getpalette() or () if picture.mode == "P" else (), np.uint8)
+    voxels = np.moveaxis(pixels.reshape(1, picture.height, picture.width, -1), -1, 0)
+    white = 255 // _STRETCHED.get(stored, 1) if voxels.itemsize == 1 else 65535
+    scan = as_picture(voxels, has_alpha=picture.mode in ("RGBA", "LA"))
+    scan = replace(scan, lossy=picture.format == "JPEG", white=1 if picture.mode == "1" else white)
+    if picture.mode == "P":
+        colours = np.pad(palette[:768], (0, 768 - len(palette[:768]))).reshape(256, 3)
+        # GIF and BMP can hold grey only as a palette, whose order is the encoder's choice.
+        if picture.format != "PNG" and not np.ptp(colours, axis=1).any():
+            scan = scan.holding(colours[:, 0][scan.voxels])
+            colours = np.arange(256, dtype=np.uint8).repeat(3).reshape(256, 3)
+        scan = with_palette(source, scan, colours)
+        source.check_size(scan.voxels.size)
+    if unit := _JFIF_UNITS.get(picture.info.get("jfif_unit")):
+        x, y = (unit / dots if dots else 1.0 for dots in picture.info["jfif_density"])
+        scan = with_print_size(scan, y, x)
+    elif picture.format == "PNG" and (scale := _png_scale(data)):
+        scan = replace(scan, grid=Grid(scan.grid.shape, (1, *scale)), has_spacing=True)
+    return with_orientation(source, scan, _orientation(picture))
 
 
-def write(image: sitk.Image, path: Path, ending: str) -> None:
+def _opened(data: bytes) -> Any:
+    return _OPENERS[data[:1]](io.BytesIO(data))
+
+
+def _pixels(picture: Any) -> np.ndarray:
+    pixels = np.asarray(picture.convert("RGB") if picture.mode == "CMYK" else picture)
+    return (pixels.view(np.uint8) != 0).view(np.uint8) if picture.mode == "1" else pixels
+
+
+def _verify(source: Source, picture: Any, data: bytes) -> None:
+    if picture.width * picture.height > _MOST_PIXELS[picture.format] * len(data):
+        raise source.error("is too short for the pixels that its header claims. Copy it again.")
+    if getattr(picture, "is_animated", False):
+        raise source.error(f"is an animated {picture.format}. Save its frames as a volume.")
+    if picture.format == "PNG":
+        _opened(data).verify()
+
+
+def _png_scale(data: bytes) -> tuple[float, float] | None:
+    """A pixel's size (y, x) by the sCAL chunk, in which ITK writes millimetres."""
+    number = rb"(\d{1,20}\.?\d{0,30}(?:[eE][-+]?\d{1,2})?|\.\d{1,30}(?:[eE][-+]?\d{1,2})?)"
+    start = data.find(b"sCAL", 0, data.find(b"IDAT"))
+    chunk = data[start + 5 : start + 4 + int.from_bytes(data[start - 4 : start])]
+    if start < 0 or not (found := re.fullmatch(number + b"\0" + number, chunk)):
+        return None
+    x, y = map(float, found.groups())
+    return (y, x) if (y, x) != (1, 1) and 1e-9 < min(y, x) <= max(y, x) < 1e9 else None
+
+
+def _orientation(picture: Any) -> Any:
+    try:
+        return picture.getexif().get(_EXIF_ORIENTATION)
+    except (SyntaxError, ValueError, struct.error):  # viewers, too, show such a picture as stored
+        return None
+
+
+def as_picture(voxels: np.ndarray, *, has_alpha: bool) -> Scan:
+    """A scan with no place in space, and without an alpha channel that says nothing."""
+    if has_alpha and voxels[-1].min() == voxels[-1].max():
+        voxels = voxels[:-1]
+    ndim = 2 if voxels.shape[1] == 1 else 3
+    return Scan(voxels, Grid(voxels.shape[1:]), ndim, placed=False, has_spacing=False)
+
+
+def with_palette(source: Source, scan: Scan, colours: np.ndarray) -> Scan:
+    """A label keeps its indices, and lists their colours. An image takes the greys or colours."""
+    indices = scan.voxels[0]
+    if not source.is_label:
+        columns = colours.T if np.ptp(colours, axis=1).any() else colours.T[:1]
+        return scan.holding(columns[:, indices])
+    used = np.flatnonzero(np.bincount(indices.ravel())).tolist()
+    listed = zip(used, colours[used].tolist(), strict=True)
+    return replace(scan, segments=tuple(Segment(n, colour=(r, g, b)) for n, (r, g, b) in listed))
+
+
+def with_print_size(scan: Scan, y: float, x: float) -> Scan:
+    """The scan with a pixel size in mm that comes from its dots per inch, as in SimpleITK."""
+    if np.allclose((y, x), 1) or not (1e-9 < y < 1e9 and 1e-9 < x < 1e9):
+        return scan
+    dots, grid = round(25.4 / x, 3), Grid(scan.grid.shape, (1, y, x))
+    if dots > _MOST_DOTS:
+        return replace(scan, grid=grid, has_spacing=True)
+    return replace(scan, grid=grid, dots_per_inch=dots)
+
+
+def with_orientation(source: Source, scan: Scan, orientation: Any) -> Scan:
+    """Note how viewers turn the picture. A label is read in the way that fits its image."""
+    if not isinstance(orientation, int) or orientation not in _TURNS:
+        return scan
+    as_viewed, onto = partial(_viewed, *_TURNS[orientation]), source.onto
+    if not source.is_label or onto is None or getattr(onto.as_viewed, "args", 0) == as_viewed.args:
+        return replace(scan, as_viewed=as_viewed)
+    if (viewed := as_viewed(scan)).grid.shape == scan.grid.shape:
+        raise source.error(
+            f"has an orientation tag that {source.onto_name} lacks, so it is unclear how the two "
+            "line up. Save both upright, as Pillow's ImageOps.exif_transpose gives them."
+        )
+    return viewed if viewed.grid.shape == onto.grid.shape else scan
+
+
+def _viewed(swap: bool, flip_y: bool, flip_x: bool, scan: Scan) -> Scan:
+    voxels, (dz, dy, dx) = scan.voxels, scan.grid.spacing
+    if swap:
+        voxels, dy, dx = voxels.swapaxes(2, 3), dx, dy
+    voxels = voxels[:, :, :: -1 if flip_y else 1, :: -1 if flip_x else 1]
+    return replace(scan, voxels=voxels, grid=Grid(voxels.shape[1:], (dz, dy, dx)), as_viewed=None)
+
+
+def write(image: "sitk.Image", path: Path, ending: str) -> None:
+    import SimpleITK as sitk
+
+    from segloader.images.formats.itk_files import write_by_itk
+
     if image.GetSize()[2:] == (1,):
         image = image[:, :, 0]
     types = ("uint8", "uint16") if ending == ".png" else ("uint8",)
@@ -102,109 +193,19 @@ def write(image: sitk.Image, path: Path, ending: str) -> None:
     if ending == ".png":
         write_by_itk(image, path, ending, lambda draft: draft.read_bytes().endswith(_PNG_END))
     else:
-        _write_jpeg(image, path)
+        _write_jpeg(sitk.GetArrayFromImage(image), np.array(image.GetSpacing()), path)
 
 
-def _write_jpeg(image: sitk.Image, path: Path) -> None:
+def _write_jpeg(pixels: np.ndarray, spacing: np.ndarray, path: Path) -> None:
     """Not by ITK's writer, which ends the whole process if the disk is full."""
-    if (count := image.GetNumberOfComponentsPerPixel()) not in (1, 3):
+    if (count := pixels[0, 0].size) not in (1, 3):
         raise ValueError(f"cannot write {path}: JPEG holds 1 or 3 channels, not {count}. Use .png.")
-    picture = Image.fromarray(sitk.GetArrayFromImage(image))
+    picture = Image.fromarray(pixels)
     picture.save(encoded := io.BytesIO(), "JPEG", quality=95, subsampling=0, progressive=True)
     # JFIF counts whole dots to the inch (unit 1) or to the centimetre (2); Pillow writes only 1.
-    spacing = np.array(image.GetSpacing())
-    exact = {1: 25.4 / spacing, 2: 10 / spacing}
+    exact = {unit: length / spacing for unit, length in _JFIF_UNITS.items()}
     dots = {unit: np.clip(np.rint(exact[unit]), 1, 2**16 - 1).astype(int) for unit in exact}
     unit = min(exact, key=lambda unit: np.abs(dots[unit] / exact[unit] - 1).sum())
     struct.pack_into(">BHH", encoded.getbuffer(), 13, unit, *dots[unit])
     with drafted(path) as draft:
         draft.write_bytes(encoded.getvalue())
-
-
-def pixels_of(picture: Any, *, indices: bool) -> np.ndarray:
-    """A palette gives its indices if they are asked for, and else its greys or colours."""
-    pixels = np.asarray(picture.convert("RGB") if picture.mode == "CMYK" else picture)
-    if picture.mode == "1":
-        return (pixels.view(np.uint8) != 0).view(np.uint8)
-    if picture.mode == "P" and not indices:
-        palette = _palette(picture)
-        return palette[:, 0][pixels] if (palette == palette[:, :1]).all() else palette[pixels]
-    return pixels
-
-
-def palette_segments(picture: Any, source: Source) -> tuple[Segment, ...]:
-    """For a label with a palette, the colour of each index in use."""
-    if picture.mode != "P" or not source.is_label:
-        return ()
-    used = np.flatnonzero(picture.histogram()).tolist()
-    colours = _palette(picture)[used].tolist()
-    return tuple(Segment(i, colour=(r, g, b)) for i, (r, g, b) in zip(used, colours, strict=True))
-
-
-def with_print_size(scan: Scan) -> Scan:
-    """Note that a picture's spacing, if it has one, comes from its dots per inch."""
-    if scan.grid.spacing[1:] == (1, 1) or scan.grid.spacing[2] < 25.4 / _MOST_DOTS:
-        return scan
-    return replace(scan, dots_per_inch=round(25.4 / scan.grid.spacing[2], 3), has_spacing=False)
-
-
-def as_picture(scan: Scan, *, has_alpha: bool) -> Scan:
-    """Mark the scan as having no place in space, and drop an alpha channel that says nothing."""
-    voxels, grid = scan.voxels, scan.grid
-    if has_alpha and voxels[-1].min() == voxels[-1].max():
-        voxels = voxels[:-1]
-    if not all(1e-9 < step < 1e9 for step in grid.spacing):
-        grid = Grid(grid.shape)
-    has_spacing = grid.spacing != (1, 1, 1)
-    return replace(scan, voxels=voxels, grid=grid, placed=False, has_spacing=has_spacing)
-
-
-def _palette(picture: Any) -> np.ndarray:
-    """All 256 colours; those that the file leaves out are black."""
-    listed = np.array(picture.getpalette() or (), np.uint8).reshape(-1, 3)[:256]
-    return np.pad(listed, [(0, 256 - len(listed)), (0, 0)])
-
-
-def _verify_png(source: Source, picture: Any, start: int) -> None:
-    if picture.width * picture.height > 8 * 1032 * (source.path.stat().st_size - start):
-        raise source.error("is too short for the pixels that its header claims. Copy it again.")
-    if picture.n_frames > 1:
-        raise source.error("is an animated PNG. Save its frames as a volume.")
-    picture.verify()
-
-
-def _verify_gif(source: Source, picture: Any) -> None:
-    if picture.width * picture.height > 4096 * source.path.stat().st_size:  # LZW's best is less
-        raise source.error("is too short for the pixels that its header claims. Copy it again.")
-    if picture.is_animated:
-        raise source.error("is an animated GIF. Save its frames as a volume.")
-
-
-def _verify_bmp(source: Source, picture: Any) -> None:
-    codec, _, start, _ = picture.tile[0]
-    if codec == "raw" and picture.width * picture.height > 8 * (source.path.stat().st_size - start):
-        raise source.error("is too short for the pixels that its header claims. Copy it again.")
-
-
-def _greys_for_indices(scan: Scan, picture: Any) -> Scan:
-    """GIF and BMP can hold grey only as a palette, whose order is the encoder's choice."""
-    if not scan.segments or np.ptp(palette := _palette(picture), axis=1).any():
-        return scan
-    greys = sorted({int(palette[one.value, 0]) for one in scan.segments})
-    segments = tuple(Segment(grey, colour=(grey, grey, grey)) for grey in greys)
-    return replace(scan, voxels=palette[:, 0][scan.voxels], segments=segments)
-
-
-def _orientation(picture: Any) -> Any:
-    try:
-        return picture.getexif().get(_EXIF_ORIENTATION)
-    except (SyntaxError, ValueError, struct.error):  # viewers, too, show such a picture as stored
-        return None
-
-
-def _viewed(swap: bool, flip_y: bool, flip_x: bool, scan: Scan) -> Scan:
-    voxels, (_, dy, dx) = scan.voxels, scan.grid.spacing
-    if swap:
-        voxels, dy, dx = voxels.swapaxes(2, 3), dx, dy
-    voxels = voxels[:, :, :: -1 if flip_y else 1, :: -1 if flip_x else 1]
-    return replace(scan, voxels=voxels, grid=Grid(voxels.shape[1:], (1, dy, dx)), as_viewed=None)

@@ -1,4 +1,9 @@
-"""Opening a DICOM file, gzipped or not, and taking typed values from its header."""
+"""Opening a DICOM file, gzipped or not, and taking typed values from its header.
+
+pydicom parses a value when it is first used, and damage can give it any type. These functions
+turn that into a `DamageError`. Text and decimals come straight from the file's bytes: a label has
+millions of them, and pydicom warns of the overlong values that real files often have.
+"""
 
 import gzip
 import io
@@ -6,116 +11,43 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-import pydicom
-from pydicom import Dataset, Sequence
+from pydicom import Dataset, Sequence, uid
+from pydicom.charset import convert_encodings, default_encoding
+from pydicom.datadict import dictionary_VR
+from pydicom.dataelem import RawDataElement
 from pydicom.filereader import read_partial
 from pydicom.multival import MultiValue
+from pydicom.valuerep import STR_VR
 
 from segloader.errors import DataError
-from segloader.images.scan import MAX_VOXELS, Source
+from segloader.images.scan import MAX_VOXELS, DamageError, Source, parsing
 
+PER_FRAME, SHARED = "PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"
+UNDEFINED_LENGTH = 0xFFFFFFFF
 
-class DamageError(ValueError):
-    """What is wrong with a file. Without a detail, it has been cut short."""
-
-    @property
-    def cause(self) -> str:
-        if not self.args:
-            return "ends before its pixels do. Copy the file again."
-        return f"is damaged ({str(self)[:200].rstrip('. ')}). Copy it again."
-
-
-@contextmanager
-def parsing() -> Iterator[None]:
-    """Put this around a library's work on a file's bytes, where any type of error may come."""
-    try:
-        yield
-    except (DamageError, DataError, MemoryError):
-        raise
-    except EOFError:
-        raise DamageError from None
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno:
-            raise
-        raise DamageError(" ".join(str(error).split()) or type(error).__name__) from error
-
-
-def value(header: Dataset, name: str) -> Any:
-    """None for a value that is absent or empty."""
-    if name not in header:
-        return None
-    with parsing():
-        found = header[name].value
-    return None if isinstance(found, str | bytes) and not found.strip() else found
-
-
-def hint(header: Dataset, name: str) -> str:
-    """A value as text, or "" if it is absent or damaged: for what the voxels do not depend on."""
-    try:
-        found = value(header, name)
-    except DamageError:
-        return ""
-    if isinstance(found, MultiValue | list):
-        return "\\".join(map(str, found))
-    return "" if found is None else str(found).strip()
-
-
-def numbers(header: Dataset, name: str, count: int) -> np.ndarray | None:
-    if (found := value(header, name)) is None:
-        return None
-    try:
-        values = np.array(found, np.float64).reshape(count)
-    except (TypeError, ValueError):
-        wanted = "a number" if count == 1 else f"{count} numbers"
-        raise DamageError(f"its {name} is not {wanted}") from None
-    if not np.isfinite(values).all():
-        raise DamageError(f"its {name} is not finite")
-    return values
-
-
-def whole(header: Dataset, name: str, default: int | None = None) -> int:
-    """A count or a size. It must be there, unless it has a default."""
-    found = value(header, name)
-    if found is None and default is not None:
-        return default
-    if not isinstance(found, int) or found < 0:
-        raise DamageError(f"its {name} is {'missing' if found is None else 'impossible'}")
-    return int(found)
-
-
-def items(header: Dataset, name: str) -> list[Dataset]:
-    found = value(header, name)
-    if found is not None and not isinstance(found, Sequence):
-        raise DamageError(f"its {name} is not a sequence")
-    return list(found or ())
-
-
-LabelKind = Literal["seg", "rtstruct"]
-
-_LABEL_CLASSES: dict[str, LabelKind] = {
+_UNASSIGNED = (  # what a converter from single slices could put in no functional group
+    "UnassignedPerFrameConvertedAttributesSequence",
+    "UnassignedSharedConvertedAttributesSequence",
+)
+_LABEL_CLASSES = {
     "1.2.840.10008.5.1.4.1.1.66.4": "seg",
     "1.2.840.10008.5.1.4.1.1.66.7": "seg",  # a label map
     "1.2.840.10008.5.1.4.1.1.481.3": "rtstruct",
 }
 _SOP_CLASS = 0x00080016
-_HEADER = 1 << 28  # bytes that a gzipped file may hold besides its pixels
+_FARTHEST = 1e7  # mm
+_HEADER = 1 << 28  # bytes that a compressed file may hold besides its pixels
 _IN_MEMORY = 1 << 24  # a larger gzipped file is unpacked as it is read
 
 
 def head_of(path: Path) -> bytes:
     """A file's first 132 bytes, from inside it if it is gzipped."""
-    with open(path, "rb") as file:
-        head = file.read(132)
-        if not _is_gzipped(head):
-            return head
-        file.seek(0)
-        try:
-            return gzip.GzipFile(fileobj=file).read(132)
-        except (EOFError, gzip.BadGzipFile, zlib.error):
-            return head
+    with open(path, "rb") as file, suppress(EOFError, gzip.BadGzipFile, zlib.error):
+        return _unpacked(file).read(132)
+    return b"\x1f\x8b"
 
 
 def starts_as_dicom(head: bytes) -> bool:
@@ -130,57 +62,40 @@ def is_dicom_file(path: Path) -> bool:
         return False
 
 
-def is_gzipped(path: Path) -> bool:
-    with open(path, "rb") as file:
-        return _is_gzipped(file.read(132))
-
-
-def _is_gzipped(head: bytes) -> bool:
-    return head.startswith(b"\x1f\x8b\x08") and head[128:] != b"DICM"
+def _unpacked(file: Any) -> Any:
+    head = file.read(132)
+    file.seek(0)
+    is_gzipped = head.startswith(b"\x1f\x8b\x08") and head[128:] != b"DICM"
+    return gzip.GzipFile(fileobj=file) if is_gzipped else file
 
 
 @contextmanager
 def open_dicom(path: Path, max_voxels: int = MAX_VOXELS) -> Iterator[Any]:
-    """The file's bytes, for `pydicom.dcmread(file, force=True)`.
+    """The file's bytes, for `read_header`.
 
     A gzipped file is unpacked, once it has passed its checksum and is seen to be no larger than
     `max_voxels` explains. Damage to it raises what `gzip` raises.
     """
-    with _stream(path, max_voxels) as file:
-        if not isinstance(file, gzip.GzipFile):
-            yield file
-        elif len(start := file.read(_IN_MEMORY)) < _IN_MEMORY:
-            yield io.BytesIO(start)
-        else:
-            del start
-            if file.seek(limit := 8 * max_voxels + _HEADER) == limit:
-                raise DataError(
-                    f"{path} unpacks to more than {max_voxels:,} voxels can fill. If that is its "
-                    "true size, run gunzip on it."
-                )
-            file.seek(0)
-            yield file
-
-
-@contextmanager
-def _stream(path: Path, max_voxels: int = MAX_VOXELS) -> Iterator[Any]:
-    with open(path, "rb") as file:
-        gzipped = _is_gzipped(file.read(132))
-        file.seek(0)
-        stream: Any = gzip.GzipFile(fileobj=file) if gzipped else file
-        if _inflates_beyond(stream, 8 * max_voxels + _HEADER):
+    limit = 8 * max_voxels + _HEADER
+    with open(path, "rb") as raw:
+        file, overlong = _unpacked(raw), False
+        if file is not raw and len(start := file.read(_IN_MEMORY)) < _IN_MEMORY:
+            file = io.BytesIO(start)
+        elif file is not raw:
+            overlong = file.seek(limit) == limit
+        if overlong or _inflates_beyond(file, limit):
             raise DataError(
-                f"{path} inflates to more than {max_voxels:,} voxels can fill. If that is its true "
-                "size, save it uncompressed."
+                f"{path} unpacks to more than {max_voxels:,} voxels can fill. If that is its "
+                "true size, save it uncompressed."
             )
-        stream.seek(0)
-        yield stream
+        file.seek(0)
+        yield file
 
 
 def _inflates_beyond(file: Any, limit: int) -> bool:
     """pydicom would inflate a file of the deflated transfer syntax whole, however large."""
-    head = file.read(1024)
-    if pydicom.uid.DeflatedExplicitVRLittleEndian.encode() not in head:
+    file.seek(0)
+    if uid.DeflatedExplicitVRLittleEndian.encode() not in (head := file.read(1024)):
         return False
     start = 132 * (head[128:132] == b"DICM") + 12  # past the length of the file's meta group
     file.seek(start + int.from_bytes(head[start - 4 : start], "little"))
@@ -193,24 +108,42 @@ def _inflates_beyond(file: Any, limit: int) -> bool:
     return size > limit
 
 
-def sop_class_of(header: pydicom.Dataset) -> str:
-    return hint(header, "SOPClassUID") or hint(header.file_meta, "MediaStorageSOPClassUID")
+def read_header(file: Any, defer_size: int | None = 1024) -> Dataset:
+    """A run of zeros ends the header, where pydicom would parse it eight bytes at a time."""
+    return read_partial(file, lambda tag, *_: tag == 0, defer_size, force=True)
 
 
-def kind_of(header: pydicom.Dataset) -> LabelKind | None:
+def header_of(path: Path, last_tag: int = 0x7FDFFFFF) -> Dataset:
+    """A file's header, by default up to its pixels."""
+    with parsing(), open_dicom(path) as file:
+        return read_partial(file, lambda tag, *_: not 0 < tag <= last_tag, force=True)
+
+
+def whole_file(path: Path, max_voxels: int) -> Dataset:
+    """pydicom accepts a file that was cut short, which would lose a label's structures."""
+    with parsing(), open_dicom(path, max_voxels) as file:
+        header = read_header(file, defer_size=None)
+    raw = (element for element in header.values() if isinstance(element, RawDataElement))
+    if any(len(one.value or b"") < one.length < UNDEFINED_LENGTH for one in raw):
+        raise DamageError
+    return header
+
+
+def sop_class_of(header: Dataset) -> str:
+    return text(header, "SOPClassUID") or text(header.file_meta, "MediaStorageSOPClassUID")
+
+
+def kind_of(header: Dataset) -> str | None:
+    """Whether a header is that of a "seg", an "rtstruct" or neither."""
     return _LABEL_CLASSES.get(sop_class_of(header))
 
 
-def label_kind(path: Path) -> LabelKind | None:
-    """Whether a file is a SEG or an RTSTRUCT, from the start of its header alone."""
-    if not is_dicom_file(path):
-        return None
+def label_kind(path: Path) -> str | None:
+    """As `kind_of`, from the start of a file alone."""
     try:
-        with _stream(path) as file, parsing():
-            header = read_partial(file, lambda tag, *_: not 0 < tag <= _SOP_CLASS, force=True)
+        return kind_of(header_of(path, _SOP_CLASS)) if is_dicom_file(path) else None
     except (DamageError, OSError):  # whoever reads the file says what is wrong with it
         return None
-    return kind_of(header)
 
 
 def name_in(source: Source, path: Path) -> str:
@@ -223,3 +156,127 @@ def fault(source: Source, path: Path, cause: str) -> DataError:
     if path == source.path:
         return source.error(cause)
     return source.error(f"holds {name_in(source, path)}, which {cause}")
+
+
+def value(header: Dataset, name: str) -> Any:
+    """None for a value that is absent or empty."""
+    if name not in header:
+        return None
+    with parsing():
+        found = header[name].value
+    return None if isinstance(found, str) and not found.strip() else found
+
+
+def _unparsed_text(header: Dataset, name: str) -> bytes | None:
+    element = header.get_item(name, keep_deferred=True)
+    is_raw = isinstance(element, RawDataElement) and dictionary_VR(name) in STR_VR
+    return element.value if is_raw else None
+
+
+def text(header: Dataset, name: str) -> str:
+    """A value as text, or "" if it is absent or damaged."""
+    try:
+        if (raw := _unparsed_text(header, name)) is None or b"\x1b" in raw:  # switches encodings
+            found = value(header, name)
+            parts = found if isinstance(found, MultiValue | list) else [found]
+            return "" if found is None else "\\".join(map(str, parts)).strip()
+        raw = raw.strip(b" \0")
+        with parsing():
+            encoding = convert_encodings(header.original_character_set or None)[0]
+    except DamageError:
+        return ""
+    if encoding == default_encoding:  # some programs write UTF-8 and do not say so
+        with suppress(UnicodeDecodeError):
+            return raw.decode()
+    return raw.decode(encoding, "replace")
+
+
+hint = text
+
+
+def numbers(header: Dataset, name: str, count: int | None = None) -> np.ndarray | None:
+    """An attribute's numbers, or None if it is absent or empty."""
+    if (raw := _unparsed_text(header, name)) is not None:
+        stored = raw.split(b"\\") if (raw := raw.strip(b" \0\\")) else None
+    else:
+        stored = value(header, name)
+    if stored is None:
+        return None
+    try:
+        found = np.array(stored, np.float64).ravel()
+    except (TypeError, ValueError):
+        raise DamageError(f"its {name} is not a list of numbers") from None
+    if count is not None and found.size != count:
+        raise DamageError(f"its {name} has {found.size} numbers, not {count}")
+    if not (np.abs(found) < (_FARTHEST if found.size > 1 else 1e15)).all():
+        raise DamageError(f"its {name} is huge or not finite")
+    return found
+
+
+def whole(header: Dataset, name: str, default: int | None = None) -> int:
+    """A whole number. It must be there, unless it has a default."""
+    if (found := numbers(header, name, 1)) is not None:
+        return int(found[0])
+    if default is None:
+        raise DamageError(f"it lacks {name}")
+    return default
+
+
+def items(header: Dataset, *names: str) -> list[Dataset]:
+    """The items of a sequence; with more names, those of the sequences inside them."""
+    found = [header]
+    for name in names:
+        sequences = [one for parent in found if (one := value(parent, name)) is not None]
+        if not all(isinstance(one, Sequence) for one in sequences):
+            raise DamageError(f"its {name} is not a sequence")
+        found = [item for sequence in sequences for item in sequence]
+    return found
+
+
+class FrameTags:
+    """A frame's attributes, from its own functional groups, the shared ones or the header."""
+
+    def __init__(self, header: Dataset, groups: list[Dataset]) -> None:
+        self._header, self._groups = header, groups
+
+    @classmethod
+    def of(cls, header: Dataset) -> "list[FrameTags]":
+        """One for each of the file's frames."""
+        shared, count = items(header, SHARED)[:1], whole(header, "NumberOfFrames", 1) or 1
+        found = [cls(header, [own, *shared]) for own in items(header, PER_FRAME)]
+        if max(len(found), 1) != count:
+            raise DamageError(f"it has {count:,} frames, but describes {len(found):,}")
+        return found or [cls(header, shared)]
+
+    def items(self, *names: str) -> list[Dataset]:
+        return next((found for group in self._groups if (found := items(group, *names))), [])
+
+    def holder(self, group: str, name: str) -> Dataset:
+        """Where `name` stands, which an enhanced file keeps in the sequence `group`."""
+        found = (i for key in (group, *_UNASSIGNED) for g in self._groups for i in items(g, key))
+        return next((item for item in found if name in item), self._header)
+
+    def numbers(self, group: str, count: int, *names: str) -> np.ndarray | None:
+        """The numbers of the first of `names` that has any."""
+        found = (numbers(self.holder(group, name), name, count) for name in names)
+        return next((values for values in found if values is not None), None)
+
+    def position(self) -> np.ndarray | None:
+        return self.numbers("PlanePositionSequence", 3, "ImagePositionPatient")
+
+    def axes(self) -> np.ndarray | None:
+        """The unit vectors to the next row and to the next column, in DICOM's (x, y, z)."""
+        if (axes := self.numbers("PlaneOrientationSequence", 6, "ImageOrientationPatient")) is None:
+            return None
+        axes = axes.reshape(2, 3)[::-1]
+        if np.abs(axes @ axes.T - np.eye(2)).max() > 0.03:
+            raise DamageError("its orientation is not two unit vectors at a right angle")
+        return axes
+
+    def spacing(self) -> np.ndarray | None:
+        """The millimetres between rows and between columns."""
+        names = "PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing"
+        spacing = self.numbers("PixelMeasuresSequence", 2, *names)
+        if spacing is not None and spacing.min() < 1e-9:
+            raise DamageError("its pixel spacing is not positive")
+        return spacing

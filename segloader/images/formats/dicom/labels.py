@@ -1,225 +1,23 @@
-"""What SEG and RTSTRUCT share: the scan that they belong to, their layers and their colours."""
+"""What SEG and RTSTRUCT share: the scan that a label belongs to, and its structures' numbers."""
 
-import colorsys
-import itertools
-from collections.abc import Iterable, Sequence
+import re
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import cached_property
-from pathlib import Path
 
 import numpy as np
-from pydicom.dataset import Dataset
+from pydicom import Dataset
 
-from segloader.images.formats.dicom.label_header import (
-    FramePlane,
-    Groups,
-    damage_in,
-    header_of,
-    text,
-)
-from segloader.images.grid import Grid
-from segloader.images.scan import Colour, Scan, Segment, Series, Source
+from segloader.images.formats.dicom.files import text
+from segloader.images.scan import Colour, DamageError, Scan, Segment, Source
 
 NEARLY = 0.3  # voxels by which a label may miss its scan's: the nearest is still the same one
 ROUNDING = 0.05
 
-
-class Slices:
-    """The headers of a scan's slices, each read when it is first needed."""
-
-    def __init__(self, scan: Scan) -> None:
-        self.scan = scan
-        self.frames = scan.series.frames if scan.series else ()
-        self._files: dict[Path, tuple[Dataset, list[Groups]]] = {}
-
-    def _file(self, z: int) -> tuple[Dataset, list[Groups]]:
-        path = self.frames[z].path
-        if path not in self._files:
-            with damage_in(Source(path)):
-                self._files[path] = (header := header_of(path)), Groups.of(header)
-        return self._files[path]
-
-    def header(self, z: int) -> Dataset:
-        return self._file(z)[0]
-
-    def groups(self, z: int) -> Groups:
-        return self._file(z)[1][(self.frames[z].number or 1) - 1]
-
-    def plane(self, z: int) -> FramePlane:
-        """By the slice's own header, since a grid evens out small gaps and a slight tilt."""
-        if self.frames:
-            with damage_in(Source(self.frames[z].path)):
-                if plane := self.groups(z).plane():
-                    return plane
-        affine = self.scan.grid.affine[2::-1]
-        return FramePlane(affine @ [z, 0, 0, 1], affine[:, 1:3].T)
-
-    @cached_property
-    def affine(self) -> np.ndarray:
-        """The 3×4 map from an index (z, y, x, 1) to DICOM's (x, y, z)."""
-        first, last = self.plane(0), self.scan.grid.shape[0] - 1
-        step = self.scan.grid.affine[2::-1, 0]
-        if last:
-            step = (self.plane(last).position - first.position) / last
-        return np.column_stack([step, *first.steps, first.position])
-
-    def converted_from(self) -> set[str]:
-        """The UIDs of the single slices that a multi-frame file was made of."""
-        found: set[str] = set()
-        if self.frames[0].number is not None:
-            with damage_in(Source(self.frames[0].path)):
-                for z in range(len(self.frames)):
-                    sources = self.groups(z).items("ConversionSourceAttributesSequence")
-                    found |= uids(sources, "ReferencedSOPInstanceUID")
-        return found
-
-
-def uids(headers: list[Dataset], name: str) -> set[str]:
-    return {text(header, name) for header in headers} - {""}
-
-
-@dataclass(frozen=True)
-class References:
-    """The UIDs by which a label names what it was drawn on."""
-
-    series: set[str]
-    instances: set[str]
-    frames_of_reference: set[str]
-
-
-class Drawn(Enum):
-    ON_IT = auto()
-    BESIDE_IT = auto()  # on another series in the same frame of reference
-    UNKNOWN = auto()  # one of the two has no UIDs, so only their geometry can tell
-
-
-def where_drawn(source: Source, named: References, slices: Slices) -> Drawn:
-    """Refuse a label that was drawn on another series, unless it may be carried over."""
-    series = slices.scan.series
-    if series is None:
-        return Drawn.UNKNOWN
-    shared = series.frame_of_reference in named.frames_of_reference
-    apart = not shared and named.frames_of_reference and series.frame_of_reference
-    if named.series and series.uid:
-        theirs, ours = named.series, {series.uid}
-    else:
-        theirs, ours = named.instances, {frame.sop_instance for frame in series.frames} - {""}
-    if theirs & ours or named.instances & slices.converted_from():
-        if apart:
-            source.doubt(
-                f"names the series of {source.onto_name}, but another frame of reference. "
-                "Check that it lies where it should."
-            )
-        return Drawn.ON_IT
-    if not (theirs and ours) and not apart:
-        return Drawn.UNKNOWN
-    if shared and source.resample:
-        return Drawn.BESIDE_IT
-    way_out = (
-        "The two share a frame of reference, as the PET and CT of one visit do: if the patient "
-        "lay still between them, pass resample=True."
-        if shared
-        else "If it is the same scan under new UIDs, list a NIfTI copy of the scan instead, "
-        'from write_image(read_image(series), "scan.nii.gz").'
-    )
-    raise source.error(
-        f"was drawn on another series ({_theirs(named)}) than {source.onto_name} "
-        f"({_ours(series, named, slices)}). List the series that it was drawn on. {way_out}"
-    )
-
-
-def _theirs(named: References) -> str:
-    if named.series:
-        return ", ".join(sorted(named.series)[:3])
-    if named.instances:
-        return f"the one with the image {min(named.instances)}"
-    return f"in the frame of reference {min(named.frames_of_reference)}"
-
-
-def _ours(series: Series, named: References, slices: Slices) -> str:
-    title = text(slices.header(0), "SeriesDescription")
-    parts = [title and f'"{title}"', series.uid]
-    if not (named.series or named.instances):
-        parts.append(f"in {series.frame_of_reference}")
-    return ", ".join(filter(None, parts)) or "which has no UID"
-
-
-Box = tuple[slice, ...]
-Piece = tuple[Box, np.ndarray]  # a part of the grid, and which of its voxels are in a structure
-
-
-def cut(corner: Iterable[int], block: np.ndarray, shape: tuple[int, ...]) -> Piece | None:
-    """The part of a block that lies within a grid, when its first voxel is at `corner`."""
-    box, kept = [], []
-    for start, length, size in zip(corner, block.shape, shape, strict=True):
-        low, high = max(start, 0), min(start + length, size)
-        if low >= high:
-            return None
-        box.append(slice(low, high))
-        kept.append(slice(low - start, high - start))
-    return tuple(box), block[tuple(kept)]
-
-
-def renumbered(source: Source, segments: list[Segment]) -> list[Segment]:
-    """Some programs count from 0, which here is the background."""
-    result, highest = [], max([0, *(segment.value for segment in segments)])
-    for segment in segments:
-        if segment.value < 1:
-            highest += 1
-            source.doubt(
-                f"gives {title(segment)} the number {segment.value}, which is read as {highest} "
-                "because 0 is the background. With class_names, its name decides its class."
-            )
-            segment = replace(segment, value=highest)
-        result.append(segment)
-    return result
-
-
-def title(segment: Segment) -> str:
-    return f'"{segment.name}"' if segment.name else f"structure {segment.value}"
-
-
-def titles(segments: list[Segment]) -> str:
-    more = f" and {len(segments) - 4} more" if len(segments) > 4 else ""
-    return ", ".join(map(title, segments[:4])) + more
-
-
-class Layers:
-    """Each structure goes into the first layer in which all its voxels are free."""
-
-    def __init__(self, source: Source, grid: Grid, segments: list[Segment]) -> None:
-        self._source, self._grid = source, grid
-        self._dtype = np.min_scalar_type(max([1, *(segment.value for segment in segments)]))
-        self._layers: list[np.ndarray] = []
-        self._segments: list[Segment] = []
-        self._grow()
-
-    def _grow(self) -> None:
-        z, y, x = self._grid.shape
-        self._source.check_size((len(self._layers) + 1) * z * y * x)
-        self._layers.append(np.zeros((z, y, x), self._dtype))
-
-    def add(self, segment: Segment, pieces: list[Piece]) -> None:
-        index = 0
-        while any(self._layers[index][box].any(where=mask) for box, mask in pieces):
-            if (index := index + 1) == len(self._layers):
-                self._grow()
-        for box, mask in pieces:
-            np.copyto(self._layers[index][box], segment.value, where=mask)
-        self._segments.append(replace(segment, layer=index))
-
-    def scan(self) -> Scan:
-        if len(self._layers) == 1:
-            return Scan(self._layers[0][None], self._grid, segments=tuple(self._segments))
-        voxels = np.zeros((len(self._layers), *self._grid.shape), self._dtype)
-        for layer in voxels[::-1]:  # each is freed once copied, and empty slices take no memory
-            for z, plane in enumerate(self._layers.pop()):
-                if plane.any():
-                    layer[z] = plane
-        return Scan(voxels, self._grid, segments=tuple(self._segments))
-
-
+_LONGEST_NAME = 64  # bytes
+_NEW_UIDS = (
+    "If it is the same scan under new UIDs, list a NIfTI copy of the scan instead, "
+    'from write_image(read_image(series), "scan.nii.gz").'
+)
 # From linear sRGB to XYZ as shares of the white. That is D65, as in dcmqi and 3D Slicer.
 _XYZ = np.array(
     [
@@ -233,7 +31,121 @@ _LAB = np.array([[0, 116, 0], [500, -500, 0], [0, 200, -200]])
 _OFFSET = np.array([-16, 128, 128])
 _SCALE = 65535 / np.array([100, 255, 255])
 _KNEE = 6 / 29
-_GOLDEN = (5**0.5 - 1) / 2
+
+
+def slice_affine(scan: Scan) -> np.ndarray:
+    """The 3×4 map from an index (z, y, x, 1) to DICOM's (x, y, z).
+
+    It comes from the slices' own headers if there are any, since a grid evens out a slight tilt.
+    """
+    affine = scan.grid.affine[2::-1]
+    if scan.series is None or scan.series.steps is None:
+        return affine
+    first, last = (np.array(scan.series.frames[z].position) for z in (0, -1))
+    count = len(scan.series.frames) - 1
+    step = (last - first) / count if count else affine[:, 0]
+    return np.column_stack([step, *scan.series.steps, first])
+
+
+def uids(headers: list[Dataset], name: str) -> set[str]:
+    return {text(header, name) for header in headers} - {""}
+
+
+@dataclass(frozen=True)
+class References:
+    """What a label says that it was drawn on."""
+
+    patient: str
+    series: set[str]
+    instances: set[str]
+    frames_of_reference: set[str]
+
+
+class Drawn(Enum):
+    ON_IT = auto()
+    BESIDE_IT = auto()  # on another series in the same frame of reference
+    UNKNOWN = auto()  # one of the two has no UIDs, so only their geometry can tell
+
+
+def where_drawn(source: Source, named: References) -> Drawn:
+    """Refuse a label that was drawn on another series, unless it may be carried over."""
+    if source.onto is None or (series := source.onto.series) is None:
+        return Drawn.UNKNOWN
+    shared = series.frame_of_reference in named.frames_of_reference
+    apart = not shared and named.frames_of_reference and series.frame_of_reference
+    if named.series and series.uid:
+        theirs, ours = named.series, {series.uid}
+    else:
+        theirs, ours = named.instances, {frame.sop_instance for frame in series.frames} - {""}
+    if theirs & ours or named.instances & {frame.converted_from for frame in series.frames}:
+        if apart:
+            raise source.error(
+                f"names the series of {source.onto_name}, but another frame of reference, so its "
+                f"positions may mean nothing there. {_NEW_UIDS}"
+            )
+        return Drawn.ON_IT
+    if named.patient and series.patient and named.patient != series.patient:
+        raise source.error(
+            f"is of another patient than {source.onto_name}, by their PatientID. List the series "
+            f"that it was drawn on. {_NEW_UIDS}"
+        )
+    if not (theirs and ours) and not apart:
+        return Drawn.UNKNOWN
+    if shared and source.resample:
+        return Drawn.BESIDE_IT
+    drawn_on = ", ".join(sorted(named.series)[:3])
+    listed = [series.description and f'"{series.description}"', series.uid]
+    if named.instances and not drawn_on:
+        drawn_on = f"the one with the image {min(named.instances)}"
+    elif not drawn_on:
+        drawn_on = f"in the frame of reference {min(named.frames_of_reference)}"
+        listed.append(f"in {series.frame_of_reference}")
+    same_visit = (
+        "The two share a frame of reference, as the PET and CT of one visit do: if the patient "
+        "lay still between them, pass resample=True."
+    )
+    raise source.error(
+        f"was drawn on another series ({drawn_on}) than {source.onto_name} "
+        f"({', '.join(filter(None, listed)) or 'which has no UID'}). List the series that it was "
+        f"drawn on. {same_visit if shared else _NEW_UIDS}"
+    )
+
+
+def renumbered(source: Source, segments: list[Segment]) -> list[Segment]:
+    """Some programs count from 0, which here is the background."""
+    result, highest = [], max([0, *(segment.value for segment in segments)])
+    if highest >= 2**31:
+        raise DamageError(f"it has a structure with the number {highest}")
+    for segment in segments:
+        if segment.value < 1:
+            highest += 1
+            source.doubt(
+                f"gives {titles([segment])} the number {segment.value}, which is read as "
+                f"{highest} because 0 is the background. With class_names, its name decides."
+            )
+            segment = replace(segment, value=highest)
+        result.append(segment)
+    return result
+
+
+def titles(segments: list[Segment]) -> str:
+    some = (f'"{one.name}"' if one.name else f"structure {one.value}" for one in segments[:4])
+    return ", ".join(some) + (f" and {len(segments) - 4} more" if len(segments) > 4 else "")
+
+
+def short_name(name: str, number: int) -> str:
+    """The name if DICOM can hold it. Otherwise a form of it that its number keeps distinct."""
+    plain = re.sub(r"[\0-\x1f\x7f]", " ", name.replace("\\", "/")).strip().encode()
+    if plain == name.encode() and len(plain) <= _LONGEST_NAME:
+        return name
+    if len(plain) > (room := _LONGEST_NAME - len(f" #{number}")):
+        plain = plain[: room - 23] + b"..." + plain[-20:]
+    return f"{plain.decode(errors='ignore')} #{number}"
+
+
+def full_name(short: str, description: str, number: int) -> str:
+    """A name that had to be shortened stands whole in its structure's description."""
+    return description if description and short_name(description, number) == short else short
 
 
 def to_cielab(colour: Colour) -> list[int]:
@@ -255,23 +167,3 @@ def from_cielab(stored: np.ndarray) -> Colour:
 def from_rgb(stored: np.ndarray) -> Colour:
     red, green, blue = (round(part) for part in stored.clip(0, 255).tolist())
     return red, green, blue
-
-
-def completed(colours: Sequence[Colour | None]) -> list[Colour]:
-    """The colours, with one that no other has in place of each None."""
-    taken = set(colours)
-
-    def unused() -> Colour:
-        while (colour := _nth(next(counter))) in taken:
-            pass
-        taken.add(colour)
-        return colour
-
-    counter = itertools.count()
-    return [colour or unused() for colour in colours]
-
-
-def _nth(n: int) -> Colour:
-    """Steps of irrational size keep neighbours far apart, and never come round again."""
-    saturation, value = 0.9 - 0.5 * (n * 2**0.5 % 1), 1 - 0.4 * (n * 3**0.5 % 1)
-    return from_rgb(255 * np.array(colorsys.hsv_to_rgb(n * _GOLDEN % 1, saturation, value)))

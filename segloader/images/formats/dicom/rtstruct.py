@@ -1,5 +1,7 @@
 """An RT structure set: outlines in the patient's space, filled onto the grid of their scan."""
 
+from __future__ import annotations
+
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,35 +10,195 @@ from dataclasses import dataclass, replace
 import numpy as np
 from pydicom.dataset import Dataset
 
-from segloader.images.formats.dicom.files import DamageError
-from segloader.images.formats.dicom.label_header import (
-    damage_in,
-    items,
-    numbers,
-    text,
-    whole,
-    whole_file,
-)
-from segloader.images.formats.dicom.labels import (
-    NEARLY,
-    Drawn,
-    Layers,
-    Piece,
-    References,
-    Slices,
-    from_rgb,
-    renumbered,
-    title,
-    titles,
-    uids,
-    where_drawn,
-)
-from segloader.images.outlines import Outline, filled
-from segloader.images.scan import Scan, Segment, Source
+from segloader.errors import DataError
+from segloader.images.formats.dicom import labels
+from segloader.images.formats.dicom.files import items, numbers, text, whole, whole_file
+from segloader.images.formats.dicom.labels import NEARLY, Drawn, References, titles, uids
+from segloader.images.outlines import Layers, Outline, Piece, filled
+from segloader.images.scan import DamageError, Scan, Segment, Source
 
 _SAME_PLANE = 0.1  # of a slice's step
 _ROUNDED = 0.06  # mm: some programs keep one decimal
 _WIDEST = 4  # times the usual gap: planes that are further apart have nothing between them
+_CLOSED = {"CLOSED_PLANAR": False, "CLOSEDPLANAR_XOR": True}  # and whether the type toggles
+_OPEN = ("POINT", "OPEN_PLANAR", "OPEN_NONPLANAR")
+
+
+@dataclass(frozen=True)
+class _Structure:
+    segment: Segment
+    frame_of_reference: str
+    outlines: list[Outline]
+
+
+def read(source: Source) -> Scan:
+    header = whole_file(source.path, source.max_voxels)
+    structures, named = _structures(header), _references(header)
+    del header
+    if (onto := source.onto) is None:
+        raise source.error(
+            "is an RTSTRUCT, whose outlines become voxels only on the grid of their scan. "
+            "List it as the label of a readable series."
+        )
+    if not onto.placed:
+        raise source.error(
+            f"holds positions in the patient, but {source.onto_name} does not say where it "
+            "lies. List the series that it was drawn on."
+        )
+    drawn, affine = labels.where_drawn(source, named), labels.slice_affine(onto)
+    structures = _in_frame(source, structures)
+    segments = labels.renumbered(source, [one.segment for one in structures])
+    stacks = [_stacks(one.outlines, affine) for one in structures]
+    layers = Layers(source, onto.grid, segments)
+    _fill(source, layers, list(zip(segments, stacks, strict=True)), drawn, onto.grid.shape)
+    return replace(layers.scan(), ndim=onto.ndim)
+
+
+def _structures(header: Dataset) -> list[_Structure]:
+    """All but those that have only points and open lines, which enclose nothing."""
+    if "StructureSetROISequence" not in header or "ROIContourSequence" not in header:
+        raise DamageError("it lacks its list of structures or their outlines")
+    drawings = defaultdict(list)
+    for drawing in items(header, "ROIContourSequence"):
+        drawings[whole(drawing, "ReferencedROINumber")].append(drawing)
+    structures, seen = [], set()
+    for roi in items(header, "StructureSetROISequence"):
+        if (number := whole(roi, "ROINumber")) in seen:
+            raise DamageError(f"two of its structures have the number {number}")
+        seen.add(number)
+        own = drawings.pop(number, [])
+        contours = [contour for one in own for contour in items(one, "ContourSequence")]
+        outlines = [outline for contour in contours if (outline := _outline(contour))]
+        if outlines or not contours:
+            rgb = numbers(own[0], "ROIDisplayColor") if own else None
+            colour = labels.from_rgb(rgb) if rgb is not None and rgb.size == 3 else None
+            name = labels.full_name(text(roi, "ROIName"), text(roi, "ROIDescription"), number)
+            segment = Segment(number, name or None, colour)
+            frame = text(roi, "ReferencedFrameOfReferenceUID")
+            structures.append(_Structure(segment, frame, outlines))
+    for number, own in drawings.items():
+        if any(items(one, "ContourSequence") for one in own):
+            raise DamageError(f"it has outlines for structure {number}, which it does not list")
+    return structures
+
+
+def _outline(contour: Dataset) -> Outline | None:
+    kind, data = text(contour, "ContourGeometricType"), numbers(contour, "ContourData")
+    count = whole(contour, "NumberOfContourPoints", 0)
+    if kind in _OPEN or (data is None and not count):
+        return None
+    if kind not in _CLOSED:
+        raise DamageError(f"it has an outline of the unknown type {kind[:20]!r}")
+    size = 0 if data is None else data.size
+    if data is None or size % 3 or size < 3 * (count - 1):  # some count the first point twice
+        raise DamageError(f"an outline of {count} points has {size} coordinates")
+    return Outline(data.reshape(-1, 3), _CLOSED[kind])
+
+
+def _references(header: Dataset) -> References:
+    frames = items(header, "ReferencedFrameOfReferenceSequence")
+    path = "RTReferencedStudySequence", "RTReferencedSeriesSequence"
+    series = [one for frame in frames for one in items(frame, *path)]
+    images = [image for one in series for image in items(one, "ContourImageSequence")]
+    images = images or items(
+        header, "ROIContourSequence", "ContourSequence", "ContourImageSequence"
+    )
+    rois = items(header, "StructureSetROISequence")
+    return References(
+        text(header, "PatientID"),
+        uids(series, "SeriesInstanceUID"),
+        uids(images, "ReferencedSOPInstanceUID"),
+        uids(rois, "ReferencedFrameOfReferenceUID") or uids(frames, "FrameOfReferenceUID"),
+    )
+
+
+def _in_frame(source: Source, structures: list[_Structure]) -> list[_Structure]:
+    """One file may hold structures of several scans, each in coordinates of its own."""
+    frames = {one.frame_of_reference for one in structures if one.outlines} - {""}
+    if len(frames) < 2:
+        return structures
+    ours = source.onto.series.frame_of_reference if source.onto and source.onto.series else None
+    if ours not in frames:
+        raise source.error(
+            f"has structures in {len(frames)} frames of reference, and {source.onto_name} names "
+            "none of them. List the DICOM series that they were drawn on."
+        )
+    others = [one.segment for one in structures if one.frame_of_reference not in (ours, "")]
+    kept = [one for one in structures if one.frame_of_reference in (ours, "")]
+    here = {one.segment.name for one in kept}
+    if wanted := [
+        one for one in others if one.name not in here and source.wanted and source.wanted(one)
+    ]:
+        raise source.error(
+            f"has {titles(wanted)} on another scan than {source.onto_name}, in other coordinates. "
+            "List the series that it was drawn on."
+        )
+    source.doubt(f"has {titles(others)} on another scan than {source.onto_name}: left out.")
+    return kept
+
+
+def _fill(
+    source: Source,
+    layers: Layers,
+    structures: list[tuple[Segment, list[_ContourStack]]],
+    drawn: Drawn,
+    shape: tuple[int, ...],
+) -> None:
+    stacks = [stack for _, own in structures for stack in own]
+    outside, lost, count, gap = [], [], 0, _usual_gap(stacks)
+    for segment, own in structures:
+        pieces, sparse = [], _sparse_step(own)
+        is_wanted = source.wanted is None or source.wanted(segment)
+        for stack in own:
+            on_slices = drawn is not Drawn.BESIDE_IT and stack.on_slices(drawn is Drawn.ON_IT)
+            if stack.is_flat and on_slices and not sparse:
+                pieces += stack.slice_by_slice(shape)
+            elif stack.is_flat and (source.resample or not is_wanted):
+                pieces += stack.by_nearest_plane(shape, _usual_gap(own) if sparse else gap)
+            elif is_wanted:
+                raise _unfillable(source, segment, stack, sparse if on_slices else 0)
+        pieces = [(box, mask) for box, mask in pieces if mask.any()]
+        if own and not pieces:
+            lost.append(segment)
+        elif any(stack.leaves(shape, sideways=drawn is Drawn.UNKNOWN) for stack in own):
+            outside.append(segment)
+        count += len(pieces)
+        layers.add(segment, pieces)
+    if stacks and not count and all(stack.leaves(shape, sideways=True) for stack in stacks):
+        raise source.error(
+            f"does not overlap {source.onto_name} in space. Check that they belong together."
+        )
+    if lost:
+        source.doubt(f"has outlines of {titles(lost)} that enclose no voxel of {source.onto_name}.")
+    if outside and not source.resample:
+        source.doubt(
+            f"has outlines of {titles(outside)} beyond {source.onto_name}, which are cut off. "
+            "Check that the scan is whole."
+        )
+
+
+def _sparse_step(stacks: list[_ContourStack]) -> int:
+    """n if a structure was drawn on only every nth slice, and so would come out striped; else 0."""
+    gaps = np.concatenate([[], *(np.diff(one.heights) / one.step for one in stacks)])
+    if len(gaps) < 2 or gaps.min() < 1.5 or np.count_nonzero(gaps < gaps.min() + 0.5) < 2:
+        return 0
+    return round(gaps.min())
+
+
+def _unfillable(source: Source, segment: Segment, stack: _ContourStack, sparse: int) -> DataError:
+    if not stack.is_flat:
+        cause = "that do not lie in one plane. Export it again"
+    elif sparse:
+        cause = f"on only one slice in {sparse}. To fill the slices between, pass resample=True"
+    else:
+        cause = (
+            f"that do not lie on the slices of {source.onto_name}. If the two belong together, "
+            "pass resample=True"
+        )
+    return source.error(
+        f"has outlines of {titles([segment])} {cause}. If you do not need that structure, name "
+        "those that you do in class_names."
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,9 +231,6 @@ class _ContourStack:
     def _levels(self) -> Iterator[np.ndarray]:
         axis = self.axis
         return (np.concatenate([one.points[:, axis] for one in plane]) for plane in self.planes)
-
-    def gaps_in_slices(self) -> np.ndarray:
-        return np.diff(self.heights) / self.step
 
     def on_slices(self, trusted: bool) -> bool:
         """Whether each plane is a slice. More leeway is given if the UIDs vouch for the scan."""
@@ -135,7 +294,7 @@ class _ContourStack:
         return tuple(box), np.expand_dims(mask, axis)
 
 
-def stacks_of(outlines: list[Outline], affine: np.ndarray) -> list[_ContourStack]:
+def _stacks(outlines: list[Outline], affine: np.ndarray) -> list[_ContourStack]:
     """A structure's outlines by the way they face: nearly always, all face one way.
 
     `affine` is the scan's, from an index (z, y, x, 1) to the outlines' (x, y, z).
@@ -184,177 +343,7 @@ def _normal(facing: np.ndarray, points: np.ndarray, inverse: np.ndarray) -> np.n
     return facing / area
 
 
-def usual_gap(stacks: list[_ContourStack]) -> float | None:
+def _usual_gap(stacks: list[_ContourStack]) -> float | None:
     """The millimetres between the slices that were drawn on, if any structure shows it."""
     gaps = [np.sort(np.diff(stack.heights)) for stack in stacks if len(stack.heights) > 1]
     return min((float(own[(len(own) - 1) // 2]) for own in gaps), default=None)
-
-
-_CLOSED = {"CLOSED_PLANAR": False, "CLOSEDPLANAR_XOR": True}  # and whether the type toggles
-_OPEN = ("POINT", "OPEN_PLANAR", "OPEN_NONPLANAR")
-
-
-@dataclass(frozen=True)
-class _Structure:
-    segment: Segment
-    frame_of_reference: str
-    outlines: list[Outline]
-
-
-def read(source: Source) -> Scan:
-    with damage_in(source):
-        header = whole_file(source)
-        structures, named = _structures(header), _references(header)
-    del header
-    if (onto := source.onto) is None:
-        raise source.error(
-            "is an RTSTRUCT, whose outlines become voxels only on the grid of their scan. "
-            "List it as the label of a readable series."
-        )
-    if not onto.placed:
-        raise source.error(
-            f"holds positions in the patient, but {source.onto_name} does not say where it "
-            "lies. List the series that it was drawn on."
-        )
-    slices = Slices(onto)
-    drawn = where_drawn(source, named, slices)
-    structures = _in_frame(source, structures)
-    segments = renumbered(source, [one.segment for one in structures])
-    stacks = [stacks_of(one.outlines, slices.affine) for one in structures]
-    layers = Layers(source, onto.grid, segments)
-    _fill(source, layers, list(zip(segments, stacks, strict=True)), drawn, onto.grid.shape)
-    return replace(layers.scan(), ndim=onto.ndim)
-
-
-def _structures(header: Dataset) -> list[_Structure]:
-    """All but those that have only points and open lines, which enclose nothing."""
-    if "StructureSetROISequence" not in header or "ROIContourSequence" not in header:
-        raise DamageError("it lacks its list of structures or their outlines")
-    drawings = defaultdict(list)
-    for drawing in items(header, "ROIContourSequence"):
-        drawings[whole(drawing, "ReferencedROINumber")].append(drawing)
-    structures, seen = [], set()
-    for roi in items(header, "StructureSetROISequence"):
-        if (number := whole(roi, "ROINumber")) in seen:
-            raise DamageError(f"two of its structures have the number {number}")
-        seen.add(number)
-        own = drawings.pop(number, [])
-        contours = [contour for one in own for contour in items(one, "ContourSequence")]
-        outlines = [outline for contour in contours if (outline := _outline(contour))]
-        if outlines or not contours:
-            rgb = numbers(own[0], "ROIDisplayColor") if own else None
-            colour = from_rgb(rgb) if rgb is not None and rgb.size == 3 else None
-            segment = Segment(number, text(roi, "ROIName") or None, colour)
-            frame = text(roi, "ReferencedFrameOfReferenceUID")
-            structures.append(_Structure(segment, frame, outlines))
-    for number, own in drawings.items():
-        if any(items(one, "ContourSequence") for one in own):
-            raise DamageError(f"it has outlines for structure {number}, which it does not list")
-    return structures
-
-
-def _outline(contour: Dataset) -> Outline | None:
-    kind, data = text(contour, "ContourGeometricType"), numbers(contour, "ContourData")
-    count = whole(contour, "NumberOfContourPoints", 0)
-    if kind in _OPEN or (data is None and not count):
-        return None
-    if kind not in _CLOSED:
-        raise DamageError(f"it has an outline of the unknown type {kind[:20]!r}")
-    size = 0 if data is None else data.size
-    if data is None or size % 3 or size < 3 * (count - 1):  # some count the first point twice
-        raise DamageError(f"an outline of {count} points has {size} coordinates")
-    return Outline(data.reshape(-1, 3), _CLOSED[kind])
-
-
-def _references(header: Dataset) -> References:
-    frames = items(header, "ReferencedFrameOfReferenceSequence")
-    path = "RTReferencedStudySequence", "RTReferencedSeriesSequence"
-    series = [one for frame in frames for one in items(frame, *path)]
-    images = [image for one in series for image in items(one, "ContourImageSequence")]
-    images = images or items(
-        header, "ROIContourSequence", "ContourSequence", "ContourImageSequence"
-    )
-    rois = items(header, "StructureSetROISequence")
-    return References(
-        uids(series, "SeriesInstanceUID"),
-        uids(images, "ReferencedSOPInstanceUID"),
-        uids(rois, "ReferencedFrameOfReferenceUID") or uids(frames, "FrameOfReferenceUID"),
-    )
-
-
-def _in_frame(source: Source, structures: list[_Structure]) -> list[_Structure]:
-    """One file may hold structures of several scans, each in coordinates of its own."""
-    frames = {one.frame_of_reference for one in structures if one.outlines} - {""}
-    if len(frames) < 2:
-        return structures
-    ours = source.onto.series.frame_of_reference if source.onto and source.onto.series else None
-    if ours not in frames:
-        raise source.error(
-            f"has structures in {len(frames)} frames of reference, and {source.onto_name} names "
-            "none of them. List the DICOM series that they were drawn on."
-        )
-    others = [one.segment for one in structures if one.frame_of_reference not in (ours, "")]
-    source.doubt(f"has {titles(others)} on another scan than {source.onto_name}: left out.")
-    return [one for one in structures if one.frame_of_reference in (ours, "")]
-
-
-def _fill(
-    source: Source,
-    layers: Layers,
-    structures: list[tuple[Segment, list[_ContourStack]]],
-    drawn: Drawn,
-    shape: tuple[int, ...],
-) -> None:
-    stacks = [stack for _, own in structures for stack in own]
-    gap = usual_gap(stacks)
-    coarse = _is_coarse(source, stacks, drawn)
-    outside, lost, count = [], [], 0
-    for segment, own in structures:
-        pieces = []
-        for stack in own:
-            if not stack.is_flat:
-                raise source.error(
-                    f"has an outline of {title(segment)} that does not lie in one plane. "
-                    "Export it again, or without that structure."
-                )
-            if not (coarse or drawn is Drawn.BESIDE_IT) and stack.on_slices(drawn is Drawn.ON_IT):
-                pieces += stack.slice_by_slice(shape)
-            elif source.resample:
-                pieces += stack.by_nearest_plane(shape, gap)
-            else:
-                raise source.error(
-                    f"has outlines of {title(segment)} that do not lie on the slices of "
-                    f"{source.onto_name}. Check that they belong together; if they do, pass "
-                    "resample=True."
-                )
-        pieces = [(box, mask) for box, mask in pieces if mask.any()]
-        if own and not pieces:
-            lost.append(segment)
-        elif any(stack.leaves(shape, sideways=drawn is Drawn.UNKNOWN) for stack in own):
-            outside.append(segment)
-        count += len(pieces)
-        layers.add(segment, pieces)
-    if stacks and not count and all(stack.leaves(shape, sideways=True) for stack in stacks):
-        raise source.error(
-            f"does not overlap {source.onto_name} in space. Check that they belong together."
-        )
-    if lost:
-        source.doubt(f"has outlines of {titles(lost)} that enclose no voxel of {source.onto_name}.")
-    if outside and not source.resample:
-        source.doubt(
-            f"has outlines of {titles(outside)} beyond {source.onto_name}, which are cut off. "
-            "Check that the scan is whole."
-        )
-
-
-def _is_coarse(source: Source, stacks: list[_ContourStack], drawn: Drawn) -> bool:
-    """Whether it was drawn on thicker slices than the scan's, and so would come out striped."""
-    gaps = np.concatenate([[], *(stack.gaps_in_slices() for stack in stacks)])
-    if len(gaps) < 2 or gaps.min() < 1.5 or np.count_nonzero(gaps < gaps.min() + 0.5) < 2:
-        return False
-    if drawn is Drawn.ON_IT:
-        source.doubt(
-            f"has outlines on only one slice in {gaps.min():.0f}, and the slices between stay "
-            "empty. Interpolate them in the program that drew them."
-        )
-    return drawn is not Drawn.ON_IT

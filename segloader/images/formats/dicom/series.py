@@ -1,253 +1,16 @@
-"""Finding one series in a folder or a study, and putting its slices in order."""
+"""Making one even stack of a series' frames, ordered by position."""
 
-import os
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
+import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from segloader._core.files import settled_stamp, tree
-from segloader.images.formats.dicom.files import (
-    fault,
-    head_of,
-    label_kind,
-    name_in,
-    starts_as_dicom,
-)
-from segloader.images.formats.dicom.headers import CONVERT, DicomFile, Plane, describe
-from segloader.images.scan import Source
-
-_LISTED = 30  # series in one message
-_PICTURES = ("image", "scout", "screenshot")  # in the order in which they are preferred
-# MR scanners mark a scout by its name alone.
-_SCOUT = re.compile(r"scout|locali[sz]er|topogram|surview|survey|(?<![a-z])loc(?![a-z])", re.I)
-
-
-@dataclass
-class _Contents:
-    files: list[DicomFile] = field(default_factory=list)
-    broken: list[Path] = field(default_factory=list)  # empty, zeroed, or with DICOM's ending
-    foreign: list[Path] = field(default_factory=list)
-
-
-@dataclass
-class _Series:
-    files: list[DicomFile]
-
-    @property
-    def frames(self) -> int:
-        return sum(one.frames for one in self.files)
-
-    @property
-    def rank(self) -> int:
-        return min(_PICTURES.index(one.role) for one in self.files)
-
-    def __str__(self) -> str:
-        first = self.files[0]
-        name = f'"{first.description}"' if first.description else "no description"
-        number = f"number {first.number}" if first.number else "no number"
-        uid = f"UID {first.series}" if first.series else "no UID"
-        return f"{name} ({number}, {uid}, {self.frames} image{'s' * (self.frames > 1)})"
-
-
-def label_in(source: Source) -> Path | None:
-    """The SEG or RTSTRUCT in a label's folder, if it has one."""
-    paths = _listing(source.path)
-    found = [path for path in paths if label_kind(path)]
-    if not found and not any(path.is_file() and starts_as_dicom(head_of(path)) for path in paths):
-        found = [path for path in _below(source) if label_kind(path)]
-    if len(found) > 1:
-        raise source.error(
-            f"holds {len(found)} SEG or RTSTRUCT files ({_some(source, found)}). List the one "
-            "that you want, in place of the folder."
-        )
-    return found[0] if found else None
-
-
-def series_in(source: Source) -> list[DicomFile]:
-    """The files of the folder's one series, or of the one that `source.series` names."""
-    contents = _Contents()
-    _add(source, contents, _listing(source.path))
-    found = _grouped(source, contents.files)
-    has_scan = any(one.rank == 0 and not _is_named_scout(one) for one in found)
-    if not has_scan or (source.series and not _matching(found, source.series)):
-        below = _Contents()
-        _add(source, below, list(_below(source)))
-        deeper = _grouped(source, below.files, strict=not found)
-        is_wanted = source.series is not None and _matching(deeper, source.series)
-        if is_wanted or not found or (not has_scan and any(one.rank == 0 for one in deeper)):
-            contents.files += below.files
-            contents.broken += below.broken
-            contents.foreign += below.foreign
-            found = _grouped(source, contents.files)
-    if not found:
-        raise source.error(_without_images(source, contents))
-    chosen, by_user = _choose(source, found)
-    kept = [one for one in chosen.files if one.role == _PICTURES[chosen.rank]]
-    _check_none_lost(source, contents, kept)
-    _note_left_out(source, chosen.files if by_user else contents.files, kept)
-    return kept
-
-
-def _listing(folder: Path) -> list[Path]:
-    """What is in a folder, but for hidden files and the gzipped copies of files that are there."""
-    names = {name for name in os.listdir(folder) if not name.startswith(".")}
-    copies = {f"{name}.gz" for name in names}
-    return [folder / name for name in sorted(names - copies)]
-
-
-def _below(source: Source) -> Iterator[Path]:
-    """The files in subfolders, at any depth. The cache is told to watch them."""
-    source.companions[tree(source.path)] = settled_stamp(tree(source.path))
-    waiting = [path for path in _listing(source.path) if path.is_dir()]
-    seen = {source.path.resolve()}
-    while waiting:
-        folder = waiting.pop(0)
-        if (real := folder.resolve()) not in seen:
-            seen.add(real)
-            for path in _listing(folder):
-                if path.is_dir():
-                    waiting.append(path)
-                else:
-                    yield path
-
-
-def _add(source: Source, contents: _Contents, paths: list[Path]) -> None:
-    for path in paths:
-        if path.is_file():
-            head = head_of(path)
-            if head.startswith(b"version https://git-lfs"):
-                raise source.error("holds Git LFS pointers, not the data. Run `git lfs pull`.")
-            if starts_as_dicom(head):
-                contents.files.append(describe(source, path))
-            elif _ending(path) in (".dcm", ".ima") or not head[:128].strip(b"\0"):
-                contents.broken.append(path)
-            else:
-                contents.foreign.append(path)
-        elif not path.exists():
-            contents.broken.append(path)
-
-
-def _grouped(source: Source, files: list[DicomFile], *, strict: bool = True) -> list[_Series]:
-    groups: dict[str, list[DicomFile]] = {}
-    for one in files:
-        if one.role in _PICTURES:
-            groups.setdefault(one.series, []).append(one)
-    for group in groups.values():
-        if strict and all(one.is_damaged for one in group):  # it may belong to any series
-            raise fault(source, group[0].path, str(group[0].fault))
-    return sorted(map(_Series, groups.values()), key=lambda one: _number(one.files[0].number) or 0)
-
-
-def _without_images(source: Source, contents: _Contents) -> str:
-    if labels := [one.path for one in contents.files if one.role == "label"]:
-        return (
-            f"holds a SEG or RTSTRUCT ({_some(source, labels)}), which is a label, and no scan. "
-            "List that file as the label, and as the image the series that it was drawn on."
-        )
-    return "is a folder with no DICOM images in it. List an image file, or a series' folder."
-
-
-def _is_named_scout(series: _Series) -> bool:
-    return _SCOUT.search(series.files[0].description) is not None
-
-
-def _choose(source: Source, found: list[_Series]) -> tuple[_Series, bool]:
-    """The series to read, and whether the user chose it."""
-    best = min(one.rank for one in found)
-    scans = [one for one in found if one.rank == best]
-    most = max((one.frames for one in scans if not _is_named_scout(one)), default=0)
-    scans = [one for one in scans if not (_is_named_scout(one) and one.frames < most)]
-    if len(scans) == 1:
-        return scans[0], False
-    if source.series is None:
-        raise source.error(
-            f"holds {len(found)} series: {_listed(found)}. Add a `series` column to the list, "
-            "with the description, number or UID of the one to read, or list a folder that "
-            "holds it alone."
-        )
-    matches = _matching(found, source.series)
-    if not matches:
-        raise source.error(
-            f'holds no series "{source.series}", but these: {_listed(found)}. Put the '
-            "description, number or UID of one in the `series` column."
-        )
-    if len(matches) > 1:
-        raise source.error(
-            f'holds {len(matches)} series that "{source.series}" fits: {_listed(matches)}. Put '
-            "the UID of one in the `series` column."
-        )
-    return matches[0], True
-
-
-def _matching(found: list[_Series], wish: str) -> list[_Series]:
-    """By UID; or else by number or by description, in which case and spacing do not count."""
-    if same := [one for one in found if one.files[0].series == wish.strip()]:
-        return same
-    words, number = wish.casefold().split(), _number(wish)
-    return [
-        one
-        for one in found
-        if one.files[0].description.casefold().split() == words
-        or (number is not None and _number(one.files[0].number) == number)
-    ]
-
-
-def _number(text: str) -> int | None:
-    """A table with empty cells writes 3 as 3.0."""
-    match = re.fullmatch(r"\s*([-+]?\d{1,12})(\.0*)?\s*", text)
-    return int(match[1]) if match else None
-
-
-def _listed(found: list[_Series]) -> str:
-    more = f"; and {len(found) - _LISTED} more" if len(found) > _LISTED else ""
-    return "; ".join(map(str, found[:_LISTED])) + more
-
-
-def _some(source: Source, paths: list[Path]) -> str:
-    more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
-    return ", ".join(name_in(source, path) for path in paths[:3]) + more
-
-
-def _check_none_lost(source: Source, contents: _Contents, kept: list[DicomFile]) -> None:
-    """A lost first or last slice leaves no gap to notice, so what remains of it must not pass."""
-    folders = {one.path.parent for one in kept}
-    endings = {".dcm", ".ima", *(_ending(one.path) for one in kept)}
-    for path in contents.broken:
-        if path.parent in folders and (_ending(path) in endings or _ending(path)[1:].isdigit()):
-            raise fault(source, path, "is empty or damaged. Copy it again, or remove it.")
-    patterns = {_pattern(one.path) for one in kept}
-    for path in contents.foreign:
-        if path.parent in folders and _pattern(path) in patterns:
-            cause = "is named like a slice but is not DICOM. Copy it again, or remove it."
-            raise fault(source, path, cause)
-
-
-def _ending(path: Path) -> str:
-    return os.path.splitext(path.name.lower().removesuffix(".gz"))[1]
-
-
-def _pattern(path: Path) -> str:
-    """A file's name, whatever its numbers."""
-    return re.sub(r"[0-9a-fA-F]*\d[0-9a-fA-F]*", "0", path.name.removesuffix(".gz"))
-
-
-def _note_left_out(source: Source, files: list[DicomFile], kept: list[DicomFile]) -> None:
-    read = {one.path for one in kept}
-    left: dict[str, list[Path]] = {}
-    for one in files:
-        if one.path not in read and one.role not in ("label", "other"):
-            left.setdefault("scout" if one.role == "image" else one.role, []).append(one.path)
-    if left:
-        what = " and ".join(f"a {role} ({_some(source, paths)})" for role, paths in left.items())
-        source.doubt(
-            f"also holds {what}, left out of the scan. To silence this, keep the series in a "
-            "folder of its own."
-        )
-
+from segloader.images.formats.dicom.files import FrameTags, fault, name_in, whole_file
+from segloader.images.formats.dicom.headers import CONVERT, DicomFile, FrameLayout
+from segloader.images.formats.dicom.pixels import Pixels
+from segloader.images.geometry import placed
+from segloader.images.scan import DamageError, Frame, Scan, Source
 
 _UNEVEN = 0.05  # of the step between slices: more than rounding explains
 _EXPORT_ONE = (
@@ -256,36 +19,94 @@ _EXPORT_ONE = (
 )
 
 
-def stacked(source: Source, planes: list[Plane]) -> tuple[list[Plane], np.ndarray]:
-    """The planes by z, and the affine from an index (x, y, z, 1) to LPS."""
+def scan_of(source: Source, files: list[DicomFile]) -> Scan:
+    """The scan that the files of one series make."""
+    for file in files:
+        if file.fault is not None:
+            raise fault(source, file.path, file.fault)
+    planes = [plane for file in files for plane in file.planes]
     first = planes[0]
     if first.frame.number is not None:
         _check_one_volume(source, planes, repeats=False)
     _check_alike(source, planes)
-    affine = np.diag([*((1, 1) if first.spacing is None else first.spacing), 1.0, 1.0])
-    if first.axes is None or first.position is None:
-        return planes, affine
-    normal = np.cross(*first.axes)
-    planes = sorted(planes, key=lambda one: float(np.dot(normal, np.asarray(one.position))))
-    affine[:3, :2] = first.axes.T * affine.diagonal()[:2]
-    affine[:3, 2] = _step(source, planes, normal) if len(planes) > 1 else normal * first.thickness
-    affine[:3, 3] = planes[0].position
-    return planes, affine
+    source.check_size(len(planes) * math.prod(first.shape))
+    if first.spacing is None and len(planes) > 1:
+        raise source.error("gives its slices' positions, but no PixelSpacing. Export it again.")
+    if first.spacing is None:
+        source.doubt("gives no single pixel spacing, so its lengths are in pixels.")
+    spacing = np.ones(2) if first.spacing is None else first.spacing
+    affine, steps = np.diag([*spacing[::-1], 1.0, 1.0]), None
+    if first.axes is not None and first.frame.position:  # a radiograph has no place
+        normal, steps = np.cross(*first.axes[::-1]), first.axes * spacing[:, None]
+        planes.sort(key=lambda one: float(normal @ np.array(one.frame.position)))
+        onward = _step(source, planes, normal) if len(planes) > 1 else normal * first.thickness
+        affine[:3] = np.column_stack([*steps[::-1], onward, np.array(planes[0].frame.position)])
+    frames = tuple(plane.frame for plane in planes)
+    scan = placed(source, _voxels(source, files, frames), affine, 2 if steps is None else 3)
+    if source.is_label and _is_the_scan(frames, scan.voxels, source.onto):
+        raise source.error(
+            "is the scan itself, not a label. List its SEG, its RTSTRUCT or a mask as the label."
+        )
+    return replace(
+        scan,
+        placed=steps is not None,
+        has_spacing=first.spacing is not None,
+        calibrated=files[0].calibrated,
+        series=replace(files[0].series, frames=frames, steps=steps),
+    )
 
 
-def _plane_name(source: Source, plane: Plane) -> str:
+def _is_the_scan(frames: tuple[Frame, ...], voxels: np.ndarray, scan: Scan | None) -> bool:
+    """A mask may serve as its own image, in a trial. Intensities go beyond a mask's values."""
+    if scan is None or scan.series is None or scan.series.frames != frames:
+        return False
+    return bool(voxels.min() < 0 or voxels.max() > 255)
+
+
+def _voxels(source: Source, files: list[DicomFile], frames: tuple[Frame, ...]) -> np.ndarray:
+    """The voxels (c, z, y, x) of the files, whose frames are given in their order along z."""
+    places, voxels = {frame: z for z, frame in enumerate(frames)}, np.zeros(0)
+    for file in files:
+        try:
+            header = whole_file(file.path, source.max_voxels)
+            pixels, tags = Pixels(header), FrameTags.of(header)
+            for index, plane in enumerate(file.planes):
+                values = np.moveaxis(pixels.values(index, tags[index]), -1, 0)
+                dtype = _narrowest(values)
+                if not voxels.size:
+                    voxels = np.zeros((len(values), len(frames), *values.shape[1:]), dtype)
+                elif len(values) != len(voxels):
+                    raise DamageError("only some of the slices are in colour")
+                elif not np.can_cast(dtype, voxels.dtype):  # this slice has another rescaling
+                    wider = np.result_type(dtype, voxels.dtype)
+                    voxels = voxels.astype(np.float32 if wider.kind == "f" else wider)
+                voxels[:, places[plane.frame]] = values
+        except DamageError as damage:
+            raise fault(source, file.path, damage.cause) from damage
+    return voxels
+
+
+def _narrowest(values: np.ndarray) -> np.dtype:
+    if values.dtype.kind == "f":
+        return np.dtype(np.float32)
+    if values.itemsize > 2 and -(2**15) <= values.min() <= values.max() < 2**15:
+        return np.dtype(np.int16)  # an intercept widens the type, but rarely the values
+    return values.dtype
+
+
+def _plane_name(source: Source, plane: FrameLayout) -> str:
     path, number = plane.frame.path, plane.frame.number
     if number is None:
         return name_in(source, path)
     return f"frame {number}" + ("" if path == source.path else f" of {name_in(source, path)}")
 
 
-def _way_out(planes: list[Plane], for_slices: str) -> str:
+def _way_out(planes: list[FrameLayout], for_slices: str) -> str:
     """Advice to move or remove slices is of no use where they share a file."""
     return for_slices if len({one.frame.path for one in planes}) == len(planes) else _EXPORT_ONE
 
 
-def _check_one_volume(source: Source, planes: list[Plane], *, repeats: bool) -> None:
+def _check_one_volume(source: Source, planes: list[FrameLayout], *, repeats: bool) -> None:
     """`repeats` says that positions repeat. Else a mark that differs in every plane is a count."""
     for what in planes[0].marks:
         marks = list(dict.fromkeys(mark for one in planes if (mark := one.marks.get(what))))
@@ -299,10 +120,10 @@ def _check_one_volume(source: Source, planes: list[Plane], *, repeats: bool) -> 
             raise source.error(f"holds {count} {what} ({some}), and a scan is only one. {advice}")
 
 
-def _check_alike(source: Source, planes: list[Plane]) -> None:
+def _check_alike(source: Source, planes: list[FrameLayout]) -> None:
     first = planes[0]
     for one in planes if len(planes) > 1 else ():
-        if one.axes is None or one.position is None:
+        if one.axes is None or one.frame.position is None:
             which = "" if one.frame.number is None else f" for frame {one.frame.number}"
             advice = _way_out(planes, "If these are separate pictures, list each file.")
             cause = f"has no position{which}, so the slices cannot be ordered. {advice}"
@@ -319,9 +140,9 @@ def _check_alike(source: Source, planes: list[Plane]) -> None:
                 )
 
 
-def _step(source: Source, planes: list[Plane], normal: np.ndarray) -> np.ndarray:
+def _step(source: Source, planes: list[FrameLayout], normal: np.ndarray) -> np.ndarray:
     """The vector from each slice to the next, which must be the same throughout."""
-    positions = np.array([one.position for one in planes])
+    positions = np.array([one.frame.position for one in planes])
     gaps = np.diff(positions @ normal)
 
     def pair(index: Any) -> str:
