@@ -29,7 +29,7 @@ plugins:
             docstring_options: {warn_unknown_params: false, warn_missing_types: false, returns_multiple_items: false}
 nav:
   - Start: [index.md, install.md, tutorial.md]
-  - Your data: [lists.md, files.md, dicom.md, dicom-labels.md, names.md, preprocessing.md, cache.md]
+  - Your data: [lists.md, datasets.md, files.md, dicom.md, dicom-labels.md, names.md, preprocessing.md, cache.md]
   - Train and predict: [train.md, models.md, prediction.md, scores.md]
   - Your own training:
       [specs.md, loaders.md, augmentation.md, harder-data.md, cascade.md, training.md, distributed.md]

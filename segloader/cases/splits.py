@@ -1,6 +1,5 @@
 """Splitting cases into folds, with each patient's cases on one side."""
 
-import contextlib
 import hashlib
 import operator
 import os
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 from segloader._core.checks import counted, some, warn
 from segloader.cases.case import Case, cell_of, files_of, is_blank, series_of, squashed
+from segloader.cases.folders.contents import dicom_tags
 from segloader.cases.reading import Cases, read_cases
 from segloader.errors import DataError
 
@@ -184,21 +184,12 @@ def _starts(ids: list[str]) -> dict[str, str]:
 
 def _dicom_patient(image: Path) -> str:
     """The patient id of a DICOM image, or of the first one in a folder."""
-    from segloader.images.formats.dicom.files import (
-        DamageError,
-        hint,
-        is_dicom_file,
-        open_dicom,
-        parsing,
-    )
-    from segloader.images.formats.dicom.headers import read_header
+    from segloader.images.formats.dicom.files import is_dicom_file
 
     below = (Path(top, name) for top, _, names in os.walk(image) for name in sorted(names))
-    for path in filter(is_dicom_file, below if image.is_dir() else [image]):
-        with contextlib.suppress(DamageError), parsing(), open_dicom(path) as file:
-            if "Rows" in (header := read_header(file)):
-                return hint(header, "PatientID").strip()
-    return ""
+    files = filter(is_dicom_file, below if image.is_dir() else [image])
+    tags = (dicom_tags(path, "Rows", "PatientID") for path in files)
+    return next((patient for rows, patient in tags if rows), "")
 
 
 def _joined(

@@ -126,6 +126,10 @@ LAYOUTS = {
         "volume-1 volume-1.nii segmentation-1.nii",
     ],
     "a.nii b.nii a_masks/liver.nii b_masks/liver.nii": ["a a.nii a_masks", "b b.nii b_masks"],
+    "a/ct.nii a/pet.nii a/ct_seg.nii": ["a ct pet a/ct.nii a/pet.nii a/ct_seg.nii"],
+    "images/a_art.nii images/a_ven.nii labels/a/liver.nii": [
+        "a art ven images/a_art.nii images/a_ven.nii labels/a"
+    ],
     "a_t1.nii a_flair.nii a_seg.nii": ["a flair t1 a_flair.nii a_t1.nii a_seg.nii"],
     "ct.nii segmentations/liver.nii": ["data ct ct.nii segmentations"],
     "series/* label.seg:SEG": ["data series label.seg"],

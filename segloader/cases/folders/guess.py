@@ -73,10 +73,7 @@ def matches_in(
             f"{tree.top} is split into parts, such as {part}, which should not be mixed. Pass each "
             "part by itself."
         )
-    labels = defaultdict(list)
-    for file in tree.files:
-        if file.is_label:
-            labels[file.key].append(file)
+    labels = _by_key([file for file in tree.files if file.is_label])
     images = [one for file in tree.files if not file.is_label for one in _pictures(file, labels)]
     scans = _scans(images, labels, known, count)
     for scan in scans:
@@ -85,6 +82,21 @@ def matches_in(
     found, left_out = _without_spare_files(found, tree, keep_scans)
     _name(found, tree.top)
     return sorted(found, key=lambda one: one.name), left_out
+
+
+def _by_key(files: list[Candidate]) -> dict[str, list[Candidate]]:
+    """Labels by their keys. A folder's only one, such as `p1/ct_seg`, serves all its channels."""
+    folders = {
+        file.key: start
+        for file in files
+        for start, rest in _cuts(file.key)
+        if start in file.keys and names.is_modality(rest)
+    }
+    counts, labels = Counter(folders.values()), defaultdict(list)
+    for file in files:
+        folder = folders.get(file.key)
+        labels[file.key if folder is None or counts[folder] > 1 else folder].append(file)
+    return labels
 
 
 def _pictures(file: Candidate, labels: Collection[str]) -> list[Candidate]:
@@ -97,7 +109,7 @@ def _pictures(file: Candidate, labels: Collection[str]) -> list[Candidate]:
 
 
 def _scans(
-    images: list[Candidate], labels: Collection[str], known: Collection[str], count: int
+    images: list[Candidate], labels: dict[str, list[Candidate]], known: Collection[str], count: int
 ) -> list[Match]:
     """The images, grouped into scans whose channels are in the order of their names."""
 
@@ -106,7 +118,7 @@ def _scans(
 
     def by_label(key: str) -> tuple[str, str] | None:
         for start, rest in [(key, ""), *_cuts(key)[:-1]]:
-            if start in labels and (is_known(rest) or names.is_numbered(rest) or not _number(rest)):
+            if start in keys and (is_known(rest) or names.is_numbered(rest) or not _number(rest)):
                 return start, rest
         return None
 
@@ -116,8 +128,12 @@ def _scans(
                 return start, rest
         folder = max((key for key in file.keys if key != file.key), key=len, default="")
         rest = _beyond(folder, file.key)
-        return (folder, rest) if folder and not _number(rest) else (file.key, "")
+        is_subject = folder and folder not in of_cases and not _number(rest)
+        return (folder, rest) if is_subject else (file.key, "")
 
+    of_cases = {key for file in images if file.key in labels for key in file.keys}  # folders
+    of_masks = {f.keys[-2] for files in labels.values() for f in files if f.place == "labels"}
+    keys = labels.keys() | (of_masks - of_cases - {""})
     places = [by_label(file.key) for file in images]
     loose = [file for file, place in zip(images, places, strict=True) if not place]
     by_number = _are_numbered(loose, count, any(p and names.is_numbered(p[1]) for p in places))

@@ -209,7 +209,7 @@ def _whole_label(text: str) -> str:
     """A case's folder of masks, or of numbered pictures, in place of one file in it."""
     folder, _, name = text.rpartition("/")
     is_slice = names.is_picture(Path(name)) and re.search(r"(\d\d|\{part\})\.\w+$", name)
-    is_part = is_slice or names.says_label(folder.rpartition("/")[2])
+    is_part = is_slice or (names.says_label(folder.rpartition("/")[2]) and ".dcm" not in name)
     return folder if is_part and "{id}" in folder and "{id}" not in name else text
 
 
