@@ -1,11 +1,14 @@
 """Putting one file's voxels on another's grid."""
 
 import itertools
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from segloader.cases.case import Case, spacing_of
+from segloader.errors import DataError
 from segloader.images.geometry import flattened, nearest_turn, sizes, turned
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Source
@@ -13,6 +16,23 @@ from segloader.images.scan import Scan, Source
 ROUNDING = 0.05  # voxels by which two grids may differ in silence
 _MOST_CLASSES = 256  # that are searched for lost parts; more are likely to be intensities
 NEARLY = 0.3  # voxels that only get a warning: the nearest voxel is then still the same one
+
+
+def with_listed_spacing(scan: Scan, source: Source, case: Case) -> Scan:
+    """The scan at the case's `spacing` column, if its file states no voxel size."""
+    if scan.has_spacing:
+        with suppress(DataError):  # the column may only describe the files, in any order
+            own = np.array(scan.grid.spacing)
+            if any(not np.isclose(own, step, rtol=0.02).any() for step in spacing_of(case) or ()):
+                source.doubt(f"states a spacing of {sizes(own)} mm, which stands over its list's.")
+        return scan
+    if (listed := spacing_of(case)) is None:
+        return scan
+    if len(listed) == 2 and scan.grid.shape[0] > 1:
+        raise source.error("is a volume, but its list gives two spacings. Give three: z, y and x.")
+    listed *= scan.ndim if len(listed) == 1 else 1
+    grid = Grid(scan.grid.shape, (1, *listed)[-3:], scan.grid.origin, scan.grid.direction)
+    return replace(scan, grid=grid, has_spacing=True, dots_per_inch=None)
 
 
 def fitted(

@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from segloader._core.process import keeping_denormals
 from segloader.cases.case import Case, image_columns, label_files, series_of
-from segloader.decoding.alignment import fitted
+from segloader.decoding.alignment import fitted, with_listed_spacing
 from segloader.decoding.labels.names import LabelSegment
 from segloader.decoding.labels.reading import read_label
 from segloader.decoding.labels.values import Label
@@ -151,8 +150,10 @@ def facts_of(first: Scan, label: Label | None) -> dict[str, Any]:
 def decode(case: Case, options: DecodeOptions, allocate: Allocate = fresh) -> Decoded:
     """Read a case. A DataError has one line for each of its bad files."""
     channels, filler = Channels(len(case.images), allocate), _Filler(options)
-    source = partial(Source, series=series_of(case), allocate=channels.allocate)
-    sources = [source(path, options.max_voxels) for path in case.images]
+    sources = [
+        Source(path, options.max_voxels, allocate=channels.allocate, series=series_of(case, n))
+        for n, path in enumerate(case.images)
+    ]
     scans, marks, facts = _read_all(case, sources, options, filler, allocate)
     first, label = scans[0], marks.scan if marks else None
     sources += [marks.source] if marks else []
@@ -229,7 +230,8 @@ def _read_all(
         try:
             if path is not None:
                 source = next(pending)
-                scan = _usable(read_scan(source, options.reader), source, filler, number)
+                scan = with_listed_spacing(read_scan(source, options.reader), source, case)
+                scan = _usable(scan, source, filler, number)
                 read.append((number, scan, source))
                 number += len(scan.voxels) - 1
         except DataError as error:

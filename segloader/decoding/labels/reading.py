@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from segloader._core.buffers import BufferPool
+from segloader._core.files import settled_stamp
 from segloader.cases.case import Case, details_of, label_title, series_of
-from segloader.decoding.alignment import fitted
+from segloader.decoding.alignment import fitted, with_listed_spacing
 from segloader.decoding.labels.names import LabelSegment, Naming, is_similar, is_variant, plain
 from segloader.decoding.labels.values import (
     Label,
@@ -66,6 +67,8 @@ def read_label(
     def read_mask(path: Path) -> Scan:
         nonlocal target
         own = source_of(path, pool.allocate)
+        if path.is_dir():  # a series of its own
+            own.series, own.companions[str(path)] = None, settled_stamp(path)
         try:
             mask = _as_mask(read_scan(own, options.reader), own)
             if target[0] is None:
@@ -91,6 +94,8 @@ def read_label(
         if fit and onto is not None and not (masks and scan is None):
             scan = fitted(label.scan, source, onto, onto_name, resample=options.resample)
             label = replace(label, scan=scan)
+        elif onto is None and not label.scan.has_spacing:
+            label = replace(label, scan=with_listed_spacing(label.scan, source, case))
     except DataError as error:
         if not source.doubts:
             raise
@@ -121,28 +126,25 @@ def masks_of(case: Case, source: Source) -> Masks:
         paths = sorted(case.label.iterdir()) if case.label.is_dir() else []
     except OSError:  # reading it will say why
         return []
+    paths = [path for path in paths if path.name[0] != "." and path not in case.images]
+    endings = {path: ending for path in paths if (ending := ending_of(path.name))}
+    if any(READ[ending] is DICOM for ending in endings.values()):
+        return []  # a series, perhaps with a stray picture
+    named = [(path.name[: -len(ending)], path) for path, ending in endings.items()]
+    folders = [path for path in paths if path.is_dir()]
+    if not named and all(len(list(folder.glob("*"))) > 1 for folder in folders):
+        named = [(folder.name, folder) for folder in folders]  # each holds one mask's slices
     masks: dict[str, tuple[str, Path]] = {}
-    for path in paths:
-        ending = ending_of(path.name)
-        if ending is None or READ[ending] is DICOM or path.name[0] == "." or path in case.images:
-            continue
-        name = path.name[: -len(ending)]
+    for name, path in named:
         if (other := masks.setdefault(plain(name), (name, path))[1]) != path:
             raise source.error(
                 f"holds two masks of one name, {other.name} and {path.name}. Remove one."
             )
-    if masks and any(_is_slice(path) for path in paths if path.is_file()):
-        return []  # a series, with a stray picture
     # Files called <id>_liver and <id>_spleen are a liver and a spleen.
     own = re.compile(rf"^{re.escape(case.id)}[\W_]+(?=.)|(?<=.)[\W_]+{re.escape(case.id)}$", re.I)
     if len(case.id) > 2 and all(own.search(name) for name, _ in masks.values()):
         return [(own.sub("", name, 1), path) for name, path in masks.values()]
     return list(masks.values())
-
-
-def _is_slice(path: Path) -> bool:
-    ending = ending_of(path.name)
-    return ending is not None and READ[ending] is DICOM
 
 
 def _merged(masks: Masks, naming: Naming, source: Source, read: Callable[[Path], Scan]) -> Label:
@@ -196,6 +198,8 @@ def _merged(masks: Masks, naming: Naming, source: Source, read: Callable[[Path],
 
 def _as_mask(scan: Scan, source: Source) -> Scan:
     """One layer, in which any voxel but 0 is inside. Smoothed pictures are cut at half."""
+    if source.path.is_dir() and len({one.name for one in scan.segments} - {None}) > 1:
+        raise source.error("holds several structures, so it is no mask. List it as the label.")
     if is_coloured(scan) and (scan.voxels[:3] != scan.voxels[0]).any():
         inside = scan.voxels[:3].max(axis=0, keepdims=True)
         scan = scan.holding(

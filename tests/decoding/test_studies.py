@@ -1,0 +1,62 @@
+"""Studies as they are exported: a series for each channel or organ, listed spacings and SUV."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+import segloader as sl
+from tests.scans import raw_spec, write_case
+from tests.spec.test_wrong_voxels import NOISE, ORGAN, SHAPE, propose, series
+
+
+def case_of(**row):
+    return sl.read_cases(pd.DataFrame([{"id": "a", **row}]))[0]
+
+
+def test_each_channel_takes_its_own_series_and_the_cache_tells_them_apart(tmp_path):
+    series(tmp_path, modality="CT", voxels=ORGAN, SeriesDescription="body")
+    series(tmp_path, modality="MR", voxels=2 * ORGAN, SeriesDescription="head")
+    label = write_case(tmp_path.parent, "a", NOISE, ORGAN).label
+    for second, peak in (("head", 2), ("body", 1)):
+        case = case_of(
+            image_a=tmp_path, image_b=tmp_path, series="body", series_b=second, label=label
+        )
+        loader = sl.ValidationLoader([case], raw_spec(SHAPE, channel_names=("b", "a")))
+        assert loader[0][0].max(axis=(0, 1, 2)).tolist() == [peak, 1]
+
+
+def test_a_series_for_each_organ_is_a_folder_of_masks(tmp_path):
+    lesion = ORGAN * (np.arange(12) == 5)
+    case = sl.Case("a", series(tmp_path / "ct"), tmp_path / "masks")
+    series(case.label / "liver", voxels=255 * ORGAN)
+    for voxels in (lesion, lesion.swapaxes(1, 2)):  # the cache sees the change
+        series(case.label / "cyst", voxels=voxels)
+        spec = propose([case], shape=SHAPE, labels="sparse")
+        assert spec.class_names == ("background", "cyst", "liver")
+        assert np.array_equal(sl.ValidationLoader([case], spec)[0][1], 2 * ORGAN - voxels)
+
+
+def test_a_listed_spacing_is_a_pictures_size_in_training_and_scores(tmp_path):
+    files = {"image": tmp_path / "a.png", "label": tmp_path / "mask.png"}
+    for path in files.values():
+        Image.fromarray(ORGAN[1]).save(path)
+    for text, spacing in (("0.5", (0.5, 0.5)), ("0.25 2", (0.25, 2))):
+        cases = [case_of(**files, spacing=text)]
+        assert propose(cases).spacing == spacing == sl.load_case(cases[0]).spacing[1:]
+        shifted = sl.TestLoader(cases, raw_spec(SHAPE[1:], 2))
+        scores = shifted.predict(lambda x: np.roll(x, 1, axis=1), tmp_path / text)
+        assert scores["hd95_1"].item() == pytest.approx(spacing[0])
+        again = sl.inference.score_folder(cases, 2, tmp_path / text)
+        assert again["hd95_1"].item() == pytest.approx(spacing[0])
+
+
+def test_a_files_own_spacing_stands(tmp_path):
+    image = write_case(tmp_path, "a", NOISE, ORGAN, (3, 1, 1)).images[0]
+    assert sl.load_case(case_of(image=image, spacing="1 1 3")).spacing == (3, 1, 1)
+    with pytest.warns(sl.DataWarning, match="stands over its list's"):
+        assert sl.load_case(case_of(image=image, spacing="0.5")).spacing == (3, 1, 1)
+    np.save(tmp_path / "a.npy", NOISE)
+    assert sl.load_case(case_of(image=tmp_path / "a.npy", spacing="2")).spacing == (2, 2, 2)
+    with pytest.raises(sl.DataError, match="Give three"):
+        sl.load_case(case_of(image=tmp_path / "a.npy", spacing="2 2"))
