@@ -93,14 +93,14 @@ def _scored(
     paths, missing = predictions_for(listed.cases, args.predictions)
     _check_outputs(args, listed)
     cases = [case for case in listed.cases if case.id in paths]
-    recipe = DecodeOptions(None, None, args.resample, args.max_voxels or MAX_VOXELS)
-    spec = spec or found_spec(cases, paths, recipe, args.names or ())
-    recipe = replace(replace(recipe, **decoding_of(spec)), smoothing=None)
+    decoding = DecodeOptions(None, None, args.resample, args.max_voxels or MAX_VOXELS)
+    spec = spec or found_spec(cases, paths, decoding, args.names or ())
+    decoding = replace(replace(decoding, **decoding_of(spec)), smoothing=None)
     scores, problems = score_cases(
         cases,
         spec,
-        recipe,
-        lambda case: (read_truth(case, paths[case.id], recipe), paths[case.id]),
+        decoding,
+        lambda case: (read_truth(case, paths[case.id], decoding), paths[case.id]),
         tolerance=None if args.quick else args.tolerance,
         labelled=args.labelled,
         progress=sys.stderr.isatty(),

@@ -276,8 +276,8 @@ class TestLoader(Loader):
                 raise ValueError("format, probabilities and skip_existing need an out_dir")
             return prediction.scored(None, tolerance, shard)
         if not isinstance(out_dir, OutputFolder):
-            recipe = self._reader.store.options
-            deciding = settings.deciding(recipe.preprocess, recipe.reader)
+            decoding = self._reader.store.options
+            deciding = settings.deciding(decoding.preprocess, decoding.reader)
             identity = ModelIdentity.of(
                 [member.predictor for member in prediction.members],
                 [loader.image_shape[-1] for loader, _ in groups],

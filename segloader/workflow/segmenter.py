@@ -39,6 +39,12 @@ class Segmenter:
         overlap, missing_channels, resample: As for `TestLoader`.
         preprocess, reader: As for a loader. The folder keeps only their names, so `load` must be
             given them again.
+
+    Example:
+        >>> spec = sl.PatchSpec((16, 32, 32), 3, channel_names=("t1", "t2"))
+        >>> model = sl.Segmenter(lambda images: images[..., [0, 1, 1]], spec)
+        >>> len(model.predict("test.csv", "example"))
+        2
     """
 
     def __init__(

@@ -76,10 +76,12 @@ def test_bad_predictions_are_named_and_the_rest_is_scored(tmp_path, capsys):
     assert scored("set/labels", "out", "--resample", status=1).loc["c", "dice_1"] == 0.75
 
 
-def test_a_label_is_its_own_prediction_only_as_a_last_resort(capsys):
-    shutil.copy("out/a.nii.gz", "set/labels/a_pred.nii.gz")
-    assert scored("list.csv", "set/labels")["dice_1"].tolist() == [0.75, 1, 1]
+def test_a_label_is_its_own_prediction_only_if_all_are(capsys):
+    assert scored("list.csv", "set/labels")["dice_1"].tolist() == [1, 1, 1]
     assert "scored against themselves" in capsys.readouterr().err
+    shutil.copy("out/a.nii.gz", "set/labels/a_pred.nii.gz")
+    assert scored("list.csv", "set/labels", status=1)["dice_1"].tolist() == [0.75]
+    assert "is its label, and no prediction" in capsys.readouterr().err
 
 
 def test_a_scan_is_never_taken_for_its_prediction(capsys):
@@ -138,7 +140,7 @@ def test_named_masks_need_the_meaning_of_a_predictions_numbers(tmp_path, capsys)
     assert scored("masks", "more").loc["a", ["dice_1", "dice_2"]].tolist() == [1, 1]
 
 
-def test_a_picture_takes_its_spacing_from_its_scan_or_else_warns(tmp_path, capsys):
+def test_a_picture_takes_its_spacing_from_its_scan_or_else_has_pixels(tmp_path, capsys):
     scan = sitk.GetImageFromArray(label_of()[2].astype(np.int16))
     scan.SetSpacing((0.5, 0.5))
     sitk.WriteImage(scan, "scan.nrrd")
@@ -148,7 +150,7 @@ def test_a_picture_takes_its_spacing_from_its_scan_or_else_warns(tmp_path, capsy
     assert scored("flat.csv", "ours.png").loc["label", "hd95_1"] == 0.5
     assert not capsys.readouterr().err
     assert scored("label.png", "ours.png").loc["label", "hd95_1"] == 1
-    assert "a pixel counts as 1 mm" in capsys.readouterr().err
+    assert "Distances are in pixels" in capsys.readouterr().out
 
 
 @pytest.mark.filterwarnings("ignore::segloader.DataWarning")

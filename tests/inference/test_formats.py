@@ -188,7 +188,7 @@ def test_arrays_freesurfer_files_and_calibrated_stacks(tmp_path, ending):
         tifffile.imwrite(path, BLOCKS, imagej=True, resolution=(2, 4), metadata=described)
     cases = [Case("a", path, path)]
     scores = TestLoader(cases, plain_spec()).predict(oracle, out)
-    (made,) = out.iterdir()
+    (made,) = out.glob("a.*")
     assert_same_image(read_image(made), read_image(path))
     assert score_folder(cases, 3, out).equals(scores)
     if ending == ".tif":

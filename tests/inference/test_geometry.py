@@ -167,5 +167,11 @@ def test_label_comes_back_from_a_preprocess_that_turns_the_grid(tmp_path):
 def test_a_spacing_in_the_wrong_unit_is_refused_by_name(tmp_path, shape, spacing):
     case = write_case(tmp_path, "a", random_label(shape), spacing=[spacing] * len(shape))
     spec = plain_spec((4,) * len(shape), spacing=(1,) * len(shape))
-    with pytest.raises(DataError, match=r"a\.nii\.gz has a spacing of .* limit of 67,108,864"):
+    with pytest.raises(DataError, match=r"a\.nii\.gz has a spacing of .* millimetres"):
         TestLoader([case], spec)
+
+
+def test_a_scan_that_the_spec_would_make_enormous_is_refused(tmp_path):
+    case = write_case(tmp_path, "a", random_label((12, 12, 12)), spacing=[45] * 3)
+    with pytest.raises(DataError, match="limit of 67,108,864"):
+        TestLoader([case], plain_spec(spacing=(1, 1, 1)))

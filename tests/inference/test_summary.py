@@ -59,12 +59,12 @@ def test_a_released_table_from_a_csv_gives_the_same_figures():
     assert "lesions" not in summary_text(released, SPEC)
 
 
-def test_the_interval_is_scipys_and_follows_from_the_values_alone():
+def test_the_interval_is_near_the_normal_one_and_follows_from_the_values_alone():
     values = np.random.default_rng(1).beta(8, 1, 40)
     row = summary(pd.DataFrame({"dice_1": values}), 2).loc["class 1", "dice"]
-    expected = stats.bootstrap([values], np.mean, method="percentile", random_state=0)
+    expected = stats.norm.interval(0.95, values.mean(), stats.sem(values))
     bounds = row[["low", "high"]].tolist()
-    assert bounds == pytest.approx(list(expected.confidence_interval), abs=0.003)
+    assert bounds == pytest.approx(list(expected), abs=0.005)
     again = summary(pd.DataFrame({"dice_1": values[::-1], "dice_2": values / 2}), 3)
     assert again.loc[("class 1", "dice"), ["low", "high"]].tolist() == pytest.approx(bounds)
 
@@ -95,7 +95,7 @@ def test_the_text_has_a_line_for_each_class_that_was_scored():
 def test_the_text_gives_volumes_where_there_are_no_labels():
     text = summary_text(scores_of(("1100", None), ("1111", None)), SPEC)
     assert text.splitlines()[1].split() == ["liver", "2", "3.000", "3.000"]
-    assert "Nothing is predicted as cyst, stent." in text
+    assert "Nothing is predicted as cyst and stent." in text
     assert "only background" in summary_text(scores_of(("00", "00")), SPEC)
 
 

@@ -187,61 +187,60 @@ class Prediction:
         return score_table({store.cases[number].id: rows[number] for number in own})
 
     def run(self, cases: list[int], finish: Finish, allocate: Allocate | None = None) -> None:
-        """Predict and post-process. `allocate` makes room for probabilities, if they are wanted."""
+        """Predict and post-process. `allocate` makes room for probabilities, if they are needed."""
+        members, models = self.members, sum(len(one.predictor.models) for one in self.members)
+        allocate = allocate or (IN_MEMORY if members[1:] else None)
+        counts = [(case, one, len(one.layouts[case].windows)) for case in cases for one in members]
+        steps = [(case, one, n) for case, one, c in counts for n in range(-(-c // self.batch_size))]
+        means: dict[int, np.ndarray] = {}
 
-        def processed(case: int, classes: np.ndarray, probabilities: np.ndarray | None) -> None:
-            largest, least = self.settings.largest_component, self.settings.min_volume
-            if largest or least:
-                ml = math.prod(self.store.summaries[case].file_grid.spacing) / 1000
-                with span(PREDICT, "removing parts"):
-                    classes = cleaned(
-                        classes, self.spec, voxel_ml=ml, largest=largest, min_volume=least
-                    )
-            finish(case, classes, probabilities)
-
-        if len(self.members) == 1:
-            self._stream(cases, processed, allocate)
-            return
-        for case in tqdm(cases, "Predicting", unit="case", delay=1, disable=not self.progress):
-            with self._naming(case), span(PREDICT, "stitching"):
-                result = _averaged(self.members, case, allocate or IN_MEMORY)
-            processed(case, *result)
-
-    def _stream(self, cases: list[int], finish: Finish, allocate: Allocate | None) -> None:
-        layouts, read, predictor = self.members[0]
-        counts = {case: len(layouts[case].windows) for case in cases}
-        steps = [(case, n) for case in cases for n in range(-(-counts[case] // self.batch_size))]
-
-        def windows(case: int, step: int) -> np.ndarray:
+        def windows(case: int, member: Member, step: int) -> np.ndarray:
             with span(PREDICT, "windows"):
-                return read(case, step)
+                return member.read(case, step)
 
-        def stitch(case: int, assembly: Assembly, scores: np.ndarray) -> None:
+        def stitch(case: int, member: Member, assembly: Assembly, scores: np.ndarray) -> None:
             with self._naming(case), span(PREDICT, "stitching"):
                 assembly.add(scores)
-            if not assembly.missing:
-                writer.start(finish, case, assembly.classes, assembly.probabilities)
+                if assembly.missing:
+                    return
+                if members[1:]:  # their windows differ, so they meet on the file's grid
+                    share = len(member.predictor.models) / models
+                    means[case] = assembly.added_to(means.get(case), share)
+                    if member is not members[-1]:
+                        return
+                    assembly.decide(means.pop(case))
+            writer.start(self._finish, finish, case, assembly)
 
-        total, quiet = sum(counts.values()), not self.progress
+        total, quiet = sum(count for *_, count in counts), not self.progress
         with (
             tqdm(desc="Predicting", total=total, unit="window", delay=1, disable=quiet) as bar,
             closing(Background("write")) as writer,
             closing(Background("stitch")) as stitcher,
             closing(read_ahead(partial(windows, *step) for step in steps)) as batches,
         ):
-            for (case, step), images in zip(steps, batches, strict=True):
+            for (case, member, step), images in zip(steps, batches, strict=True):
                 if step == 0:
-                    assembly = Assembly(layouts[case], predictor.decoder, allocate)
+                    assembly = Assembly(member.layouts[case], member.predictor.decoder, allocate)
                     bar.set_postfix_str(self.store.cases[case].id, refresh=False)
                 with self._naming(case), span(PREDICT, "model"):
-                    scores = predictor(images)
-                stitcher.start(stitch, case, assembly, scores)
-                if not predictor.owns_scores:
+                    scores = member.predictor(images)
+                stitcher.start(stitch, case, member, assembly, scores)
+                if not member.predictor.owns_scores:
                     stitcher.wait()
                 del scores
                 bar.update(len(images))
             stitcher.wait()
             writer.wait()
+
+    def _finish(self, finish: Finish, case: int, assembly: Assembly) -> None:
+        classes, least = assembly.classes, self.settings.min_volume
+        if (largest := self.settings.largest_component) or least:
+            ml = math.prod(self.store.summaries[case].file_grid.spacing) / 1000
+            with span(PREDICT, "removing parts"):
+                classes = cleaned(
+                    classes, self.spec, voxel_ml=ml, largest=largest, min_volume=least
+                )
+        finish(case, classes, assembly.probabilities)
 
     @contextmanager
     def _naming(self, case: int) -> Iterator[None]:
@@ -258,42 +257,7 @@ class Prediction:
         """The classes of a case's earlier prediction, if that is whole and this model's."""
         case, summary = self.store.cases[number], self.store.summaries[number]
         if to.folder.has(case, paths := to.writer.paths(case, to.folder.path)):
-            recipe = replace(self.store.options, resample=False)
+            options = replace(self.store.options, resample=False)
             with suppress(DataError):
-                return scorer.read(paths[0], case, summary.file_grid, summary.file_ndim, recipe)
+                return scorer.read(paths[0], case, summary.file_grid, summary.file_ndim, options)
         return None
-
-
-def _averaged(
-    members: Sequence[Member], case: int, allocate: Allocate
-) -> tuple[np.ndarray, np.ndarray]:
-    """A case's classes and mean probabilities. Members' windows differ, so they meet on its grid.
-
-    Two volumes of probabilities are held at a time, where `allocate` puts them.
-    """
-    total, models = None, sum(len(member.predictor.models) for member in members)
-    for layouts, read, predictor in members:
-        assembly, step = Assembly(layouts[case], predictor.decoder, allocate), 0
-        while assembly.missing:
-            with span(PREDICT, "windows"):
-                images = read(case, step)
-            with span(PREDICT, "model"):
-                outputs = predictor(images)
-            assembly.add(outputs)
-            step += 1
-        scores = assembly.probabilities
-        assert scores is not None
-        scores *= len(predictor.models) / models
-        if total is not None and total.shape != scores.shape:
-            raise ScoreError(
-                f"One model gives {total.shape[-1]} channels and another {scores.shape[-1]}. "
-                "End them all alike, with a softmax or with a sigmoid."
-            )
-        total = scores if total is None else np.add(total, scores, out=total)
-    assert total is not None
-    classes, paint = assembly.classes, predictor.decoder.paint(total.shape[-1])
-    for plane, scores in zip(classes, total, strict=True):
-        plane[...] = 0 if paint else scores.argmax(axis=-1)
-        for channel, number in paint:
-            plane[scores[..., channel] > 0.5] = number
-    return classes, total

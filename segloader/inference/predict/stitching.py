@@ -268,6 +268,26 @@ class Assembly:
         if not self.missing:  # its memory is free before the next case needs as much
             self.classes, self._stitcher = stitcher.classes, None
 
+    def added_to(self, total: np.ndarray | None, share: float) -> np.ndarray:
+        """Give up the probabilities to an ensemble's mean, of which they are this share."""
+        own, self.probabilities = self.probabilities, None
+        assert own is not None
+        own *= share
+        if total is not None and total.shape != own.shape:
+            raise ScoreError(
+                f"One model gives {total.shape[-1]} channels and another {own.shape[-1]}. "
+                "End them all alike, with a softmax or with a sigmoid."
+            )
+        return own if total is None else np.add(total, own, out=total)
+
+    def decide(self, mean: np.ndarray) -> None:
+        """Take an ensemble's mean probabilities, and the classes that follow from them."""
+        self.probabilities, paint = mean, self._decoder.paint(mean.shape[-1])
+        for plane, scores in zip(self.classes, mean, strict=True):
+            plane[...] = 0 if paint else scores.argmax(axis=-1)
+            for channel, number in paint:
+                plane[scores[..., channel] > 0.5] = number
+
     def _start(self, channels: int) -> Stitcher:
         layout, shape = self._layout, self._layout.summary.file_grid.shape
         if self._allocate is not None:

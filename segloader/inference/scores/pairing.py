@@ -19,6 +19,7 @@ from segloader.cases.case import (
     Details,
     details_of,
     files_of,
+    is_an_input,
     label_files,
 )
 from segloader.cases.folders.bids import tree_of
@@ -86,8 +87,8 @@ def predictions_for(cases: list[Case], place: Path) -> tuple[dict[str, Path], li
     found: dict[str, Path] = {}
     for case in cases:
         with contextlib.suppress(DataError):
-            path = find_prediction(case, place)
-            if not any(_same(path, scan) for scan in _scans(case)):
+            scans = set(case.images) - set(label_files(case))
+            if not is_an_input(path := find_prediction(case, place), (), scans):
                 found[case.id] = path
     held = contents_of(place)
     taken = {*found.values(), place / "probabilities"}
@@ -99,11 +100,10 @@ def predictions_for(cases: list[Case], place: Path) -> tuple[dict[str, Path], li
     problems, keys = [], Counter(_key(case.id) for case in cases)
     for case in cases:
         paths = spare.pop(key, []) if keys[key := _key(case.id)] == 1 else []
-        is_own = case.id in found and any(_same(found[case.id], p) for p in label_files(case))
+        is_own = case.id in found and is_an_input(found[case.id], (), label_files(case))
         if case.id in found and not (is_own and paths):
-            if is_own:
-                warn(f"{place} holds the labels, which are scored against themselves.")
-        elif len(paths) == 1:
+            continue
+        if len(paths) == 1:
             found[case.id] = paths[0]
         elif paths:
             found.pop(case.id, None)
@@ -113,19 +113,13 @@ def predictions_for(cases: list[Case], place: Path) -> tuple[dict[str, Path], li
             problems.append((case.id, f"{usual} is missing, in any format. Predict that case."))
     if left := [path.name for paths in spare.values() for path in paths if not path.is_dir()]:
         warn(f"{place} also holds {some(left)}, with no label of that name.")
+    if found and inputs >= {path.resolve() for path in found.values()}:
+        warn(f"{place} holds the labels, which are scored against themselves.")
     return found, problems
 
 
 def _key(name: str) -> str:
     return key_of(_PREDICTED.sub("", name)).removesuffix("_0000")
-
-
-def _scans(case: Case) -> list[Path]:
-    return [path for path in case.images if path not in label_files(case)]
-
-
-def _same(path: Path, other: Path) -> bool:
-    return other.exists() and path.samefile(other)
 
 
 def _from_list(path: Path, column: str | None) -> CaseList:
@@ -186,14 +180,14 @@ class _Survey:
 def found_spec(
     cases: Sequence[Case],
     predictions: Mapping[str, Path],
-    recipe: DecodeOptions,
+    options: DecodeOptions,
     names: Sequence[str] = (),
 ) -> PatchSpec:
     """A spec with the classes that the files have; `names` are those above the background.
 
     Values keep their numbers where they can. Files that cannot be read are passed over.
     """
-    read, labels, predicted = _surveyed(cases, predictions, replace(recipe, surveying=True))
+    read, labels, predicted = _surveyed(cases, predictions, replace(options, surveying=True))
     declared = (read and details_of(read[0]).declared) or Declared()
     given: dict[str, Any] = {}
     if names:
@@ -241,14 +235,14 @@ def found_spec(
 
 
 def _surveyed(
-    cases: Sequence[Case], predictions: Mapping[str, Path], recipe: DecodeOptions
+    cases: Sequence[Case], predictions: Mapping[str, Path], options: DecodeOptions
 ) -> tuple[list[Case], list[_Survey], list[_Survey]]:
     """The cases whose labels can be read, those labels, and such predictions as can be read."""
     read, labels, predicted = [], [], []
     for case in tqdm(cases, "Finding classes", unit="case", delay=1, leave=False, disable=None):
         path = predictions[case.id]
         try:
-            truth = read_truth(case, path, recipe)
+            truth = read_truth(case, path, options)
         except DataError:
             continue
         assert truth.label is not None
@@ -262,7 +256,7 @@ def _surveyed(
         labels.append(_Survey(values, truth.segments, truth.unresolved, truth.shades))
         onto = Scan(truth.label.voxels[:, :0], truth.grid, truth.ndim)
         with contextlib.suppress(DataError):
-            own = read_label(Case(case.id, case.images, path), recipe, onto, case.id, fit=False)
+            own = read_label(Case(case.id, case.images, path), options, onto, case.id, fit=False)
             if len(values := tuple(values_in(own.scan.voxels))) <= _MOST_VALUES or own.shades:
                 predicted.append(_Survey(values, own.found, None, own.shades))
     return read, labels, predicted

@@ -45,11 +45,11 @@ class Truth(NamedTuple):
     units: Units
 
 
-def truth_on_scan(case: Case, recipe: DecodeOptions) -> Truth:
-    decoded, label = decode(case, recipe), None
+def truth_on_scan(case: Case, options: DecodeOptions) -> Truth:
+    decoded, label = decode(case, options), None
     grid, ndim = decoded.file_grid, decoded.file_ndim
     if decoded.label is not None:
-        label = own_label(case, recipe, grid, ndim) or Scan(decoded.label[None], grid)
+        label = own_label(case, options, grid, ndim) or Scan(decoded.label[None], grid)
     case = as_read(case, by_reader=decoded.by_reader)
     units = Units(not decoded.has_spacing, ndim == 2)
     return Truth(
@@ -57,27 +57,27 @@ def truth_on_scan(case: Case, recipe: DecodeOptions) -> Truth:
     )
 
 
-def first_image(case: Case, recipe: DecodeOptions) -> Scan:
+def first_image(case: Case, options: DecodeOptions) -> Scan:
     """The case's first image as its file stores it, with its DICOM series if it has one."""
-    return read_scan(_source(case.images[0], case, recipe), recipe.reader)
+    return read_scan(_source(case.images[0], case, options), options.reader)
 
 
-def own_label(case: Case, recipe: DecodeOptions, grid: Grid, ndim: int) -> Scan | None:
+def own_label(case: Case, options: DecodeOptions, grid: Grid, ndim: int) -> Scan | None:
     """The label on its own grid, if `resample` takes it from there to its scan's, `grid`."""
-    if not recipe.resample:
+    if not options.resample:
         return None
-    scan = replace(first_image(case, recipe), voxels=_NO_VOXELS, grid=grid, ndim=ndim)
-    return label_beside(case, recipe, scan)
+    scan = replace(first_image(case, options), voxels=_NO_VOXELS, grid=grid, ndim=ndim)
+    return label_beside(case, options, scan)
 
 
-def label_beside(case: Case, recipe: DecodeOptions, scan: Scan) -> Scan | None:
+def label_beside(case: Case, options: DecodeOptions, scan: Scan) -> Scan | None:
     """The label on its own grid, unless that is the scan's."""
     source, grid = Source(case.label or case.images[0], is_label=True), scan.grid
     if masks := [path for _, path in masks_of(case, source) if path]:
-        scan = replace(scan, grid=_holding_all(masks, case, recipe, scan))
+        scan = replace(scan, grid=_holding_all(masks, case, options, scan))
         if scan.grid == grid:
             return None
-    label = read_label(case, recipe, scan, case.images[0], fit=bool(masks)).scan
+    label = read_label(case, options, scan, case.images[0], fit=bool(masks)).scan
     label = beside(label, source, scan)
     return None if label.grid == grid else label
 
@@ -86,7 +86,7 @@ def read_prediction(
     path: Path,
     case: Case,
     spec: PatchSpec,
-    recipe: DecodeOptions,
+    options: DecodeOptions,
     grid: Grid,
     ndim: int,
     truth: Sequence[LabelSegment] = (),
@@ -98,16 +98,16 @@ def read_prediction(
     scan, ending = Scan(_NO_VOXELS, grid, ndim), ending_of(path.name)
     has_scan = case.images[0] not in (path, *label_files(case))  # or one of those stands in
     if has_scan and ending and READ[ending] is DICOM:  # it refers to the scan's slices
-        scan = first_image(case, recipe).holding(_NO_VOXELS)
+        scan = first_image(case, options).holding(_NO_VOXELS)
     file = Case(case.id, case.images, path, columns=case.columns)
-    recipe = replace(recipe, reader=None)
+    options = replace(options, reader=None)
     # A spec without names has its predictions' segments called "class 1" and so on.
     values = class_values(spec)
     ours = {plain(str(s.name)): Target(n, values[n]) for n, s in enumerate(segments_of(spec), 1)}
-    naming = replace(recipe.naming, names={**recipe.naming.names, **ours}, background=values[0])
-    label = read_label(file, replace(recipe, naming=naming), scan, case.images[0], fit=False)
-    if not recipe.naming.names and any(one.is_listed is False for one in label.found):
-        label = read_label(file, recipe, scan, case.images[0], fit=False)
+    naming = replace(options.naming, names={**options.naming.names, **ours}, background=values[0])
+    label = read_label(file, replace(options, naming=naming), scan, case.images[0], fit=False)
+    if not options.naming.names and any(one.is_listed is False for one in label.found):
+        label = read_label(file, options, scan, case.images[0], fit=False)
         numbers = {plain(one.name): one.number for one in truth if one.name and not one.is_empty}
         for one in label.found:
             if (
@@ -124,8 +124,8 @@ def read_prediction(
             f"{', '.join(strange)}. If one is a class under another name, add it to label_map."
         )
     placed = beside(label.scan, label.source, scan)
-    if placed.grid != grid and not (recipe.resample and overlap(placed.grid, grid)):
-        fitted(label.scan, label.source, scan, case.images[0], resample=recipe.resample)  # refuses
+    if placed.grid != grid and not (options.resample and overlap(placed.grid, grid)):
+        fitted(label.scan, label.source, scan, case.images[0], resample=options.resample)  # refuses
     return placed
 
 
@@ -148,12 +148,12 @@ def on_one_grid(prediction: Scan, truth: Scan, name: object) -> tuple[Scan, Scan
     return truth.holding(np.zeros_like(truth.voxels) if moved is None else moved), truth
 
 
-def _holding_all(masks: list[Path], case: Case, recipe: DecodeOptions, scan: Scan) -> Grid:
+def _holding_all(masks: list[Path], case: Case, options: DecodeOptions, scan: Scan) -> Grid:
     """The finest of the masks' grids, grown until it holds the others."""
     grids = []
     for path in masks:
-        source = replace(_source(path, case, recipe), is_label=True, onto=scan)
-        grids.append(beside(read_scan(source, recipe.reader), source, scan).grid)
+        source = replace(_source(path, case, options), is_label=True, onto=scan)
+        grids.append(beside(read_scan(source, options.reader), source, scan).grid)
     finest = min(grids, key=lambda grid: math.prod(grid.spacing))
     if all(grid == finest for grid in grids):
         return finest
@@ -171,11 +171,11 @@ def _span(grid: Grid, others: list[Grid], *, flat: bool) -> tuple[np.ndarray, li
     return start, (stop - start).tolist()
 
 
-def _source(path: Path, case: Case, recipe: DecodeOptions) -> Source:
-    return Source(path, recipe.max_voxels, series=series_of(case))
+def _source(path: Path, case: Case, options: DecodeOptions) -> Source:
+    return Source(path, options.max_voxels, series=series_of(case))
 
 
-def read_truth(case: Case, prediction: Path, recipe: DecodeOptions) -> Truth:
+def read_truth(case: Case, prediction: Path, options: DecodeOptions) -> Truth:
     """The grid is the first of these that has a whole one: the label, the scan, the prediction.
 
     Pictures have no place, outlines no voxels, and Slicer and DICOM may leave out empty margins.
@@ -184,33 +184,33 @@ def read_truth(case: Case, prediction: Path, recipe: DecodeOptions) -> Truth:
     case = with_details(replace(case, images=(scan,)), replace(details_of(case), absent=()))
     has_scan = scan not in label_files(case) and scan.exists()
     is_simple = case.label is not None and not (path.is_dir() or _is_dicom(prediction))
-    label = _alone(case, recipe) if is_simple or not has_scan else None
+    label = _alone(case, options) if is_simple or not has_scan else None
     if has_scan and not (label and _is_whole(label, path)):
-        return truth_on_scan(case, recipe)
+        return truth_on_scan(case, options)
     case, onto = replace(case, images=(path,)), label.scan if label else None
     is_sized = label is None or label.scan.has_spacing
     if not (label and _is_whole(label, path)):
-        other = _alone(Case(case.id, prediction, prediction), replace(recipe, surveying=True))
+        other = _alone(Case(case.id, prediction, prediction), replace(options, surveying=True))
         if other and other.scan.placed and (not label or _says_more(other.scan, label.scan)):
             case, onto, label = replace(case, images=(prediction,)), other.scan, None
     if label is None:
-        label = read_label(case, recipe, onto, case.images[0])
+        label = read_label(case, options, onto, case.images[0])
     # The prediction of a scan without a spacing may claim 1 mm, as its format needs some.
     is_sized |= onto is not None and onto.has_spacing and set(onto.grid.spacing) != {1}
     units = Units(not is_sized, label.scan.ndim == 2)
     for doubt in label.source.doubts:
         warn(doubt)
-    own = label_beside(case, recipe, label.scan) if recipe.resample else None
+    own = label_beside(case, options, label.scan) if options.resample else None
     grid, ndim = label.scan.grid, label.scan.ndim
     return Truth(
         case, grid, ndim, own or label.scan, label.found, label.unresolved, label.shades, units
     )
 
 
-def _alone(case: Case, recipe: DecodeOptions) -> Label | None:
+def _alone(case: Case, options: DecodeOptions) -> Label | None:
     """None if it cannot be read by itself. If it is damaged, reading it on a grid will say so."""
     with contextlib.suppress(DataError):
-        return read_label(case, recipe, None, None, fit=False)
+        return read_label(case, options, None, None, fit=False)
     return None
 
 

@@ -74,13 +74,15 @@ def score_folder(
         labelled: As for a loader. A case's scores are NaN for the classes that it lacks.
 
     Returns:
-        A row for each case, with the index `id`. For each class k above 0 the columns are `dice_k`,
-        `hd95_k` (mm), `nsd_k` (surface Dice), `volume_k` and `label_volume_k` (ml), `precision_k`,
-        `recall_k`, `assd_k` (mean surface distance, mm), `lesions_found_k`, `lesions_missed_k`,
-        `lesions_false_k` and `lesion_f1_k`.
+        The table that `TestLoader.predict` gives.
 
     Raises:
         DataError: One for all the cases with a file that is missing, damaged or off its grid.
+
+    Example:
+        >>> scores = sl.inference.score_folder("test.csv", 3, "labels", tolerance=None)
+        >>> scores["dice_1"].tolist()
+        [1.0, 1.0]
     """
     spec = spec if isinstance(spec, PatchSpec) else PatchSpec((1, 1, 1), spec)
     folder = user_path(folder)
@@ -89,17 +91,17 @@ def score_folder(
     listed = listed_for(spec, cases, "zero")
     decoding = decoding_of(spec)
     decoding["smoothing"] = None
-    recipe = DecodeOptions(None, None, resample, max_voxels, reader, **decoding)
+    options = DecodeOptions(None, None, resample, max_voxels, reader, **decoding)
     if not listed.cases and not listed.bad_rows:
         raise DataError("there are no cases. Pass at least one.")
     problems = listed.bad_rows + [(listed.cases[i].id, p) for i, p in listed.duplicates().items()]
 
     def read(case: Case) -> tuple[Truth, Path]:
-        truth = truth_on_scan(case, recipe)
+        truth = truth_on_scan(case, options)
         return truth, find_prediction(truth.case, folder)
 
     scores, faults = score_cases(
-        listed.cases, spec, recipe, read, tolerance=tolerance, labelled=labelled, progress=progress
+        listed.cases, spec, options, read, tolerance=tolerance, labelled=labelled, progress=progress
     )
     if problems := problems + faults:
         raise listed.error(problems)
@@ -109,7 +111,7 @@ def score_folder(
 def score_cases(
     cases: Sequence[Case],
     spec: PatchSpec,
-    recipe: DecodeOptions,
+    options: DecodeOptions,
     read: Callable[[Case], tuple[Truth, Path]],
     *,
     tolerance: float | None,
@@ -130,7 +132,7 @@ def score_cases(
             if is_an_input(path, (), label_files(case)):
                 own.append((case.id, f"{path} is its label, and no prediction. Predict that case."))
             seen[index] = SimpleNamespace(segments=truth.segments)
-            ours = scorer.read(path, truth.case, truth.grid, truth.ndim, recipe, truth.segments)
+            ours = scorer.read(path, truth.case, truth.grid, truth.ndim, options, truth.segments)
             theirs = truth.label and scorer.classes(truth.label, label_files(case)[0])
             rows[case.id] = scorer.score(ours, theirs, truth.units, path)
             if known is not None:
@@ -220,11 +222,11 @@ class Scorer:
         case: Case,
         grid: Grid,
         ndim: int,
-        recipe: DecodeOptions,
+        options: DecodeOptions,
         truth: Sequence[LabelSegment] = (),
     ) -> Scan:
         """A prediction file's classes: on the scan's grid, or with `resample` on its own."""
-        scan = read_prediction(path, case, self._spec, recipe, grid, ndim, truth)
+        scan = read_prediction(path, case, self._spec, options, grid, ndim, truth)
         return self.classes(scan, path, self._predicted)
 
     def truth(self, store: Store, index: int, anchor: Grid) -> Scan | None:

@@ -3,19 +3,26 @@
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
+from segloader._core.checks import some
 from segloader.inference.scores.metrics import MEASURES, Units, judged_structures, structure_name
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
 
 _COLUMN = re.compile(rf"({'|'.join(MEASURES)})_([0-9]+(?:\+[0-9]+)*)")
-_RESAMPLES = 2000
-_AT_ONCE = 100  # resamples
+_FIGURES = ("mean", "median", "low", "high", "cases", "missed", "spurious")
+_WIDTH, _LONGEST_NAME = 100, 30
+_SPARED = ("ASSD", "median", "F1", "NSD", "precision", "recall")  # in turn, if lines are too long
+_LEGEND = {
+    "lesions": "found/labelled, in all cases. false: predicted, and matching none.",
+    "missed": "cases in which the class is labelled, and none of it predicted.",
+    "spurious": "cases in which the class is predicted, and none of it labelled.",
+}
 
 
 class _Whole(pd.DataFrame):
@@ -45,29 +52,26 @@ def summary(scores: pd.DataFrame, spec: PatchSpec | int) -> pd.DataFrame:
         cases. `missed` counts the cases in which the class is labelled and not predicted, and
         `spurious` those in which it is predicted and not labelled. If the cases are not
         in mm and ml, `unit` says what they are in.
+
+    Example:
+        >>> scores = sl.inference.score_folder("test.csv", 3, "labels", tolerance=None)
+        >>> float(sl.inference.summary(scores, 3).loc[("class 1", "dice"), "mean"])
+        1.0
     """
     spec = spec if isinstance(spec, PatchSpec) else PatchSpec((1, 1, 1), spec)
-    index, samples, counts = [], [], []
-    for name, table in by_class(scores, spec):
-        absences = _absences(table)
+    rows, tables, units = [], by_class(scores, spec), units_of(scores)
+    for name, table in tables:
+        counts = _absences(table)
         for measure, values in table.items():
-            index.append((name, measure))
-            samples.append(np.sort(values[np.isfinite(values)].to_numpy()))
-            counts.append(absences)
-    low, high = _intervals(samples).T
-    missed, spurious = (pd.array(each, "Int64") for each in zip(*counts, strict=True))
-    columns = {
-        "mean": [sample.mean() if len(sample) else np.nan for sample in samples],
-        "median": [np.median(sample) if len(sample) else np.nan for sample in samples],
-        "low": low,
-        "high": high,
-        "cases": [len(sample) for sample in samples],
-        "missed": missed,
-        "spurious": spurious,
-    }
-    if any(units := units_of(scores)):
-        columns["unit"] = ["" if m == "nsd" else _unit(str(m), units) for _, m in index]
-    return _Whole(columns, _index(index))
+            finite = values[np.isfinite(values)].sort_values()
+            figures = finite.mean(), finite.median(), *_interval(finite), len(finite), *counts
+            rows.append((name, measure, *figures, _unit(str(measure), units) * (measure != "nsd")))
+    whole = pd.DataFrame(rows, columns=["class", "measure", *_FIGURES, "unit"])
+    # With the levels in the rows' order, `unstack` keeps that order, and not the alphabet's.
+    codes, levels = zip(*(pd.factorize(whole[key]) for key in ("class", "measure")), strict=True)
+    whole.index = pd.MultiIndex(levels, codes, names=["class", "measure"])
+    whole = whole.astype({"missed": "Int64", "spurious": "Int64"})
+    return _Whole(whole[[*_FIGURES, *["unit"] * any(units)]])
 
 
 def by_class(scores: pd.DataFrame, spec: PatchSpec) -> list[tuple[str, pd.DataFrame]]:
@@ -141,41 +145,12 @@ def _absences(table: pd.DataFrame) -> tuple[int | None, int | None]:
     return int(((labelled > 0) & unpredicted).sum()), int(((labelled == 0) & predicted).sum())
 
 
-def _intervals(samples: Sequence[np.ndarray]) -> np.ndarray:
-    """The percentile bootstrap of each sample's mean. Samples of one size share their draws."""
-    bounds = np.full((len(samples), 2), np.nan)
-    sizes = np.array([len(sample) for sample in samples])
-    for size in np.unique(sizes[sizes > 1]):
-        rows = np.flatnonzero(sizes == size).tolist()
-        values = np.stack([samples[row] for row in rows], axis=1)
-        rng, means = np.random.default_rng(0), []
-        for _ in range(_RESAMPLES // _AT_ONCE):
-            drawn = rng.integers(size, size=(_AT_ONCE, size)) + size * np.arange(_AT_ONCE)[:, None]
-            times = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)
-            means.append(times @ values / size)
-        bounds[rows] = np.percentile(np.concatenate(means), (2.5, 97.5), axis=0).T
-    return bounds
-
-
-def _index(pairs: Sequence[tuple[str, object]]) -> pd.MultiIndex:
-    """With its levels in the rows' order, so that `unstack` keeps that, and not the alphabet's."""
-    names, measures = (pd.factorize(pd.Index(each)) for each in zip(*pairs, strict=True))
-    return pd.MultiIndex(
-        [names[1], measures[1]], [names[0], measures[0]], names=["class", "measure"]
-    )
-
-
-_WIDTH = 100
-_LONGEST_NAME = 30
-_ROWS_PER_HEADER = 40
-_SPARED = ("ASSD", "median", "F1", "NSD", "precision", "recall")  # in turn, if lines are too long
-_MEANS = {
-    "precision": "precision",
-    "recall": "recall",
-    "hd95": "HD95",
-    "assd": "ASSD",
-    "nsd": "NSD",
-}
+def _interval(values: pd.Series) -> tuple[float, float]:
+    """The 95% percentile bootstrap of the mean."""
+    if len(values) < 2:
+        return np.nan, np.nan
+    options = {"n_resamples": 2000, "batch": 200, "random_state": np.random.default_rng(0)}
+    return stats.bootstrap([values], np.mean, method="percentile", **options).confidence_interval
 
 
 class Overview(NamedTuple):
@@ -188,58 +163,39 @@ class Overview(NamedTuple):
 def summary_text(scores: pd.DataFrame, spec: PatchSpec) -> str:
     """A line for each class and region, and notes below, for a terminal 100 characters wide."""
     cells, notes = overview(scores, spec)
-    rows = [["class", *cells.columns]]
-    rows += [[_shortened(str(name)), *row] for name, *row in cells.itertuples()]
-    columns = {column[0]: column for column in zip(*rows, strict=True)}
-    widths = {title: max(map(len, column)) for title, column in columns.items()}
+    cells = cells.rename(index=_shortened).rename_axis(index=None, columns="class")
     for title in _SPARED:
-        if sum(widths.values()) + 2 * (len(widths) - 1) > _WIDTH:
-            widths.pop(title, None)
-    padded = [
-        [cell.ljust(width) if title == "class" else cell.rjust(width) for cell in columns[title]]
-        for title, width in widths.items()
-    ]
-    header, *body = ("  ".join(row).rstrip() for row in zip(*padded, strict=True))
-    blocks = [
-        "\n".join([header, *body[start : start + _ROWS_PER_HEADER]])
-        for start in range(0, len(body), _ROWS_PER_HEADER)
-    ]
-    return "\n\n".join([*blocks, "\n".join(textwrap.fill(note, _WIDTH) for note in notes)])
+        if cells.to_string().find("\n") > _WIDTH:
+            cells = cells.drop(columns=title, errors="ignore")
+    table = "" if cells.empty else f"{cells.to_string()}\n\n"
+    return table + "\n".join(textwrap.fill(note, _WIDTH) for note in notes)
 
 
 def overview(scores: pd.DataFrame, spec: PatchSpec) -> Overview:
     """The main figures of `summary`. Classes that no case has are named in a note."""
-    figures, tables = summary(scores, spec), by_class(scores, spec)
-    units, mixed = units_of(scores), []
-    if others := sum(one != units for one in _flags(scores)):
-        mixed = [f"Distances and volumes in other units are left out ({others:,} of the cases)."]
-    if not any("dice" in table and table["dice"].notna().any() for _, table in tables):
-        return _volumes(figures, units.volume, mixed, has_labels=_has_labels(tables))
-    rows, absent = {}, []
-    for name, table in tables:
-        if "dice" in table and table["dice"].notna().any():
-            rows[name] = _row(figures.loc[name], table)
-        else:
-            absent.append(name)
+    figures, units = summary(scores, spec), units_of(scores)
+    others = sum(one != units for one in _flags(scores))
+    mixed = [f"Distances and volumes in other units are left out ({others:,} of the cases)."]
+    tables = by_class(scores, spec)
+    rows = {
+        name: _row(figures.loc[name], table)
+        for name, table in tables
+        if "dice" in table and table["dice"].notna().any()
+    }
+    if not rows:
+        return _volumes(figures, units.volume, mixed * bool(others))
     cells = pd.DataFrame.from_dict(rows, orient="index").fillna("-")
-    cells = cells.drop(
-        columns=[c for c in ("missed", "spurious") if cells[c].isin(["0", "-"]).all()]
-    )
+    unused = [count for count in ("missed", "spurious") if cells[count].isin(["0", "-"]).all()]
+    cells = cells.drop(columns=unused)
     notes = ["Figures are means over the cases, and the interval is that of the mean Dice."]
     if "HD95" in cells:
-        notes[0] += f" Distances are in {units.length}."
-        notes += mixed
-    if "lesions" in cells:
-        notes.append("lesions: found/labelled, in all cases. false: predicted, and matching none.")
-    if "missed" in cells:
-        notes.append("missed: cases in which the class is labelled, and none of it predicted.")
-    if "spurious" in cells:
-        notes.append("spurious: cases in which the class is predicted, and none of it labelled.")
-    if "HD95" in cells and ("missed" in cells or "spurious" in cells):
+        notes += [f"Distances are in {units.length}.", *mixed * bool(others)]
+    notes += [f"{title}: {text}" for title, text in _LEGEND.items() if title in cells]
+    if "HD95" in cells and len(unused) < 2:
         notes.append("Those cases count as 0 in Dice, and are left out of the distances.")
-    if absent:
-        notes.append(f"No case has a score for {_listing(absent)}.")
-    if len(means := _dice_means(scores, spec)) > 1:
+    if absent := [name for name, _ in tables if name not in rows]:
+        notes.append(f"No case has a score for {some(absent, 8)}.")
+    if len(means := scores[dice_columns(scores, spec)].astype(float).mean().dropna()) > 1:
         kind = "regions" if spec.regions else "classes"
         notes.insert(0, f"Mean Dice of the {len(means)} {kind}: {means.mean():.3f}.")
     return Overview(cells, notes)
@@ -252,14 +208,6 @@ def dice_columns(scores: pd.DataFrame, spec: PatchSpec) -> list[str]:
     return [name for name in names if name in scores]
 
 
-def _dice_means(scores: pd.DataFrame, spec: PatchSpec) -> pd.Series:
-    return scores[dice_columns(scores, spec)].astype(float).mean().dropna()
-
-
-def _has_labels(tables: list[tuple[str, pd.DataFrame]]) -> bool:
-    return any("label_volume" in t and t["label_volume"].notna().any() for _, t in tables)
-
-
 def _row(figures: pd.DataFrame, table: pd.DataFrame) -> dict[str, str]:
     dice, means = figures.loc["dice"], figures["mean"]
     row = {
@@ -268,9 +216,9 @@ def _row(figures: pd.DataFrame, table: pd.DataFrame) -> dict[str, str]:
         "95% interval": "-" if pd.isna(dice["low"]) else f"{dice['low']:.3f}-{dice['high']:.3f}",
         "median": _number(dice["median"]),
     }
-    for measure, title in _MEANS.items():
-        if measure in means:
-            row[title] = _number(means[measure], 2 if measure in ("hd95", "assd") else 3)
+    for title in ("precision", "recall", "HD95", "ASSD", "NSD"):
+        if title.lower() in means:
+            row[title] = _number(means[title.lower()], 2 if title in ("HD95", "ASSD") else 3)
     if {"lesions_found", "lesions_missed", "lesions_false", "lesion_f1"} <= set(table):
         found, missed, false = (table[f"lesions_{n}"].sum() for n in ("found", "missed", "false"))
         row["lesions"], row["false"] = f"{found:.0f}/{found + missed:.0f}", f"{false:.0f}"
@@ -278,25 +226,22 @@ def _row(figures: pd.DataFrame, table: pd.DataFrame) -> dict[str, str]:
     return row | {count: _number(dice[count], 0) for count in ("missed", "spurious")}
 
 
-def _volumes(figures: pd.DataFrame, unit: str, notes: list[str], *, has_labels: bool) -> Overview:
+def _volumes(figures: pd.DataFrame, unit: str, notes: list[str]) -> Overview:
     """What can be said of predictions that have no Dice."""
     volumes = figures[figures.index.get_level_values("measure") == "volume"].droplevel("measure")
     found = volumes[volumes["mean"] > 0]
     cells = found[["mean", "median"]].map(_number).add_suffix(f" {unit}")
     cells.insert(0, "cases", found["cases"].astype(str))
+    has_labels = figures.filter(like="label_volume", axis=0)["cases"].any()
     why = "The labels hold only background" if has_labels else "No case has a label"
     notes = [f"{why}, so there are only predicted volumes.", *notes]
     if absent := [str(name) for name in volumes.index if name not in found.index]:
-        notes.append(f"Nothing is predicted as {_listing(absent)}.")
+        notes.append(f"Nothing is predicted as {some(absent, 8)}.")
     return Overview(cells, notes)
 
 
 def _number(value: float, decimals: int = 3) -> str:
     return "-" if pd.isna(value) else f"{value:.{decimals}f}"
-
-
-def _listing(names: list[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def _shortened(name: str) -> str:
