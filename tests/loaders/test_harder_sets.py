@@ -310,12 +310,12 @@ def test_a_mask_of_several_classes_cannot_follow_a_swap(tmp_path):
 
 
 def test_a_region_outside_its_scan_is_refused_and_an_empty_one_is_the_whole_scan(tmp_path):
-    scan, mask = np.ones((4, 4, 4), np.uint8), np.zeros((4, 4, 12), np.uint8)
+    scan, mask = np.arange(1, 65, dtype=np.uint8).reshape(4, 4, 4), np.zeros((4, 4, 12), np.uint8)
     paths = [tmp_path / name for name in ("scan.nii", "empty.nii", "beside.nii")]
     for path, voxels in zip(paths, (scan, mask, mask + (np.arange(12) > 9)), strict=True):
         sitk.WriteImage(sitk.GetImageFromArray(voxels), path)
     case = sl.Case("a", paths[0], paths[0], columns={"empty": paths[1], "beside": paths[2]})
-    spec, options = raw_spec((4, 4, 4), 2), {"resample": True, "roi_margin": 0}
+    spec, options = raw_spec((4, 4, 4), 65), {"resample": True, "roi_margin": 0}
     with pytest.raises(sl.DataError, match=r"beside\.nii.*outside its scan"):
         sl.TrainLoader([case], spec, roi="beside", **options)
     with pytest.warns(sl.DataWarning, match="marks nothing"):

@@ -101,7 +101,7 @@ def test_pages_are_asked_for_only_while_batches_read_from_disk(case, monkeypatch
     read, calls = itertools.repeat(0), []
     monkeypatch.setattr(paging, "_reading", lambda: (next(read), 0))
     monkeypatch.setattr(paging, "will_need", calls.append)
-    monkeypatch.setattr(paging, "_PATIENCE", 3)
+    monkeypatch.setattr(paging, "_MOST_CREDIT", 3)
     monkeypatch.setattr(paging, "_QUICK", 0)
     spec = sl.PatchSpec((8, 16, 24), 3)
     loader = sl.TrainLoader([case], spec)

@@ -69,7 +69,7 @@ def test_one_set_of_workers_serves_the_windows_of_every_case(tmp_path):
         for processes in (0, 1):
             batches = loader.batches(2, case=case, processes=processes)
             assert np.array_equal(voxels(loader.stitch(case, map(oracle, batches))), label)
-        pools.add(batches._processes)
+        pools.add(batches._pool)
     assert len(pools) == 1
 
 
