@@ -11,7 +11,7 @@ import re
 import shutil
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -109,8 +109,8 @@ class Lease:
     its process. In a folder that cannot be written there is no list, and no error.
     """
 
-    def __init__(self, folder: Path, names: Iterable[str] = ()) -> None:
-        self._folder, self._names, self._lock = folder, set[str](), threading.RLock()
+    def __init__(self, folder: Path, names: Collection[str] = ()) -> None:
+        self._folder, self._names, self._lock = folder, set[str](), threading.Lock()
         self._claim: Claim | None = None
         self._due: float | None = None
         self._reserved: dict[str, int] = {}
@@ -120,23 +120,23 @@ class Lease:
     def __reduce__(self) -> tuple[Any, ...]:
         return Lease, (self._folder, list(self._names))
 
-    def add(self, names: Iterable[str]) -> None:
-        with self._lock, contextlib.suppress(OSError):
-            self._names.update(names := list(names))
+    def add(self, names: Collection[str]) -> None:
+        with contextlib.suppress(OSError):
             if names:
                 self.publish(names)
 
-    def publish(self, new: Iterable[str] = ()) -> Path:
-        """The claimed folder, with the list up to date. One that was removed is made again."""
+    def publish(self, names: Collection[str]) -> Path:
+        """Add to the list, and return the claimed folder. One that was removed is made again."""
         with self._lock:
+            self._names.update(names)
             if self._claim is None or not self._claim.is_held():
-                self._claim, new = Claim(self._folder, lasting=True), self._names
+                self._claim, names = Claim(self._folder, lasting=True), self._names
                 (self._claim.folder / "lease").touch()
                 with contextlib.suppress(OSError):  # for other users' loaders; it holds digests
                     self._claim.folder.chmod(0o755)
                     (self._claim.folder / "lease").chmod(0o644)
-            with open(self._claim.folder / "lease", "a", encoding="ascii") as file:
-                file.writelines(f"{name}\n" for name in new)
+            with open(self._claim.folder / "lease", "ab") as file:
+                file.write("".join(f"{name}\n" for name in names).encode())
             return self._claim.folder
 
     def end(self) -> None:

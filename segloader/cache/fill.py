@@ -237,8 +237,7 @@ class Fetcher:
         old = _sound_entry(path) if name in self.lease.others else None
         if not self.keys.lasting or (old and old.record.changed_source()):
             return self.keys.run_file.add(planned, write)
-        self.lease.add([name])
-        draft = self.lease.publish() / f"{secrets.token_hex(8)}.part"
+        draft = self.lease.publish([name]) / f"{secrets.token_hex(8)}.part"
         try:
             with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, _MODE)) as file:
                 entry = write(file)
@@ -248,7 +247,8 @@ class Fetcher:
             rename(draft, path)
             return entry
         finally:
-            remove(draft)
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
 
     def _hold(self, index: int, voxels: Voxels) -> None:
         room = math.inf if self._folder is None else usable_memory() / 4

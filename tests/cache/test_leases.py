@@ -63,7 +63,7 @@ def test_a_killed_process_holds_nothing(cases, cache):
     code = (
         "import sys, pathlib; from segloader.cache.eviction import Lease;"
         "entry = pathlib.Path(sys.argv[1]); lease = Lease(entry.parent, [entry.name]);"
-        "(lease.publish() / 'a.part').touch(); print(flush=True); input()"
+        "(lease.publish([]) / 'a.part').touch(); print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code, path], **pipes) as child:
