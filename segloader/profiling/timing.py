@@ -27,19 +27,9 @@ from segloader.errors import DataError
 from segloader.loaders.base import AUTOTUNE, Loader, reader_of
 from segloader.loaders.test import TestLoader
 from segloader.profiling.meters import gil
-from segloader.profiling.meters.functions import (
-    Statistics,
-    check_no_other_profiler,
-    merge,
-)
-from segloader.profiling.meters.stopwatch import (
-    Recording,
-    Spans,
-    compiled_first,
-    lap_table,
-    recorded_spans,
-    with_gil,
-)
+from segloader.profiling.meters.functions import Statistics, check_no_other_profiler, merge
+from segloader.profiling.meters.stopwatch import Recording, Spans, recorded_spans, with_gil
+from segloader.profiling.meters.usage import compiled_first
 from segloader.profiling.sources import is_a_pipeline, source_of
 from segloader.profiling.sources.base import BatchSource
 from segloader.profiling.sources.loaders import LoaderSource, kind_of
@@ -224,7 +214,7 @@ def _decode_seconds(loader: Loader) -> float:
 
     Those times are used if the files are gone, or if decoding would run the user's `preprocess`.
     """
-    store, recipe = reader_of(loader).store, reader_of(loader).store.recipe
+    store, recipe = reader_of(loader).store, reader_of(loader).store.options
     sizes = [math.prod(summary.grid.shape) for summary in store.summaries]
     case = loader.cases[sizes.index(median_low(sizes))]
 
@@ -367,7 +357,7 @@ def _timed(work: Work, count: int) -> pd.DataFrame:
     with recorded_spans() as spans:
         with gil.sampling() as samples:
             work(spans)
-        laps = lap_table(spans.results(count)[0])
+        laps = spans.results(count)[0]
     return Recording(with_gil(laps, samples), []).steps()
 
 
@@ -385,7 +375,7 @@ def _decode(store: Store, count: int, spans: Spans) -> None:
         spans.enter(probe.DECODE, "read files")
         try:
             with _observed(spans.span):
-                decoded = decode(case, store.recipe)
+                decoded = decode(case, store.options)
             with spans.span(probe.DECODE, "statistics"):
                 summarize(case, decoded, store.settings["quantiles"])
         finally:

@@ -32,7 +32,7 @@ from segloader.profiling.diagnosis.verdict import (
 from segloader.profiling.meters.stopwatch import Recording, spread
 from segloader.profiling.meters.usage import MachineLoad, no_full_collections
 from segloader.profiling.sources import source_of
-from segloader.profiling.sources.base import BatchSource, no_batches
+from segloader.profiling.sources.base import BatchSource
 from segloader.profiling.sources.loaders import LoaderSource
 
 _ROUNDS = 6  # the most turns into which a setting's time is cut
@@ -82,7 +82,7 @@ def diagnose(
         with closing(source.stream()) as stream:
             batch = next(stream, source)
         if batch is source:
-            raise no_batches(source.kind)
+            raise source.no_batches()
         run, loader_seconds = _loader_alone(source, seconds)
         steps, plain = run.steps(), _plain(source, seconds)
         with trainer.prepared(source, batch):
@@ -143,7 +143,7 @@ def _loader_alone(source: BatchSource, seconds: float) -> tuple[Recording, float
         run = source.record(8, seconds)
         return run, fmean(run.batch_seconds())
     if (trial := _pace(source, seconds)) is None:
-        raise no_batches(source.kind)
+        raise source.no_batches()
     count = min(max(4 * trial.steps, 32), 2048)
     return source.on_one_thread().record(count, seconds), trial.seconds
 
@@ -182,7 +182,7 @@ def _turns(
 
     start = perf_counter()
     if (first := turn(source, seconds if source.once else seconds / _ROUNDS)) is None:
-        raise no_batches(source.kind)
+        raise source.no_batches()
     starting = perf_counter() - start - first.seconds * first.steps
     thorough = losses(first, alone, math.inf).wait_fraction > BOUND
     settings = [("", source), *source.changes(steps, thorough)]

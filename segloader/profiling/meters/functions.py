@@ -15,6 +15,7 @@ import pandas as pd
 from segloader._core.files import StrPath
 from segloader._kernels.jobs import run_jobs
 from segloader.errors import DataError
+from segloader.profiling.meters.usage import synchronise
 
 T = TypeVar("T")
 Key = tuple[str, int, str]
@@ -55,8 +56,7 @@ class FunctionProbe:
         return self._profile.runcall(make, *args)
 
     def lap(self, stage: str, step: str) -> None:
-        if self._device:
-            sys.modules["torch"].cuda.synchronize(self._device)
+        synchronise(self._device)
 
     def queued(self) -> None:
         pass

@@ -4,8 +4,6 @@ import math
 import os
 import pickle
 import tempfile
-import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from cProfile import Profile
@@ -16,13 +14,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
-from numba.core import event
 
 from segloader._core.probe import CONVERT, LOAD, SAMPLE, STAGES
 from segloader.loaders.patch_reader import ASK
 from segloader.profiling.meters import gil
 from segloader.profiling.meters.functions import Statistics, merge, statistics_of
-from segloader.profiling.meters.usage import ProcessMeter, ThreadMeter, Usage, no_full_collections
+from segloader.profiling.meters.usage import (
+    ProcessMeter,
+    ThreadMeter,
+    Usage,
+    no_full_collections,
+    synchronise,
+)
 
 T = TypeVar("T")
 DISK = "read from disk"
@@ -30,23 +33,18 @@ _QUEUED, _PAUSED, _RAN = "queued", "paused", "ran"  # marks that end no step
 
 Mark = tuple[str, Any, Any]
 Lap = tuple[str, str, Usage]
+"""A stage, a step, and what one stretch of that step used."""
+TimedBatch = tuple[int, int, list[Lap]]
+"""The thread that made a batch, the number of its patches, and its laps."""
 QUEUED: Mark = _QUEUED, None, None
-
-
-class TimedBatch(NamedTuple):
-    """The steps of one batch, in the order in which they ran."""
-
-    thread: int
-    patches: int
-    laps: list[Lap]
 
 
 def lap_table(batches: Iterable[TimedBatch]) -> pd.DataFrame:
     """A row for each lap: its batch's number, patches and thread, its name and its `Usage`."""
     rows = [
-        (number, batch.patches, batch.thread, stage, step, *usage)
-        for number, batch in enumerate(batches)
-        for stage, step, usage in batch.laps
+        (number, patches, thread, stage, step, *usage)
+        for number, (thread, patches, laps) in enumerate(batches)
+        for stage, step, usage in laps
     ]
     columns = ["batch", "patches", "thread", "stage", "step", *Usage._fields]
     return pd.DataFrame(rows, columns=columns)
@@ -55,15 +53,16 @@ def lap_table(batches: Iterable[TimedBatch]) -> pd.DataFrame:
 class Stopwatch:
     """The probe that times a loader's steps. `alone` is as for `ThreadMeter`.
 
-    While batches are made it only notes marks, so that it costs little. `batches` evaluates them.
+    While batches are made it only notes marks, so that it costs little. `laps` evaluates them.
     """
 
-    def __init__(self, alone: bool = False) -> None:
-        self._alone = alone
+    def __init__(self, alone: bool = False, device: str | None = None) -> None:
+        self._alone, self._device = alone, device
         self._open: dict[int, tuple[ThreadMeter, list[Mark]]] = {}
         self._batches: list[list[Any]] = []  # the thread, the patches once finished, and the marks
 
     def batch(self, make: Callable[..., T], *args: Any) -> T:
+        synchronise(self._device)
         thread = get_ident()
         marks: list[Mark] = []
         self._batches.append(noted := [thread, None, marks])
@@ -77,6 +76,7 @@ class Stopwatch:
         return arrays
 
     def lap(self, stage: str, step: Any) -> None:
+        synchronise(self._device)
         end = perf_counter()
         if found := self._open.get(get_ident()):
             meter, marks = found
@@ -91,34 +91,10 @@ class Stopwatch:
         self.lap(_PAUSED, None)
         self.lap(_RAN, run())
 
-    def batches(self, most: int | None = None) -> list[TimedBatch]:
-        """The finished ones among the first `most` batches, in the order they began."""
-        return [
-            TimedBatch(thread, patches, list(laps_of(marks)))
-            for thread, patches, marks in self._batches[:most]
-            if patches is not None
-        ]
-
     def laps(self, most: int | None = None) -> pd.DataFrame:
-        return lap_table(self.batches(most))
-
-
-class DeviceStopwatch(Stopwatch):
-    """CUDA calls return before their work is done, so every lap waits for the device."""
-
-    def __init__(self, device: str) -> None:
-        import torch
-
-        super().__init__()
-        self._wait = lambda: torch.cuda.synchronize(device)
-
-    def batch(self, make: Callable[..., T], *args: Any) -> T:
-        self._wait()
-        return super().batch(make, *args)
-
-    def lap(self, stage: str, step: Any) -> None:
-        self._wait()
-        super().lap(stage, step)
+        """A table of the finished ones among the first `most` batches, in the order they began."""
+        finished = [noted for noted in self._batches[:most] if noted[1] is not None]
+        return lap_table((thread, size, list(laps_of(marks))) for thread, size, marks in finished)
 
 
 def laps_of(marks: list[Mark]) -> Iterator[Lap]:
@@ -253,22 +229,22 @@ class Spans:
         if key in self._open and not self._open[key].names:
             batch = self._open.pop(key)
             stats = statistics_of(batch.profile) if batch.profile else {}
-            made = pickle.dumps((TimedBatch(hash(key), 0, batch.laps), stats))
+            made = pickle.dumps((batch.laps[0][2].start, (hash(key), 0, batch.laps), stats))
             with suppress(FileNotFoundError), open(self._folder / str(hash(key)), "ab") as file:
                 file.write(made)
 
-    def results(self, most: int) -> tuple[list[TimedBatch], Statistics]:
-        """The first `most` batches in the order they began, and their joint profile."""
+    def results(self, most: int) -> tuple[pd.DataFrame, Statistics]:
+        """The laps of the first `most` batches, in the order they began, and their profile."""
         found = []
         for path in self._folder.iterdir():
             with path.open("rb") as file, suppress(EOFError, pickle.UnpicklingError):
                 while True:
                     found.append(pickle.load(file))
-        found.sort(key=lambda pair: pair[0].laps[0][2].start)
+        found.sort(key=lambda each: each[0])
         stats: Statistics = {}
-        for _, more in found[:most]:
+        for *_, more in found[:most]:
             merge(stats, more)
-        return [batch for batch, _ in found[:most]], stats
+        return lap_table(batch for _, batch, _ in found[:most]), stats
 
 
 @contextmanager
@@ -373,37 +349,3 @@ def with_gil(laps: pd.DataFrame, samples: Sequence[gil.GilSample]) -> pd.DataFra
         sums = counts.groupby(keys)[["held", "all"]].transform("sum")
         share = share.fillna(sums["held"] / sums["all"].where(sums["all"] > 0))
     return laps.assign(gil=share * (laps["seconds"] - laps["crowded"]))
-
-
-def compiled_first(run: Callable[[], T], device: str | None = None) -> tuple[T, float]:
-    """The result of a `run` in which nothing was compiled, and the seconds that compiling took.
-
-    A rare step may need its kernel at any point of a run. Patches repeat exactly, so a second run
-    compiles nothing. Triton does not report compiling, so on a `device` there are always two runs.
-    """
-    with event.install_listener("numba:compiler_lock", _CompilerClock()) as clock:
-        result = run()
-    if clock.seconds or device:
-        result = run()
-    return result, clock.seconds
-
-
-class _CompilerClock(event.Listener):
-    """The time in which any thread compiles a kernel, or loads one from numba's cache."""
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-        self._depth, self._since = 0, 0.0
-        self._lock = threading.Lock()
-
-    def on_start(self, _: Any) -> None:
-        with self._lock:
-            if self._depth == 0:
-                self._since = time.perf_counter()
-            self._depth += 1
-
-    def on_end(self, _: Any) -> None:
-        with self._lock:
-            if self._depth == 1:
-                self.seconds += time.perf_counter() - self._since
-            self._depth = max(self._depth - 1, 0)

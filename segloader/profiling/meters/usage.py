@@ -9,15 +9,18 @@ import gc
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from threading import get_ident
 from time import perf_counter, process_time, thread_time
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+from numba.core import event
 
 from segloader._core.process import usable_cores
 
+T = TypeVar("T")
 _BLOCK = 512  # the unit in which Linux counts what was read
 _SHORT = 1.5e-4  # seconds below which a lap is taken to be all CPU time
 _AWAY = 1e-4  # seconds off the CPU from which a lap is worth a closer look
@@ -57,6 +60,12 @@ else:
 
     def _reading(process: bool) -> tuple[int, int, float]:
         return 0, 0, 0.0
+
+
+def synchronise(device: str | None) -> None:
+    """Wait for a GPU, if there is one. CUDA calls return before their work is done."""
+    if device:
+        sys.modules["torch"].cuda.synchronize(device)
 
 
 class Usage(NamedTuple):
@@ -137,15 +146,8 @@ def _change(before: float, after: float) -> float:
     return max(after - before, 0)
 
 
-def _usage(
-    start: float,
-    seconds: float,
-    cpu: float,
-    crowded: float,
-    read: float,
-    faults: float,
-    system: float,
-) -> Usage:
+def _usage(start: float, seconds: float, cpu: float, *counted: float) -> Usage:
+    crowded, read, faults, system = counted
     away = max(seconds - cpu, 0)
     crowded = min(crowded, away)
     waiting = away - crowded
@@ -218,3 +220,19 @@ def no_full_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+def compiled_first(run: Callable[[], T], device: str | None = None) -> tuple[T, float]:
+    """The result of a `run` in which nothing was compiled, and the seconds that compiling took.
+
+    A rare step may need its kernel at any point of a run. Patches repeat exactly, so a second run
+    compiles nothing. Triton does not report compiling, so on a `device` there are always two runs.
+    """
+    with event.install_recorder("numba:compiler_lock") as recorder:
+        result = run()
+    # The lock is also held while a kernel is loaded from numba's cache.
+    seconds, depth, since = 0.0, 0, 0.0
+    for moment, happened in recorder.buffer:
+        seconds += (moment - since) * (depth > 0)
+        depth, since = max(depth + (1 if happened.is_start else -1), 0), moment
+    return (run() if recorder.buffer or device else result), seconds

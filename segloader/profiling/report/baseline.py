@@ -11,13 +11,14 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from time import thread_time
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from segloader._core.files import drafted
 from segloader.errors import DataError
@@ -27,13 +28,16 @@ from segloader.profiling.meters.stopwatch import DISK, Stopwatch
 from segloader.profiling.meters.usage import no_full_collections
 from segloader.profiling.sources.loaders import recipe_of, watched_reader
 
+FILE = "baseline.json"
+VERSION = 3  # any change to the workload, the batches or the way of measuring needs a new one
+PASSED, SLOWER, UNDECIDED = 0, 1, 3  # exit statuses
+_FORMAT = "segloader-baseline"
+_TOLERATED = 0.13  # how much two runs of the same code may differ, whatever their turns show
 _BATCHES = 12
 _TURNS = 10  # which the loaders take in alternation, so machine noise affects each equally
 
 Turns = dict[str, list[float]]
 """For each step, its cost per patch in each turn."""
-Turn = Callable[[Loader, list[range], float], dict[str, float]]
-"""Makes these batches for about so many seconds, and gives each step's cost per patch."""
 
 
 class Workload:
@@ -49,12 +53,7 @@ class Workload:
 
     def seconds(self) -> float:
         start, (row, grown, back) = thread_time(), self._rows
-        table: dict[int, tuple[int, float]] = {}
-        for number in range(400):  # plain Python
-            table[number % 64] = number, max(number * 0.5, len(table))
-        for seed in range(3):  # many small calls
-            matrix = np.eye(3) @ np.diag(np.random.default_rng(seed).random(3))
-            np.stack([np.clip(matrix, 0, 1), matrix]).max()
+        _interpreted(400, 3)
         planes = self._values[: 2**16].reshape(2, -1)
         np.copyto(self._copy[: 2**16].reshape(-1, 2), planes.T)  # moving an axis
         np.add(self._values, 1, out=self._copy)  # a stream through memory
@@ -63,54 +62,20 @@ class Workload:
         return thread_time() - start
 
     def turn(self, loader: Loader, batches: list[range], seconds: float) -> dict[str, float]:
+        """Make these batches for about so many seconds, and give each step's cost per patch."""
         stopwatch, end = Stopwatch(alone=True), thread_time() + seconds
         reader, units = watched_reader(reader_of(loader), stopwatch), [self.seconds()]
         while len(units) == 1 or thread_time() < end:
             for numbers in batches:
                 reader.read(numbers)
                 units.append(self.seconds())
-        made, costs = stopwatch.batches(), defaultdict[str, float](float)
-        patches = sum(batch.patches for batch in made)
         # Windows counts CPU time in ticks, so most runs of the workload take none there.
-        least = max(float(np.mean(units)) / 2, 1e-6)
-        for batch, around in zip(made, itertools.pairwise(units), strict=True):
-            unit = max(sum(around) / 2, least)
-            for stage, step, usage in batch.laps:
-                if step != DISK:
-                    costs[f"{step} ({stage})"] += usage.cpu / unit / patches
-        return costs
+        around = np.convolve(units, [0.5, 0.5], "valid").clip(max(np.mean(units) / 2, 1e-6))
+        cpu = _cpu_by_batch(stopwatch).div(around, axis=0)
+        return dict(cpu.sum() / (len(cpu) / len(batches) * sum(map(len, batches))))
 
 
-@no_full_collections()
-def measure(
-    loaders: Mapping[str, Loader], batch_size: int, seconds: float, turn: Turn | None = None
-) -> dict[str, Turns]:
-    """Each loader gets about twice `seconds` of CPU time, the fixed workload's included."""
-    turn, turns = turn or Workload().turn, defaultdict(list)
-    batches = {
-        name: list(itertools.islice(_batches(loader, batch_size), _BATCHES))
-        for name, loader in loaders.items()
-    }
-    for name, loader in loaders.items():
-        for numbers in batches[name]:  # which compiles their kernels, and reads their voxels
-            reader_of(loader).read(numbers)
-    for name in [*loaders] * _TURNS:
-        turns[name].append(turn(loaders[name], batches[name], 2 * seconds / _TURNS))
-    return {
-        name: {step: [costs.get(step, 0) for costs in each] for step in each[0]}
-        for name, each in turns.items()
-    }
-
-
-def _batches(loader: Loader, size: int) -> Iterator[range]:
-    planner = reader_of(loader).planner
-    if not isinstance(planner, SlidingWindows):
-        return (range(first, first + size) for first in itertools.count(0, size))
-    cases = map(planner.numbers, range(len(loader.cases)))
-    return (each[first : first + size] for each in cases for first in range(0, len(each), size))
-
-
-class WorkloadV1:
+class WorkloadV1(Workload):
     """Measures in the units of a baseline of version 1, which no factor converts to the present.
 
     That version has two forms. One holds 5 or 10 turns of each loader, and takes low quantiles.
@@ -120,20 +85,14 @@ class WorkloadV1:
     def __init__(self, costs: Mapping[str, Turns]) -> None:
         counts = {len(each) for turns in costs.values() for each in turns.values()}
         self._in_turns = counts <= {5, 10}
-        rng = np.random.default_rng(0)
-        self._values, self._copy = rng.random((2, 2**20), np.float32)
-        self._places = rng.integers(2**18, size=2**16)
+        super().__init__()
+        self._places = np.random.default_rng(0).integers(2**18, size=2**16)
         self._out = np.empty(2**16, np.float32)
 
     def seconds(self) -> float:
         start, out = thread_time(), self._out
         entries, matrices, reads = (1000, 8, 2) if self._in_turns else (1500, 0, 3)
-        table: dict[int, tuple[int, float]] = {}
-        for number in range(entries):
-            table[number % 64] = number, max(number * 0.5, len(table))
-        for seed in range(matrices):
-            matrix = np.eye(3) @ np.diag(np.random.default_rng(seed).random(3))
-            np.stack([np.clip(matrix, 0, 1), matrix]).max()
+        _interpreted(entries, matrices)
         for _ in range(reads):
             np.take(self._values, self._places, out=out)
             np.sqrt(np.multiply(np.add(out, 1, out=out), out, out=out), out=out)
@@ -152,63 +111,85 @@ class WorkloadV1:
                     units.append(self.seconds())
                     since = thread_time()
             rounds += 1
-        used: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((rounds, len(batches))))
-        for number, batch in enumerate(stopwatch.batches()):
-            for stage, step, usage in batch.laps:
-                if step != DISK:
-                    used[f"{step} ({stage})"].flat[number] += usage.cpu
         usual = partial(np.quantile, q=0.2, axis=0) if self._in_turns else partial(np.mean, axis=0)
         unit = max(float(usual(units)), 1e-6) * sum(map(len, batches))
-        return {step: float(usual(cpu).sum() / unit) for step, cpu in used.items()}
+        steps = _cpu_by_batch(stopwatch).items()
+        return {
+            step: usual(cpu.to_numpy().reshape((rounds, -1))).sum() / unit for step, cpu in steps
+        }
 
 
-FILE = "baseline.json"
-VERSION = 3  # any change to the workload, the batches or the way of measuring needs a new one
-_FORMAT = "segloader-baseline"
-_TOLERATED = 0.13  # how much two runs of the same code may differ, whatever their turns show
+def _cpu_by_batch(stopwatch: Stopwatch) -> pd.DataFrame:
+    """CPU seconds, with a row for each batch and a column for each step. The disk is left out."""
+    laps = stopwatch.laps().loc[lambda table: table["step"] != DISK]
+    names = laps["step"] + " (" + laps["stage"] + ")"
+    return laps.groupby(["batch", names])["cpu"].sum().unstack(fill_value=0.0)
+
+
+def _interpreted(entries: int, matrices: int) -> None:
+    """Plain Python, and then many small calls of NumPy."""
+    table: dict[int, tuple[int, float]] = {}
+    for number in range(entries):
+        table[number % 64] = number, max(number * 0.5, len(table))
+    for seed in range(matrices):
+        matrix = np.eye(3) @ np.diag(np.random.default_rng(seed).random(3))
+        np.stack([np.clip(matrix, 0, 1), matrix]).max()
+
+
+@no_full_collections()
+def measure(
+    loaders: Mapping[str, Loader], batch_size: int, seconds: float, workload: Workload
+) -> dict[str, Turns]:
+    """Each loader gets about twice `seconds` of CPU time, the fixed workload's included."""
+    batches = {name: _batches(loader, batch_size) for name, loader in loaders.items()}
+    for name, loader in loaders.items():
+        for numbers in batches[name]:  # which compiles their kernels, and reads their voxels
+            reader_of(loader).read(numbers)
+    turns = defaultdict(list)
+    for name in [*loaders] * _TURNS:
+        turns[name].append(workload.turn(loaders[name], batches[name], 2 * seconds / _TURNS))
+    return {
+        name: {step: [costs.get(step, 0) for costs in each] for step in each[0]}
+        for name, each in turns.items()
+    }
+
+
+def _batches(loader: Loader, size: int) -> list[range]:
+    """The numbers of the patches in the loader's first batches."""
+    planner, cases = reader_of(loader).planner, range(len(loader.cases))
+    runs: Any = [range(size * _BATCHES)]
+    if isinstance(planner, SlidingWindows):
+        runs = map(planner.numbers, cases)
+    batches = (each[first : first + size] for each in runs for first in range(0, len(each), size))
+    return list(itertools.islice(batches, _BATCHES))
 
 
 class Baseline(NamedTuple):
     """An earlier run: each loader's costs, and the settings that it had."""
 
+    folder: Path
     costs: Mapping[str, Turns]
     settings: Mapping[str, str]
-    version: int = VERSION
+    version: int
 
 
-class Change(NamedTuple):
+class CostChange(NamedTuple):
     """How one loader's CPU time differs from the baseline's, as shares of the latter."""
 
-    loader: str
     change: float
     noise: float
-    step: str  # the step that grew most
-    step_change: float
-
-    @property
-    def is_slower(self) -> bool:
-        return self.change > self.noise
-
-    @property
-    def is_undecided(self) -> bool:
-        """Whether it measured as slower, but by less than the noise."""
-        return _TOLERATED < self.change <= self.noise
-
-    def __str__(self) -> str:
-        text = f"{self.loader} takes {self.change:+.0%} CPU time (noise: {self.noise:.0%})"
-        return (
-            f"{text}, of which {self.step} adds {self.step_change:.0%}" if self.is_slower else text
-        )
+    text: str
 
 
-def compare(name: str, before: Turns, after: Turns) -> Change:
+def compare(name: str, before: Turns, after: Turns) -> CostChange:
     (old, old_error), (new, new_error) = _total(before), _total(after)
-    grown = {
-        step: np.median(costs) - np.median(before.get(step, 0)) for step, costs in after.items()
-    }
-    step = max(grown, key=lambda each: grown[each])
-    noise = max(_TOLERATED, 2 * math.hypot(old_error, new_error) / old)
-    return Change(name, new / old - 1, noise, step, float(grown[step] / old))
+    change, noise = new / old - 1, max(_TOLERATED, 2 * math.hypot(old_error, new_error) / old)
+    text = f"{name} takes {change:+.0%} CPU time (noise: {noise:.0%})"
+    if change > noise:
+        grown = {step: np.median(after[step]) - np.median(before.get(step, 0)) for step in after}
+        step = max(grown, key=lambda each: grown[each])
+        text += f", of which {step} adds {grown[step] / old:.0%}"
+    return CostChange(change, noise, text)
 
 
 def _total(turns: Turns) -> tuple[float, float]:
@@ -219,22 +200,37 @@ def _total(turns: Turns) -> tuple[float, float]:
     return middle, 1.2533 * deviation / math.sqrt(len(sums))
 
 
-def checked(
-    loaders: Mapping[str, Loader], batch_size: int, seconds: float, before: Baseline | None
-) -> tuple[dict[str, Turns], list[Change]]:
-    """Measure, and compare. A loader that is anywhere near the limit gets as many turns again."""
-    costs = measure(loaders, batch_size, seconds)
-    if before is None:
-        return costs, []
-    known = {name: loaders[name] for name in before.costs if name in loaders}
-    turn = WorkloadV1(before.costs).turn if before.version == 1 else None
-    alike = measure(known, batch_size, seconds, turn) if turn else costs
-    changes = [compare(name, before.costs[name], alike[name]) for name in known]
-    close = {one.loader: loaders[one.loader] for one in changes if one.change > _TOLERATED / 2}
-    for name, more in measure(close, batch_size, seconds, turn).items():
-        for step, turns in alike[name].items():
-            turns += more.get(step, [0.0] * len(turns))
-    return costs, [compare(name, before.costs[name], alike[name]) for name in known]
+def update(
+    folder: Path, loaders: Mapping[str, Loader], size: int, seconds: float, before: Baseline | None
+) -> tuple[list[str], int]:
+    """Measure and save a baseline. Returns sentences on the earlier one, and the exit status."""
+    costs, lines, status = measure(loaders, size, seconds, workload := Workload()), [], PASSED
+    if before is not None:
+        known, now = {name: loaders[name] for name in before.costs if name in loaders}, costs
+        if before.version == 1:
+            now = measure(known, size, seconds, workload := WorkloadV1(before.costs))
+        first = {name: compare(name, before.costs[name], now[name]) for name in known}
+        # A loader that is anywhere near the limit gets as many turns again.
+        close = {name: known[name] for name in known if first[name].change > _TOLERATED / 2}
+        for name, more in measure(close, size, seconds, workload).items():
+            for step, turns in now[name].items():
+                turns += more.get(step, [0.0] * len(turns))
+        changes = [compare(name, before.costs[name], now[name]) for name in known]
+        lines, status = _verdict(sorted(changes, reverse=True), before.folder)
+    # A run that has not passed must not become the measure of the next.
+    if status == PASSED or not (before and before.folder.samefile(folder)):
+        save(folder, costs, settings_of(next(iter(loaders.values())), size))
+    return lines, status
+
+
+def _verdict(changes: list[CostChange], folder: Path) -> tuple[list[str], int]:
+    method = "This compares CPU time with a fixed workload, which holds on a busy machine too."
+    if slower := [f"Slower than {folder}: {c.text}." for c in changes if c.change > c.noise]:
+        return [*slower, method], SLOWER
+    if changes[0].change > _TOLERATED:  # but by less than the noise
+        advice = "Measure both again with more --seconds."
+        return [f"No verdict against {folder}: {changes[0].text}. {advice}"], UNDECIDED
+    return [f"No slower than {folder}. At the worst, {changes[0].text}.", method], PASSED
 
 
 def save(folder: Path, costs: Mapping[str, Turns], settings: Mapping[str, str]) -> None:
@@ -250,15 +246,7 @@ def save(folder: Path, costs: Mapping[str, Turns], settings: Mapping[str, str]) 
 def load(folder: Path) -> Baseline:
     """The run that wrote this folder."""
     path = folder / FILE
-    again = (
-        "Write a new one: run `segloader profile` on the code to compare with, with `-o FOLDER`."
-    )
-    if not path.exists() and (folder / "stages.csv").exists():
-        raise DataError(
-            f"{folder} cannot be a baseline, as it has no CPU times: its run did not finish, or "
-            "it was written by segloader 0.1.0. "
-            f"{again} Its .prof files still work in segloader.profiling.compare_profiles."
-        )
+    again = "Write a new one: run `segloader profile -o FOLDER` on the code to compare with."
     try:
         saved: Any = json.loads(path.read_text("utf-8"))
         if saved["format"] == _FORMAT and saved["version"] not in (1, 2, VERSION):
@@ -275,13 +263,13 @@ def load(folder: Path) -> Baseline:
         settings = (
             saved["settings"] if saved["version"] == VERSION else _migrated(saved["settings"])
         )
-        return Baseline(costs, dict(settings), saved["version"])
+        return Baseline(folder, costs, dict(settings), saved["version"])
     except DataError:
         raise
     except OSError as error:
         raise DataError(
-            f"{path} cannot be read ({error.strerror}). --baseline takes the folder that an "
-            "earlier `segloader profile` wrote."
+            f"{path} cannot be read ({error.strerror}). --baseline takes the folder of a "
+            f"finished run that saved CPU times, which segloader 0.1.0 did not. {again}"
         ) from None
     except (AttributeError, KeyError, TypeError, ValueError):
         raise DataError(f"{path} is damaged, or is no baseline. {again}") from None

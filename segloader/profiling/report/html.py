@@ -7,7 +7,7 @@ import base64
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
 import numpy as np
@@ -16,9 +16,6 @@ from PIL import Image
 
 from segloader._core.files import drafted
 from segloader._core.palette import Colour
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 Child = Element | str | None
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -79,6 +76,11 @@ def note(text: str) -> Element:
     return tag("p", text, class_="note")
 
 
+def details(summary: str, *children: Child) -> Element:
+    """What is shown only after a click on the summary."""
+    return tag("details", tag("summary", summary), *children)
+
+
 def figures(values: Mapping[str, str]) -> Element:
     """A row of large figures, each above its name."""
     parts = (tag("div", tag("b", value), note(name)) for name, value in values.items())
@@ -115,23 +117,16 @@ def picture(pixels: np.ndarray, captions: Sequence[tuple[int, int, str]], room: 
     size = width / 70
     most = max(int(room / (0.62 * size)), 4)
     style = f"font-size:{size:.3g}px;paint-order:stroke;stroke:black;stroke-width:{size / 5:.3g}"
-    texts = (
-        tag(
-            "text",
-            tag("title", text),
-            text if len(text) <= most else f"…{text[1 - most :]}",
-            x=left + size / 3,
-            y=top + 1.1 * size,
-            fill="white",
-            style=style,
-        )
-        for left, top, text in captions
-    )
+    texts = []
+    for left, top, text in captions:
+        short = text if len(text) <= most else f"…{text[1 - most :]}"
+        place = {"x": left + size / 3, "y": top + 1.1 * size}
+        texts.append(tag("text", tag("title", text), short, fill="white", style=style, **place))
     image = tag("image", href=address, width=width, height=height)
     return tag("svg", image, *texts, viewBox=f"0 0 {width} {height}", role="img")
 
 
-def chart(figure: "Figure", description: str) -> Element:
+def chart(figure: Any, description: str) -> Element:
     """A matplotlib figure as an SVG image, in which a browser runs and fetches nothing."""
     figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
     address = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

@@ -117,7 +117,7 @@ def legend_of(spec: PatchSpec) -> tuple[dict[int, str], dict[int, Colour]]:
 def _is_colour(loader: Loader) -> bool:
     """Whether each case is one flat picture, or one slice, of red, green and blue."""
     store = reader_of(loader).store
-    is_smoothed = store.recipe.smoothing is not None  # which makes floats of any type
+    is_smoothed = store.options.smoothing is not None  # which makes floats of any type
     return all(
         len(case.images) == 1
         and (summary.channels, summary.file_grid.shape[0]) == (3, 1)

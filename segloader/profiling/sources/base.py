@@ -5,7 +5,7 @@ import random
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sized
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -13,11 +13,11 @@ import numpy as np
 import pandas as pd
 
 from segloader.profiling.meters.functions import Statistics
-from segloader.profiling.meters.stopwatch import Recording, compiled_first
+from segloader.profiling.meters.stopwatch import Recording
+from segloader.profiling.meters.usage import compiled_first
 
 T = TypeVar("T")
-MOST_BATCHES = 32
-"""How much of another library's pipeline is timed by default. It may be endless."""
+_MOST_BATCHES = 32
 COSTLIEST = 3
 """How many of the costliest steps `diagnose` tries leaving out."""
 
@@ -67,6 +67,18 @@ class BatchSource(ABC):
         """Changed pipelines to try, by name. Unless `thorough`, only one or two."""
         return iter(())
 
+    def default_count(self, iterable: Any) -> int:
+        """How many batches to time: one pass, unless that is long or its length is not known."""
+        with suppress(TypeError, NotImplementedError, OverflowError):
+            return max(min(len(iterable), _MOST_BATCHES), 1)
+        return _MOST_BATCHES
+
+    def no_batches(self) -> ValueError:
+        return ValueError(
+            f"the {self.kind} gave too few batches to be timed. If it can be read only once, pass "
+            "a new or longer one, or an object that can be iterated again."
+        )
+
     def compiled(self, run: Callable[[], T]) -> T:
         """The result of a `run` that had nothing to compile."""
         return run() if self.once else compiled_first(run, self.device)[0]
@@ -110,18 +122,3 @@ def passes(iterable: Any) -> Generator[Any, None, None]:
             yield batch
         if empty:
             return
-
-
-def default_count(iterable: Any) -> int:
-    """One pass, unless that is long or its length is not known."""
-    with suppress(TypeError, NotImplementedError, OverflowError):
-        if isinstance(iterable, Sized):
-            return max(min(len(iterable), MOST_BATCHES), 1)
-    return MOST_BATCHES
-
-
-def no_batches(kind: str) -> ValueError:
-    return ValueError(
-        f"the {kind} gave too few batches to be timed. If it can be read only once, pass a new or "
-        "longer one, or an object that can be iterated again."
-    )

@@ -19,32 +19,14 @@ from segloader.profiling.meters.functions import Statistics
 from segloader.profiling.meters.stopwatch import (
     Recording,
     Spans,
-    lap_table,
     recorded_spans,
     take,
     with_gil,
 )
 from segloader.profiling.meters.usage import MachineLoad
-from segloader.profiling.sources.base import (
-    COSTLIEST,
-    BatchSource,
-    default_count,
-    name_of,
-    no_batches,
-    passes,
-)
-from segloader.profiling.sources.transforms import (
-    TRANSFORM,
-    Timed,
-    TransformChange,
-    dropping,
-    holders_in,
-    keeping,
-    shapes_of,
-    stores_results,
-    timing,
-    with_transforms,
-)
+from segloader.profiling.sources import transforms
+from segloader.profiling.sources.base import COSTLIEST, BatchSource, name_of, passes
+from segloader.profiling.sources.transforms import Timed, TransformChange, keeping, with_transforms
 
 _END = object()
 _PREFETCH = 2  # torch's default, in batches for each worker
@@ -66,36 +48,28 @@ class IterableSource(BatchSource):
         return passes(with_transforms(self._original, self._change))
 
     def timed_stream(self, spans: Spans) -> Generator[Any, None, None]:
-        batches = passes(with_transforms(self._original, timing(spans)))
-        while True:
-            batch = spans.call(("source", self._name), next, batches, _END)
-            if batch is _END:
-                return
+        batches = passes(with_transforms(self._original, transforms.timing(spans)))
+        while (batch := spans.call(("source", self._name), next, batches, _END)) is not _END:
             spans.finish()
             yield batch
 
     def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
-        load, count = MachineLoad(), batches or default_count(self._original)
-        with (
-            recorded_spans() as spans,
-            gil.sampling(not self.in_workers) as samples,
-        ):
-            with closing(self.timed_stream(spans)) as stream:
-                waits = take(stream, count, seconds)
-            made = spans.results(len(waits))[0]
-        if not made:
-            raise no_batches(self.kind)
-        laps = lap_table(made)
+        load = MachineLoad()
+        with gil.sampling(not self.in_workers) as samples:
+            waits, laps, _ = self._read(batches, seconds, profile=False)
         laps = laps.assign(gil=0.0) if self.in_workers else with_gil(laps, samples)
         return Recording(laps, waits, busy=load.share())
 
     def profile(self, batches: int | None) -> Statistics:
-        with recorded_spans(profile=True) as spans:
+        return self._read(batches, math.inf, profile=True)[2]
+
+    def _read(self, batches: int | None, seconds: float, profile: bool) -> tuple[Any, ...]:
+        with recorded_spans(profile) as spans:
             with closing(self.timed_stream(spans)) as stream:
-                count = len(take(stream, batches or default_count(self._original)))
-            if not count:
-                raise no_batches(self.kind)
-            return spans.results(count)[1]
+                waits = take(stream, batches or self.default_count(self._original), seconds)
+            if not waits:
+                raise self.no_batches()
+            return waits, *spans.results(len(waits))
 
     def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, BatchSource]]:
         if thorough:
@@ -105,7 +79,7 @@ class IterableSource(BatchSource):
     @contextmanager
     def untouched(self) -> Iterator[None]:
         with super().untouched(), ExitStack() as stack:
-            for holder in holders_in(self._original):
+            for holder in transforms.holders_in(self._original):
                 for value in vars(holder).values():
                     if isinstance(value, np.random.Generator):
                         bits = value.bit_generator
@@ -121,12 +95,12 @@ class IterableSource(BatchSource):
 
     def omissions(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, BatchSource]]:
         """Without each of the costliest transforms, if the batches then keep their shapes."""
-        if any(map(stores_results, holders_in(self._original))):
+        if any(map(transforms.stores_results, transforms.holders_in(self._original))):
             return
-        names = [step for stage, step in steps.index if stage == TRANSFORM]
+        names = [step for stage, step in steps.index if stage == transforms.TRANSFORM]
         shapes = _first_shapes(self) if len(names) > 1 else None
         for name in names[: COSTLIEST if thorough else 1] if shapes is not None else ():
-            changed = self.changed(dropping(name))
+            changed = self.changed(transforms.dropping(name))
             if _first_shapes(changed) == shapes:
                 yield f"without {name}", changed
 
@@ -134,7 +108,7 @@ class IterableSource(BatchSource):
 def _first_shapes(source: BatchSource) -> list[tuple[int, ...]] | None:
     try:
         with closing(source.stream()) as stream:
-            return list(shapes_of(next(stream)))
+            return list(transforms.shapes_of(next(stream)))
     except Exception:  # later transforms need what the missing one made
         return None
 
@@ -180,10 +154,11 @@ class DataLoaderSource(IterableSource):
         return passes(self._twin(with_transforms(self._original.dataset, self._change)))
 
     def timed_stream(self, spans: Spans) -> Generator[Any, None, None]:
-        dataset = with_transforms(self._original.dataset, timing(spans), inner_workers=False)
+        dataset = with_transforms(
+            self._original.dataset, transforms.timing(spans), inner_workers=False
+        )
         collate = self._original.collate_fn
-        timed = _TimedStream if _is_stream(dataset) else _TimedItems
-        twin = self._twin(timed(dataset, spans, ("dataset", name_of(dataset))))
+        twin = self._twin(_TimedDataset(dataset, spans, ("dataset", name_of(dataset))))
         twin.collate_fn = _TimedCollate(collate, spans, ("collate", name_of(collate)))
         return passes(twin)
 
@@ -200,8 +175,9 @@ class DataLoaderSource(IterableSource):
 
     def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, BatchSource]]:
         cores, dataset = usable_cores(), self._original.dataset
+        iterable = sys.modules["torch"].utils.data.IterableDataset
         # Each worker would read the whole of an iterable dataset, or fill a queue of its own.
-        divides = not _is_stream(dataset) and name_of(dataset) != "Queue"
+        divides = not isinstance(dataset, iterable) and name_of(dataset) != "Queue"
         if divides and self._workers < cores:
             yield f"num_workers={cores}", DataLoaderSource(self._original, workers=cores)
         yield from self.omissions(steps, thorough)
@@ -217,11 +193,9 @@ class DataLoaderSource(IterableSource):
             yield
 
 
-def _is_stream(dataset: Any) -> bool:
-    return isinstance(dataset, sys.modules["torch"].utils.data.IterableDataset)
+class _TimedDataset(Timed):
+    """A `DataLoader` has noted which kind its dataset is, so one class serves for both."""
 
-
-class _TimedItems(Timed):
     __slots__ = ()
 
     def __len__(self) -> int:
@@ -234,13 +208,6 @@ class _TimedItems(Timed):
         if at_once := getattr(self._inner, "__getitems__", None):
             return self._spans.call(self._label, at_once, indices)
         return [self[index] for index in indices]
-
-
-class _TimedStream(Timed):
-    __slots__ = ()
-
-    def __len__(self) -> int:
-        return len(self._inner)
 
     def __iter__(self) -> Iterator[Any]:
         items, end = iter(self._inner), object()

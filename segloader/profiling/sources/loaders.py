@@ -7,10 +7,10 @@ import copy
 import itertools
 import math
 import sys
-from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -29,17 +29,9 @@ from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import RandomPatches
 from segloader.profiling.meters import gil
 from segloader.profiling.meters.functions import FunctionProbe, Statistics
-from segloader.profiling.meters.stopwatch import (
-    DeviceStopwatch,
-    Recording,
-    Stopwatch,
-    Wait,
-    compiled_first,
-    take,
-    with_gil,
-)
-from segloader.profiling.meters.usage import MachineLoad
-from segloader.profiling.sources.base import COSTLIEST, BatchSource, default_count, passes
+from segloader.profiling.meters.stopwatch import Recording, Stopwatch, Wait, take, with_gil
+from segloader.profiling.meters.usage import MachineLoad, compiled_first
+from segloader.profiling.sources.base import COSTLIEST, BatchSource, StepNames, passes
 from segloader.profiling.sources.cold import as_found, cold_cases
 
 _FAR = 2**30  # more batches than any run takes
@@ -97,10 +89,7 @@ class LoaderSource(BatchSource):
         self, batches: int | None, seconds: float = math.inf, sample_gil: bool = False
     ) -> Recording:
         """Like `record`. The times are a little more exact if the GIL is not sampled."""
-
-        def run(probe: Probe) -> list[Wait]:
-            return self.waits(batches, seconds, probe)
-
+        run = partial(self.waits, batches, seconds)
         return _recorded(run, self.device, self.read_threads == 1, sample_gil)
 
     def waits(
@@ -112,8 +101,8 @@ class LoaderSource(BatchSource):
             return take(made, math.inf, seconds)
 
     def profile(self, batches: int | None) -> Statistics:
-        single = replace(self, read_threads=1)
-        return _profiled(lambda probe: single.waits(batches, probe=probe), self.device)
+        run = partial(replace(self, read_threads=1).waits, batches, math.inf)
+        return _profiled(run, self.device)
 
     def on_one_thread(self) -> BatchSource:
         return replace(self, read_threads=1)
@@ -168,7 +157,7 @@ class LoaderSource(BatchSource):
         for options in parts if count is None else itertools.cycle(parts):
             with self._feed(loader, "batches", **options) as feed:
                 maker = twin_of(feed)[1]
-                for batch in map(maker.make_from, maker.pass_from(0)) if here else feed:
+                for batch in map(maker.make, _numbers(maker)) if here else feed:
                     yield batch
                     if not (left := left - 1):
                         return
@@ -190,17 +179,11 @@ class BatchesSource(BatchSource):
         return passes(self._twin)
 
     def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
-        def run(probe: Probe) -> list[Wait]:
-            count = batches or default_count(self._maker)
-            return take(made_with(self._maker, probe), count, seconds)
-
-        run_here = _recorded(run, self.device, True, not self._processes)
-        if self._processes:  # each worker has a GIL of its own
-            run_here.laps["gil"] = 0.0
-        return run_here
+        count = batches or self.default_count(self._maker)
+        return record_of(self._maker, count, seconds, self._processes)
 
     def profile(self, batches: int | None) -> Statistics:
-        return profile_of(self._maker, batches or default_count(self._maker))
+        return profile_of(self._maker, batches or self.default_count(self._maker))
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
@@ -208,22 +191,32 @@ class BatchesSource(BatchSource):
             yield
 
 
-def made_with(maker: BatchMaker, probe: Probe) -> Iterator[Any]:
-    """A maker's batches without end, made on this thread under a probe."""
-    maker = replace(maker, reader=watched_reader(maker.reader, probe))
-    return map(maker.make_from, passes(maker.pass_from(0)))
+def record_of(maker: BatchMaker, batches: int, seconds: float, processes: int) -> Recording:
+    """Time a maker's steps on this thread. With `processes` they would not hold this GIL."""
+    run = partial(_waits_of, maker, batches, seconds)
+    made = _recorded(run, maker.reader.engine.device, True, not processes)
+    return made._replace(laps=made.laps.assign(gil=0.0)) if processes else made
 
 
 def profile_of(maker: BatchMaker, batches: int) -> Statistics:
-    device = maker.reader.engine.device
-    return _profiled(lambda probe: take(made_with(maker, probe), batches), device)
+    return _profiled(partial(_waits_of, maker, batches, math.inf), maker.reader.engine.device)
+
+
+def _waits_of(maker: BatchMaker, batches: int, seconds: float, probe: Probe) -> list[Wait]:
+    maker = replace(maker, reader=watched_reader(maker.reader, probe))
+    return take(map(maker.make, passes(_numbers(maker))), batches, seconds)
+
+
+def _numbers(maker: BatchMaker) -> range:
+    """The numbers of the batches in the first pass. This does not move the maker's stream."""
+    return maker.pass_from(0)
 
 
 def _recorded(
     run: Callable[[Probe], list[Wait]], device: str | None, alone: bool, sample_gil: bool
 ) -> Recording:
     def once() -> Recording:
-        stopwatch, load = DeviceStopwatch(device) if device else Stopwatch(alone), MachineLoad()
+        stopwatch, load = Stopwatch(alone, device), MachineLoad()
         with gil.sampling(sample_gil) as samples:
             waits = run(stopwatch)
         busy = load.share()
@@ -280,39 +273,22 @@ def _with_recipe(reader: PatchReader, recipe: Augmentation) -> PatchReader:
     return replace(reader, planner=replace(reader.planner, recipe=recipe))
 
 
-class _Renamed:
-    """A user's function, which can be given another name."""
-
-    def __init__(self, function: Any) -> None:
-        self._function = function
-
-    @property
-    def margin(self) -> int:
-        return margin_of(self._function)
-
-    def __call__(self, *patch: Any) -> Any:
-        return self._function(*patch)
-
-
 def distinctly_named(recipe: Augmentation) -> Augmentation:
     """The same steps, with those that share a name as "Gamma", "Gamma #2" and so on."""
-    seen: Counter[str] = Counter()
+    names = StepNames()
 
     def named(step: Any) -> Any:
-        name = name_of(step)
-        seen[name] += 1
-        if seen[name] == 1:
+        if isinstance(step, OneOf):
+            return replace(step, steps=[named(choice) for choice in step.steps])
+        if (name := names(name_of(step))) == name_of(step):
             return step
-        twin = copy.copy(step) if isinstance(step, Step) else _Renamed(step)
-        object.__setattr__(twin, "__name__", f"{name} #{seen[name]}")
+        twin = copy.copy(step) if isinstance(step, Step) else partial(step)
+        if not isinstance(step, Step):  # a user's function
+            vars(twin)["margin"] = margin_of(step)
+        vars(twin)["__name__"] = name
         return twin
 
-    def walk(step: Any) -> Any:
-        if isinstance(step, OneOf):
-            return replace(step, steps=[walk(choice) for choice in step.steps])
-        return named(step)
-
-    return _mapped(recipe, walk)
+    return _mapped(recipe, named)
 
 
 def without(recipe: Augmentation, name: str) -> Augmentation:

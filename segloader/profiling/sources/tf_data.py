@@ -11,42 +11,21 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from cProfile import Profile
 from dataclasses import dataclass, replace
 from statistics import median
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 import tensorflow as tf
 
-from segloader._core.probe import CONVERT, STAGES
 from segloader._core.process import calls, usable_cores
-from segloader.loaders.batch_maker import BatchMaker
 from segloader.profiling.meters import gil
-from segloader.profiling.meters.functions import Statistics, add, merge, statistics_of
-from segloader.profiling.meters.stopwatch import (
-    QUEUED,
-    Mark,
-    Recording,
-    Stopwatch,
-    TimedBatch,
-    lap_table,
-    laps_of,
-    take,
-    with_gil,
-)
-from segloader.profiling.meters.usage import MachineLoad, ProcessMeter, Usage
-from segloader.profiling.sources.base import (
-    COSTLIEST,
-    BatchSource,
-    StepNames,
-    default_count,
-    name_of,
-    no_batches,
-    passes,
-)
-from segloader.profiling.sources.loaders import made_with, profile_of
+from segloader.profiling.meters.functions import Statistics, merge, statistics_of
+from segloader.profiling.meters.stopwatch import Lap, Recording, lap_table, take, with_gil
+from segloader.profiling.meters.usage import MachineLoad, ProcessMeter
+from segloader.profiling.sources.base import COSTLIEST, BatchSource, StepNames, name_of, passes
+from segloader.profiling.sources.loaders import profile_of, record_of
 
-T = TypeVar("T")
 Dataset: TypeAlias = tf.data.Dataset
-_CLOCK = "clock"  # the stage of a lap that holds nothing but a reading of the clock
+_SOURCE = "source"
 _UNTIMED = ("prefetch", "with_options")
 # Calls that are safe to repeat. `cache` is not: a changed copy would write to the same file.
 _REPEATABLE = (
@@ -139,7 +118,7 @@ class PipelineSource(BatchSource):
     def of(cls, given: Dataset | Pipeline) -> "PipelineSource":
         pipeline, names = given if isinstance(given, Pipeline) else Pipeline(given), StepNames()
         notes = []
-        if pipeline is not given and _maker_of(given) is None:
+        if pipeline is not given and not hasattr(given, "segloader_maker"):
             notes.append("The dataset was timed as one step. Build it in a Pipeline to see each.")
         if pipeline._is_cached:
             notes.append(
@@ -154,6 +133,7 @@ class PipelineSource(BatchSource):
         self.burst = max([usable_cores(), *map(int, counts)])  # the start may have threads too
         buffers = [int(s.arguments["buffer_size"]) for s in self.stages if s.method == "prefetch"]
         self.ahead = min(max([2, *buffers]), 16)
+        self._maker = getattr(self.start, "segloader_maker", None)  # if one of our loaders made it
         self._feed = self.start
         for stage in self.stages:  # anew, so that no shuffle of the user's moves on
             self._feed = stage.on(self._feed)
@@ -166,69 +146,75 @@ class PipelineSource(BatchSource):
 
     def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
         def run() -> Recording:
-            relay, load = _Relay(), MachineLoad()
-            count = batches or default_count(self._feed)
+            made: list[list[Lap]] = []
+            count, load = batches or self.default_count(self._feed), MachineLoad()
             with gil.sampling() as samples:
                 # The first batch fills the buffers of any shuffle, which later ones do not.
-                waits = take(self._timed_stream(relay), count + 1, seconds)[1:]
+                waits = take(self._timed_stream(made), count + 1, seconds)[1:]
             if not waits:
-                raise no_batches("dataset")
-            laps = with_gil(lap_table(relay.made()), samples)
-            if getattr(self.start, "segloader_processes", 0):  # each has a GIL of its own
-                laps.loc[laps["stage"].isin(STAGES), "gil"] = 0.0
+                raise self.no_batches()
+            laps = with_gil(_without_clocks(made[1:]), samples)
+            if self._maker is not None:  # the loader's own steps take the place of its stand-in
+                owners = laps.loc[laps["stage"] == _SOURCE, "batch"].to_numpy()
+                processes = getattr(self.start, "segloader_processes", 0)
+                own = record_of(self._maker, max(len(owners), 1), math.inf, processes).laps
+                own = own.assign(batch=owners[own["batch"]]) if len(owners) else None
+                laps = pd.concat([own, laps[laps["stage"] != _SOURCE]], ignore_index=True)
             return Recording(laps, waits, busy=load.share())
 
         return self.compiled(run)
 
-    def _timed_stream(self, relay: "_Relay") -> Iterator[Any]:
-        if (maker := _maker_of(self.start)) is not None:
-            own = _on_demand(maker, self.start.element_spec, relay)
-            timed = _with_clock(own, relay, CONVERT, "hand over")
-        else:
-            timed = _with_clock(self.start, relay, "source", "source")
+    def _timed_stream(self, made: list[list[Lap]]) -> Iterator[Any]:
+        """The batches, made without threads. For each, `made` gets a lap from every clock."""
+
+        def with_clock(dataset: Dataset, stage: str, step: str) -> Dataset:
+            def lap() -> bool:
+                with calls:
+                    made[-1].append((stage, step, meter.lap()))
+                return True
+
+            @tf.autograph.experimental.do_not_convert
+            def passed(*element: Any) -> Any:
+                tf.numpy_function(lap, [], tf.bool)
+                # tf.data unpacks an element into arguments only if it is a plain tuple.
+                return element if type(dataset.element_spec) is tuple else element[0]
+
+            return dataset.map(passed)
+
+        # The threads of a loader's dataset would run beside the stages, so one batch stands in.
+        start = self.start if self._maker is None else self.start.take(1).cache().repeat()
+        timed = with_clock(start, _SOURCE, _SOURCE)
         for stage in self.stages:
             if stage.method not in _UNTIMED:
-                timed = _with_clock(stage.serially_on(timed), relay, stage.method, stage.name)
+                timed = with_clock(stage.serially_on(timed), stage.method, stage.name)
         options = tf.data.Options()
         options.autotune.enabled = False
         options.experimental_optimization.apply_default_optimizations = False
         options.experimental_optimization.inject_prefetch = False
         options.experimental_optimization.map_parallelization = False
-        timed = _with_clock(timed, relay, _CLOCK, "").with_options(options)
-        relay.begin()
-        for batch in passes(timed):
-            relay.end()
+        made.append([])
+        meter = ProcessMeter()
+        for batch in passes(with_clock(timed, "clock", "").with_options(options)):
             yield batch
-            relay.begin()
+            made.append([])
+            meter = ProcessMeter()
 
     def profile(self, batches: int | None) -> Statistics:
-        """Each stage is a function of the profile, with the Python that it runs below it.
-
-        cProfile cannot follow tf.data's threads, so a `map`'s function is run eagerly on this one.
-        """
-        laps, root = self.record(batches).laps, ("tf.data", 0, "batch")
-        stats: Statistics = {}
-
-        def add_stage(name: str, own: pd.DataFrame, count: int, python: Statistics) -> None:
-            key, seconds = ("tf.data", 0, name), float(own["seconds"].sum())
-            inside = merge(stats, python, key)
-            figures = count, count, max(seconds - inside, 0), max(seconds, inside)
-            add(stats, key, figures, {root: figures})
-            add(stats, root, (0, 0, 0.0, figures[3]), {})
-
-        first = laps[laps["stage"].isin([*STAGES, "source"])]
-        count, python = int(first["step"].isin(["source", "clean up"]).sum()), {}
-        if count and (maker := _maker_of(self.start)) is not None:
-            python = profile_of(maker, count)
-        add_stage("source", first, count, python)
-        before = self.start
+        """cProfile cannot follow tf.data's threads, so each `map` is run eagerly on this one."""
+        profile, count = Profile(), batches or self.default_count(self._feed)
+        counts = self.record(count).laps["step"].value_counts()
+        if self._maker is None:
+            profile.runcall(take, self.stream(), count)
+            stats: Statistics = {}
+        else:
+            stats = profile_of(self._maker, int(counts.get("clean up", 1)))
+        inputs = self.start
         for stage in self.stages:
-            own = laps[(laps["stage"] == stage.method) & (laps["step"] == stage.name)]
-            if len(own):
-                name = stage.name if stage.name == stage.method else f"{stage.method}({stage.name})"
-                add_stage(name, own, len(own), _eager_profile(stage, before, len(own)))
-            before = stage.serially_on(before)
-        add(stats, root, (*[int(laps["batch"].nunique())] * 2, 0.0, 0.0), {})
+            if function := stage.arguments.get("map_func") if stage.method == "map" else None:
+                for element in itertools.islice(passes(inputs), counts.get(stage.name, 0)):
+                    profile.runcall(function, *(element if type(element) is tuple else [element]))
+            inputs = stage.serially_on(inputs)
+        merge(stats, statistics_of(profile))
         return stats
 
     def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, BatchSource]]:
@@ -247,11 +233,6 @@ class PipelineSource(BatchSource):
                 yield f"without {stage.name}", replace(self, stages=others)
 
 
-def _maker_of(dataset: Dataset) -> BatchMaker | None:
-    """The batch maker behind a dataset that is just as one of our loaders made it."""
-    return getattr(dataset, "segloader_maker", None)
-
-
 def _fits(before: Dataset, after: Dataset) -> bool:
     """Whether the elements of `before` could stand for those of `after`."""
     specs = before.element_spec, after.element_spec
@@ -262,93 +243,10 @@ def _fits(before: Dataset, after: Dataset) -> bool:
     return all(tf.nest.flatten(fit))
 
 
-def _eager_profile(stage: _Call, inputs: Dataset, count: int) -> Statistics:
-    if stage.method != "map":
-        return {}
-    profile, function = Profile(), stage.arguments["map_func"]
-    for element in itertools.islice(passes(inputs), count):
-        profile.runcall(function, *(element if type(element) is tuple else [element]))
-    return statistics_of(profile)
-
-
-def _with_clock(dataset: Dataset, relay: "_Relay", stage: str, step: str) -> Dataset:
-    def lap() -> bool:
-        with calls:
-            relay.reading(stage, step)
-        return True
-
-    @tf.autograph.experimental.do_not_convert
-    def passed(*element: Any) -> Any:
-        tf.numpy_function(lap, [], tf.bool)
-        # tf.data unpacks an element into a function's arguments only if it is a plain tuple.
-        return element if type(dataset.element_spec) is tuple else element[0]
-
-    return dataset.map(passed)
-
-
-def _on_demand(maker: BatchMaker, spec: Any, relay: "_Relay") -> Dataset:
-    """A loader's dataset that makes each batch only when it is asked for."""
-    batches, flat = made_with(maker, relay), tf.nest.flatten(spec)
-
-    def arrays() -> list[Any]:
-        with calls:
-            return list(map(maker.reader.engine.to_numpy, next(batches)))
-
-    @tf.autograph.experimental.do_not_convert
-    def batch(_: tf.Tensor) -> Any:
-        tensors = tf.nest.flatten(tf.numpy_function(arrays, [], [each.dtype for each in flat]))
-        shaped = map(tf.ensure_shape, tensors, (each.shape for each in flat))
-        return tf.nest.pack_sequence_as(spec, list(shaped))
-
-    return Dataset.range(len(maker)).map(batch)
-
-
-class _Relay(Stopwatch):
-    """A stopwatch for work that passes from thread to thread, and runs on one at a time."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._ended: list[tuple[list[Mark], list[int]]] = []
-        self.begin()
-
-    def begin(self) -> None:
-        self._marks: list[Mark] = []
-        self._readings: list[int] = []  # which marks are by a clock between two stages
-        self._meter = ProcessMeter()
-
-    def end(self) -> None:
-        self._ended.append((self._marks, self._readings))
-
-    def lap(self, stage: str, step: Any) -> None:
-        self._marks.append((stage, step, self._meter.lap()))
-
-    def queued(self) -> None:
-        self._marks.append(QUEUED)
-
-    def batch(self, make: Callable[..., T], *args: Any) -> T:
-        self.lap(CONVERT, "hand over")
-        arrays = make(*args)
-        self.lap(CONVERT, "clean up")
-        return arrays
-
-    def reading(self, stage: str, step: str) -> None:
-        self._readings.append(len(self._marks))
-        self.lap(stage, step)
-
-    def made(self) -> list[TimedBatch]:
-        """All but the first batch, less what each clock itself took."""
-        ended = self._ended[1:]
-        own = median(marks[-1][2].seconds for marks, _ in ended)
-        batches = []
-        for marks, readings in ended:
-            for place in readings:
-                stage, step, usage = marks[place]
-                marks[place] = stage, step, _less(usage, own)
-            batches.append(TimedBatch(0, 0, list(laps_of(marks[:-1]))))
-        return batches
-
-
-def _less(usage: Usage, seconds: float) -> Usage:
-    left = max(1 - seconds / usage.seconds, 0) if usage.seconds else 0
-    parts = "seconds", "cpu", "crowded", "waiting", "disk"
-    return usage._replace(**{name: getattr(usage, name) * left for name in parts})
+def _without_clocks(made: list[list[Lap]]) -> pd.DataFrame:
+    """A table of the laps, less what each clock took. A batch's last lap holds only a clock."""
+    laps = lap_table((0, 0, each[:-1]) for each in made)
+    clock = median(each[-1][2].seconds for each in made)
+    parts = ["seconds", "cpu", "crowded", "waiting", "disk"]
+    laps[parts] = laps[parts].mul((1 - clock / laps["seconds"]).clip(lower=0), axis=0)
+    return laps
