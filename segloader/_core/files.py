@@ -39,6 +39,22 @@ def user_path(path: StrPath) -> Path:
     return path if isinstance(path, Path) else Path(path)
 
 
+def writable(path: StrPath) -> Path:
+    """Make the folder of an output, and refuse now rather than after long work."""
+    path = user_path(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        existed = path.exists()
+        path.open("ab").close()
+        if not existed:
+            path.unlink()
+    except OSError as error:
+        raise DataError(
+            f"{path} cannot be written ({error.strerror}). Choose another path."
+        ) from None
+    return path
+
+
 def stamp(path: StrPath) -> str:
     """Text that changes with a file, or with any file directly in a folder."""
     return _look(path)[0]

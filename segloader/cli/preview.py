@@ -2,7 +2,7 @@
 
 import argparse
 
-from segloader._core.files import user_path
+from segloader._core.files import user_path, writable
 from segloader.cases.case import is_an_input
 from segloader.cli._arguments import (
     add_loader_arguments,
@@ -13,7 +13,6 @@ from segloader.cli._arguments import (
     spec_of,
 )
 from segloader.errors import DataError
-from segloader.profiling.support import writable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

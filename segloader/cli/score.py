@@ -126,9 +126,9 @@ def _without_gaps(scores: pd.DataFrame, spec: PatchSpec) -> pd.DataFrame:
 
 def _check_outputs(args: argparse.Namespace, listed: CaseList) -> None:
     """Fail now, and not after all is scored."""
+    from segloader._core.files import writable
     from segloader.cases.case import is_an_input
     from segloader.images.formats import ending_of
-    from segloader.profiling.support import writable
 
     outputs = [path for path in (args.output, args.summary) if path]
     if len({path.resolve() for path in outputs}) < len(outputs):

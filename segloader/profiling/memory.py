@@ -16,10 +16,10 @@ import pandas as pd
 
 from segloader._core.probe import STAGES
 from segloader.loaders.base import Loader, reader_of, with_reader
-from segloader.profiling.meters.stopwatch import MIB
 from segloader.profiling.sources.loaders import LoaderSource, kind_of, watched
 
 T = TypeVar("T")
+MIB = 2**20
 
 
 def stage_memory(loader: Loader, *, batch_size: int, batches: int | None = 8) -> pd.DataFrame:

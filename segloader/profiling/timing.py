@@ -19,7 +19,7 @@ import pandas as pd
 
 from segloader._core import probe
 from segloader._core.checks import entries, whole
-from segloader._core.files import StrPath
+from segloader._core.files import StrPath, writable
 from segloader.cache.store import Store
 from segloader.decoding.decode import decode
 from segloader.decoding.statistics import summarize
@@ -28,12 +28,11 @@ from segloader.loaders.base import AUTOTUNE, Loader, reader_of
 from segloader.loaders.test import TestLoader
 from segloader.profiling.meters import gil
 from segloader.profiling.meters.functions import Statistics, check_no_other_profiler, merge
-from segloader.profiling.meters.stopwatch import Recording, Spans, recorded_spans, with_gil
+from segloader.profiling.meters.stopwatch import Recording, Spans, recorded_spans, spread, with_gil
 from segloader.profiling.meters.usage import compiled_first
 from segloader.profiling.sources import is_a_pipeline, source_of
 from segloader.profiling.sources.base import BatchSource
 from segloader.profiling.sources.loaders import LoaderSource, kind_of
-from segloader.profiling.support import writable
 
 S = TypeVar("S", bound=BatchSource)
 Loaders = Loader | Iterable[Loader] | Mapping[Any, Loader]
@@ -192,16 +191,15 @@ def _listed(loaders: Any) -> list[Any]:
 
 
 def stage_table(sources: Mapping[Key, LoaderSource], runs: Mapping[Key, Recording]) -> pd.DataFrame:
-    rows = [
-        {
-            **run.stages(),
-            **_pace(run),
-            "decode": _decode_seconds(sources[key].loader),
-            "compile": run.compile_seconds,
-            **run.resources(),
-        }
-        for key, run in runs.items()
-    ]
+    rows = []
+    for key, run in runs.items():
+        count = run.laps["batch"].nunique()
+        stages = run.laps.groupby("stage")["seconds"].sum().reindex(probe.STAGES, fill_value=0.0)
+        cpu, waiting, read, faults = run.laps[["cpu", "waiting", "read", "faults"]].sum() / count
+        once = {"decode": _decode_seconds(sources[key].loader), "compile": run.compile_seconds}
+        used = {"cpu": cpu, "waiting": waiting, "read MiB": read / 2**20, "faults": faults}
+        noise = {"spread": spread(run.batch_seconds()), "busy": run.busy}
+        rows.append(dict(stages / count) | _pace(run) | once | used | noise)
     return pd.DataFrame(rows, pd.MultiIndex.from_tuples(runs, names=_INDEX))
 
 
@@ -230,13 +228,13 @@ def _decode_seconds(loader: Loader) -> float:
 
 
 def _pace(run: Recording) -> dict[str, float]:
-    first, *later = seconds = run.seconds
+    first, *later = seconds = [came - asked for asked, came in run.waits]
     return {
         "setup": first,
         "step": fmean(later) if later else math.nan,
         "total": sum(seconds),
         "batches": len(seconds),
-        "patches/s": run.patches / sum(seconds),
+        "patches/s": run.laps.drop_duplicates("batch")["patches"].sum() / sum(seconds),
     }
 
 
@@ -302,9 +300,6 @@ def profile(
     return path
 
 
-Work = Callable[[Spans], None]
-
-
 def time_cases(
     loader: Loader,
     model: Any = None,
@@ -331,7 +326,7 @@ def time_cases(
     """
     kind_of(loader)
     count = min(whole("cases", cases), len(loader.cases))
-    works: list[Work] = [partial(_decode, reader_of(loader).store, count)]
+    works: list[Callable[[Spans], None]] = [partial(_decode, reader_of(loader).store, count)]
     if model is not None:
         if not isinstance(loader, TestLoader):
             raise TypeError(f"only a TestLoader can predict, not a {type(loader).__name__}")
@@ -339,11 +334,10 @@ def time_cases(
     elif options:
         raise TypeError(f"{', '.join(options)} is for `predict`, and needs a model")
     path = None if profile is None else writable(profile)
-    if path:
-        check_no_other_profiler()
     device = reader_of(loader).engine.device
     tables = [compiled_first(partial(_timed, work, count), device)[0] for work in works]
     if path:
+        check_no_other_profiler()
         stats: Statistics = {}
         for work in works:
             with recorded_spans(profile=True) as spans:
@@ -353,10 +347,9 @@ def time_cases(
     return pd.concat(tables).rename(columns={"batches": "cases"})
 
 
-def _timed(work: Work, count: int) -> pd.DataFrame:
-    with recorded_spans() as spans:
-        with gil.sampling() as samples:
-            work(spans)
+def _timed(work: Callable[[Spans], None], count: int) -> pd.DataFrame:
+    with recorded_spans() as spans, gil.sampling() as samples:
+        work(spans)
         laps = spans.results(count)[0]
     return Recording(with_gil(laps, samples), []).steps()
 
@@ -372,14 +365,10 @@ def _observed(observe: Any) -> Iterator[None]:
 
 def _decode(store: Store, count: int, spans: Spans) -> None:
     for case in store.cases[:count]:
-        spans.enter(probe.DECODE, "read files")
-        try:
-            with _observed(spans.span):
-                decoded = decode(case, store.options)
-            with spans.span(probe.DECODE, "statistics"):
-                summarize(case, decoded, store.settings["quantiles"])
-        finally:
-            spans.leave()
+        with _observed(spans.span), spans.span(probe.DECODE, "read files"):
+            decoded = decode(case, store.options)
+        with spans.span(probe.DECODE, "statistics"):
+            summarize(case, decoded, store.settings["quantiles"])
         spans.finish()
 
 

@@ -17,18 +17,9 @@ from segloader.errors import DataError
 from segloader.images.scan import Reader
 from segloader.inference.scores.summary import dice_columns, overview, summary
 from segloader.profiling.diagnosis.verdict import BOUND
+from segloader.profiling.report import html
 from segloader.profiling.report.charts import Line, plot_lines
-from segloader.profiling.report.html import (
-    chart,
-    figures,
-    legend,
-    note,
-    picture,
-    section,
-    table,
-    tag,
-    write_page,
-)
+from segloader.profiling.report.html import details, note, section, table, tag
 from segloader.spec.patch_spec import PatchSpec
 from segloader.workflow.overlays import SIDE, Shown, overlay, read_shown
 
@@ -68,7 +59,7 @@ def write_report(
     read = partial(
         read_shown, spec=spec, folder=user_path(predictions), reader=reader, preprocess=preprocess
     )
-    write_page(
+    html.write_page(
         user_path(path),
         "Training report",
         note(f"segloader {__version__}. This page shows patients' scans and ids."),
@@ -76,7 +67,11 @@ def write_report(
         _waiting(wait_fraction),
         _curves(curves, scores, spec),
         _overlays(dice, {case.id: case for case in cases}, spec, read),
-        _choices(choices, spec),
+        section(
+            "What the training chose",
+            tag("ul", *(tag("li", sentence) for sentence in choices)),
+            details("The spec", tag("p", tag("code", repr(spec)))),
+        ),
     )
 
 
@@ -87,16 +82,16 @@ def _summary(scores: pd.DataFrame, spec: PatchSpec) -> Element:
     values = {"mean Dice": _mean_dice(scores, spec), "cases scored": f"{len(scores):,}"}
     if "fold" in scores and (folds := scores["fold"].nunique()) > 1:
         values["folds"] = str(folds)
-    everything = summary(scores, spec).astype(float).reset_index()
+    everything = summary(scores, spec).reset_index()
     everything = everything[everything["cases"] > 0]
     formats = dict.fromkeys(["mean", "median", "low", "high"], "{:,.3f}".format)
     formats |= dict.fromkeys(["cases", "missed", "spurious"], "{:,.0f}".format)
     return section(
         "Scores",
-        figures(values),
+        html.figures(values),
         table(cells.reset_index(names="class"), dict.fromkeys(cells, str)),
         note(" ".join(notes)),
-        tag("details", tag("summary", "Every measure"), table(everything, formats)),
+        details("Every measure", table(everything, formats)),
     )
 
 
@@ -112,12 +107,9 @@ def _waiting(share: float | None) -> Element:
     if share <= BOUND:
         text = f"The data kept up: the device waited for it {idle} of the time."
         return section(None, tag("p", text, class_="lead"), tone="good")
-    return section(
-        None,
-        tag("p", f"The device waited for data {idle} of the time.", class_="lead"),
-        tag("p", tag("code", "segloader profile"), " on the same data shows what would help."),
-        tone="bad",
-    )
+    lead = tag("p", f"The device waited for data {idle} of the time.", class_="lead")
+    advice = tag("p", tag("code", "segloader profile"), " on the same data shows what would help.")
+    return section(None, lead, advice, tone="bad")
 
 
 def _curves(curves: pd.DataFrame, scores: pd.DataFrame, spec: PatchSpec) -> Element | None:
@@ -131,27 +123,16 @@ def _curves(curves: pd.DataFrame, scores: pd.DataFrame, spec: PatchSpec) -> Elem
         losses += _lines(own, "loss", label, place)
         dices += _lines(own, "dice", label, place)
         held = scores[scores["fold"] == fold] if "fold" in scores else scores
-        rows.append(
-            {
-                "fold": f"{fold:.0f}",
-                "steps": f"{own['step'].max():,.0f}",
-                "minutes": f"{own['seconds'].max() / 60:,.1f}",
-                "best validation Dice": own["dice"].max(),
-                "cases scored": f"{len(held):,}",
-                "their mean Dice": _mean_dice(held, spec),
-            }
-        )
-    formats = dict.fromkeys(list(rows[0])[1:], str) | {"best validation Dice": "{:.3f}".format}
+        figures = own["step"].max(), own["seconds"].max() / 60, own["dice"].max(), len(held)
+        rows.append([f"{fold:.0f}", *figures, _mean_dice(held, spec)])
+    formats = {"steps": "{:,.0f}".format, "minutes": "{:,.1f}".format}
+    formats |= {"best validation Dice": "{:.3f}".format, "cases scored": "{:,}".format}
+    listing = pd.DataFrame(rows, columns=["fold", *formats, "their mean Dice"])
     steps: Any = {"xlabel": "step", "xlim": (0, 1.02 * curves["step"].max() or 1)}
-    charts = [
-        chart(plot_lines(lines, ylabel=title, **steps, **limits), f"The {title} at each step")
-        for lines, title, limits in [
-            (losses, "training loss", {}),
-            (dices, "validation Dice", {"ylim": (0, 1)}),
-        ]
-        if lines
-    ]
-    return section("Curves", *charts, table(pd.DataFrame(rows), formats))
+    loss = losses and plot_lines(losses, ylabel="training loss", **steps)
+    dice = dices and plot_lines(dices, ylabel="validation Dice", ylim=(0, 1.02), **steps)
+    charts = [html.chart(one, one.axes[0].get_ylabel()) for one in (loss, dice) if one]
+    return section("Curves", *charts, table(listing, formats | {"their mean Dice": str}))
 
 
 def _lines(curve: pd.DataFrame, column: str, label: str, series: int) -> list[Line]:
@@ -182,8 +163,12 @@ def _overlays(
             shown = read(cases[name])
         except DataError as error:  # the rest of the report is still worth having
             parts.append(tag("p", f"It cannot be shown: {error}"))
-        else:
-            parts += _drawing(shown, spec)
+            continue
+        sides = {"labelled": shown.label, "predicted": shown.prediction}
+        if empty := " or ".join(side for side, classes in sides.items() if not classes.any()):
+            parts.append(tag("p", f"Nothing is {empty} in this scan."))
+        drawn = overlay(shown, spec)
+        parts += [html.picture(drawn.pixels, drawn.captions, SIDE), html.legend(drawn.colours)]
     lowest = ranked[:_LISTED_CASES].rename("Dice").rename_axis("id").reset_index()
     listing = table(lowest, {"Dice": "{:.3f}".format})
     return section(
@@ -194,24 +179,5 @@ def _overlays(
             "patient's left on the right."
         ),
         *parts,
-        tag("details", tag("summary", "The cases with the lowest Dice"), listing),
-    )
-
-
-def _drawing(shown: Shown, spec: PatchSpec) -> list[Element | None]:
-    drawn = overlay(shown, spec)
-    sides = {"labelled": shown.label, "predicted": shown.prediction}
-    empty = " or ".join(side for side, classes in sides.items() if not classes.any())
-    return [
-        tag("p", f"Nothing is {empty} in this scan.") if empty else None,
-        picture(drawn.pixels, drawn.captions, SIDE),
-        legend(drawn.colours),
-    ]
-
-
-def _choices(choices: Sequence[str], spec: PatchSpec) -> Element:
-    return section(
-        "What the training chose",
-        tag("ul", *(tag("li", sentence) for sentence in choices)),
-        tag("details", tag("summary", "The spec"), tag("p", tag("code", repr(spec)))),
+        details("The cases with the lowest Dice", listing),
     )

@@ -53,7 +53,7 @@ def test_a_cost_does_not_follow_the_machines_speed(machine, monkeypatch):
         return ending + machine.work(0.25)
 
     monkeypatch.setattr(baseline.Workload, "seconds", seconds)
-    costs = baseline.measure(machine.loaders(), 1, 100)["train"]
+    costs = baseline.measure(machine.loaders(), 1, 100, baseline.Workload())["train"]
     assert costs["planted (augment np)"] == pytest.approx([2] * 10, rel=0.1)
 
 
@@ -65,20 +65,26 @@ def test_each_version_is_compared_in_its_own_units(machine, tmp_path, version, t
     saved = {"format": "segloader-baseline", "version": version, "settings": {}, "costs": costs}
     (tmp_path / "baseline.json").write_text(json.dumps(saved))
     machine.slowness, machine.step_cost = 3.0, 1.25
-    now, [change] = baseline.checked(machine.loaders(), 1, 0.01, baseline.load(tmp_path))
-    assert change.is_slower and change.step == "planted (augment np)"
-    assert change.change == pytest.approx(0.25)
-    baseline.save(tmp_path, now, {})
-    again = baseline.load(tmp_path)
-    assert (again.version, set(again.costs["train"][change.step])) == (3, {2.5})
+    arguments = machine.loaders(), 1, 0.01, baseline.load(tmp_path)
+    lines, status = baseline.update(tmp_path / "new", *arguments)
+    assert status == baseline.SLOWER
+    assert "+25% CPU time" in lines[0] and "planted (augment np) adds 25%" in lines[0]
+    again = baseline.load(tmp_path / "new")
+    assert (again.version, set(again.costs["train"]["planted (augment np)"])) == (3, {2.5})
 
 
-def test_a_baseline_tolerates_noise_and_no_more():
+@pytest.mark.parametrize(
+    ("after", "status", "words"),
+    [
+        ({"b": [3.3, 3.2, 3.4]}, baseline.PASSED, "No slower"),
+        ({"b": [2, 4, 6]}, baseline.UNDECIDED, "No verdict"),
+        ({"new": [1, 1, 1]}, baseline.SLOWER, "new adds 25%"),
+    ],
+)
+def test_a_baseline_tolerates_noise_and_no_more(after, status, words, tmp_path):
     before = {"a": [1.0, 1.02, 0.98], "b": [3.0, 3.0, 3.0]}
-    assert not baseline.compare("train", before, before | {"b": [3.3, 3.2, 3.4]}).is_slower
-    assert not baseline.compare("train", before, before | {"b": [2, 4, 6]}).is_slower
-    change = baseline.compare("train", before, before | {"new": [1, 1, 1]})
-    assert (change.is_slower, change.change, change.step) == (True, 0.25, "new")
+    lines, found = baseline._verdict([baseline.compare("train", before, before | after)], tmp_path)
+    assert found == status and words in lines[0]
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -1,5 +1,4 @@
 import argparse
-import copy
 import re
 import shutil
 import subprocess
@@ -93,8 +92,7 @@ def test_a_slowdown_is_named_and_the_report_holds_only_text(tmp_path, capsys, mo
 def test_figures_that_do_not_count_give_no_verdict(tmp_path, capsys, monkeypatch, busy_machine):
     """The machine is busy, and the baseline's own turns differ too much to judge by."""
     monkeypatch.setitem(sys.modules, "psutil", None)
-    now = {"train-2D": {"a": [1.5] * 5}}
-    monkeypatch.setattr(baseline, "measure", lambda *_: copy.deepcopy(now))
+    monkeypatch.setattr(baseline, "measure", lambda *_: {"train-2D": {"a": [1.5] * 5}})
     baseline.save(tmp_path, {"train-2D": {"a": [0.1, 0.5, 1, 2, 4]}}, {})
     before = (tmp_path / "baseline.json").read_bytes()
     arguments = LIST, "--shape", 16, 16, "-o", tmp_path, "--step-ms", 0.001, *QUICK
@@ -113,7 +111,7 @@ def test_figures_that_do_not_count_give_no_verdict(tmp_path, capsys, monkeypatch
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("stages.csv", "loader,dim", "written by segloader 0.1.0"),
+        ("stages.csv", "loader,dim", "which segloader 0.1.0 did not"),
         ("baseline.json", '{"format": "segloader-baseline", "version": 4}', "of version 4"),
         ("baseline.json", '{"format": "segloader-baseline", "version": 1, "costs": 3}', "damaged"),
         ("baseline.json", "[", "damaged"),

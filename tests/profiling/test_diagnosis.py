@@ -84,7 +84,8 @@ def test_a_step_that_holds_the_gil_is_called_so(no_what_ifs):
 
 
 def test_a_slow_model_is_not_input_bound(train, monkeypatch):
-    monkeypatch.setattr(diagnose.IdleStep, "together", lambda *_: Trial(0.102, 0.001, 0.01, 50))
+    step = Trial(0.102, 0.001, 0.01, 50)
+    monkeypatch.setattr(diagnose, "_turns", lambda *_: {"": [step]})
     found = profiling.diagnose(train, 0.1, batch_size=2, seconds=0.01)
     assert (found.input_bound, found.limit, found.cores_needed) == (False, None, 1)
     assert found.model_seconds == 0.1 > found.loader_seconds
@@ -261,8 +262,8 @@ def test_what_timing_the_steps_costs_is_not_in_the_prediction(train, no_what_ifs
 
 
 def test_cores_that_were_seen_to_be_too_few_are_not_called_enough(train, no_what_ifs, monkeypatch):
-    monkeypatch.setattr(diagnose.IdleStep, "alone", lambda *_: Trial(1, 0, 0, 10**6))
-    monkeypatch.setattr(diagnose.IdleStep, "together", lambda *_: Trial(2, 1, 0, 10**6))
+    monkeypatch.setattr(trials.Trainer, "alone", lambda *_: Trial(1, 0, 0, 10**6))
+    monkeypatch.setattr(trials.Trainer, "together", lambda *_: Trial(2, 1, 0, 10**6))
     monkeypatch.setattr(Cost, "limit", lambda *_: "CPU")
     monkeypatch.setattr(diagnose.MachineLoad, "share", lambda _: 0.0)
     monkeypatch.setattr(diagnose, "usable_cores", lambda: 2)
@@ -286,7 +287,7 @@ def test_a_turn_with_a_rare_dear_step_counts_in_full():
 def test_a_machine_that_slows_down_favours_no_setting(train, monkeypatch):
     monkeypatch.setattr(loaders, "_is_worth_processes", lambda steps: False)
     pace = itertools.count(1e-4, 1e-5)
-    monkeypatch.setattr(diagnose.IdleStep, "together", lambda *_: Trial(next(pace), 0, 0, 10**6))
+    monkeypatch.setattr(trials.Trainer, "together", lambda *_: Trial(next(pace), 0, 0, 10**6))
     found = profiling.diagnose(train, 1e-5, batch_size=2, read_threads=1, seconds=0.05)
     assert len(found.what_if)
     assert np.allclose(found.what_if["speedup"], 1)

@@ -186,7 +186,7 @@ def test_a_lap_on_a_gpu_waits_for_the_device(clock, monkeypatch):
         return [np.zeros(1)]
 
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
-    watch = stopwatch.DeviceStopwatch("cuda:1")
+    watch = stopwatch.Stopwatch(device="cuda:1")
     watch.batch(make)
     assert watch.laps()["seconds"].tolist() == [5, 0]
 
@@ -334,3 +334,25 @@ def test_a_watched_batch_makes_the_kernel_calls_of_an_unwatched_one(monkeypatch)
     loader[0], watched(loader, stopwatch.Stopwatch())[0]
     (plain, plain_is_timed), (timed, is_timed) = calls
     assert plain == timed and plain[1] >= 4 and is_timed and not plain_is_timed
+
+
+@pytest.mark.parametrize(
+    "look",
+    [
+        lambda loader, _: profiling.time_loaders(loader, batch_size=1),
+        lambda loader, _: profiling.time_threads(loader, batch_size=1, batches=2),
+        lambda loader, _: profiling.stage_memory(loader, batch_size=1, batches=1),
+        lambda loader, _: profiling.preview_grid(loader, count=2),
+        lambda loader, path: profiling.trace(loader, path, batch_size=1),
+        lambda loader, path: profiling.profile(loader.batches(1), path, batches=2),
+        lambda loader, _: profiling.diagnose(loader, 0.01, batch_size=1, seconds=0.001),
+        lambda loader, _: profiling.time_steps(loader.dataset(1), batches=2),
+        lambda loader, _: profiling.time_steps(loader.dataset(1).map(lambda x, y: x), batches=2),
+        lambda loader, _: profiling.time_steps(profiling.watch(loader.batches(1)), batches=2),
+    ],
+)
+def test_looking_at_a_loader_does_not_move_its_stream(look, tmp_path):
+    loader = train_loader()
+    taken = len(list(loader.batches(1)))
+    look(loader, tmp_path / "result")
+    assert np.array_equal(next(iter(loader.batches(1)))[0][0], loader[taken][0])

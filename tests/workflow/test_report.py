@@ -10,8 +10,8 @@ from PIL import Image
 
 from segloader import Case, TestLoader
 from segloader._core.palette import class_colour
+from segloader.profiling.report import html
 from segloader.profiling.report.html import chart
-from segloader.workflow import report
 from segloader.workflow.overlays import SIDE, overlay, read_shown
 from segloader.workflow.report import write_report
 from tests.inference.scans import oracle, plain_spec, write_case
@@ -70,7 +70,7 @@ def outline(tile, number=1):
 
 def test_the_page_has_it_all_and_needs_nothing_else(tmp_path, monkeypatch):
     charts = []
-    monkeypatch.setattr(report, "chart", lambda *given: (charts.append(given[0]), chart(*given))[1])
+    monkeypatch.setattr(html, "chart", lambda *given: (charts.append(given[0]), chart(*given))[1])
     widths = {"good": 4, "a&b": 0, "fair": 2, "poor": 1, "fine": 3}
     cases = [write_case(tmp_path, name, block(), image=block(n)) for name, n in widths.items()]
     page = page_of(tmp_path, [*cases, write_case(tmp_path, "healthy", block(0))])
@@ -148,3 +148,18 @@ def test_a_label_is_drawn_as_preprocess_numbers_it(tmp_path):
     tiles, names = drawn(tmp_path, case, preprocess=lambda image, label: (image, label // 25))
     assert names == ["cyst"]
     np.testing.assert_array_equal(tiles["label, axial"], tiles["prediction, axial"])
+
+
+def test_pixels_are_not_called_millimetres(tmp_path):
+    Image.fromarray(100 * block()[5]).save(tmp_path / "a.png")
+    Image.fromarray(block()[5]).save(tmp_path / "b.png")
+    case, spec = Case("a", tmp_path / "a.png", tmp_path / "b.png"), plain_spec((16, 12))
+    scores = TestLoader([case], spec, cache=False).predict(
+        lambda x: oracle(x / 100), tmp_path / "o"
+    )
+    options = {"choices": [], "curves": CURVES[:0], "predictions": tmp_path / "o"}
+    write_report(
+        tmp_path / "r.html", spec=spec, scores=scores, cases=[case], wait_fraction=None, **options
+    )
+    text = re.sub('base64,[^"]*', "", (tmp_path / "r.html").read_text("utf-8"))
+    assert "<td>pixels</td>" in text and not re.search(r"\b(mm|ml)\b", text)

@@ -1,14 +1,12 @@
 """Whether training waits for its data, and what would help."""
 
 import gc
-import itertools
 import math
 import numbers
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from statistics import fmean
 from time import perf_counter
@@ -19,16 +17,9 @@ import pandas as pd
 from segloader._core.checks import real
 from segloader._core.process import usable_cores
 from segloader.loaders.base import AUTOTUNE
-from segloader.profiling.diagnosis.trials import Clock, Trial, gpu_in_use, loop, losses
-from segloader.profiling.diagnosis.verdict import (
-    BOUND,
-    CPU,
-    GIL,
-    WARM,
-    Cost,
-    Diagnosis,
-    scaling_table,
-)
+from segloader.profiling.diagnosis import verdict
+from segloader.profiling.diagnosis.trials import Clock, Trainer, Trial, gpu_in_use, losses
+from segloader.profiling.diagnosis.verdict import BOUND, Cost, Diagnosis
 from segloader.profiling.meters.stopwatch import Recording, spread
 from segloader.profiling.meters.usage import MachineLoad, no_full_collections
 from segloader.profiling.sources import source_of
@@ -73,22 +64,30 @@ def diagnose(
         >>> diagnose(train, 0.01, batch_size=2, seconds=0.01).model_seconds
         0.01
     """
-    trainer = _step_of(model)
-    seconds = real("seconds", seconds, positive=True)
+    trainer, seconds = _trainer_of(model), real("seconds", seconds, positive=True)
     source, load = source_of(loader, batch_size, read_threads, cold), MachineLoad()
-    if isinstance(source, LoaderSource) and not isinstance(trainer, IdleStep):
-        source = replace(source, to_host=True)
+    single, plain = source, []
+    if isinstance(source, LoaderSource):
+        source = replace(source, to_host=trainer.seconds is None)
+        single = replace(source, read_threads=1)  # so no step waits for another thread's GIL
+    # An untimed run on one thread gives the CPU time without the probe's own.
+    has_plain = single is not source and not source.device
     with source.untouched(), no_full_collections():
         with closing(source.stream()) as stream:
-            batch = next(stream, source)
-        if batch is source:
-            raise source.no_batches()
-        run, loader_seconds = _loader_alone(source, seconds)
-        steps, plain = run.steps(), _plain(source, seconds)
+            if (batch := next(stream, source)) is source:
+                raise source.no_batches()
+        if source.once:  # it may be short, and training needs batches too
+            run = source.record(8, seconds)
+            loader_seconds = fmean(run.batch_seconds())
+        else:
+            loader_seconds, _, _, count = _pace(source, seconds)
+            run = single.record(min(max(4 * count, 32), 2048), seconds)
+        steps = run.steps()
+        plain += [_pace(single, seconds)] if has_plain else []
         with trainer.prepared(source, batch):
-            alone = trainer.alone(source, batch, seconds)
-            turns = _turns(source, trainer, alone, run, steps, seconds)
-        plain += _plain(source, seconds)  # at both ends, since the machine's speed drifts
+            alone = trainer.alone(batch, seconds)
+            turns = _turns(source, trainer, alone, run, seconds)
+        plain += [_pace(single, seconds)] if has_plain else []  # as the machine's speed drifts
     if any(name.startswith("processes=") for name in turns):
         gc.collect()  # worker processes end with their batches
     timed = Cost.of(steps)
@@ -97,7 +96,7 @@ def diagnose(
     now = tried.pop("")
     if source.cold_cases and timed.disk:  # estimated: to try it, the cache must fit in memory
         pace = max(alone.seconds, loader_seconds * (1 - timed.disk / timed.seconds))
-        tried[WARM] = Trial(pace, pace - alone.seconds + alone.fetching, now.cpu)
+        tried[verdict.WARM] = Trial(pace, pace - alone.seconds + alone.fetching, now.cpu)
     lost = losses(now, alone, cost.gil)
     bound = lost.wait_fraction > BOUND
     rows = [
@@ -113,7 +112,7 @@ def diagnose(
         notes += ("Nothing is read ahead: the loader runs only between steps, whatever the cores.",)
     limit, busy = timed.limit(loader_seconds, lost.gil > lost.batch), load.share()
     needed, cores = cost.cores_for(alone.seconds) if alone.seconds else None, usable_cores()
-    is_short = lost.batch > BOUND and source.burst >= cores and limit in (CPU, GIL)
+    is_short = lost.batch > BOUND and source.burst >= cores and limit in (verdict.CPU, verdict.GIL)
     if needed and is_short:  # the measurement overrules the prediction
         needed = max(needed, cores + 1)
     return Diagnosis(
@@ -129,7 +128,7 @@ def diagnose(
         gil_fraction=lost.gil,
         sharing_fraction=lost.sharing,
         cores_needed=needed,
-        scaling=scaling_table(cost, cores),
+        scaling=verdict.scaling_table(cost, cores),
         spread=float(pd.Series(spreads).max()),
         busy=busy,
         cold_cases=source.cold_cases,
@@ -137,55 +136,29 @@ def diagnose(
     )
 
 
-def _loader_alone(source: BatchSource, seconds: float) -> tuple[Recording, float]:
-    """Its steps on one thread, and its seconds per batch as it is set up."""
-    if source.once:  # it may be short, and training needs batches too
-        run = source.record(8, seconds)
-        return run, fmean(run.batch_seconds())
-    if (trial := _pace(source, seconds)) is None:
+def _pace(source: BatchSource, seconds: float) -> Trial:
+    """The source's own speed, with no model."""
+    if (trial := _turn(source, Trainer(lambda batch: None), seconds)) is None:
         raise source.no_batches()
-    count = min(max(4 * trial.steps, 32), 2048)
-    return source.on_one_thread().record(count, seconds), trial.seconds
+    return trial
 
 
-def _pace(source: BatchSource, seconds: float) -> Trial | None:
-    def run() -> Trial | None:
-        with closing(source.stream()) as batches:
-            return loop(batches, lambda batch: None, _clock(source, seconds))
-
-    return source.compiled(run)
-
-
-def _plain(source: BatchSource, seconds: float) -> list[Trial]:
-    """A run on one thread with no probe, if the source allows one."""
-    single = source.plain()
-    trial = single and _pace(single, seconds)
-    return [trial] if trial else []
-
-
-def _clock(source: BatchSource, seconds: float) -> Clock:
-    return Clock(seconds, source.burst, source.burst + source.ahead)
+def _turn(source: BatchSource, trainer: Trainer, seconds: float) -> Trial | None:
+    """One trial. None if the batches ran out before a step was timed."""
+    settings = seconds, source.burst, source.burst + source.ahead
+    return source.compiled(lambda: trainer.together(source, Clock(*settings)))
 
 
 def _turns(
-    source: BatchSource,
-    model: "TrainingStep",
-    alone: Trial,
-    run: Recording,
-    steps: pd.DataFrame,
-    seconds: float,
+    source: BatchSource, trainer: Trainer, alone: Trial, run: Recording, seconds: float
 ) -> dict[str, list[Trial]]:
     """The trials of each setting by its name, which is "" for the present one."""
-
-    def turn(setting: BatchSource, length: float) -> Trial | None:
-        return setting.compiled(lambda: model.together(setting, _clock(setting, length)))
-
     start = perf_counter()
-    if (first := turn(source, seconds if source.once else seconds / _ROUNDS)) is None:
+    if (first := _turn(source, trainer, seconds if source.once else seconds / _ROUNDS)) is None:
         raise source.no_batches()
     starting = perf_counter() - start - first.seconds * first.steps
     thorough = losses(first, alone, math.inf).wait_fraction > BOUND
-    settings = [("", source), *source.changes(steps, thorough)]
+    settings = [("", source), *source.changes(run.steps(), thorough)]
     turns: dict[str, list[Trial]] = defaultdict(list)
     # The settings are timed in alternation, so machine noise affects each equally.
     rounds = min(max(int(seconds / max(8 * first.seconds, 2 * starting)), 1), _ROUNDS)
@@ -194,7 +167,7 @@ def _turns(
     for _ in range(rounds):
         for name, setting in list(settings):
             try:
-                trial = turn(setting, seconds / rounds)
+                trial = _turn(setting, trainer, seconds / rounds)
             except Exception:
                 if not name:
                     raise
@@ -209,7 +182,7 @@ def _turns(
     # A costly step that is rare needs many batches to show its true cost.
     error = _noise(run, now, math.inf) * alone.seconds / now.seconds
     more = min(((error / _PRECISION) ** 2 - 1) * now.steps * now.seconds, (_LONGEST - 1) * seconds)
-    if more > seconds / _ROUNDS and (trial := turn(source, more)):
+    if more > seconds / _ROUNDS and (trial := _turn(source, trainer, more)):
         turns[""].append(trial)
     return turns
 
@@ -221,107 +194,21 @@ def _noise(run: Recording, trial: Trial, loader_seconds: float) -> float:
     return spread(each) * math.sqrt(len(each) / trial.steps) * min(scale, 1)
 
 
-_SETTLE = 3  # steps in which a model is traced, and takes its memory
-
-
-class TrainingStep:
-    """A function of a batch, called in a plain loop."""
-
-    def __init__(self, step: Callable[[Any], object]) -> None:
-        self._step = step
-
-    @contextmanager
-    def prepared(self, source: BatchSource, batch: Any) -> Iterator[None]:
-        """Trials are run inside this block."""
-        yield
-
-    def alone(self, source: BatchSource, batch: Any, seconds: float) -> Trial:
-        trial = loop(itertools.repeat(batch), self._step, Clock(seconds, 1, _SETTLE))
-        assert trial is not None
-        return trial
-
-    def together(self, source: BatchSource, clock: Clock) -> Trial | None:
-        with closing(source.stream()) as batches:
-            return loop(batches, self._step, clock)
-
-
-class IdleStep(TrainingStep):
-    """Stands for a GPU that is busy for so many seconds, while this thread frees the GIL."""
-
-    def __init__(self, seconds: float) -> None:
-        super().__init__(lambda batch: time.sleep(seconds) if seconds else None)
-        self._seconds = seconds
-
-    def alone(self, source: BatchSource, batch: Any, seconds: float) -> Trial:
-        return Trial(self._seconds, 0)
-
-
-class KerasStep(TrainingStep):
-    """Trains by `fit` on tf.data. `fit` would prefetch any other source, so those go one by one."""
-
-    def __init__(self, model: Any) -> None:
-        if not model.compiled:
-            raise ValueError("diagnose trains the model for a moment: call `model.compile` first")
-        super().__init__(lambda batch: model.train_on_batch(*_converted(batch)))
-        self._model, self._fits = model, False
-
-    @contextmanager
-    def prepared(self, source: BatchSource, batch: Any) -> Iterator[None]:
-        from segloader.profiling.diagnosis.keras_training import preserved, scope_of
-
-        self._fits = source.dataset() is not None
-        if not self._fits and not (isinstance(batch, tuple | list) and len(batch) <= 3):
-            raise TypeError(
-                f"a Keras model needs batches of (x, y), not a {type(batch).__name__}. Pass a "
-                "function of a batch in its place, or the seconds that its step takes."
-            )
-        if not self._model.built:
-            with scope_of(self._model):
-                self._model(_converted(batch)[0])
-        with preserved(self._model):
-            yield
-
-    def alone(self, source: BatchSource, batch: Any, seconds: float) -> Trial:
-        if not self._fits:
-            return super().alone(source, batch, seconds)
-        from segloader.profiling.diagnosis.keras_training import fit_briefly
-
-        repeated = sys.modules["tensorflow"].data.Dataset.from_tensors(batch).repeat()
-        return fit_briefly(self._model, repeated, Clock(seconds, 1, _SETTLE))
-
-    def together(self, source: BatchSource, clock: Clock) -> Trial | None:
-        from segloader.profiling.diagnosis.keras_training import fit_briefly
-
-        if not self._fits:
-            return super().together(source, clock)
-        return fit_briefly(self._model, source.dataset(), clock)
-
-
-def _step_of(model: Any) -> TrainingStep:
-    keras = sys.modules.get("keras")
+def _trainer_of(model: Any) -> Trainer:
+    keras, torch = sys.modules.get("keras"), sys.modules.get("torch")
     if keras and isinstance(model, keras.Model):
-        return KerasStep(model)
-    if isinstance(model, numbers.Real):
-        return IdleStep(real("a model's seconds per step", model, 0))
-    torch = sys.modules.get("torch")
+        from segloader.profiling.diagnosis.keras_training import KerasTrainer
+
+        return KerasTrainer(model)
+    if isinstance(model, numbers.Real):  # a busy GPU, for which this thread waits without the GIL
+        seconds = real("a model's seconds per step", model, 0)
+        return Trainer(lambda batch: time.sleep(seconds) if seconds else None, seconds)
     if callable(model) and not (torch and isinstance(model, torch.nn.Module)):
-        return TrainingStep(lambda batch: _finish(model(batch)))
+        return Trainer(lambda batch: _finish(model(batch)))
     raise TypeError(
         "diagnose needs a Keras model, a function that trains on a batch, or the seconds that a "
         f"step takes, not {type(model).__name__}"
     )
-
-
-def _converted(batch: Any) -> tuple[Any, ...]:
-    """A batch's parts, with another framework's tensors as arrays."""
-    import keras
-
-    def convert(part: Any) -> Any:
-        foreign = hasattr(part, "numpy") and not keras.ops.is_tensor(part)
-        return (part.cpu() if hasattr(part, "detach") else part).numpy() if foreign else part
-
-    parts = batch if isinstance(batch, tuple | list) else [batch]
-    return tuple(keras.tree.map_structure(convert, part) for part in parts)
 
 
 def _finish(result: Any) -> None:

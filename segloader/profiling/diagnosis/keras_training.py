@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,8 +12,16 @@ from typing import Any, NamedTuple
 
 import keras
 
-from segloader.profiling.diagnosis.trials import Clock, Trial, losses
+from segloader.profiling.diagnosis.trials import SETTLE, Clock, Trainer, Trial, losses
 from segloader.profiling.meters.gil import sample
+from segloader.profiling.sources.base import BatchSource
+
+_TRACED = 1  # steps at the start of `fit` that build the model's function
+_EARLY = (2, 5, 12)  # the first steps to run alone
+_PAUSING = 0.005  # the share of the time that later pauses may take
+_NAP = 1e-3
+_QUIET = 0.015  # seconds without work after which the loader's buffers are taken to be full
+_PATIENCE = 3.0  # the longest pause, in seconds or in as many times 4 steps
 
 
 class StepHooks(keras.callbacks.Callback):
@@ -65,10 +74,6 @@ class StepHooks(keras.callbacks.Callback):
             yield batch
 
 
-ENDLESS = 2**30
-"""More steps than any trial takes."""
-
-
 class _TrialCallback(StepHooks):
     def __init__(self, clock: Clock) -> None:
         super().__init__()
@@ -82,23 +87,56 @@ class _TrialCallback(StepHooks):
         self._fetching = 0.0
 
 
-def fit_briefly(model: keras.Model, dataset: Any, clock: Clock) -> Trial:
-    """Time the steady state of `fit` on an endless tf.data dataset."""
-    model.fit(
-        dataset,
-        steps_per_epoch=ENDLESS,
-        shuffle=False,
-        verbose=0,
-        callbacks=[_TrialCallback(clock)],
-    )
-    if clock.result is None or not model.stop_training:
-        raise RuntimeError(
-            "training stopped before it could be timed. Unset KERAS_MAX_STEPS_PER_EPOCH."
-        )
-    return clock.result
+class KerasTrainer(Trainer):
+    """Trains by `fit` on tf.data. `fit` would prefetch any other source, so those go one by one."""
+
+    def __init__(self, model: keras.Model) -> None:
+        if not model.compiled:
+            raise ValueError("diagnose trains the model for a moment: call `model.compile` first")
+        super().__init__(lambda batch: model.train_on_batch(*_converted(batch)))
+        self._model, self._fits = model, False
+
+    def prepared(self, source: BatchSource, batch: Any) -> AbstractContextManager[None]:
+        self._fits = source.dataset() is not None
+        if not self._fits and not (isinstance(batch, tuple | list) and len(batch) <= 3):
+            raise TypeError(
+                f"a Keras model needs batches of (x, y), not a {type(batch).__name__}. Pass a "
+                "function of a batch in its place, or the seconds that its step takes."
+            )
+        if not self._model.built:
+            with _scope_of(self._model):
+                self._model(_converted(batch)[0])
+        return preserved(self._model)
+
+    def alone(self, batch: Any, seconds: float) -> Trial:
+        if not self._fits:
+            return super().alone(batch, seconds)
+        repeated = sys.modules["tensorflow"].data.Dataset.from_tensors(batch).repeat()
+        return self._fit(repeated, Clock(seconds, 1, SETTLE))
+
+    def together(self, source: BatchSource, clock: Clock) -> Trial | None:
+        return self._fit(source.dataset(), clock) if self._fits else super().together(source, clock)
+
+    def _fit(self, endless: Any, clock: Clock) -> Trial:
+        options = {"steps_per_epoch": 2**30, "shuffle": False, "verbose": 0}
+        self._model.fit(endless, callbacks=[_TrialCallback(clock)], **options)
+        if clock.result is None or not self._model.stop_training:
+            raise RuntimeError("training stopped too early. Unset KERAS_MAX_STEPS_PER_EPOCH.")
+        return clock.result
 
 
-def scope_of(model: keras.Model) -> AbstractContextManager[Any]:
+def _converted(batch: Any) -> tuple[Any, ...]:
+    """A batch's parts, with another framework's tensors as arrays."""
+
+    def convert(part: Any) -> Any:
+        foreign = hasattr(part, "numpy") and not keras.ops.is_tensor(part)
+        return (part.cpu() if hasattr(part, "detach") else part).numpy() if foreign else part
+
+    parts = batch if isinstance(batch, tuple | list) else [batch]
+    return tuple(keras.tree.map_structure(convert, part) for part in parts)
+
+
+def _scope_of(model: keras.Model) -> AbstractContextManager[Any]:
     """Where the model's variables must be made. Only TensorFlow's models have a strategy."""
     strategy = getattr(model, "distribute_strategy", None)
     return nullcontext() if strategy is None else strategy.scope()
@@ -119,7 +157,7 @@ def preserved(model: keras.Model) -> Iterator[None]:
         for name, optimiser in optimisers.items():
             if not optimiser.built:
                 # It would get its slots at the first step, so a stand-in trains instead.
-                with scope_of(model):
+                with _scope_of(model):
                     setattr(model, name, _fresh(optimiser))
                 model.train_function = None
             variables += optimiser.variables
@@ -143,14 +181,6 @@ def _fresh(optimiser: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
     twin = object.__new__(type(optimiser))
     vars(twin).update(vars(optimiser), _learning_rate=keras.ops.convert_to_tensor(1e-4))
     return type(optimiser).from_config(twin.get_config())
-
-
-_TRACED = 1  # steps at the start of `fit` that build the model's function
-_EARLY = (2, 5, 12)  # the first steps to run alone
-_PAUSING = 0.005  # the share of the time that later pauses may take
-_NAP = 1e-3
-_QUIET = 0.015  # seconds without work after which the loader's buffers are taken to be full
-_PATIENCE = 3.0  # the longest pause, in seconds or in as many times 4 steps
 
 
 class _Pause(NamedTuple):

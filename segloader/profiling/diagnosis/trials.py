@@ -1,12 +1,17 @@
 """Timing a training loop, and what its lost time is due to."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager, closing, nullcontext
 from time import perf_counter, process_time
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from segloader._core.process import usable_cores
+from segloader.profiling.sources.base import BatchSource
 
+T = TypeVar("T")
+SETTLE = 3  # steps in which a model is traced, and takes its memory
 LEAST_STEPS = 4
 _AT_WORK = 0.5  # the cores that a model must keep busy to count as one that runs on the CPU
 
@@ -101,19 +106,36 @@ class Clock:
         return elapsed >= self._seconds and count >= LEAST_STEPS and count % self._burst < steps
 
 
-def loop(batches: Iterable[Any], step: Callable[[Any], object], clock: Clock) -> Trial | None:
-    """A plain training loop. None if the batches ran out before a step was timed."""
-    asked = perf_counter()
-    for batch in batches:
-        fetching = perf_counter() - asked
-        step(batch)
-        if clock.step(fetching):
-            break
+class Trainer:
+    """Calls a function on each batch, in a plain loop. `seconds` is its time, if that is known."""
+
+    def __init__(self, step: Callable[[Any], object], seconds: float | None = None) -> None:
+        self._step, self.seconds = step, seconds
+
+    def prepared(self, source: BatchSource, batch: Any) -> AbstractContextManager[None]:
+        """Trials are run inside this block."""
+        return nullcontext()
+
+    def alone(self, batch: Any, seconds: float) -> Trial:
+        """Steps on one repeated batch."""
+        if self.seconds is not None:
+            return Trial(self.seconds, 0)
+        return self._loop(itertools.repeat(batch), Clock(seconds, 1, SETTLE)) or Trial(0, 0)
+
+    def together(self, source: BatchSource, clock: Clock) -> Trial | None:
+        """Steps on the source's batches. None if they ran out before one was timed."""
+        with closing(source.stream()) as batches:
+            return self._loop(batches, clock)
+
+    def _loop(self, batches: Iterable[Any], clock: Clock) -> Trial | None:
         asked = perf_counter()
-    return clock.result
-
-
-T = TypeVar("T")
+        for batch in batches:
+            fetching = perf_counter() - asked
+            self._step(batch)
+            if clock.step(fetching):
+                break
+            asked = perf_counter()
+        return clock.result
 
 
 class WatchedBatches(Generic[T]):

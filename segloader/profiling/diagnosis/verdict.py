@@ -226,10 +226,7 @@ def _spread(found: Diagnosis) -> str:
 
 
 def _reasons(found: Diagnosis) -> list[str]:
-    steps = found.steps
-    if "cpu" not in steps:  # a diagnosis that was made by hand
-        return [_costliest(steps)]
-    cost = Cost.of(steps)
+    steps, cost = found.steps, Cost.of(found.steps)
     limit = found.limit or cost.limit(found.loader_seconds)
     lines = [_cores(found, limit), _limit(steps, cost, limit, bool(found.input_bound))]
     if found.gil_fraction > 0.05 and cost.gil > 0.1 * cost.seconds:
@@ -267,21 +264,16 @@ def _plural(cores: int) -> str:
 def _limit(steps: pd.DataFrame, cost: Cost, limit: str, bound: bool) -> str:
     opening = "The limit is" if bound else "With a faster model, the limit would be"
     if limit == DISK:
-        return (
-            f"{opening} the disk: {_largest(disk_seconds(steps))} waits for it, which takes "
-            f"{_share(cost.disk, cost)} of the loader's time."
-        )
+        share, step = _share(cost.disk, cost), _largest(disk_seconds(steps))
+        return f"{opening} the disk: {step} waits for it, for {share} of the loader's time."
     if limit == GIL:
-        return (
-            f"{opening} the GIL, which is held for {_share(cost.gil, cost)} of the loader's "
-            f"time, most of all by {_largest(steps['gil'])}."
-        )
+        share, step = _share(cost.gil, cost), _largest(steps["gil"])
+        return f"{opening} the GIL, held for {share} of the loader's time, most of all by {step}."
     if limit == WAITING:
-        return (
-            f"{opening} waiting: {_largest(steps['waiting'])} uses no CPU for "
-            f"{_share(steps['waiting'].max(), cost)} of the loader's time."
-        )
-    return f"{opening} the CPU. {_costliest(steps)}"
+        share, step = _share(steps["waiting"].max(), cost), _largest(steps["waiting"])
+        return f"{opening} waiting: {step} uses no CPU for {share} of the loader's time."
+    most = f"{_largest(steps['share'])} costs most: {steps['share'].max():.0%}"
+    return f"{opening} the CPU. {most} of the loader's time."
 
 
 def _share(seconds: float, cost: Cost) -> str:
@@ -293,11 +285,6 @@ def _largest(column: pd.Series) -> str:
     return step if step == stage else f"{step} ({stage})"
 
 
-def _costliest(steps: pd.DataFrame) -> str:
-    share = steps["share"]
-    return f"{_largest(share)} costs most: {share.max():.0%} of the loader's time."
-
-
 def _best_change(found: Diagnosis) -> str:
     if not found.input_bound:
         return "No change is needed."
@@ -305,9 +292,8 @@ def _best_change(found: Diagnosis) -> str:
         return "None of the changes that were tried gains as much as 5%."
     change, row = next(found.what_if.iterrows())
     gain = f"{duration(row.step)} a step, {row.speedup:.2f}× as fast"
-    return (
-        f"The best change is to run {'' if change.startswith('with') else 'with '}{change}: {gain}."
-    )
+    setting = change if change.startswith("with") else f"with {change}"
+    return f"The best change is to run {setting}: {gain}."
 
 
 def _notes(found: Diagnosis) -> list[str]:

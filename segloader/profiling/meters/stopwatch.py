@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
-from segloader._core.probe import CONVERT, LOAD, SAMPLE, STAGES
+from segloader._core.probe import CONVERT, LOAD, SAMPLE
 from segloader.loaders.patch_reader import ASK
 from segloader.profiling.meters import gil
 from segloader.profiling.meters.functions import Statistics, merge, statistics_of
@@ -37,6 +37,9 @@ Lap = tuple[str, str, Usage]
 TimedBatch = tuple[int, int, list[Lap]]
 """The thread that made a batch, the number of its patches, and its laps."""
 QUEUED: Mark = _QUEUED, None, None
+Wait = tuple[float, float]
+"""When a batch was asked for, and when it came."""
+LEAST_BATCHES = 4
 
 
 def lap_table(batches: Iterable[TimedBatch]) -> pd.DataFrame:
@@ -253,12 +256,6 @@ def recorded_spans(profile: bool = False) -> Iterator[Spans]:
         yield Spans(Path(folder), profile)
 
 
-MIB = 2**20
-LEAST_BATCHES = 4
-Wait = tuple[float, float]
-"""When a batch was asked for, and when it came."""
-
-
 class Recording(NamedTuple):
     """The workers' laps, the waits for their batches, and how busy the machine was."""
 
@@ -267,43 +264,14 @@ class Recording(NamedTuple):
     compile_seconds: float = 0.0
     busy: float = math.nan
 
-    @property
-    def patches(self) -> int:
-        return int(self.laps.drop_duplicates("batch")["patches"].sum())
-
-    @property
-    def seconds(self) -> list[float]:
-        return [came - asked for asked, came in self.waits]
-
-    @property
-    def batches(self) -> int:
-        return int(self.laps["batch"].nunique())
-
     def batch_seconds(self) -> np.ndarray:
         """How long each batch took to make."""
         return self.laps.groupby("batch")["seconds"].sum().to_numpy()
 
-    def stages(self) -> dict[str, float]:
-        """Seconds per batch."""
-        sums = self.laps.groupby("stage")["seconds"].sum() / self.batches
-        return {stage: float(sums.get(stage, 0)) for stage in STAGES}
-
-    def resources(self) -> dict[str, float]:
-        """The last columns of `time_loaders`."""
-        means = self.laps[["cpu", "waiting", "read", "faults"]].sum() / self.batches
-        return {
-            "cpu": means["cpu"],
-            "waiting": means["waiting"],
-            "read MiB": means["read"] / MIB,
-            "faults": means["faults"],
-            "spread": spread(self.batch_seconds()),
-            "busy": self.busy,
-        }
-
     def steps(self) -> pd.DataFrame:
         """A row for each (stage, step), costliest first, with the columns of `time_steps`."""
         each = self.laps.groupby(["stage", "step", "batch"])["seconds"].sum()
-        steps, count = each.groupby(["stage", "step"]), self.batches
+        steps, count = each.groupby(["stage", "step"]), self.laps["batch"].nunique()
         parts = ["cpu", "gil", "waiting", "disk"]
         columns = {
             "mean": steps.sum() / count,

@@ -12,6 +12,7 @@ from xml.etree.ElementTree import Element
 import pandas as pd
 
 from segloader import __version__
+from segloader._core.files import writable
 from segloader._core.probe import STAGES
 from segloader._core.process import usable_cores
 from segloader._core.tables import write_csv
@@ -28,7 +29,6 @@ from segloader.profiling.meters.usage import TOO_BUSY, MachineLoad
 from segloader.profiling.report import baseline, charts, html
 from segloader.profiling.report.html import note, section, tag
 from segloader.profiling.report.patches import mosaic
-from segloader.profiling.support import writable
 
 PAGE = "report.html"
 TOP = 15  # functions shown of each profile

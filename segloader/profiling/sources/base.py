@@ -6,12 +6,13 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from segloader.loaders.batch_maker import streams_restored
 from segloader.profiling.meters.functions import Statistics
 from segloader.profiling.meters.stopwatch import Recording
 from segloader.profiling.meters.usage import compiled_first
@@ -55,14 +56,6 @@ class BatchSource(ABC):
         """The same batches as an endless tf.data dataset, if Keras's `fit` would read one."""
         return None
 
-    def on_one_thread(self) -> "BatchSource":
-        """For `record`, so that no step's time includes another thread's hold on the GIL."""
-        return self
-
-    def plain(self) -> "BatchSource | None":
-        """The pipeline on one thread, to learn its CPU time without a probe; None if unknown."""
-        return None
-
     def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, "BatchSource"]]:
         """Changed pipelines to try, by name. Unless `thorough`, only one or two."""
         return iter(())
@@ -85,13 +78,20 @@ class BatchSource(ABC):
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
-        """Restore afterwards what reading changes, such as the global random generators."""
-        with ExitStack() as stack:
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-            if torch := sys.modules.get("torch"):
-                stack.callback(torch.set_rng_state, torch.get_rng_state())
+        """Restore afterwards what reading changes. Any pipeline may read from a loader of ours."""
+        with generators_restored(), nullcontext() if self.once else streams_restored():
             yield
+
+
+@contextmanager
+def generators_restored() -> Iterator[None]:
+    """After this block, the global random generators are as they were."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+        yield
 
 
 class StepNames:

@@ -8,7 +8,7 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -31,7 +31,13 @@ from segloader.profiling.meters import gil
 from segloader.profiling.meters.functions import FunctionProbe, Statistics
 from segloader.profiling.meters.stopwatch import Recording, Stopwatch, Wait, take, with_gil
 from segloader.profiling.meters.usage import MachineLoad, compiled_first
-from segloader.profiling.sources.base import COSTLIEST, BatchSource, StepNames, passes
+from segloader.profiling.sources.base import (
+    COSTLIEST,
+    BatchSource,
+    StepNames,
+    generators_restored,
+    passes,
+)
 from segloader.profiling.sources.cold import as_found, cold_cases
 
 _FAR = 2**30  # more batches than any run takes
@@ -104,12 +110,6 @@ class LoaderSource(BatchSource):
         run = partial(replace(self, read_threads=1).waits, batches, math.inf)
         return _profiled(run, self.device)
 
-    def on_one_thread(self) -> BatchSource:
-        return replace(self, read_threads=1)
-
-    def plain(self) -> BatchSource | None:
-        return None if self.device else self.on_one_thread()
-
     def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, BatchSource]]:
         if not self.device:
             counts = [count for count in self.thread_counts() if count != self.read_threads]
@@ -130,6 +130,9 @@ class LoaderSource(BatchSource):
         for name in list(dict.fromkeys(names))[: None if thorough else 1]:
             reader = _with_recipe(reader_of(self.loader), without(recipe, name))
             yield f"without {name}", replace(self, loader=with_reader(self.loader, reader))
+
+    def untouched(self) -> AbstractContextManager[None]:
+        return generators_restored()
 
     def _feed(self, loader: Any, method: str, **options: Any) -> Any:
         """The result of the loader's `batches` or `dataset`, with this source's settings."""
@@ -157,7 +160,7 @@ class LoaderSource(BatchSource):
         for options in parts if count is None else itertools.cycle(parts):
             with self._feed(loader, "batches", **options) as feed:
                 maker = twin_of(feed)[1]
-                for batch in map(maker.make, _numbers(maker)) if here else feed:
+                for batch in map(maker.make_from, maker.pass_from(0)) if here else feed:
                     yield batch
                     if not (left := left - 1):
                         return
@@ -187,7 +190,7 @@ class BatchesSource(BatchSource):
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
-        with super().untouched(), self._twin:
+        with generators_restored(), self._twin:
             yield
 
 
@@ -204,12 +207,7 @@ def profile_of(maker: BatchMaker, batches: int) -> Statistics:
 
 def _waits_of(maker: BatchMaker, batches: int, seconds: float, probe: Probe) -> list[Wait]:
     maker = replace(maker, reader=watched_reader(maker.reader, probe))
-    return take(map(maker.make, passes(_numbers(maker))), batches, seconds)
-
-
-def _numbers(maker: BatchMaker) -> range:
-    """The numbers of the batches in the first pass. This does not move the maker's stream."""
-    return maker.pass_from(0)
+    return take(map(maker.make_from, passes(maker.pass_from(0))), batches, seconds)
 
 
 def _recorded(
@@ -282,8 +280,8 @@ def distinctly_named(recipe: Augmentation) -> Augmentation:
             return replace(step, steps=[named(choice) for choice in step.steps])
         if (name := names(name_of(step))) == name_of(step):
             return step
-        twin = copy.copy(step) if isinstance(step, Step) else partial(step)
-        if not isinstance(step, Step):  # a user's function
+        twin = copy.copy(step) if isinstance(step, Step) else lambda *patch: step(*patch)
+        if not isinstance(step, Step):
             vars(twin)["margin"] = margin_of(step)
         vars(twin)["__name__"] = name
         return twin
