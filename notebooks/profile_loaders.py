@@ -2,8 +2,8 @@
 # # Is the GPU waiting for data?
 #
 # We diagnose a MONAI pipeline, and then the same recipe on segloader. Run the cells in Jupyter
-# (through jupytext) or VS Code, or the file as a script. It needs the `profiling` extra and MONAI,
-# but no GPU: a number stands for one.
+# (through jupytext) or VS Code, or the file as a script. It needs MONAI, but no GPU: a number
+# stands for one. Run it on a quiet machine, since a busy one gives no verdict.
 
 # %%
 import math

@@ -21,6 +21,8 @@ from typing import Any, BinaryIO
 
 import xxhash
 
+from segloader.errors import DataError
+
 StrPath = str | os.PathLike[str]
 
 WINDOWS = os.name == "nt"

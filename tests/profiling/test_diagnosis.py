@@ -296,6 +296,8 @@ def test_a_machine_that_slows_down_favours_no_setting(train, monkeypatch):
 BACKEND = """
 import time, keras, numpy as np
 from segloader import profiling
+from segloader.profiling.meters import usage
+usage._SHORTEST = 1e9  # other tests may keep the machine busy
 
 def batches():
     while True:

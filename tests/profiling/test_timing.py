@@ -336,6 +336,14 @@ def test_a_watched_batch_makes_the_kernel_calls_of_an_unwatched_one(monkeypatch)
     assert plain == timed and plain[1] >= 4 and is_timed and not plain_is_timed
 
 
+class Images:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return (image for image, _ in self.loader.batches(1))
+
+
 @pytest.mark.parametrize(
     "look",
     [
@@ -348,7 +356,7 @@ def test_a_watched_batch_makes_the_kernel_calls_of_an_unwatched_one(monkeypatch)
         lambda loader, _: profiling.diagnose(loader, 0.01, batch_size=1, seconds=0.001),
         lambda loader, _: profiling.time_steps(loader.dataset(1), batches=2),
         lambda loader, _: profiling.time_steps(loader.dataset(1).map(lambda x, y: x), batches=2),
-        lambda loader, _: profiling.time_steps(profiling.watch(loader.batches(1)), batches=2),
+        lambda loader, _: profiling.time_steps(Images(loader), batches=2),
     ],
 )
 def test_looking_at_a_loader_does_not_move_its_stream(look, tmp_path):

@@ -204,7 +204,8 @@ def update(
     folder: Path, loaders: Mapping[str, Loader], size: int, seconds: float, before: Baseline | None
 ) -> tuple[list[str], int]:
     """Measure and save a baseline. Returns sentences on the earlier one, and the exit status."""
-    costs, lines, status = measure(loaders, size, seconds, workload := Workload()), [], PASSED
+    costs, status = measure(loaders, size, seconds, workload := Workload()), PASSED
+    lines: list[str] = []
     if before is not None:
         known, now = {name: loaders[name] for name in before.costs if name in loaders}, costs
         if before.version == 1:
@@ -218,7 +219,7 @@ def update(
         changes = [compare(name, before.costs[name], now[name]) for name in known]
         lines, status = _verdict(sorted(changes, reverse=True), before.folder)
     # A run that has not passed must not become the measure of the next.
-    if status == PASSED or not (before and before.folder.samefile(folder)):
+    if status == PASSED or not (before and before.folder.resolve() == folder.resolve()):
         save(folder, costs, settings_of(next(iter(loaders.values())), size))
     return lines, status
 

@@ -64,7 +64,7 @@ def report(loaders: Sequence[Loader], options: ProfileOptions) -> int:
     except ValueError as error:
         raise DataError(f"{error}.") from None
     named = {f"{name}-{dim}": one for (name, dim), one in zip(sources, loaders, strict=True)}
-    before = options.baseline and baseline.comparable(options.baseline, named, size)
+    before = baseline.comparable(options.baseline, named, size) if options.baseline else None
     _check_folder(folder, named, options.inputs)
 
     first = replace(next(iter(sources.values())), read_threads=AUTOTUNE)

@@ -8,7 +8,7 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -131,8 +131,10 @@ class LoaderSource(BatchSource):
             reader = _with_recipe(reader_of(self.loader), without(recipe, name))
             yield f"without {name}", replace(self, loader=with_reader(self.loader, reader))
 
-    def untouched(self) -> AbstractContextManager[None]:
-        return generators_restored()
+    @contextmanager
+    def untouched(self) -> Iterator[None]:
+        with generators_restored():  # the loader is a copy, so no stream needs restoring
+            yield
 
     def _feed(self, loader: Any, method: str, **options: Any) -> Any:
         """The result of the loader's `batches` or `dataset`, with this source's settings."""
@@ -283,7 +285,7 @@ def distinctly_named(recipe: Augmentation) -> Augmentation:
         twin = copy.copy(step) if isinstance(step, Step) else lambda *patch: step(*patch)
         if not isinstance(step, Step):
             vars(twin)["margin"] = margin_of(step)
-        vars(twin)["__name__"] = name
+        object.__setattr__(twin, "__name__", name)
         return twin
 
     return _mapped(recipe, named)

@@ -74,7 +74,7 @@ class Pipeline:
     """
 
     def __init__(self, dataset: Dataset) -> None:
-        if not isinstance(dataset, Dataset):
+        if not isinstance(dataset, tf.data.Dataset):
             raise TypeError(
                 f"a Pipeline starts from a tf.data.Dataset, not {type(dataset).__name__}"
             )
@@ -88,7 +88,7 @@ class Pipeline:
 
         def call(*args: Any, **options: Any) -> Any:
             dataset = getattr(self.dataset, method)(*args, **options)
-            if not isinstance(dataset, Dataset):
+            if not isinstance(dataset, tf.data.Dataset):
                 return dataset
             longer = Pipeline(dataset)
             longer._is_cached = self._is_cached or method == "cache"
