@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import SimpleITK as sitk
 
-from segloader.images.formats.itk_files import check_is_image
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan
+from segloader.images.writing import check_is_image
 
 
 def resample(

@@ -1,10 +1,18 @@
-"""Writing an image in the format that its name asks for."""
+"""Writing an image in the format that its name asks for, and SimpleITK's part in that."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import SimpleITK as sitk
 
-from segloader._core.files import StrPath, user_path
-from segloader.images.formats import WRITTEN, ending_of
-from segloader.images.formats.itk_files import check_is_image
+from segloader._core.files import StrPath, drafted, user_path
+from segloader.errors import DataError
+from segloader.images.formats import DETACHED, WRITTEN, ending_of
 
 
 def write_image(image: sitk.Image, path: StrPath) -> None:
@@ -23,3 +31,108 @@ def write_image(image: sitk.Image, path: StrPath) -> None:
     if (ending := ending_of(path.name, WRITTEN)) is None:
         raise ValueError(f"cannot write {path}: its ending must be one of {', '.join(WRITTEN)}")
     WRITTEN[ending].load().write(image, path, ending)
+
+
+WINDOWS = os.name == "nt"
+Check = Callable[[Path], bool]
+_RAW = re.compile(rb"^(ElementDataFile = |data file: )(?:\./)?image\.raw(?=\r?\n)", re.MULTILINE)
+
+
+@contextmanager
+def reader_of(path: Path, image_io: str) -> Iterator[sitk.ImageFileReader]:
+    """A reader that has read the file's header."""
+    reader = sitk.ImageFileReader()
+    reader.SetImageIO(image_io)
+    with _readable_name(path) as name:
+        reader.SetFileName(name)
+        reader.ReadImageInformation()
+        yield reader
+
+
+def write_by_itk(
+    image: sitk.Image, path: Path, ending: str, is_whole: Check, *, compress: bool = False
+) -> None:
+    """Write `path`, whole or not at all. `is_whole` judges a file that holds its own voxels."""
+    with drafted(path, "image" + ending) as draft:
+        if ending not in DETACHED:
+            write_draft(image, draft, path, is_whole, compress=compress)
+            return
+        raw = draft.with_suffix(".raw")
+        write_draft(
+            image,
+            draft,
+            path,
+            lambda _: raw.stat().st_size == byte_count(image) and _names_raw(draft.read_bytes()),
+        )
+        # Renamed here, as SimpleITK cannot take every name that a file can have.
+        name = path.name[: -len(ending)] + ".raw"
+        raw.rename(raw.with_name(name))
+        draft.write_bytes(_RAW.sub(lambda line: line[1] + os.fsencode(name), draft.read_bytes()))
+
+
+def write_draft(
+    image: sitk.Image, draft: Path, path: Path, is_whole: Check, *, compress: bool = False
+) -> None:
+    """Write `draft`, in the format of its ending. Errors name `path`.
+
+    ITK does not report a failure of its last write, so `is_whole` must look at the file.
+    """
+    try:
+        with _writable_folder(draft.parent) as folder:
+            sitk.WriteImage(image, f"{folder}/{draft.name}", compress, 1 if compress else -1)
+    except RuntimeError as error:
+        raise OSError(f"cannot write {path}: {str(error).strip().splitlines()[-1]}") from None
+    try:
+        if is_whole(draft):
+            return
+    except (FileNotFoundError, DataError):
+        pass
+    raise OSError(f"cannot write all of {path}: the disk may be full. Free some space.")
+
+
+def byte_count(image: sitk.Image) -> int:
+    values = image.GetNumberOfPixels() * image.GetNumberOfComponentsPerPixel()
+    return values * image.GetSizeOfPixelComponent()
+
+
+def _names_raw(header: bytes) -> bool:
+    return header.endswith(b"\n") and _RAW.search(header) is not None
+
+
+def check_is_image(image: object, function: str) -> None:
+    if not isinstance(image, sitk.Image):
+        raise TypeError(
+            f"{function} takes a SimpleITK image, as read_image gives, not {type(image).__name__}"
+        )
+
+
+def _is_safe(name: str) -> bool:
+    """SimpleITK aborts on a name that is not UTF-8. On Windows, some of its formats need ASCII."""
+    if WINDOWS and tempfile.gettempdir().isascii():
+        return name.isascii()
+    return name.encode(errors="replace").decode() == name
+
+
+@contextmanager
+def _readable_name(path: Path) -> Iterator[str]:
+    if _is_safe(str(path)):
+        yield str(path)
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        name = os.path.join(folder, "".join(c if c.isascii() else "_" for c in path.name))
+        try:
+            os.symlink(path.absolute(), name)
+        except OSError:  # on Windows, links need a privilege
+            shutil.copyfile(path, name)
+        yield name
+
+
+@contextmanager
+def _writable_folder(folder: Path) -> Iterator[str]:
+    if _is_safe(str(folder)):
+        yield str(folder)
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as other:
+        yield other
+        for file in Path(other).iterdir():
+            shutil.copyfile(file, folder / file.name)

@@ -9,7 +9,7 @@ import pytest
 
 from segloader._core import files
 from segloader.cache.eviction import Lease
-from segloader.images.formats import itk_files
+from segloader.images import writing as image_writing
 from segloader.inference.predict import writing
 from segloader.io import Case, read_image, write_image
 from tests.files import as_image, assert_same, noise
@@ -59,7 +59,7 @@ def test_eviction_passes_over_a_mapped_entry(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("ending", [".nii.gz", ".mhd"])
 def test_names_beyond_ascii_need_no_links(tmp_path, monkeypatch, ending):
-    monkeypatch.setattr(itk_files, "WINDOWS", True)
+    monkeypatch.setattr(image_writing, "WINDOWS", True)
     monkeypatch.setattr(os, "symlink", refuse)
     write_image(as_image(noise()), path := tmp_path / "Müller" / f"a{ending}")
     assert_same(read_image(path), as_image(noise()))

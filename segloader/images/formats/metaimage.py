@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
-from segloader.images.formats.itk_files import byte_count, reader_of, write_by_itk
 from segloader.images.geometry import placed
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Source, doubt_time, parsing
 from segloader.images.voxel_blocks import GZIP, read_voxels, rescaled, unpacks_to
+from segloader.images.writing import byte_count, reader_of, write_by_itk
 
 _HEADER_LIMIT = 1 << 20
 _RESCALING = {"ElementToIntensityFunctionSlope": 1, "ElementToIntensityFunctionOffset": 0}

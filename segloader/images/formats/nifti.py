@@ -249,7 +249,7 @@ def _qform(header: Any, steps: np.ndarray) -> np.ndarray:
 
 
 def write(image: "sitk.Image", path: Path, ending: str) -> None:
-    from segloader.images.formats.itk_files import byte_count, write_draft  # not needed for reading
+    from segloader.images.writing import byte_count, write_draft  # not needed for reading
 
     with drafted(path, "image" + ending) as draft:
         plain = draft.with_name("image.nii")

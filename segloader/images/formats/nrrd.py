@@ -193,7 +193,7 @@ def read(source: Source) -> Scan:
 
 
 def write(image: "sitk.Image", path: Path, ending: str) -> None:
-    from segloader.images.formats.itk_files import (  # not needed for reading
+    from segloader.images.writing import (  # not needed for reading
         byte_count,
         write_by_itk,
     )

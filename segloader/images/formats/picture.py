@@ -179,7 +179,7 @@ def _viewed(swap: bool, flip_y: bool, flip_x: bool, scan: Scan) -> Scan:
 def write(image: "sitk.Image", path: Path, ending: str) -> None:
     import SimpleITK as sitk
 
-    from segloader.images.formats.itk_files import write_by_itk
+    from segloader.images.writing import write_by_itk
 
     if image.GetSize()[2:] == (1,):
         image = image[:, :, 0]
