@@ -43,6 +43,11 @@ def read_image(
 
     Raises:
         DataError: The file is missing, damaged or ambiguous.
+
+    Examples:
+        >>> from segloader.io import read_image
+        >>> read_image(sl.read_cases("train.csv")[0].images[0]).GetDimension()
+        3
     """
     check_reader(reader)
     source = Source(user_path(path), max_voxels)

@@ -24,6 +24,12 @@ def resample(
             number gives isotropic voxels; None gives them at the image's finest spacing.
         label: Take the nearest voxel and keep the type. Otherwise a cubic B-spline is used,
             and integers become float32, because a spline overshoots.
+
+    Examples:
+        >>> import SimpleITK as sitk
+        >>> from segloader.io import resample
+        >>> resample(sitk.Image(8, 8, 4, sitk.sitkInt16), (0.5, 2, 2)).GetSize()
+        (4, 4, 8)
     """
     check_is_image(image, "resample")
     ndim = image.GetDimension()

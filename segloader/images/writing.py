@@ -13,6 +13,11 @@ import SimpleITK as sitk
 from segloader._core.files import StrPath, drafted, user_path
 from segloader.errors import DataError
 from segloader.images.formats import DETACHED, WRITTEN, ending_of
+from segloader.images.scan import DamageError
+
+WINDOWS = os.name == "nt"
+Check = Callable[[Path], bool]
+_RAW = re.compile(rb"^(ElementDataFile = |data file: )(?:\./)?image\.raw(?=\r?\n)", re.MULTILINE)
 
 
 def write_image(image: sitk.Image, path: StrPath) -> None:
@@ -25,28 +30,19 @@ def write_image(image: sitk.Image, path: StrPath) -> None:
         ValueError: The ending is not that of NIfTI, MetaImage, NRRD, PNG, JPEG or TIFF, or a
             picture format cannot hold the image.
         OSError: The file cannot be written.
+
+    Examples:
+        >>> from segloader.io import read_image, write_image
+        >>> image = read_image(sl.read_cases("train.csv")[0].images[0])
+        >>> write_image(image, "copies/first.nrrd")
+        >>> read_image("copies/first.nrrd").GetSize() == image.GetSize()
+        True
     """
     check_is_image(image, "write_image")
     path = user_path(path)
     if (ending := ending_of(path.name, WRITTEN)) is None:
         raise ValueError(f"cannot write {path}: its ending must be one of {', '.join(WRITTEN)}")
     WRITTEN[ending].load().write(image, path, ending)
-
-
-WINDOWS = os.name == "nt"
-Check = Callable[[Path], bool]
-_RAW = re.compile(rb"^(ElementDataFile = |data file: )(?:\./)?image\.raw(?=\r?\n)", re.MULTILINE)
-
-
-@contextmanager
-def reader_of(path: Path, image_io: str) -> Iterator[sitk.ImageFileReader]:
-    """A reader that has read the file's header."""
-    reader = sitk.ImageFileReader()
-    reader.SetImageIO(image_io)
-    with _readable_name(path) as name:
-        reader.SetFileName(name)
-        reader.ReadImageInformation()
-        yield reader
 
 
 def write_by_itk(
@@ -85,7 +81,7 @@ def write_draft(
     try:
         if is_whole(draft):
             return
-    except (FileNotFoundError, DataError):
+    except (FileNotFoundError, DataError, DamageError):
         pass
     raise OSError(f"cannot write all of {path}: the disk may be full. Free some space.")
 
@@ -106,31 +102,12 @@ def check_is_image(image: object, function: str) -> None:
         )
 
 
-def _is_safe(name: str) -> bool:
-    """SimpleITK aborts on a name that is not UTF-8. On Windows, some of its formats need ASCII."""
-    if WINDOWS and tempfile.gettempdir().isascii():
-        return name.isascii()
-    return name.encode(errors="replace").decode() == name
-
-
-@contextmanager
-def _readable_name(path: Path) -> Iterator[str]:
-    if _is_safe(str(path)):
-        yield str(path)
-        return
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        name = os.path.join(folder, "".join(c if c.isascii() else "_" for c in path.name))
-        try:
-            os.symlink(path.absolute(), name)
-        except OSError:  # on Windows, links need a privilege
-            shutil.copyfile(path, name)
-        yield name
-
-
 @contextmanager
 def _writable_folder(folder: Path) -> Iterator[str]:
-    if _is_safe(str(folder)):
-        yield str(folder)
+    """SimpleITK aborts on a name that is not UTF-8. On Windows, some of its formats need ASCII."""
+    name, codec = str(folder), "ascii" if WINDOWS and tempfile.gettempdir().isascii() else "utf-8"
+    if name.encode(codec, "replace").decode() == name:
+        yield name
         return
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as other:
         yield other

@@ -1,75 +1,95 @@
 """MetaImage: .mha, and .mhd with its voxels in another file.
 
-SimpleITK reads the geometry and the voxel type. The voxels are read here, because it ignores
-a failed checksum.
+SimpleITK is not used for reading: it ignores a failed checksum and the intensities' rescaling, and
+reads on into the next line where numbers are lacking.
 """
 
 import math
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import SimpleITK as sitk
 
-from segloader.images.geometry import placed
-from segloader.images.grid import Grid
-from segloader.images.scan import Scan, Source, doubt_time, parsing
+from segloader.images.geometry import millimetres, placed
+from segloader.images.scan import DamageError, Scan, Source, doubt_time
 from segloader.images.voxel_blocks import GZIP, read_voxels, rescaled, unpacks_to
-from segloader.images.writing import byte_count, reader_of, write_by_itk
+
+if TYPE_CHECKING:
+    import SimpleITK as sitk
 
 _HEADER_LIMIT = 1 << 20
-_RESCALING = {"ElementToIntensityFunctionSlope": 1, "ElementToIntensityFunctionOffset": 0}
-# Fields of numbers, and the power of NDims that gives their count. SimpleITK reads on into the
-# next line when numbers are lacking, or stops at a decimal comma.
-_NUMBERS = {
-    **dict.fromkeys(
-        ["DimSize", "ElementSpacing", "ElementSize", "Offset", "Position", "Origin"], 1
-    ),
-    **dict.fromkeys(["TransformMatrix", "Rotation", "Orientation"], 2),
-    **dict.fromkeys(
-        ["ElementNumberOfChannels", "HeaderSize", "CompressedDataSize", *_RESCALING], 0
-    ),
-}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?0?\d{1,2})?", re.ASCII)
+_ONCE = ("NDims", "DimSize", "ElementType", "ElementSpacing", "Offset", "TransformMatrix")
+_BYTES = {"CHAR": 1, "SHORT": 2, "INT": 4, "LONG": 4, "LONG_LONG": 8}
+_TYPES = {"MET_FLOAT": "f4", "MET_DOUBLE": "f8"}
+_TYPES |= {f"MET_{name}": f"i{size}" for name, size in _BYTES.items()}
+_TYPES |= {f"MET_U{name}": f"u{size}" for name, size in _BYTES.items()}
 
 
 def read(source: Source) -> Scan:
     fields, start = _fields(source)
     _check(source, fields)
-    with parsing(), reader_of(source.path, "MetaImageIO") as reader:
-        size, components = reader.GetSize(), reader.GetNumberOfComponents()
-        dtype = sitk.GetArrayViewFromImage(sitk.Image(1, 1, reader.GetPixelID())).dtype
-        grid = Grid.of(reader)
-    if list(size) != [float(n) for n in fields["DimSize"].split()] or components < 1:
-        raise source.damaged("its header gives an impossible size")
+    ndim, dtype = int(fields["NDims"]), np.dtype(_TYPES[fields["ElementType"]])
+    sizes = [
+        *_numbers(fields, [0] * ndim, "DimSize"),
+        *_numbers(fields, [1], "ElementNumberOfChannels"),
+    ]
+    if not all(n.is_integer() and 0 < n < 2**31 for n in sizes):
+        raise DamageError("its header gives an impossible size")
+    *size, components = map(int, sizes)
+    x, y, z, frames = [*size, 1, 1][:4]
+    if min(frames, components) > 1:
+        raise source.error("has both a fourth axis and channels. Save it with only one of them.")
     if _is_true(fields.get("BinaryDataByteOrderMSB", fields.get("ElementByteOrderMSB", ""))):
         dtype = dtype.newbyteorder(">")
 
     path, name = source.path, fields["ElementDataFile"]
     if name.upper() != "LOCAL":
         path, start = source.companion(name), 0
-    skip = int(float(fields.get("HeaderSize", "0")))
+    encoding, skip = "raw", int(min(*_numbers(fields, [0], "HeaderSize"), 2**62))
     if skip > 0:  # counted from the start of the file
         start, skip = skip, 0
-    encoding = "raw"
     if _is_true(fields.get("CompressedData", "")):
         with open(path, "rb") as file:
             file.seek(start)
             encoding, skip = "gzip" if file.read(2) == GZIP else "zlib", 0
     count = math.prod(size) * components
     voxels = read_voxels(source, path, count, dtype, start=start, skip=skip, encoding=encoding)
-    slope, offset = (float(fields.get(key, str(n)).split()[0]) for key, n in _RESCALING.items())
-    voxels = rescaled(source, voxels, slope or 1.0, offset)  # which SimpleITK ignores
-    voxels = np.moveaxis(voxels.reshape(-1, *grid.shape, components), -1, 1)
-    if min(voxels.shape[:2]) > 1:
-        raise source.error("has both a fourth axis and channels. Save it with only one of them.")
-    doubt_time(source, len(voxels), stated=False)
-    scan = placed(source, voxels.reshape(-1, *grid.shape), grid.affine_xyz, len(size))
+    [slope] = _numbers(fields, [1], "ElementToIntensityFunctionSlope")
+    [offset] = _numbers(fields, [0], "ElementToIntensityFunctionOffset")
+    voxels = rescaled(source, voxels, slope or 1.0, offset).reshape(frames, z, y, x, components)
+    doubt_time(source, frames, stated=False)
+    voxels = np.moveaxis(voxels, -1, 1).reshape(-1, z, y, x)
+    scan = placed(source, voxels, _affine(fields, ndim), ndim)
     return replace(scan, has_spacing="ElementSpacing" in fields or "ElementSize" in fields)
 
 
-def write(image: sitk.Image, path: Path, ending: str) -> None:
+def _affine(fields: dict[str, str], ndim: int) -> np.ndarray:
+    """Each row of the header's matrix is the direction of one axis."""
+    spacing = _numbers(fields, [1] * ndim, "ElementSpacing", "ElementSize")
+    rows = _numbers(
+        fields, np.eye(ndim).ravel().tolist(), "TransformMatrix", "Rotation", "Orientation"
+    )
+    affine, n = np.eye(4), min(ndim, 3)
+    affine[:n, :n] = (np.reshape(rows, (ndim, ndim)).T * spacing)[:n, :n]
+    affine[:n, 3] = _numbers(fields, [0] * ndim, "Origin", "Offset", "Position")[:n]
+    return affine
+
+
+def _numbers(fields: dict[str, str], default: list[float], *keys: str) -> list[float]:
+    """The numbers of the first of `keys` that the header has: as many as `default` has."""
+    key = next((key for key in keys if key in fields), None)
+    words = fields[key].split()[: len(default)] if key else list(map(str, default))
+    if len(words) < len(default) or not all(map(_NUMBER.fullmatch, words)):
+        raise DamageError(f"its header's {key} is not {len(default)} numbers")
+    return list(map(float, words))
+
+
+def write(image: "sitk.Image", path: Path, ending: str) -> None:
+    from segloader.images.writing import byte_count, write_by_itk  # not needed for reading
+
     def is_whole(draft: Path) -> bool:
         return unpacks_to(draft, _fields(Source(draft))[1], "zlib", byte_count(image))
 
@@ -84,33 +104,24 @@ def _fields(source: Source) -> tuple[dict[str, str], int]:
             key, equals, value = line.decode(errors="surrogateescape").partition("=")
             key = key.strip()
             if (key and not (equals and key.isprintable())) or (equals and not key):
-                raise source.damaged("its header has a line that is not `key = value`")
-            if len(key) > 250:
-                raise source.damaged("its header has an overlong key")
-            if key in ("NDims", *_NUMBERS) and (key in fields or not {key, *fields} >= {"NDims"}):
-                raise source.damaged(f"its header has {key} twice, or before NDims")
-            fields[key] = value.strip()
+                raise DamageError("its header has a line that is not `key = value`")
+            if key and fields.setdefault(key, value.strip()) != value.strip() and key in _ONCE:
+                raise DamageError(f"its header has {key} twice")
             if key == "ElementDataFile":
                 return fields, file.tell()
     raise source.error("ends before its header does (no ElementDataFile). Copy the file again.")
 
 
 def _check(source: Source, fields: dict[str, str]) -> None:
-    for key in ("NDims", "DimSize", "ElementType"):
-        if key not in fields:
-            raise source.damaged(f"its header lacks {key}")
-    if fields["NDims"] not in ("2", "3", "4"):
-        raise source.error(f"has {fields['NDims'][:20]} dimensions. Save it with 2, 3 or 4.")
-    for key, power in _NUMBERS.items():
-        numbers = fields.get(key, "").split()
-        count = int(fields["NDims"]) ** power
-        if key in fields and (len(numbers) < count or not all(map(_NUMBER.fullmatch, numbers))):
-            raise source.damaged(f"its header's {key} is not {count} numbers")
-    counts = [*fields["DimSize"].split(), fields.get("ElementNumberOfChannels", "1")]
-    if not all(n.isdigit() and 0 < int(n) < 2**31 for n in counts):
-        raise source.damaged("its header gives an impossible size")
-    if any(float(step) == 0 for step in fields.get("ElementSpacing", "").split()[:3]):
-        raise source.error("has a spacing of zero. Repair its header.")
+    fields["ElementType"] = fields.get("ElementType", "").removesuffix("_ARRAY")
+    if fields.get("NDims") not in ("2", "3", "4"):
+        raise source.error("does not have 2, 3 or 4 dimensions, by NDims. Repair its header.")
+    if fields["ElementType"] not in _TYPES:
+        raise DamageError("its header has no known ElementType")
+    if millimetres(source, fields.get("DistanceUnits", "").strip("?")) != 1:
+        raise source.error(
+            "has DistanceUnits, which other programs ignore. Save it in millimetres."
+        )
     if not _is_true(fields.get("BinaryData", "True")):
         raise source.error("holds its voxels as text. Save it as an ordinary binary .mha.")
     if re.match(r"LIST\b|.*%\d*d", fields["ElementDataFile"]):

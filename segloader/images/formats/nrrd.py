@@ -193,10 +193,7 @@ def read(source: Source) -> Scan:
 
 
 def write(image: "sitk.Image", path: Path, ending: str) -> None:
-    from segloader.images.writing import (  # not needed for reading
-        byte_count,
-        write_by_itk,
-    )
+    from segloader.images.writing import byte_count, write_by_itk  # not needed for reading
 
     def is_whole(draft: Path) -> bool:
         with open(draft, "rb") as file:

@@ -153,9 +153,9 @@ def _fill(
             on_slices = drawn is not Drawn.BESIDE_IT and stack.on_slices(drawn is Drawn.ON_IT)
             if stack.is_flat and on_slices and not sparse:
                 pieces += stack.slice_by_slice(shape)
-            elif stack.is_flat and (source.resample or not is_wanted):
+            elif (stack.is_flat and source.resample) or not is_wanted:
                 pieces += stack.by_nearest_plane(shape, _usual_gap(own) if sparse else gap)
-            elif is_wanted:
+            else:
                 raise _unfillable(source, segment, stack, sparse if on_slices else 0)
         pieces = [(box, mask) for box, mask in pieces if mask.any()]
         if own and not pieces:
