@@ -45,15 +45,6 @@ class LoaderOptions(NamedTuple):
     labelled: str | None
 
 
-class OpenCases(NamedTuple):
-    """Checked and cached cases, with each one's `roi` box and the classes that its label has."""
-
-    store: Store
-    engine: Engine
-    boxes: list[Box | None]
-    labelled: np.ndarray | None
-
-
 class Loader:
     def __init__(self, reader: PatchReader) -> None:
         self._reader = reader
@@ -106,18 +97,13 @@ def open_cases(
     reading: Reading,
     options: LoaderOptions,
     *,
-    require_labels: bool,
+    require_labels: bool = False,
     recipe: augment.Augmentation | None = None,
-) -> OpenCases:
+) -> tuple[Store, Engine, list[Box | None], np.ndarray | None]:
+    """Check and cache the cases. Also returns each one's `roi` box, and its labelled classes."""
     engine = make_engine(options.engine, options.gpu_memory)
     with warming_up(engine, spec, recipe):
-        store = checked_store(cases, spec, reading, labelled=require_labels)
-    boxes = region_boxes(store, spec, options.roi, options.roi_margin)
-    return OpenCases(store, engine, boxes, labelled_classes(spec, store.cases, options.labelled))
-
-
-def checked_store(cases: Cases, spec: PatchSpec, reading: Reading, *, labelled: bool) -> Store:
-    store = open_store(spec, cases, reading, require_labels=labelled)
+        store = open_store(spec, cases, reading, require_labels=require_labels)
     flat = all(summary.grid.shape[0] == 1 for summary in store.summaries)
     if flat and spec.ndim == 3 and spec.shape[0] > 1:
         warn(
@@ -125,7 +111,8 @@ def checked_store(cases: Cases, spec: PatchSpec, reading: Reading, *, labelled: 
             f"{spec.shape} are mostly padding. For 2D patches, give shape two entries."
         )
     channel_normalisers(spec, store)  # there must be one for each
-    return store
+    boxes = region_boxes(store, spec, options.roi, options.roi_margin)
+    return store, engine, boxes, labelled_classes(spec, store.cases, options.labelled)
 
 
 PATIENCE = 0.5  # seconds of reading before the warm-up starts; a warm cache takes less

@@ -188,10 +188,6 @@ class BatchMaker:
         """A batch's arrays in the order of `slots`. Any thread may call this, in any order."""
         return self.reader.read(self.patches_from(first), self.began)
 
-    def make(self, number: int) -> list[Array]:
-        """The batch with this number in the unsharded stream."""
-        return self.make_from(number * self.batch_size)
-
 
 def checked_shard(shard: Any) -> Shard:
     pair = entries("shard", shard)

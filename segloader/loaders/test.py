@@ -16,7 +16,6 @@ from segloader.cases.case import Case
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.preprocess import Preprocess
 from segloader.decoding.statistics import Summary
-from segloader.engines import make_engine
 from segloader.images.geometry import sizes
 from segloader.images.grid import Grid
 from segloader.images.scan import MAX_VOXELS, Reader
@@ -29,15 +28,13 @@ from segloader.inference.predict.models import (
     main_output,
 )
 from segloader.inference.predict.stitching import IN_MEMORY, Assembly, Layout, Windows
-from segloader.loaders.base import AUTOTUNE, Loader, check_spec, checked_store, warming_up
+from segloader.loaders.base import AUTOTUNE, Loader, LoaderOptions, check_spec, open_cases
 from segloader.loaders.batch_maker import BatchMaker, checked_shard
 from segloader.loaders.feeds.batches import Batches, Framework
-from segloader.loaders.feeds.lookahead import processes_for
+from segloader.loaders.feeds.lookahead import process_pool
 from segloader.loaders.outputs import Slot
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import SlidingWindows
-from segloader.loaders.side_files import region_boxes
-from segloader.spec.classes import labelled_classes
 from segloader.spec.lattice import Box, lattice_for
 from segloader.spec.patch_spec import PatchSpec, per_axis
 from segloader.spec.stores import Reading, anchors
@@ -49,7 +46,7 @@ if TYPE_CHECKING:
 
     from segloader.inference.predict.outputs import OutputFolder
     from segloader.inference.predict.pipeline import Prediction, Settings
-    from segloader.loaders.feeds.workers.pool import Processes
+    from segloader.loaders.feeds.workers.pool import ProcessPool
 
 _LARGER = 16  # times max_voxels that a scan may have at the spec's spacing
 _ENLARGED = 1000  # times its own voxels that it may have, once that is over max_voxels / _LARGER
@@ -77,7 +74,7 @@ class TestLoader(Loader):
     """
 
     __test__ = False  # or pytest would collect it
-    _workers: "tuple[object, Processes | None]" = (None, None)
+    _workers: "tuple[object, ProcessPool | None]" = (None, None)
 
     def __init__(
         self,
@@ -111,27 +108,17 @@ class TestLoader(Loader):
             each = pad_to_multiple if np.ndim(pad_to_multiple) else [pad_to_multiple] * spec.ndim
             each = per_axis(spec, "pad_to_multiple", each)
             multiples = [whole("pad_to_multiple", number) for number in each]
-        made = make_engine(engine, gpu_memory)
+        options = LoaderOptions(engine, gpu_memory, roi, roi_margin, labelled)
         reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
         self._listed = case_list(cases, missing_channels=missing_channels)
         listed = replace(self._listed, doubts=[*self._listed.doubts])
-        with warming_up(made, spec):
-            store = checked_store(listed, spec, reading, labelled=False)
+        store, made, boxes, self._labelled = open_cases(listed, spec, reading, options)
         _check_sizes(store, spec)
-        boxes = region_boxes(store, spec, roi, roi_margin)
         self._layouts = [
             _layout(*case, spec, share, multiples)
             for case in zip(store.summaries, anchors(store), boxes, strict=True)
         ]
-        self._labelled = labelled_classes(spec, store.cases, labelled)
-        self._options: dict[str, Any] = {
-            "overlap": overlap,
-            "engine": engine,
-            "gpu_memory": gpu_memory,
-            "roi": roi,
-            "roi_margin": roi_margin,
-            **reading._asdict(),
-        }
+        self._options = {"overlap": overlap, **reading._asdict(), **options._asdict()}
         self._coverage = roi, roi_margin if roi else None, multiples
         self._windows = SlidingWindows(store, self._layouts, spec.ndim)
         self._numbers = {case.id: number for number, case in enumerate(store.cases)}
@@ -160,8 +147,8 @@ class TestLoader(Loader):
     ) -> Batches:
         """`dataset`'s batches without TensorFlow, as in `TrainLoader.batches` but never sharded."""
         maker_for = partial(self._maker, self._number(case), whole("batch_size", batch_size))
-        workers_for = partial(self._processes, framework=framework, count=processes)
-        return Batches(maker_for, (0, 1), framework, read_threads, workers_for)
+        pool_for = partial(self._processes, framework=framework, count=processes)
+        return Batches(maker_for, (0, 1), framework, read_threads, pool_for)
 
     def stitch(
         self,
@@ -323,20 +310,22 @@ class TestLoader(Loader):
         return other
 
     def _batch(self, batch_size: int, case: int, step: int) -> np.ndarray:
-        return self._reader.engine.to_numpy(self._maker(case, batch_size).make(step)[0])
+        return self._reader.engine.to_numpy(
+            self._maker(case, batch_size).make_from(step * batch_size)[0]
+        )
 
     def _maker(self, case: int, batch_size: int, shard: tuple[int, int] = (0, 1)) -> BatchMaker:
         slot = Slot((*self._windows.shape(case), self.image_shape[-1]), np.dtype(np.float32), True)
         numbers = self._windows.numbers(case)
         return BatchMaker(self._reader, batch_size, numbers, [slot], itemgetter(0), shard)
 
-    def _processes(self, maker: BatchMaker, framework: str, count: int) -> "Processes | None":
+    def _processes(self, maker: BatchMaker, framework: str, count: int) -> "ProcessPool | None":
         """The last case's workers if they fit, as starting takes longer than most cases do."""
         key = id(self._reader), maker.batch_size, framework, whole("processes", count, 0)
         if count and self._workers[0] != key:
             largest = max(range(len(self.cases)), key=lambda n: math.prod(self._windows.shape(n)))
             roomy = self._maker(largest, maker.batch_size)
-            self._workers = key, processes_for(roomy, framework, count)
+            self._workers = key, process_pool(roomy, framework, count)
         return self._workers[1] if count else None
 
     def _number(self, case: str | Case) -> int:

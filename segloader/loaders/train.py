@@ -45,7 +45,7 @@ from segloader.loaders.feeds.batches import (
     data_loader_error,
     in_data_loader_worker,
 )
-from segloader.loaders.feeds.lookahead import processes_for
+from segloader.loaders.feeds.lookahead import process_pool
 from segloader.loaders.outputs import Outputs
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import RandomPatches
@@ -342,7 +342,7 @@ class TrainLoader(PatchLoader):
         if shard is None:
             shard = (0, 1) if keras_shard(only_if_automatic=True) else job_shard()
         maker = self._endless_maker(batch_size, n_epochs, start_step, steps, shard)
-        return tf_data.dataset(maker, read_threads, processes_for(maker, "numpy", processes))
+        return tf_data.dataset(maker, read_threads, process_pool(maker, "numpy", processes))
 
     def batches(
         self,
@@ -367,7 +367,7 @@ class TrainLoader(PatchLoader):
                 `jax.distributed` or `keras.distribution`, and otherwise `(0, 1)`.
         """
         maker_for = partial(self._endless_maker, batch_size, n_epochs, start_step, steps)
-        pool_for = partial(processes_for, framework=framework, count=processes)
+        pool_for = partial(process_pool, framework=framework, count=processes)
         return Batches(maker_for, shard, framework, read_threads, pool_for)
 
     def distribute(
@@ -469,7 +469,7 @@ class ValidationLoader(PatchLoader):
         from segloader.loaders.feeds.tensorflow import dataset as tf_data
 
         maker = self._maker(whole("batch_size", batch_size), range(len(self)), checked_shard(shard))
-        return tf_data.dataset(maker, read_threads, processes_for(maker, "numpy", processes))
+        return tf_data.dataset(maker, read_threads, process_pool(maker, "numpy", processes))
 
     def batches(
         self,
@@ -482,5 +482,5 @@ class ValidationLoader(PatchLoader):
     ) -> Batches:
         """`dataset`'s batches without TensorFlow, as in `TrainLoader.batches`."""
         maker_for = partial(self._maker, whole("batch_size", batch_size), range(len(self)))
-        pool_for = partial(processes_for, framework=framework, count=processes)
+        pool_for = partial(process_pool, framework=framework, count=processes)
         return Batches(maker_for, shard, framework, read_threads, pool_for)

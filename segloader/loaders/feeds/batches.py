@@ -22,7 +22,7 @@ from segloader.loaders.batch_maker import (
 from segloader.loaders.feeds.lookahead import Lookahead, checked_threads, workers_for
 
 if TYPE_CHECKING:
-    from segloader.loaders.feeds.workers.pool import Processes
+    from segloader.loaders.feeds.workers.pool import ProcessPool
 
 Framework = Literal["numpy", "torch"]
 _STATE_VERSION = 3  # 1 and 2 count steps, and 1 has no "untaken"
@@ -62,7 +62,7 @@ class Batches:
         shard: Shard | None,
         framework: Framework,
         read_threads: int,
-        pool_for: Callable[[BatchMaker], "Processes | None"],
+        pool_for: Callable[[BatchMaker], "ProcessPool | None"],
     ) -> None:
         one_of("framework", framework, ("numpy", "torch"))
         self._framework, self._threads = framework, checked_threads(read_threads)

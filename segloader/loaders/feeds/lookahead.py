@@ -20,7 +20,7 @@ from segloader.loaders.batch_maker import BatchMaker
 from segloader.loaders.outputs import Slot
 
 if TYPE_CHECKING:
-    from segloader.loaders.feeds.workers.pool import Processes
+    from segloader.loaders.feeds.workers.pool import ProcessPool
 
 _ALIGNMENT = 64  # TensorFlow and JAX copy an array that does not start on such a boundary
 _MOST_THREADS = 8  # more only wait for the GIL, and each holds a batch
@@ -120,7 +120,7 @@ class ThreadWorkers:
 
 
 def workers_for(
-    maker: BatchMaker, framework: str, threads: int, pool: "Processes | None"
+    maker: BatchMaker, framework: str, threads: int, pool: "ProcessPool | None"
 ) -> Workers:
     """The pool's processes if there is one, and otherwise threads."""
     form = BatchFormat.of(maker.slots, framework)
@@ -137,16 +137,16 @@ def workers_for(
     return ThreadWorkers(maker, form, threads, False)
 
 
-def processes_for(maker: BatchMaker, framework: str, count: int) -> "Processes | None":
+def process_pool(maker: BatchMaker, framework: str, count: int) -> "ProcessPool | None":
     """That many worker processes for the maker's batches, not yet started; None for none."""
     if not whole("processes", count, 0):
         return None
-    from segloader.loaders.feeds.workers.pool import Processes
+    from segloader.loaders.feeds.workers.pool import ProcessPool
 
     form = BatchFormat.of(maker.slots, framework)
     size = form.spans((maker.batch_size, *slot.shape) for slot in maker.slots)[-1].stop
     burst = 2 if size <= _SMALL and maker.position else 1
-    return Processes(maker.reader, form, size, int(count), burst)
+    return ProcessPool(maker.reader, form, size, int(count), burst)
 
 
 def checked_threads(read_threads: int) -> int:

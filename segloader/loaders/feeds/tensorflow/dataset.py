@@ -12,11 +12,11 @@ import tensorflow as tf
 from segloader._core.process import calls
 from segloader.engines.base import Array
 from segloader.loaders.batch_maker import BatchMaker, Position
-from segloader.loaders.feeds.lookahead import Lookahead, checked_threads, processes_for, workers_for
+from segloader.loaders.feeds.lookahead import Lookahead, checked_threads, process_pool, workers_for
 from segloader.loaders.feeds.tensorflow.iterators import guarded, with_length
 
 if TYPE_CHECKING:
-    from segloader.loaders.feeds.workers.pool import Processes
+    from segloader.loaders.feeds.workers.pool import ProcessPool
 
 _PREFETCH = 2  # batches; a fixed number, since tf.data tunes by the host's memory, not the GPU's
 _numbers = itertools.count()
@@ -24,7 +24,7 @@ _tagged: weakref.WeakValueDictionary[str, Position] = weakref.WeakValueDictionar
 
 
 def dataset(
-    maker: BatchMaker, read_threads: int, pool: "Processes | None" = None
+    maker: BatchMaker, read_threads: int, pool: "ProcessPool | None" = None
 ) -> tf.data.Dataset:
     """The maker's batches in order, made on that many of tf.data's threads, or by the pool."""
     read_threads = checked_threads(read_threads)
@@ -69,7 +69,7 @@ def distributed(
         assert maker.position is not None
         maker.position.shard = context.input_pipeline_id, context.num_input_pipelines
         own = replace(maker, batch_size=size, shard=maker.position.shard)
-        return dataset(own, read_threads, processes_for(own, "numpy", processes))
+        return dataset(own, read_threads, process_pool(own, "numpy", processes))
 
     # Keras takes the length for the number of steps, but TensorFlow counts each replica's batch.
     batches = with_length(strategy.distribute_datasets_from_function(shard), len(maker))

@@ -89,7 +89,8 @@ def _extended(original: Any, mixin: type) -> Any:
     """An object with the original's state, of a subclass. TensorFlow has no hook for this."""
     if isinstance(original, mixin):
         return original
-    extended: Any = object.__new__(_subclass(type(original), mixin))
+    base: type = type(original)
+    extended: Any = object.__new__(_subclass(base, mixin))
     vars(extended).update(vars(original))
     return extended
 

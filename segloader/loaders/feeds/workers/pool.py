@@ -76,7 +76,7 @@ class _Worker:
                 self.free.append(loan[0])
 
 
-class Processes:
+class ProcessPool:
     """`count` workers, whose batches take up to `size` bytes. Any thread may call this.
 
     A worker takes up to `burst` orders in one message, and answers them in one.
@@ -97,7 +97,7 @@ class Processes:
         self._reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Processes, (self._reader, self._form, self._size, self.count, self.burst)
+        return ProcessPool, (self._reader, self._form, self._size, self.count, self.burst)
 
     def _reset(self) -> None:
         self._pid, self._lock = os.getpid(), threading.Lock()
@@ -226,7 +226,7 @@ class Processes:
 class ProcessWorkers:
     """A pool as the `Workers` of one batch maker. A test loader's cases share their pool."""
 
-    def __init__(self, maker: BatchMaker, form: BatchFormat, pool: Processes) -> None:
+    def __init__(self, maker: BatchMaker, form: BatchFormat, pool: ProcessPool) -> None:
         self._maker, self._form, self._pool = maker, form, pool
         self._spans = self._spans_of(maker.batch_size)
         self.burst, self.depth = pool.burst, _AHEAD * pool.count
@@ -277,7 +277,7 @@ def _stop(workers: list[_Worker], owner: int) -> None:
             worker.process.join()
 
 
-_live: "weakref.WeakSet[Processes]" = weakref.WeakSet()
+_live: "weakref.WeakSet[ProcessPool]" = weakref.WeakSet()
 
 
 @atexit.register
