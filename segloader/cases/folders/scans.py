@@ -7,7 +7,7 @@ channels that it has, under the keys that its files' names give them.
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from segloader._core.checks import some
@@ -62,7 +62,7 @@ def read_scans(paths: Sequence[Path], expected: Expected) -> Scans:
     for path in paths:
         if path.is_dir():
             tree = tree_of(path, expected.chosen or expected.names, any_format=expected.any_format)
-            found += _in_tree(tree, expected, listed)
+            found += _by_study(_in_tree(tree, expected, listed), expected.names, path)
         else:
             files[path.parent].append(path)
     for parent, given in files.items():
@@ -92,6 +92,27 @@ def _in_tree(tree: Tree, expected: Expected, listed: Scans) -> list[Match]:
     listed.leave_out(left_out, "as no scan or label")
     listed.leave_out(tree.unread, "as no format that is read. Such files need a reader")
     return found
+
+
+def _by_study(found: list[Match], channels: Sequence[str], top: Path) -> list[Match]:
+    """Where each channel is a modality, a study's folder stands for each: its reader chooses."""
+    if not channels or not set(map(squashed, channels)) <= {"ct", "pet", "pt", "suv", "mr", "mri"}:
+        return found
+    studies, kept = defaultdict(list), []
+    for one in found:
+        if len(one.images) == 1 and one.first.series:
+            study = names.dicom_tags(one.first.series.slices[0], "StudyInstanceUID")[0]
+            studies[study or one.name].append(one)
+        else:
+            kept.append(one)
+    for parts in studies.values():
+        if len({one.first.series.modality for one in parts if one.first.series}) > 1:
+            folder = Path(os.path.commonpath([one.first.path for one in parts]))
+            name = "_".join(folder.relative_to(top).parts) or top.name
+            labels = [label for one in parts for label in one.labels]
+            parts = [Match("", [("", Candidate(folder, ()))], labels, name)]
+        kept += [replace(one, images=[(name, one.first) for name in channels]) for one in parts]
+    return sorted(kept, key=lambda one: one.name)
 
 
 def _given(folder: Path, files: list[Path], listed: Scans) -> Contents:
