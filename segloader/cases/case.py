@@ -60,6 +60,11 @@ class Case:
         images: One path for each file of channels. A DICOM series is its folder.
         label: The label's path, or None.
         columns: The list's other columns, as text.
+
+    Examples:
+        >>> case = sl.Case("first", "images/phantom_00_t1.nii.gz", "labels/phantom_00.nii.gz")
+        >>> sl.load_case(case).image.shape[-1]
+        1
     """
 
     id: str
@@ -217,7 +222,6 @@ class CaseList:
     cases: list[Case] = field(default_factory=list)
     bad_rows: list[Finding] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
-    channels: tuple[str, ...] = ()  # the image columns' names, if it has columns
     takes_absent: bool = False  # whether a row may lack some of its images
     takes_unlabelled: bool = True  # whether an image may lack the label that a pattern names
     advice: str = ""  # a way out, for an error about bad rows
@@ -246,8 +250,8 @@ class CaseList:
     def files_text(self) -> str:
         """Which files became the channels and the label, by the example of the first case."""
         case = self.cases[0]
-        roles = [(channel_of(case, n) or "image", path) for n, path in enumerate(case.images)]
-        roles += [("label", case.label), *((f"label {n}", p) for n, p in case._details.masks)]
+        images = [(channel_of(case, n) or "image", path) for n, path in enumerate(case.images)]
+        roles = [*images, ("label", case.label), *case._details.masks]
         files = (f"{role} {shortened(str(path), self.folder)}" for role, path in roles if path)
         return f"Files, as for {case.id}: {', '.join(files)}."
 

@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from segloader._core.checks import one_of, some
 from segloader._core.files import StrPath, user_path
@@ -118,7 +118,7 @@ def case_list(
         return listed
     if hasattr(cases, "columns") and hasattr(cases, "iloc"):
         return _from_frame(cases, wanted, takes_absent)
-    items = [cases] if isinstance(cases, Case) else list(cases)
+    items: list[Any] = [cases] if isinstance(cases, Case) else list(cast(Iterable[Any], cases))
     for item in items:
         if not isinstance(item, Case):
             raise TypeError(

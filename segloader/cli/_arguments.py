@@ -221,7 +221,10 @@ def spec_of(args: argparse.Namespace, cases: CaseList, ndim: int = 3) -> PatchSp
     from segloader.spec.patch_spec import PatchSpec
 
     check_shape(args)
-    given = {"shape": args.shape and tuple(args.shape), "class_names": class_names_from(args)}
+    given: dict[str, Any] = {
+        "shape": args.shape and tuple(args.shape),
+        "class_names": class_names_from(args),
+    }
     options = reading_from(args)._asdict() | {name: one for name, one in given.items() if one}
     if args.spec:
         return spec_in(args.spec).fit(cases, **options)

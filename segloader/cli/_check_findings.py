@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from segloader._core.checks import counted, some
 from segloader.cache.fill import Fetcher
 from segloader.cache.store import Check, check_cases
 from segloader.cases.case import (
@@ -28,6 +29,7 @@ from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
 
 _MOST_CLASSES = 256  # more than these get no columns of their own
+_MOST_NAMES = 3  # shown for one number
 _SIGMAS = 3.5
 
 
@@ -90,7 +92,7 @@ def _compare_with_spec(row: Row, case: Case, summary: Summary, spec: PatchSpec) 
     for what, listed in (("channel_names", spec.channel_names), ("normalize", spec.normalize)):
         if isinstance(listed, Sequence) and len(listed) != count:
             row.errors.append(
-                f"{case.images[0]} has {count} channel{'s' * (count > 1)}, but the spec's {what} "
+                f"{case.images[0]} has {counted(count, 'channel')}, but the spec's {what} "
                 f"has {len(listed)}. List an image column for each."
             )
             break
@@ -107,19 +109,16 @@ def _compare_channels(rows: list[Row]) -> None:
         return
     (first, expected, usual), *others = found.values()
     for listed, count, names in others:
-        ours, theirs = (
-            [plain(name) for name in named or one.channels]
-            for one, named in ((first, usual), (listed, names))
-        )
+        ours, theirs = list(map(plain, usual)), list(map(plain, names))
         if count != expected:
             listed.doubts.append(
-                f"{listed.name} has {count} channel{'s' * (count > 1)}, but {first.name} has "
+                f"{listed.name} has {counted(count, 'channel')}, but {first.name} has "
                 f"{expected}. One model cannot take both."
             )
         elif any(ours.index(name) != theirs.index(name) for name in set(ours) & set(theirs)):
             listed.doubts.append(
-                f"{listed.name} has the channels {', '.join(listed.channels or names)}, but "
-                f"{first.name} has {', '.join(first.channels or usual)}. Put the columns in the "
+                f"{listed.name} has the channels {some(names, 8)}, but "
+                f"{first.name} has {some(usual, 8)}. Put the columns in the "
                 "same order, or give the spec channel_names."
             )
 
@@ -219,9 +218,6 @@ def _digests(
             yield row, known[key]
 
 
-_MOST_NAMES = 3  # for one number
-
-
 def channel_names(rows: list[Row], spec: PatchSpec | None) -> dict[int, str]:
     """The lists' own names, or else the spec's. Several for one channel are all shown."""
     found = defaultdict(list)
@@ -264,10 +260,7 @@ def region_names(rows: list[Row]) -> list[str]:
 
 
 def _joined(found: dict[int, list[str]]) -> dict[int, str]:
-    joined = {}
-    for number, spellings in sorted(found.items()):
-        names = distinct(list(dict.fromkeys(spellings)))
-        joined[number] = " or ".join(names[:_MOST_NAMES]) + " or others" * (
-            len(names) > _MOST_NAMES
-        )
-    return joined
+    names = {number: distinct(list(dict.fromkeys(found[number]))) for number in sorted(found)}
+    return {
+        number: some(own, _MOST_NAMES).replace(" and ", " or ") for number, own in names.items()
+    }

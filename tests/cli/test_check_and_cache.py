@@ -60,7 +60,7 @@ def test_check_takes_classes_from_a_spec(tmp_path, run):
     ("columns", "warning"),
     [
         (["Image_T1", "image_t2"], "0 warnings"),
-        (["image_t2", "image_t1"], "has the channels image_t2, image_t1, but"),
+        (["image_t2", "image_t1"], "has the channels t2 and t1, but"),
         (["image"], "has 1 channel, but"),
     ],
 )

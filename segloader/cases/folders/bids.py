@@ -27,7 +27,7 @@ def tree_of(top: Path, chosen: Sequence[str] = (), *, any_format: bool = False) 
     scans = [f for f in raw if not _is_label(f) and f.path.parent.name not in _NO_CHANNELS]
     suffixes = {_suffix(file) for file in scans}
     wanted = {suffix for suffix in suffixes if squashed(suffix) in map(squashed, chosen)}
-    tree, labels, labelled, structures = Tree(top), [], set(), set()
+    tree, labels, labelled, structures = Tree(top), [], set[str](), set[str]()
     for file in filter(_is_label, raw + derived):
         entities = dict(re.findall(r"([a-z]+)-([^_]+)", file.names[-1]))
         space = entities.get("space", "orig")

@@ -217,16 +217,13 @@ def _is_plain_slice(path: Path) -> bool:
 
 def dicom_tags(path: Path, *names: str) -> list[str]:
     """Tags as text. They are empty for a damaged file, whose reader will say what is wrong."""
-    import pydicom
-
-    from segloader.images.formats.dicom.files import DamageError, hint, open_dicom, parsing
+    from segloader.images.formats.dicom.files import DamageError, header_of, text
 
     try:
-        with parsing(), open_dicom(path) as file:
-            header = pydicom.dcmread(file, stop_before_pixels=True, force=True)
+        header = header_of(path)
     except (DamageError, DataError, OSError):
         return [""] * len(names)
-    return [hint(header, name) for name in names]
+    return [text(header, name) for name in names]
 
 
 @dataclass(frozen=True)

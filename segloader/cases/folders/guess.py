@@ -170,25 +170,25 @@ def _place_by_folder(labels: list[Candidate], scans: list[Match]) -> list[Match]
     left: dict[Path, Match] = {}
     for label in labels:
         folder = next((key for key in label.keys[::-1] if key in below), "")
-        near, own = below.get(folder, []), _beyond(folder, label.key)
+        near = below.get(folder, [])
         is_mask = label.place == "labels" and not label.is_drawn and label.key != label.keys[-2]
-        if len(near) == 1:
-            theirs = _beyond(folder, near[0].key)
-            is_beside = label.keys[-2] == folder
-            fits = not own or (is_beside and (folder or not theirs))
-            is_other = _number(own) and (_number(theirs) or not is_mask)  # p1/p2_seg is not p1's
-            if label.is_drawn or ((fits or not theirs) and not is_other):
-                one = _folder_of(label) if is_mask else label
-                near[0].labels += [] if one in near[0].labels else [one]
-                continue
-        is_mask = is_mask and bool(label.keys[-2]) and len(near) < 2 + (not folder) * len(scans)
-        one = _folder_of(label) if is_mask else label
-        left[one.path] = Match(one.key, labels=[one])
+        whole = Candidate(label.path.parent, label.names[:-1], "labels") if is_mask else label
+        if len(near) == 1 and _may_belong(label, near[0], folder):
+            near[0].labels += [] if whole in near[0].labels else [whole]
+        else:  # a folder of masks is one label, unless it is the folder of other cases' labels
+            one = whole if whole.key != folder else label
+            left[one.path] = Match(one.key, labels=[one])
     return list(left.values())
 
 
-def _folder_of(mask: Candidate) -> Candidate:
-    return Candidate(mask.path.parent, mask.names[:-1], "labels")
+def _may_belong(label: Candidate, scan: Match, folder: str) -> bool:
+    """Whether their names below the `folder` that holds both leave them one subject's."""
+    own, theirs = _beyond(folder, label.key), _beyond(folder, scan.key)
+    if label.is_drawn or not own:
+        return True
+    if _number(own) and (_number(theirs) or label.place != "labels"):  # p1/p2_seg is not p1's
+        return False
+    return not theirs or (bool(folder) and label.keys[-2] == folder)
 
 
 def _without_spare_files(
@@ -333,7 +333,6 @@ def _with_same_channels(scans: list[Match], chosen: Sequence[str], listed: CaseL
                 f"{some(strange)} may be a channel or a label. Name the channels to take, among "
                 f"{some(wanted, 8)}, with --images or read_cases(..., images=[...])."
             )
-    listed.channels = wanted if len(wanted) > 1 else ()
     return left_out
 
 

@@ -103,7 +103,6 @@ def read_patterns(listed: CaseList, images: Texts, label: Texts) -> None:
     for key, files in cells.items():
         fields = {"id": "_".join(key)} | rows[key]
         _add_case(listed, fields, patterns, files, len(channels))
-    listed.channels = tuple(name for name, _ in channels if name)
 
 
 def _own_matches(patterns: list[Pattern], listed: CaseList) -> list[dict[Path, Fields]]:
@@ -152,7 +151,7 @@ def _add_case(
 
 def offered_patterns(top: Path) -> str:
     """Advice for a folder that is refused: the patterns that find cases in it, ready to paste."""
-    templates, lines = [], []
+    templates, lines = list[str](), list[str]()
     with contextlib.suppress(DataError):
         templates = _templates(names.Tree(top, takes_all=True).search())
     keys = {text: names.words_of(_FIELD.sub("", text).replace("/", " ")) for text in templates}

@@ -62,7 +62,7 @@ def read_scans(paths: Sequence[Path], expected: Expected) -> Scans:
     for path in paths:
         if path.is_dir():
             tree = tree_of(path, expected.chosen or expected.names, any_format=expected.any_format)
-            found += _by_study(_in_tree(tree, expected, listed), expected.names, path)
+            found += _in_tree(tree, expected, listed)
         else:
             files[path.parent].append(path)
     for parent, given in files.items():
@@ -71,10 +71,12 @@ def read_scans(paths: Sequence[Path], expected: Expected) -> Scans:
         if folder := next(filter(Path.is_dir, paths), None):
             held = some([path.name for path in listed.others]) or "nothing that is read"
             raise DataError(f"{folder} has no scans in it, only {held}. Pass the scans' folder.")
-        found = [_scan(name_of(path), {"": path}) for path in paths]  # whatever their names say
+        # Files that were given are scans, whatever their names say.
+        found = [Match("", [("", Candidate(path, ()))], name=name_of(path)) for path in paths]
     if _are_channels(paths, found, expected):
         found = [_as_one_scan(paths, expected)]
-    elif len(paths) > 1 and len({one.name for one in found}) < len(found):
+    found = _by_study(found, expected.names, listed.folder)
+    if len(paths) > 1 and len({one.name for one in found}) < len(found):
         for one, name in zip(found, ids_from_paths([o.first.path for o in found]), strict=True):
             one.name = name
     if len(found) == 2 and found[1].first.is_drawn and not found[0].labels:
@@ -94,7 +96,7 @@ def _in_tree(tree: Tree, expected: Expected, listed: Scans) -> list[Match]:
     return found
 
 
-def _by_study(found: list[Match], channels: Sequence[str], top: Path) -> list[Match]:
+def _by_study(found: list[Match], channels: Sequence[str], top: Path | None) -> list[Match]:
     """Where each channel is a modality, a study's folder stands for each: its reader chooses."""
     if not channels or not set(map(squashed, channels)) <= {"ct", "pet", "pt", "suv", "mr", "mri"}:
         return found
@@ -108,11 +110,13 @@ def _by_study(found: list[Match], channels: Sequence[str], top: Path) -> list[Ma
     for parts in studies.values():
         if len({one.first.series.modality for one in parts if one.first.series}) > 1:
             folder = Path(os.path.commonpath([one.first.path for one in parts]))
-            name = "_".join(folder.relative_to(top).parts) or top.name
+            name = "_".join(folder.relative_to(top or folder).parts) or folder.name
             labels = [label for one in parts for label in one.labels]
             parts = [Match("", [("", Candidate(folder, ()))], labels, name)]
-        kept += [replace(one, images=[(name, one.first) for name in channels]) for one in parts]
-    return sorted(kept, key=lambda one: one.name)
+        for one in parts:
+            images = one.images if one.channels[0] else [(name, one.first) for name in channels]
+            kept.append(replace(one, images=images))
+    return sorted(kept, key=lambda one: (not one.images, one.name))
 
 
 def _given(folder: Path, files: list[Path], listed: Scans) -> Contents:
@@ -127,10 +131,6 @@ def _given(folder: Path, files: list[Path], listed: Scans) -> Contents:
     drawn = [path for path in held.drawn if path in given]
     rest = [path for path in files if path not in slices and path not in drawn]
     return Contents(files=rest, slices=sorted(slices), drawn=drawn)
-
-
-def _scan(name: str, files: dict[str, Path]) -> Match:
-    return Match("", [(key, Candidate(path, ())) for key, path in files.items()], name=name)
 
 
 def _are_channels(paths: list[Path], found: list[Match], expected: Expected) -> bool:
@@ -153,13 +153,11 @@ def _are_channels(paths: list[Path], found: list[Match], expected: Expected) -> 
 
 def _as_one_scan(paths: list[Path], expected: Expected) -> Match:
     shared = os.path.commonpath([name_of(path).replace("_", "/").strip("/") for path in paths])
-    is_named = all(_claimed(path, expected) for path in paths)
-    folder = paths[0].parent.name if is_named and len({p.parent for p in paths}) == 1 else ""
-    one = _scan("_".join(Path(shared).parts) or folder or name_of(paths[0]), {})
-    one.images = [
-        (_claimed(path, expected) or name_of(path), Candidate(path, ())) for path in paths
-    ]
-    return one
+    name = "_".join(Path(shared).parts)
+    if not names.key_of(name) and all(_claimed(path, expected) for path in paths):
+        name = Path(os.path.commonpath(paths)).name  # anna for anna/ct/image and anna/pet/image
+    images = [(_claimed(path, expected) or name_of(path), Candidate(path, ())) for path in paths]
+    return Match("", images, name=name or name_of(paths[0]))
 
 
 def _claimed(path: Path, expected: Expected) -> str | None:

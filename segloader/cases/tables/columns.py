@@ -77,7 +77,6 @@ def cases_of(header: list[str], rows: list[Row], listed: CaseList, wanted: Wante
     table = _Table(header, rows, listed)
     label = table.named(wanted.label) if wanted.label else None
     images = [table.named(name) for name in wanted.images] or table.images(label)
-    listed.channels = tuple(table.names[i] for i in images)
     if label is None:
         label = table.label(images)
     channels = table.channel_names(images)

@@ -152,7 +152,7 @@ def channel_names(declared: Declared, files: int) -> tuple[str, ...]:
 
 
 def _modalities(described: dict[str, Any]) -> tuple[str, ...]:
-    stated = described.get("channel_names") or described.get("modality")
+    stated: Any = described.get("channel_names") or described.get("modality")
     if isinstance(stated, dict):
         keys = sorted(stated, key=int) if all(map(_is_number, stated)) else list(stated)
         stated = [stated[key] for key in keys]
