@@ -69,18 +69,20 @@ def checked_targets(targets: Any, taken: Sequence[str]) -> dict[str, Target]:
 
 def head_for(name: str, target: Target, spec: PatchSpec, store: Store, image: Slot) -> Head:
     if isinstance(target, Column):
-        return _Values(target._values(store.cases, spec.labels == "one_hot"))
+        return _ColumnHead(target._values(store.cases, spec.labels == "one_hot"))
     if isinstance(target, Image | View):
-        return _Images(name, target, image)
+        return _ImageHead(name, target, image)
     if isinstance(target, Map):
-        return _Maps(target, spec, store)
+        return _MapHead(target, spec, store)
     if isinstance(target, SignedDistance):
-        return _Computed(partial(signed_distance, count=spec.num_classes, limit=target.limit), spec)
+        return _FunctionHead(
+            partial(signed_distance, count=spec.num_classes, limit=target.limit), spec
+        )
     assert isinstance(target, FromLabel)
-    return _Computed(target.function, spec)
+    return _FunctionHead(target.function, spec)
 
 
-class _Values:
+class _ColumnHead:
     def __init__(self, values: np.ndarray) -> None:
         self._values, self.slot = values, Slot(values.shape[1:], values.dtype)
 
@@ -88,7 +90,7 @@ class _Values:
         return made.engine.from_numpy(self._values[made.cases])
 
 
-class _Images:
+class _ImageHead:
     def __init__(self, name: str, target: Image | View, slot: Slot) -> None:
         self._name, self._target, self.slot = name, target, slot
 
@@ -98,7 +100,7 @@ class _Images:
         return made.clean if self._target.clean else made.image
 
 
-class _Maps:
+class _MapHead:
     def __init__(self, target: Map, spec: PatchSpec, scans: Store) -> None:
         self._spec = own = replace(spec, normalize=target.normalize)
         check_is_fitted(own)
@@ -121,7 +123,7 @@ class _Maps:
         return maps
 
 
-class _Computed:
+class _FunctionHead:
     def __init__(self, function: Callable[..., Any], spec: PatchSpec) -> None:
         self._function = function
         try:

@@ -46,7 +46,7 @@ class _Resampling(NamedTuple):
     middle: int | None
 
 
-class _Images:
+class _ImageBatch:
     """A batch's images. Each is made in planes, (channels, z, y, x), and ends with channels last.
 
     Where the engine can, all patches reuse one set of planes, which then stays in the CPU's
@@ -97,12 +97,12 @@ class Renderer:
         count, shape = len(patches), patches[0].plan.shape
         solid = (2 * self.spec.context + 1, *shape)[-3:]  # in 2D, z holds the context
         planes = len(patches[0].voxels.image), *solid
-        images = _Images(engine, count, planes, shape)
+        images = _ImageBatch(engine, count, planes, shape)
         classes = clean = None
         if outputs is not None:
             classes = engine.empty((count, *shape), self._classes.dtype)
             if outputs.needs_clean_image:
-                clean = _Images(engine, count, planes, shape)
+                clean = _ImageBatch(engine, count, planes, shape)
         if probe:
             probe.lap(CONVERT, "allocate")
         for place, patch in enumerate(patches):

@@ -60,7 +60,7 @@ class _Worker:
     connection: Any
     memory: mmap.mmap
     free: list[int]  # the starts of its unused blocks; the last is used first
-    line: Any = None  # a `transport.Line`, once the worker has been sent all else
+    line: Any = None  # a `transport.OrderPipe`, once the worker has been sent all else
     orders: deque[Job] = field(default_factory=deque)
     loans: list[tuple[int, list[weakref.ref[np.ndarray]]]] = field(default_factory=list)
 

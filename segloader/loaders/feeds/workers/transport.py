@@ -117,7 +117,7 @@ def _pickled(thing: object, tries: int = _TRIES) -> list[memoryview]:
     return [memoryview(data), *buffers]
 
 
-class Line(Protocol):
+class OrderPipe(Protocol):
     """Messages under 512 bytes, which arrive whole but may run together. b"" is the end."""
 
     def write(self, message: bytes, /) -> object: ...
@@ -125,7 +125,7 @@ class Line(Protocol):
     def close(self) -> None: ...
 
 
-def offer(connection: Connection, pid: int) -> Line:
+def offer(connection: Connection, pid: int) -> OrderPipe:
     """A line to the process at the other end, which must `accept` it."""
     if sys.platform == "win32":
         return _Framed(connection)
@@ -139,7 +139,7 @@ def offer(connection: Connection, pid: int) -> Line:
     return line
 
 
-def accept(connection: Connection) -> Line:
+def accept(connection: Connection) -> OrderPipe:
     if sys.platform == "win32":
         return _Framed(connection)
     ends = reduction.recv_handle(connection), reduction.recv_handle(connection)
