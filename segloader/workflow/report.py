@@ -123,15 +123,16 @@ def _curves(curves: pd.DataFrame, scores: pd.DataFrame, spec: PatchSpec) -> Elem
         losses += _lines(own, "loss", label, place)
         dices += _lines(own, "dice", label, place)
         held = scores[scores["fold"] == fold] if "fold" in scores else scores
-        figures = own["step"].max(), own["seconds"].max() / 60, own["dice"].max(), len(held)
+        dice = own["dice"].ffill().iloc[-1]
+        figures = own["step"].max(), own["seconds"].max() / 60, dice, len(held)
         rows.append([f"{fold:.0f}", *figures, _mean_dice(held, spec)])
     formats = {"steps": "{:,.0f}".format, "minutes": "{:,.1f}".format}
-    formats |= {"best validation Dice": "{:.3f}".format, "cases scored": "{:,}".format}
+    formats |= {"last validation Dice": "{:.3f}".format, "cases scored": "{:,}".format}
     listing = pd.DataFrame(rows, columns=["fold", *formats, "their mean Dice"])
     steps: Any = {"xlabel": "step", "xlim": (0, 1.02 * curves["step"].max() or 1)}
-    loss = losses and plot_lines(losses, ylabel="training loss", **steps)
-    dice = dices and plot_lines(dices, ylabel="validation Dice", ylim=(0, 1.02), **steps)
-    charts = [html.chart(one, one.axes[0].get_ylabel()) for one in (loss, dice) if one]
+    falling = losses and plot_lines(losses, ylabel="training loss", **steps)
+    rising = dices and plot_lines(dices, ylabel="validation Dice", ylim=(0, 1.02), **steps)
+    charts = [html.chart(one, one.axes[0].get_ylabel()) for one in (falling, rising) if one]
     return section("Curves", *charts, table(listing, formats | {"their mean Dice": str}))
 
 

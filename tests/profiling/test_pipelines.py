@@ -111,6 +111,13 @@ def test_our_dataset_after_map_stays_where_it_was():
     assert np.array_equal(next(iter(pipeline.dataset))[0][0], loader[0][0])
 
 
+def test_a_filter_sees_the_loaders_own_batches():
+    loader = train_loader()
+    first = loader[0][0]
+    others = profiling.Pipeline(loader.dataset(1)).filter(lambda x, y: tf.reduce_any(x != first))
+    assert steps_of(others, batches=2).loc["interpolate", "batches"] == 2
+
+
 def test_our_batches_stay_where_they_were(tmp_path):
     loader = train_loader(lambda image, label, rng: (slow(image), label))
     batches = loader.batches(1)

@@ -194,9 +194,12 @@ def in_tf_data(work):
         work()
         return image
 
-    images = tf.data.Dataset.from_tensors(np.zeros((32, 48, 48), np.float32)).repeat()
+    zeros = tf.data.Dataset.from_tensors(np.zeros((32, 48, 48), np.float32))
+    images = profiling.Pipeline(zeros).repeat()
     images = images.map(lambda image: image + tf.random.normal(image.shape))
-    images = images.map(lambda image: tf.numpy_function(planted, [image], tf.float32))
+    images = images.map(
+        lambda image: tf.numpy_function(planted, [image], tf.float32), name="planted"
+    )
     return images.map(lambda image: tf.reverse(image, [0])).batch(BATCH).prefetch(2)
 
 
@@ -250,9 +253,8 @@ def check_pipelines(folder):
     met, device = True, 0.02
     for title, pipeline, limit in pipelines:
         found = profiling.diagnose(pipeline, device, seconds=SECONDS)
-        met &= judged(
-            title, found, 1 - device / loop_seconds(pipeline, device, 40), limit, "planted"
-        )
+        plain = pipeline.dataset if isinstance(pipeline, profiling.Pipeline) else pipeline
+        met &= judged(title, found, 1 - device / loop_seconds(plain, device, 40), limit, "planted")
     return met
 
 
@@ -274,7 +276,7 @@ def predicted_for_two(*which):
 def measured_on_two(*which):
     assert len(os.sched_getaffinity(0)) == 2
     loader, batch = scaling_loader(*which)
-    dataset = loader.dataset(batch, n_epochs=10_000, read_threads=2)
+    dataset = loader.batches(batch, n_epochs=10_000, read_threads=2)
     steps = round(2 / loop_seconds(dataset, 0, 10))  # the machine's speed wavers within a second
     return 1 / loop_seconds(dataset, 0, max(steps, 100))
 
@@ -300,7 +302,7 @@ def check_cores(folder):
     return met
 
 
-def baseline_run(before, slowdown=0.0):
+def baseline_run(folder, before, slowdown=0.0):
     """What `segloader profile --baseline` does, on its six loaders, without its other tables."""
     loaders = {}
     for spec in (
@@ -313,7 +315,7 @@ def baseline_run(before, slowdown=0.0):
         loaders[f"test-{dim}"] = sl.TestLoader(cases, spec)
     if slowdown:
         slow_down(loaders["train-3D"], slowdown)
-    return baseline.checked(loaders, BATCH, 1.0, before and baseline.Baseline(before, {}))
+    return baseline.update(folder, loaders, BATCH, 1.0, before and baseline.load(before))
 
 
 def slow_down(loader, share):
@@ -341,16 +343,16 @@ def slow_down(loader, share):
 
 def check_baseline(folder):
     with ProcessPoolExecutor(1, SPAWN, max_tasks_per_child=1) as pool:
-        before = pool.submit(baseline_run, None).result()[0]
-        print(f"\n{'Against one baseline':22}" + "".join(f"{name:>15}" for name in before))
+        pool.submit(baseline_run, before := folder / "before", None).result()
         passed = caught = 0
         for slowdown in [0, 0, 0, 0, 0.25] * 5:
-            changes = pool.submit(baseline_run, before, slowdown).result()[1]
-            slower = [(one.loader, one.step) for one in changes if one.is_slower]
-            passed += not slowdown and not slower
-            caught += bool(slowdown) and ("train-3D", "keep foreground (get sample)") in slower
-            row = "".join(f"{one.change:+14.1%}{' !'[one.is_slower]}" for one in changes)
-            print(f"{'train-3D 25% slower' if slowdown else 'the same code':22}{row}", flush=True)
+            lines, status = pool.submit(baseline_run, folder / "after", before, slowdown).result()
+            passed += not slowdown and status == baseline.PASSED
+            named = any("train-3D" in line and "keep foreground" in line for line in lines)
+            caught += bool(slowdown) and status == baseline.SLOWER and named
+            print(
+                f"{'train-3D 25% slower' if slowdown else 'the same code':22}{lines[0]}", flush=True
+            )
     print(f"{passed} of 20 runs passed, and {caught} of 5 slowdowns were caught and named.")
     return passed >= 19 and caught == 5
 

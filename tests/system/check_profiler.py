@@ -2,7 +2,7 @@
 
     python tests/system/check_profiler.py [stages] [what-if]
 
-stages: the five stages must add up to the time per batch of an unwatched one-thread dataset
+stages: the five stages must add up to the time per batch of an unwatched one-thread loop
 within 15%, and timing must add under 3% to them. It costs more than that, but leaves its own calls
 to the system out of the figures. All are medians over alternating rounds.
 
@@ -43,7 +43,7 @@ FLAT = sl.PatchSpec((256, 256), 3, spacing=(0.125, 0.125))
 
 def plain_seconds(loader) -> float:
     """Per batch, on one thread, with no part of the profiler."""
-    came = [perf_counter() for _ in loader.dataset(BATCH, read_threads=1)]
+    came = [perf_counter() for _ in loader.batches(BATCH, read_threads=1, start_step=0)]
     return (came[-1] - came[0]) / (len(came) - 1)
 
 
@@ -62,7 +62,7 @@ def overhead(loader, rounds: int) -> tuple[float, float]:
             start = thread_time()
             (watched if timed else reader).read(numbers)
             seconds[timed] = thread_time() - start
-        said = sum(usage.cpu for _, _, usage in stopwatch.batches()[0].laps)
+        said = stopwatch.laps()["cpu"].sum()
         ratios[turn % 2].append(np.divide([said, seconds[True]], seconds[False]))
     first, second = (np.median(each, axis=0) for each in ratios)
     return tuple(np.sqrt(first * second) - 1)  # which cancels the gain of going second

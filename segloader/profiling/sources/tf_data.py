@@ -154,7 +154,7 @@ class PipelineSource(BatchSource):
             if not waits:
                 raise self.no_batches()
             laps = with_gil(_without_clocks(made[1:]), samples)
-            if self._maker is not None:  # the loader's own steps take the place of its stand-in
+            if self._maker is not None:  # the loader's own steps take the place of the source
                 owners = laps.loc[laps["stage"] == _SOURCE, "batch"].to_numpy()
                 processes = getattr(self.start, "segloader_processes", 0)
                 own = record_of(self._maker, max(len(owners), 1), math.inf, processes).laps
@@ -181,9 +181,7 @@ class PipelineSource(BatchSource):
 
             return dataset.map(passed)
 
-        # The threads of a loader's dataset would run beside the stages, so one batch stands in.
-        start = self.start if self._maker is None else self.start.take(1).cache().repeat()
-        timed = with_clock(start, _SOURCE, _SOURCE)
+        timed = with_clock(self._without_threads(), _SOURCE, _SOURCE)
         for stage in self.stages:
             if stage.method not in _UNTIMED:
                 timed = with_clock(stage.serially_on(timed), stage.method, stage.name)
@@ -198,6 +196,17 @@ class PipelineSource(BatchSource):
             yield batch
             made.append([])
             meter = ProcessMeter()
+
+    def _without_threads(self) -> Dataset:
+        """The start. If it is a loader's, each batch is made only when it is asked for."""
+        if (maker := self._maker) is None:
+            return self.start
+
+        def batches() -> Iterator[Any]:
+            for arrays in map(maker.make_from, maker.pass_from(0)):
+                yield maker.pack(list(map(maker.reader.engine.to_numpy, arrays)))
+
+        return Dataset.from_generator(batches, output_signature=self.start.element_spec)
 
     def profile(self, batches: int | None) -> Statistics:
         """cProfile cannot follow tf.data's threads, so each `map` is run eagerly on this one."""
