@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from segloader.cli._phantoms import write_phantoms
+from segloader.cli.demo import write_phantoms
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent

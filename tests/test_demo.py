@@ -68,6 +68,13 @@ def test_demo_names_a_missing_list(tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
+def test_demo_replaces_no_files_but_its_own(tmp_path, capsys):
+    (tmp_path / "model.keras").write_text("mine")
+    assert main(["demo", "--output", str(tmp_path)]) == 1
+    assert "could be lost" in capsys.readouterr().err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
 def test_test_data_is_small_and_is_what_its_script_makes(tmp_path, monkeypatch):
     assert sum(path.stat().st_size for path in TEST_DATA.rglob("*")) < 2_000_000
     monkeypatch.setattr(sys, "argv", ["make_phantoms.py", str(tmp_path)])
