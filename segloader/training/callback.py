@@ -22,7 +22,8 @@ class VolumeDice(keras.callbacks.Callback):
     Args:
         loader: The validation cases, with labels.
         every: Score the first epoch, the last, and each whose number is a multiple of this. The
-            others log the latest score again, so a checkpoint sees no improvement in them.
+            others log the latest score again, so no checkpoint is saved in them, and they count
+            towards `EarlyStopping`'s patience.
         batch_size: Windows per call of the model.
         from_logits: Whether the model ends without its softmax or sigmoid.
         name: The name in the logs.

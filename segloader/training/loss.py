@@ -11,6 +11,9 @@ from segloader.training.labels import as_regions, flatten, known_channels
 _SMOOTH = 1e-5
 _NEVER = 1e10  # taken off a log-probability, it leaves none
 _SLACK = 0.02  # more than bfloat16 rounds by
+_LEAST = 1e-30  # its inverse, times a loss scale, still fits float32
+_LEAST_HALF = 2.0**-25  # just under the least float16, and the least gap between a float32 and 1
+_LARGEST_LOGIT = 1e9
 
 
 @keras.saving.register_keras_serializable(package="segloader")
@@ -24,6 +27,9 @@ class DiceCrossEntropy(keras.losses.Loss):
     In a partly labelled case, a class that nobody labelled may lie anywhere in the background. It
     costs nothing there, and that case does not count in the class's Dice.
 
+    Outputs beyond 0 to 1 without `from_logits`, and overlapping labels without `regions`, stop the
+    training with an error, except under XLA, JAX and compiled torch, which drop such checks.
+
     Args:
         from_logits: Whether the model ends without its softmax or sigmoid.
         regions: The spec's `regions`, if it has any. Each channel is then a sigmoid of its own.
@@ -32,6 +38,11 @@ class DiceCrossEntropy(keras.losses.Loss):
         batch_dice: Take each class's Dice over the whole batch, which is steadier when many
             patches lack the class. False takes it in each patch.
         name: The loss's name.
+
+    Examples:
+        >>> labels, scores = np.array([[[0, 1]]]), np.array([[[[1.0, 0.0], [0.0, 1.0]]]])
+        >>> round(float(sl.training.DiceCrossEntropy()(labels, scores)), 3)
+        0.0
     """
 
     def __init__(
@@ -149,12 +160,6 @@ def _refuse(wrong: Any, message: str) -> None:
         raise ValueError(message)
 
 
-_LEAST = 1e-30  # its inverse, times a loss scale, still fits float32
-_LEAST_HALF = 2.0**-25  # just under the least float16, and the least gap between a float32 and 1
-_LARGEST_LOGIT = 1e9
-_SAME = 0.02  # more than bfloat16 rounds by
-
-
 def logits_behind(output: Any, sigmoid: bool) -> Any:
     """What went into the activation that gave `output`, as float32 in its shape; else None.
 
@@ -190,5 +195,5 @@ def logs_of_probabilities(output: Any, logits: Any, sigmoid: bool, half: bool) -
     if logits is None:
         return logs
     exact = logs_of_logits(logits, sigmoid)
-    agree = ops.all(ops.abs(ops.exp(exact[..., : output.shape[-1]]) - output) < _SAME)
+    agree = ops.all(ops.abs(ops.exp(exact[..., : output.shape[-1]]) - output) < _SLACK)
     return ops.where(agree, exact, logs)

@@ -110,6 +110,11 @@ def unet(
         channels: The images' channels, which is `loader.image_shape[-1]`.
         size: "small" trains well on a CPU: it has 16 to 128 features, and convolves from half the
             resolution down. "large" is for a GPU: it has 32 to 320, from the full resolution down.
+            The small one normalises over the batch, and the large one each patch.
+
+    Examples:
+        >>> sl.training.unet(sl.PatchSpec((16, 16), num_classes=3), channels=1).output_shape
+        (None, 16, 16, 3)
     """
     if not isinstance(spec, PatchSpec):
         raise TypeError(f"unet's first argument is a PatchSpec, not {spec!r}")
