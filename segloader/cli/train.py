@@ -4,17 +4,20 @@ import argparse
 import math
 import os
 import sys
+from functools import partial
 from typing import Any
 
 from segloader._core.files import user_path
 from segloader.cli._arguments import (
-    add_reading_arguments,
+    add_data_arguments,
     at_least,
     check_shape,
+    class_names_from,
     file_errors,
+    list_from,
     named_function,
     plain_warnings,
-    reading_of,
+    reading_from,
     spec_in,
 )
 
@@ -51,11 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     function: dict[str, Any] = {"type": named_function, "metavar": "FUNCTION"}
     own.add_argument("--model", help="(spec, channels) -> keras.Model", **function)
     own.add_argument("--augment", help="(spec) -> Augmentation", **function)
-    own.add_argument("--preprocess", action="append", help="as a loader's; repeatable", **function)
-    own.add_argument("--reader", help="as a loader's", **function)
 
-    add_reading_arguments(parser)
-    add("--missing-channels", choices=("zero",), help="take cases that lack some channels")
+    add_data_arguments(parser)
     add("--labelled", metavar="COLUMN", help="the column that lists each label's classes")
 
 
@@ -71,24 +71,26 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _train(args: argparse.Namespace) -> None:
-    from segloader.cases.reading import case_list
-    from segloader.spec.stores import Reading
-
     check_shape(args)
+    class_names_from(args)  # which checks them
     spec = args.spec and spec_in(args.spec)
-    missing = args.missing_channels
-    listed = case_list(args.data, images=args.image, label=args.label, missing_channels=missing)
-    reading = Reading(
-        reader=args.reader, preprocess=args.preprocess, missing_channels=missing, **reading_of(args)
-    )
+    listed, reading = list_from(args, args.data), reading_from(args)
 
-    from segloader.workflow.hardware import Hardware
-    from segloader.workflow.study import Options, train
+    import keras
 
-    given: dict[str, Any] = {name: getattr(args, name) for name in Options.__annotations__} | {
-        "spec": spec
-    }
-    train(listed, args.output, Options(**given), reading, Hardware.found())
+    from segloader.inference.scores.summary import summary_text
+    from segloader.workflow.networks import tracing_in_silence
+    from segloader.workflow.study import TrainingOptions, train
+
+    given = {name: getattr(args, name) for name in TrainingOptions.__annotations__}
+    options = TrainingOptions(**given | {"spec": spec})
+    keras.utils.set_random_seed((args.seed or 0) % 2**32)  # for users' code that has no seed
+    with tracing_in_silence():
+        result = train(listed, args.output, options, reading, partial(print, flush=True))
+    whose = "held-out" if result.held_out else "training"
+    print(f"\nScores of the {whose} cases:\n{summary_text(result.scores, result.spec)}\n")
+    print(f"The model is in {result.model}. It holds no scan, id or path, so hand it on.")
+    print(f"The scores, the predictions and report.html are in {result.folder}.")
 
 
 def _minutes(text: str) -> float:

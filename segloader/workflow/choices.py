@@ -2,17 +2,18 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
 
 from segloader import augment
 from segloader.augment import Augmentation
-from segloader.augment.flip import left_right_axis
+from segloader.augment.augmentation import fitted_to
+from segloader.augment.flip import left_right_axis, sided_classes
 from segloader.augment.step import flattened
 from segloader.cache.store import Store
 from segloader.cases.case import CaseList
@@ -22,7 +23,7 @@ from segloader.spec.classes import classes_of
 from segloader.spec.lattice import Lattice
 from segloader.spec.patch_spec import PatchSpec, pyramid_of
 from segloader.spec.proposal import proposed_spec
-from segloader.spec.stores import Reading, fitted_normalisers
+from segloader.spec.stores import Reading
 from segloader.training.network import levels_of
 from segloader.workflow.segmenter import Segmenter
 
@@ -30,16 +31,18 @@ _PATCH = {"small": {2: 256**2, 3: 64**3}, "large": {2: 512**2, 3: 128**3}}  # vo
 _BATCH = {"small": {2: 2 * 256**2, 3: 2 * 32**3}, "large": {2: 12 * 512**2, 3: 2 * 128**3}}
 _SMALL_SCAN = {2: 1024**2, 3: 200**3}  # the most voxels of a scan that a CPU predicts quickly
 _SUPERVISED = 3  # lower levels
+_CASES = 50  # that are searched for sided classes
+_MOSTLY = 0.8  # of those cases
 
 
 def proposed_patches(
-    listed: CaseList, reading: Reading, size: str, shape: Sequence[int] | None, *, own_model: bool
+    listed: CaseList, reading: Reading, size: str, given: dict[str, Any], *, own_model: bool
 ) -> tuple[PatchSpec, list[str]]:
-    """A fitted spec, and the reasons for it."""
+    """A spec with the `given` arguments, whose normalisers are not yet fitted, and the reasons."""
+    shape = given.get("shape")
 
-    def proposal(ndim: int, **given: Any) -> tuple[PatchSpec, Store, list[str]]:
-        given |= {"shape": tuple(shape)} if shape else {}
-        return proposed_spec(PatchSpec, listed, reading, given, ndim, _PATCH[size][ndim])
+    def proposal(ndim: int, **more: Any) -> tuple[PatchSpec, Store, list[str]]:
+        return proposed_spec(PatchSpec, listed, reading, given | more, ndim, _PATCH[size][ndim])
 
     spec, store, reasons = proposal(3)
     changes = {"spacing": coarser} if size == "small" and (coarser := _coarser(spec, store)) else {}
@@ -53,7 +56,6 @@ def proposed_patches(
     if size == "small" and not shape and (inner := _within_the_scans(spec, store)) != spec.shape:
         spec = replace(spec, shape=inner)
         reasons.append("shape: then rounded down into the median scan, as padding slows a CPU")
-    spec = replace(spec, normalize=fitted_normalisers(spec, store))
     if not spec.regions:
         spec = replace(spec, labels="sparse")
     if size == "large" and not own_model:
@@ -94,15 +96,16 @@ def _coarser(spec: PatchSpec, store: Store) -> tuple[float, ...] | None:
     return tuple(float(f"{least:.3g}") if mm < least else float(mm) for mm in spacing)
 
 
-_CASES = 50  # that are looked at
-_MOSTLY = 0.8
+def proposed_recipe(spec: PatchSpec, size: str, sided: str) -> augment.Augmentation:
+    """nnU-Net's for the large network. The small one has too few steps to learn so much.
 
-
-def proposed_recipe(spec: PatchSpec, size: str, mirror: str) -> augment.Augmentation:
-    """nnU-Net's for the large network. The small one has too few steps to learn so much."""
-    flip = [augment.Flip(axes=mirror)] if mirror else []
+    No flip or turn reverses one of the `sided` axes. The small network mirrors only sideways.
+    """
+    free = [axis for axis in "zyx"[-spec.ndim :] if axis not in sided]
+    axes = "".join(a for a in free if size == "large" or a == left_right_axis(spec.orientation))
+    flip = [augment.Flip(axes=axes, swap=())] if axes else []
     if size == "large":
-        recipe = augment.nnunet(spec)
+        recipe = augment.nnunet(spec, sided=len(free) < spec.ndim)
         kept = [step for step in recipe.image if not isinstance(step, augment.Flip)]
         return replace(recipe, image=[*kept, *flip])
     in_plane = spec.ndim == 3 and levels_of(spec, 0)[0].kernel[0] == 1
@@ -120,31 +123,29 @@ def proposed_recipe(spec: PatchSpec, size: str, mirror: str) -> augment.Augmenta
     )
 
 
-def axes_to_mirror(spec: PatchSpec, store: Store, size: str) -> str:
-    """Those along which no class is known by its side. The small network mirrors one at most."""
-    sideways = left_right_axis(spec.orientation)
-    sided = _sided_axes(spec, store)
-    free = [axis for axis in "zyx"[-spec.ndim :] if axis not in sided]
-    return "".join(axis for axis in free if size == "large" or axis == sideways)
-
-
-def mirrored_axes(recipe: augment.Augmentation, ndim: int) -> str:
-    """The axes that a recipe mirrors, unless it swaps classes as it does."""
+def mirrored_axes(recipe: augment.Augmentation, spec: PatchSpec) -> str:
+    """The axes that prediction may mirror: the recipe's, unless that would exchange classes."""
     flips = [step for step in flattened(recipe.image) if isinstance(step, augment.Flip)]
     if any(flip.swap for flip in flips):
         return ""
-    return "".join(axis for axis in "zyx"[-ndim:] if any(axis in flip.axes for flip in flips))
+    axes = {axis for flip in flips for axis in flip.axes}
+    if sided_classes(spec):
+        axes.discard(left_right_axis(spec.orientation))
+    return "".join(axis for axis in "zyx"[-spec.ndim :] if axis in axes)
 
 
-def _sided_axes(spec: PatchSpec, store: Store) -> str:
-    """Where a class lies mostly to the same side of another, or of the scan's middle.
+def sided_axes(spec: PatchSpec, store: Store, ids: Collection[str]) -> str:
+    """The axes along which a class is known by its side, as the left kidney is.
 
-    That is so for the left and the right kidney, which a mirrored patch could not tell apart.
+    That is all of them if a class's name says left or right. Otherwise it is those along which, in
+    the cases `ids`, a class lies mostly to one side of another or of the scan's middle.
     """
+    if sided_classes(spec):
+        return "zyx"
     classes, count = classes_of(spec), spec.num_classes
     votes, both = np.zeros((count, count, 3)), np.zeros((count, count, 1))
-    by_id = sorted(range(len(store.cases)), key=lambda n: store.cases[n].id)
-    for case in by_id[:: -(-len(by_id) // _CASES)]:
+    by_id = sorted((case.id, n) for n, case in enumerate(store.cases) if case.id in ids)
+    for _, case in by_id[:: -(-len(by_id) // _CASES)]:
         shape = store.summaries[case].grid.shape
         centres, spreads = np.full((count, 3), np.nan), np.zeros((count, 3))
         centres[0] = np.subtract(shape, 1) / 2
@@ -159,21 +160,16 @@ def _sided_axes(spec: PatchSpec, store: Store) -> str:
     return "".join("zyx"[axis] for axis in np.flatnonzero(sided))
 
 
-class Tried(NamedTuple):
-    """Whether a model ends without its softmax or sigmoid, and its layers' kinds and sizes."""
-
-    from_logits: bool = False
-    outline: tuple[Any, ...] = ()
-
-
 def tried_recipe(function: Callable[..., Any], spec: PatchSpec) -> Augmentation:
     name = f"{name_of(function)}(spec)"
     if not isinstance(recipe := _called(name, function, spec), Augmentation):
         raise DataError(f"{name} must return an Augmentation, not {recipe!r}.")
+    _called(name, fitted_to, recipe, spec)
     return recipe
 
 
-def tried_model(function: Callable[..., Any], spec: PatchSpec, channels: int) -> Tried:
+def tried_model(function: Callable[..., Any], spec: PatchSpec, channels: int) -> tuple[Any, bool]:
+    """A user's model, checked before hours are spent on it, and whether it gives logits."""
     name = f"{name_of(function)}(spec, channels)"
     model, second = (_called(name, function, spec, channels) for _ in range(2))
     if not isinstance(model, keras.Model) or not model.built:
@@ -206,8 +202,7 @@ def tried_model(function: Callable[..., Any], spec: PatchSpec, channels: int) ->
             f"{name} gives scores from 0 to 1 that do not add up to 1, as a sigmoid does. With a "
             "channel for each class, end it with a softmax or with no activation."
         )
-    kinds = [type(layer).__name__ for layer in model.layers]
-    return Tried(from_logits, (from_logits, kinds, [tuple(one.shape) for one in model.weights]))
+    return model, from_logits
 
 
 def _called(name: str, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,13 +1,17 @@
-"""Training one fold, in stretches after each of which its state is kept."""
+"""Training one fold, in stretches after each of which its state is saved."""
 
+import contextlib
 import math
-from collections.abc import Callable
+import random
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+from tqdm import tqdm
 
 from segloader.errors import DataError
 from segloader.inference.predict.models import main_output
@@ -17,7 +21,7 @@ from segloader.profiling.diagnosis.keras_training import WaitLogger
 from segloader.spec.patch_spec import pyramid_of
 from segloader.training import Dice, DiceCrossEntropy
 from segloader.workflow.hardware import Hardware
-from segloader.workflow.training_folder import State
+from segloader.workflow.training_folder import FoldState
 
 _VALIDATIONS = 10
 _WARM_UP = 50  # steps
@@ -51,11 +55,16 @@ class Length(NamedTuple):
 
 @dataclass(frozen=True)
 class Fold:
-    """`build` makes a new model, `keep` stores a state, and `show` is told of each step.
+    """One model's training. It ends with its last weights, so validation only draws the curve.
 
-    `present` are the classes that the validation cases hold.
+    Attributes:
+        build: Makes a new model.
+        present: The classes that the validation cases hold.
+        save: Stores a state.
     """
 
+    title: str
+    seed: int
     build: Callable[[], keras.Model]
     from_logits: bool
     peak_rate: float
@@ -65,31 +74,31 @@ class Fold:
     batch_size: int
     length: Length
     hardware: Hardware
-    keep: Callable[[State], None]
-    show: Callable[[float, State], None]
+    save: Callable[[FoldState], None]
 
-    def run(self, state: State) -> None:
+    def run(self, state: FoldState) -> None:
         """Go on from `state` to the end. Where the stretches end never changes the weights."""
         clock = _Clock(state.seconds)
-        with self.hardware.scope():
+        with self.hardware.scope(), _seeded(self.seed):
             model = self._compiled()
-            variables = _restored(model, state.current)
+            variables = _restored(model, state.arrays)
         # A distributed model would give each device the whole of a batch to predict.
         scored = self.build() if self.hardware.is_distributed else model
-        while not state.finished:
-            if self._stretch(model, state, clock):
-                weights = model.get_weights()
-                if scored is not model:
-                    scored.set_weights(weights)
-                state.rows[-1]["dice"] = dice = self._dice(scored)
-                if dice is None or dice >= (state.best_dice or 0):
-                    state.best_dice, state.best = dice, weights
-                share = self.length.share(state.step, state.rows[-1]["seconds"])
-                state.validations = max(state.validations + 1, int(share * self.length.validations))
-                state.finished = share == 1
-            state.current = [] if state.finished else [np.array(one) for one in variables]
-            state.seconds = clock.seconds
-            self.keep(state)
+        with _progress_bar(self.title, self.length.share(state.step, state.seconds)) as bar:
+            while not state.finished:
+                if self._stretch(model, state, clock, bar):
+                    scored.set_weights(model.get_weights())
+                    state.rows[-1]["dice"] = self._dice(scored)
+                    share = self.length.share(state.step, state.rows[-1]["seconds"])
+                    done = int(share * self.length.validations)
+                    state.validations = max(state.validations + 1, done)
+                    state.finished = share == 1
+                state.arrays = [
+                    np.array(v) for v in (model.weights if state.finished else variables)
+                ]
+                state.seconds = clock.seconds
+                self.save(state)
+            _show(bar, 1, state)
 
     def _compiled(self) -> keras.Model:
         model, spec = self.build(), self.train.spec
@@ -97,16 +106,18 @@ class Fold:
         losses = [
             DiceCrossEntropy(regions=spec.regions, from_logits=self.from_logits) for _ in weights
         ]
+        optimizer = keras.optimizers.AdamW(self.peak_rate, weight_decay=0.01, beta_2=0.99)
+        is_mixed = model.dtype_policy.name == "mixed_float16"
         model.compile(
-            keras.optimizers.AdamW(self.peak_rate, weight_decay=0.01, beta_2=0.99),
+            self.hardware.loss_scaled(optimizer) if is_mixed else optimizer,
             losses if len(losses) > 1 else losses[0],
             loss_weights=(weights / weights.sum()).tolist() if len(losses) > 1 else None,
         )
         model.optimizer.build(model.trainable_variables)
         return model
 
-    def _stretch(self, model: keras.Model, state: State, clock: "_Clock") -> bool:
-        """Train until the state is to be kept, and say whether a validation is due then."""
+    def _stretch(self, model: keras.Model, state: FoldState, clock: "_Clock", bar: tqdm) -> bool:
+        """Train until the state is to be saved, and say whether a validation is due then."""
         length, part = self.length, state.validations + 1
         stop = clock.seconds + min(max(state.seconds / 20, _STRETCH[0]), _STRETCH[1])
         if length.steps:
@@ -117,20 +128,20 @@ class Fold:
 
         def before() -> None:
             rate = length.rate(state.step, clock.seconds)
-            pacer.model.optimizer.learning_rate = self.peak_rate * rate
+            model.optimizer.learning_rate = self.peak_rate * rate
 
         def after() -> None:
             clock.start()
             state.step, state.seconds = state.step + 1, clock.seconds
-            self.show(length.share(state.step, state.seconds), state)
+            _show(bar, length.share(state.step, state.seconds), state)
             model.stop_training = state.seconds >= min(stop, due_seconds)
 
-        pacer, first = _EachStep(before, after), state.step
+        first = state.step
         with self.hardware.scope():
             batches, needed = self.hardware.feed(
                 self.train, self.batch_size, first, due_step - first
             )
-            callbacks = [WaitLogger(), *needed, pacer]
+            callbacks = [WaitLogger(), *needed, _EachStep(before, after)]
             logs = model.fit(batches, shuffle=False, callbacks=callbacks, verbose=0).history
         # The loss alone may overflow in mixed precision, in a step that is then skipped.
         loss = float(logs["loss"][0])
@@ -140,15 +151,8 @@ class Fold:
                 "that the spec normalises the scans, and any model or recipe of your own."
             )
         waited = logs.get("wait_fraction", [None])[0]
-        state.rows.append(
-            {
-                "step": state.step,
-                "seconds": state.seconds,
-                "loss": loss,
-                "wait": waited,
-                "dice": None,
-            }
-        )
+        row = {"step": state.step, "seconds": state.seconds, "loss": loss, "wait": waited}
+        state.rows.append(row | {"dice": None})
         return state.step >= due_step or state.seconds >= due_seconds
 
     def _dice(self, model: keras.Model) -> float | None:
@@ -165,6 +169,35 @@ class Fold:
         return sum(found) / len(found) if found else None
 
 
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Keras's layers take their seeds from Python's generator, which is put back afterwards."""
+    before = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before)
+
+
+def _progress_bar(title: str, share: float) -> tqdm:
+    return tqdm(
+        desc=title,
+        total=1,
+        initial=share,
+        bar_format="{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}",
+        mininterval=0.5 if sys.stderr.isatty() else 30,  # a log file needs few lines
+        miniters=0,
+    )
+
+
+def _show(bar: tqdm, share: float, state: FoldState) -> None:
+    loss = [f"loss {row['loss']:.3f}" for row in state.rows[-1:]]
+    dice = [f"Dice {row['dice']:.3f}" for row in state.rows if row["dice"] is not None]
+    bar.set_postfix_str(", ".join([f"step {state.step:,}", *loss, *dice[-1:]]), refresh=False)
+    bar.update(share - bar.n)
+
+
 def _restored(model: keras.Model, values: list[np.ndarray]) -> list[Any]:
     """The variables of a training, which are given `values` if there are any.
 
@@ -172,17 +205,22 @@ def _restored(model: keras.Model, values: list[np.ndarray]) -> list[Any]:
     """
     inner = getattr(model.optimizer, "inner_optimizer", model.optimizer).variables
     variables = [*model.variables, *inner]
-    if values and [tuple(v.shape) for v in variables] != [
-        v.shape for v in values[: len(variables)]
-    ]:
+    if values:
+        set_variables(variables, values[: len(variables)])
+    scale = [one for one in model.optimizer.variables if not any(one is v for v in inner)]
+    for variable, value in zip(scale, values[len(variables) :], strict=False):
+        variable.assign(value)
+    return variables + scale
+
+
+def set_variables(variables: list[Any], values: list[np.ndarray]) -> None:
+    if [tuple(variable.shape) for variable in variables] != [value.shape for value in values]:
         raise DataError(
             "the saved state does not fit the model as it is built now. Go on with the versions of "
             "segloader and Keras that began this training, or choose another folder for the model."
         )
-    variables += [one for one in model.optimizer.variables if not any(one is v for v in inner)]
-    for variable, value in zip(variables, values, strict=False):
+    for variable, value in zip(variables, values, strict=True):
         variable.assign(value)
-    return variables
 
 
 class _Clock:

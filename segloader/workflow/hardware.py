@@ -50,7 +50,7 @@ class Hardware:
 
     @contextlib.contextmanager
     def precision(self) -> Iterator[None]:
-        """Build models in here."""
+        """Build models in here. Keras has no other way to set a whole model's precision."""
         before = keras.config.dtype_policy()
         keras.config.set_dtype_policy("mixed_float16" if self.gpus else "float32")
         try:
@@ -61,6 +61,12 @@ class Hardware:
     def scope(self) -> Any:
         """Build, compile and fit the model that trains in here."""
         return self._strategy.scope() if self.is_distributed else contextlib.nullcontext()
+
+    def loss_scaled(self, optimizer: keras.Optimizer) -> keras.Optimizer:
+        """The optimizer for a model in mixed precision, which skips steps that overflow."""
+        if self.is_distributed and keras.backend.backend() == "tensorflow":
+            return _AllReplicasLossScale(optimizer)
+        return keras.optimizers.LossScaleOptimizer(optimizer)
 
     def feed(self, loader: TrainLoader, size: int, first: int, steps: int) -> tuple[Any, list[Any]]:
         """Those batches of the stream for `fit`, and the callbacks that they need."""
@@ -83,3 +89,13 @@ class Hardware:
         import tensorflow as tf
 
         return tf.distribute.MirroredStrategy(list(self.gpus))
+
+
+class _AllReplicasLossScale(keras.optimizers.LossScaleOptimizer):
+    """Skips a step if any replica overflowed. Keras asks only the first, before the all-reduce."""
+
+    def check_finite(self, grads: Any) -> Any:
+        import tensorflow as tf
+
+        overflowed = tf.cast(~super().check_finite(grads), tf.float32)
+        return tf.equal(tf.distribute.get_replica_context().all_reduce("SUM", overflowed), 0)

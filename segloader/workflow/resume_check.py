@@ -1,19 +1,66 @@
-"""What a resumed training must find as it was: its options, its cases and its pieces."""
+"""What a resumed training must find unchanged: its options, cases, network and recipe."""
 
+import ast
+import contextlib
 import hashlib
+import inspect
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from segloader._core.checks import some
 from segloader.augment import Augmentation
+from segloader.augment.step import flattened
 from segloader.cache.store import Store
 from segloader.decoding.preprocess import name_of
 from segloader.spec.classes import labelled_classes
 from segloader.spec.patch_spec import PatchSpec
-from segloader.workflow.training_folder import Plan
+from segloader.workflow import networks
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    """What a training was asked for and what it chose.
+
+    Attributes:
+        options: The text of each option, by its flag.
+        cases: A digest of each case, by its id.
+        pieces: Digests of the split, the network and the recipe, by their names in messages.
+    """
+
+    options: dict[str, Any]
+    cases: dict[str, str]
+    pieces: dict[str, str]
+    size: str
+    batch_size: int
+    reasons: list[str]
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "TrainingPlan":
+        if saved["size"] not in ("small", "large") or saved["batch_size"] < 1:
+            raise ValueError("no such size")
+        return cls(**{field.name: saved[field.name] for field in fields(cls)})
+
+    def other_option(self, options: Mapping[str, Any]) -> str | None:
+        """How the training was started, such as "with --steps 12", if `options` differ."""
+        for flag, value in options.items():
+            if (before := self.options.get(flag)) != value:
+                how = f"without {flag}" if before is None else f"with {flag} {before}"
+                return f"with another {flag}" if len(how) > 60 else how
+        return None
+
+    def change(self, now: "TrainingPlan") -> str | None:
+        """The cases or the piece that differ, as the subject and verb of a sentence."""
+        ids = sorted(self.cases.keys() | now.cases.keys())
+        if other := [name for name in ids if self.cases.get(name) != now.cases.get(name)]:
+            return f"the scans or labels of {some(other)} have changed, come or gone"
+        pieces = (name for name, value in self.pieces.items() if now.pieces.get(name) != value)
+        return next((f"the {name} has changed" for name in pieces), None)
 
 
 def as_flags(options: Mapping[str, Any]) -> dict[str, str | None]:
@@ -31,7 +78,7 @@ def as_flags(options: Mapping[str, Any]) -> dict[str, str | None]:
 
 
 def case_digests(store: Store, spec: PatchSpec, labelled: str | None) -> dict[str, str]:
-    """Of what each case holds, and not of where its files are or when they were copied.
+    """Digests of each case's voxels after `reader` and `preprocess`, wherever its files lie.
 
     Statistics, one slice and the sampled places of the label stand for the voxels, so that a
     large data set is not read once more.
@@ -57,18 +104,48 @@ def digest(*parts: Any) -> str:
 
 
 def steps_text(recipe: Augmentation) -> str:
-    """The same in every process."""
+    """The steps as written, without the addresses that differ between processes."""
     steps = ", ".join(map(repr, [*recipe.image, *recipe.array]))
     return re.sub(r" at 0x[0-9a-fA-F]+", "", steps) or "none"
 
 
-def changes(before: Plan, now: Plan) -> str | None:
-    """What differs, as the subject and verb of a sentence."""
-    ids = sorted(before.cases.keys() | now.cases.keys())
-    if other := [name for name in ids if before.cases.get(name) != now.cases.get(name)]:
-        many = len(other) > 1
-        return (
-            f"the case{'s' * many} {some(other)} {'have' if many else 'has'} changed, come or gone"
-        )
-    pieces = (name for name, value in now.pieces.items() if before.pieces.get(name) != value)
-    return next((f"the {name} has changed" for name in pieces), None)
+def recipe_digest(recipe: Augmentation, function: Any) -> str:
+    """Of the steps and their settings. `function` is the user's that made them, or None."""
+    steps = [getattr(step, "func", step) for step in flattened([*recipe.image, *recipe.array])]
+    kinds = [step if inspect.isroutine(step) else type(step) for step in steps]
+    own = [kind for kind in kinds if not str(kind.__module__).startswith("segloader.")]
+    return digest(steps_text(recipe), _source(own, function))
+
+
+def network_digest(model: Any, function: Any) -> str:
+    """Of a user's model's config, with numbers for the names that Keras makes up, and its code."""
+    text = json.dumps(networks.for_prediction(json.loads(model.to_json())))
+    text = re.sub(r'"shared_object_id": \d+', "", text)
+    names = dict.fromkeys(re.findall(r'"name": ("[^"]*")', text))
+    numbers = {name: str(number) for number, name in enumerate(names)}
+    text = re.sub(
+        r'("name": |"keras_history": \[|_layers": \[+|\], \[)("[^"]*")',
+        lambda found: found[1] + numbers.get(found[2], found[2]),
+        text,
+    )
+    return digest(text, _source(networks.own_objects(model).values(), function))
+
+
+def _source(own: Iterable[Any], function: Any) -> list[str]:
+    """The code of the user's own layers or steps, without comments and layout.
+
+    That is their modules, that of the `function` which made them, and the modules in the same
+    folder from which those import. Stock layers and steps need none: their settings say it all.
+    """
+    own = list(own)
+    pending, texts = [inspect.getmodule(one) for one in own and [*own, function]], {}
+    while pending:
+        file = getattr(module := pending.pop(), "__file__", None)
+        if module is None or file is None or file in texts:
+            continue
+        with contextlib.suppress(OSError, TypeError):  # compiled code has no source
+            texts[file] = ast.unparse(ast.parse(inspect.getsource(module)))
+            for used in map(inspect.getmodule, list(vars(module).values())):
+                if Path(getattr(used, "__file__", None) or "").parent == Path(file).parent:
+                    pending.append(used)
+    return sorted(texts.values())

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,52 +10,43 @@ from typing import Any, TypeVar
 import keras
 import pandas as pd
 
-from segloader._core.tables import write_csv
+from segloader._core.tables import unescaped, write_csv
 from segloader.augment import Augmentation
+from segloader.cache.store import Store
 from segloader.cases.case import Case, CaseList
 from segloader.cases.splits import split
+from segloader.decoding.labels.names import background_name
 from segloader.decoding.preprocess import name_of, steps_of
 from segloader.errors import DataError, DataWarning
 from segloader.inference import summary
 from segloader.inference.predict import writing
-from segloader.inference.scores.summary import summary_text
+from segloader.inference.predict.outputs import OutputFolder
 from segloader.loaders import TestLoader, TrainLoader, ValidationLoader
-from segloader.loaders.base import reader_of
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
-from segloader.spec.stores import Reading
+from segloader.spec.stores import Reading, open_store
 from segloader.training import unet
-from segloader.workflow import model_folder, progress, resume_check
-from segloader.workflow.choices import (
-    Tried,
-    axes_to_mirror,
-    batch_size_for,
-    classes_in,
-    mirrored_axes,
-    proposed_patches,
-    proposed_recipe,
-    tried_model,
-    tried_recipe,
-)
-from segloader.workflow.fold import Fold, Length
+from segloader.workflow import choices, model_folder, resume_check
+from segloader.workflow.fold import Fold, Length, set_variables
 from segloader.workflow.hardware import Hardware
-from segloader.workflow.postprocessing import Finish, chosen_finish, predicted
-from segloader.workflow.predicting import tracing_in_silence
+from segloader.workflow.postprocessing import Postprocessing, Trials, choose_postprocessing
 from segloader.workflow.report import write_report
+from segloader.workflow.resume_check import TrainingPlan, digest
 from segloader.workflow.segmenter import Segmenter
-from segloader.workflow.training_folder import Plan, State, TrainingFolder
+from segloader.workflow.training_folder import FoldState, TrainingFolder
 
 _STEPS = {"small": 5_000, "large": 50_000}  # of each fold, by default
 _PEAK_RATE = {"small": 5e-3, "large": 1e-3}
 _VALIDATION_PATCHES = {"small": 48, "large": 192}
 _FOREGROUND = 0.5
+_TRIAL_CASES = 8  # training cases on which post-processing is tried, at least
 
-AnyLoader = TypeVar("AnyLoader")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Options:
-    """The flags of `segloader train` that decide the result. None is a flag left out."""
+class TrainingOptions:
+    """What decides a training's result, as in `segloader train`. None leaves it to the default."""
 
     folds: int | None = None
     steps: int | None = None
@@ -65,140 +56,194 @@ class Options:
     batch_size: int | None = None
     shape: Sequence[int] | None = None
     spec: PatchSpec | None = None
+    structures: Sequence[str] | None = None
     patient: str | None = None
     labelled: str | None = None
     model: Callable[[PatchSpec, int], keras.Model] | None = None
     augment: Callable[[PatchSpec], Augmentation] | None = None
 
 
+@dataclass(frozen=True)
+class TrainingResult:
+    """A finished training.
+
+    Attributes:
+        model: The model's folder.
+        folder: The folder of the report, the scores and the predictions.
+        scores: A row for each held-out case, as `TestLoader.predict` gives it, with its `fold`.
+        held_out: False if the patients were too few, so that the scores are the training cases'.
+    """
+
+    model: Path
+    folder: Path
+    spec: PatchSpec
+    scores: pd.DataFrame
+    held_out: bool
+
+
 def train(
-    listed: CaseList, output: Path, options: Options, reading: Reading, hardware: Hardware
-) -> None:
-    """Start the training for the model folder `output`, or go on with it."""
+    listed: CaseList,
+    output: Path,
+    options: TrainingOptions,
+    reading: Reading,
+    log: Callable[[str], None] = lambda _: None,
+) -> TrainingResult:
+    """Start the training for the model folder `output`, or go on with it.
+
+    `log` is given a sentence on each choice that the training makes.
+    """
     model_folder.check_replaceable(output)
     folder = TrainingFolder(output)
-    with folder.claimed(), tracing_in_silence():
-        _Study(listed, folder, options, reading, hardware).run()
+    with folder.claimed():
+        study = _Study(listed, folder, options, reading, log)
+        study.run()
+        scores = pd.read_csv(folder.path / "scores.csv", converters={"id": unescaped})
+    return TrainingResult(
+        output, folder.path, study.spec, scores.set_index("id"), study.split.held_out
+    )
 
 
 class _Study:
+    """Building one makes every choice and check. `run` then does what is not yet done."""
+
     def __init__(
         self,
         listed: CaseList,
         folder: TrainingFolder,
-        options: Options,
+        options: TrainingOptions,
         reading: Reading,
-        hardware: Hardware,
+        log: Callable[[str], None],
     ) -> None:
-        self.folder, self.options, self.reading = folder, options, reading
-        self.seed = options.seed or 0
+        self.folder, self.options, self.reading, self.log = folder, options, reading, log
+        self.seed, self.files, hardware = options.seed or 0, listed.files_text(), Hardware.found()
         functions = {"reader": reading.reader, "preprocess": steps_of(reading.preprocess)}
         flags = resume_check.as_flags(vars(options) | functions)
-        folder.check_model_is_own()
-        if begun := folder.begun():
-            folder.check_options(begun[0], flags)
-            self.spec, size, reasons = begun[1], begun[0].size, begun[0].reasons
-        elif model_folder.is_model_folder(folder.model):
-            raise DataError(f"{folder.model} holds a model already. {folder.way_out}")
-        else:
+        begun = folder.open()
+        folder.has_model()  # which refuses another's
+        if begun is None:
             size = options.size or ("large" if hardware.gpus else "small")
-            self.spec, reasons = self._spec(listed, size)
-        spec, labelled = self.spec, options.labelled
+            spec, reasons = (options.spec, []) if options.spec else self._proposal(listed, size)
+        elif how := begun[0].other_option(flags):
+            raise DataError(
+                f"the training in {folder.path} was started {how}. Give the same options to go "
+                f"on with it. {folder.way_out}"
+            )
+        else:
+            spec, size, reasons = begun[1], begun[0].size, begun[0].reasons
 
-        own = tried_recipe(options.augment, spec) if options.augment else None
-        self.all = TrainLoader(listed, spec, augment=own, labelled=labelled, **reading._asdict())
-        store, self.channels = reader_of(self.all).store, self.all.image_shape[-1]
-        self.recipe = own or proposed_recipe(spec, size, axes_to_mirror(spec, store, size))
-        cases, self.predictions = (
-            sorted(store.cases, key=lambda c: c.id),
-            folder.path / "predictions",
+        store = open_store(spec, listed, reading)
+        self._split(store, spec)
+        # Folds share one spec and one recipe. A single model's come from its training cases alone.
+        known = self.split.folds[0][0] if len(self.split.folds) == 1 else self.cases
+        self.spec = spec = spec if begun else self._quietly(spec.fit, known)
+        if options.augment:
+            self.recipe = choices.tried_recipe(options.augment, spec)
+        else:
+            sided = choices.sided_axes(spec, store, {case.id for case in known})
+            self.recipe = choices.proposed_recipe(spec, size, sided)
+        self.all = TrainLoader(
+            listed, spec, augment=self.recipe, labelled=options.labelled, **reading._asdict()
         )
-        paths = [writing.label_path(case, self.predictions) for case in cases]
-        writing.check_destinations(cases, paths, self.predictions, False)
+        self.channels = self.all.image_shape[-1]
+        own_model, self.from_logits = None, False
+        if options.model:
+            own_model, self.from_logits = choices.tried_model(options.model, spec, self.channels)
 
-        self.holds, name = classes_in(store, spec), classes_of(spec).name
+        batch_size = options.batch_size or choices.batch_size_for(spec, size, len(hardware.gpus))
+        digests = resume_check.case_digests(store, spec, options.labelled)
+        self.plan = TrainingPlan(flags, digests, self._pieces(own_model), size, batch_size, reasons)
+        if begun is None:
+            folder.begin(self.plan, spec)
+        else:
+            self._resume(begun[0])
+        self.hardware = hardware.for_batches_of(self.plan.batch_size)
+
+    def _proposal(self, listed: CaseList, size: str) -> tuple[PatchSpec, list[str]]:
+        options = self.options
+        given: dict[str, Any] = {"shape": tuple(options.shape)} if options.shape else {}
+        if names := options.structures:
+            given["class_names"] = (background_name(names), *names)
+        is_own = options.model is not None
+        return choices.proposed_patches(listed, self.reading, size, given, own_model=is_own)
+
+    def _split(self, store: Store, spec: PatchSpec) -> None:
+        options, predictions = self.options, self.folder.predictions
+        self.cases = cases = sorted(store.cases, key=lambda case: case.id)
+        paths = [writing.label_path(case, predictions) for case in cases]
+        writing.check_destinations(cases, paths, predictions, False)
+        self.holds, name = choices.classes_in(store, spec), classes_of(spec).name
         named = {case: set(map(name, numbers)) for case, numbers in self.holds.items()}
         self.split = split(cases, named, options.folds, options.patient, self.seed)
         if options.steps and options.steps < len(self.split.folds):
             raise DataError(f"--steps is the total over all folds, so {options.steps} is too few.")
-        tried = tried_model(options.model, spec, self.channels) if options.model else Tried()
-        self.from_logits = tried.from_logits
 
-        pieces = {
-            "split": resume_check.digest([[c.id for c in held] for _, held in self.split.folds]),
-            "recipe": resume_check.digest(own and resume_check.steps_text(own)),
-            "model": resume_check.digest(tried.outline),
+    def _pieces(self, own_model: keras.Model | None) -> dict[str, str]:
+        """Version 1 of the plan has only the first three."""
+        options, outline = self.options, ()
+        if own_model is not None:
+            kinds = [type(layer).__name__ for layer in own_model.layers]
+            outline = self.from_logits, kinds, [tuple(one.shape) for one in own_model.weights]
+        return {
+            "split": digest([[case.id for case in held] for _, held in self.split.folds]),
+            "recipe": digest(options.augment and resume_check.steps_text(self.recipe)),
+            "model": digest(outline),
+            "recipe or its code": resume_check.recipe_digest(self.recipe, options.augment),
+            "model or its code": resume_check.network_digest(own_model, options.model)
+            if options.model
+            else "",
         }
-        batch_size = options.batch_size or batch_size_for(spec, size, len(hardware.gpus))
-        digests = resume_check.case_digests(store, spec, labelled)
-        plan = Plan(flags, digests, pieces, size, batch_size, reasons)
-        self.plan = begun[0] if begun else plan
-        if changed := resume_check.changes(self.plan, plan):
+
+    def _resume(self, before: TrainingPlan) -> None:
+        folder = self.folder
+        if change := before.change(self.plan):
             raise DataError(
-                f"{changed} since the training in {folder.path} began. {folder.way_out}"
+                f"{change} since the training in {folder.path} began. Undo that to go on with it. "
+                f"{folder.way_out}"
             )
-        self.hardware = hardware.for_batches_of(self.plan.batch_size)
-        if not begun:
-            folder.begin(plan, spec)
+        self.plan = replace(before, pieces=self.plan.pieces)
+        if folder.checksum is None:
+            folder.upgrade(self.plan, len(self.split.folds))
 
     def run(self) -> None:
-        folder, choices = self.folder, self._choices()
-        report = folder.path / "report.html"
-        if report.exists() and _is_whole(folder.model):
-            print(f"This training is finished: see {folder.model} and {report}.")
-            print(folder.way_out)
+        folder = self.folder
+        has_results, has_model = folder.has_results(), folder.has_model()
+        if has_results and has_model:
+            self.log(f"This training is finished. {folder.way_out}")
             return
-        print(*choices, sep="\n", flush=True)
-        states = [self._trained(number) for number in range(len(self.split.folds))]
-        folds = [
-            (self._loader(TestLoader, held), self._best(state))
-            for (_, held), state in zip(self.split.folds, states, strict=True)
-        ]
-        self._save(folds, finish := Finish())  # so that nothing which follows can lose the model
-        if self.split.held_out:
-            axes = mirrored_axes(self.recipe, self.spec.ndim)
-            finish = chosen_finish(folds, axes, self.from_logits, folder.path)
-            if any(finish.options.values()):
-                self._save(folds, finish)
-            print(*finish.reasons, sep="\n")
+        self.log("\n".join(self._choices()))
+        states = [folder.state(number) for number in range(len(self.split.folds))]
+        is_trained = all(state.finished for state in states)
+        folder.note(files={}, postprocessing=folder.written.postprocessing if is_trained else [])
+        for number, state in enumerate(states):
+            self._train_fold(number, state)
+        models = [self._build() for _ in states]
+        for model, state in zip(models, states, strict=True):
+            set_variables(model.weights, state.arrays)
+        held = [self._loader(TestLoader, cases) for _, cases in self.split.folds]
+        trials = list(zip(held, models, strict=True))
 
-        predictions = self.predictions
-        scores = predicted(folds, predictions, from_logits=self.from_logits, **finish.options)
-        curves = pd.DataFrame(
-            [{"fold": n, **row} for n, state in enumerate(states) for row in state.rows]
-        ).astype({"dice": float, "wait": float})
-        write_csv(scores, folder.path / "scores.csv")
-        write_csv(summary(scores, self.spec), folder.path / "summary.csv")
-        write_csv(curves, folder.path / "curves.csv", index=False)
-        write_report(
-            report,
-            spec=self.spec,
-            choices=[*choices, *finish.reasons],
-            curves=curves,
-            scores=scores,
-            cases=[case for loader, _ in folds for case in loader.cases],
-            predictions=predictions,
-            wait_fraction=_wait_fraction(curves),
-            reader=self.reading.reader,
-            preprocess=self.reading.preprocess,
+        noted = [Postprocessing(**one) for one in folder.written.postprocessing]
+        own, *each = chosen = noted or self._postprocessing(trials)
+        self.log("\n".join(own.reasons))
+        if not (noted and has_model):
+            self._save(models, own)
+            folder.note(postprocessing=list(map(asdict, chosen)))
+        out = OutputFolder(folder.predictions, f"the training {folder.checksum}", overwrite=True)
+        scores = pd.concat(
+            loader.predict(model, out, from_logits=self.from_logits, **each[n].options).assign(
+                fold=n
+            )
+            for n, (loader, model) in enumerate(trials)
         )
-        whose = "held-out" if self.split.held_out else "training"
-        print(f"\nScores of the {whose} cases:\n{summary_text(scores, self.spec)}\n")
-        print(f"The model is in {folder.model}. It holds no scan, id or path, so hand it on.")
-        print(f"The scores, the predictions and report.html are in {folder.path}.")
-
-    def _spec(self, listed: CaseList, size: str) -> tuple[PatchSpec, list[str]]:
-        options = self.options
-        if options.spec is not None:
-            return options.spec.fit(listed, **self.reading._asdict()), []
-        own_model = options.model is not None
-        return proposed_patches(listed, self.reading, size, options.shape, own_model=own_model)
+        self._write_results(scores, states, own.reasons)
+        folder.note_results()
 
     def _choices(self) -> list[str]:
         own, folds = self.options.model, len(self.split.folds)
         length, network = self._length(0), name_of(own) if own else f"the {self.plan.size} U-Net"
         time = f"{length.steps:,} steps" if length.steps else f"{length.seconds / 60:.3g} minutes"
         return [
+            self.files,
             f"Patches: {self.spec}",
             *(f"  {reason}" for reason in self.plan.reasons),
             f"Augmentation: {resume_check.steps_text(self.recipe)}",
@@ -214,61 +259,92 @@ class _Study:
         total = options.steps or folds * _STEPS[self.plan.size]
         return Length(total // folds + (fold < total % folds), 0)
 
-    def _trained(self, number: int) -> State:
-        state, count = self.folder.state(number), len(self.split.folds)
+    def _train_fold(self, number: int, state: FoldState) -> None:
+        count = len(self.split.folds)
         title = f"Fold {number + 1} of {count}" if count > 1 else "Training"
         if state.finished:
-            print(f"{title} was finished before.")
-            return state
+            self.log(f"{title} was finished before.")
+            return
         if state.step:
-            print(f"{title} goes on from step {state.step:,}.", flush=True)
+            self.log(f"{title} goes on from step {state.step:,}.")
         cases, held = self.split.folds[number]
         length, seed = self._length(number), self.seed * count + number
         patches = min(_VALIDATION_PATCHES[self.plan.size], max(length.rough_steps // 10, 4))
         held = sorted(held, key=lambda case: -len(self.holds[case.id]))
         held = held[:: -(-len(held) // patches)]
-        share = length.share(state.step, state.seconds)
-        with self.folder.keeping(number) as keep, progress.progress_bar(title, share) as bar:
-            keras.utils.set_random_seed(seed % 2**32)
+        loader = partial(self._loader, foreground_fraction=_FOREGROUND)
+        one_label = replace(self.spec, deep_supervision=0)
+        with self.folder.saving(number) as save:
             Fold(
+                title=title,
+                seed=seed,
                 build=self._build,
                 from_logits=self.from_logits,
                 peak_rate=_PEAK_RATE["large" if self.options.model else self.plan.size],
-                train=self._loader(
-                    TrainLoader,
-                    cases,
-                    augment=self.recipe,
-                    foreground_fraction=_FOREGROUND,
-                    seed=seed,
-                ),
-                validation=self._loader(
-                    ValidationLoader,
-                    held,
-                    replace(self.spec, deep_supervision=0),
-                    samples_per_volume=patches // len(held),
-                    foreground_fraction=_FOREGROUND,
+                train=loader(TrainLoader, cases, augment=self.recipe, seed=seed),
+                validation=loader(
+                    ValidationLoader, held, one_label, samples_per_volume=patches // len(held)
                 ),
                 present={number for case in held for number in self.holds[case.id]},
                 batch_size=self.plan.batch_size,
                 length=length,
                 hardware=self.hardware,
-                keep=keep,
-                show=partial(progress.show, bar),
+                save=save,
             ).run(state)
-            progress.show(bar, 1, state)
-        return state
 
-    def _loader(
-        self,
-        kind: Callable[..., AnyLoader],
-        cases: Sequence[Case],
-        spec: PatchSpec | None = None,
-        **options: Any,
-    ) -> AnyLoader:
-        """The loader of all cases has warned of these already."""
-        options |= {"labelled": self.options.labelled, **self.reading._asdict()}
-        with warnings.catch_warnings(action="ignore", category=DataWarning):
-            return kind(cases, spec or self.spec, **options)
+    def _postprocessing(self, trials: Trials) -> list[Postprocessing]:
+        """The model's, and then one for each fold's held-out cases, chosen without them."""
+        folds = self.split.folds
+        if len(folds) > 1:
+            subsets = [self.cases, *(cases for cases, _ in folds)]
+            where = "all folds for the model, and on the other folds for each fold's scores"
+        else:
+            cases, held = folds[0]
+            cases = cases[:: max(len(cases) // max(len(held), _TRIAL_CASES), 1)]
+            trials, subsets = [(self._loader(TestLoader, cases), trials[0][1])], [cases, cases]
+            where = f"{len(cases):,} of the training cases"
+        if not self.split.held_out:
+            return [Postprocessing(reasons=["Post-processing: none, as no case is held out."])] * 2
+        ids = [[case.id for case in subset] for subset in subsets]
+        axes = choices.mirrored_axes(self.recipe, self.spec)
+        chosen = choose_postprocessing(trials, ids, axes, self.from_logits, self.folder.path)
+        chosen[0].reasons.insert(0, f"Mirroring and post-processing are chosen on {where}.")
+        return chosen
+
+    def _save(self, models: list[keras.Model], postprocessing: Postprocessing) -> None:
+        segmenter = Segmenter(
+            models,
+            self.spec,
+            trained_on=self.all,
+            from_logits=self.from_logits,
+            missing_channels="zero" if self.reading.missing_channels else None,
+            resample=self.reading.resample,
+            **postprocessing.options,
+        )
+        folder = self.folder
+        model_folder.write(folder.model, segmenter._description, models, folder.claim_model)
+
+    def _write_results(
+        self, scores: pd.DataFrame, states: list[FoldState], reasons: list[str]
+    ) -> None:
+        path = self.folder.path
+        rows = [{"fold": n, **row} for n, state in enumerate(states) for row in state.rows]
+        curves = pd.DataFrame(rows).astype({"dice": float, "wait": float})
+        write_csv(scores, path / "scores.csv")
+        write_csv(summary(scores, self.spec), path / "summary.csv")
+        write_csv(curves, path / "curves.csv", index=False)
+        write_report(
+            path / "report.html",
+            spec=self.spec,
+            choices=[*self._choices(), *reasons],
+            curves=curves,
+            scores=scores,
+            cases=[case for _, held in self.split.folds for case in held],
+            predictions=self.folder.predictions,
+            wait_fraction=_wait_fraction(curves),
+            reader=self.reading.reader,
+            preprocess=self.reading.preprocess,
+        )
 
     def _build(self) -> keras.Model:
         size: Any = self.plan.size
@@ -276,30 +352,15 @@ class _Study:
         with self.hardware.precision():
             return function(self.spec, self.channels)
 
-    def _best(self, state: State) -> keras.Model:
-        model = self._build()
-        model.set_weights(state.best)
-        return model
+    def _loader(
+        self, kind: Callable[..., T], cases: list[Case], spec: PatchSpec | None = None, **more: Any
+    ) -> T:
+        return self._quietly(kind, cases, spec or self.spec, labelled=self.options.labelled, **more)
 
-    def _save(self, folds: Sequence[tuple[TestLoader, keras.Model]], finish: Finish) -> None:
-        segmenter = Segmenter(
-            [model for _, model in folds],
-            self.spec,
-            trained_on=self.all,
-            from_logits=self.from_logits,
-            missing_channels="zero" if self.reading.missing_channels else None,
-            resample=self.reading.resample,
-            **finish.options,
-        )
-        with self.folder.saving_model():
-            segmenter.save(self.folder.model)
-
-
-def _is_whole(folder: Path) -> bool:
-    try:
-        return bool(model_folder.read(folder))
-    except DataError:
-        return False
+    def _quietly(self, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
+        """Open some of the cases again. Opening all of them has given their warnings."""
+        with warnings.catch_warnings(action="ignore", category=DataWarning):
+            return function(*arguments, **options, **self.reading._asdict())
 
 
 def _wait_fraction(curves: pd.DataFrame) -> float | None:

@@ -1,12 +1,15 @@
-"""The folder beside a model: its training's plan, its state for resuming, and its results."""
+"""The folder beside a model: its training's plan, the state for resuming, and the results.
+
+`training.json` is the plan, and is written once. Each `fold_K.npz` names its fold and the plan's
+checksum. `outputs.json` lists what was written after the folds, with a digest of each file.
+"""
 
 import contextlib
 import hashlib
 import json
 import os
-import shutil
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -18,54 +21,61 @@ from segloader._core.files import drafted, lock
 from segloader.errors import DataError
 from segloader.spec.patch_spec import PatchSpec
 from segloader.workflow import model_folder
+from segloader.workflow.resume_check import TrainingPlan
 
-FORMAT, VERSION = "segloader.training", 1
-_PLAN, _LOCK, _SAVED = "training.json", ".lock", "model.sha256"
-_RESULTS = ("report.html", "scores.csv", "summary.csv", "curves.csv", _SAVED)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What a training was asked for and what it chose, which a resumed run must keep to.
-
-    `options` go by their flags. `cases` has a digest by each id, and `pieces` of the split and of
-    the user's own model and recipe.
-    """
-
-    options: dict[str, Any]
-    cases: dict[str, str]
-    pieces: dict[str, str]
-    size: str
-    batch_size: int
-    reasons: list[str]
+FORMAT, VERSION = "segloader.training", 2
+_PLAN, _SPEC, _OUTPUTS, _LOCK = "training.json", "spec.json", "outputs.json", ".lock"
+_RESULTS = ("scores.csv", "summary.csv", "curves.csv", "report.html")
 
 
 @dataclass
-class State:
+class FoldState:
     """How far a fold has come.
 
-    `current` holds the variables of the model and its optimizer until the fold is finished, and
-    `best` the weights with the best Dice. Each of `rows` has the step, the seconds, the mean loss
-    and the wait fraction since the row before, and the Dice or None.
+    Attributes:
+        rows: For each save: the step, the seconds, the mean loss and the wait fraction since the
+            row before, and the validation Dice or None.
+        arrays: The variables of the model and its optimizer; once finished, the model's weights.
     """
 
     step: int = 0
     seconds: float = 0.0
     validations: int = 0
-    best_dice: float | None = None
     finished: bool = False
     rows: list[dict[str, Any]] = field(default_factory=list)
-    current: list[np.ndarray] = field(default_factory=list)
-    best: list[np.ndarray] = field(default_factory=list)
+    arrays: list[np.ndarray] = field(default_factory=list)
+
+
+@dataclass
+class Written:
+    """What a training has written since its folds finished.
+
+    Attributes:
+        models: The digest of each `model.json` that it wrote, noted before the model appears.
+        postprocessing: The model's, and then each fold's. Empty until the model has it.
+        files: The digest of each result, by its name. Empty until all are there.
+    """
+
+    models: list[str] = field(default_factory=list)
+    postprocessing: list[dict[str, Any]] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
 
 
 class TrainingFolder:
-    """`model_training` for the model folder `model`."""
+    """`model_training`, for the model folder `model`."""
 
     def __init__(self, model: Path) -> None:
         self.model = model
         named = model if model.name not in ("", "..") else model.resolve()
         self.path = named.with_name(f"{named.name}_training")
+        self.predictions = self.path / "predictions"
+        self.written = Written()
+        self.checksum: str | None = None  # of the plan; version 1 has none
+
+    @property
+    def way_out(self) -> str:
+        both = f" and {self.model}" * self.model.exists()
+        return f"To train anew, choose another folder for the model, or remove {self.path}{both}."
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -75,7 +85,7 @@ class TrainingFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             held = [name for name in os.listdir(self.path) if not name.startswith(".")]
             if held and _PLAN not in held:
-                raise DataError(f"{self.path} holds {held[0]}, and no training. {advice}")
+                raise DataError(f"{self.path} holds {held[0]}, but no {_PLAN}. {advice}")
             file = open(self.path / _LOCK, "ab")  # noqa: SIM115
         except OSError as error:
             raise DataError(f"{self.path} cannot be written ({error.strerror}). {advice}") from None
@@ -94,113 +104,178 @@ class TrainingFolder:
                         (self.path / _LOCK).unlink()
                         self.path.rmdir()
 
-    def begun(self) -> tuple[Plan, PatchSpec] | None:
-        """The plan and the spec of the training that is here, if that has taken any step."""
-        if not any(self.path.glob("fold_*.npz")):
+    def open(self) -> tuple[TrainingPlan, PatchSpec] | None:
+        """The plan and the spec of the training that is here, unless it has saved nothing yet."""
+        if not any(any(self.path.glob(name)) for name in ("fold_*.npz", _OUTPUTS, *_RESULTS)):
             return None
-        path = self.path / _PLAN
-        try:
+        with _reading(path := self.path / _PLAN, self.way_out):
             saved = json.loads(path.read_bytes())
-            if saved.pop("format") != FORMAT:
-                raise ValueError
-            if (version := saved.pop("version")) > VERSION:
+            if (version := saved["version"]) > VERSION:
                 raise DataError(f"{path} is of the newer format {version}. Upgrade segloader.")
-            plan = Plan(**saved)
-        except DataError:
-            raise
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            raise DataError(f"{path} is damaged. {self.way_out}") from None
-        return plan, PatchSpec.load(self.path / "spec.json")
+            if version != 1 or "checksum" in saved:
+                self.checksum = _verified(saved)
+            plan = TrainingPlan.from_json(saved)
+        with _reading(path := self.path / _SPEC, self.way_out):
+            if self.checksum and _digest(path) != saved["spec"]:
+                raise ValueError
+            spec = PatchSpec.load(path)
+        if self.checksum is None:
+            self._read_outputs_of_version_1()
+        elif (path := self.path / _OUTPUTS).exists():
+            with _reading(path, f"Remove it and {self.model}, and both are written again."):
+                _verified(saved := json.loads(path.read_bytes()))
+                if saved["training"] != self.checksum:
+                    raise ValueError
+                self.written = Written(**saved["written"])
+        return plan, spec
 
-    def begin(self, plan: Plan, spec: PatchSpec) -> None:
-        """Results that are here belong to a training whose state was removed."""
-        shutil.rmtree(self.path / "predictions", ignore_errors=True)
-        for name in _RESULTS:
-            (self.path / name).unlink(missing_ok=True)
-        self.write(
-            _PLAN, json.dumps({"format": FORMAT, "version": VERSION, **asdict(plan)}, indent=1)
-        )
-        spec.save(self.path / "spec.json")
+    def begin(self, plan: TrainingPlan, spec: PatchSpec) -> None:
+        """Write the plan. Its file comes first, as that marks the folder as a training's."""
+        (self.path / _PLAN).touch()
+        spec.save(self.path / _SPEC)
+        self._write_json(_PLAN, self._plan_json(plan))
 
-    def check_options(self, plan: Plan, options: Mapping[str, Any]) -> None:
-        for flag, value in options.items():
-            if (before := plan.options.get(flag)) != value:
-                how = f"without {flag}" if before is None else f"with {flag} {before}"
-                how = f"with another {flag}" if len(how) > 60 else how
-                raise DataError(
-                    f"the training in {self.path} was started {how}. Give the same options to go "
-                    f"on with it. {self.way_out}"
-                )
+    def upgrade(self, plan: TrainingPlan, folds: int) -> None:
+        """Rewrite a folder of version 1. The plan comes last, so that a kill does no harm."""
+        states, saved = [self.state(fold) for fold in range(folds)], self._plan_json(plan)
+        for fold, state in enumerate(states):
+            if state.step:
+                self._store(fold, state)
+        self.note()
+        self._write_json(_PLAN, saved)
+        (self.path / "model.sha256").unlink(missing_ok=True)
 
-    def check_model_is_own(self) -> None:
-        """Refuse to replace a model that this training did not save."""
-        if model_folder.is_model_folder(self.model):
-            noted = self.path / _SAVED
-            if not noted.exists() or noted.read_text("utf-8") not in ("", self._checksum()):
-                raise DataError(
-                    f"{self.model} holds a model that another training made, or that was edited. "
-                    "Move it away, or choose another folder for the model."
-                )
+    def _read_outputs_of_version_1(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.written.models = [(self.path / "model.sha256").read_text("ascii", "replace")]
+        if (self.path / "report.html").exists():  # which was written last
+            self.written.files = self._result_digests()
 
-    @contextlib.contextmanager
-    def saving_model(self) -> Iterator[None]:
-        self.check_model_is_own()
-        self.write(_SAVED, "")  # after a kill in here, the model is ours whatever it holds
-        yield
-        self.write(_SAVED, self._checksum())
+    def _plan_json(self, plan: TrainingPlan) -> dict[str, Any]:
+        spec = _digest(self.path / _SPEC)
+        saved = {"format": FORMAT, "version": VERSION, "spec": spec, **asdict(plan)}
+        self.checksum = _checksum(saved)
+        return saved
 
-    def _checksum(self) -> str:
-        return hashlib.sha256((self.model / model_folder.MANIFEST).read_bytes()).hexdigest()
-
-    @property
-    def way_out(self) -> str:
-        both = f" and {self.model}" * self.model.exists()
-        return f"To train anew, choose another folder for the model, or remove {self.path}{both}."
-
-    def state(self, fold: int) -> State:
-        path = self.path / f"fold_{fold}.npz"
+    def state(self, fold: int) -> FoldState:
+        path, advice = self.path / f"fold_{fold}.npz", "Remove it to train that fold anew."
         if not path.exists():
-            return State()
-        try:
+            return FoldState()
+        with _reading(path, advice):
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():  # NumPy stops before the checksum if a shape is damaged
+                    raise ValueError
             with np.load(path, allow_pickle=False) as saved:
-                facts = json.loads(saved["facts"].tobytes())
-                for name in ("current", "best"):
-                    facts[name] = [saved[f"{name}_{n}"] for n in range(facts[name])]
-            return State(**facts)
-        except (OSError, EOFError, ValueError, LookupError, TypeError, zipfile.BadZipFile):
-            raise DataError(f"{path} is damaged. Remove it to train that fold anew.") from None
+                facts, name = json.loads(saved["facts"].tobytes()), "array"
+                if "best" in facts:  # version 1, which kept the best weights beside the latest
+                    name = "best" if facts["finished"] else "current"
+                    facts["arrays"] = facts[name]
+                facts["arrays"] = [saved[f"{name}_{n}"] for n in range(facts["arrays"])]
+            if self.checksum and (facts.get("training"), facts.get("fold")) != (
+                self.checksum,
+                fold,
+            ):
+                raise DataError(f"{path} is the state of another fold or training. {advice}")
+            return FoldState(**{key: facts[key] for key in vars(FoldState())})
 
     @contextlib.contextmanager
-    def keeping(self, fold: int) -> Iterator[Callable[[State], None]]:
-        """A function that stores a state beside the training, which a slow disk would hold up.
+    def saving(self, fold: int) -> Iterator[Callable[[FoldState], None]]:
+        """A function that saves a state on a thread, so that a slow disk does not hold up training.
 
-        While one state is being written, only a fold's last is waited for.
+        A state that comes while another is being written is dropped, unless it is the fold's last.
         """
         writes: list[Future[None]] = []
 
-        def keep(state: State) -> None:
+        def save(state: FoldState) -> None:
             if writes and (writes[0].done() or state.finished):
                 writes.pop().result()
             if not writes:
                 writes.append(pool.submit(self._store, fold, replace(state, rows=[*state.rows])))
 
         with ThreadPoolExecutor(1) as pool:
-            yield keep
+            yield save
         for write in writes:
             write.result()
 
-    def _store(self, fold: int, state: State) -> None:
-        facts = dict(vars(state))
-        arrays: dict[str, Any] = {}
-        for name in ("current", "best"):
-            arrays |= {f"{name}_{n}": array for n, array in enumerate(facts[name])}
-            facts[name] = len(facts[name])
+    def _store(self, fold: int, state: FoldState) -> None:
+        facts = vars(state) | {"arrays": len(state.arrays), "training": self.checksum, "fold": fold}
+        arrays: dict[str, Any] = {f"array_{n}": array for n, array in enumerate(state.arrays)}
         arrays["facts"] = np.frombuffer(json.dumps(facts).encode(), np.uint8)
         with drafted(self.path / f"fold_{fold}.npz") as draft, open(draft, "wb") as file:
             np.savez(file, **arrays)
             file.flush()
             os.fsync(file.fileno())  # or a power cut could take the state before it too
 
-    def write(self, name: str, text: str) -> None:
+    def has_model(self) -> bool:
+        """Whether the model folder holds this training's model, whole. Any other is refused."""
+        if not model_folder.is_model_folder(self.model):
+            return False
+        if _digest(self.model / model_folder.MANIFEST) not in self.written.models:
+            raise DataError(
+                f"{self.model} holds a model that another training made, or that was edited. "
+                "Move it away, or choose another folder for the model."
+            )
+        try:
+            return bool(model_folder.read(self.model))
+        except DataError:
+            return False
+
+    def claim_model(self, draft: Path) -> None:
+        """Note a drafted model as this training's, just before it moves into place."""
+        self.has_model()
+        self.note(models=[*self.written.models, _digest(draft / model_folder.MANIFEST)])
+
+    def has_results(self) -> bool:
+        """Whether every result is there. One that was edited or damaged is refused."""
+        present = [name for name in self.written.files if (self.path / name).exists()]
+        for name in present:
+            if _digest(self.path / name) != self.written.files[name]:
+                raise DataError(
+                    f"{self.path / name} has changed since this training wrote it. Move it away, "
+                    "and it is written again."
+                )
+        return len(present) == len(self.written.files) and set(_RESULTS) < set(present)
+
+    def note_results(self) -> None:
+        self.note(files=self._result_digests())
+
+    def note(self, **changes: Any) -> None:
+        """Change fields of `written`, and save it."""
+        self.written = replace(self.written, **changes)
+        self._write_json(_OUTPUTS, {"training": self.checksum, "written": asdict(self.written)})
+
+    def _result_digests(self) -> dict[str, str]:
+        paths = [*self.predictions.glob("[!.]*"), *(self.path / name for name in _RESULTS)]
+        return {p.relative_to(self.path).as_posix(): _digest(p) for p in paths if p.is_file()}
+
+    def _write_json(self, name: str, saved: dict[str, Any]) -> None:
         with drafted(self.path / name) as draft:
-            draft.write_bytes(text.encode(errors="surrogateescape"))
+            draft.write_text(json.dumps({**saved, "checksum": _checksum(saved)}, indent=1), "ascii")
+
+
+@contextlib.contextmanager
+def _reading(path: Path, advice: str) -> Iterator[None]:
+    """Report any failure as damage: zipfile and NumPy raise errors of many kinds for it."""
+    try:
+        yield
+    except DataError:
+        raise
+    except Exception as error:
+        fault = "missing" if isinstance(error, FileNotFoundError) else "damaged, or was changed"
+        raise DataError(f"{path} is {fault}. {advice}") from error
+
+
+def _verified(saved: dict[str, Any]) -> str:
+    """Take the checksum out of a JSON file's content, and raise a ValueError if it is wrong."""
+    if (stated := saved.pop("checksum")) != _checksum(saved):
+        raise ValueError("the checksum is wrong")
+    return str(stated)
+
+
+def _checksum(saved: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(saved, sort_keys=True).encode()).hexdigest()
+
+
+def _digest(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

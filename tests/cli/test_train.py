@@ -10,54 +10,16 @@ import SimpleITK as sitk
 
 from segloader import DataError, PatchSpec, Segmenter
 from segloader.cli import main
-from segloader.workflow import fold, progress
+from segloader.workflow import fold
 from segloader.workflow.training_folder import TrainingFolder
-from tests.inference.scans import voxels, write_case
-
-OWN = """
-import keras
-from segloader import augment
-
-def tiny(spec, channels):
-    layers = [keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)]
-    image = keras.Input((*spec.shape, channels))
-    return keras.Sequential([image, *layers, keras.layers.Dense(spec.num_classes)])
-
-def with_lambda(spec, channels):
-    image = keras.Input((*spec.shape, channels))
-    return keras.Sequential([image, keras.layers.Dense(2), keras.layers.Lambda(lambda x: x)])
-
-def with_sigmoid(spec, channels):
-    image = keras.Input((*spec.shape, channels))
-    return keras.Sequential([image, keras.layers.Dense(2, "sigmoid")])
-
-HEAD = keras.layers.Dense(2)
-
-def sharing(spec, channels):
-    return keras.Sequential([keras.Input((*spec.shape, channels)), HEAD])
-
-def recipe(spec):
-    return augment.Augmentation(image=[augment.Flip(axes="y")])
-"""
+from tests.inference.scans import voxels
+from tests.workflow.trainings import train, write_data
 
 
 @pytest.fixture
 def data(tmp_path, monkeypatch):
-    """Bright boxes in noise, as images/ and labels/."""
     monkeypatch.chdir(tmp_path)
-    (folder := tmp_path / "data").mkdir()
-    rng = np.random.default_rng(0)
-    for number in range(4):
-        label = np.zeros((16, 16), np.uint8)
-        label[2 + number : 9 + number, 4:12] = 1
-        image = (100 * label + rng.integers(0, 40, label.shape)).astype(np.uint8)
-        write_case(folder, f"case{number}", label, image=image, ending=".png")
-    (tmp_path / "own.py").write_text(OWN)
-    return folder
-
-
-def train(*flags, to="model"):
-    return main(["train", "data", "-o", to, *flags])
+    return write_data(tmp_path)
 
 
 def test_two_commands_lead_from_a_folder_to_predictions(data, tmp_path, capsys):
@@ -99,7 +61,7 @@ def test_a_broken_run_of_folds_goes_on_to_the_same_weights(data, monkeypatch, ca
     assert sorted(scores["fold"]) == [0, 0, 1, 1]
     assert "Mirroring y" in capsys.readouterr().out
 
-    show = progress.show
+    show = fold._show
 
     def killed(bar, share, state):
         if bar.desc == "Fold 2 of 2" and state.step == 4:
@@ -107,7 +69,7 @@ def test_a_broken_run_of_folds_goes_on_to_the_same_weights(data, monkeypatch, ca
         show(bar, share, state)
 
     with monkeypatch.context() as patch:
-        patch.setattr(progress, "show", killed)
+        patch.setattr(fold, "_show", killed)
         patch.setattr(fold, "_STRETCH", (0, 0))  # the state is kept after every step
         assert train(*flags) == 130
 
@@ -117,7 +79,7 @@ def test_a_broken_run_of_folds_goes_on_to_the_same_weights(data, monkeypatch, ca
         shutil.copy(path := f"data/{kind}/case0.png", "kept.png")
         sitk.WriteImage(sitk.GetImageFromArray(voxels(path)[::-1]), path)
         assert train(*flags) == 1
-        assert "the case case0 has changed" in capsys.readouterr().err
+        assert "labels of case0 have changed" in capsys.readouterr().err
         shutil.copy("kept.png", path)
     shutil.copytree("whole", "model")
     assert train(*flags) == 1
@@ -133,7 +95,7 @@ def test_a_broken_run_of_folds_goes_on_to_the_same_weights(data, monkeypatch, ca
     assert not np.array_equal(whole[0].get_weights()[0], whole[1].get_weights()[0])
 
 
-def test_the_best_weights_are_kept_and_a_single_case_is_warned_of(data, monkeypatch, capsys):
+def test_the_last_weights_are_kept_and_a_single_case_is_warned_of(data, monkeypatch, capsys):
     for path in data.glob("*/case[123].png"):
         path.unlink()
     seen, dices = [], iter([0.2, 0.9, 0.5])
@@ -145,7 +107,7 @@ def test_the_best_weights_are_kept_and_a_single_case_is_warned_of(data, monkeypa
     assert "none can be held out" in capsys.readouterr().err
     model = Segmenter.load("model")
     assert model.spec == PatchSpec.load("spec.json")
-    np.testing.assert_array_equal(model.models[0].get_weights()[0], seen[1][0])
+    np.testing.assert_array_equal(model.models[0].get_weights()[0], seen[2][0])
     assert not np.array_equal(seen[1][0], seen[2][0])
 
 

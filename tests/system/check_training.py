@@ -53,7 +53,7 @@ def finish(process):
 
 def weights(model):
     with np.load(f"{model}_training/fold_0.npz") as saved:
-        return np.concatenate([saved[name].ravel() for name in saved if name.startswith("best")])
+        return np.concatenate([saved[name].ravel() for name in saved if name.startswith("array")])
 
 
 def check_resuming(backend, folder):

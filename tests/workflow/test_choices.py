@@ -11,11 +11,12 @@ from segloader.cases.reading import case_list
 from segloader.loaders.base import reader_of
 from segloader.spec.stores import Reading
 from segloader.workflow import choices as patches
-from segloader.workflow.choices import axes_to_mirror, mirrored_axes
-from segloader.workflow.postprocessing import chosen_finish, gain_of
+from segloader.workflow.choices import mirrored_axes
+from segloader.workflow.postprocessing import choose_postprocessing, gain_of
 from tests.inference import scans
 from tests.inference.scans import plain_spec, write_case
 
+SIDES = ("background", "kidney_right", "kidney_left")
 READING = Reading(False, None, None, False, 2**31, None)
 
 
@@ -27,13 +28,37 @@ def test_no_axis_is_mirrored_along_which_classes_are_known_by_their_side(tmp_pat
             label[2:4, 2:6, one : one + 4], label[2:4, 2:6, two : two + 4] = 1, 2
             cases.append(write_case(tmp_path, f"c{number}", label))
         loader = TrainLoader(cases, spec := plain_spec(), cache=False)
-        return axes_to_mirror(spec, reader_of(loader).store, size)
+        sided = patches.sided_axes(spec, reader_of(loader).store, [case.id for case in cases])
+        return mirrored_axes(patches.proposed_recipe(spec, size, sided), spec)
 
     kidneys, anywhere = [(2, 14), (3, 13)], [(2, 14), (13, 3)]
     assert (axes("small", *kidneys), axes("large", *kidneys)) == ("", "zy")
     assert (axes("small", *anywhere), axes("large", *anywhere)) == ("x", "zyx")
-    assert mirrored_axes(augment.Augmentation(image=[augment.Flip(axes="zx")]), 2) == "x"
-    assert mirrored_axes(augment.Augmentation(image=[augment.Flip(swap=[(1, 2)])]), 3) == ""
+
+
+def test_prediction_mirrors_what_the_recipe_does_unless_classes_would_change_sides():
+    def axes(spec, **options):
+        return mirrored_axes(augment.Augmentation(image=[augment.Flip(**options)]), spec)
+
+    assert axes(plain_spec((8, 8)), axes="zx") == "x"
+    assert axes(plain_spec(), swap=[(1, 2)]) == ""
+    assert axes(plain_spec(class_names=SIDES), swap=()) == "zy"
+
+
+@pytest.mark.parametrize("size", ["small", "large"])
+@pytest.mark.parametrize("shape", [(4, 16, 16), (16, 16)])
+@pytest.mark.parametrize("names", [None, SIDES])
+def test_no_proposed_recipe_puts_the_left_class_on_the_right(tmp_path, size, shape, names):
+    label = np.zeros((4, 16, 16), np.uint8)
+    label[:, 5:11, 2:6], label[:, 5:11, 10:14] = 1, 2
+    cases = [write_case(tmp_path, "a", label, spacing=(1, 1, 4))]
+    spec = plain_spec(shape, class_names=names, labels="sparse")
+    store = reader_of(TrainLoader(cases, spec, cache=False)).store
+    recipe = patches.proposed_recipe(spec, size, patches.sided_axes(spec, store, ["a"]))
+    loader = TrainLoader(cases, spec, augment=recipe, cache=False, foreground_fraction=0)
+    for number in range(100):
+        one, two = (np.nonzero(loader[number][1] == n)[len(shape) - 1] for n in (1, 2))
+        assert one.mean() < two.mean()
 
 
 def test_the_small_network_gets_a_large_scan_coarser_and_the_large_one_as_it_is(
@@ -43,7 +68,7 @@ def test_the_small_network_gets_a_large_scan_coarser_and_the_large_one_as_it_is(
     label = (np.arange(16 * 64 * 64).reshape(16, 64, 64) % 3).astype(np.uint8)
     listed = case_list([write_case(tmp_path, "a", label, spacing=(1, 1, 4))])
     small, large = (
-        patches.proposed_patches(listed, READING, size, None, own_model=False)[0]
+        patches.proposed_patches(listed, READING, size, {}, own_model=False)[0]
         for size in ("small", "large")
     )
     assert small.spacing == pytest.approx((4, 4, 4), rel=0.03) and small.labels == "sparse"
@@ -74,7 +99,8 @@ def test_parts_are_removed_for_the_class_that_gains_and_mirroring_only_if_it_doe
     cases = [write_case(tmp_path, name, label, image=image, spacing=(1, 1, 1)) for name in "ab"]
     oracle = partial(scans.oracle, classes=4)
     loader = TestLoader(cases, PatchSpec(label.shape, 4, normalize=None), cache=False)
-    finish = chosen_finish([(loader, oracle)], "x", False, tmp_path)
+    finish, alone = choose_postprocessing([(loader, oracle)], ["ab", "a"], "x", False, tmp_path)
+    assert not any(alone.options.values())
     assert finish.options == {"mirror": "", "largest_component": [], "min_volume": {1: 0.01}}
 
     def doubtful_on_one_side(images):
@@ -82,4 +108,5 @@ def test_parts_are_removed_for_the_class_that_gains_and_mirroring_only_if_it_doe
         scores[:, :, :, :3] = 0.4, 0.3, 0.3, 0
         return scores
 
-    assert chosen_finish([(loader, doubtful_on_one_side)], "x", False, tmp_path).mirror == "x"
+    trials = [(loader, doubtful_on_one_side)]
+    assert choose_postprocessing(trials, ["ab"], "x", False, tmp_path)[0].mirror == "x"
