@@ -8,6 +8,7 @@ import stat
 import threading
 import warnings
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,9 +16,11 @@ import numpy as np
 
 from segloader._core.files import StrPath, settled_stamp, tree, user_path
 from segloader.errors import DataError, DataWarning
-from segloader.images.formats import DETACHED, DICOM, FORMATS, READ, Format, ending_of
+from segloader.images.formats import DETACHED, DICOM, FORMATS, LABELME, READ, Format, ending_of
 from segloader.images.geometry import placed, sizes
+from segloader.images.grid import Grid
 from segloader.images.scan import MAX_VOXELS, DamageError, Reader, Scan, Source
+from segloader.images.slice_pictures import is_slice_stack, read_slices
 from segloader.images.voxel_blocks import GZIP
 
 if TYPE_CHECKING:
@@ -63,15 +66,25 @@ def read_image(
 
 def read_scan(source: Source, reader: Reader | None = None) -> Scan:
     """Read a file. Whatever is wrong with the file, the error is a DataError that names it."""
+    scan, onto = _read(source, reader), source.onto
+    if onto is not None and not scan.placed and scan.grid.shape[0] == 1 < onto.grid.shape[0]:
+        raise source.error(
+            f"is one picture, but {source.onto_name} has {onto.grid.shape[0]:,} slices. List a "
+            "folder with a picture for each."
+        )
+    return scan
+
+
+def _read(source: Source, reader: Reader | None) -> Scan:
+    head: bytes | None = None
     try:
-        head = _head(source)
-    except (FileNotFoundError, NotADirectoryError):
-        raise source.error(f"does not exist. {_hint(source.path)}") from None
-    except OSError as error:
-        raise _unreadable(source, error) from None
-    try:
+        if reader is None or not source.path.parent.is_file():  # else it names a part of that file
+            head = _head(source)
         if reader is not None and (scan := read_by(reader, source)) is not None:
             return scan
+        if head is None and source.is_label and is_slice_stack(source.path, source.onto):
+            return read_slices(source, lambda one: read_scan(one, reader))
+        head = head or _head(source)
         found = DICOM if head is None else _format(source, head, asked=reader is not None)
     except OSError as error:
         raise _unreadable(source, error) from None
@@ -101,6 +114,10 @@ def read_scan(source: Source, reader: Reader | None = None) -> Scan:
 
 
 def _unreadable(source: Source, error: OSError) -> DataError:
+    if re.fullmatch(r"\d+( \d+){3,}", source.path.name):  # a table's cell, taken for a path
+        return DataError(f"The label {source.path.name[:20]}... {LABELME.load().RUN_LENGTHS}")
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return source.error(f"does not exist. {_hint(source.path)}")
     return source.error(f"cannot be read ({error.strerror}). Check the path and its permissions.")
 
 
@@ -145,6 +162,8 @@ def _format(source: Source, head: bytes, *, asked: bool) -> Format:
         raise source.error("holds bare voxels. List its header (.hdr, .mhd or .nhdr) instead.")
     if re.match(_BARE_DICOM, head):
         return DICOM
+    if cause := LABELME.load().foreign_labels(source.path):
+        raise source.error(cause)
     names = ", ".join(one.name for one in FORMATS if one.writes and not one.picture)
     own = "have your reader return an image for it, not None" if asked else "pass reader="
     raise source.error(
@@ -173,6 +192,8 @@ def _unpacked_head(source: Source) -> bytes:
 def _hint(path: Path) -> str:
     if os.path.islink(path):
         return f"It is a link to {os.readlink(path)}: fetch that file."
+    if os.path.isfile(path.parent):
+        return f"To read a part of {path.parent.name}, pass a reader that returns it."
     if os.name != "nt" and re.match(r"[A-Za-z]:/|//", path.as_posix()):
         return "This is a Windows path: make it relative to the list's folder."
     for name in (path.name + ".gz", path.name.removesuffix(".gz"), path.name.lower()):
@@ -199,6 +220,7 @@ def read_by(reader: Reader, source: Source) -> Scan | None:
 
     name = getattr(getattr(reader, "func", reader), "__name__", type(reader).__name__)
     others = [tree(source.path)] if source.path.is_dir() else map(str, voxel_files(source.path))
+    others = [str(source.path.parent)] if source.path.parent.is_file() else others
     stamps = {other: settled_stamp(other) for other in others}
     with _one_at_a_time:
         try:
@@ -235,7 +257,26 @@ def read_by(reader: Reader, source: Source) -> Scan | None:
         while image.GetDimension() > 3 and components > 1:
             image = image[..., 0]
         scan = Scan.of(image)
-    return placed(source, scan.voxels, scan.grid.affine_xyz, scan.ndim)
+    return _as_a_file(source, placed(source, scan.voxels, scan.grid.affine_xyz, scan.ndim))
+
+
+def _as_a_file(source: Source, scan: Scan) -> Scan:
+    """An image with no origin and no direction is a picture or an array, as its file would be."""
+    grid, known = scan.grid, READ.get(ending_of(source.path.name) or "")
+    has_spacing = not np.allclose(grid.spacing, 1)
+    if known is None:
+        is_bare = scan.ndim == 2 or not has_spacing
+    else:
+        is_bare = known.picture or known.name == "NumPy"
+    if not is_bare or grid != Grid(grid.shape, grid.spacing):
+        return scan
+    from segloader.images.formats.picture import as_picture
+
+    white = {"uint8": 255, "uint16": 65535}.get(scan.voxels.dtype.name, 0) * (scan.ndim == 2)
+    has_alpha = bool(known and known.picture) and len(scan.voxels) in (2, 4)
+    bare = replace(as_picture(scan.voxels, has_alpha=has_alpha), grid=grid, ndim=scan.ndim)
+    lossy = known is not None and known.name == "JPEG"
+    return replace(bare, has_spacing=has_spacing, white=white, lossy=lossy)
 
 
 _DATA_FILE = re.compile(

@@ -75,6 +75,9 @@ class Series:
         description: SeriesDescription.
         steps: The vectors (x, y, z), in mm, to a slice's next row and next column; None if the
             series has no place in the patient.
+        units: A PET's units, such as "BQML".
+        suv_factor: What a PET's voxels are multiplied by to give SUV by body weight.
+        suv_problem: Why a PET has no such factor, as a clause such as "it lacks PatientWeight".
     """
 
     uid: str
@@ -84,6 +87,9 @@ class Series:
     modality: str = ""
     description: str = ""
     steps: np.ndarray | None = field(default=None, compare=False)
+    units: str = ""
+    suv_factor: float | None = None
+    suv_problem: str = ""
 
 
 @dataclass(frozen=True)
@@ -162,7 +168,8 @@ class Source:
     name of the user's function that read the file, if one did.
 
     `onto` is, for a label, its case's first image as the file stores it, and `onto_name` what
-    messages call that. `series` is the user's choice among a folder's DICOM series.
+    messages call that. `series` is the user's choice among a folder's DICOM series, and
+    `channel` the name of the channel, such as "pet", which chooses if `series` does not.
     `wanted` says whether the spec gives a segment a class; it is None if the spec names none.
     """
 
@@ -177,6 +184,7 @@ class Source:
     onto: Scan | None = None
     onto_name: str = "its scan"
     series: str | None = None
+    channel: str | None = None
     wanted: Callable[[Segment], bool] | None = None
     resample: bool = False  # whether a label may come from another series, or other slices
 

@@ -112,7 +112,7 @@ def study(request, tmp_path):
 
 
 def test_a_study_is_refused_with_a_list_and_a_column_chooses(study):
-    listed = r'4 series: "T1 axial" \(number 2, UID 1.5.2, 5 images\); "T2" .*`series` column'
+    listed = r'4 series: "T1 axial" \(CT, number 2, UID 1.5.2, 5 images\); "T2" .*`series` column'
     with pytest.raises(DataError, match=listed):
         read_image(study)
     (study.parent / "list.csv").write_text("id,image,series\na,study,T1 axial\nb,study,4\n")

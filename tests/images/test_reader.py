@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from PIL import Image
 
 from segloader import DataError, DataWarning
 from segloader.cache import direct_fill
@@ -112,3 +113,20 @@ def test_predictions_lie_on_the_readers_grid(tmp_path, monkeypatch, ending):
     assert scores.volume_1["a"] == pytest.approx((classes() == 1).sum() * 6e-3)
     again = Store(store.cases, cache=False)
     assert writing.label_path(again.cases[0], out).name == "a" + ending
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "RGB", "RGBA"])
+@pytest.mark.parametrize("ending", [".png", ".own"])
+def test_a_picture_from_a_reader_counts_as_its_file_would(tmp_path, mode, ending):
+    def calibrated(path):
+        with Image.open(path) as picture:
+            pixels = np.asarray(picture, np.uint8)
+        image = sitk.GetImageFromArray(pixels, isVector=pixels.ndim == 3)
+        image.SetSpacing((0.07, 0.07) if path.stem == "a" else (1, 1))
+        return image
+
+    Image.fromarray(classes((7, 9)) > 0).convert(mode).save(tmp_path / f"b{ending}", "PNG")
+    case = Case("a", save(noise((7, 9), np.uint8), tmp_path / "a.png"), tmp_path / f"b{ending}")
+    volume = load_case(case, reader=calibrated)
+    np.testing.assert_array_equal(volume.label, load_case(case).label)
+    assert volume.spacing == (1, 0.07, 0.07)

@@ -26,6 +26,7 @@ from segloader.images.allocation import Allocate, fresh
 from segloader.images.formats import DICOM, READ, ending_of
 from segloader.images.reading import read_by, read_scan
 from segloader.images.scan import Scan, Segment, Source
+from segloader.images.slice_pictures import is_slice_stack
 
 Masks = list[tuple[str, Path | None]]
 
@@ -119,11 +120,13 @@ def _check_spelling(label: Label, given: list[str], naming: Naming) -> None:
 
 
 def masks_of(case: Case, source: Source) -> Masks:
-    """Each mask's name and file; none if the label is one file or a folder of DICOM files."""
+    """Each mask's name and file; none if the label is one file, or a folder of its slices."""
     if case.label is None:
         return list(details_of(case).masks)
     try:
         paths = sorted(case.label.iterdir()) if case.label.is_dir() else []
+        if is_slice_stack(case.label, source.onto):
+            return []
     except OSError:  # reading it will say why
         return []
     paths = [path for path in paths if path.name[0] != "." and path not in case.images]

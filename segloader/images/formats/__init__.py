@@ -115,6 +115,8 @@ FORMATS = (
         gzipped=True,
     ),
     Format("NumPy", "numpy_arrays", (".npy", ".npz"), rb"\x93NUMPY|PK\x03\x04"),
+    # With no ending, since most JSON files beside images are something else.
+    LABELME := Format("LabelMe", "labelme", (), rb"(\xef\xbb\xbf)?\s*[{[]\s*[\"{]"),
 )
 
 NIFTI_GZ = ".nii.gz"  # holds any grid, so it serves wherever no other format does

@@ -61,6 +61,12 @@ def _opened(path: Path) -> Iterator[TiffFile]:
             yield tiff
 
 
+def is_one_page(path: Path) -> bool:
+    with suppress(DamageError, OSError), _opened(path) as tiff, parsing():
+        return not tiff.pages.is_multipage and (tiff.imagej_metadata or {}).get("images", 1) == 1
+    return False
+
+
 def _order(source: Source, tiff: TiffFile, pages: list[TiffPage]) -> np.ndarray:
     """The number of the plane for each (time, channel, z). Undescribed pages are slices."""
     first, slices = pages[0], np.arange(len(pages)).reshape(1, 1, -1)

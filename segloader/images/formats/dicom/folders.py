@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from segloader._core.files import settled_stamp, tree
@@ -21,6 +21,9 @@ _LISTED = 30  # series in one message
 _PICTURES = ("image", "scout", "screenshot")  # in the order in which they are preferred
 # MR scanners mark a scout by its name alone.
 _SCOUT = re.compile(r"scout|locali[sz]er|topogram|surview|survey|(?<![a-z])loc(?![a-z])", re.I)
+
+
+_MODALITIES = {"CT": "ct cbct", "PT": "pt pet suv", "MR": "mr mri", "NM": "nm spect", "US": "us"}
 
 
 @dataclass
@@ -53,7 +56,8 @@ class _Group:
         name = f'"{first.series.description}"' if first.series.description else "no description"
         number = f"number {first.number}" if first.number else "no number"
         uid = f"UID {first.series.uid}" if first.series.uid else "no UID"
-        return f"{name} ({number}, {uid}, {self.frames} image{'s' * (self.frames > 1)})"
+        facts = first.series.modality, number, uid, f"{self.frames} image{'s' * (self.frames > 1)}"
+        return f"{name} ({', '.join(filter(None, facts))})"
 
 
 def label_in(source: Source) -> Path | None:
@@ -76,11 +80,11 @@ def series_in(source: Source) -> list[DicomFile]:
     _add(source, contents, _listing(source.path))
     found = _grouped(source, contents.files)
     has_scan = any(one.rank == 0 and not _is_named_scout(one) for one in found)
-    if not has_scan or (source.series and not _matching(found, source.series)):
+    if not has_scan or (_wish(source) and not _matching(found, source)):
         below = _Contents()
         _add(source, below, list(_below(source)))
         deeper = _grouped(source, below.files, strict=not found)
-        is_wanted = source.series is not None and _matching(deeper, source.series)
+        is_wanted = _matching(deeper, source)
         if is_wanted or not found or (not has_scan and any(one.rank == 0 for one in deeper)):
             contents.files += below.files
             contents.broken += below.broken
@@ -158,45 +162,67 @@ def _is_named_scout(one: _Group) -> bool:
     return _SCOUT.search(one.series.description) is not None
 
 
+def channels_in(folder: Path, names: Sequence[str]) -> bool:
+    """Whether a study's folder holds a series for each of the channels with these names."""
+    source, contents = Source(folder), _Contents()
+    _add(source, contents, [*_listing(folder), *_below(source)])
+    scans = [one for one in _grouped(source, contents.files, strict=False) if one.rank == 0]
+    return all(_matching(scans, replace(source, channel=name)) for name in names)
+
+
+def _wish(source: Source) -> str:
+    return source.series or source.channel or ""
+
+
+def _modality(name: str) -> str | None:
+    """The modality that a name such as "PET" or "ct_venous" stands for, if it names just one."""
+    words = set(re.split(r"[\W\d_]+", name.casefold()))
+    found = [modality for modality, names in _MODALITIES.items() if words & set(names.split())]
+    return found[0] if len(found) == 1 else None
+
+
 def _choose(source: Source, found: list[_Group]) -> tuple[_Group, bool]:
     """The series to read, and whether the user chose it."""
-    best = min(one.rank for one in found)
-    scans = [one for one in found if one.rank == best]
+    wish, own = _wish(source), _modality(source.channel or "")
+    others = _MODALITIES.keys() - {own} if own else set()
+    fitting = [one for one in found if one.series.modality not in others]
+    scans = [one for one in fitting if one.rank == min(each.rank for each in fitting)]
     most = max((one.frames for one in scans if not _is_named_scout(one)), default=0)
     scans = [one for one in scans if not (_is_named_scout(one) and one.frames < most)]
-    if len(scans) == 1:
-        return scans[0], False
-    if source.series is None:
-        raise source.error(
-            f"holds {len(found)} series: {_listed(found)}. Add a `series` column to the list, "
-            "with the description, number or UID of the one to read, or list a folder that "
-            "holds it alone."
-        )
-    matches = _matching(found, source.series)
-    if not matches:
-        raise source.error(
-            f'holds no series "{source.series}", but these: {_listed(found)}. Put the '
-            "description, number or UID of one in the `series` column."
-        )
-    if len(matches) > 1:
-        raise source.error(
-            f'holds {len(matches)} series that "{source.series}" fits: {_listed(matches)}. Put '
-            "the UID of one in the `series` column."
-        )
-    return matches[0], True
+    matches = _matching(scans, source) or (_matching(fitting, source) if source.series else [])
+    if len(scans) == 1:  # a list's `series` column may be meant for other folders
+        modality = scans[0].series.modality
+        if own or matches or modality not in _MODALITIES or _modality(wish) in (None, modality):
+            return scans[0], len(fitting) < len(found)
+    if len(matches) == 1:
+        return matches[0], True
+    column = f"`series_{source.channel}` column" if source.channel else "`series` column"
+    if matches:
+        cause = f'{len(matches)} series that "{wish}" fits: {_listed(matches)}'
+    elif source.series or own:
+        cause = f'no series "{wish if fitting else source.channel}", but these: {_listed(found)}'
+    else:
+        cause = f"{len(found)} series: {_listed(found)}"
+    raise source.error(
+        f"holds {cause}. Put the description, number or UID of the one to read in a {column} of "
+        "the list, or list a folder that holds it alone."
+    )
 
 
-def _matching(found: list[_Group], wish: str) -> list[_Group]:
-    """By UID; or else by number or by description, in which case and spacing do not count."""
-    if same := [one for one in found if one.series.uid == wish.strip()]:
-        return same
-    words, number = wish.casefold().split(), _number(wish)
-    return [
+def _matching(found: list[_Group], source: Source) -> list[_Group]:
+    """By UID; else by number or description, in which case does not count; else by modality."""
+    wish = _wish(source).strip()
+    number = _number(wish) if source.series else None  # a channel called 2 is not series 2
+    words = wish.casefold().replace("_", " ").split()
+    named = [
         one
         for one in found
-        if one.series.description.casefold().split() == words
+        if (words and one.series.description.casefold().replace("_", " ").split() == words)
         or (number is not None and _number(one.files[0].number) == number)
     ]
+    modality = _modality(wish) if len(words) == 1 or not source.series else None
+    alike = [one for one in found if one.series.modality == modality]
+    return [one for one in found if wish and one.series.uid == wish] or named or alike
 
 
 def _number(text: str) -> int | None:

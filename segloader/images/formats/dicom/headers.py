@@ -63,6 +63,7 @@ class DicomFile:
     role: Role = "image"
     series: Series = field(default_factory=lambda: Series("", "", ()))
     number: str = ""
+    acquired: str = ""
     frames: int = 1
     planes: list[FrameLayout] = field(default_factory=list)
     fault: str | None = None
@@ -95,6 +96,7 @@ def _fill(found: DicomFile, header: Dataset, size: int, *, in_folder: bool) -> N
     found.number, found.role = text(header, "SeriesNumber"), _role(header, in_folder=in_folder)
     if found.role in ("label", "report", "other"):
         return
+    found.acquired = text(header, "AcquisitionDate") + text(header, "AcquisitionTime")
     found.frames = whole(header, "NumberOfFrames", 1) or 1
     if found.frames == 1 or PER_FRAME in header:
         found.planes = _planes(found.path, header, _checked_layout(header, size))

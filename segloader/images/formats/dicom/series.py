@@ -8,6 +8,7 @@ import numpy as np
 
 from segloader.images.formats.dicom.files import FrameTags, fault, name_in, whole_file
 from segloader.images.formats.dicom.headers import CONVERT, DicomFile, FrameLayout
+from segloader.images.formats.dicom.pet import with_suv
 from segloader.images.formats.dicom.pixels import Pixels
 from segloader.images.geometry import placed
 from segloader.images.scan import DamageError, Frame, Scan, Source
@@ -47,12 +48,15 @@ def scan_of(source: Source, files: list[DicomFile]) -> Scan:
         raise source.error(
             "is the scan itself, not a label. List its SEG, its RTSTRUCT or a mask as the label."
         )
+    series = replace(files[0].series, frames=frames, steps=steps)
+    if series.modality == "PT":
+        series = with_suv(series, min(files, key=lambda file: file.acquired or "~").path)
     return replace(
         scan,
         placed=steps is not None,
         has_spacing=first.spacing is not None,
         calibrated=files[0].calibrated,
-        series=replace(files[0].series, frames=frames, steps=steps),
+        series=series,
     )
 
 
