@@ -81,10 +81,6 @@ def _check_image_step(step: Any) -> None:
 
 
 def _check_methods(step: ArrayStep) -> None:
-    if old := [name for name in ("_draw", "_apply") if hasattr(step, name)]:
-        raise ValueError(
-            f"{name_of(step)} has {old[0]}, which is never used. Override {old[0][1:]}."
-        )
     for name, arguments in (("draw", "rng, shape"), ("apply", "x, parameters")):
         inherited = getattr(type(step), name) is getattr(ArrayStep, name)
         if inherited or not _takes(getattr(step, name), 2):

@@ -1,12 +1,11 @@
 """Call torch code on TensorFlow tensors, eagerly or from a graph."""
 
-import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import tensorflow as tf
 import torch
+from tensorflow.python.saved_model.save_context import in_save_context  # nothing public says so
 
 from segloader._core.process import calls, keeping_denormals
 from segloader.ops.bridge import to_tensorflow, to_torch
@@ -21,7 +20,7 @@ def call_torch(
     if tf.executing_eagerly():
         return [to_tensorflow(result) for result in function(*map(to_torch, inputs))]
 
-    if is_saving():
+    if in_save_context():
         raise ValueError(
             "This SavedModel would call segloader through Python, and so not run in another "
             "process. If it holds a filter of segloader.ops, apply that outside the model. If it "
@@ -77,30 +76,6 @@ def known_shape(name: str, tensor: tf.Tensor) -> tuple[int | None, ...]:
     if tensor.shape.rank is None:
         raise ValueError(f"The number of axes of {name} is unknown. Set it with tf.ensure_shape.")
     return tuple(tensor.shape)
-
-
-def is_saving() -> bool | None:
-    """Whether this thread is inside `tf.saved_model.save`; None if TensorFlow does not say.
-
-    TensorFlow traces every `tf.function` anew there, and keeps those traces apart from the others.
-    """
-    ask = _private_call()
-    return None if ask is None else bool(ask())
-
-
-@cache
-def _private_call() -> Callable[[], bool] | None:
-    try:
-        from tensorflow.python.saved_model.save_context import in_save_context
-    except ImportError:
-        warnings.warn(
-            f"segloader cannot tell when TensorFlow {tf.__version__} is saving a model, so "
-            "grid_sample_3d uses plain TensorFlow ops in every graph. The values are the same, "
-            "but it is slower. TensorFlow 2.22 has the fast path.",
-            stacklevel=2,
-        )
-        return None
-    return in_save_context
 
 
 @tf.autograph.experimental.do_not_convert

@@ -126,14 +126,8 @@ def test_a_call_of_ones_own_keeps_to_its_channels(case):
             image += 100
             return image, label
 
-    class Old(a.Brightness):
-        def _apply(self, x, parameters, backend):
-            x += 100
-
     spec, step = raw_spec((8, 8)), Raised(channels=[1])
     added = train_loader(case, spec, array=[step])[0][0] - train_loader(case, spec)[0][0]
     np.testing.assert_allclose(added.mean(axis=(0, 1)), [0, 100, 0], atol=1e-3)
     with pytest.raises(ValueError, match="slices of context"):
         train_loader(case, raw_spec((8, 8), context=1), array=[step])
-    with pytest.raises(ValueError, match="Override apply"):
-        a.Augmentation(array=[Old()])

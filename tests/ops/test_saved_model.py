@@ -1,7 +1,5 @@
 """A SavedModel holds the sampler as plain TensorFlow ops; other graphs keep the kernels."""
 
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -13,7 +11,6 @@ from tests.ops.helpers import random_index, random_volume, run_python
 tf = pytest.importorskip("tensorflow")
 keras = pytest.importorskip("keras")
 
-from segloader.ops import graph  # noqa: E402
 
 VOLUME = random_volume((2, 2, 4, 5, 6))
 GRID = random_index((2, 3, 4, 5), VOLUME)
@@ -80,13 +77,3 @@ def test_a_saved_model_that_needs_python_is_refused(tmp_path):
     for function in (sample.get_concrete_function(), erode):
         with pytest.raises(ValueError, match="not run in another process"):
             tf.saved_model.save(tf.Module(), tmp_path, signatures=function)
-
-
-def test_every_graph_is_plain_if_tensorflow_does_not_say_when_it_saves(monkeypatch):
-    inputs = [tf.constant(each[0].numpy()) for each in (VOLUME.half(), GRID)]
-    sample = tf.function(lambda *each: ops.grid_sample_3d(*each), autograph=False)
-    monkeypatch.setitem(sys.modules, "tensorflow.python.saved_model.save_context", None)
-    monkeypatch.setattr(graph, "_private_call", graph._private_call.__wrapped__)
-    with pytest.warns(UserWarning, match=f"TensorFlow {tf.__version__}"):
-        assert not calls_python(sample, *inputs)
-    assert_allclose(sample(*inputs), ops.grid_sample_3d(*inputs), atol=1e-4)

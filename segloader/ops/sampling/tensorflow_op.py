@@ -12,7 +12,7 @@ import tensorflow as tf
 import torch
 
 from segloader.ops import checks
-from segloader.ops.graph import call_torch, is_saving, known_shape, torch_gradient
+from segloader.ops.graph import call_torch, in_save_context, known_shape, torch_gradient
 from segloader.ops.sampling import torch_op
 
 VOLUME, GRID, OFFSET, INV_SCALE = range(4)
@@ -33,7 +33,7 @@ def sample(
     ]
     batch = volume.shape[:-4].merge_with(grid.shape[:-4])
     shape = checks.sampled_shape([*batch, *volume.shape[-4:]], tuple(grid.shape), channels_last)
-    if not tf.executing_eagerly() and is_saving() is not False:
+    if not tf.executing_eagerly() and in_save_context():
         return tf.ensure_shape(_without_python(inputs, mode, channels_last), shape)
     spec = tf.TensorSpec(shape, tf.float32)
     forward = partial(_forward, mode, channels_last)
