@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from segloader.cache.entry import Entry, checksum_of, plan_entry, record_of, write_arrays
-from segloader.cases.case import Case, details_of, label_files
+from segloader.cases.case import Case, details_of, label_files, spacing_of
 from segloader.decoding.alignment import fitted
 from segloader.decoding.decode import KEPT, Decoded, facts_of, final_label
 from segloader.decoding.labels.reading import read_label
@@ -52,6 +52,7 @@ def is_worth_trying(case: Case, options: DecodeOptions) -> bool:
             and not options.resample
             and options.smoothing is None
             and not details_of(case).absent
+            and spacing_of(case) is None
             and all(path.name.lower().endswith(".nii.gz") for path in case.images)
             and os.path.getsize(case.images[0]) >= _LARGE
         )
@@ -92,7 +93,7 @@ class DirectFill:
             self._sources.append(marks.source)
             label = final_label(marks.scan, marks.source, options)
         blank = np.broadcast_to(dtype.type(0), (len(scans), *grid.shape))
-        facts = facts_of(first, marks)
+        facts = facts_of(first, marks) | {"modalities": ("",) * len(scans)}  # NIfTI states none
         decoded = Decoded(blank, label, grid, first.grid, first.ndim, [], {}, **facts)
         summary, self._voxels = summarize(case, decoded, (), [(_WIDEST,) * 6] * len(scans))
         companions = {k: v for source in self._sources for k, v in source.companions.items()}

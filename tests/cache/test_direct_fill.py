@@ -82,7 +82,15 @@ def test_odd_and_damaged_files_end_as_without_streaming(tmp_path, kind):
     elif kind != "constant":
         flip_bit(case.label if kind == "label" else path, -6)
     assert outcome(case, tmp_path / "cache") == outcome(case, False)
-    assert len(list(tmp_path.glob("cache/*.safetensors"))) == (kind not in ("cut", "bit", "label"))
+    assert len(list(tmp_path.glob("cache/*.safetensors"))) == (
+        kind not in ("long", "cut", "bit", "label")
+    )
+
+
+def test_a_listed_spacing_counts_as_without_streaming(tmp_path):
+    (path,) = make_case(tmp_path, image=noise(SHAPE)).images
+    case = Case("a", path, columns={"spacing": "5"})
+    assert outcome(case, tmp_path / "cache") == outcome(case, False)
 
 
 def test_a_disk_that_fills_up_meanwhile(tmp_path):
