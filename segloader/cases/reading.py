@@ -14,7 +14,13 @@ from segloader._core.files import StrPath, user_path
 from segloader.cases.case import IMAGE_ENDINGS, Case, CaseList, details_of, label_files
 from segloader.cases.folders.bids import tree_of
 from segloader.cases.folders.guess import read_folder
-from segloader.cases.folders.patterns import Texts, has_patterns, offered_patterns, read_patterns
+from segloader.cases.folders.patterns import (
+    Texts,
+    has_patterns,
+    offered_patterns,
+    quoted,
+    read_patterns,
+)
 from segloader.cases.tables.columns import Wanted, cases_of
 from segloader.cases.tables.csv_file import read_table, read_text
 from segloader.cases.tables.dataset_json import read_dataset
@@ -137,7 +143,8 @@ def _from_folder(path: Path, wanted: Wanted) -> CaseList:
             raise DataError(f"{path} is a folder, so it has no column {wanted.label!r}.")
         read_folder(tree_of(top, wanted.images), listed, wanted.images)
     if listed.bad_rows or listed.duplicates() or not any(map(label_files, listed.cases)):
-        listed.advice = offered_patterns(path)
+        command = f"segloader check {quoted(str(path))} --write-list cases.csv"
+        listed.advice = f"{offered_patterns(path)}\nOr write a list to edit: {command}"
     return listed
 
 

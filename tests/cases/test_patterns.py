@@ -119,7 +119,7 @@ def test_a_missing_channel_or_label_can_be_allowed(tmp_path):
 def test_a_refusal_offers_patterns_that_work(tmp_path, files, offer):
     with pytest.raises(DataError) as refusal:
         read_cases(lay_out(tmp_path, files))
-    assert f"\n  {offer}\n" in str(refusal.value)
+    assert f"\n  {offer}\n" in f"{refusal.value}\n"
     _, *images, _, label = shlex.split(offer)
     assert len(read_cases(tmp_path, images=images, label=label)) > 1
 

@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from segloader.cases.case import stem
@@ -47,11 +47,13 @@ _POSITION = "ImagePositionPatient"
 _DEEPEST = 8
 
 
+@lru_cache(1024)
 def words_of(name: str) -> str:
     """A name in lower case, with `_` between its words."""
     return re.sub(_GAP, "_", unicodedata.normalize("NFC", name).casefold()).strip("_")
 
 
+@lru_cache(1024)
 def key_of(name: str) -> str:
     """What an image and its label have in common: "7" for `volume-7` and for `7_seg`."""
     key, before = words_of(name), None
@@ -101,10 +103,12 @@ def is_label_folder(name: str) -> bool:
     return _is_folder_of(_LABEL, name)
 
 
+@lru_cache(1024)
 def is_split(name: str) -> bool:
     return re.fullmatch(r"(train|test)(ing)?|val(id(ation)?)?", words_of(name)) is not None
 
 
+@lru_cache(1024)
 def is_modality(key: str) -> bool:
     return re.fullmatch(rf"({_MODALITY})(_({_MODALITY}|ce|gd|pre|post))*", key) is not None
 
@@ -226,6 +230,18 @@ def dicom_tags(path: Path, *names: str) -> list[str]:
     return [text(header, name) for name in names]
 
 
+@lru_cache(1024)  # a folder's files share all but their last name
+def _keys(names: tuple[str, ...], is_drawn: bool = False) -> tuple[str, ...]:
+    if not names:
+        return ("",)
+    own = "" if _is_folder_of(f"{_IMAGE}|{_LABEL}", names[-1]) else words_of(names[-1])
+    for folder in names[:-1]:  # p1/p1_t1 has the key of p1/t1
+        own = f"{own}_".removeprefix(f"{words_of(folder)}_").strip("_")
+    own = re.sub(r"^rs(_|$)|_rs$", "", key_of(own)) if is_drawn else key_of(own)
+    above = _keys(names[:-1])
+    return *above, f"{above[-1]}_{own}".strip("_")
+
+
 @dataclass(frozen=True)
 class Candidate:
     """A file, or the folder of a DICOM series, that may be an image or a label.
@@ -246,14 +262,7 @@ class Candidate:
     @cached_property
     def keys(self) -> tuple[str, ...]:
         """The key of its path down to each name, after "" for the top folder."""
-        keys = [""]
-        for depth, name in enumerate(self.names):
-            own = "" if _is_folder_of(f"{_IMAGE}|{_LABEL}", name) else words_of(name)
-            for folder in self.names[:depth]:  # p1/p1_t1 has the key of p1/t1
-                own = f"{own}_".removeprefix(f"{words_of(folder)}_").strip("_")
-            own = re.sub("^rs(_|$)|_rs$", "", key_of(own)) if self.is_drawn else key_of(own)
-            keys.append(f"{keys[-1]}_{own}".strip("_"))
-        return tuple(keys)
+        return _keys(self.names, self.is_drawn)
 
     @property
     def key(self) -> str:
@@ -261,8 +270,10 @@ class Candidate:
 
     @cached_property
     def is_label(self) -> bool:
+        if self.place:
+            return self.is_drawn or self.place == "labels"
         named = self.path.name.lower().endswith(".seg.nrrd") or says_label("".join(self.names[-1:]))
-        return self.is_drawn or self.place == "labels" or (named and not self.place)
+        return self.is_drawn or named
 
 
 @dataclass

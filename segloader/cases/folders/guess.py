@@ -89,8 +89,8 @@ def _by_key(files: list[Candidate]) -> dict[str, list[Candidate]]:
     folders = {
         file.key: start
         for file in files
-        for start, rest in _cuts(file.key)
-        if start in file.keys and names.is_modality(rest)
+        for start in file.keys[::-1]
+        if names.is_modality(_beyond(start, file.key))
     }
     counts, labels = Counter(folders.values()), defaultdict(list)
     for file in files:

@@ -165,20 +165,19 @@ def offered_patterns(top: Path) -> str:
         images = numbered or [named[name] for name in named if name] or others[:1]
     labels += [text for text in others if not any(one.endswith(text) for one in images)]
     labels.sort(key=lambda text: names.says_label(keys[text]) and names.says_only_mask(keys[text]))
-    for label in labels or [""]:
+    for label in labels or [""] * (len(images) > 1):
         texts = [*images, label]
         if "{part}" in "".join(images):  # several cases for each patient
             texts = [text.replace("{id}", "{patient}") for text in texts]
         with contextlib.suppress(DataError):
             read_patterns(trial := CaseList(folder=top), texts[:-1], texts[-1] or None)
             if trial.cases and len(lines) < _MOST_OFFERS:
-                words = ["--images", *map(_quoted, texts[:-1]), "--label", _quoted(texts[-1])]
+                words = ["--images", *map(quoted, texts[:-1]), "--label", quoted(texts[-1])]
                 lines.append(" ".join(words if label else words[:-2]))
     lines = lines or ['--images "images/{id}.nii.gz" --label "labels/{id}.nii.gz"']
     return (
         "Say which files pair with patterns (in Python, images= and label= of read_cases), such as"
         + "".join(f"\n  {line}" for line in lines)
-        + f"\nOr edit the list from: segloader check {_quoted(str(top))} --write-list cases.csv"
     )
 
 
@@ -226,6 +225,6 @@ def _by_numbers(group: list[list[str]]) -> list[str]:
     return sorted({"".join(m or t for m, t in zip(marks, row, strict=True)) for row in group})
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     """In double quotes, which Windows takes too, unless a shell would act on something in it."""
     return shlex.quote(text) if re.search(r'[$`"\\!%]', text) else f'"{text}"'
