@@ -13,6 +13,10 @@ from typing import Any
 
 from segloader.errors import DataError, DataWarning
 
+Finding = tuple[str, str]  # a case's id, and a sentence that starts with the file's path
+_MOST_LINES = 50
+_MOST_CAUSES = 50  # of those that the first lines do not show
+
 
 def whole(name: str, value: Any, least: int | None = 1) -> int:
     """`value` as an int, which must be at least `least`."""
@@ -54,13 +58,6 @@ def entries(name: str, value: Any) -> tuple[Any, ...]:
 def one_of(name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
-
-
-Finding = tuple[str, str]  # a case's id, and a sentence that starts with the file's path
-
-
-_MOST_LINES = 50
-_MOST_CAUSES = 50  # of those that the first lines do not show
 
 
 def refusal(
@@ -135,7 +132,7 @@ def counted(number: int, noun: str) -> str:
 
 def headline(bad: int, total: int, name: str | None, verdict: str) -> str:
     where = f" in {name}" if name else ""
-    return f"{bad:,} of {total:,} case{'s' * (total != 1)}{where} {verdict}"
+    return f"{bad:,} of {counted(total, 'case')}{where} {verdict}"
 
 
 def warn(message: str, findings: Sequence[Finding] = ()) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from segloader._core.checks import Finding, warn, warn_of_cases
+from segloader._core.checks import Finding, counted, warn, warn_of_cases
 from segloader._core.files import StrPath
 from segloader._core.process import usable_memory
 from segloader.cache.entry import BadEntry, Entry, Record
@@ -93,8 +93,8 @@ def check_cases(
         if (channels := record.summary.channels) != usual:
             found.add(
                 index,
-                f"{' + '.join(map(str, case.images))} has {channels} channel{'s' * (channels > 1)}"
-                f", but other cases have {usual}. Give every case the same channels.",
+                f"{' + '.join(map(str, case.images))} has {counted(channels, 'channel')}, "
+                f"but other cases have {usual}. Give every case the same channels.",
             )
         if check and not record.summary.unresolved and (remark := check(case, record.summary)):
             found.add(index, remark)
@@ -161,7 +161,7 @@ class Store:
         levels = tuple(map(float, quantiles))
         if not all(0 <= level <= 1 for level in levels):
             raise ValueError(f"quantiles must lie between 0 and 1, not {levels}")
-        self.recipe = self.options = options = DecodeOptions(**decoding)
+        self.options = options = DecodeOptions(**decoding)
         folder = None if cache is False else cache_folder(cache)
         listed = case_list(cases)
         self._fetcher = fetcher = Fetcher(listed.cases, folder, options, levels)

@@ -10,6 +10,7 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from segloader._core.checks import counted
 from segloader._core.files import user_path
 from segloader.cli._arguments import add_data_arguments, list_from, reading_from, shard, spec_from
 from segloader.errors import DataError, DataWarning
@@ -196,7 +197,7 @@ def _clear(folder: Path, files: dict[str, os.stat_result]) -> int:
     in_use = names_in_use(folder) & files.keys()
     sizes = [files[name].st_size for name in files.keys() - in_use if remove(folder / name)]
     size = format_size(sum(sizes))
-    print(f"removed {len(sizes):,} file{'s' * (len(sizes) != 1)} ({size}) from {folder}")
+    print(f"removed {counted(len(sizes), 'file')} ({size}) from {folder}")
     if in_use:
         print(
             f"kept {len(in_use):,} that a running program uses. End it and clear again. One that "
