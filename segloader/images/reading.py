@@ -28,6 +28,11 @@ if TYPE_CHECKING:
 
 _HEAD = 512
 _BARE_DICOM = rb"\x02\0[\0-\x02]\0|\x08\0[\0-\x16]\0"  # old files start with their first tag
+_DATA_FILE = re.compile(
+    rb"^\s*(?:ElementDataFile\s*=|data ?file:)(.*)$", re.MULTILINE | re.IGNORECASE
+)
+# A function may hold a SimpleITK reader or an open archive, which two threads must not share.
+_one_at_a_time = threading.RLock()
 
 
 def read_image(
@@ -202,10 +207,6 @@ def _hint(path: Path) -> str:
     return "Correct the path; in a CSV file, it is relative to that file's folder."
 
 
-# A function may hold a SimpleITK reader or an open archive, which two threads must not share.
-_one_at_a_time = threading.RLock()
-
-
 def check_reader(reader: object) -> None:
     if reader is not None and not callable(reader):
         raise TypeError(
@@ -277,11 +278,6 @@ def _as_a_file(source: Source, scan: Scan) -> Scan:
     bare = replace(as_picture(scan.voxels, has_alpha=has_alpha), grid=grid, ndim=scan.ndim)
     lossy = known is not None and known.name == "JPEG"
     return replace(bare, has_spacing=has_spacing, white=white, lossy=lossy)
-
-
-_DATA_FILE = re.compile(
-    rb"^\s*(?:ElementDataFile\s*=|data ?file:)(.*)$", re.MULTILINE | re.IGNORECASE
-)
 
 
 def voxel_files(path: Path) -> list[Path]:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import SimpleITK as sitk
 
 MAX_VOXELS = 2**30
+_MANY = 8  # more volumes than this along a fourth axis are hardly contrasts
 Reader: TypeAlias = Callable[[Path], "sitk.Image | None"]
 """A user's function that reads a file of their own format, or gives None for any other."""
 
@@ -116,6 +117,7 @@ class Scan:
         ndim: 2 for a picture, and else 3.
         placed: False for pictures and arrays, which do not say where they lie.
         has_spacing: False if the file states no true voxel size, so that lengths are in pixels.
+        has_orientation: False for a NIfTI or NRRD volume that does not tell left from right.
         cropped: True for a format that may leave out the empty margins of a label.
         segments: The structures that a label names or colours. It then has a layer in place of
             each channel, and segments overlap only across layers. A palette's entries are
@@ -139,6 +141,7 @@ class Scan:
     dots_per_inch: float | None = None
     as_viewed: Callable[[Scan], Scan] | None = None
     has_spacing: bool = True
+    has_orientation: bool = True
     lossy: bool = False
     white: int = 0
     calibrated: bool = False
@@ -218,12 +221,9 @@ class Source:
         return path
 
 
-MANY = 8  # more volumes than this along a fourth axis are hardly contrasts
-
-
 def doubt_time(source: Source, frames: int, *, stated: bool = True) -> None:
     """Unless the header has `stated` that the axis is time, only many frames are doubted."""
-    if source.is_label or frames <= (1 if stated else MANY):
+    if source.is_label or frames <= (1 if stated else _MANY):
         return
     source.doubt(
         f"{'is' if stated else 'looks like'} a time series, whose {frames} frames become "

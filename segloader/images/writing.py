@@ -5,7 +5,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import SimpleITK as sitk
@@ -54,12 +54,12 @@ def write_by_itk(
             write_draft(image, draft, path, is_whole, compress=compress)
             return
         raw = draft.with_suffix(".raw")
-        write_draft(
-            image,
-            draft,
-            path,
-            lambda _: raw.stat().st_size == byte_count(image) and _names_raw(draft.read_bytes()),
-        )
+
+        def is_pair(header: Path) -> bool:
+            names_raw = (text := header.read_bytes()).endswith(b"\n") and _RAW.search(text)
+            return bool(names_raw) and raw.stat().st_size == byte_count(image)
+
+        write_draft(image, draft, path, is_pair)
         # Renamed here, as SimpleITK cannot take every name that a file can have.
         name = path.name[: -len(ending)] + ".raw"
         raw.rename(raw.with_name(name))
@@ -78,21 +78,15 @@ def write_draft(
             sitk.WriteImage(image, f"{folder}/{draft.name}", compress, 1 if compress else -1)
     except RuntimeError as error:
         raise OSError(f"cannot write {path}: {str(error).strip().splitlines()[-1]}") from None
-    try:
+    with suppress(FileNotFoundError, DataError, DamageError):
         if is_whole(draft):
             return
-    except (FileNotFoundError, DataError, DamageError):
-        pass
     raise OSError(f"cannot write all of {path}: the disk may be full. Free some space.")
 
 
 def byte_count(image: sitk.Image) -> int:
     values = image.GetNumberOfPixels() * image.GetNumberOfComponentsPerPixel()
     return values * image.GetSizeOfPixelComponent()
-
-
-def _names_raw(header: bytes) -> bool:
-    return header.endswith(b"\n") and _RAW.search(header) is not None
 
 
 def check_is_image(image: object, function: str) -> None:

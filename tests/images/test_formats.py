@@ -244,6 +244,9 @@ def test_nrrd_without_directions_agrees_with_simpleitk(tmp_path):
     nrrd.write(str(tmp_path / "x.nrrd"), noise().T, header)
     with pytest.warns(DataWarning, match="orientation is unknown"):
         assert_same(read_image(tmp_path / "x.nrrd"), sitk.ReadImage(tmp_path / "x.nrrd"))
+    assert not read_scan(Source(tmp_path / "x.nrrd")).has_orientation
+    path = patch_header(save(noise(), tmp_path / "x.nii"), sform_code=0, qform_code=0)
+    assert not read_scan(Source(path)).has_orientation
 
 
 @pytest.mark.parametrize("skip", [-1, 7])

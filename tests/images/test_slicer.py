@@ -115,6 +115,6 @@ def test_a_prediction_lies_on_its_scan_for_us_and_for_itk(tmp_path, ending, shap
         header = header | {"space origin": np.array([4.0, 5, 6])[: len(shape)]}
     nrrd.write(str(scan := tmp_path / "scan.nrrd"), noise(shape).T, header)
     grid, path = read_scan(Source(scan)).grid, tmp_path / f"made{ending}"
-    our_nrrd.write_array(noise(shape).reshape(grid.shape), grid, path, scan)
+    our_nrrd.write_array(noise(shape).reshape(grid.shape), grid, path, scan, ndim=len(shape))
     assert_same(sitk.ReadImage(path), sitk.ReadImage(scan))
     np.testing.assert_allclose(label(path).grid.affine, grid.affine, atol=1e-12)

@@ -64,7 +64,8 @@ def read(source: Source, reader: Callable[..., np.ndarray] = read_voxels) -> Sca
     affine = _affine(source, header, (x, y, z))
     affine[:3] *= _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0)
     scan = placed(source, voxels.reshape(-1, z, y, x), affine, 2 if flat else 3)
-    return replace(scan, calibrated=_has_unit_sform(header))
+    has_orientation = bool(z == 1 or header["sform_code"] > 0 or header["qform_code"] > 0)
+    return replace(scan, calibrated=_has_unit_sform(header), has_orientation=has_orientation)
 
 
 def is_plain(source: Source) -> bool:

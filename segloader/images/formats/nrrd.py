@@ -1,7 +1,10 @@
-"""NRRD: .nrrd, Slicer's .seg.nrrd, and .nhdr with its voxels in another file.
+"""NRRD: .nrrd, 3D Slicer's .seg.nrrd, and .nhdr with its voxels in another file.
 
 pynrrd parses the header. SimpleITK is not used for reading: it ignores units and a failed checksum,
 and reads no bzip2. Neither writes units, layers and names outside ASCII.
+
+Slicer gives each segment keys such as `Segment0_Name`. Since 4.11 segments share a layer unless
+they overlap, and state their layer and value. Before that, each had a layer to itself.
 """
 
 import io
@@ -18,16 +21,20 @@ import numpy as np
 from isal import igzip
 
 from segloader._core.files import drafted
-from segloader.images.formats import slicer
+from segloader._core.palette import completed
 from segloader.images.geometry import millimetres, placed, sizes
 from segloader.images.grid import Grid
-from segloader.images.scan import Scan, Segment, Source, doubt_time, parsing
+from segloader.images.scan import Colour, Scan, Segment, Source, doubt_time, parsing
 from segloader.images.voxel_blocks import read_voxels, unpacks_to
 
 Header = dict[str, Any]
 
 _HEADER_LIMIT = 1 << 24
 _FOR_EACH_AXIS = ("space directions", "kinds", "spacings", "axis mins")
+_TEXT = ("ascii", "text", "txt")
+_ENCODINGS = {"raw": "raw", "gzip": "gzip", "gz": "gzip", "bzip2": "bzip2", "bz2": "bzip2"}
+_TYPES = {"bool": "uint8", "float32": "float", "float64": "double"}  # integers keep NumPy's names
+_KEY = re.compile(r"Segment(\d{1,9})_(Name|ID|LabelValue|Layer|Color)", re.ASCII)
 _LPS = "left-posterior-superior"
 _TO_LPS = {
     **dict.fromkeys(["ras", "right-anterior-superior"], (-1, -1, 1)),
@@ -162,9 +169,6 @@ def _space_and_units(path: Path | None) -> tuple[str, list[str]]:
 if TYPE_CHECKING:
     import SimpleITK as sitk
 
-_TEXT = ("ascii", "text", "txt")
-_ENCODINGS = {"raw": "raw", "gzip": "gzip", "gz": "gzip", "bzip2": "bzip2", "bz2": "bzip2"}
-
 
 def read(source: Source) -> Scan:
     header, start = read_header(source)
@@ -181,6 +185,7 @@ def read(source: Source) -> Scan:
     size = [*(shape[axis] for axis in space), 1]
     voxels = voxels.transpose(*others, *space[::-1]).reshape(-1, *size[2::-1])
     scan = placed(source, voxels, affine, len(space))
+    scan = replace(scan, has_orientation="space directions" in header or len(space) == 2)
     for axis in others:
         _doubt_time(source, header, axis)
     by_slicer = any(key.startswith(("Segment0_", "Segmentation_")) for key in header)
@@ -189,7 +194,7 @@ def read(source: Source) -> Scan:
     units = header.get("space units") or [entry(header, "units", axis) for axis in space]
     in_pixels = any(unit.lower().startswith(("pixel", "px", "voxel")) for unit in units)
     scan = replace(scan, cropped=cropped, has_spacing=bool(stated) and not in_pixels)
-    return slicer.with_segments(scan, header, source) if source.is_label else scan
+    return _with_segments(scan, header, source) if source.is_label else scan
 
 
 def write(image: "sitk.Image", path: Path, ending: str) -> None:
@@ -205,15 +210,12 @@ def write(image: "sitk.Image", path: Path, ending: str) -> None:
 
 
 def write_array(
-    values: np.ndarray, grid: Grid, path: Path, like: Path | None = None, *, ndim: int | None = None
+    values: np.ndarray, grid: Grid, path: Path, like: Path | None = None, *, ndim: int = 3
 ) -> None:
     """Write (z, y, x) values on a grid, as .nhdr if `path` ends so, and else as .nrrd.
 
     `like` is the file that the grid came from. If it is a NRRD, its space and units are kept.
-    `ndim` is 2 or 3, and by default that of `like`.
     """
-    if ndim is None:
-        ndim = 2 if _is_flat(grid, like) else 3
     write_nrrd(values[None], grid, path, like, ndim=ndim)
 
 
@@ -230,14 +232,7 @@ def write_segmentation(
         raise ValueError(f"cannot write {path}: segments are integers, not {layers.dtype}")
     if stray := [one for one in segments if one.value and not 0 <= one.layer < len(layers)]:
         raise ValueError(f"cannot write {path}: there is no layer for {stray[0]}")
-    write_nrrd(layers, grid, path, like, keys=slicer.header_keys(segments, grid))
-
-
-def _is_flat(grid: Grid, like: Path | None) -> bool:
-    if grid.shape[0] > 1 or grid.direction[0][0] != 1 or grid.origin[0]:
-        return False
-    header = header_if_nrrd(like)
-    return header is not None and len(space_axes(header)) == 2
+    write_nrrd(layers, grid, path, like, keys=_segment_keys(segments, grid))
 
 
 def _doubt_time(source: Source, header: Header, axis: int) -> None:
@@ -293,9 +288,6 @@ def _voxels(source: Source, header: Header, start: int, count: int) -> np.ndarra
     return read_voxels(source, path, count, dtype, start=start, skip=skip, encoding=encoding)
 
 
-_TYPES = {"bool": "uint8", "float32": "float", "float64": "double"}  # integers keep NumPy's names
-
-
 def write_nrrd(
     layers: np.ndarray,
     grid: Grid,
@@ -336,3 +328,99 @@ def write_nrrd(
 def _write_voxels(layers: np.ndarray, file: Any) -> None:
     for plane in np.moveaxis(layers, 0, -1):
         file.write(plane.astype(layers.dtype.newbyteorder("<"), copy=False).tobytes())
+
+
+def _with_segments(scan: Scan, header: Mapping[str, str], source: Source) -> Scan:
+    """The label with the segments that its header lists, if it lists any."""
+    found: dict[int, dict[str, str]] = {}
+    for key, text in header.items():
+        if match := _KEY.fullmatch(key):
+            found.setdefault(int(match[1]), {})[match[2]] = text
+    listed = [found[number] for number in sorted(found)]
+    layers = len(scan.voxels)
+    if layers == 1 < len(listed) and not all("LabelValue" in keys for keys in listed):
+        raise source.error(
+            "names several segments without saying which value each has. Save it again with a "
+            "recent Slicer; or, if its values are your classes, pass reader=SimpleITK.ReadImage."
+        )
+    segments = []
+    for position, keys in enumerate(listed):
+        name = _unescaped(keys.get("Name", "")) or None
+        title = f"segment {name or position!r}"
+        layer = _number(source, keys, "Layer", title, position if layers > 1 else 0)
+        if not 0 <= layer < layers:
+            raise source.damaged(f"its {title} is in layer {layer}, but it has {layers}")
+        if "LabelValue" in keys:
+            value = _number(source, keys, "LabelValue", title, 1)
+        else:
+            value = _sole_value(source, scan.voxels[layer], title)
+        segments.append(Segment(value, name, _colour(keys.get("Color", "")), layer))
+    places: dict[tuple[int, int], Segment] = {}
+    for one in segments:
+        other = places.setdefault((one.layer, one.value), one)
+        if other.name != one.name and (scan.voxels[one.layer] == one.value).any():
+            raise source.error(
+                f"gives the value {one.value} in layer {one.layer} to both {other.name!r} and "
+                f"{one.name!r}. Delete the wrong one in Slicer, and save it again."
+            )
+    return replace(scan, segments=tuple(places.values()))
+
+
+def _segment_keys(segments: Sequence[Segment], grid: Grid) -> dict[str, str]:
+    """The keys that list the segments. One of value 0 is the background, which is not listed."""
+    keys = {
+        "Segmentation_ContainedRepresentationNames": "Binary labelmap|",
+        "Segmentation_MasterRepresentation": "Binary labelmap",
+        "Segmentation_ReferenceImageExtentOffset": "0 0 0",
+    }
+    listed = [one for one in segments if one.value]
+    colours = completed([one.colour for one in listed])
+    for number, (one, colour) in enumerate(zip(listed, colours, strict=True)):
+        described = {
+            "ID": f"Segment_{number + 1}",
+            "Name": one.name or f"Segment_{one.value}",
+            "NameAutoGenerated": "0",
+            "Color": " ".join(f"{part / 255:.6g}" for part in colour),
+            "ColorAutoGenerated": "0",
+            "LabelValue": str(one.value),
+            "Layer": str(one.layer),
+            "Extent": " ".join(f"0 {size - 1}" for size in grid.shape[::-1]),
+            "Tags": "Segmentation.Status:inprogress|",
+        }
+        keys |= {f"Segment{number}_{key}": text for key, text in described.items()}
+    return keys
+
+
+def _number(source: Source, keys: dict[str, str], key: str, title: str, default: int) -> int:
+    text = keys.get(key, str(default))
+    if not re.fullmatch(r"-?\d{1,10}", text, re.ASCII):
+        raise source.damaged(f"the {key} of its {title} is {text[:20]!r}")
+    return int(text)
+
+
+def _sole_value(source: Source, layer: np.ndarray, title: str) -> int:
+    """The value that marks a segment with a layer to itself: usually 1, but any but 0 counts."""
+    marked = layer[layer != 0]
+    if marked.size and not (marked.min() == marked.max() and np.isfinite(marked[0])):
+        raise source.error(
+            f"holds several values in the layer of its {title}. Save it again with a recent Slicer."
+        )
+    return round(float(marked[0])) if marked.size else 1
+
+
+def _colour(text: str) -> Colour | None:
+    try:
+        red, green, blue = (round(255 * min(max(float(part), 0), 1)) for part in text.split())
+    except ValueError:
+        return None
+    return red, green, blue
+
+
+def _unescaped(text: str) -> str:
+    """NRRD escapes backslashes and line ends. Slicer on Windows once wrote names in Latin-1."""
+    stored = text.encode(errors="surrogateescape")
+    try:
+        text = stored.decode()
+    except UnicodeDecodeError:
+        text = stored.decode("latin-1")
+    return re.sub(r"\\([n\\])", lambda match: "\n" if match[1] == "n" else "\\", text)

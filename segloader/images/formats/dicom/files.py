@@ -191,9 +191,6 @@ def text(header: Dataset, name: str) -> str:
     return raw.decode(encoding, "replace")
 
 
-hint = text
-
-
 def numbers(header: Dataset, name: str, count: int | None = None) -> np.ndarray | None:
     """An attribute's numbers, or None if it is absent or empty."""
     if (raw := _unparsed_text(header, name)) is not None:
