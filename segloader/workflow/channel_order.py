@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from segloader._core.checks import some
 from segloader.cases.case import Case, details_of, image_columns, squashed, with_details
@@ -12,12 +11,12 @@ from segloader.workflow.model_folder import Description
 
 
 def arranged(
-    case: Case, model: Description, holds: Callable[[Path], int], *, is_typed: bool
+    case: Case, model: Description, holds: Callable[[Case], int], is_typed: bool
 ) -> tuple[Case, list[str]]:
     """The case with its files in the model's order, and the names of those that it leaves out.
 
     Args:
-        holds: Gives the number of channels in a file.
+        holds: Gives the number of channels in a case's files.
         is_typed: Whether the user gave the case's files one by one, and so in some order.
 
     Raises:
@@ -40,7 +39,7 @@ def arranged(
     is_made = model.preprocess and len(files) == 1 and not model.settings.missing_channels
     by_position = not own or not wanted or _say_nothing(own, wanted, is_typed)
     if not by_position and len(files) < model.channels:  # fewer files may give all of them
-        by_position = bool(is_made) or max(map(holds, case.images)) > 1
+        by_position = bool(is_made) or holds(case) > len(files)
     if not by_position:
         by_name = dict(zip(map(squashed, own), files, strict=True))
         files = [by_name.get(squashed(name)) for name in wanted]

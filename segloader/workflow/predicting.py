@@ -4,9 +4,7 @@ import math
 import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,22 +21,23 @@ from segloader.cases.case import (
     details_of,
     is_an_input,
     label_files,
-    series_of,
     squashed,
     with_details,
 )
 from segloader.cases.folders.contents import is_side_file
+from segloader.cases.folders.patterns import Texts, has_patterns
 from segloader.cases.folders.scans import Expected, Scans, read_scans
 from segloader.cases.reading import case_list
 from segloader.decoding.preprocess import Step
 from segloader.errors import DataError
 from segloader.images.reading import read_scan
-from segloader.images.scan import Reader, Source
+from segloader.images.scan import Reader
 from segloader.inference.predict.models import ModelIdentity, Predictor, ScoreError, file_values
 from segloader.inference.predict.outputs import TABLE, FolderRefused, OutputFolder
 from segloader.inference.predict.pipeline import Destination, Prediction
 from segloader.inference.predict.writing import PredictionWriter
 from segloader.inference.scores.metrics import score_table
+from segloader.inference.scores.reading import image_source
 from segloader.loaders.base import reader_of
 from segloader.loaders.test import TestLoader, prediction_of
 from segloader.workflow.channel_order import arranged, miscount, takes
@@ -92,7 +91,7 @@ class ScanPredictor:
         channels = self.model.channels * (2 * spec.context + 1)
         return ModelIdentity.of([Predictor(self.models, spec)], [channels], deciding)
 
-    def listed(self, scans: Any, images: Any, label: str | None) -> tuple[CaseList, list[Path]]:
+    def listed(self, scans: Any, images: Texts, label: Texts) -> tuple[CaseList, list[Path]]:
         """The cases, with any channel allowed to be absent, and the paths that were given."""
         if isinstance(scans, str | os.PathLike):
             scans = [scans]
@@ -111,12 +110,19 @@ class ScanPredictor:
         if lists and len(paths) > 1:
             raise DataError(f"{lists[0]} is no scan. Pass either one list, or scans alone.")
         listed: CaseList
-        if paths and not lists:
+        if has_patterns(images, label):
+            folder, given = (
+                paths[0] if len(paths) == 1 else scans,
+                {"images": images, "label": label},
+            )
+            listed = case_list(folder, **given, missing_channels="zero", unlabelled=True)
+        elif paths and not lists:
             if label:
-                raise DataError(f"{label!r} names a column, which only a list has. Leave it out.")
-            chosen = [images] if isinstance(images, str) else images or ()
+                raise DataError("A label is a list's column, or a pattern with {id}. Leave it out.")
+            chosen = [images] if isinstance(images, str) else list(images or ())
             names, any_format = self.model.channel_names or (), self.reader is not None
-            expected = Expected(self.model.channels, names, chosen, any_format, self._holds)
+            holds = lambda path: self._holds(Case("", path))  # noqa: E731
+            expected = Expected(self.model.channels, names, chosen, any_format, holds)
             listed = read_scans(paths, expected)
         else:
             source = lists[0] if lists else scans
@@ -195,11 +201,10 @@ class ScanPredictor:
         typed = set(map(Path.absolute, paths))
         for index in range(shard[0], len(listed.cases), shard[1]):
             case = listed.cases[index]
-            holds = partial(self._holds, series=series_of(case))
             try:
                 if index in repeats:
                     raise DataError(repeats[index])
-                case, left = arranged(case, self.model, holds, is_typed=typed >= {*case.images})
+                case, left = arranged(case, self.model, self._holds, typed >= {*case.images})
             except DataError as error:
                 skipped.append((case.id, str(error)))
                 continue
@@ -252,7 +257,8 @@ class ScanPredictor:
             )
         except DataError as error:
             # A loader's advice on the number of channels is to change the spec or the list.
-            if not error.findings and (count := self._count(case)) not in (None, model.channels):
+            is_counted = not error.findings and not self.preprocess
+            if is_counted and (count := self._holds(case)) != model.channels:
                 raise miscount(scan, count, model, len(case.images)) from None
             raise
         store = reader_of(loader).store
@@ -263,16 +269,11 @@ class ScanPredictor:
         groups = [(loader, self.models)]
         return prediction_of(loader, groups, settings, self.batch_size, self.progress)
 
-    def _holds(self, path: Path, series: str | None = None) -> int:
-        """The number of channels in a file."""
-        return len(read_scan(Source(path, self.max_voxels, series=series), self.reader).voxels)
-
-    def _count(self, case: Case) -> Any:
-        if not self.preprocess:
-            with suppress(DataError):
-                held = (self._holds(path, series_of(case, n)) for n, path in enumerate(case.images))
-                return sum(held) + len(details_of(case).absent)
-        return None
+    def _holds(self, case: Case) -> int:
+        """The number of channels in a case's files, with one for each absent file."""
+        sources = (image_source(case, n, self.max_voxels) for n in range(len(case.images)))
+        held = sum(len(read_scan(source, self.reader).voxels) for source in sources)
+        return held + len(details_of(case).absent)
 
 
 def is_in_memory(scans: Any) -> bool:

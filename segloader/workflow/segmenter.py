@@ -8,6 +8,7 @@ from segloader._core.checks import whole
 from segloader._core.files import StrPath
 from segloader.cache.store import Store
 from segloader.cases.case import details_of
+from segloader.cases.folders.patterns import Texts
 from segloader.decoding.labels.names import distinct
 from segloader.decoding.preprocess import Preprocess, name_of, steps_of
 from segloader.errors import DataError
@@ -152,8 +153,8 @@ class Segmenter:
         *,
         format: str | None = None,
         shard: tuple[int, int] = (0, 1),
-        images: str | Sequence[str] | None = None,
-        label: str | None = None,
+        images: Texts = None,
+        label: Texts = None,
         probabilities: bool = False,
         skip_existing: bool = False,
         batch_size: int = 2,

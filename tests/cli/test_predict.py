@@ -54,6 +54,17 @@ def test_files_are_predicted_after_the_users_function(study, capsys, monkeypatch
     assert "warning: 1 of 1 case may need a look" in capsys.readouterr().err
 
 
+def test_patterns_name_the_channels_and_the_label(study):
+    for path in (study / "scans/images").iterdir():
+        path.rename(str(path).replace("_t1", "_before").replace("_t2", "_after"))
+    (study / "scans/labels/phantom_11.nii.gz").unlink()
+    images = ["t2=images/{id}_after.nii.gz", "t1=images/{id}_before.nii.gz"]
+    label = "labels/{id}.nii.gz"
+    assert main(["predict", "model", "scans", "out", "--images", *images, "--label", label]) == 0
+    scores = pd.read_csv("out/scores.csv", index_col="id")
+    assert scores["label_volume_1"].notna().to_dict() == {"phantom_10": True, "phantom_11": False}
+
+
 def test_drawn_labels_are_replaced_only_with_overwrite(study, capsys):
     before = (drawn := study / "scans/labels/phantom_10.nii.gz").read_bytes()
     command = ["predict", "model", "scans/images", "scans/labels"]

@@ -180,7 +180,7 @@ def test_dicom_labels_score_as_in_predict(shared, tmp_path, name, format):
         ("set nothing", "nothing does not exist"),
         ("set out/a.nii.gz", "there are 3 labels"),
         ("set out --spec out", "has no spec.json"),
-        ("set out --names a A", "Correct --names"),
+        ("set out --names a A", "Correct --structures"),
         ("list.csv out -o list.csv", "one of the inputs"),
         ("set out -o out/a.nii.gz", "End its name with .csv"),
         ("set out -o out", "one of the inputs"),
@@ -208,3 +208,26 @@ def test_black_and_white_pictures_are_one_class_however_they_were_saved(
     ours, theirs = (np.hypot(y - 24, x - centre) < 15 for centre in (30, 36))
     scores = scored(f"a{label[-4:]}", f"b{prediction[-4:]}").filter(like="dice")
     assert scores.iloc[0].tolist() == pytest.approx([(ours & theirs).sum() / ours.sum()], abs=0.01)
+
+
+@pytest.mark.parametrize("images", [[], ["--images", "images/{id}.nii.gz"]])
+def test_patterns_say_where_the_labels_are(images):
+    shutil.copytree("out", "set/second_reader")
+    scores = scored("set", "out", "--label", "second_reader/{id}.nii.gz", *images)
+    assert scores["dice_1"].to_dict() == dict.fromkeys("abc", 1)
+
+
+@pytest.mark.parametrize(
+    ("labels", "predictions"), [("own", "out"), ("own/a.h5", "out"), ("set/labels", "own")]
+)
+def test_a_reader_reads_labels_and_predictions_of_its_format(tmp_path, labels, predictions):
+    (tmp_path / "own").mkdir()
+    for name in "abc":
+        other = "out" if predictions == "own" else "set/labels"
+        (tmp_path / f"own/{name}.h5").write_text(f"{other}/{name}.nii.gz")
+    (tmp_path / "own_format.py").write_text(
+        "import SimpleITK as sitk\n"
+        "def read(path):\n"
+        "    return sitk.ReadImage(path.read_text()) if path.suffix == '.h5' else None\n"
+    )
+    assert set(scored(labels, predictions, "--reader", "own_format.py:read")["dice_1"]) == {0.75}

@@ -8,6 +8,7 @@ from segloader import Segmenter, TestLoader
 from segloader.cli import main
 from segloader.inference import score_folder, summary
 from segloader.inference.predict.models import mirror_axes
+from segloader.inference.scores.metrics import score_arrays
 from segloader.inference.scores.summary import summary_text
 from tests.inference.scans import oracle, plain_spec, write_case
 
@@ -64,3 +65,25 @@ def test_named_sides_are_never_mirrored(tmp_path, orientation, across, rest):
         loader.predict(oracle, None, mirror=across)
     with pytest.raises(ValueError, match=f"Leave out {across}"):
         Segmenter(oracle, spec, mirror=across)
+
+
+def test_a_sheared_grid_has_its_true_volumes_and_distances():
+    ours, theirs = np.zeros((2, 3, 3, 3), np.uint8)
+    ours[0, 0, 0] = theirs[1, 1, 0] = 1
+    tilted = [[0.8, 0, 0], [0.6, 1, 0], [0, 0, 1]]
+    scores = score_arrays(ours, theirs, (5, 1, 2), [(1,)], direction=tilted)
+    assert (scores["volume_1"], scores["hd95_1"]) == pytest.approx((0.008, np.hypot(4, 3 + 1)))
+
+
+def test_a_lists_spacing_column_gives_pictures_their_millimetres(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    case = square(tmp_path, ".png")
+    row = {"id": "a", "image": case.images[0], "label": case.label, "spacing": 0.5}
+    pd.DataFrame([row]).to_csv("list.csv", index=False)
+    pd.DataFrame([row]).drop(columns="image").to_csv("labels.csv", index=False)
+    model = Segmenter(lambda x: oracle(x, 2), plain_spec(SQUARE.shape, 2, channel_names=("a",)))
+    scores = model.predict("list.csv", "out")
+    assert scores.loc["a", ["hd95_1", "volume_1"]].tolist() == [1, 4] and "in_pixels" not in scores
+    for listed in ("list.csv", "labels.csv"):
+        assert main(["score", listed, "out", "-o", "again.csv"]) == 0
+        pd.testing.assert_frame_equal(pd.read_csv("again.csv", index_col="id"), scores)

@@ -20,7 +20,7 @@ from filelock import FileLock
 from segloader._core import files
 from segloader._core.checks import refusal
 from segloader._core.tables import write_csv
-from segloader.cases.case import Case, is_an_input, label_files
+from segloader.cases.case import Case, is_an_input, label_files, squashed
 from segloader.errors import DataError
 from segloader.images.formats import DICOM, PREDICTED, READ, ending_of
 from segloader.images.reading import read_scan, voxel_files
@@ -240,10 +240,10 @@ class OutputFolder:
         return FileLock(self.path / RECORD / "lock")
 
     def _source(self, case: Case) -> str:
-        """A digest of the scan's bytes and chosen series, so that moving it changes nothing."""
+        """A digest of the scan's bytes, series and spacing, so that moving it changes nothing."""
         if case.id not in self._sources:
-            chosen = [(k, v) for k, v in case.columns.items() if k.lower().startswith("series")]
-            parts: list[Any] = [sorted(chosen)]
+            columns = ((squashed(name), text) for name, text in case.columns.items())
+            parts: list[Any] = sorted(c for c in columns if c[0].startswith(("series", "spacing")))
             for image in case.images:
                 held = image.rglob("[!.]*") if image.is_dir() else (image, *voxel_files(image))
                 held = (p for p in held if not image.is_dir() or not p.is_relative_to(self.path))

@@ -121,7 +121,7 @@ def write_label(values: np.ndarray, case: Case, grid: Grid, ndim: int, path: Pat
     elif path.suffix in (".nrrd", ".nhdr"):
         nrrd.write_array(values, grid, path, like_of(case), ndim=ndim)
     elif path.suffix in (".tif", ".tiff"):
-        tiff.write_array(values, grid, path, like_of(case), ndim=ndim)
+        tiff.write_array(values, grid, path, like_of(case))
     else:
         write_image(grid.to_image(values, ndim), path)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import ndimage
 from scipy.spatial import KDTree
 
@@ -81,6 +82,7 @@ def score_arrays(
     tolerance: float | None = 1.0,
     ignored: np.ndarray | None = None,
     units: Units = MILLIMETRES,
+    direction: ArrayLike | None = None,
 ) -> dict[str, float]:
     """Return `{"dice_1": ..., ...}` for each structure, which is one class or several.
 
@@ -92,8 +94,11 @@ def score_arrays(
         tolerance: The surface Dice's, in millimetres. None leaves out the slow measures: surface
             distances and lesion counts.
         ignored: True where the truth is unknown.
+        direction: The grid's, whose axes need not be at right angles.
     """
-    voxel, spacing = units.voxel(spacing), [1.0] * len(spacing) if units.in_pixels else spacing
+    axes = np.eye(len(spacing)) if direction is None else np.asarray(direction)
+    voxel = units.voxel(spacing) * round(abs(np.linalg.det(axes)), 5)
+    steps = axes * (1 if units.in_pixels else np.asarray(spacing))
     found = [ndimage.find_objects(array) for array in (prediction, truth) if array is not None]
     scores = {name: 1.0 for name, holds in units._asdict().items() if holds}
     for classes in structures:
@@ -112,7 +117,7 @@ def score_arrays(
             row["precision"] = both / ours if ours else math.nan
             row["recall"] = both / theirs if theirs else math.nan
             if tolerance is not None:
-                distances = _distances(predicted, true, unknown, spacing, tolerance)
+                distances = _distances(predicted, true, unknown, steps, tolerance)
                 row["hd95"], row["nsd"], row["assd"] = distances
                 row |= lesion_scores(predicted, true)
         scores.update({f"{key}_{structure_name(classes)}": float(row[key]) for key in row})
@@ -165,10 +170,13 @@ def _distances(
     predicted: np.ndarray,
     true: np.ndarray,
     unknown: np.ndarray | None,
-    spacing: Sequence[float],
+    steps: np.ndarray,
     tolerance: float,
 ) -> tuple[float, float, float]:
-    """The 95% Hausdorff distance, the surface Dice and the mean surface distance."""
+    """The 95% Hausdorff distance, the surface Dice and the mean surface distance.
+
+    Each column of `steps` leads from a voxel to the next along one axis.
+    """
     if predicted.any() != true.any():
         return math.inf, 0.0, math.inf
     if not true.any():
@@ -176,14 +184,14 @@ def _distances(
     surfaces = _surface(predicted, unknown), _surface(true, unknown)
     if not all(surface.any() for surface in surfaces):
         return math.nan, math.nan, math.nan
-    points = [np.argwhere(surface) * np.asarray(spacing, float) for surface in surfaces]
+    points = [np.argwhere(surface) @ steps.T for surface in surfaces]
     both_ways = [
         KDTree(to, leafsize=32, balanced_tree=False).query(start)[0]
         for start, to in (points, points[::-1])
     ]
     pooled = np.concatenate(both_ways)
     # Files keep spacing in float32: one voxel of 1.1 mm must still be within 1.1 mm.
-    close = pooled <= tolerance * (1 + 1e-6)
+    close = pooled <= tolerance * (1 + 1e-5)
     hd95 = max(float(np.percentile(each, 95)) for each in both_ways)
     return hd95, float(close.mean()), float(pooled.mean())
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
+import pandas as pd
 from tqdm import tqdm
 
 from segloader._core.checks import Finding, some, warn
@@ -23,11 +24,12 @@ from segloader.cases.case import (
     label_files,
 )
 from segloader.cases.folders.bids import tree_of
-from segloader.cases.folders.contents import contents_of, key_of, name_of
+from segloader.cases.folders.contents import contents_of, is_side_file, key_of, name_of
 from segloader.cases.folders.guess import matches_in
+from segloader.cases.folders.patterns import Texts, has_patterns
 from segloader.cases.reading import case_list
 from segloader.cases.tables.dataset_json import declared_in
-from segloader.decoding.labels.names import LabelSegment, background_name, plain
+from segloader.decoding.labels.names import LabelSegment, plain
 from segloader.decoding.labels.reading import read_label
 from segloader.decoding.labels.values import BINARY, SOFT, values_in
 from segloader.decoding.options import DecodeOptions
@@ -36,7 +38,8 @@ from segloader.images.formats import ending_of
 from segloader.images.scan import Scan
 from segloader.inference.predict import writing
 from segloader.inference.predict.outputs import find_prediction
-from segloader.inference.scores.reading import read_truth
+from segloader.inference.scores.reading import for_prediction, read_truth
+from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.proposal.classes import proposed_classes
 
@@ -44,19 +47,24 @@ _LABEL_COLUMNS = ("label", "labels", "label_path", "mask", "mask_path", "seg", "
 _PREDICTED = re.compile(r"^pred(iction)?s?[\s_.-]+|[\s_.-]+pred(icted|iction)?s?$", re.IGNORECASE)
 
 
-def labels_in(path: Path, column: str | None = None) -> CaseList:
+def labels_in(path: Path, images: Texts, label: Texts, *, any_format: bool) -> CaseList:
     """The labelled cases of a list, a data set, a folder of label files, or one such file.
 
-    A case that is known to have no scan has its label in the image's place.
+    A case that is known to have no scan has its label in the image's place. `any_format` says
+    that there is a reader, for files that are not read otherwise.
     """
     if not path.exists():
         raise DataError(f"{path} does not exist. Correct the path of the labels.")
-    if path.is_file() and ending_of(path.name):
+    if has_patterns(images, label):
+        own = [text.rpartition("=")[2] for text in label or ()][:1]
+        options: Any = {"images": images or own, "label": label, "missing_channels": "zero"}
+        listed = case_list(path, unlabelled=True, **options)
+    elif path.is_file() and (ending_of(path.name) or (any_format and not is_side_file(path))):
         listed = CaseList(str(path), path.absolute().parent, [Case(name_of(path), path, path)])
     elif path.is_file() or (path / "dataset.json").exists():
-        listed = _from_list(path, column)
+        listed = _from_list(path, images, label)
     else:
-        listed = _from_folder(path)
+        listed = _from_folder(path, any_format)
     for index, text in sorted(listed.duplicates().items(), reverse=True):
         listed.bad_rows.append((listed.cases.pop(index).id, text))
     unlabelled = [case.id for case in listed.cases if not label_files(case)]
@@ -70,7 +78,9 @@ def labels_in(path: Path, column: str | None = None) -> CaseList:
     return listed
 
 
-def predictions_for(cases: list[Case], place: Path) -> tuple[dict[str, Path], list[Finding]]:
+def predictions_for(
+    cases: list[Case], place: Path, *, any_format: bool
+) -> tuple[dict[str, Path], list[Finding]]:
     """Each case's prediction by its id, and a finding for each case that has none.
 
     A prediction is called `<id>`. Failing that, endings such as `_seg` and `_pred` are overlooked.
@@ -94,12 +104,19 @@ def predictions_for(cases: list[Case], place: Path) -> tuple[dict[str, Path], li
     taken = {*found.values(), place / "probabilities"}
     inputs = {file.resolve() for case in cases for file in files_of(case)}
     spare = defaultdict(list)
-    for path in (*held.files, *held.drawn, *held.folders):
+    # Names keep the endings that only a user's reader knows.
+    kept = {f.suffix for f in (*inputs, *held.unread) if f.is_file() and not ending_of(f.name)}
+
+    def key_for(name: str) -> str:
+        name = Path(name).stem if Path(name).suffix in kept - {""} else name
+        return key_of(_PREDICTED.sub("", name)).removesuffix("_0000")
+
+    for path in (*held.files, *held.drawn, *held.folders, *held.unread * any_format):
         if path not in taken and path.resolve() not in inputs:
-            spare[_key(name_of(path))].append(path)
-    problems, keys = [], Counter(_key(case.id) for case in cases)
+            spare[key_for(name_of(path))].append(path)
+    problems, keys = [], Counter(key_for(case.id) for case in cases)
     for case in cases:
-        paths = spare.pop(key, []) if keys[key := _key(case.id)] == 1 else []
+        paths = spare.pop(key, []) if keys[key := key_for(case.id)] == 1 else []
         is_own = case.id in found and is_an_input(found[case.id], (), label_files(case))
         if case.id in found and not (is_own and paths):
             continue
@@ -118,19 +135,15 @@ def predictions_for(cases: list[Case], place: Path) -> tuple[dict[str, Path], li
     return found, problems
 
 
-def _key(name: str) -> str:
-    return key_of(_PREDICTED.sub("", name)).removesuffix("_0000")
-
-
-def _from_list(path: Path, column: str | None) -> CaseList:
+def _from_list(path: Path, images: Texts, label: Texts) -> CaseList:
     try:
-        return case_list(path, label=column, missing_channels="zero")
+        return case_list(path, images=images, label=label, missing_channels="zero")
     except DataError as error:
         described = path / "dataset.json" if path.is_dir() else path
         if described.suffix.lower() == ".json":
             with contextlib.suppress(ValueError, OSError):
                 return _from_labels_alone(described)
-        for name in [column] if column else _LABEL_COLUMNS:  # a list with no image column
+        for name in label or _LABEL_COLUMNS:  # a list with no image column
             with contextlib.suppress(DataError):
                 return case_list(path, images=name, label=name)
         raise error from None
@@ -147,13 +160,17 @@ def _from_labels_alone(path: Path) -> CaseList:
     return listed
 
 
-def _from_folder(path: Path) -> CaseList:
+def _from_folder(path: Path, any_format: bool = False) -> CaseList:
     """Where names tell labels from scans, it is a data set. Else all that it holds are labels."""
     folder = path.absolute()
-    listed, (found, _) = CaseList(str(path), folder), matches_in(tree_of(folder))
+    listed, (found, _) = (
+        CaseList(str(path), folder),
+        matches_in(tree_of(folder, any_format=any_format)),
+    )
     if not any(one.labels for one in found):
         held = contents_of(folder)
-        listed.cases = [Case(name_of(label), label, label) for label in held.files or held.folders]
+        labels = [*held.files, *held.unread * any_format] or held.folders
+        listed.cases = [Case(name_of(label), label, label) for label in labels]
         return listed
     for one in found:
         if one.problem:
@@ -181,17 +198,16 @@ def found_spec(
     cases: Sequence[Case],
     predictions: Mapping[str, Path],
     options: DecodeOptions,
-    names: Sequence[str] = (),
+    names: Sequence[str] | None,
 ) -> PatchSpec:
-    """A spec with the classes that the files have; `names` are those above the background.
+    """A spec with the classes that the files have; `names` are theirs, if given.
 
     Values keep their numbers where they can. Files that cannot be read are passed over.
     """
     read, labels, predicted = _surveyed(cases, predictions, replace(options, surveying=True))
     declared = (read and details_of(read[0]).declared) or Declared()
-    given: dict[str, Any] = {}
-    if names:
-        given["class_names"] = (background_name(tuple(names)), *names)
+    given: dict[str, Any] = {"class_names": names} if names else {}
+    count = len(names) if names else 2
 
     def proposed(*further: int) -> dict[str, Any]:
         first = replace(labels[0], label_values=(*labels[0].label_values, *further))
@@ -202,13 +218,11 @@ def found_spec(
         for side in (labels, predicted)
     )
     if not read:
-        chosen: dict[str, Any] = {"num_classes": max(len(names), 1) + 1}
+        chosen: dict[str, Any] = {"num_classes": count}
     elif (chosen := proposed(*[1] * (not theirs))).get("binary_masks"):
         pass
     elif (
-        len(names) < 2
-        and ours - {1}
-        and all(o.shades in (BINARY, SOFT) for o in (*labels, *predicted))
+        count == 2 and ours - {1} and all(o.shades in (BINARY, SOFT) for o in (*labels, *predicted))
     ):
         chosen |= {"num_classes": 2, "label_map": {255: 1}, "binary_masks": True}
     elif _goes_by_name(read, labels, chosen):
@@ -234,6 +248,18 @@ def found_spec(
         raise DataError(f"these classes cannot be used: {error}. Correct --names.") from None
 
 
+def without_gaps(scores: pd.DataFrame, spec: PatchSpec) -> pd.DataFrame:
+    """Without the nameless numbers that no file has: the values 1 and 5 are two classes."""
+    gaps = {
+        str(n)
+        for n in range(1, spec.num_classes)
+        if classes_of(spec).name(n) == f"class {n}"
+        and not (scores.filter([f"volume_{n}", f"label_volume_{n}"]) > 0).any(axis=None)
+    }
+    kept = scores[[name for name in scores if name.rpartition("_")[2] not in gaps]]
+    return scores if kept.filter(like="volume").empty else kept
+
+
 def _surveyed(
     cases: Sequence[Case], predictions: Mapping[str, Path], options: DecodeOptions
 ) -> tuple[list[Case], list[_Survey], list[_Survey]]:
@@ -255,8 +281,9 @@ def _surveyed(
         read.append(case)
         labels.append(_Survey(values, truth.segments, truth.unresolved, truth.shades))
         onto = Scan(truth.label.voxels[:, :0], truth.grid, truth.ndim)
+        file = Case(case.id, case.images, path)
         with contextlib.suppress(DataError):
-            own = read_label(Case(case.id, case.images, path), options, onto, case.id, fit=False)
+            own = read_label(file, for_prediction(path, options), onto, case.id, fit=False)
             if len(values := tuple(values_in(own.scan.voxels))) <= _MOST_VALUES or own.shades:
                 predicted.append(_Survey(values, own.found, None, own.shades))
     return read, labels, predicted

@@ -10,7 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from segloader._core.checks import warn
-from segloader.cases.case import Case, as_read, details_of, label_files, series_of, with_details
+from segloader.cases.case import (
+    Case,
+    as_read,
+    channel_of,
+    details_of,
+    label_files,
+    series_of,
+    with_details,
+)
 from segloader.decoding.alignment import beside, box_round, corners_of, fitted, overlap, part_of
 from segloader.decoding.decode import decode
 from segloader.decoding.labels.names import LabelSegment, Target, names_to_pass, plain
@@ -59,7 +67,7 @@ def truth_on_scan(case: Case, options: DecodeOptions) -> Truth:
 
 def first_image(case: Case, options: DecodeOptions) -> Scan:
     """The case's first image as its file stores it, with its DICOM series if it has one."""
-    return read_scan(_source(case.images[0], case, options), options.reader)
+    return read_scan(image_source(case, 0, options.max_voxels), options.reader)
 
 
 def own_label(case: Case, options: DecodeOptions, grid: Grid, ndim: int) -> Scan | None:
@@ -82,6 +90,11 @@ def label_beside(case: Case, options: DecodeOptions, scan: Scan) -> Scan | None:
     return None if label.grid == grid else label
 
 
+def for_prediction(path: Path, options: DecodeOptions) -> DecodeOptions:
+    """A user's reader gets only the predictions that we could not have written."""
+    return replace(options, reader=None) if ending_of(path.name) else options
+
+
 def read_prediction(
     path: Path,
     case: Case,
@@ -100,7 +113,7 @@ def read_prediction(
     if has_scan and ending and READ[ending] is DICOM:  # it refers to the scan's slices
         scan = first_image(case, options).holding(_NO_VOXELS)
     file = Case(case.id, case.images, path, columns=case.columns)
-    options = replace(options, reader=None)
+    options = for_prediction(path, options)
     # A spec without names has its predictions' segments called "class 1" and so on.
     values = class_values(spec)
     ours = {plain(str(s.name)): Target(n, values[n]) for n, s in enumerate(segments_of(spec), 1)}
@@ -152,7 +165,7 @@ def _holding_all(masks: list[Path], case: Case, options: DecodeOptions, scan: Sc
     """The finest of the masks' grids, grown until it holds the others."""
     grids = []
     for path in masks:
-        source = replace(_source(path, case, options), is_label=True, onto=scan)
+        source = Source(path, options.max_voxels, is_label=True, onto=scan)
         grids.append(beside(read_scan(source, options.reader), source, scan).grid)
     finest = min(grids, key=lambda grid: math.prod(grid.spacing))
     if all(grid == finest for grid in grids):
@@ -171,8 +184,10 @@ def _span(grid: Grid, others: list[Grid], *, flat: bool) -> tuple[np.ndarray, li
     return start, (stop - start).tolist()
 
 
-def _source(path: Path, case: Case, options: DecodeOptions) -> Source:
-    return Source(path, options.max_voxels, series=series_of(case))
+def image_source(case: Case, index: int, max_voxels: int) -> Source:
+    """One of a case's images, with what chooses its series in a DICOM study."""
+    series, channel = series_of(case, index), channel_of(case, index)
+    return Source(case.images[index], max_voxels, series=series, channel=channel)
 
 
 def read_truth(case: Case, prediction: Path, options: DecodeOptions) -> Truth:
@@ -181,7 +196,10 @@ def read_truth(case: Case, prediction: Path, options: DecodeOptions) -> Truth:
     Pictures have no place, outlines no voxels, and Slicer and DICOM may leave out empty margins.
     """
     path, scan = label_files(case)[0], case.images[0]
-    case = with_details(replace(case, images=(scan,)), replace(details_of(case), absent=()))
+    first = replace(
+        details_of(case), absent=(), channels=tuple(filter(None, [channel_of(case, 0)]))
+    )
+    case = with_details(replace(case, images=(scan,)), first)
     has_scan = scan not in label_files(case) and scan.exists()
     is_simple = case.label is not None and not (path.is_dir() or _is_dicom(prediction))
     label = _alone(case, options) if is_simple or not has_scan else None
@@ -190,7 +208,8 @@ def read_truth(case: Case, prediction: Path, options: DecodeOptions) -> Truth:
     case, onto = replace(case, images=(path,)), label.scan if label else None
     is_sized = label is None or label.scan.has_spacing
     if not (label and _is_whole(label, path)):
-        other = _alone(Case(case.id, prediction, prediction), replace(options, surveying=True))
+        surveying = replace(for_prediction(prediction, options), surveying=True)
+        other = _alone(Case(case.id, prediction, prediction), surveying)
         if other and other.scan.placed and (not label or _says_more(other.scan, label.scan)):
             case, onto, label = replace(case, images=(prediction,)), other.scan, None
     if label is None:

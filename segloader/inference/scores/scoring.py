@@ -198,6 +198,7 @@ class Scorer:
             tolerance=self._tolerance,
             ignored=true == self._classes.count if self._ignores and true is not None else None,
             units=units,
+            direction=prediction.grid.direction,
         )
 
     def classes(self, label: Scan, path: Path, known: Mapping[int, int] | None = None) -> Scan:
