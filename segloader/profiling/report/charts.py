@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 PAGE_WIDTH = 9.5  # inches, at which a chart's text is as large as a page's
 _SERIES = (7, 1, 3, 5, 2, 6)  # of the palette, without yellow, which is faint on white
+_STAGE_SERIES = dict(zip(STAGES, (0, 4, 2, 1, 3), strict=True))
 _MOST_BARS = 16
 _RGB = ("red", "green", "blue")
 _UNNAMED = ("ignored", "background")
@@ -43,6 +44,7 @@ def plot_lines(lines: Sequence[Line], width: float = PAGE_WIDTH, **settings: Any
     axes = figure.subplots()
     drawn = [axes.plot(one.x, one.y, one.style, color=_colour(one.series))[0] for one in lines]
     axes.set_ylim(bottom=min(axes.dataLim.ymin * 1.05, 0), top=max(axes.dataLim.ymax * 1.1, 1e-9))
+    axes.locator_params(axis="x", integer=True)
     axes.set(**settings)
     axes.grid(axis="y", color="0.92")
     _open(axes)
@@ -59,7 +61,7 @@ def plot_timeline(run: Recording) -> "Figure":
     figure = _figure(PAGE_WIDTH, 1.3 + 0.3 * len(threads))
     axes, keys = figure.subplots(), {}
     for row, (_, laps) in enumerate(threads):
-        for series, stage in enumerate(STAGES):
+        for stage, series in _STAGE_SERIES.items():
             spans = (laps.loc[laps["stage"] == stage, ["start", "seconds"]] - [origin, 0]) * 1e3
             bars = spans.to_numpy().tolist(), (row - 0.35, 0.7)
             keys[stage] = axes.broken_barh(*bars, facecolor=_colour(series), antialiased=False)
@@ -78,7 +80,7 @@ def plot_stages(table: pd.DataFrame) -> "Figure":
     _check(table, STAGES, "time_loaders")
     figure = _figure(PAGE_WIDTH, 1.3 + 0.36 * len(table))
     axes, rows, ends = figure.subplots(), np.arange(len(table)), np.zeros(len(table))
-    for series, stage in enumerate(STAGES):
+    for stage, series in _STAGE_SERIES.items():
         widths = table[stage].to_numpy() * 1e3
         axes.barh(rows, widths, left=ends, height=0.7, color=_colour(series), label=stage)
         ends = ends + widths
