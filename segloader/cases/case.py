@@ -249,7 +249,8 @@ class CaseList:
 
     def files_text(self) -> str:
         """Which files became the channels and the label, by the example of the first case."""
-        case = self.cases[0]
+        if (case := next(iter(self.cases), None)) is None:
+            return ""
         images = [(channel_of(case, n) or "image", path) for n, path in enumerate(case.images)]
         roles = [*images, ("label", case.label), *case._details.masks]
         files = (f"{role} {shortened(str(path), self.folder)}" for role, path in roles if path)

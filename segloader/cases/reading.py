@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
@@ -25,6 +25,7 @@ from segloader.cases.tables.columns import Wanted, cases_of
 from segloader.cases.tables.csv_file import read_table, read_text
 from segloader.cases.tables.dataset_json import read_dataset
 from segloader.errors import DataError, DataWarning
+from segloader.images.formats import LABELME
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -97,7 +98,7 @@ def case_list(
             raise DataError(f"{path or 'a list'} is no folder, so it takes no patterns.")
         listed = CaseList(str(path), path.absolute(), takes_absent=takes_absent)
         listed.takes_unlabelled = unlabelled
-        with _offering_patterns(path):
+        with _advising(lambda: offered_patterns(path)):
             read_patterns(listed, images, label)
         return listed
     columns = [label] if isinstance(label, str) else list(label or ())
@@ -109,19 +110,8 @@ def case_list(
             if not (path / "dataset.json").exists():
                 return _from_folder(path, wanted)
             path /= "dataset.json"
-        if path.name.lower().endswith(IMAGE_ENDINGS):
-            raise DataError(f"{path} is an image. Pass its folder, a CSV list or a Case.")
-        listed = CaseList(str(path), path.absolute().parent, takes_absent=takes_absent)
-        text = read_text(path, listed)
-        if path.suffix.lower() == ".json":
-            if wanted != Wanted():
-                raise DataError("images= and label= name columns, which a dataset.json lacks")
-            read_dataset(text, listed)
-        else:
-            cases_of(*read_table(text, listed, wanted), listed, wanted)
-        if not listed.cases and not listed.bad_rows:
-            raise DataError(f"{path} lists no cases. Add at least one.")
-        return listed
+        with _advising(lambda: _foreign_labels([path])):
+            return _from_file(path, wanted, takes_absent)
     if hasattr(cases, "columns") and hasattr(cases, "iloc"):
         return _from_frame(cases, wanted, takes_absent)
     items: list[Any] = [cases] if isinstance(cases, Case) else list(cast(Iterable[Any], cases))
@@ -136,24 +126,49 @@ def case_list(
     return CaseList(cases=kept, bad_rows=[(item.id, problem) for item in lacking])
 
 
-def _from_folder(path: Path, wanted: Wanted) -> CaseList:
-    listed = CaseList(str(path), top := path.absolute())
-    with _offering_patterns(path):
-        if wanted.label:
-            raise DataError(f"{path} is a folder, so it has no column {wanted.label!r}.")
-        read_folder(tree_of(top, wanted.images), listed, wanted.images)
-    if listed.bad_rows or listed.duplicates() or not any(map(label_files, listed.cases)):
-        command = f"segloader check {quoted(str(path))} --write-list cases.csv"
-        listed.advice = f"{offered_patterns(path)}\nOr write a list to edit: {command}"
+def _from_file(path: Path, wanted: Wanted, takes_absent: bool) -> CaseList:
+    if path.name.lower().endswith(IMAGE_ENDINGS):
+        raise DataError(f"{path} is an image. Pass its folder, a CSV list or a Case.")
+    listed = CaseList(str(path), path.absolute().parent, takes_absent=takes_absent)
+    text = read_text(path, listed)
+    if path.suffix.lower() != ".json":
+        cases_of(*read_table(text, listed, wanted), listed, wanted)
+    elif wanted == Wanted():
+        read_dataset(text, listed)
+    else:
+        raise DataError("images= and label= name columns, which a dataset.json lacks")
+    if not listed.cases and not listed.bad_rows:
+        raise DataError(f"{path} lists no cases. Add at least one.")
+    listed.advice = listed.advice or _foreign_labels([path])
     return listed
 
 
+def _from_folder(path: Path, wanted: Wanted) -> CaseList:
+    listed = CaseList(str(path), top := path.absolute())
+    with _advising(lambda: offered_patterns(path)):
+        if wanted.label:
+            raise DataError(f"{path} is a folder, so it has no column {wanted.label!r}.")
+        read_folder(tree := tree_of(top, wanted.images), listed, wanted.images)
+    if listed.bad_rows or listed.duplicates() or not any(map(label_files, listed.cases)):
+        command = f"segloader check {quoted(str(path))} --write-list cases.csv"
+        advice = f"{offered_patterns(path)}\nOr write a list to edit: {command}"
+        foreign = _foreign_labels(file.path for file in tree.side_files)
+        listed.advice = f"{foreign}\n{advice}".lstrip()
+    return listed
+
+
+def _foreign_labels(files: Iterable[Path]) -> str:
+    """How to read the first of these that holds COCO annotations or run lengths, or ""."""
+    causes = ((file, LABELME.load().foreign_labels(file)) for file in files)
+    return next((f"{file} {cause}" for file, cause in causes if cause), "")
+
+
 @contextlib.contextmanager
-def _offering_patterns(folder: Path) -> Iterator[None]:
+def _advising(advice: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        raise DataError(f"{error}\n{offered_patterns(folder)}") from None
+        raise DataError(f"{error}\n{advice()}".rstrip()) from None
 
 
 def _from_frame(frame: pd.DataFrame, wanted: Wanted, takes_absent: bool) -> CaseList:

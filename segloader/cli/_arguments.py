@@ -172,28 +172,6 @@ def spec_from(args: argparse.Namespace) -> PatchSpec | None:
     return spec_in(args.spec) if args.spec else None
 
 
-def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--image",
-        action="append",
-        metavar="COLUMN",
-        help="an image column or channel; repeat for more",
-    )
-    add("--label", metavar="COLUMN", help="the label column")
-    add("--resample", action="store_true", help="allow channels and labels on another grid")
-    add("--max-voxels", type=at_least(1), metavar="N", help="raise the limit on a file's voxels")
-    add("--no-cache", action="store_true", help="read every file, and leave the cache alone")
-
-
-def reading_of(args: argparse.Namespace) -> dict[str, Any]:
-    """As a loader's keyword arguments."""
-    from segloader.images.scan import MAX_VOXELS
-
-    limit = args.max_voxels or MAX_VOXELS
-    return {"resample": args.resample, "max_voxels": limit, "cache": not args.no_cache}
-
-
 def add_loader_arguments(parser: argparse.ArgumentParser) -> None:
     add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("list", metavar="LIST", help="a CSV file, a folder or a dataset.json")

@@ -89,7 +89,8 @@ def run(args: argparse.Namespace) -> int:
         for kind in ("errors", "warnings", "outliers"):
             if findings := [(row.id, text) for row in own for text in getattr(row, kind)]:
                 print(f"{kind.capitalize()}\n{listing(findings, listed.folder, most=None)}")
-        if listed.advice:
+        is_sound = not any(row.errors for row in own) and any(map(label_files, listed.cases))
+        if listed.advice and not is_sound:
             print(listed.advice)
         print()
     _describe([row for row in rows if row.summary], options.orientation, spec)

@@ -5,7 +5,7 @@ import numpy as np
 import pydicom
 import pytest
 
-from segloader import DataError, DataWarning
+from segloader import DataError, DataWarning, PatchSpec, TrainLoader
 from segloader.cases.case import details_of
 from segloader.cases.tables.csv_file import write_list
 from segloader.io import read_cases
@@ -334,6 +334,31 @@ def test_bids(tmp_path, label, images, channels):
     lay_out(tmp_path, "derivatives/more/sub-21/ses-1/anat/sub-21_ses-1_T2w_label-cord_seg.nii")
     with pytest.raises(DataError, match="cord"):
         read_cases(tmp_path, images=images)
+
+
+def test_labelme_files_are_the_labels_if_there_are_no_others(tmp_path):
+    lay_out(tmp_path, "images/a.png images/b.png images/notes.json")
+    for name in "ab":
+        (tmp_path / f"images/{name}.json").write_text('{"shapes": [], "imagePath": "x"}')
+    assert described(tmp_path, read_cases(tmp_path))[1] == "b images/b.png images/b.json"
+    lay_out(tmp_path, "masks/a.png masks/b.png")
+    assert described(tmp_path, read_cases(tmp_path))[1] == "b images/b.png masks/b.png"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "kind"),
+    [
+        ("annotations/all.json", '{"images": [], "annotations": []}', "COCO"),
+        ("rle.csv", "ImageId,EncodedPixels\na.png,1 3 10 5\n", "run.length"),
+        ("rle.csv", "id,image,segmentation\na,images/a.png,1 3 10 5\n", "run.length"),
+    ],
+)
+def test_coco_and_run_lengths_are_named(tmp_path, name, text, kind):
+    lay_out(tmp_path, f"images/a.png {name}")
+    (tmp_path / name).write_text(text)
+    for source in (tmp_path, tmp_path / name):
+        with pytest.raises(DataError, match=f"(?s){kind}.*reader"):
+            TrainLoader(source, PatchSpec((4, 4), 2), cache=False)
 
 
 def test_scans_in_another_format_are_not_lost_in_silence(tmp_path):

@@ -124,6 +124,15 @@ def test_a_refusal_offers_patterns_that_work(tmp_path, files, offer):
     assert len(read_cases(tmp_path, images=images, label=label)) > 1
 
 
+def test_a_real_study_gives_the_cases_of_its_lists(shared):
+    folder = shared / "studies/sarcoma"
+    channels = {"ct": "ct/{id}.nii.gz", "pet": "pet/{id}.nii.gz"}
+    cases = read_cases(folder, images=channels, label="labels/{id}.nii.gz")
+    listed = read_cases(folder / "train.csv") + read_cases(folder / "test.csv")
+    assert cases == sorted(listed, key=lambda case: case.id)
+    assert {details_of(case).channels for case in cases + listed} == {("ct", "pet")}
+
+
 def test_a_series_for_each_channel(tmp_path):
     header = "image_ct,image_pet,image_mr,Series PET,series"
     (tmp_path / "a.csv").write_text(f"{header}\nx,x,x,4,2\n,y,y,5,\n")

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from segloader.cases.case import stem
 from segloader.errors import DataError
-from segloader.images.formats import DICOM, READ, ending_of
+from segloader.images.formats import DICOM, LABELME, READ, ending_of
 
 _LABEL = (
     r"seg(mentation)?s?|masks?|msk|label_?maps?|labels?|lbl|gt|(ground_?)?truth|annotations?"
@@ -139,13 +139,14 @@ def is_picture(path: Path) -> bool:
 
 @dataclass
 class Contents:
-    """One folder, without hidden files, side files and detached voxels. Each list is sorted."""
+    """One folder, without hidden files and detached voxels. Each list is sorted."""
 
     folders: list[Path] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)  # images and labels that stand alone
     slices: list[Path] = field(default_factory=list)  # DICOM files that belong together
     drawn: list[Path] = field(default_factory=list)  # DICOM SEG and RTSTRUCT
     unread: list[Path] = field(default_factory=list)  # scans, it seems, in some other format
+    side_files: list[Path] = field(default_factory=list)
     modality: str = ""  # of the slices
 
 
@@ -167,7 +168,9 @@ def contents_of(folder: Path) -> Contents:
             held.files.append(path)
         elif _NOT_READ.search(path.name):
             held.unread.append(path)
-        elif not is_side_file(path) and not (has_header and _VOXELS.search(path.name)):
+        elif is_side_file(path):
+            held.side_files.append(path)
+        elif not (has_header and _VOXELS.search(path.name)):
             others.append(path)
     if others:
         _add_dicom(others, held)
@@ -284,6 +287,7 @@ class Tree:
         any_format: Whether files in formats that are not read count, as they do for a `reader`.
         takes_all: Whether what lies beside `images` and `labels` counts too.
         beside: What lies beside `images` and `labels`, by its folder's name or else under "".
+        side_files: Tables and texts. LabelMe's count as the labels if there are no others.
         empty: Folders that hold no candidate.
     """
 
@@ -292,6 +296,7 @@ class Tree:
     takes_all: bool = False
     files: list[Candidate] = field(default_factory=list)
     beside: dict[str, list[Candidate]] = field(default_factory=lambda: defaultdict(list))
+    side_files: list[Candidate] = field(default_factory=list)
     unread: list[Path] = field(default_factory=list)
     left_out: list[Path] = field(default_factory=list)
     empty: list[Path] = field(default_factory=list)
@@ -299,6 +304,8 @@ class Tree:
     def search(self, held: Contents | None = None) -> "Tree":
         """Fill it from the disk. With `held`, the top folder seems to hold just that."""
         self.files = self._below(self.top, (), "", held)
+        if not any(file.is_label for file in self.files):
+            self.files += [file for file in self.side_files if LABELME.load().is_labelme(file.path)]
         return self
 
     def _below(
@@ -312,6 +319,7 @@ class Tree:
         held = held or contents_of(folder)
         paths = sorted(held.files + held.unread * self.any_format) + held.drawn
         own = [Candidate(p, (*names, name_of(p)), place, p in held.drawn) for p in paths]
+        self.side_files += [Candidate(p, (*names, p.stem), "labels") for p in held.side_files]
         if held.slices:  # pictures among slices are a viewer's previews
             own = [file for file in own if file.is_label or not is_picture(file.path)]
             own.append(Candidate(folder, names, place, series=held))
