@@ -70,12 +70,11 @@ def test_a_saved_function_keeps_its_gradients_and_the_original_keeps_the_kernels
         assert_allclose(actual, wanted, atol=1e-5 * np.abs(wanted).max(), equal_nan=False)
 
 
-def test_a_saved_model_that_needs_python_is_refused(tmp_path, caplog):
+def test_a_saved_model_that_needs_python_is_refused(tmp_path):
     specs = [tf.TensorSpec(each.shape) for each in (VOLUME, GRID)]
-    erode = tf.function(lambda v: ops.binary_erosion(v), specs[:1], autograph=False)
-    with pytest.raises(ValueError, match="not run in another process"):
-        tf.saved_model.save(tf.Module(), tmp_path, signatures=erode)
-    # Of a function that was traced before, TensorFlow traces the gradient alone, and logs errors.
     sample = tf.function(lambda v, g: ops.grid_sample_3d(v, g), specs, autograph=False)
-    tf.saved_model.save(tf.Module(), tmp_path, signatures=sample.get_concrete_function())
-    assert "not run in another process" in caplog.text
+    erode = tf.function(lambda v: ops.binary_erosion(v), specs[:1], autograph=False)
+    for function in (sample.get_concrete_function(), erode):
+        with pytest.raises(ValueError) as refusal:
+            tf.saved_model.save(tf.Module(), tmp_path, signatures=function)
+        assert "not run in another process" in f"{refusal.value} {refusal.value.__cause__}"
