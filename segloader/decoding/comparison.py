@@ -38,6 +38,8 @@ def compared(
     yield from _modalities(cases, summaries)
     if options.surveying:
         return
+    advice = "Give the spec suv=True if all can become SUV; or export them in one unit."
+    yield from _mixed(cases, {n: s.units for n, s in summaries.items()}, "has the units", advice)
     yield from (Remark(n, s.unresolved, True) for n, s in summaries.items() if s.unresolved)
     resolved = {n: summary for n, summary in summaries.items() if not summary.unresolved}
     yield from disagreements(cases, resolved)
@@ -152,23 +154,31 @@ def _scales(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator
 
 def _modalities(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator[Remark]:
     """A channel must not mix kinds of DICOM scan, unless the list has a column that says so."""
-    kinds: dict[int, dict[int, str]] = defaultdict(dict)  # by image column, then by case
-    for index, summary in summaries.items():
-        if "modality" not in map(plain, cases[index].columns):
-            places = [n for n, path in enumerate(image_columns(cases[index])) if path]
-            for place, modality in zip(places, summary.modalities, strict=False):
-                if modality in ("CT", "MR", "PT", "NM", "US"):
-                    kinds[place][index] = modality
-    for place, found in kinds.items():
-        usual = Counter(found.values()).most_common(1)[0][0]
-        for index in (index for index, modality in found.items() if modality != usual):
-            yield Remark(
-                index,
-                f"{image_columns(cases[index])[place]} is {found[index]}, but other cases have "
-                f"{usual} in that channel. List each modality in an image column of its own. To "
-                "mix them on purpose, give the list a column named modality.",
-                is_error=True,
-            )
+    kinds = {
+        index: [kind * (kind in ("CT", "MR", "PT", "NM", "US")) for kind in summary.modalities]
+        for index, summary in summaries.items()
+        if "modality" not in map(plain, cases[index].columns)
+    }
+    advice = (
+        "Give each its own image column; or to mix them, give the list a column named modality."
+    )
+    return _mixed(cases, kinds, "is", advice)
+
+
+def _mixed(
+    cases: Sequence[Case], kinds: Mapping[int, Sequence[str]], verb: str, advice: str
+) -> Iterator[Remark]:
+    """Errors for the image files whose kind, if known, is not their channel's usual one."""
+    columns: dict[int, dict[int, str]] = defaultdict(dict)
+    for index, own in kinds.items():
+        places = [n for n, path in enumerate(image_columns(cases[index])) if path]
+        for place, kind in zip(places, own, strict=False):
+            columns[place] |= {index: kind} if kind else {}
+    for place, found in columns.items():
+        for usual, _ in Counter(found.values()).most_common(1):
+            for index in (index for index, kind in found.items() if kind != usual):
+                text = f"{image_columns(cases[index])[place]} {verb} {found[index]}, but other"
+                yield Remark(index, f"{text} cases have {usual} in that channel. {advice}", True)
 
 
 def print_sizes(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator[Remark]:

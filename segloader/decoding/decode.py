@@ -27,6 +27,7 @@ _BLENDED = (
     "has fractions in a channel that the spec calls a Mask, or has lost that channel. Take (image, "
     "label), and leave that channel alone or resample it by nearest voxel."
 )
+BQ_PER_ML, SUV = "BQML", "GML"  # as DICOM calls these units of PET
 KEPT = tuple(map(np.dtype, (np.uint8, np.int16, np.uint16, np.float32)))
 
 
@@ -106,6 +107,8 @@ class CaseFacts:
         calibrated: Whether that size stands where specs of version 1 did not look for it.
         dots_per_inch: Set where the spacing is only a picture's print size.
         modalities: For each image file its DICOM modality, or "".
+        units: For each image file the units of its PET, as DICOM calls them, or "".
+        lacks_suv: Whether a PET in Bq/ml lacks the tags that would give its SUV.
         absent: The channels that have no file.
         filled: Each channel that had undefined voxels, and the value that they got.
         anchor: After `preprocess`, the file's grid in the space of the arrays, if that is known.
@@ -117,6 +120,8 @@ class CaseFacts:
     calibrated: bool = False
     dots_per_inch: float | None = None
     modalities: tuple[str, ...] = ()
+    units: tuple[str, ...] = ()
+    lacks_suv: bool = False
     absent: tuple[int, ...] = ()
     filled: tuple[tuple[int, float], ...] = ()
     anchor: Grid | None = None
@@ -231,7 +236,9 @@ def _read_all(
             if path is not None:
                 source = next(pending)
                 scan = with_listed_spacing(read_scan(source, options.reader), source, case)
-                scan = _usable(scan, source, filler, number)
+                scan = _usable(
+                    _in_suv(scan, source) if options.suv else scan, source, filler, number
+                )
                 read.append((number, scan, source))
                 number += len(scan.voxels) - 1
         except DataError as error:
@@ -259,8 +266,26 @@ def _read_all(
     if problems:
         doubts = [doubt for source in sources for doubt in source.doubts]  # they may explain it
         raise DataError("\n".join([*map(str, problems), *doubts])) from problems[0].__cause__
-    modalities = tuple(scan.series.modality if scan.series else "" for _, scan, _ in read)
-    return scans, label, {**facts_of(scans[0], label), "modalities": modalities}
+    series = [scan.series for _, scan, _ in read]
+    facts = {
+        "modalities": tuple(one.modality if one else "" for one in series),
+        "units": tuple(one.units if one and one.modality == "PT" else "" for one in series),
+        "lacks_suv": any(one and one.units == BQ_PER_ML and not one.suv_factor for one in series),
+    }
+    return scans, label, facts_of(scans[0], label) | facts
+
+
+def _in_suv(scan: Scan, source: Source) -> Scan:
+    """A DICOM PET as SUV by body weight. Any other scan stays as it is."""
+    if (series := scan.series) is None or series.modality != "PT" or series.units == SUV:
+        return scan
+    if series.units != BQ_PER_ML or not series.suv_factor:
+        raise source.error(
+            f"is a PET in the units {series.units or '(none)'}, and the spec takes SUV. That needs "
+            "BQML, the patient's weight, the injected dose and its time. Export it with those."
+        )
+    voxels = scan.voxels.astype(np.float32) * np.float32(series.suv_factor)
+    return replace(scan, voxels=voxels, series=replace(series, units=SUV))
 
 
 def _is_upright(case: Case, options: DecodeOptions, photograph: Scan, source: Source) -> bool:

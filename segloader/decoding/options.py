@@ -75,6 +75,7 @@ class DecodeOptions:
         smoothing: The shrinking against whose aliasing scans are smoothed.
         backgrounds: For each channel, what its undefined voxels become. None means its lowest
             value, or 0 if that is lower.
+        suv: Whether PET becomes SUV.
     """
 
     orientation: str | None = "LPS"
@@ -87,6 +88,7 @@ class DecodeOptions:
     masks: tuple[bool, ...] = (False,)
     smoothing: Shrinking | None = None
     backgrounds: tuple[float | None, ...] = ()
+    suv: bool = False
 
     def is_mask(self, channel: int) -> bool:
         return self.masks[channel] if channel < len(self.masks) else self.masks == (True,)
@@ -110,6 +112,7 @@ def case_settings(options: DecodeOptions, case: Case) -> tuple[object, ...]:
         details_of(case).absent,
         options.smoothing,
         options.backgrounds,
+        options.suv,
         options.masks if blends and any(options.masks) else (),
     )
     own_id = case.label and not ending_of(case.label.name) and case.id  # a folder's masks lose it

@@ -55,6 +55,7 @@ class PatchSpec:
             done for `resize` alone.
         binary_masks: Take black-and-white picture masks as two classes, cut at half of white,
             whatever their bit depth, mode or compression.
+        suv: Convert DICOM PET from Bq/ml to SUV by body weight, and refuse PET that cannot be.
 
     Examples:
         >>> spec = sl.PatchSpec((16, 32, 32), num_classes=3, spacing=(2, 1, 1))
@@ -81,6 +82,7 @@ class PatchSpec:
     resize: Literal["pad", "stretch"] | None = None
     antialias: bool | None = None
     binary_masks: bool = False
+    suv: bool = False
     # False in a spec of version 1, which refuses files whose voxel size its model never saw.
     _calibration: bool = field(default=True, compare=False)
 
@@ -122,9 +124,10 @@ class PatchSpec:
             keep(ignore_label=whole("ignore_label", self.ignore_label, None))
             if self.ignore_label in (self.label_map or ()):
                 raise ValueError(f"{self.ignore_label} is both the ignore_label and in label_map")
-        is_two = self.num_classes == 2 and self.ignore_label is None
-        if self.binary_masks is not False and (self.binary_masks is not True or not is_two):
-            raise ValueError("binary_masks is False, or True for two classes and no ignore_label")
+        if not isinstance(self.binary_masks, bool) or not isinstance(self.suv, bool):
+            raise ValueError("binary_masks and suv must be True or False")
+        if self.binary_masks and (self.num_classes != 2 or self.ignore_label is not None):
+            raise ValueError("binary_masks needs num_classes=2, and no ignore_label")
         if self.regions is not None:
             keep(regions=self._checked_regions(self.regions))
         keep(normalize=_checked_normalisers(self.normalize))

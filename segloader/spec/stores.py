@@ -100,6 +100,7 @@ def decoding_of(spec: PatchSpec) -> dict[str, Any]:
         "naming": classes_of(spec).naming(),
         "masks": tuple(isinstance(normaliser, Mask) for normaliser in _listed(spec)),
         "smoothing": smoothing_of(spec),
+        "suv": spec.suv,
     }
 
 

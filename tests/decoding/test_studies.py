@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from pydicom import Dataset
 
 import segloader as sl
 from tests.scans import raw_spec, write_case
@@ -60,3 +61,42 @@ def test_a_files_own_spacing_stands(tmp_path):
     assert sl.load_case(case_of(image=tmp_path / "a.npy", spacing="2")).spacing == (2, 2, 2)
     with pytest.raises(sl.DataError, match="Give three"):
         sl.load_case(case_of(image=tmp_path / "a.npy", spacing="2 2"))
+
+
+def pet(folder, units="BQML", weight=70, gain=1):
+    """Scanned at 00:30, one half-life after 280 MBq at 23:30: 1 SUV is 2,000 Bq/ml at 70 kg."""
+    drug = Dataset()
+    drug.RadionuclideTotalDose, drug.RadionuclideHalfLife = 280e6, 3600
+    drug.RadiopharmaceuticalStartTime = "233000"
+    tags = {"Units": units, "PatientWeight": weight, "DecayCorrection": "START"}
+    tags |= {"CorrectedImage": ["DECY", "ATTN"], "RadiopharmaceuticalInformationSequence": [drug]}
+    for event in ("Series", "Acquisition"):
+        tags |= {f"{event}Date": "20240102", f"{event}Time": "003000"}
+    image = series(folder, modality="PT", voxels=gain * (1.0 + 3 * ORGAN), **tags)
+    return sl.Case(folder.name, image, write_case(folder.parent, "l", NOISE, ORGAN).label)
+
+
+def test_pet_becomes_suv_under_a_spec_that_says_so(tmp_path):
+    cases = [
+        pet(tmp_path / "a", gain=2000),
+        pet(tmp_path / "b", weight=35, gain=4000),
+        pet(tmp_path / "c", "GML"),
+    ]
+    propose(cases, shape=SHAPE, normalize=None).save(tmp_path / "spec.json")
+    spec = sl.PatchSpec.load(tmp_path / "spec.json")
+    for image, _ in sl.ValidationLoader(cases, spec, samples_per_volume=1):
+        np.testing.assert_allclose(image[..., 0], 1 + 3 * ORGAN, rtol=1e-5)
+    assert sl.ValidationLoader(cases[:1], raw_spec(SHAPE))[0][0].max() == 8000
+    with pytest.raises(sl.DataError, match="has the units GML, but other cases have BQML"):
+        sl.ValidationLoader(cases, raw_spec(SHAPE))
+
+
+def test_pet_that_cannot_become_suv(tmp_path):
+    whole, counts = pet(tmp_path / "a"), pet(tmp_path / "b", "CNTS")
+    weightless = pet(tmp_path / "c", weight=None)
+    assert not propose([whole, weightless]).suv
+    with pytest.raises(sl.DataError, match="has the units CNTS"):
+        propose([whole, counts])
+    for case in (counts, weightless):
+        with pytest.raises(sl.DataError, match="the spec takes SUV"):
+            sl.TestLoader([case], propose([whole]))

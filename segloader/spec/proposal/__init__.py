@@ -14,6 +14,7 @@ from segloader._core.checks import entries, whole
 from segloader.cache.store import Store
 from segloader.cases.case import Declared, details_of
 from segloader.cases.reading import Cases, case_list
+from segloader.decoding.decode import BQ_PER_ML, SUV
 from segloader.decoding.labels.names import distinct, plain
 from segloader.decoding.statistics import Summary
 from segloader.spec.lattice import Lattice
@@ -70,6 +71,14 @@ def _arguments(
     chosen |= given
     if "channel_names" not in given:
         chosen["channel_names"] = _channel_names(store, declared)
+    units = {unit for summary in summaries for unit in summary.units if unit}
+    if "suv" not in given and BQ_PER_ML in units:
+        lacking = [case.id for case, s in zip(store.cases, summaries, strict=True) if s.lacks_suv]
+        chosen["suv"] = not lacking and units <= {BQ_PER_ML, SUV}
+        if lacking:
+            reasons.append(f"suv: PET stays in Bq/ml, as {lacking[0]} lacks a weight, dose or time")
+        else:
+            reasons.append("suv: PET is converted from Bq/ml to SUV by body weight")
     for name in ("shape", "spacing"):
         if given.get(name) is not None:
             chosen[name] = entries(name, given[name])
