@@ -164,6 +164,14 @@ def test_black_and_white_pictures_are_one_class_however_they_are_saved(tmp_path)
         labels(cases[-3:-2], 2, FLAT, label_map={255: 1})
 
 
+@pytest.mark.parametrize("factor", [0.25, 0.5, 0.8, 3])
+@pytest.mark.parametrize("kernel", [Image.BILINEAR, Image.BICUBIC, Image.LANCZOS])
+def test_a_resized_mask_is_still_black_and_white(tmp_path, kernel, factor):
+    square = Image.fromarray(np.pad(np.full((50, 50), 255, np.uint8), (21, 29)))
+    square.resize((int(100 * factor),) * 2, kernel).save(path := tmp_path / "a.png")
+    assert proposed([sl.Case("a", path, path)], FLAT).binary_masks
+
+
 @pytest.mark.parametrize("thin", [False, True])
 def test_evenly_filled_greys_are_classes(tmp_path, thin):
     greys = DISC * np.uint8(255)

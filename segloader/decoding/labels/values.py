@@ -122,6 +122,9 @@ def _shades(grey: np.ndarray, white: int, *, lossy: bool) -> str:
         return "" if (inner & (high - low < white / 8)).any() else SOFT
     # On a smoothed edge, a grey has both a darker and a brighter neighbour.
     greys, on_edge = (grey > 0) & (grey < white), (low < grey) & (grey < high)
+    if values[-1] > white * 7 / 8:  # a Lanczos filter also leaves ripples beside the edge
+        beside = ndimage.maximum_filter(high - low > white / 4, (1, 5, 5))
+        on_edge |= beside & ((grey < white / 8) | (grey > white * 7 / 8))
     if len(values) > 1 and on_edge[greys].mean() > 0.5 and not (inner & (low == high)).any():
         return SOFT
     shares = ndimage.mean(on_edge, grey, values)

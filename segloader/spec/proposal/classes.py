@@ -90,7 +90,8 @@ def _as_binary(
         if label.shades in (SOFT, BLURRED) and not count:
             raise DataError(
                 f"{label_title(case)} has smoothed edges, and the masks are not all black and "
-                "white, so its greys cannot be told from classes. Resize masks by nearest pixel."
+                "white, so its greys cannot be told from classes. Resize masks by nearest pixel; "
+                "or if each grey is a class, pass num_classes."
             )
     if drawn == {(1,), (255,)} and not has_segments:
         chosen = {"num_classes": 2, "label_map": {1: 1, 255: 1}}
