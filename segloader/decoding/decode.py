@@ -1,14 +1,16 @@
 """From a case's files to its arrays: checked, on one grid, preprocessed and oriented."""
 
+import itertools
 import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from segloader._core.process import keeping_denormals
-from segloader.cases.case import Case, image_columns, label_files, series_of
+from segloader.cases.case import Case, channel_of, image_columns, label_files, series_of
 from segloader.decoding.alignment import fitted, with_listed_spacing
 from segloader.decoding.labels.names import LabelSegment
 from segloader.decoding.labels.reading import read_label
@@ -155,8 +157,9 @@ def facts_of(first: Scan, label: Label | None) -> dict[str, Any]:
 def decode(case: Case, options: DecodeOptions, allocate: Allocate = fresh) -> Decoded:
     """Read a case. A DataError has one line for each of its bad files."""
     channels, filler = Channels(len(case.images), allocate), _Filler(options)
+    source = partial(Source, max_voxels=options.max_voxels, allocate=channels.allocate)
     sources = [
-        Source(path, options.max_voxels, allocate=channels.allocate, series=series_of(case, n))
+        source(path, series=series_of(case, n), channel=channel_of(case, n))
         for n, path in enumerate(case.images)
     ]
     scans, marks, facts = _read_all(case, sources, options, filler, allocate)
@@ -253,6 +256,10 @@ def _read_all(
             label = read_label(case, options, first, name, allocate=allocate)
     except DataError as error:
         problems.append(error)
+    for (_, one, a), (_, other, b) in itertools.combinations(read, 2):
+        if a.series != b.series and one.series and one.series == other.series:
+            cause = f"gives one series for both {a.series or a.channel} and {b.series or b.channel}"
+            problems.append(b.error(f"{cause}. Copy the other series, or correct the list."))
     scans = [first] if first else []
     for number, scan, source in read[1:] if first else ():
         source = replace(source, is_label=options.is_mask(number))  # a mask takes the nearest voxel
@@ -279,10 +286,10 @@ def _in_suv(scan: Scan, source: Source) -> Scan:
     """A DICOM PET as SUV by body weight. Any other scan stays as it is."""
     if (series := scan.series) is None or series.modality != "PT" or series.units == SUV:
         return scan
-    if series.units != BQ_PER_ML or not series.suv_factor:
+    if series.suv_factor is None:
         raise source.error(
-            f"is a PET in the units {series.units or '(none)'}, and the spec takes SUV. That needs "
-            "BQML, the patient's weight, the injected dose and its time. Export it with those."
+            f"is a PET, and the spec takes SUV, but {series.suv_problem}. Export it in Bq/ml, "
+            "with the patient's weight and the injected dose."
         )
     voxels = scan.voxels.astype(np.float32) * np.float32(series.suv_factor)
     return replace(scan, voxels=voxels, series=replace(series, units=SUV))

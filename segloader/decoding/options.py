@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from segloader.cases.case import Case, details_of, label_files, series_of, squashed
+from segloader.cases.case import Case, channel_of, details_of, label_files, series_of, squashed
 from segloader.decoding.labels.names import Naming
 from segloader.decoding.preprocess import Preprocess, steps_of
 from segloader.images.formats import READ, ending_of
@@ -116,7 +116,10 @@ def case_settings(options: DecodeOptions, case: Case) -> tuple[object, ...]:
         options.masks if blends and any(options.masks) else (),
     )
     own_id = case.label and not ending_of(case.label.name) and case.id  # a folder's masks lose it
-    series = [series_of(case, n) for n in range(len(case.images))]
+    series = [  # in a folder, a channel's name may choose the series
+        (series_of(case, n), not ending_of(path.name) and channel_of(case, n))
+        for n, path in enumerate(case.images)
+    ]
     spacing = [text for name, text in case.columns.items() if squashed(name) == "spacing"]
     return masks, own_id, series, spacing, classes, naming.background, naming.white, channels
 

@@ -1,5 +1,7 @@
 """Studies as they are exported: a series for each channel or organ, listed spacings and SUV."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ from PIL import Image
 from pydicom import Dataset
 
 import segloader as sl
+from tests.decoding.test_names import labels
 from tests.scans import raw_spec, write_case
 from tests.spec.test_wrong_voxels import NOISE, ORGAN, SHAPE, propose, series
 
@@ -100,3 +103,30 @@ def test_pet_that_cannot_become_suv(tmp_path):
     for case in (counts, weightless):
         with pytest.raises(sl.DataError, match="the spec takes SUV"):
             sl.TestLoader([case], propose([whole]))
+
+
+def test_a_channels_name_chooses_its_modality_and_one_series_is_never_two(tmp_path):
+    study = series(tmp_path / "study", modality="CT", voxels=ORGAN)
+    twice = case_of(image_a=study, image_b=study, series_a="t1", series_b="t2")
+    with pytest.raises(sl.DataError, match="t2"):
+        sl.load_case(twice)
+    series(study, modality="PT", voxels=2 * ORGAN)
+    label = write_case(tmp_path, "a", NOISE, ORGAN).label
+    case = case_of(image_ct=study, image_pet=study, label=label)
+    for names, peaks in ((("ct", "pet"), [1, 2]), (("pet", "ct"), [2, 1])):
+        loader = sl.ValidationLoader([case], raw_spec(SHAPE, channel_names=names))
+        assert loader[0][0].max(axis=(0, 1, 2)).tolist() == peaks
+
+
+def test_labelme_names_become_class_names(tmp_path):
+    Image.fromarray(ORGAN[1]).save(tmp_path / "a.png")
+    corners = {"cyst": [[3, 3], [5, 5]], "kidney": [[1, 1], [9, 9]]}
+    cases = []
+    for name, order in (("a", ["cyst", "kidney"]), ("b", ["kidney"])):
+        shapes = [{"label": n, "shape_type": "rectangle", "points": corners[n]} for n in order]
+        drawn = {"shapes": shapes, "imagePath": "a.png", "imageHeight": 12, "imageWidth": 12}
+        (tmp_path / f"{name}.json").write_text(json.dumps(drawn))
+        cases.append(sl.Case(name, tmp_path / "a.png", tmp_path / f"{name}.json"))
+    spec = propose(cases, shape=SHAPE[1:], labels="sparse")
+    found = [[spec.class_names[labels(cases, spec)[c][n, n]] for n in (0, 2, 4)] for c in "ab"]
+    assert found == [["background", "kidney", "cyst"], ["background", "kidney", "kidney"]]

@@ -129,6 +129,8 @@ def masks_of(case: Case, source: Source) -> Masks:
             return []
     except OSError:  # reading it will say why
         return []
+    if not paths:
+        return []
     paths = [path for path in paths if path.name[0] != "." and path not in case.images]
     endings = {path: ending for path in paths if (ending := ending_of(path.name))}
     if any(READ[ending] is DICOM for ending in endings.values()):
