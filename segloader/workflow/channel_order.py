@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from segloader._core.checks import some
 from segloader.cases.case import Case, details_of, image_columns, squashed, with_details
@@ -23,6 +24,9 @@ def arranged(
         DataError: It lacks a channel.
     """
     files, details = image_columns(case), details_of(case)
+    if len(files) == 1 < model.channels and _is_study(case.images[0], model.channel_names):
+        files *= model.channels  # each channel's name chooses its series
+        details = replace(details, channels=())
     own = details.channels if len(details.channels) == len(files) else ()
     titles = wanted = model.channel_names or ()
     # A model whose own channels are numbers, as from `--image 0001`, takes them like any names.
@@ -58,6 +62,12 @@ def arranged(
     names = model.channel_names or own
     details = replace(details, channels=names if len(names) == len(files) else (), absent=absent)
     return with_details(replace(case, images=tuple(filter(None, files))), details), left
+
+
+def _is_study(path: Path, names: tuple[str, ...] | None) -> bool:
+    from segloader.images.formats.dicom.folders import channels_in
+
+    return names is not None and path.is_dir() and channels_in(path, names)
 
 
 def _say_nothing(own: tuple[str, ...], wanted: tuple[str, ...], is_typed: bool) -> bool:

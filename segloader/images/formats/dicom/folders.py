@@ -163,11 +163,12 @@ def _is_named_scout(one: _Group) -> bool:
 
 
 def channels_in(folder: Path, names: Sequence[str]) -> bool:
-    """Whether a study's folder holds a series for each of the channels with these names."""
+    """Whether a study's folder holds another series for each channel with these names."""
     source, contents = Source(folder), _Contents()
     _add(source, contents, [*_listing(folder), *_below(source)])
     scans = [one for one in _grouped(source, contents.files, strict=False) if one.rank == 0]
-    return all(_matching(scans, replace(source, channel=name)) for name in names)
+    matches = [_matching(scans, replace(source, channel=name)) for name in names]
+    return all(matches) and len({id(found[0]) for found in matches}) == len(names)
 
 
 def _wish(source: Source) -> str:
