@@ -10,7 +10,6 @@ import inspect
 import json
 import logging
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -110,9 +109,7 @@ def save(model: Any, spec: PatchSpec, channels: int, config_file: Path, weights:
         raise ValueError(f"the model {model.name} has no weights yet. Train it, or build it.")
     refusal = f"the model {model.name} cannot be saved, as it could not be loaded again:"
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The object being serialized includes a `lambda`")
-            original = json.loads(model.to_json())
+        original = json.loads(model.to_json())
     except (TypeError, ValueError, NotImplementedError, OSError) as error:
         raise ValueError(f"{refusal} {_gist(error)}") from error
     config = for_prediction(original)

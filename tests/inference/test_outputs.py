@@ -102,6 +102,7 @@ def test_another_model_takes_over_whole_or_is_refused(predict, cases, out):
     with pytest.raises(ValueError, match=r"shape|scores"):
         predict(lambda images: images[:, 1:], cases, out)
     assert state(out) == before
+    (out / "b.nii.gz").write_bytes(b"damaged")
     scores = predict(nearest(1), cases, out, skip_existing=True)
     assert len(state(out)) == 3 and (scores["dice_1"] == 0).all()
     predict(nearest(0), cases[:1], out, overwrite=True)

@@ -20,7 +20,7 @@ from filelock import FileLock
 from segloader._core import files
 from segloader._core.checks import refusal
 from segloader._core.tables import write_csv
-from segloader.cases.case import Case, is_an_input, label_files, squashed
+from segloader.cases.case import Case, files_of, is_an_input, label_files, squashed
 from segloader.errors import DataError
 from segloader.images.formats import DICOM, PREDICTED, READ, ending_of
 from segloader.images.reading import read_scan, voxel_files
@@ -164,9 +164,10 @@ class OutputFolder:
 
     def _check_takeover(self, entries: Iterable[_CaseRecord]) -> None:
         """Another model's files may go only if this run predicts all of their scans again."""
+        inputs = {writing.file_identity(f) for case in self._cases.values() for f in files_of(case)}
         for entry in entries:
             held = [path for name in entry.files if (path := self.path / name).exists()]
-            if used := [path for path in held if is_an_input(path, self._cases.values())]:
+            if used := [path for path in held if writing.file_identity(path) in inputs]:
                 raise FolderRefused(
                     f"{used[0]} is an input, and another model's. Choose another output folder."
                 )
@@ -204,7 +205,7 @@ class OutputFolder:
     def _remove(self, entry: _CaseRecord) -> None:
         """A file that someone has edited is theirs, and stays."""
         for path in (self.path / name for name in entry.files):
-            if self._is_ours(entry, path):
+            if path.exists() and (self._is_ours(entry, path) or _is_damaged(path)):
                 path.unlink()
 
     def _write_table(self) -> None:
@@ -245,8 +246,10 @@ class OutputFolder:
             columns = ((squashed(name), text) for name, text in case.columns.items())
             parts: list[Any] = sorted(c for c in columns if c[0].startswith(("series", "spacing")))
             for image in case.images:
-                held = image.rglob("[!.]*") if image.is_dir() else (image, *voxel_files(image))
-                held = (p for p in held if not image.is_dir() or not p.is_relative_to(self.path))
+                held = {image, *voxel_files(image)}
+                if image.is_dir():  # rglob alone would not enter a link to a series
+                    below = {*image.rglob("[!.]*"), *image.glob("[!.]*/[!.]*")}
+                    held = {path for path in below if not path.is_relative_to(self.path)}
                 parts.append(sorted(filter(None, map(_digest, held))))
             self._sources[case.id] = xxhash.xxh3_128_hexdigest(ascii(parts).encode())
         return self._sources[case.id]

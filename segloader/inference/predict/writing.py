@@ -93,17 +93,17 @@ def check_destinations(
 ) -> None:
     """Refuse a folder in which a prediction would replace an input, or another prediction."""
     listed = [path for case in cases for path in files_of(case)]
-    inputs = {_identity(file): file for path in listed for file in (path, *voxel_files(path))}
+    inputs = {file_identity(file): file for path in listed for file in (path, *voxel_files(path))}
     inputs.pop(None, None)
     advice = "Choose another output folder."
     for written in [folder, *[folder / "probabilities"] * probabilities]:
-        if _identity(written) in inputs:
+        if file_identity(written) in inputs:
             raise DataError(f"{written} is itself an input. {advice}")
     taken: dict[str, str] = {}
     for case, path in zip(cases, paths, strict=True):
         raw = [path.with_suffix(".raw")] * (path.suffix in DETACHED)
         for target in [path, *raw, *probability_paths(case, folder)]:
-            if source := inputs.get(_identity(target)):
+            if source := inputs.get(file_identity(target)):
                 raise DataError(f"The prediction of {case.id} would overwrite {source}. {advice}")
         if len(os.fsencode(stem(case))) > 240:
             raise DataError(f"The id {case.id} is too long for a file name. Shorten it.")
@@ -146,7 +146,7 @@ def write_probabilities(
     write_nifti(probabilities.transpose(2, 1, 0, 3), case, grid, as_nifti)
 
 
-def _identity(path: Path) -> tuple[int, int | str] | None:
+def file_identity(path: Path) -> tuple[int, int | str] | None:
     """What two names of one file share, through links and whatever the letters' case."""
     try:
         status = os.stat(real := os.path.realpath(path))
