@@ -88,7 +88,7 @@ def test_inside_tiff(tmp_path, tile):
 DEEP = noise((48, 64), np.uint16) * 9
 CODECS = {
     uid.JPEGBaseline8Bit: lambda a: imagecodecs.jpeg8_encode((a >> 4).astype(np.uint8)),
-    uid.JPEGExtended12Bit: lambda a: imagecodecs.jpeg8_encode(a, bitspersample=12),
+    uid.JPEGExtended12Bit: imagecodecs.jpeg8_encode,
     uid.JPEGLosslessSV1: lambda a: imagecodecs.jpeg8_encode(a, lossless=True, bitspersample=16),
     uid.JPEGLSLossless: imagecodecs.jpegls_encode,
     uid.JPEG2000Lossless: lambda a: imagecodecs.jpeg2k_encode(a, codecformat="J2K"),

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import tifffile
+from PIL import Image
 
 from segloader import DataError, DataWarning
 from segloader.cache.store import Store
@@ -252,3 +253,10 @@ def test_pages_whose_palettes_differ_are_refused(tmp_path):
             file.write(classes((7, 9)), photometric="palette", colormap=table)
     with pytest.raises(DataError, match="palettes differ"):
         read_scan(Source(path, is_label=True))
+
+
+@pytest.mark.parametrize("mode", ["CMYK", "YCbCr"])
+def test_other_colours_become_rgb(tmp_path, mode):
+    picture = Image.fromarray(noise((7, 9, 3), np.uint8)).convert(mode)
+    picture.save(tmp_path / "x.tif")
+    np.testing.assert_array_equal(load(tmp_path / "x.tif").image[0], picture.convert("RGB"))

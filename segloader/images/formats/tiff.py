@@ -18,6 +18,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
+from PIL import Image
 from tifffile import PHOTOMETRIC, TIFF, TiffFile, TiffPage
 
 from segloader._core.files import drafted, settled_stamp
@@ -131,8 +132,11 @@ def _coloured(source: Source, tiff: TiffFile, pages: list[TiffPage], voxels: np.
     white = 2 ** int(np.max(first.bitspersample)) - 1 if voxels.dtype.kind == "u" else 0
     scan = picture.as_picture(voxels, has_alpha=len(voxels) in (2, 4) and bool(first.extrasamples))
     scan = replace(scan, lossy=is_jpeg, white=white if is_flat else 0)
-    if kind == PHOTOMETRIC.SEPARATED and len(voxels) == 4 and white == 255:  # CMYK
-        return scan.holding(np.rint((255 - voxels[:3]) * (1 - voxels[3] / 255)).astype(np.uint8))
+    mode = {(5, 4): "CMYK", (6, 3): None if is_jpeg else "YCbCr"}.get((kind, len(voxels)))
+    if mode and white == 255:
+        size, data = (voxels[0, ..., 0].size, voxels.shape[3]), np.moveaxis(voxels, 0, -1).tobytes()
+        colours = np.asarray(Image.frombytes(mode, size[::-1], data).convert("RGB"))
+        return scan.holding(np.moveaxis(colours, -1, 0).reshape(3, *voxels.shape[1:]))
     if kind != PHOTOMETRIC.PALETTE:
         if kind not in range(3) and not (kind == PHOTOMETRIC.YCBCR and is_jpeg):
             raise source.error("has colours of a kind that is not read. Save it as grey or RGB.")
@@ -302,9 +306,7 @@ def write(image: "sitk.Image", path: Path, ending: str) -> None:
     write_array(values if image.GetDimension() == 3 else values[None], grid, path)
 
 
-def write_array(
-    values: np.ndarray, grid: Grid, path: Path, like: Path | None = None, *, ndim: int = 3
-) -> None:
+def write_array(values: np.ndarray, grid: Grid, path: Path, like: Path | None = None) -> None:
     """Write (z, y, x) or (z, y, x, c) values. `like` is the file that the grid came from.
 
     If that is a TIFF, its resolution tags are kept as they are, and the voxel size is stated in
