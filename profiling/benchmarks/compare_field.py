@@ -5,7 +5,7 @@
 
 All use nnU-Net's recipe and three lower levels of labels. segloader runs through tf.data on one
 thread. The peer is nnU-Net's own loader and transforms, on its own preprocessed files. Each
-contender has a process, and they take turns on one core. Both checkouts make the same patches.
+contender has a process, and they take turns on one core.
 Times are medians of the rounds, and ratios are medians of the rounds' ratios.
 """
 

@@ -1,6 +1,6 @@
 """Five workloads in the shape of well-known data sets, on generated scans.
 
-It uses only what segloader 0.1.0 had, so that any checkout can run it.
+It uses only long-standing public names, so that any checkout can run it.
 """
 
 from pathlib import Path

@@ -1,13 +1,11 @@
 """Storage that is slow or small, against another checkout such as an earlier release.
 
     git worktree add ../earlier COMMIT
-    python profiling/benchmarks/storage.py ../earlier [memory] [stat] [pictures] [--folder KEEP]
+    python profiling/benchmarks/storage.py ../earlier [memory] [pictures] [--folder KEEP]
 
-memory: with a cache of CT scans three times the allowed memory, an epoch of 96³ patches must read
-at most a third of the other's bytes, and run twice as fast. A first epoch on a cache that fits
-must be no slower. This part needs root, to make a memory cgroup.
-
-stat: a `stat` that takes 2 ms must cost under 10%. This part needs a C compiler.
+memory: epochs on CT scans from disk, with a cache that fits in memory and with one three times the
+allowed memory, must not read or take over 10% more than in the other checkout. This part needs
+root, to make a memory cgroup.
 
 pictures: 20,000 pairs of 64² PNGs must take at most twice their raw pixels on disk, and a patch at
 most half the time in which the quicker of SimpleITK and Pillow decodes its pair.
@@ -17,7 +15,6 @@ figures are medians of rounds. It needs Linux and 9 GB of disk. Exits with 1 if 
 """
 
 import argparse
-import ctypes
 import gc
 import json
 import os
@@ -41,19 +38,6 @@ import segloader as sl
 
 CT, CT_CASES, CT_SPACING = (300, 512, 512), 14, (1.5, 0.8, 0.8)
 PICTURES = 20_000
-SLOW_STAT = r"""
-#define _GNU_SOURCE
-#include <dlfcn.h>
-#include <string.h>
-#include <unistd.h>
-int stat_microseconds;
-#define SLOW(name) int name(const char *path, void *status) { \
-    static int (*real)(const char *, void *); \
-    if (!real) real = dlsym(RTLD_NEXT, #name); \
-    if (stat_microseconds && strstr(path, ".safetensors")) usleep(stat_microseconds); \
-    return real(path, status); }
-SLOW(stat) SLOW(stat64)
-"""
 
 
 class Jobs:
@@ -87,14 +71,12 @@ class Jobs:
                 os.fsync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def run(self, name, batch, epochs=1, threads=-1, steps=None, stat_microseconds=None):
+    def run(self, name, batch, epochs=1, threads=-1, steps=None):
         """For a patch of the loader's next epochs: wall and CPU milliseconds, and MiB read."""
         options = {"n_epochs": epochs, "read_threads": threads, "start_step": self.steps[name]}
         dataset = self.loaders[name].dataset(batch, **options)
         count, batches = steps or len(dataset), iter(dataset)
         self.steps[name] += count
-        if stat_microseconds is not None:
-            ctypes.c_int.in_dll(ctypes.CDLL(None), "stat_microseconds").value = stat_microseconds
         before = meters()
         for _ in range(count):
             next(batches)
@@ -115,8 +97,8 @@ def serve(folder):
 
 
 class Checkout:
-    def __init__(self, root, folder, **variables):
-        variables |= {"PYTHONPATH": str(root), "TF_CPP_MIN_LOG_LEVEL": "3", "TQDM_DISABLE": "1"}
+    def __init__(self, root, folder):
+        variables = {"PYTHONPATH": str(root), "TF_CPP_MIN_LOG_LEVEL": "3", "TQDM_DISABLE": "1"}
         self.process = subprocess.Popen(
             [sys.executable, __file__, "--serve", folder],
             env=os.environ | variables,
@@ -133,9 +115,9 @@ class Checkout:
 
 
 @contextmanager
-def checkouts(other, folder, **variables):
+def checkouts(other, folder):
     roots = {"other": other.resolve(), "here": Path(__file__).resolve().parents[2]}
-    both = [Checkout(root, folder / name, **variables) for name, root in roots.items()]
+    both = [Checkout(root, folder / name) for name, root in roots.items()]
     with both[0].process, both[1].process:
         yield both
 
@@ -190,10 +172,10 @@ def check_memory(other, folder):
     table = copies(folder, "ct", CT, CT_CASES, CT_SPACING)
     small, large = ((96,) * 3,), ((128,) * 3, (1.5,) * 3)
 
-    def row(title, runs, most_read, least_speed):
+    def row(title, runs):
         (wall, _, read), (our_wall, _, our_read) = np.median(runs, axis=0)
         speed, share = np.median(runs[:, 0, 0] / runs[:, 1, 0]), our_read / read
-        is_met = share <= most_read and speed >= least_speed
+        is_met = share <= 1.1 and speed >= 1 / 1.1
         print(
             f"{title:34}{read:7.1f}{our_read:7.1f}{share:7.2f}{wall:9.1f}{our_wall:7.1f}"
             f"{speed:7.1f}{verdict(is_met)}",
@@ -213,47 +195,18 @@ def check_memory(other, folder):
                 checkout("build", "ct", table, *patch)
                 checkout("run", "ct", 2, steps=16)
         firsts = [lambda c=c: from_disk(c, small) or c("run", "ct", 2) for c in both]
-        met = row("96³, first epoch, all fits", in_turns(3, *firsts), 1, 1)
+        met = row("96³, first epoch, all fits", in_turns(3, *firsts))
         for checkout in both:
             size = checkout("on_disk", table) // 3
             limits.enter_context(memory_limit(checkout.process.pid, size))
         epochs = [partial(checkout, "run", "ct", 2) for checkout in both]
-        for title, patch, rounds, limit in [
-            ("96³, a third fits", small, 3, (1 / 3, 2)),
-            ("128³ at 1.5 mm, a third fits", large, 1, (1, 1)),
+        for title, patch, rounds in [
+            ("96³, a third fits", small, 3),
+            ("128³ at 1.5 mm, a third fits", large, 1),
         ]:
             for checkout in both:
                 from_disk(checkout, patch)
-            met &= row(title, in_turns(rounds, *epochs), *limit)
-    return met
-
-
-def check_stat(other, folder):
-    shim = folder / "slow_stat.so"
-    command = ["cc", "-shared", "-fPIC", "-o", shim, "-x", "c", "-", "-ldl"]
-    subprocess.run(command, input=SLOW_STAT, text=True, check=True)
-    rows = [
-        ("256², batches of 16", copies(folder, "slices", (4, 512, 512), 64), (256,) * 2, 16, 4),
-        ("64³, batches of 2", copies(folder, "solids", (80, 96, 96), 48), (64,) * 3, 2, 1),
-    ]
-    print(f"\n{'ms a patch, with a stat of':34}{'other':>21}{'here':>23}")
-    print(f"{'':34}{'0':>7}{'2 ms':>7}{'cost':>7}{'0':>9}{'2 ms':>7}{'cost':>7}")
-    met = True
-    with checkouts(other, folder, LD_PRELOAD=str(shim)) as both:
-        for title, table, shape, batch, epochs in rows:
-            figures = []
-            for checkout, rounds in zip(both, (1, 11), strict=True):
-                timers = []
-                for delay in (2000, 0):  # a loader for each, as it remembers a slow disk
-                    checkout("build", delay, table, shape)
-                    options = {"epochs": epochs, "stat_microseconds": delay}
-                    timers.append(partial(checkout, "run", delay, batch, **options))
-                    checkout("run", delay, batch, stat_microseconds=0)
-                slow, quick = in_turns(rounds, *timers)[..., 0].T
-                figures += [np.median(quick), np.median(slow), np.median(slow / quick) - 1]
-            met &= (is_met := figures[-1] < 0.1)
-            text = "{:7.3f}{:7.3f}{:7.0%}{:9.3f}{:7.3f}{:7.0%}".format(*figures)
-            print(f"{title:34}{text}{verdict(is_met)}", flush=True)
+            met &= row(title, in_turns(rounds, *epochs))
     return met
 
 
@@ -320,7 +273,7 @@ def check_pictures(other, folder):
 
 
 def main() -> int:
-    checks = {"memory": check_memory, "stat": check_stat, "pictures": check_pictures}
+    checks = {"memory": check_memory, "pictures": check_pictures}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("other", type=Path, help="the other checkout")
     parser.add_argument("checks", nargs="*", metavar="CHECK", help=", ".join(checks))

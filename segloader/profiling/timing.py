@@ -335,23 +335,21 @@ def time_cases(
         raise TypeError(f"{', '.join(options)} is for `predict`, and needs a model")
     path = None if profile is None else writable(profile)
     device = reader_of(loader).engine.device
-    tables = [compiled_first(partial(_timed, work, count), device)[0] for work in works]
+    tables = [compiled_first(partial(_timed, work, count, False), device)[0][0] for work in works]
     if path:
         check_no_other_profiler()
         stats: Statistics = {}
         for work in works:
-            with recorded_spans(profile=True) as spans:
-                work(spans)
-                merge(stats, spans.results(count)[1])
+            merge(stats, _timed(work, count, True)[1])
         path.write_bytes(marshal.dumps(stats))
     return pd.concat(tables).rename(columns={"batches": "cases"})
 
 
-def _timed(work: Callable[[Spans], None], count: int) -> pd.DataFrame:
-    with recorded_spans() as spans, gil.sampling() as samples:
+def _timed(work: Callable[[Spans], None], count: int, profile: bool) -> tuple[Any, Statistics]:
+    with recorded_spans(profile) as spans, gil.sampling(not profile) as samples:
         work(spans)
-        laps = spans.results(count)[0]
-    return Recording(with_gil(laps, samples), []).steps()
+        laps, stats = spans.results(count)
+    return Recording(with_gil(laps, samples), []).steps(), stats
 
 
 @contextmanager

@@ -195,37 +195,27 @@ class Spans:
     def __deepcopy__(self, memo: object) -> "Spans":
         return self
 
-    def enter(self, stage: str, step: str) -> None:
-        key = os.getpid(), get_ident()
-        batch = self._open.get(key) or self._open.setdefault(key, _Open(self._profile))
-        batch.lap()
-        batch.names.append((stage, step))
-        if batch.profile and len(batch.names) == 1:
-            with suppress(ValueError):  # from Python 3.12, one profile covers all threads
-                batch.profile.enable()
-
-    def leave(self) -> None:
-        batch = self._open[os.getpid(), get_ident()]
-        if batch.profile and len(batch.names) == 1:
-            batch.profile.disable()
-        batch.lap()
-        batch.names.pop()
-
     @contextmanager
     def span(self, stage: str, step: str) -> Iterator[None]:
-        self.enter(stage, step)
+        key = os.getpid(), get_ident()
+        batch = self._open.get(key) or self._open.setdefault(key, _Open(self._profile))
+        profile = None if batch.names else batch.profile
+        batch.lap()
+        batch.names.append((stage, step))
+        if profile:
+            with suppress(ValueError):  # from Python 3.12, one profile covers all threads
+                profile.enable()
         try:
             yield
         finally:
-            self.leave()
+            if profile:
+                profile.disable()
+            batch.lap()
+            batch.names.pop()
 
     def call(self, label: tuple[str, str], function: Any, /, *args: Any, **options: Any) -> Any:
-        """Call the function inside a span, with no context manager to show in a profile."""
-        self.enter(*label)
-        try:
+        with self.span(*label):
             return function(*args, **options)
-        finally:
-            self.leave()
 
     def finish(self) -> None:
         key = os.getpid(), get_ident()

@@ -21,6 +21,9 @@ from numba.core import event
 from segloader._core.process import usable_cores
 
 T = TypeVar("T")
+TOO_BUSY = 0.15
+"""The share of the cores from which other programs spoil a measurement."""
+_SHORTEST = 0.25  # seconds; the system counts in hundredths
 _BLOCK = 512  # the unit in which Linux counts what was read
 _SHORT = 1.5e-4  # seconds below which a lap is taken to be all CPU time
 _AWAY = 1e-4  # seconds off the CPU from which a lap is worth a closer look
@@ -32,34 +35,28 @@ if sys.platform == "linux":
     # Python's own `open` and `read` would hand the GIL to another thread. PyDLL keeps it.
     _libc = ctypes.PyDLL(None)
 
-    def core_wait() -> float:
-        """The seconds for which this thread has been ready to run, but had no core."""
-        file, text = _libc.open(b"/proc/thread-self/schedstat", 0), ctypes.create_string_buffer(96)
-        if file < 0:
-            return 0.0
-        _libc.read(file, text, ctypes.c_size_t(95))
-        _libc.close(file)
-        fields = text.value.split()
-        return int(fields[1]) / 1e9 if len(fields) > 1 else 0.0
 
-    def sleeps() -> int | None:
-        """How often this thread has given up its core to wait for something."""
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-
-    def _reading(process: bool) -> tuple[int, int, float]:
-        used = resource.getrusage(resource.RUSAGE_SELF if process else resource.RUSAGE_THREAD)
-        return used.ru_inblock * _BLOCK, used.ru_majflt, used.ru_stime
-
-else:
-
-    def core_wait() -> float:
+def core_wait() -> float:
+    """The seconds for which this thread has been ready to run, but had no core."""
+    if sys.platform != "linux" or (file := _libc.open(b"/proc/thread-self/schedstat", 0)) < 0:
         return 0.0
+    _libc.read(file, text := ctypes.create_string_buffer(96), ctypes.c_size_t(95))
+    _libc.close(file)
+    fields = text.value.split()
+    return int(fields[1]) / 1e9 if len(fields) > 1 else 0.0
 
-    def sleeps() -> int | None:
-        return None
 
-    def _reading(process: bool) -> tuple[int, int, float]:
+def sleeps() -> int | None:
+    """How often this thread has given up its core to wait for something."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw if sys.platform == "linux" else None
+
+
+def _reading(process: bool) -> tuple[int, int, float]:
+    """The bytes read from disk, the major page faults and the system's seconds so far."""
+    if sys.platform != "linux":
         return 0, 0, 0.0
+    used = resource.getrusage(resource.RUSAGE_SELF if process else resource.RUSAGE_THREAD)
+    return used.ru_inblock * _BLOCK, used.ru_majflt, used.ru_stime
 
 
 def synchronise(device: str | None) -> None:
@@ -153,11 +150,6 @@ def _usage(start: float, seconds: float, cpu: float, *counted: float) -> Usage:
     waiting = away - crowded
     disk = waiting + min(system, cpu, seconds) if read or faults else 0.0
     return Usage(start, seconds, cpu, crowded, waiting, disk, int(read), int(faults))
-
-
-TOO_BUSY = 0.15
-"""The share of the cores from which other programs spoil a measurement."""
-_SHORTEST = 0.25  # seconds; the system counts in hundredths
 
 
 class MachineLoad:

@@ -46,11 +46,8 @@ def source_of(
 
 def is_a_pipeline(thing: Any) -> bool:
     """Whether this, as an entry of a list, is surely a source and not a batch."""
-    return (
-        isinstance(thing, Loader | Batches)
-        or _is_tf_data(thing)
-        or _is_a(thing, "torch", "utils.data.DataLoader")
-    )
+    is_torch = _is_a(thing, "torch", "utils.data.DataLoader")
+    return isinstance(thing, Loader | Batches) or is_torch or _is_tf_data(thing)
 
 
 def _is_tf_data(thing: Any) -> bool:

@@ -187,9 +187,8 @@ class PipelineSource(BatchSource):
                 timed = with_clock(stage.serially_on(timed), stage.method, stage.name)
         options = tf.data.Options()
         options.autotune.enabled = False
-        options.experimental_optimization.apply_default_optimizations = False
-        options.experimental_optimization.inject_prefetch = False
-        options.experimental_optimization.map_parallelization = False
+        for name in ("apply_default_optimizations", "inject_prefetch", "map_parallelization"):
+            setattr(options.experimental_optimization, name, False)
         made.append([])
         meter = ProcessMeter()
         for batch in passes(with_clock(timed, "clock", "").with_options(options)):
