@@ -106,7 +106,8 @@ class CaseFacts:
     Attributes:
         by_reader: Whether the user's reader read the first image.
         has_spacing: False if lengths are in pixels, as the first image states no voxel size.
-        calibrated: Whether that size stands where specs of version 1 did not look for it.
+        has_orientation: False if the first image is a volume whose header gives no directions.
+        calibrated: Whether its voxel size stands where specs of version 1 did not look for it.
         dots_per_inch: Set where the spacing is only a picture's print size.
         modalities: For each image file its DICOM modality, or "".
         units: For each image file the units of its PET, as DICOM calls them, or "".
@@ -119,6 +120,7 @@ class CaseFacts:
 
     by_reader: bool = False
     has_spacing: bool = True
+    has_orientation: bool = True
     calibrated: bool = False
     dots_per_inch: float | None = None
     modalities: tuple[str, ...] = ()
@@ -147,7 +149,8 @@ class Decoded(CaseFacts):
 
 def facts_of(first: Scan, label: Label | None) -> dict[str, Any]:
     """The `CaseFacts` that the first image and the label give."""
-    facts = {name: getattr(first, name) for name in ("has_spacing", "calibrated", "dots_per_inch")}
+    names = "has_spacing", "has_orientation", "calibrated", "dots_per_inch"
+    facts = {name: getattr(first, name) for name in names}
     if label is not None:
         facts |= {"segments": label.found, "unresolved": label.unresolved, "shades": label.shades}
     return facts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -42,6 +43,8 @@ from segloader.spec.normalisers import (
 
 if TYPE_CHECKING:
     from segloader.spec.patch_spec import PatchSpec
+
+_SIDE = r"(?i)left|right|(?<![a-z0-9])[lr](?![a-z0-9])"
 
 
 class Reading(NamedTuple):
@@ -131,6 +134,14 @@ def case_problem(spec: PatchSpec, classes: Classes, case: Case, summary: Summary
     """Why a decoded case does not suit the spec, whose `classes` those are."""
     if cause := _calibration_problem(spec, case, summary) or _scale_problem(spec, summary):
         return f"{case.images[0]} {cause}"
+    if spec.orientation and not summary.has_orientation:
+        names = [*(spec.class_names or ()), *(spec.label_map or ())]
+        if sided := [name for name in names if re.search(_SIDE, str(name))]:
+            return (
+                f"{case.images[0]} does not say where left and right are, which the class "
+                f"{sided[0]} needs. Give its header directions; or if all scans are stored alike, "
+                "pass orientation=None."
+            )
     for one in summary.segments:
         is_mapped = (spec.label_map or {}).get(one.number) or one.number == spec.ignore_label
         if one.name and is_mapped and one.is_listed is False and not one.is_empty:

@@ -167,3 +167,14 @@ def test_a_version_1_spec_gives_its_model_the_same_voxels_or_refuses(tmp_path, s
     with pytest.raises(sl.DataError, match="spec of version 1"):
         loader(spacing=[1, 1, 1])
     assert loader(spacing=[5, 3, 3], calibration=True).plan(0).spacing == (5, 3, 3)
+
+
+def test_sided_classes_need_a_scan_that_says_where_left_is(tmp_path):
+    nib.save(nib.Nifti1Image(NOISE, None), tmp_path / "a.nii")
+    cases = [sl.Case("a", tmp_path / "a.nii")]
+    spec = raw_spec(SHAPE, class_names=("background", "L1", "Kidney_L"))
+    with pytest.raises(sl.DataError, match="the class Kidney_L needs"):
+        sl.TestLoader(cases, spec)
+    for other in (replace(spec, orientation=None), replace(spec, class_names=("b", "L1", "liver"))):
+        with pytest.warns(sl.DataWarning, match="orientation"):
+            sl.TestLoader(cases, other)
