@@ -44,7 +44,7 @@ from segloader.spec.normalisers import (
 if TYPE_CHECKING:
     from segloader.spec.patch_spec import PatchSpec
 
-_SIDE = r"(?i)left|right|(?<![a-z0-9])[lr](?![a-z0-9])"
+_SIDE = r"(?i)(?<!c)left|(?<![bp])right|(?<![a-z0-9])[lr](?![a-z0-9])"  # not cleft or bright
 
 
 class Reading(NamedTuple):

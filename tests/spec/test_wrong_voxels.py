@@ -175,6 +175,9 @@ def test_sided_classes_need_a_scan_that_says_where_left_is(tmp_path):
     spec = raw_spec(SHAPE, class_names=("background", "L1", "Kidney_L"))
     with pytest.raises(sl.DataError, match="the class Kidney_L needs"):
         sl.TestLoader(cases, spec)
-    for other in (replace(spec, orientation=None), replace(spec, class_names=("b", "L1", "liver"))):
+    for other in (
+        replace(spec, orientation=None),
+        replace(spec, class_names=("b", "L1", "bright cleft")),
+    ):
         with pytest.warns(sl.DataWarning, match="orientation"):
             sl.TestLoader(cases, other)
