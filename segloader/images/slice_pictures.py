@@ -104,7 +104,7 @@ def _stacked(source: Source, slices: list[Scan], grid: Grid) -> Scan:
     if len(kinds) > 1 or len({one.value for one in segments}) < len(segments):
         if any(one.segments or not np.isin(one.voxels, (0, one.white)).all() for one in marked):
             raise source.error("holds pictures of different modes or palettes. Save them alike.")
-        planes = [255 * plane[:3].any(axis=0, keepdims=True).view(np.uint8) for plane in planes]
+        planes = [255 * np.sign(plane[:3].max(axis=0)[None]).astype("u1") for plane in planes]
         first = replace(first, voxels=planes[0][:, None], white=255)
     voxels = np.zeros((len(first.voxels), *grid.shape), first.voxels.dtype)
     for z, plane in enumerate(planes):
