@@ -23,9 +23,8 @@ from segloader.decoding.decode import KEPT, Decoded, facts_of, final_label
 from segloader.decoding.labels.reading import read_label
 from segloader.decoding.options import DecodeOptions
 from segloader.decoding.statistics import summarize
-from segloader.images.allocation import Allocate
 from segloader.images.geometry import oriented
-from segloader.images.scan import Scan, Source
+from segloader.images.scan import Allocate, Scan, Source
 
 _LARGE = 1 << 18  # bytes on disk from which this pays
 _SLAB = 1 << 18

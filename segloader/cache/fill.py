@@ -39,7 +39,7 @@ from segloader.decoding.labels.locations import stored
 from segloader.decoding.options import DecodeOptions
 from segloader.decoding.statistics import Summary, Voxels, summarize
 from segloader.errors import DataError
-from segloader.images.allocation import Allocate, fresh
+from segloader.images.scan import Allocate, fresh
 
 MAX_THREADS = 8  # each holds a whole case in memory
 _MODE = 0o600 if WINDOWS else 0o400  # Windows removes no file that is read-only

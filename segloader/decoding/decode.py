@@ -18,11 +18,10 @@ from segloader.decoding.labels.values import Label
 from segloader.decoding.options import DecodeOptions, smoothed
 from segloader.decoding.preprocess import Preprocess, preprocessed, steps_of
 from segloader.errors import DataError, DataWarning
-from segloader.images.allocation import Allocate, Channels, fresh
 from segloader.images.geometry import contiguous, oriented
 from segloader.images.grid import Grid, Triple
 from segloader.images.reading import read_scan
-from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
+from segloader.images.scan import MAX_VOXELS, Allocate, Channels, Reader, Scan, Source, fresh
 
 _CHUNK = 1 << 18
 _BLENDED = (

@@ -1,4 +1,4 @@
-"""The contents of one image file, whatever its format."""
+"""The contents of one image file, whatever its format, and where its voxels are put."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ import numpy as np
 from segloader._core.files import settled_stamp
 from segloader._core.palette import Colour as Colour
 from segloader.errors import DataError
-from segloader.images.allocation import Allocate, fresh
 from segloader.images.grid import Grid
 
 if TYPE_CHECKING:
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
 
 MAX_VOXELS = 2**30
 _MANY = 8  # more volumes than this along a fourth axis are hardly contrasts
+Allocate = Callable[[int], np.ndarray]  # from a size to as many uninitialised bytes
 Reader: TypeAlias = Callable[[Path], "sitk.Image | None"]
 """A user's function that reads a file of their own format, or gives None for any other."""
 
@@ -230,3 +230,35 @@ def doubt_time(source: Source, frames: int, *, stated: bool = True) -> None:
         f"{frames} channels. To segment each frame, save it as a file of its own. If they are "
         "meant as channels, save them as a vector image, or list a file for each."
     )
+
+
+def fresh(size: int) -> np.ndarray:
+    return np.empty(size, np.uint8)
+
+
+class Channels:
+    """Lays `count` files of equal size end to end, so that joining them needs no copy."""
+
+    def __init__(self, count: int, allocate: Allocate) -> None:
+        self._count, self._allocate = count, allocate
+        self._block, self._used = fresh(0), 0
+
+    def allocate(self, size: int) -> np.ndarray:
+        if not self._used:
+            self._block = self._allocate(size * self._count)
+        if self._block.size != size * self._count or self._used == self._count:
+            return self._allocate(size)
+        self._used += 1
+        return self._block[(self._used - 1) * size : self._used * size]
+
+    def joined(self, parts: list[np.ndarray]) -> np.ndarray | None:
+        """One view of (1, z, y, x) arrays, if each still lies as it was read into its place."""
+        size = self._block.size // self._count
+        for index, part in enumerate(parts):
+            if not (
+                (len(part), part.nbytes, part.dtype) == (1, size, parts[0].dtype)
+                and part.flags.c_contiguous
+                and part.ctypes.data == self._block.ctypes.data + index * size
+            ):
+                return None
+        return self._block.view(parts[0].dtype).reshape(len(parts), *parts[0].shape[1:])

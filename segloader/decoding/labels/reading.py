@@ -22,10 +22,9 @@ from segloader.decoding.labels.values import (
 )
 from segloader.decoding.options import DecodeOptions, naming_for
 from segloader.errors import DataError
-from segloader.images.allocation import Allocate, fresh
 from segloader.images.formats import DICOM, READ, ending_of
 from segloader.images.reading import read_by, read_scan
-from segloader.images.scan import Scan, Segment, Source
+from segloader.images.scan import Allocate, Scan, Segment, Source, fresh
 from segloader.images.slice_pictures import is_slice_stack
 
 Masks = list[tuple[str, Path | None]]
