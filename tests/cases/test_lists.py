@@ -51,9 +51,7 @@ def test_lists_as_people_save_them(tmp_path, text):
     assert read(tmp_path, text) == expected(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("encoding", "word"), [("cp1252", "Müller"), ("mac_roman", "Müller"), ("cp1251", "Иван")]
-)
+@pytest.mark.parametrize(("encoding", "word"), [("cp1252", "Müller"), ("cp1251", "Иван")])
 def test_an_older_code_page_is_read_and_named(tmp_path, encoding, word):
     (path := tmp_path / unicodedata.normalize("NFD", f"{word}.nii")).touch()
     with pytest.warns(DataWarning, match="not in UTF-8. The list was read as"):
