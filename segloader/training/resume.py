@@ -92,31 +92,20 @@ class ResumeStream(keras.callbacks.Callback):
             )
         at_once = getattr(self.model, "steps_per_execution", 1)
         steps = -(-steps // at_once) * at_once  # as Keras rounds them up
-        taken = epoch * steps
-        if length > 0:  # Keras ends an epoch early where the pass ends
-            self._check_cuts(length, steps, epoch)
-            passes, epochs = divmod(epoch, -(-length // steps))
-            taken = passes * length + epochs * steps
-        if isinstance(self._dataset, Batches):
-            seek(self._dataset, taken)
-        else:
-            for position in self._positions:
-                position.seek(taken)
-
-    def _check_cuts(self, length: int, steps: int, epoch: int) -> None:
-        """Keras cuts a pass's last epoch short, and counts towards that from where `fit` began."""
-        full, rest = divmod(length, steps)
-        if length <= steps or not rest:
-            return
-        place, last = epoch % (full + 1), self.params.get("epochs")
-        meets_the_end = last is None or place + last - epoch > full
-        if meets_the_end and (place or not epoch):
+        meets_the_end = (self.params.get("epochs") or math.inf) * steps > length
+        if steps < length and length % steps and meets_the_end:
             _cannot_resume(
                 f"epochs of {steps} steps do not divide a pass of {length} batches, so Keras cuts "
                 "some short, and a resumed run would cut others. Leave steps_per_epoch out, and "
                 f"give the loader's dataset or batches steps={steps} and n_epochs=1.",
                 epoch,
             )
+        taken = epoch * (min(steps, length) if length > 0 else steps)
+        if isinstance(self._dataset, Batches):
+            seek(self._dataset, taken)
+        else:
+            for position in self._positions:
+                position.seek(taken)
 
 
 def _cannot_resume(reason: str, epoch: int) -> None:

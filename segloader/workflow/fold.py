@@ -28,9 +28,10 @@ _WARM_UP = 50  # steps
 _STRETCH = (30, 300)  # seconds: at first, and once the training has run twenty times that
 _USUAL_STEP = 0.25  # seconds
 _ENDLESS = 10**7  # steps
+_BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
-class Length(NamedTuple):
+class FoldLength(NamedTuple):
     """A fold's share of the training: a number of steps, or else of seconds."""
 
     steps: int | None
@@ -72,7 +73,7 @@ class Fold:
     validation: ValidationLoader
     present: set[int]
     batch_size: int
-    length: Length
+    length: FoldLength
     hardware: Hardware
     save: Callable[[FoldState], None]
 
@@ -84,7 +85,10 @@ class Fold:
             variables = _restored(model, state.arrays)
         # A distributed model would give each device the whole of a batch to predict.
         scored = self.build() if self.hardware.is_distributed else model
-        with _progress_bar(self.title, self.length.share(state.step, state.seconds)) as bar:
+        share = self.length.share(state.step, state.seconds)
+        interval = 0.5 if sys.stderr.isatty() else 30  # a log file needs few lines
+        style: dict[str, Any] = {"bar_format": _BAR, "mininterval": interval, "miniters": 0}
+        with tqdm(desc=self.title, total=1, initial=share, **style) as bar:
             while not state.finished:
                 if self._stretch(model, state, clock, bar):
                     scored.set_weights(model.get_weights())
@@ -93,9 +97,7 @@ class Fold:
                     done = int(share * self.length.validations)
                     state.validations = max(state.validations + 1, done)
                     state.finished = share == 1
-                state.arrays = [
-                    np.array(v) for v in (model.weights if state.finished else variables)
-                ]
+                state.arrays = list(map(np.array, model.weights if state.finished else variables))
                 state.seconds = clock.seconds
                 self.save(state)
             _show(bar, 1, state)
@@ -126,22 +128,26 @@ class Fold:
             due_step = state.step + _ENDLESS
             due_seconds = length.seconds * min(part / length.validations, 1)
 
-        def before() -> None:
+        def before(batch: int, logs: Any = None) -> None:
+            # Under JAX, only a callback's `model` holds the variables that `fit` is using.
             rate = length.rate(state.step, clock.seconds)
-            model.optimizer.learning_rate = self.peak_rate * rate
+            pacer.model.optimizer.learning_rate = self.peak_rate * rate
 
-        def after() -> None:
+        def after(batch: int, logs: Any = None) -> None:
             clock.start()
             state.step, state.seconds = state.step + 1, clock.seconds
             _show(bar, length.share(state.step, state.seconds), state)
             model.stop_training = state.seconds >= min(stop, due_seconds)
 
         first = state.step
+        pacer = keras.callbacks.LambdaCallback(
+            on_train_batch_begin=before, on_train_batch_end=after
+        )
         with self.hardware.scope():
             batches, needed = self.hardware.feed(
                 self.train, self.batch_size, first, due_step - first
             )
-            callbacks = [WaitLogger(), *needed, _EachStep(before, after)]
+            callbacks = [WaitLogger(), *needed, pacer]
             logs = model.fit(batches, shuffle=False, callbacks=callbacks, verbose=0).history
         # The loss alone may overflow in mixed precision, in a step that is then skipped.
         loss = float(logs["loss"][0])
@@ -178,17 +184,6 @@ def _seeded(seed: int) -> Iterator[None]:
         yield
     finally:
         random.setstate(before)
-
-
-def _progress_bar(title: str, share: float) -> tqdm:
-    return tqdm(
-        desc=title,
-        total=1,
-        initial=share,
-        bar_format="{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}",
-        mininterval=0.5 if sys.stderr.isatty() else 30,  # a log file needs few lines
-        miniters=0,
-    )
 
 
 def _show(bar: tqdm, share: float, state: FoldState) -> None:
@@ -237,15 +232,3 @@ class _Clock:
     @property
     def seconds(self) -> float:
         return self._before + (0 if self._since is None else monotonic() - self._since)
-
-
-class _EachStep(keras.callbacks.Callback):
-    def __init__(self, before: Callable[[], None], after: Callable[[], None]) -> None:
-        super().__init__()
-        self._before, self._after = before, after
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._before()
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._after()

@@ -27,7 +27,7 @@ from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading, open_store
 from segloader.training import unet
 from segloader.workflow import choices, model_folder, resume_check
-from segloader.workflow.fold import Fold, Length, set_variables
+from segloader.workflow.fold import Fold, FoldLength, set_variables
 from segloader.workflow.hardware import Hardware
 from segloader.workflow.postprocessing import Postprocessing, Trials, choose_postprocessing
 from segloader.workflow.report import write_report
@@ -210,9 +210,14 @@ class _Study:
         if has_results and has_model:
             self.log(f"This training is finished. {folder.way_out}")
             return
-        self.log("\n".join(self._choices()))
         states = [folder.state(number) for number in range(len(self.split.folds))]
         is_trained = all(state.finished for state in states)
+        if has_model and not is_trained:
+            raise DataError(
+                f"{folder.path} lacks some results, and the states to write them from. To train "
+                f"those folds anew, move {folder.model} away."
+            )
+        self.log("\n".join(self._choices()))
         folder.note(files={}, postprocessing=folder.written.postprocessing if is_trained else [])
         for number, state in enumerate(states):
             self._train_fold(number, state)
@@ -252,12 +257,12 @@ class _Study:
             self.split.text,
         ]
 
-    def _length(self, fold: int) -> Length:
+    def _length(self, fold: int) -> FoldLength:
         options, folds = self.options, len(self.split.folds)
         if options.minutes:
-            return Length(None, 60 * options.minutes / folds)
+            return FoldLength(None, 60 * options.minutes / folds)
         total = options.steps or folds * _STEPS[self.plan.size]
-        return Length(total // folds + (fold < total % folds), 0)
+        return FoldLength(total // folds + (fold < total % folds), 0)
 
     def _train_fold(self, number: int, state: FoldState) -> None:
         count = len(self.split.folds)

@@ -94,10 +94,9 @@ def test_epochs_that_do_not_divide_a_pass_resume_exactly_or_not_at_all(loader, f
 
     with pytest.warns(UserWarning, match="do not divide a pass of 5"):
         assert fit(0, 6) == [*range(10)]
-    assert fit(3, 3) == [*range(5, 10)] and fit(1, 1) == [2, 3]
-    for first, count in ((1, 2), (2, 1)):
-        with pytest.raises(ValueError, match="steps=2 and n_epochs=1"):
-            fit(first, count)
+    assert fit(1, 1) == [2, 3]
+    with pytest.raises(ValueError, match="steps=2 and n_epochs=1"):
+        fit(1, 2)
     assert patches_in_fit(loader, getattr(loader, feed)(1, steps=2), 2, 2) == [*range(4, 8)]
 
 

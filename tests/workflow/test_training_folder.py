@@ -120,6 +120,13 @@ def test_what_is_missing_is_written_again(folder, capsys, lost):
     assert train(*FLAGS) == 0 and "is finished" in capsys.readouterr().out
 
 
+def test_a_model_is_not_trained_anew_for_the_sake_of_a_result(folder, refusal):
+    (folder / "fold_1.npz").unlink()
+    assert train(*FLAGS) == 0
+    (folder / "report.html").unlink()
+    assert "move model away" in refusal()
+
+
 def test_an_edited_result_is_not_lost(folder, refusal):
     (folder / "scores.csv").write_text("my notes")
     (folder / "report.html").unlink()
