@@ -285,3 +285,12 @@ def test_a_label_that_was_cropped_and_renumbered_is_not_scored_as_stored(tmp_pat
     case = write_case(tmp_path, "a", mask * stored, image=mask * made)
     with pytest.raises(DataError, match="renumber it with label_map"):
         TestLoader([case], WHOLE, preprocess=renumber).predict(oracle, None)
+
+
+def test_a_label_that_was_cropped_and_had_its_classes_exchanged_is_not_scored(tmp_path):
+    def exchange(image, label):
+        return image[1:], (label * 2 % 3)[1:]
+
+    loader = TestLoader([write_case(tmp_path, "a", random_label())], WHOLE, preprocess=exchange)
+    with pytest.raises(DataError, match="renumber it with label_map"):
+        loader.predict(oracle, None)

@@ -12,26 +12,13 @@ from pathlib import Path
 import numpy as np
 from nibabel.nifti1 import Nifti1Image
 
-from segloader._core.checks import one_of, refusal, warn_of_cases
+from segloader._core.checks import one_of, refusal, warn
 from segloader.cache.store import Store
 from segloader.cases.case import Case, files_of, is_by_reader
 from segloader.decoding.statistics import Summary
 from segloader.errors import DataError
-from segloader.images.formats import (
-    DETACHED,
-    NIFTI_GZ,
-    nifti,
-    nrrd,
-    prediction_ending,
-    tiff,
-)
+from segloader.images.formats import DETACHED, NIFTI_GZ, nifti, nrrd, prediction_ending, tiff
 from segloader.images.formats.dicom.files import is_dicom_file
-from segloader.images.formats.nrrd import (
-    header_if_nrrd,
-    millimetres,
-    write_nrrd,
-    write_segmentation,
-)
 from segloader.images.grid import Grid
 from segloader.images.reading import voxel_files
 from segloader.images.scan import Source
@@ -57,6 +44,7 @@ ENDINGS = {
     "rtstruct": ".rtstruct.dcm",
 }
 """For each `format` that a user can ask for."""
+_DICOM = ("dicom-seg", "rtstruct")
 
 
 def stem(case: Case) -> str:
@@ -142,7 +130,7 @@ def write_probabilities(
     grid, ndim = summary.file_grid, summary.file_ndim
     as_nifti, as_nrrd = probability_paths(case, folder)
     if nifti_lies_off(case, grid):
-        write_nrrd(np.moveaxis(probabilities, -1, 0), grid, as_nrrd, like_of(case), ndim=ndim)
+        nrrd.write_nrrd(np.moveaxis(probabilities, -1, 0), grid, as_nrrd, like_of(case), ndim=ndim)
     write_nifti(probabilities.transpose(2, 1, 0, 3), case, grid, as_nifti)
 
 
@@ -176,7 +164,7 @@ def write_nifti(voxels: np.ndarray, case: Case, grid: Grid, path: Path) -> None:
 def nifti_lies_off(case: Case, grid: Grid) -> bool:
     """Whether ITK shows the scan where no true NIfTI can be: sheared, or with its units ignored."""
     path = like_of(case)
-    if path is not None and (header := header_if_nrrd(path)) is not None:
+    if path is not None and (header := nrrd.header_if_nrrd(path)) is not None:
         units = [*header.get("space units", ()), *header.get("units", ())]
         if any(_is_another_length(unit) for unit in units):
             return True
@@ -189,8 +177,7 @@ def _tilted(grid: Grid) -> Nifti1Image:
     The sform has the slices' true positions. ITK takes no shear from NIfTI, and falls back on the
     qform; that stacks the slices along their normal, as ITK does when it reads the series.
     """
-    order = [2, 1, 0, 3]
-    true = np.diag([-1.0, -1.0, 1.0, 1.0]) @ grid.affine[order][:, order]
+    true = np.diag([-1.0, -1.0, 1.0, 1.0]) @ grid.affine_xyz
     square, normal = true.copy(), np.cross(true[:3, 0], true[:3, 1])
     square[:3, 2] = normal / np.linalg.norm(normal) * grid.spacing[0]
     image = Nifti1Image(np.zeros((1, 1, 1), np.uint8), None)
@@ -207,7 +194,7 @@ def _is_sheared(grid: Grid) -> bool:
 
 def _is_another_length(unit: str) -> bool:
     try:
-        return millimetres(Source(Path()), unit) != 1
+        return nrrd.millimetres(Source(Path()), unit) != 1
     except DataError:  # that of an axis of time or channels
         return False
 
@@ -217,9 +204,6 @@ def _is_nifti(path: Path | None) -> bool:
         return path is not None and nifti.read_header(Source(path)) is not None
     except DataError:
         return False
-
-
-_DICOM = ("dicom-seg", "rtstruct")
 
 
 class PredictionWriter:
@@ -250,27 +234,23 @@ class PredictionWriter:
 
     def check_scans(self, store: Store) -> None:
         """Refuse the scans that cannot have the format, and warn of those that it suits badly."""
-        problems, doubts = [], []
+        problems = []
         for case, summary in zip(store.cases, store.summaries, strict=True):
-            cause = None
+            scan = case.images[0]
             if self._format in _DICOM and not is_dicom(case):
-                cause = 'was not read as DICOM. List its series, or pass format="seg.nrrd".'
+                cause = f'{scan} was not read as DICOM. List its series, or pass format="seg.nrrd".'
+                problems.append((case.id, cause))
             elif self._format == "rtstruct" and summary.file_ndim == 2:
-                cause = 'has no position in the patient. Pass format="dicom-seg".'
+                cause = f'{scan} has no position in the patient. Pass format="dicom-seg".'
+                problems.append((case.id, cause))
             elif self._format == "nifti" and nifti_lies_off(case, summary.file_grid):
-                doubt = (
-                    f"{case.images[0]} is sheared or not in millimetres, so ITK will not lay a "
-                    "NIfTI prediction on it, though its positions are right. Leave out format."
+                warn(
+                    f"{scan} is sheared or not in millimetres, so ITK will not lay a NIfTI "
+                    "prediction on it, though its positions are right. Leave out format."
                 )
-                doubts.append((case.id, doubt))
-            if cause:
-                problems.append((case.id, f"{case.images[0]} {cause}"))
         if problems:
-            raise refusal(
-                problems, len(store.cases), verdict=f"cannot be written as {self._format}"
-            )
-        if doubts:
-            warn_of_cases(doubts, len(store.cases))
+            verdict = f"cannot be written as {self._format}"
+            raise refusal(problems, len(store.cases), verdict=verdict)
 
     def write(self, classes: np.ndarray, store: Store, number: int, folder: Path) -> None:
         """Write the (z, y, x) classes of case `number`, which lie on its file's grid."""
@@ -282,6 +262,6 @@ class PredictionWriter:
             write = write_seg if self._format == "dicom-seg" else write_rtstruct
             write(values, first_image(case, store.options), self._segments, path)
         elif self._format == "seg.nrrd":
-            write_segmentation(values, summary.file_grid, self._segments, path, like_of(case))
+            nrrd.write_segmentation(values, summary.file_grid, self._segments, path, like_of(case))
         else:
             write_label(values, case, summary.file_grid, summary.file_ndim, path)

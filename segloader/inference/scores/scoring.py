@@ -16,29 +16,19 @@ from segloader._core.files import StrPath, user_path
 from segloader.cache.store import Store
 from segloader.cases.case import Case, is_an_input, label_files
 from segloader.cases.reading import Cases
-from segloader.decoding.alignment import beside, fitted
+from segloader.decoding.alignment import beside, carried, fitted
 from segloader.decoding.comparison import disagreements, unlisted
 from segloader.decoding.labels.names import LabelSegment
 from segloader.decoding.options import DecodeOptions
 from segloader.errors import DataError
 from segloader.images.grid import Grid
+from segloader.images.resampling import onto_grid
 from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
 from segloader.inference.predict.models import class_values, looked_up
 from segloader.inference.predict.outputs import find_prediction
-from segloader.inference.scores.metrics import (
-    MILLIMETRES,
-    Units,
-    score_arrays,
-    score_table,
-    structure_name,
-)
-from segloader.inference.scores.reading import (
-    Truth,
-    on_one_grid,
-    own_label,
-    read_prediction,
-    truth_on_scan,
-)
+from segloader.inference.scores import metrics, reading
+from segloader.inference.scores.metrics import MILLIMETRES, Units
+from segloader.inference.scores.reading import Truth
 from segloader.spec.classes import classes_of, labelled_classes
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import decoding_of, listed_for
@@ -66,7 +56,7 @@ def score_folder(
             in any axis order.
         tolerance: The surface Dice's, in millimetres. None leaves out the slow measures, which are
             those of surfaces and lesions.
-        reader: As for a loader. It reads the scans and labels, and not the predictions.
+        reader: As for a loader. It reads the scans and labels, and not the formats that we write.
         resample: Accept labels and predictions that lie on another grid than the scan. The
             prediction is then put on the label's grid, by nearest voxel.
         max_voxels: Refuse a file that claims more voxels than this.
@@ -89,15 +79,14 @@ def score_folder(
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder. Pass the folder that holds the predictions.")
     listed = listed_for(spec, cases, "zero")
-    decoding = decoding_of(spec)
-    decoding["smoothing"] = None
+    decoding = decoding_of(spec) | {"smoothing": None}
     options = DecodeOptions(None, None, resample, max_voxels, reader, **decoding)
     if not listed.cases and not listed.bad_rows:
         raise DataError("there are no cases. Pass at least one.")
     problems = listed.bad_rows + [(listed.cases[i].id, p) for i, p in listed.duplicates().items()]
 
     def read(case: Case) -> tuple[Truth, Path]:
-        truth = truth_on_scan(case, options)
+        truth = reading.truth_on_scan(case, options)
         return truth, find_prediction(truth.case, folder)
 
     scores, faults = score_cases(
@@ -148,7 +137,7 @@ def score_cases(
             rows.pop(cases[about].id, None)
         else:
             warn(text)
-    return score_table(rows), problems
+    return metrics.score_table(rows), problems
 
 
 class Scorer:
@@ -173,24 +162,19 @@ class Scorer:
         """Both hold classes. The predicted volumes are those on the prediction's own grid."""
         if truth is None or truth.grid == prediction.grid:
             return self._score(prediction, truth, units)
-        scores = self._score(*on_one_grid(prediction, truth, name), units)
+        scores = self._score(*reading.on_one_grid(prediction, truth, name), units)
         return scores | self._score(prediction, None, units)
 
     def only(self, scores: dict[str, float], labelled: np.ndarray) -> dict[str, float]:
         """With NaN for all that was measured against a class that the case's label lacks."""
-        unknown = {
-            structure_name(each) for each in self._structures if not labelled[list(each)].all()
-        }
-        return {
-            key: math.nan
-            if key.rpartition("_")[2] in unknown and not key.startswith("volume")
-            else value
-            for key, value in scores.items()
-        }
+        unknown = [each for each in self._structures if not labelled[list(each)].all()]
+        measures = set(metrics.MEASURES) - {"volume"}
+        keys = {f"{m}_{metrics.structure_name(each)}" for each in unknown for m in measures}
+        return scores | dict.fromkeys(keys & scores.keys(), math.nan)
 
     def _score(self, prediction: Scan, truth: Scan | None, units: Units) -> dict[str, float]:
         true = None if truth is None else truth.voxels[0]
-        return score_arrays(
+        return metrics.score_arrays(
             prediction.voxels[0],
             true,
             prediction.grid.spacing,
@@ -227,7 +211,7 @@ class Scorer:
         truth: Sequence[LabelSegment] = (),
     ) -> Scan:
         """A prediction file's classes: on the scan's grid, or with `resample` on its own."""
-        scan = read_prediction(path, case, self._spec, options, grid, ndim, truth)
+        scan = reading.read_prediction(path, case, self._spec, options, grid, ndim, truth)
         return self.classes(scan, path, self._predicted)
 
     def truth(self, store: Store, index: int, anchor: Grid) -> Scan | None:
@@ -239,7 +223,7 @@ class Scorer:
         if label is None:
             return None
         grid, path = summary.file_grid, label_files(case)[0]
-        own = own_label(case, store.options, grid, summary.file_ndim)
+        own = reading.own_label(case, store.options, grid, summary.file_ndim)
         if own is not None and not store.options.preprocess:
             return self.classes(own, path)
         cached = Scan(label[None], summary.grid)
@@ -257,15 +241,24 @@ class Scorer:
             in_file = store.as_in_file(index).label
             assert in_file is not None
             own = Scan(in_file[None], grid)
-        present = _values(own.voxels[0]).tolist()
-        made = set(summary.label_values) - {0, *present}  # 0 may be padding
-        if made or any(self._classes.of(value) is None for value in present):
+        moved = replace(own, grid=carried(own.grid, grid, anchor))
+        made = looked_up(label, self._classes.table(summary))
+        if self._was_renumbered(onto_grid(moved, summary.grid, label=True), made):
             raise DataError(
                 f"{path} has other values than preprocess makes of it. As its grid changes too, "
                 "scores need the file's own label: renumber it with label_map or ignore_label "
                 "instead."
             )
         return self.classes(own, path)
+
+    def _was_renumbered(self, given: np.ndarray | None, made: np.ndarray) -> bool:
+        """Whether a file's value became another class, beyond what resampling does at edges."""
+        if given is None:
+            return False
+        both = (given[0] != 0) & (made != 0)
+        values, classes = given[0][both], made[both]
+        became = ((value, classes[values == value]) for value in pd.unique(values).tolist())
+        return any((own != self._classes.of(v)).sum() > 0.9 * len(own) + 2 for v, own in became)
 
 
 def _values(label: np.ndarray) -> np.ndarray:
