@@ -44,13 +44,17 @@ def test_a_new_header_is_undone_voxel_for_voxel(tmp_path, part, value):
 
 
 def test_a_picture_can_be_given_its_spacing_and_new_intensities(tmp_path):
+    def brighten(image):
+        return sitk.Cast(image, sitk.sitkFloat32) * 10 + 5
+
     def calibrate(image):
-        image = sitk.Cast(image, sitk.sitkFloat32) * 10 + 5
         image.SetSpacing((0.2, 0.2))
         return image
 
     case = write_case(tmp_path, "a", random_label((12, 15)), ending=".png")
-    loader = TestLoader([Case("a", case.images)], plain_spec((8, 8)), preprocess=calibrate)
+    loader = TestLoader(
+        [Case("a", case.images)], plain_spec((8, 8)), preprocess=[brighten, calibrate]
+    )
     loader.predict(lambda images: oracle((images - 5) / 10), tmp_path)
     assert_same_image(tmp_path / "a.png", case.label)
 
@@ -86,16 +90,17 @@ def at_once(*steps):
 
 
 @pytest.mark.parametrize(
-    ("steps", "cause"),
+    "steps",
     [
-        ((crop, rewriting("Origin", (0, 0, 0))), "does not overlap"),
-        ((scramble, rewriting("Origin", (0, 0, 0))), "do not show"),
-        ((crop, rewriting("Spacing", (1.3, 1.3, 1.3))), "same anatomy"),
-        ((crop, rewriting("Origin", (-31.5, 12.25, 100))), "same anatomy"),
+        (crop, rewriting("Origin", (0, 0, 0))),
+        (scramble, rewriting("Origin", (0, 0, 0))),
+        (crop, rewriting("Spacing", (1.3, 1.3, 1.3))),
+        (crop, rewriting("Origin", (-31.5, 12.25, 100))),
     ],
 )
-def test_what_cannot_be_undone_is_refused_for_all_cases(tmp_path, steps, cause):
+def test_what_cannot_be_undone_is_refused_for_all_cases(tmp_path, steps):
     cases = [write_case(tmp_path, name, random_label()) for name in "ab"]
+    cause = "cannot be put back"
     with pytest.raises(DataError, match=rf"(?s)2 .*a\.nii\.gz.*{cause}.*b\.nii\.gz.*{cause}"):
         TestLoader(cases, plain_spec(), preprocess=at_once(*steps))
 
