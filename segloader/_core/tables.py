@@ -31,8 +31,12 @@ def unescaped(cell: str) -> str:
 
 
 def write_csv(table: "pd.DataFrame", path: Path, *, index: bool = True) -> None:
-    """Write a table, whole or not at all, with its cells, index and header escaped."""
-    cells = table.rename(index=escaped, columns=escaped)
+    """Write a table, whole or not at all, with its cells and header escaped.
+
+    Programs join tables on the index, so there only formulas are escaped, and `007` stays `007`.
+    """
+    cells = table.rename(index=lambda key: key if str(key)[:1].isalnum() else escaped(key))
+    cells = cells.rename(columns=escaped)
     for name in cells.select_dtypes(exclude="number"):
         cells[name] = np.array([escaped(cell) for cell in cells[name]], object)
     text = cells.to_csv(index=index, lineterminator="\r\n")

@@ -21,7 +21,7 @@ def test_cells_index_and_header_are_escaped_and_numbers_are_not(tmp_path):
     with open(tmp_path / "t.csv", encoding="utf-8-sig", newline="") as file:
         assert list(csv.reader(file)) == [
             ["class", "id", "'@x", "note"],
-            ["'=1+1", "'007", "-1.5", "'+a"],
+            ["'=1+1", "007", "-1.5", "'+a"],
             ["Łódź", "a\rb", "", ""],
         ]
     assert table["note"].iloc[0] == "+a"

@@ -11,7 +11,6 @@ import SimpleITK as sitk
 
 import segloader as sl
 from segloader import DataError, DataWarning, Segmenter
-from segloader._core.tables import unescaped
 from segloader.workflow.predicting import ScanPredictor
 
 pytestmark = pytest.mark.usefixtures("no_unexpected_doubts")
@@ -207,7 +206,7 @@ def test_shards_share_a_list_and_a_table(scans, out):
     (scans / "list.csv").write_text(f"id,image,label\n{rows}")
     tables = [segmenter().predict(scans / "list.csv", out, shard=(n, 2)) for n in (0, 1)]
     assert [list(table.index) for table in tables] == [["01", "03"], ["02"]]
-    assert list(pd.read_csv(out / "scores.csv")["id"].map(unescaped)) == ["01", "02", "03"]
+    assert list(pd.read_csv(out / "scores.csv", dtype=str)["id"]) == ["01", "02", "03"]
     assert segmenter().predict(scans / "list.csv", out, shard=(4, 5)).empty
 
 
