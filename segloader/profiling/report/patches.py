@@ -88,18 +88,25 @@ def mosaic(
         low, high = 0, 1
     palette = np.array(list(colours.values()))
     tiles = [tile(*view, float(low), float(high), palette) for view in views]
-    height, width = (max(one.shape[n] for one in tiles) + GAP for n in (0, 1))
-    columns = min(columns or math.ceil(math.sqrt(len(tiles))), len(tiles))
-    rows = -(-len(tiles) // columns)
-    pixels = np.full((rows * height - GAP, columns * width - GAP, 3), 255, np.uint8)
-    captions = []
-    for place, (one, case) in enumerate(zip(tiles, cases, strict=True)):
-        top, left = place // columns * height, place % columns * width
-        pixels[top : top + one.shape[0], left : left + one.shape[1]] = one
-        captions.append((left, top, case))
+    pixels, captions = arranged(tiles, cases, columns or math.ceil(math.sqrt(len(tiles))))
     total = len(tiles) * math.prod(spec.shape)
     shares = {number: found / total for number, found in counts.items()}
     return Mosaic(pixels, captions, intensities, shares, names, colours, in_colour)
+
+
+def arranged(
+    tiles: list[np.ndarray], titles: list[str], columns: int
+) -> tuple[np.ndarray, list[tuple[int, int, str]]]:
+    """The tiles as one picture, and each one's left, top and title."""
+    height, width = (max(one.shape[n] for one in tiles) + GAP for n in (0, 1))
+    rows, columns = -(-len(tiles) // columns), min(columns, len(tiles))
+    pixels = np.full((rows * height - GAP, columns * width - GAP, 3), 255, np.uint8)
+    captions = []
+    for place, (one, title) in enumerate(zip(tiles, titles, strict=True)):
+        top, left = place // columns * height, place % columns * width
+        pixels[top : top + one.shape[0], left : left + one.shape[1]] = one
+        captions.append((left, top, title))
+    return pixels, captions
 
 
 def legend_of(spec: PatchSpec) -> tuple[dict[int, str], dict[int, Colour]]:
