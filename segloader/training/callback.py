@@ -56,6 +56,7 @@ class VolumeDice(keras.callbacks.Callback):
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         """Forget the score of an earlier `fit`."""
         self._latest = {}
+        (self.params or {})["volume_dice"] = True  # for `ResumeStream`: callbacks share this dict
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         """Add the scores to `logs`."""

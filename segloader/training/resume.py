@@ -7,6 +7,7 @@ import shutil
 import sys
 import warnings
 from pathlib import Path
+from types import EllipsisType
 from typing import Any
 
 import keras
@@ -17,6 +18,11 @@ from segloader.loaders.feeds.batches import Batches, position_of, seek
 
 _APART = 2**20  # passes between the starts of two epochs, which no epoch uses up
 _VERSION = 1  # of `.best.json`
+_UNTOLD = (
+    "A resumed ModelCheckpoint(save_best_only=True) has forgotten its best score, and would "
+    "replace the best model with a worse one. Pass it to ResumeStream as checkpoint=, or pass "
+    "checkpoint=None if there is none."
+)
 
 
 class ResumeStream(keras.callbacks.Callback):
@@ -32,7 +38,8 @@ class ResumeStream(keras.callbacks.Callback):
             a tf.data pipeline over one or more of them.
         checkpoint: A `ModelCheckpoint(save_best_only=True)`, listed before this callback. Its best
             score is noted in `<file>.best.json`, so that a resumed run replaces that file only
-            with a better model.
+            with a better model. None says that there is none. A resumed run that validates must
+            be told one or the other.
         in_step: Says that each step of a pipeline takes one batch of each loader, as in
             `Dataset.zip(a.repeat(), b.repeat())`. It is needed if `steps_per_epoch` ends an epoch
             before the pipeline ends.
@@ -42,7 +49,7 @@ class ResumeStream(keras.callbacks.Callback):
         self,
         dataset: Any,
         *,
-        checkpoint: keras.callbacks.ModelCheckpoint | None = None,
+        checkpoint: keras.callbacks.ModelCheckpoint | EllipsisType | None = ...,
         in_step: bool = False,
     ) -> None:
         super().__init__()
@@ -50,11 +57,12 @@ class ResumeStream(keras.callbacks.Callback):
         self._positions, self._is_pipeline = _positions(dataset)
         if not self._positions:
             raise TypeError(f"expected a dataset made by a TrainLoader, not {dataset!r}")
-        self._score = None if checkpoint is None else _BestScore(checkpoint)
-        self._begun = False
+        self._score = None if checkpoint is None or checkpoint is ... else _BestScore(checkpoint)
+        self._is_told = checkpoint is not ...
+        self._begun = self._may_lose_best = False
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._begun = False
+        self._begun = self._may_lose_best = False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         steps = self.params.get("steps")
@@ -69,7 +77,16 @@ class ResumeStream(keras.callbacks.Callback):
             self._seek(epoch, steps or length, length)
         if self._score and epoch and not self._begun:
             self._score.restore(epoch)
+        if epoch and not self._begun and not self._is_told:
+            self._may_lose_best = True
+            if self.params.get("volume_dice"):
+                self.on_test_begin()
+            warnings.warn(_UNTOLD, stacklevel=2)
         self._begun = True
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._may_lose_best:  # validation comes before any checkpoint of its score
+            raise ValueError(_UNTOLD)
 
     def on_epoch_end(self, epoch: int = 0, logs: Any = None) -> None:
         if self._score:
@@ -79,6 +96,7 @@ class ResumeStream(keras.callbacks.Callback):
         self.on_epoch_end()  # a checkpoint with a `save_freq` saves between batches
 
     def on_train_end(self, logs: Any = None) -> None:
+        self._may_lose_best = False
         self.on_epoch_end()
 
     def _seek(self, epoch: int, steps: int, length: int) -> None:

@@ -80,7 +80,7 @@ class Hardware:
         threads = max(min(usable_cores() - 1, _THREADS * len(self.gpus)), 1)
         dataset = loader.dataset(size, start_step=first, steps=steps, read_threads=threads)
         dataset = dataset.with_options(options)
-        return dataset, [ResumeStream(dataset)] if self.is_distributed else []
+        return dataset, [ResumeStream(dataset, checkpoint=None)] if self.is_distributed else []
 
     @cached_property
     def _strategy(self) -> Any:

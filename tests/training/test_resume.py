@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from segloader import TrainLoader
-from segloader.training import ResumeStream
+from segloader import TestLoader, TrainLoader
+from segloader.training import ResumeStream, VolumeDice
 from tests.inference.scans import plain_spec, random_label, write_case
 
 zipped = tf.data.Dataset.zip
@@ -27,7 +27,7 @@ def epochs(loader, build, first, steps, **options):
         for length, start in ((4, 0), (6, 1000))
     )
     dataset = build(a, b)
-    length, callback = int(dataset.cardinality()), ResumeStream(dataset, **options)
+    length, callback = int(dataset.cardinality()), ResumeStream(dataset, checkpoint=None, **options)
     callback.set_params({"steps": steps or (length if length > 0 else None)})
     callback.on_train_begin()
     read, batches = [], dataset.as_numpy_iterator()
@@ -79,7 +79,7 @@ def patches_in_fit(loader, batches, first, count, steps=None, at_once=1, **optio
             return {"loss": 0.0}
 
     numbers = {float(loader[number][0][0, 0, 0]): number for number in range(20)}
-    seen, model, callbacks = [], Recorder(), [ResumeStream(batches, **options)]
+    seen, model, callbacks = [], Recorder(), [ResumeStream(batches, checkpoint=None, **options)]
     model.compile(run_eagerly=True, steps_per_execution=at_once)
     epochs = {"initial_epoch": first, "epochs": first + count, "steps_per_epoch": steps}
     model.fit(batches, callbacks=callbacks, verbose=0, shuffle=False, **epochs)
@@ -154,3 +154,19 @@ def test_a_best_model_of_unknown_score_is_set_aside(loader, tmp_path):
     with pytest.warns(UserWarning, match="is kept as"):
         fit(loader, tmp_path, [0.75, 0.5])
     assert kept(tmp_path / "before-epoch-2.m.keras") == 0.75
+
+
+@pytest.mark.filterwarnings("ignore:A resumed ModelCheckpoint")
+@pytest.mark.parametrize("monitor", ["val_loss", "val_volume_dice"])
+def test_a_resumed_run_that_validates_must_be_told_of_its_checkpoint(loader, tmp_path, monitor):
+    model = keras.Sequential([keras.Input((4, 4, 1)), keras.layers.Dense(3, "softmax")])
+    model.compile("sgd", "mse", run_eagerly=True)
+    (best := tmp_path / "m.keras").write_text("the best model")
+    batches, options = loader.batches(1, steps=1), {"validation_data": loader.batches(1, steps=1)}
+    callbacks = [keras.callbacks.ModelCheckpoint(best, monitor, 0, True), ResumeStream(batches)]
+    if monitor == "val_volume_dice":
+        callbacks.insert(0, VolumeDice(TestLoader(loader.cases, loader.spec, cache=False)))
+        options = {}
+    with pytest.raises(ValueError, match="checkpoint=None"):
+        model.fit(batches, initial_epoch=1, epochs=2, verbose=0, callbacks=callbacks, **options)
+    assert best.read_text() == "the best model"
