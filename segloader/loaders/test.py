@@ -256,6 +256,7 @@ class TestLoader(Loader):
 
         given: Any = mirror, largest_component, min_volume, from_logits, self._options["overlap"]
         settings, shard = Settings(*given).checked(self.spec), checked_shard(shard)
+        tolerance = None if tolerance is None else real("tolerance", tolerance, 0)
         groups, writer = self._by_loader(model), PredictionWriter(self.spec, format, probabilities)
         prediction = prediction_of(self, groups, settings, batch_size, progress, framework)
         if out_dir is None:
@@ -340,8 +341,8 @@ def prediction_of(
     loader: TestLoader,
     groups: Sequence[tuple[TestLoader, Sequence[Model]]],
     settings: "Settings",
-    batch_size: int,
-    progress: bool,
+    batch_size: int = 2,
+    progress: bool = True,
     framework: str | None = None,
 ) -> "Prediction":
     """The prediction of a loader's cases. Each group of models takes its own loader's windows."""

@@ -1,28 +1,22 @@
 """Choosing mirroring and the removal of small parts, where they raise the Dice of some cases."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cache
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
-from segloader._core.files import folder_in
-from segloader.images.scan import Scan
-from segloader.inference.predict import writing
-from segloader.inference.predict.postprocessing import cleaned
-from segloader.inference.scores.metrics import Units
-from segloader.inference.scores.scoring import Scorer
+from segloader.inference.predict.pipeline import Prediction, Settings
+from segloader.inference.scores.metrics import Units, score_table
 from segloader.inference.scores.summary import dice_columns
-from segloader.loaders import TestLoader
 from segloader.loaders.base import reader_of
+from segloader.loaders.test import TestLoader, prediction_of
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
-from segloader.spec.stores import anchors
 
 _LEAST_GAIN = 1e-4
 _PARTS = (10, 100, 1000)  # voxels of the median scan below which parts are tried for removal
@@ -47,47 +41,48 @@ class Postprocessing:
 
 
 def choose_postprocessing(
-    trials: Trials, subsets: Sequence[Sequence[str]], axes: str, from_logits: bool, folder: Path
+    trials: Trials, subsets: Sequence[Sequence[str]], axes: str, from_logits: bool
 ) -> list[Postprocessing]:
     """A choice for each subset of the cases' ids, which only that subset's scores decide.
 
-    `axes` are those that may be mirrored. Trial predictions pass through `folder`.
+    `axes` are those that may be mirrored.
     """
-    spec = trials[0][0].spec
+    spec, plain = trials[0][0].spec, Settings("", (), {}, from_logits, 0.5)
     summaries = [one for loader, _ in trials for one in reader_of(loader).store.summaries]
     voxel = float(np.median([math.prod(one.file_grid.spacing) / 1000 for one in summaries]))
-    units = Units.of(summaries[0])
-    rules: dict[float | None, str] = {
-        ml: f"parts under {units.volume_text(ml)}"
-        for ml in (float(f"{n * voxel:.3g}") for n in _PARTS)
-    }
-    rules[None] = "all but the largest part"
+    numbers, units = tuple(range(1, spec.num_classes)), Units.of(summaries[0])
+    rules = {"": plain}  # by the words for what they remove, the mildest first
+    for ml in (float(f"{n * voxel:.3g}") for n in _PARTS):
+        least = dict.fromkeys(numbers, ml)
+        rules[f"parts under {units.volume_text(ml)}"] = replace(plain, min_volume=least)
+    rules["all but the largest part"] = replace(plain, largest_component=numbers)
 
     @cache
-    def scores(mirror: str) -> pd.DataFrame:
-        options = {"from_logits": from_logits, "tolerance": None, "mirror": mirror}
-        return pd.concat(
-            loader.predict(model, scratch / f"mirror_{mirror}" / str(number), **options)
-            for number, (loader, model) in enumerate(trials)
-        )
+    def scores(mirror: str) -> dict[str, pd.DataFrame]:
+        rows: dict[str, dict[str, Any]] = defaultdict(dict)
 
-    @cache
-    def after_removal(mirror: str) -> dict[float | None, pd.DataFrame]:
-        return _scores_after(list(rules), trials, scratch / f"mirror_{mirror}")
+        def score(prediction: Prediction, number: int, classes: np.ndarray, _: object) -> None:
+            row_of, name = prediction.scoring(number, None), prediction.store.cases[number].id
+            for rule, settings in rules.items():
+                rows[rule][name] = row_of(prediction.cleaned(number, classes, settings))
+
+        for loader, model in trials:
+            each = prediction_of(loader, [(loader, [model])], replace(plain, mirror=mirror))
+            each.run(range(len(loader.cases)), partial(score, each))
+        return {rule: score_table(table) for rule, table in rows.items()}
 
     def choose(ids: list[str]) -> Postprocessing:
-        choice, plain = Postprocessing(), scores("").loc[ids]
+        choice, before = Postprocessing(), scores("")[""].loc[ids]
         if axes:
-            gain, is_real = gain_of(plain, scores(axes).loc[ids], dice_columns(plain, spec))
+            gain, is_real = gain_of(before, scores(axes)[""].loc[ids], dice_columns(before, spec))
             verdict = "kept" if is_real else "left out"
             choice.reasons.append(f"Mirroring {axes} in prediction: {verdict} (Dice {gain:+.4f}).")
             choice.mirror = axes * is_real
-        tables = {ml: table.loc[ids] for ml, table in after_removal(choice.mirror).items()}
-        _choose_removal(choice, spec, scores(choice.mirror).loc[ids], tables, rules)
+        tables = {rule: table.loc[ids] for rule, table in scores(choice.mirror).items()}
+        _choose_removal(choice, spec, tables, rules)
         return choice
 
-    with folder_in(folder) as scratch:
-        return [choose(list(ids)) for ids in subsets]
+    return [choose(list(ids)) for ids in subsets]
 
 
 def gain_of(before: pd.DataFrame, after: pd.DataFrame, columns: list[str]) -> tuple[float, bool]:
@@ -108,58 +103,23 @@ def gain_of(before: pd.DataFrame, after: pd.DataFrame, columns: list[str]) -> tu
 def _choose_removal(
     choice: Postprocessing,
     spec: PatchSpec,
-    scores: pd.DataFrame,
-    tables: dict[float | None, pd.DataFrame],
-    rules: dict[float | None, str],
+    tables: dict[str, pd.DataFrame],
+    rules: dict[str, Settings],
 ) -> None:
     """Add the best rule for each class, or for all together where regions tie them."""
-    numbers = list(range(1, spec.num_classes))
-    groups = (
-        [(numbers, dice_columns(scores, spec))]
-        if spec.regions
-        else [([n], [f"dice_{n}"]) for n in numbers]
-    )
-    kept: dict[str, list[str]] = {}
-    for group, columns in groups:
-        if not all(scores[name.replace("dice", "label_volume")].sum() for name in columns):
+    numbers, before = list(range(1, spec.num_classes)), tables[""]
+    kept: dict[str, list[str]] = defaultdict(list)
+    for group in [numbers] if spec.regions else [[number] for number in numbers]:
+        columns = dice_columns(before, spec) if spec.regions else [f"dice_{group[0]}"]
+        if not all(before[name.replace("dice", "label_volume")].sum() for name in columns):
             continue  # no case shows what true parts would be lost
-        known = scores[columns].notna()  # which a class that nobody labelled is not
-        gains = {ml: gain_of(scores, tables[ml][columns].where(known), columns) for ml in rules}
-        if real := [ml for ml, (_, is_real) in gains.items() if is_real]:
-            best = max(real, key=lambda ml: gains[ml][0])  # of equals, the mildest
-            if best is None:
-                choice.largest_component += group
-            else:
-                choice.min_volume += [(number, best) for number in group]
+        gains = {rule: gain_of(before, after, columns) for rule, after in tables.items()}
+        if real := [rule for rule, (_, is_real) in gains.items() if is_real]:
+            best = max(real, key=lambda rule: gains[rule][0])  # of equals, the mildest
+            choice.largest_component += [n for n in group if n in rules[best].largest_component]
+            choice.min_volume += [one for one in rules[best].min_volume.items() if one[0] in group]
             name = "all regions" if spec.regions else classes_of(spec).name(group[0])
-            kept.setdefault(rules[best], []).append(f"{name} (Dice {gains[best][0]:+.4f})")
+            kept[best].append(f"{name} (Dice {gains[best][0]:+.4f})")
     choice.reasons += [f"Removing {rule}: kept for {', '.join(of)}." for rule, of in kept.items()]
     if not kept:
         choice.reasons.append("Removing small or lesser parts: left out, as no gain shows.")
-
-
-def _scores_after(
-    rules: Sequence[float | None], trials: Trials, folder: Path
-) -> dict[float | None, pd.DataFrame]:
-    """A table for each least volume in ml, and for None, which keeps the largest part alone."""
-    spec = trials[0][0].spec
-    scorer, numbers = Scorer(spec, None), range(1, spec.num_classes)
-    stores = [reader_of(loader).store for loader, _ in trials]
-    cases = [(n, *placed) for n, store in enumerate(stores) for placed in enumerate(anchors(store))]
-    rows: dict[float | None, dict[str, Any]] = {ml: {} for ml in rules}
-    for trial, index, anchor in tqdm(cases, "Trying post-processing", unit="case", delay=1):
-        store = stores[trial]
-        case, summary = store.cases[index], store.summaries[index]
-        grid, path = summary.file_grid, writing.label_path(case, folder / str(trial))
-        scan = scorer.read(path, case, grid, summary.file_ndim, store.options)
-        truth = scorer.truth(store, index, anchor)
-        for ml, table in rows.items():
-            classes = cleaned(
-                scan.voxels[0],
-                spec,
-                voxel_ml=math.prod(grid.spacing) / 1000,
-                largest=numbers if ml is None else (),
-                min_volume={} if ml is None else dict.fromkeys(numbers, ml),
-            )
-            table[case.id] = scorer.score(Scan(classes[None], scan.grid), truth)
-    return {ml: pd.DataFrame.from_dict(table, orient="index") for ml, table in rows.items()}

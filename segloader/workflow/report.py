@@ -1,8 +1,8 @@
 """report.html: how a training went, and how its model does on the validation cases."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element
 
@@ -10,63 +10,57 @@ import numpy as np
 import pandas as pd
 
 from segloader import __version__
-from segloader._core.files import StrPath, user_path
-from segloader.cases.case import Case
-from segloader.decoding.preprocess import Preprocess
 from segloader.errors import DataError
-from segloader.images.scan import Reader
+from segloader.images.geometry import oriented
+from segloader.images.resampling import onto_grid
+from segloader.images.scan import Scan
+from segloader.inference.predict.models import looked_up, painting_order
+from segloader.inference.predict.outputs import find_prediction
+from segloader.inference.scores.scoring import Scorer
 from segloader.inference.scores.summary import dice_columns, overview, summary
+from segloader.loaders.base import Loader, reader_of
 from segloader.profiling.diagnosis.verdict import BOUND
-from segloader.profiling.report import html
+from segloader.profiling.report import html, patches
 from segloader.profiling.report.charts import Line, plot_lines
 from segloader.profiling.report.html import details, note, section, table, tag
+from segloader.spec.classes import classes_of
+from segloader.spec.normalisers import CT, Normaliser, Window
 from segloader.spec.patch_spec import PatchSpec
-from segloader.workflow.overlays import SIDE, Shown, overlay, read_shown
+from segloader.spec.stores import anchors, channel_normalisers
 
+_SIDE = 360  # pixels along a slice's longer side
 _MOST_POINTS = 400  # in a curve
 _FEW_POINTS = 25
 _LISTED_CASES = 20
+_MOST_CHANNELS = 6
 
 
 def write_report(
-    path: StrPath,
-    *,
-    spec: PatchSpec,
+    path: Path,
+    loader: Loader,
     choices: Sequence[str],
     curves: pd.DataFrame,
     scores: pd.DataFrame,
-    cases: Iterable[Case],
-    predictions: StrPath,
-    wait_fraction: float | None,
-    reader: Reader | None = None,
-    preprocess: Preprocess = None,
+    predictions: Path,
 ) -> None:
     """Write one HTML file, which needs no other.
 
     Args:
-        path: The file.
-        spec: The model's.
-        choices: Sentences on what the training chose, and its warnings.
-        curves: The columns `fold` (from 0), `step`, `seconds`, `loss` and `dice`, which is NaN
-            where validation was not scored.
+        loader: Holds the scored cases.
+        choices: Sentences on what the training chose.
+        curves: A `FoldState`'s rows, of all folds, with their `fold`.
         scores: `predict`'s table for the held-out cases, with their `fold`.
-        cases: The held-out cases. Three of them are read again.
-        predictions: The folder of their predictions, in the default format.
-        wait_fraction: The share of a step for which the device waited for data, if measured.
-        reader, preprocess: As the loaders had them.
+        predictions: The folder of their predictions.
     """
-    dice = scores[dice_columns(scores, spec)].mean(axis=1).sort_values(kind="stable")
-    read = partial(
-        read_shown, spec=spec, folder=user_path(predictions), reader=reader, preprocess=preprocess
-    )
+    spec = loader.spec
     html.write_page(
-        user_path(path),
+        path,
         "Training report",
         note(f"segloader {__version__}. This page shows patients' scans and ids."),
         _summary(scores, spec),
-        _waiting(wait_fraction),
+        _waiting(curves),
         _curves(curves, scores, spec),
-        _overlays(dice, {case.id: case for case in cases}, spec, read),
+        _cases(scores[dice_columns(scores, spec)].mean(axis=1), loader, predictions),
         section(
             "What the training chose",
             tag("ul", *(tag("li", sentence) for sentence in choices)),
@@ -76,11 +70,9 @@ def write_report(
 
 
 def _summary(scores: pd.DataFrame, spec: PatchSpec) -> Element:
-    if scores.empty:
-        return section("Scores", tag("p", "No case was scored."))
     cells, notes = overview(scores, spec)
     values = {"mean Dice": _mean_dice(scores, spec), "cases scored": f"{len(scores):,}"}
-    if "fold" in scores and (folds := scores["fold"].nunique()) > 1:
+    if (folds := scores["fold"].nunique()) > 1:
         values["folds"] = str(folds)
     everything = summary(scores, spec).reset_index()
     everything = everything[everything["cases"] > 0]
@@ -100,9 +92,11 @@ def _mean_dice(scores: pd.DataFrame, spec: PatchSpec) -> str:
     return "–" if math.isnan(mean) else f"{mean:.3f}"
 
 
-def _waiting(share: float | None) -> Element:
-    if share is None or math.isnan(share):
+def _waiting(curves: pd.DataFrame) -> Element:
+    if not (known := curves["wait"].notna()).any():
         return section(None, tag("p", "Whether the device waited for data was not measured."))
+    steps = curves.groupby("fold")["step"].diff().fillna(curves["step"])
+    share = np.average(curves["wait"][known], weights=steps[known])
     idle = f"{share:.0%}" if share >= 0.01 else "under 1%"
     if share <= BOUND:
         text = f"The data kept up: the device waited for it {idle} of the time."
@@ -112,9 +106,7 @@ def _waiting(share: float | None) -> Element:
     return section(None, lead, advice, tone="bad")
 
 
-def _curves(curves: pd.DataFrame, scores: pd.DataFrame, spec: PatchSpec) -> Element | None:
-    if curves.empty:
-        return None
+def _curves(curves: pd.DataFrame, scores: pd.DataFrame, spec: PatchSpec) -> Element:
     losses, dices, rows = [], [], []
     folds = sorted(curves["fold"].unique())
     for place, fold in enumerate(folds):
@@ -122,7 +114,7 @@ def _curves(curves: pd.DataFrame, scores: pd.DataFrame, spec: PatchSpec) -> Elem
         label = f"fold {fold:.0f}" if len(folds) > 1 else ""
         losses += _lines(own, "loss", label, place)
         dices += _lines(own, "dice", label, place)
-        held = scores[scores["fold"] == fold] if "fold" in scores else scores
+        held = scores[scores["fold"] == fold]
         dice = own["dice"].ffill().iloc[-1]
         figures = own["step"].max(), own["seconds"].max() / 60, dice, len(held)
         rows.append([f"{fold:.0f}", *figures, _mean_dice(held, spec)])
@@ -145,33 +137,21 @@ def _lines(curve: pd.DataFrame, column: str, label: str, series: int) -> list[Li
     return [Line(points["step"], points[column], label, series, style)] if len(points) else []
 
 
-def _overlays(
-    dice: pd.Series, cases: dict[str, Case], spec: PatchSpec, read: Callable[[Case], Shown]
-) -> Element | None:
-    """`dice` rises. It is NaN for a case that has nothing labelled and nothing predicted."""
-    dice = dice.set_axis(dice.index.astype(str))
-    ranked = dice.dropna() if dice.notna().any() else dice[:1]
-    if ranked.empty:
-        return None
+def _cases(dice: pd.Series, loader: Loader, predictions: Path) -> Element:
+    """`dice` is NaN for a case that has nothing labelled and nothing predicted."""
+    ranked = dice.dropna().sort_values(kind="stable") if dice.notna().any() else dice[:1]
     titles = {(len(ranked) - 1) // 2: "Median", len(ranked) - 1: "Best", 0: "Worst"}
-    parts: list[Element | None] = []
+    parts, ids = [], [case.id for case in loader.cases]
     for place in sorted(titles):
         name, value = ranked.index[place], ranked.iloc[place]
         title = titles[place] if len(ranked) > 1 else "Case"
         score = "no Dice, as it has no foreground" if math.isnan(value) else f"Dice {value:.3f}"
         parts.append(tag("h3", f"{title}: {name}, {score}"))
         try:
-            shown = read(cases[name])
+            parts += _overlay(loader, ids.index(name), predictions)
         except DataError as error:  # the rest of the report is still worth having
             parts.append(tag("p", f"It cannot be shown: {error}"))
-            continue
-        sides = {"labelled": shown.label, "predicted": shown.prediction}
-        if empty := " or ".join(side for side, classes in sides.items() if not classes.any()):
-            parts.append(tag("p", f"Nothing is {empty} in this scan."))
-        drawn = overlay(shown, spec)
-        parts += [html.picture(drawn.pixels, drawn.captions, SIDE), html.legend(drawn.colours)]
     lowest = ranked[:_LISTED_CASES].rename("Dice").rename_axis("id").reset_index()
-    listing = table(lowest, {"Dice": "{:.3f}".format})
     return section(
         "Cases",
         note(
@@ -180,5 +160,78 @@ def _overlays(
             "patient's left on the right."
         ),
         *parts,
-        details("The cases with the lowest Dice", listing),
+        details("The cases with the lowest Dice", table(lowest, {"Dice": "{:.3f}".format})),
     )
+
+
+def _overlay(loader: Loader, number: int, predictions: Path) -> list[Element]:
+    """The label above the prediction in three planes, or in 2D beside it; then bare channels."""
+    spec, store = loader.spec, reader_of(loader).store
+    image, marks = _volumes(loader, number, predictions)
+    label, prediction, grid = *marks.voxels, marks.grid
+    interest = ((label > 0) | (prediction > 0)).astype(np.uint8) + (label != prediction)
+    interest[label == patches.IGNORED] = 0
+    counts = [interest.sum(axis=others) for others in ((1, 2), (0, 2), (0, 1))]
+    places = [each.argmax() if each.any() else len(each) // 2 for each in counts]
+    (names, colours), seen = patches.legend_of(spec), set()
+    in_colour, normalisers = patches.is_colour(loader), channel_normalisers(spec, store)
+
+    def cut(voxels: np.ndarray, axis: int) -> np.ndarray:
+        """A slice of (z, y, x, ...) with the head up, or else the front."""
+        up = -1 if grid.direction[0][0 if axis else 1] > 0.7 else 1
+        return np.moveaxis(voxels, axis, 0)[places[axis], ::up]
+
+    def drawn(channel: int, axis: int, classes: np.ndarray | None) -> np.ndarray:
+        shown = image if in_colour else image[channel : channel + 1]
+        pixels = cut(np.moveaxis(shown, 0, -1), axis).astype(np.float32)
+        own = np.zeros(pixels.shape[:2], int) if classes is None else cut(classes, axis)
+        seen.update(np.unique(own).tolist())
+        spacing = grid.spacing[:axis] + grid.spacing[axis + 1 :]
+        ends = (0, max(255, pixels.max())) if in_colour else _window(pixels, normalisers[channel])
+        return patches.tile(pixels, own, spacing, *ends, np.array([*colours.values()]), _SIDE)
+
+    facts, is_flat = store.summaries[number], grid.shape[0] == 1
+    planes = ("axial", "coronal", "sagittal") if facts.has_orientation else ("yx", "zx", "zy")
+    present = [n for n in range(1 if in_colour else len(image)) if n not in facts.absent]
+    sides = {"label": label, "prediction": prediction}
+    tiles = [
+        (side if is_flat else f"{side}, {planes[axis]}", drawn(present[0], axis, classes))
+        for side, classes in sides.items()
+        for axis in range(1 if is_flat else 3)
+    ]
+    for n in present[:_MOST_CHANNELS] if is_flat or present[1:] else ():
+        name = spec.channel_names[n] if spec.channel_names else f"channel {n}"
+        tiles.append((name if present[1:] else "scan", drawn(n, 0, None)))
+    pixels, captions = patches.arranged([one for _, one in tiles], [name for name, _ in tiles], 3)
+    return [
+        *(tag("p", f"The {side} is empty.") for side, one in sides.items() if not one.any()),
+        html.picture(pixels, captions, _SIDE),
+        html.legend((names[n], colours[n]) for n in names if n and n in seen),
+    ]
+
+
+def _volumes(loader: Loader, number: int, predictions: Path) -> tuple[np.ndarray, Scan]:
+    """In LPS order: the image as the model got it, and label and prediction as in `legend_of`."""
+    spec, store = loader.spec, reader_of(loader).store
+    case, facts, voxels = store.cases[number], store.summaries[number], store.open(number)
+    drawn_as = np.array([*range(spec.num_classes), patches.IGNORED], np.int16)
+    if spec.regions:
+        drawn_as[:-1] = 0
+        for channel, _ in painting_order(spec.regions):
+            drawn_as[list(spec.regions[channel])] = channel + 1
+    path = find_prediction(case, predictions)
+    found = Scorer(spec, None).read(path, case, facts.file_grid, facts.file_ndim, store.options)
+    moved = onto_grid(Scan(found.voxels, anchors(store)[number]), facts.grid, label=True)
+    assert moved is not None and voxels.label is not None
+    label = looked_up(voxels.label, classes_of(spec).table(facts))
+    marks = np.stack([looked_up(classes, drawn_as) for classes in (label, moved[0])])
+    image = oriented(Scan(voxels.image, facts.grid), "LPS")
+    return image.voxels, oriented(Scan(marks, facts.grid), "LPS")
+
+
+def _window(values: np.ndarray, normaliser: Normaliser | None) -> tuple[float, float]:
+    """Black and white. A CT has the model's, as its whole range leaves soft tissue a flat grey."""
+    if isinstance(normaliser, CT | Window):
+        return normaliser.low or 0, normaliser.high or 0
+    inside = values[values > values.min()]  # an empty background would make all else too bright
+    return np.percentile(values, 0.5), np.percentile(inside if inside.size else values, 99.5)

@@ -312,7 +312,7 @@ class _Study:
             return [Postprocessing(reasons=["Post-processing: none, as no case is held out."])] * 2
         ids = [[case.id for case in subset] for subset in subsets]
         axes = choices.mirrored_axes(self.recipe, self.spec)
-        chosen = choose_postprocessing(trials, ids, axes, self.from_logits, self.folder.path)
+        chosen = choose_postprocessing(trials, ids, axes, self.from_logits)
         chosen[0].reasons.insert(0, f"Mirroring and post-processing are chosen on {where}.")
         return chosen
 
@@ -338,18 +338,8 @@ class _Study:
         write_csv(scores, path / "scores.csv")
         write_csv(summary(scores, self.spec), path / "summary.csv")
         write_csv(curves, path / "curves.csv", index=False)
-        write_report(
-            path / "report.html",
-            spec=self.spec,
-            choices=[*self._choices(), *reasons],
-            curves=curves,
-            scores=scores,
-            cases=[case for _, held in self.split.folds for case in held],
-            predictions=self.folder.predictions,
-            wait_fraction=_wait_fraction(curves),
-            reader=self.reading.reader,
-            preprocess=self.reading.preprocess,
-        )
+        told = [*self._choices(), *reasons]
+        write_report(path / "report.html", self.all, told, curves, scores, self.folder.predictions)
 
     def _build(self) -> keras.Model:
         size: Any = self.plan.size
@@ -366,10 +356,3 @@ class _Study:
         """Open some of the cases again. Opening all of them has given their warnings."""
         with warnings.catch_warnings(action="ignore", category=DataWarning):
             return function(*arguments, **options, **self.reading._asdict())
-
-
-def _wait_fraction(curves: pd.DataFrame) -> float | None:
-    steps = (
-        curves.groupby("fold")["step"].diff().fillna(curves["step"]).where(curves["wait"].notna())
-    )
-    return float((curves["wait"] * steps).sum() / steps.sum()) if steps.sum() else None

@@ -99,7 +99,7 @@ def test_parts_are_removed_for_the_class_that_gains_and_mirroring_only_if_it_doe
     cases = [write_case(tmp_path, name, label, image=image, spacing=(1, 1, 1)) for name in "ab"]
     oracle = partial(scans.oracle, classes=4)
     loader = TestLoader(cases, PatchSpec(label.shape, 4, normalize=None), cache=False)
-    finish, alone = choose_postprocessing([(loader, oracle)], ["ab", "a"], "x", False, tmp_path)
+    finish, alone = choose_postprocessing([(loader, oracle)], ["ab", "a"], "x", False)
     assert not any(alone.options.values())
     assert finish.options == {"mirror": "", "largest_component": [], "min_volume": {1: 0.01}}
 
@@ -109,4 +109,4 @@ def test_parts_are_removed_for_the_class_that_gains_and_mirroring_only_if_it_doe
         return scores
 
     trials = [(loader, doubtful_on_one_side)]
-    assert choose_postprocessing(trials, ["ab"], "x", False, tmp_path)[0].mirror == "x"
+    assert choose_postprocessing(trials, ["ab"], "x", False)[0].mirror == "x"

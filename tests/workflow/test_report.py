@@ -1,6 +1,7 @@
 import base64
 import io
 import re
+from html import unescape
 
 import numpy as np
 import pandas as pd
@@ -10,9 +11,8 @@ from PIL import Image
 
 from segloader import Case, TestLoader
 from segloader._core.palette import class_colour
-from segloader.profiling.report import html
+from segloader.profiling.report import html, patches
 from segloader.profiling.report.html import chart
-from segloader.workflow.overlays import SIDE, overlay, read_shown
 from segloader.workflow.report import write_report
 from tests.inference.scans import oracle, plain_spec, write_case
 
@@ -25,6 +25,7 @@ CURVES = pd.DataFrame(
         "seconds": [30, 60, 30, 60],
         "loss": [0.5, -0.25, np.inf, np.nan],
         "dice": [np.nan, 0.625, np.nan, np.nan],
+        "wait": [np.nan, 0.01, 0.02, 0.03],
     }
 )
 
@@ -36,32 +37,26 @@ def block(width=4, value=1):
     return label
 
 
-def page_of(tmp_path, cases, wait_fraction=0.02, curves=CURVES):
-    scores = TestLoader(cases, SPEC, cache=False).predict(oracle, tmp_path / "out")
-    (tmp_path / "out/gone.nii.gz").unlink(missing_ok=True)
-    write_report(
-        tmp_path / "report.html",
-        spec=SPEC,
-        choices=["Mirroring <i>gained</i> nothing."],
-        curves=curves,
-        scores=scores.assign(fold=0),
-        cases=cases,
-        predictions=tmp_path / "out",
-        wait_fraction=wait_fraction,
-    )
-    return (tmp_path / "report.html").read_text("utf-8")
+def page_of(tmp_path, cases, spec=SPEC, model=oracle, curves=CURVES, **options):
+    loader, out = TestLoader(cases, spec, cache=False, **options), tmp_path / "out"
+    scores = loader.predict(model, out).assign(fold=0)
+    (out / "gone.nii.gz").unlink(missing_ok=True)
+    write_report(tmp_path / "r.html", loader, ["It <i>gained</i> nothing."], curves, scores, out)
+    return (tmp_path / "r.html").read_text("utf-8")
 
 
-def drawn(tmp_path, case, spec=SPEC, model=oracle, preprocess=None):
+def drawn(tmp_path, case, *given, **options):
     """Each tile by its caption, and the legend's names."""
-    TestLoader([case], spec, cache=False, preprocess=preprocess).predict(model, tmp_path / "out")
-    made = overlay(read_shown(case, spec, tmp_path / "out", None, preprocess), spec)
-    tops = sorted({top for _, top, _ in made.captions} | {len(made.pixels)})
-    tiles = {
-        name: made.pixels[top : tops[tops.index(top) + 1] - 4, left : left + SIDE]
-        for left, top, name in made.captions
-    }
-    return tiles, [name for name, _ in made.colours]
+    tiles, arranged = {}, patches.arranged
+
+    def noted(pixels, titles, columns):
+        tiles.update(zip(titles, pixels, strict=True))
+        return arranged(pixels, titles, columns)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(patches, "arranged", noted)
+        page = page_of(tmp_path, [case], *given, **options)
+    return tiles, [unescape(name) for name in re.findall("</i>(.*?)</span>", page)]
 
 
 def outline(tile, number=1):
@@ -79,7 +74,7 @@ def test_the_page_has_it_all_and_needs_nothing_else(tmp_path, monkeypatch):
         "Median: fair, Dice 0.667",
         "Best: good, Dice 1.000",
     ]
-    assert "Nothing is predicted in this scan." in page and "0.625" in page
+    assert "The prediction is empty." in page and "0.625" in page
     assert "the device waited for it 2% of the time" in page
     assert "&lt;b&gt;liver" in page and "&lt;i&gt;gained" in page
     assert not re.search(r"<script|http:|https:|\b(nan|inf)\b", re.sub('base64,[^"]*', "", page))
@@ -93,12 +88,13 @@ def test_the_page_has_it_all_and_needs_nothing_else(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "width", "wait_fraction", "expected"),
     [
-        ("a", 0, None, ["Nothing is labelled or predicted", "was not measured"]),
+        ("a", 0, np.nan, ["The label is empty", "was not measured"]),
         ("gone", 4, 0.4, ["gone.nii.gz does not exist", "waited for data 40% of the time"]),
     ],
 )
 def test_little_to_show_still_gives_a_page(tmp_path, name, width, wait_fraction, expected):
-    page = page_of(tmp_path, [write_case(tmp_path, name, block(width))], wait_fraction, CURVES[:0])
+    curves = CURVES.assign(wait=wait_fraction)
+    page = page_of(tmp_path, [write_case(tmp_path, name, block(width))], curves=curves)
     assert all(text in page for text in expected)
 
 
@@ -114,7 +110,7 @@ def test_slices_are_upright_and_in_proportion_however_the_file_is_stored(tmp_pat
         np.testing.assert_array_equal(tile, tiles[f"prediction, {plane}"])
         points = outline(tile)
         assert points[:, 0].max() < len(tile) / 2
-        assert (points[:, 1].mean() > SIDE / 2) == on_the_right
+        assert (points[:, 1].mean() > tile.shape[1] / 2) == on_the_right
         assert np.divide(*np.ptp(points, axis=0)) == pytest.approx(tall, abs=0.05)
 
 
@@ -123,7 +119,7 @@ def test_a_colour_picture_keeps_its_colours(tmp_path):
     Image.fromarray(block()[5]).save(tmp_path / "b.png")
     case = Case("a", tmp_path / "a.png", tmp_path / "b.png")
     tiles, _ = drawn(tmp_path, case, plain_spec((16, 12)), lambda x: oracle(0 * x))
-    assert list(tiles) == ["scan", "label", "prediction"]
+    assert list(tiles) == ["label", "prediction", "scan"]
     assert tiles["scan"][200, 180].tolist() == [200, 40, 90]
     assert len(outline(tiles["label"])) and not len(outline(tiles["prediction"]))
 
@@ -154,12 +150,5 @@ def test_pixels_are_not_called_millimetres(tmp_path):
     Image.fromarray(100 * block()[5]).save(tmp_path / "a.png")
     Image.fromarray(block()[5]).save(tmp_path / "b.png")
     case, spec = Case("a", tmp_path / "a.png", tmp_path / "b.png"), plain_spec((16, 12))
-    scores = TestLoader([case], spec, cache=False).predict(
-        lambda x: oracle(x / 100), tmp_path / "o"
-    )
-    options = {"choices": [], "curves": CURVES[:0], "predictions": tmp_path / "o"}
-    write_report(
-        tmp_path / "r.html", spec=spec, scores=scores, cases=[case], wait_fraction=None, **options
-    )
-    text = re.sub('base64,[^"]*', "", (tmp_path / "r.html").read_text("utf-8"))
+    text = re.sub('base64,[^"]*', "", page_of(tmp_path, [case], spec, lambda x: oracle(x / 100)))
     assert "<td>pixels</td>" in text and not re.search(r"\b(mm|ml)\b", text)

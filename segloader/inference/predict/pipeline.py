@@ -149,17 +149,14 @@ class Prediction:
         self, to: Destination | None, tolerance: float | None, shard: tuple[int, int] = (0, 1)
     ) -> pd.DataFrame:
         """Predict, write and score a shard's cases."""
-        store, scorer = self.store, Scorer(self.spec, tolerance)
-        own = range(shard[0], len(store.cases), shard[1])
+        store, own = self.store, range(shard[0], len(self.store.cases), shard[1])
         rows: dict[int, dict[str, float]] = {}
 
-        def score(number: int, classes: Scan) -> None:
-            truth = scorer.truth(store, number, self.layouts[number].anchor)
-            row = scorer.score(classes, truth, Units.of(store.summaries[number]))
-            rows[number] = row if self.labelled is None else scorer.only(row, self.labelled[number])
+        def score(number: int, classes: np.ndarray) -> None:
+            row = rows[number] = self.scoring(number, tolerance)(classes)
             if to:  # the folder's table has one tolerance, the default
-                kept = [key for key in row if tolerance == 1 or not key.startswith("nsd")]
-                to.folder.record(store.cases[number], {key: rows[number][key] for key in kept})
+                kept = {key: row[key] for key in row if tolerance == 1 or "nsd" not in key}
+                to.folder.record(store.cases[number], kept)
 
         def finish(number: int, classes: np.ndarray, probabilities: np.ndarray | None) -> None:
             case, summary = store.cases[number], store.summaries[number]
@@ -169,7 +166,7 @@ class Prediction:
                         write_probabilities(probabilities, case, summary, draft)
                     to.writer.write(classes, store, number, draft)
             with span(PREDICT, "scoring"):
-                score(number, Scan(classes[None], summary.file_grid))
+                score(number, classes)
 
         allocate = None
         if to:
@@ -181,12 +178,32 @@ class Prediction:
                 allocate = partial(array_on_disk, to.folder.path)
             if to.skip_existing:
                 for number in tqdm(own, "Scoring", delay=1, leave=False, disable=not self.progress):
-                    if classes := self._existing(number, to, scorer):
-                        score(number, classes)
+                    if classes := self._existing(number, to):
+                        score(number, classes.voxels[0])
         self.run([number for number in own if number not in rows], finish, allocate)
         return score_table({store.cases[number].id: rows[number] for number in own})
 
-    def run(self, cases: list[int], finish: Finish, allocate: Allocate | None = None) -> None:
+    def scoring(self, number: int, tolerance: float | None) -> Callable[[np.ndarray], Any]:
+        """A function from a case's classes, on its file's grid, to its row of scores."""
+        scorer, summary = Scorer(self.spec, tolerance), self.store.summaries[number]
+        truth = scorer.truth(self.store, number, self.layouts[number].anchor)
+
+        def row_of(classes: np.ndarray) -> dict[str, float]:
+            row = scorer.score(Scan(classes[None], summary.file_grid), truth, Units.of(summary))
+            return row if self.labelled is None else scorer.only(row, self.labelled[number])
+
+        return row_of
+
+    def cleaned(self, number: int, classes: np.ndarray, settings: Settings) -> np.ndarray:
+        """A case's classes without the parts that these settings remove."""
+        largest, least = settings.largest_component, settings.min_volume
+        if not largest and not least:
+            return classes
+        ml = math.prod(self.store.summaries[number].file_grid.spacing) / 1000
+        with span(PREDICT, "removing parts"):
+            return cleaned(classes, self.spec, voxel_ml=ml, largest=largest, min_volume=least)
+
+    def run(self, cases: Sequence[int], finish: Finish, allocate: Allocate | None = None) -> None:
         """Predict and post-process. `allocate` makes room for probabilities, if they are needed."""
         members, models = self.members, sum(len(one.predictor.models) for one in self.members)
         allocate = allocate or (IN_MEMORY if members[1:] else None)
@@ -209,7 +226,11 @@ class Prediction:
                     if member is not members[-1]:
                         return
                     assembly.decide(means.pop(case))
-            writer.start(self._finish, finish, case, assembly)
+            writer.start(clean, case, assembly)
+
+        def clean(case: int, assembly: Assembly) -> None:
+            classes = self.cleaned(case, assembly.classes, self.settings)
+            finish(case, classes, assembly.probabilities)
 
         total, quiet = sum(count for *_, count in counts), not self.progress
         with (
@@ -232,16 +253,6 @@ class Prediction:
             stitcher.wait()
             writer.wait()
 
-    def _finish(self, finish: Finish, case: int, assembly: Assembly) -> None:
-        classes, least = assembly.classes, self.settings.min_volume
-        if (largest := self.settings.largest_component) or least:
-            ml = math.prod(self.store.summaries[case].file_grid.spacing) / 1000
-            with span(PREDICT, "removing parts"):
-                classes = cleaned(
-                    classes, self.spec, voxel_ml=ml, largest=largest, min_volume=least
-                )
-        finish(case, classes, assembly.probabilities)
-
     @contextmanager
     def _naming(self, case: int) -> Iterator[None]:
         name = self.store.cases[case].id
@@ -253,11 +264,11 @@ class Prediction:
             error.add_note(f"while predicting the case {name}")
             raise
 
-    def _existing(self, number: int, to: Destination, scorer: Scorer) -> Scan | None:
+    def _existing(self, number: int, to: Destination) -> Scan | None:
         """The classes of a case's earlier prediction, if that is whole and this model's."""
         case, summary = self.store.cases[number], self.store.summaries[number]
         if to.folder.has(case, paths := to.writer.paths(case, to.folder.path)):
-            options = replace(self.store.options, resample=False)
+            options, scorer = replace(self.store.options, resample=False), Scorer(self.spec, None)
             with suppress(DataError):
                 return scorer.read(paths[0], case, summary.file_grid, summary.file_ndim, options)
         return None

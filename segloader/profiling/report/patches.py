@@ -63,7 +63,7 @@ def mosaic(
     if whole("channel", channel, 0) >= channels:
         raise ValueError(f"channel must be from 0 to {channels - 1}, not {channel}")
 
-    in_colour, (names, colours) = channel == 0 and _is_colour(loader), legend_of(spec)
+    in_colour, (names, colours) = channel == 0 and is_colour(loader), legend_of(spec)
     views, samples, cases, rng = [], [], [], np.random.default_rng(0)
     counts: dict[int, int] = {}
     source = _windows(loader, start) if kind == "test" else _labelled(loader, kind, start)
@@ -121,7 +121,7 @@ def legend_of(spec: PatchSpec) -> tuple[dict[int, str], dict[int, Colour]]:
     return dict(enumerate(["ignored", *names], IGNORED)), colours
 
 
-def _is_colour(loader: Loader) -> bool:
+def is_colour(loader: Loader) -> bool:
     """Whether each case is one flat picture, or one slice, of red, green and blue."""
     store = reader_of(loader).store
     is_smoothed = store.options.smoothing is not None  # which makes floats of any type
