@@ -15,6 +15,9 @@ from segloader._core.files import StrPath, user_path
 from segloader.errors import DataError
 from segloader.images.formats import READ, ending_of
 
+IMAGE_ENDINGS = tuple(READ)
+_NOBODY = re.compile(r"(anon(ym(ous|i[sz]ed)?)?|unknown|removed|deidentified)?(patient)?(id)?")
+
 
 @dataclass(frozen=True)
 class Declared:
@@ -141,17 +144,26 @@ def channel_of(case: Case, index: int) -> str | None:
     return names[index] if len(names) == len(case.images) else None
 
 
+def optional_cell(case: Case, column: str) -> str:
+    """The case's text in a column that a list may lack, or ""."""
+    cells = (text for name, text in case.columns.items() if squashed(name) == squashed(column))
+    return next(cells, "").strip()
+
+
 def series_of(case: Case, index: int = 0) -> str | None:
     """The DICOM series chosen for `case.images[index]`, by `series_<channel>` or else `series`."""
-    cells = {squashed(name): text.strip() for name, text in case.columns.items()}
-    own = cells.get(f"series{squashed(channel_of(case, index) or '')}")
-    return own or cells.get("series") or None
+    own = optional_cell(case, f"series{channel_of(case, index) or ''}")
+    return own or optional_cell(case, "series") or None
+
+
+def patient_key(text: str) -> str:
+    """A patient's id as it is compared; "" for what an anonymiser writes for everybody."""
+    return "" if _NOBODY.fullmatch(squashed(text)) else text.strip().casefold()
 
 
 def spacing_of(case: Case) -> tuple[float, ...] | None:
     """The `spacing` column in millimetres: one number, or one for each axis in (z, y, x) order."""
-    text = next((text for name, text in case.columns.items() if squashed(name) == "spacing"), "")
-    if is_blank(text):
+    if is_blank(text := optional_cell(case, "spacing")):
         return None
     numbers = re.sub(r"^0,(?=\d+$)", "0.", text.casefold().replace("mm", "").strip("[]() "))
     is_ambiguous = re.fullmatch(r"\d+,\d+", numbers)  # "1,5" is one number, or two
@@ -208,9 +220,6 @@ def as_read(case: Case, *, by_reader: bool) -> Case:
 def is_by_reader(case: Case) -> bool:
     """Whether the case's grid is a reader's, so that its file's ending and header say nothing."""
     return case._by_reader
-
-
-IMAGE_ENDINGS = tuple(READ)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from segloader._core.checks import counted, some, warn
-from segloader.cases.case import Case, cell_of, files_of, is_blank, series_of, squashed
+from segloader.cases.case import Case, cell_of, files_of, is_blank, patient_key, series_of, squashed
 from segloader.cases.folders.contents import dicom_tags
 from segloader.cases.reading import Cases, read_cases
 from segloader.errors import DataError
@@ -22,7 +22,7 @@ _COLUMN = re.compile(
     r"(pat(ient)?|subj(ect)?|participant|person)(u?id|name|no|nr|num|number|code|key)?|mrn|pid"
 )
 _IN_ID = re.compile(r"(?<![a-z])(sub-[a-z0-9]+|(patient|subject)[-_ ]?\d+)", re.IGNORECASE)
-_NUMBERED_START = re.compile(r"(\D*\d+)([-_ /].+|[a-z])")  # P007 in P007_followup or P007b
+_NUMBERED_START = re.compile(r"(\D*\d+)([-_ /].+|[a-zA-Z])")  # P007 in P007_followup or P007b
 _FIRST_WORD = re.compile(r"([^\W\d_]+)[-_ /].+")  # anna in anna_followup
 _APART = 'If each case is a patient of its own, pass --patient id, or group="id" to k_fold.'
 
@@ -146,7 +146,8 @@ def _clues(cases: Sequence[Case], column: str | None) -> dict[str, list[Clue]]:
     """By each case's id, what says whose it is: the patient columns, or else its id and header."""
     if column == "id":
         return {case.id: [] for case in cases}
-    filled = (name for case in cases for name, text in case.columns.items() if not is_blank(text))
+    cells = (cell for case in cases for cell in case.columns.items())
+    filled = (name for name, text in cells if not is_blank(text) and patient_key(text))
     columns = [column] if column else sorted({n for n in filled if _COLUMN.fullmatch(squashed(n))})
     if columns:
         return {
@@ -189,30 +190,24 @@ def _dicom_patient(image: Path) -> str:
     below = (Path(top, name) for top, _, names in os.walk(image) for name in sorted(names))
     files = filter(is_dicom_file, below if image.is_dir() else [image])
     tags = (dicom_tags(path, "Rows", "PatientID") for path in files)
-    return next((patient for rows, patient in tags if rows), "")
+    return next((patient_key(patient) for rows, patient in tags if rows), "")
 
 
 def _joined(
     groups: dict[str, str], clues: dict[str, list[Clue]]
 ) -> tuple[dict[str, str], Iterable[str]]:
     """Merge the groups of cases that share a clue. Also returns the sources worth naming."""
-    leaders = {group: group for group in groups.values()}
+    from scipy.cluster.hierarchy import DisjointSet
 
-    def leader(name: str) -> str:
-        group = groups[name]
-        while leaders[group] != group:
-            group = leaders[group]
-        return group
-
-    sources: dict[str, None] = {}
+    sets, sources = DisjointSet(groups.values()), dict[str, None]()
     first_with: dict[Clue, str] = {}
     for name, own in clues.items():
         for clue in own:
-            one, other = sorted((leader(name), leader(first_with.setdefault(clue, name))))
-            leaders[other] = one
-            if one != other or not clue[0].startswith("files"):
+            joins = sets.merge(groups[name], first_with.setdefault(clue, groups[name]))
+            if joins or not clue[0].startswith("files"):
                 sources[clue[0]] = None
-    return {name: leader(name) for name in groups}, sources
+    least = {group: part[0] for part in map(sorted, sets.subsets()) for group in part}
+    return {name: least[group] for name, group in groups.items()}, sources
 
 
 def _dealt(

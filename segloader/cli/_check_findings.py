@@ -1,7 +1,7 @@
 """What `segloader check` finds out about lists of cases."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from segloader.cache.store import Check, check_cases
 from segloader.cases.case import (
     Case,
     CaseList,
+    Declared,
     details_of,
     label_files,
     label_title,
@@ -24,9 +25,12 @@ from segloader.decoding.decode import decode
 from segloader.decoding.labels.names import distinct, plain
 from segloader.decoding.options import DecodeOptions
 from segloader.decoding.statistics import Summary
+from segloader.errors import DataError
 from segloader.images.geometry import orientation_of
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
+from segloader.spec.proposal.classes import proposed_classes
+from segloader.spec.stores import list_problems
 
 _MOST_CLASSES = 256  # more than these get no columns of their own
 _MOST_NAMES = 3  # shown for one number
@@ -71,13 +75,16 @@ def audit(
             keep=cache is not None,
         )
         rows += [Row(listed, name, errors=[text]) for name, text in listed.bad_rows]
+        summaries = {index: record.summary for index, record in found.records.items()}
+        for index, text in list_problems(spec, listed.cases, summaries).items() if spec else ():
+            found.add(index, text)
+        if not (spec or check or found.errors()):
+            listed.doubts += _proposal_problems(listed.cases, summaries)
         for index, case in enumerate(listed.cases):
             row = Row(listed, case.id, case)
             row.errors = "\n".join(found.problems.get(index, ())).splitlines()
             if record := found.records.get(index):
                 row.summary, row.warnings = record.summary, found.doubts_of(index)
-                if spec:
-                    _compare_with_spec(row, case, record.summary, spec)
             rows.append(row)
     _compare_channels(rows)
     _measure(rows)
@@ -86,16 +93,15 @@ def audit(
     return rows
 
 
-def _compare_with_spec(row: Row, case: Case, summary: Summary, spec: PatchSpec) -> None:
-    """What a loader finds once it has all its cases."""
-    count = summary.channels
-    for what, listed in (("channel_names", spec.channel_names), ("normalize", spec.normalize)):
-        if isinstance(listed, Sequence) and len(listed) != count:
-            row.errors.append(
-                f"{case.images[0]} has {counted(count, 'channel')}, but the spec's {what} "
-                f"has {len(listed)}. List an image column for each."
-            )
-            break
+def _proposal_problems(cases: list[Case], summaries: dict[int, Summary]) -> list[str]:
+    """Why `from_cases`, and so `train`, would find no classes in these sound cases."""
+    try:
+        if cases and all(map(label_files, cases)):
+            labels = [summaries[index] for index in range(len(cases))]
+            proposed_classes(cases, labels, {}, details_of(cases[0]).declared or Declared())
+    except DataError as error:
+        return [f"train needs a spec for this list, since {error}"]
+    return []
 
 
 def _compare_channels(rows: list[Row]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from segloader.cases.case import Case, spacing_of
+from segloader.cases.case import Case, patient_key, spacing_of
 from segloader.errors import DataError
 from segloader.images.geometry import flattened, nearest_turn, sizes, turned
 from segloader.images.grid import Grid
@@ -44,7 +44,7 @@ def fitted(
     warning, unless `quiet`.
     """
     ours, theirs = scan.series, onto.series
-    if ours and theirs and _differ(ours.patient, theirs.patient):
+    if ours and theirs and _differ(patient_key(ours.patient), patient_key(theirs.patient)):
         raise source.error(
             f"is of another patient than {name}, by its PatientID. Correct the list; or if they "
             "are one person, make their PatientID equal."
@@ -84,7 +84,7 @@ def fitted(
 
 
 def _differ(one: str, other: str) -> bool:
-    return bool(one and other) and one.strip().casefold() != other.strip().casefold()
+    return bool(one and other) and one != other
 
 
 def beside(scan: Scan, source: Source, onto: Scan) -> Scan:

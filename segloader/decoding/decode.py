@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from segloader._core.process import keeping_denormals
-from segloader.cases.case import Case, channel_of, image_columns, label_files, series_of
+from segloader.cases.case import Case, channel_of, image_columns, label_files, series_of, squashed
 from segloader.decoding.alignment import fitted, with_listed_spacing
 from segloader.decoding.labels.names import LabelSegment
 from segloader.decoding.labels.reading import read_label
@@ -259,7 +259,10 @@ def _read_all(
     except DataError as error:
         problems.append(error)
     for (_, one, a), (_, other, b) in itertools.combinations(read, 2):
-        if a.series != b.series and one.series and one.series == other.series:
+        if not one.series or one.series != other.series:
+            continue
+        channels = {squashed(source.channel or "") for source in (a, b)} - {""}
+        if a.series != b.series or squashed(one.series.description) in channels:
             cause = f"gives one series for both {a.series or a.channel} and {b.series or b.channel}"
             problems.append(b.error(f"{cause}. Copy the other series, or correct the list."))
     scans = [first] if first else []

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from segloader.cases.case import Case, channel_of, details_of, label_files, series_of, squashed
+from segloader.cases.case import Case, channel_of, details_of, label_files, optional_cell, series_of
 from segloader.decoding.labels.names import Naming
 from segloader.decoding.preprocess import Preprocess, steps_of
 from segloader.images.formats import READ, ending_of
@@ -120,7 +120,7 @@ def case_settings(options: DecodeOptions, case: Case) -> tuple[object, ...]:
         (series_of(case, n), not ending_of(path.name) and channel_of(case, n))
         for n, path in enumerate(case.images)
     ]
-    spacing = [text for name, text in case.columns.items() if squashed(name) == "spacing"]
+    spacing = optional_cell(case, "spacing")
     return masks, own_id, series, spacing, classes, naming.background, naming.white, channels
 
 

@@ -1,7 +1,7 @@
 """The normalisers, each of which comes to a `Curve` for a channel of a case."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple, Self
@@ -10,6 +10,7 @@ import numpy as np
 
 from segloader._core.checks import entries, real
 from segloader.cache.store import Store
+from segloader.cases.case import Case, optional_cell
 from segloader.decoding.statistics import Summary
 from segloader.errors import DataError
 from segloader.spec.classes import Classes
@@ -70,18 +71,23 @@ class ChannelStatistics(NamedTuple):
         return cls(**moments, quantiles=quantiles)
 
 
-def unlike_ct(summaries: Sequence[Summary], channel: int) -> list[int]:
-    """The cases that cannot be in Hounsfield units, if others in the list clearly are."""
-    present = {n: one for n, one in enumerate(summaries) if channel not in one.absent}
+def unlike_ct(cases: Sequence[Case], summaries: Mapping[int, Summary], channel: int) -> list[int]:
+    """The cases that cannot be in Hounsfield units, if others in the list clearly are.
+
+    A scan that DICOM or the list's `modality` column calls a CT is not judged by its values.
+    """
+    present = {n: one for n, one in summaries.items() if channel not in one.absent}
     if all(one.minimum[channel] > AIR for one in present.values()):
         return []
 
-    def is_unlike(low: float, mean: float, std: float) -> bool:
+    def is_unlike(case: Case, one: Summary) -> bool:
+        stated = one.modalities[channel] if len(one.modalities) == one.channels else ""
+        low, mean, std = one.minimum[channel], one.mean[channel], one.std[channel]
         is_cropped_ct = low != 0 and abs(mean) < 500 and 5 < std < (500 if low < 0 else 100)
-        return low > AIR / 2 and std > 0 and not is_cropped_ct
+        is_ct = is_cropped_ct or (stated or optional_cell(case, "modality")).upper() == "CT"
+        return low > AIR / 2 and std > 0 and not is_ct
 
-    moments = {n: (s.minimum[channel], s.mean[channel], s.std[channel]) for n, s in present.items()}
-    return [n for n in present if is_unlike(*moments[n])]
+    return [n for n, one in present.items() if is_unlike(cases[n], one)]
 
 
 def _foreground_intensities(store: Store, channel: int, classes: Classes) -> np.ndarray:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from segloader._core.checks import Finding, refusal
+from segloader._core.checks import counted, refusal
 from segloader._core.files import StrPath
 from segloader.cache.store import Store
 from segloader.cases.case import (
@@ -76,15 +76,8 @@ def open_store(
         **decoding_of(spec),
     )
     store = opened()
-    channels, names = store.summaries[0].channels, spec.channel_names
-    if names is not None and len(names) != channels:
-        raise DataError(
-            f"case {store.cases[0].id} has {channels} channel{'s' * (channels > 1)}, but the spec "
-            f"has {len(names)}: {', '.join(names)}. List an image column for each, such as "
-            f"image_{names[0]}."
-        )
-    if problems := _list_problems(spec, store):
-        raise listed.error(problems)
+    if problems := list_problems(spec, store.cases, dict(enumerate(store.summaries))):
+        raise listed.error([(store.cases[n].id, text) for n, text in problems.items()])
     # The spec has a say in the cache only where it must, so that most specs share their entries.
     if not reading.preprocess and (backgrounds := _other_backgrounds(spec, store)):
         return opened(backgrounds=backgrounds)
@@ -101,7 +94,7 @@ def decoding_of(spec: PatchSpec) -> dict[str, Any]:
     """The fields of `DecodeOptions`, beside the orientation, that the spec decides."""
     return {
         "naming": classes_of(spec).naming(),
-        "masks": tuple(isinstance(normaliser, Mask) for normaliser in _listed(spec)),
+        "masks": tuple(isinstance(normaliser, Mask) for normaliser in _for_channels(spec)),
         "smoothing": smoothing_of(spec),
         "suv": spec.suv,
     }
@@ -134,14 +127,12 @@ def case_problem(spec: PatchSpec, classes: Classes, case: Case, summary: Summary
     """Why a decoded case does not suit the spec, whose `classes` those are."""
     if cause := _calibration_problem(spec, case, summary) or _scale_problem(spec, summary):
         return f"{case.images[0]} {cause}"
-    if spec.orientation and not summary.has_orientation:
-        names = [*(spec.class_names or ()), *(spec.label_map or ())]
-        if sided := [name for name in names if re.search(_SIDE, str(name))]:
-            return (
-                f"{case.images[0]} does not say where left and right are, which the class "
-                f"{sided[0]} needs. Give its header directions; or if all scans are stored alike, "
-                "pass orientation=None."
-            )
+    if spec.orientation and not summary.has_orientation and (sided := sided_class(spec)):
+        return (
+            f"{case.images[0]} does not say where left and right are, which the class {sided} "
+            "needs. Give its header directions; or if all scans are stored alike, give the spec "
+            "orientation=None."
+        )
     for one in summary.segments:
         is_mapped = (spec.label_map or {}).get(one.number) or one.number == spec.ignore_label
         if one.name and is_mapped and one.is_listed is False and not one.is_empty:
@@ -151,6 +142,12 @@ def case_problem(spec: PatchSpec, classes: Classes, case: Case, summary: Summary
                 "name in label_map, or pass class_names=None to go by numbers."
             )
     return classes.problem(case, summary)
+
+
+def sided_class(spec: PatchSpec) -> str | None:
+    """The name of a class that is on the left or the right, if there is one."""
+    names = map(str, (*(spec.class_names or ()), *(spec.label_map or ())))
+    return next((name for name in names if re.search(_SIDE, name)), None)
 
 
 def _calibration_problem(spec: PatchSpec, case: Case, summary: Summary) -> str | None:
@@ -181,19 +178,34 @@ def _scale_problem(spec: PatchSpec, summary: Summary) -> str | None:
     return None
 
 
-def _list_problems(spec: PatchSpec, store: Store) -> list[Finding]:
-    """The cases that the spec's spacing or a normaliser cannot treat like the others."""
-    cases, found = store.cases, {}
+def list_problems(
+    spec: PatchSpec, cases: Sequence[Case], summaries: Mapping[int, Summary]
+) -> dict[int, str]:
+    """By position, the cases whose channels or spacing the spec cannot treat like the others'."""
+    found = {}
+    for n, summary in summaries.items():
+        has = f"{cases[n].images[0]} has {counted(summary.channels, 'channel')}, but"
+        if (names := spec.channel_names) and len(names) != summary.channels:
+            found[n] = (
+                f"{has} the spec has {len(names)}: {', '.join(names)}. List an image column for "
+                f"each, such as image_{names[0]}."
+            )
+        elif isinstance(spec.normalize, Sequence) and len(spec.normalize) != summary.channels:
+            found[n] = (
+                f"{has} normalize lists {len(spec.normalize)} normalisers. List one for each."
+            )
+    if found or len(counts := {summary.channels for summary in summaries.values()}) != 1:
+        return found
     if spec.spacing:
-        found = {n: text for n, text, _ in print_sizes(cases, dict(enumerate(store.summaries)))}
-    for channel, normaliser in enumerate(channel_normalisers(spec, store)):
-        for n in unlike_ct(store.summaries, channel) if isinstance(normaliser, CT | Window) else ():
+        found = {n: text for n, text, _ in print_sizes(cases, summaries) if n is not None}
+    for channel, one in enumerate(_for_channels(spec, counts.pop())):
+        for n in unlike_ct(cases, summaries, channel) if isinstance(one, CT | Window) else ():
             found[n] = (
                 f"{cases[n].images[0]} is not in Hounsfield units in channel {channel}, but other "
-                f"cases are, so {type(normaliser).__name__} cannot suit both. Use ZScore(), or "
-                "list each kind of scan apart."
+                f"cases are, so {type(one).__name__} cannot suit both. Use ZScore(); or if "
+                "it is a CT after all, say CT in a column named modality."
             )
-    return [(cases[n].id, text) for n, text in found.items() if n is not None]
+    return found
 
 
 def _other_backgrounds(spec: PatchSpec, store: Store) -> tuple[float | None, ...]:
@@ -211,11 +223,11 @@ def _other_backgrounds(spec: PatchSpec, store: Store) -> tuple[float | None, ...
 
 def quantile_levels(spec: PatchSpec) -> tuple[float, ...]:
     """The quantiles that the spec's normalisers need of every case."""
-    return tuple(sorted({level for n in _listed(spec) if n for level in n._levels}))
+    return tuple(sorted({level for n in _for_channels(spec) if n for level in n._levels}))
 
 
 def check_is_fitted(spec: PatchSpec) -> None:
-    for normaliser in _listed(spec):
+    for normaliser in _for_channels(spec):
         if normaliser is not None and not normaliser._is_fitted:
             raise ValueError(
                 f"{type(normaliser).__name__}() takes its values from the training cases. "
@@ -225,20 +237,16 @@ def check_is_fitted(spec: PatchSpec) -> None:
 
 def channel_normalisers(spec: PatchSpec, store: Store) -> Sequence[Normaliser | None]:
     """One for each of the store's channels."""
-    channels = store.summaries[0].channels
-    if not isinstance(spec.normalize, Sequence):
-        return [spec.normalize] * channels
-    if len(spec.normalize) != channels:
-        raise DataError(
-            f"normalize lists {len(spec.normalize)} normalisers, but case {store.cases[0].id} "
-            f"has {channels} channel{'s' * (channels > 1)}. List one for each."
-        )
-    return spec.normalize
+    return _for_channels(spec, store.summaries[0].channels)
+
+
+def _for_channels(spec: PatchSpec, count: int = 1) -> Sequence[Normaliser | None]:
+    return spec.normalize if isinstance(spec.normalize, Sequence) else [spec.normalize] * count
 
 
 def fitted_normalisers(spec: PatchSpec, store: Store) -> Any:
     """The spec's `normalize`, with the values that it takes from these cases."""
-    if all(n is None or n._is_fitted for n in _listed(spec)):
+    if all(n is None or n._is_fitted for n in _for_channels(spec)):
         return spec.normalize
     fitted = [
         n if n is None or n._is_fitted else n._fit(store, channel, classes_of(spec))
@@ -254,10 +262,6 @@ def curves_of(spec: PatchSpec, store: Store, case: int) -> tuple[Curve, ...]:
         else Curve()
         for channel, n in enumerate(channel_normalisers(spec, store))
     )
-
-
-def _listed(spec: PatchSpec) -> Sequence[Normaliser | None]:
-    return spec.normalize if isinstance(spec.normalize, Sequence) else [spec.normalize]
 
 
 def in_order(listed: CaseList, wanted: Sequence[str]) -> CaseList:

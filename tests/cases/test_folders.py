@@ -336,6 +336,15 @@ def test_bids(tmp_path, label, images, channels):
         read_cases(tmp_path, images=images)
 
 
+def test_bids_as_people_write_it(tmp_path):
+    raw = "sub-#/anat/sub-#_space-MNI_T1w.nii sub-#/anat/sub-#_mod-T1w_defacemask.nii"
+    drawn = "derivatives/a/sub-#/sub-#_space-MNI_T1w_lesion-manual.nii"
+    cases = read_cases(lay_out(tmp_path, each(f"{raw} {drawn}")))
+    assert (len(cases[0].images), cases[0].label) == (1, tmp_path / drawn.replace("#", "21"))
+    with pytest.raises(DataError, match="could each be its label"):
+        read_cases(lay_out(tmp_path, each("derivatives/b/sub-#/sub-#_desc-brain_mask.nii")))
+
+
 def test_labelme_files_are_the_labels_if_there_are_no_others(tmp_path):
     lay_out(tmp_path, "images/a.png images/b.png images/notes.json")
     for name in "ab":

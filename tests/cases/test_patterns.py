@@ -68,6 +68,21 @@ def test_patterns_that_leave_doubt_are_refused(tmp_path, more, images, label, ca
         )
 
 
+def test_a_field_that_only_some_patterns_have_must_agree_too(tmp_path):
+    lay_out(tmp_path, "a/may/ct.nii a/pet.nii a/june/seg.nii")
+    patterns = {"images": ["{id}/{day}/ct.nii", "{id}/pet.nii"], "label": "{id}/{day}/seg.nii"}
+    with pytest.raises(DataError, match="has no label"):
+        read_cases(tmp_path, **patterns)
+    (case,) = read_cases(lay_out(tmp_path, "a/may/seg.nii"), **patterns)
+    assert (case.label.parent.name, case.columns) == ("may", {"day": "may"})
+
+
+def test_no_other_scan_or_its_label_is_offered_as_the_label(tmp_path):
+    lay_out(tmp_path, each("#L.jpg #L_1st.png #R.jpg #R_1st.png"))
+    offers = [line for line in case_list(tmp_path).advice.splitlines() if "--images" in line]
+    assert offers == ['  --images "{id}L.jpg" --label "{id}L_1st.png"']
+
+
 def test_a_missing_channel_or_label_can_be_allowed(tmp_path):
     lay_out(tmp_path, "ct/1.nii pet/1.nii pet/2.nii seg/1.nii")
     patterns = {"images": ["ct=ct/{id}.nii", "pet=pet/{id}.nii"], "label": "seg/{id}.nii"}

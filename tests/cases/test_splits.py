@@ -37,6 +37,7 @@ PAIRS = [n // 2 for n in range(8)]
         visits("{1}_patient{0}_frame01"),
         visits("P{}_{}", ["1", "10", "2", "3"]),
         visits("P{}{}"),
+        named(*(f"Image_0{n}{eye}" for n in "1234" for eye in "LR")),
         visits("Study21_{}-{}"),
         visits("{}_{}", ["anna", "ben", "cleo", "dev"]),
         [Case(name, f"{n}.nii") for name, n in zip("abcdefgh", PAIRS, strict=True)],

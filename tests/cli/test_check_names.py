@@ -5,6 +5,7 @@ import pytest
 
 from segloader import PatchSpec
 from segloader.cli import check
+from segloader.normalize import Window
 from tests.files import SHAPE, as_image, make_case, noise, save, write_list
 
 
@@ -51,7 +52,7 @@ def test_a_spec_orders_channels_and_classes(tmp_path, masked, run):
     assert ends(out)["share_1"] == (share(1), "Cyst") and "share_2" not in out
     PatchSpec((4, 4), 3, spacing=(1e-3, 1e-3), channel_names=("t1", "t2", "pd")).save(path)
     status, out = run(check, masked, "--spec", path)
-    assert status == 1 and "channel_names has 3" in out and "be in millimetres" in out
+    assert status == 1 and "the spec has 3" in out and "be in millimetres" in out
 
 
 def test_names_come_from_a_dataset_json(tmp_path, run):
@@ -80,3 +81,13 @@ def test_what_shows_only_among_cases_is_reported(tmp_path, run):
     status, out = run(check, write_list(tmp_path / "a.csv", cases))
     assert status == 1 and "c2_label.nrrd has liver as 2" in out and "metres or microns" in out
     assert ends(out)["share_1"][1] == "liver or cyst"
+
+
+def test_what_a_loader_or_train_refuses_of_a_whole_list_is_reported(tmp_path, run):
+    images = {"ct": noise() - 1000, "mr": abs(noise()) + 3000}
+    cases = [make_case(tmp_path, n, image=image, label=slab(0, 0)) for n, image in images.items()]
+    listed = write_list(tmp_path / "a.csv", cases)
+    assert "train needs a spec for this list" in run(check, listed)[1]
+    PatchSpec((4, 4), 2, normalize=Window(0, 80)).save(tmp_path / "spec.json")
+    status, out = run(check, listed, "--spec", tmp_path / "spec.json")
+    assert status == 1 and "mr.nii.gz is not in Hounsfield units" in out

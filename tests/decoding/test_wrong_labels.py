@@ -93,7 +93,15 @@ def test_a_name_that_is_nearly_a_class_is_refused(scan, form, right, wrong):
     assert np.array_equal(found["c1"], LIVER + 2 * SPLEEN)
 
 
-@pytest.mark.parametrize(("one", "other"), [("parotid_l", "Parotid_R"), ("rib_1", "rib_10")])
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("parotid_l", "Parotid_R"),
+        ("kidney_left", "right_kidney"),
+        ("rib_1", "rib_11"),
+        ("vertebrae_L1", "vertebrae_T1"),
+    ],
+)
 def test_another_side_or_number_is_no_misspelling(scan, one, other):
     case = labelled(scan, "layers", {other: LIVER, "rectum": SPLEEN})
     with pytest.warns(sl.DataWarning, match="are background"):
@@ -195,3 +203,17 @@ def test_several_classes_that_were_smoothed_or_compressed_are_refused(tmp_path):
 def test_volumes_of_1_beside_volumes_of_255_are_one_class(scan):
     cases = [sl.Case(str(n), scan, write(scan.with_name(f"{n}.nii"), LIVER * n)) for n in (1, 255)]
     assert all(np.array_equal(one, LIVER) for one in labels(cases, proposed(cases)).values())
+
+
+def test_names_that_every_case_lists_are_two_classes_though_never_both_drawn(scan):
+    names = "lung", "lung_nodule"
+    cases = [labelled(scan, "folder", {n: LIVER * (n == k) for n in names}, k[-2:]) for k in names]
+    assert proposed(cases).class_names[1:] == names
+
+
+@pytest.mark.parametrize("alpha", [0, 255])
+def test_an_empty_mask_with_transparency_is_black_and_white(tmp_path, alpha):
+    empty = np.broadcast_to(np.uint8([0, 0, 0, alpha]), (*FLAT, 4)).copy()
+    cases = pictures(tmp_path, a_png=SOFT, b_png=empty)
+    with pytest.warns(sl.DataWarning, match="is empty"):
+        assert not labels(cases, proposed(cases, FLAT))["b_png"].any()

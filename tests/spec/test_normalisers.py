@@ -69,7 +69,7 @@ def test_each_channel_has_its_own_normaliser(tmp_path):
         case, sl.PatchSpec(SHAPE, 2, normalize=[None, normalize.Window(0, 400)])
     )[0]
     np.testing.assert_allclose(patch, np.stack([image, scaled(image, 0, 200)], -1), atol=1e-4)
-    with pytest.raises(sl.DataError, match="3 normalisers, but case b has 2 channels"):
+    with pytest.raises(sl.DataError, match="2 channels, but normalize lists 3"):
         train_loader(case, sl.PatchSpec(SHAPE, 2, normalize=[None] * 3))
 
 

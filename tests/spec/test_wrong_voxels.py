@@ -93,6 +93,9 @@ def test_a_normaliser_suits_every_case(tmp_path):
         for fixed in (normalize.CT(), normalize.Window(-200, 200)):
             with pytest.raises(sl.DataError, match=f"{other.id} .* not in Hounsfield"):
                 raw_spec(SHAPE, normalize=fixed).fit([*cts, other])
+    bone = case("bone", -200, 900, 20)
+    bone = replace(bone, columns={"Modality": "ct"})
+    assert raw_spec(SHAPE, normalize=normalize.CT()).fit([*cts, bone]).normalize.high > 900
 
 
 def series(folder, patient="anna", modality="CT", frame="1.2.3", spacing=1, voxels=None, **tags):
@@ -117,6 +120,7 @@ def series(folder, patient="anna", modality="CT", frame="1.2.3", spacing=1, voxe
         ({"patient": "ben"}, "another patient"),
         ({"frame": "1.2.4", "spacing": 2}, "another frame of reference"),
         ({"frame": "1.2.4", "patient": ""}, None),
+        ({"patient": "Anonymous"}, None),
     ],
 )
 def test_files_of_another_patient_or_frame_are_refused(tmp_path, role, other, cause):
@@ -181,3 +185,23 @@ def test_sided_classes_need_a_scan_that_says_where_left_is(tmp_path):
     ):
         with pytest.warns(sl.DataWarning, match="orientation"):
             sl.TestLoader(cases, other)
+
+
+def test_sided_classes_are_proposed_in_the_files_order_if_no_scan_has_an_orientation(tmp_path):
+    nib.save(nib.Nifti1Image(NOISE, None), tmp_path / "a.nii")
+    nib.save(nib.Nifti1Image(ORGAN, None), tmp_path / "label.nii")
+    case = sl.Case("a", tmp_path / "a.nii", tmp_path / "label.nii")
+    with pytest.warns(sl.DataWarning, match="orientation"):
+        assert propose([case], class_names=("background", "left atrium")).orientation is None
+
+
+def test_one_named_series_is_not_two_channels(tmp_path):
+    study = series(tmp_path / "study", modality="MR", SeriesDescription="T1")
+    with pytest.raises(sl.DataError, match="one series for both t1 and flair"):
+        sl.TestLoader(pd.DataFrame([{"image_t1": study, "image_flair": study}]), raw_spec(SHAPE))
+
+
+def test_an_anonymisers_patient_id_does_not_make_all_cases_one_patient(tmp_path):
+    folders = {name: series(tmp_path / name, "ANONYMOUS") for name in "abc"}
+    cases = [sl.Case(n, path, columns={"patient_name": "anon"}) for n, path in folders.items()]
+    assert len(sl.io.k_fold(cases, 3)) == 3

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from segloader._core.checks import some
 from segloader.cases.case import squashed
-from segloader.cases.folders.contents import Candidate, Tree, says_label
+from segloader.cases.folders.contents import Candidate, Tree, may_be_label
 from segloader.errors import DataError
 
-_NO_CHANNELS = {"func", "fmap"}  # data types
+_NO_CHANNELS = {"func", "fmap", "defacemask"}  # data types and suffixes
 _OF_LABELS = {"label", "desc", "seg", "atlas", "space"}  # entities that the labelled scan lacks
 
 
@@ -24,15 +24,18 @@ def tree_of(top: Path, chosen: Sequence[str] = (), *, any_format: bool = False) 
     if not subjects or not any(map(Path.exists, marks)):
         return Tree(top, any_format).search()
     raw, derived = _files(subjects), _files(list(top.glob("derivatives/")))
-    scans = [f for f in raw if not _is_label(f) and f.path.parent.name not in _NO_CHANNELS]
+    scans = [
+        f for f in raw if not _is_label(f) and not {f.path.parent.name, _suffix(f)} & _NO_CHANNELS
+    ]
+    spaces = {"orig", "individual", *(_entities(file).get("space") for file in scans)}
     suffixes = {_suffix(file) for file in scans}
     wanted = {suffix for suffix in suffixes if squashed(suffix) in map(squashed, chosen)}
     tree, labels, labelled, structures = Tree(top), [], set[str](), set[str]()
     for file in filter(_is_label, raw + derived):
-        entities = dict(re.findall(r"([a-z]+)-([^_]+)", file.names[-1]))
+        entities = _entities(file)
         space = entities.get("space", "orig")
         source = [word for word in (*file.names[-1].split("_"), space) if word in suffixes][:1]
-        if space not in {"orig", "individual", *suffixes} or (wanted and set(source) - wanted):
+        if space not in spaces | suffixes or (wanted and set(source) - wanted):
             tree.left_out.append(file.path)
             continue
         own = [f"{key}-{text}" for key, text in entities.items() if key not in _OF_LABELS]
@@ -46,7 +49,8 @@ def tree_of(top: Path, chosen: Sequence[str] = (), *, any_format: bool = False) 
         tree.files.append(Candidate(path, ("_".join(words),), "labels"))
     for file in scans:
         if _suffix(file) in (wanted or labelled or suffixes):
-            tree.files.append(Candidate(file.path, file.names[-1:], "images"))
+            name = re.sub(r"_space-[^_]+", "", file.names[-1])
+            tree.files.append(Candidate(file.path, (name,), "images"))
         elif not wanted:
             tree.left_out.append(file.path)
     return tree
@@ -57,11 +61,16 @@ def _files(folders: list[Path]) -> list[Candidate]:
     return [file for file in files if file.names and file.path.name.startswith("sub-")]
 
 
+def _entities(file: Candidate) -> dict[str, str]:
+    """Without the suffix, which some data sets write as `lesion-manual`."""
+    return dict(re.findall(r"([a-z]+)-([^_]+)_", file.names[-1]))
+
+
 def _suffix(file: Candidate) -> str:
     return file.names[-1].rpartition("_")[2]
 
 
 def _is_label(file: Candidate) -> bool:
     """A `probseg` holds probabilities, and a `snp` is a snapshot."""
-    is_named = says_label(file.names[-1]) and _suffix(file) not in ("probseg", "snp")
-    return is_named or _suffix(file) == "dseg"
+    is_named = may_be_label(file.names[-1].partition("_")[2]) or "lesion" in _suffix(file)
+    return (is_named and _suffix(file) not in ("probseg", "snp")) or _suffix(file) == "dseg"

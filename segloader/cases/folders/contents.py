@@ -20,7 +20,7 @@ _LABEL = (
     r"seg(mentation)?s?|masks?|msk|label_?maps?|labels?|lbl|gt|(ground_?)?truth|annotations?"
     r"|rtstruct|rtss"
 )
-_LABEL_HINT = r"manual|raters?|experts?|observers?|annotators?|labell?ed|contours?|rois?"
+_LABEL_HINT = r"manual|raters?|experts?|observers?|annotators?|labell?ed|contours?|rois?|ground"
 _IMAGE = r"images?|imgs?|imaging|scans?|vol|volumes?|dicom|dcm|series"
 _SEQUENCE = r"t[12](w|c|ce|gd|n|f|pre|post|star)?|flair|dwi|adc|mr[ia]?|(cb|nc|ce)?ct|pet"
 _MODALITY = (

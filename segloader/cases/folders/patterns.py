@@ -85,18 +85,20 @@ def read_patterns(listed: CaseList, images: Texts, label: Texts) -> None:
     if not all(set(shared) & set(one.fields) for one in patterns):
         raise DataError(f"{some(t for _, t in patterns)} share no field. Put {{id}} in each.")
     matches = _own_matches(patterns, listed)
-    rows = {
-        tuple(f[n] for n in shared): f for one in matches[: len(channels)] for f in one.values()
-    }
-    cells: dict[tuple[str, ...], list[list[Path]]] = {key: [] for key in sorted(rows)}
+    named = (fields for one in matches[: len(channels)] for fields in one.values())
+    ids = sorted({tuple(fields[name] for name in shared) for fields in named})
+    cells = {key: list[list[Path]]() for key in ids}
+    rows = {key: dict(zip(shared, key, strict=True)) for key in cells}
     for pattern, found in zip(patterns, matches, strict=True):
         common, by_key = [name for name in shared if name in pattern.fields], defaultdict(list)
         for path, fields in found.items():
             by_key[tuple(fields[name] for name in common)].append(path)
         keys = {key: tuple(rows[key][name] for name in common) for key in rows}
         for key, own in keys.items():
-            cells[key].append(by_key.get(own, []))
-            rows[key] = (found[by_key[own][0]] if own in by_key else {}) | rows[key]
+            row = rows[key]
+            files = [path for path in by_key.get(own, []) if row | found[path] == found[path] | row]
+            cells[key].append(files)
+            row |= found[files[0]] if files else {}
         for key in sorted(by_key.keys() - keys.values()):
             problem = f"{by_key[key][0]} is a label with no image. Add that, or remove the label."
             listed.bad_rows.append(("_".join(key), problem))
@@ -143,7 +145,7 @@ def _add_case(
     elif absent and not listed.takes_absent:
         problem = f"{images[0]} has no file that fits {patterns[absent[0]].text}. Add one."
     elif masks and not any(paths[count:]) and not listed.takes_unlabelled:
-        problem = f"{images[0]} has no label that fits {patterns[count].text}. Add one."
+        problem = f"{images[0]} has no label that fits {patterns[count].text}. Add one, or move it."
     case = Case(name, images, None if rivals else label, columns=fields, _details=details)
     (listed.drafts if problem else listed.cases).append(case)
     listed.bad_rows += [(name, problem)] if problem else []
@@ -151,20 +153,9 @@ def _add_case(
 
 def offered_patterns(top: Path) -> str:
     """Advice for a folder that is refused: the patterns that find cases in it, ready to paste."""
-    templates, lines = list[str](), list[str]()
+    images, labels, lines = list[str](), list[str](), list[str]()
     with contextlib.suppress(DataError):
-        templates = _templates(names.Tree(top, takes_all=True).search())
-    keys = {text: names.words_of(_FIELD.sub("", text).replace("/", " ")) for text in templates}
-    labels = [text for text in templates if names.may_be_label(keys[text])]
-    others = [text for text in templates if text not in labels]
-    others.sort(key=lambda text: (not names.says_image(keys[text]), "{part}" not in text))
-    named = {names.modality_in(keys[text]): text for text in others[::-1]}
-    images = [f"{name}={named[name]}" for name in sorted(named) if name]
-    if len(images) < 2:
-        numbered = [text for text in others if re.search(r"\}_00\d\d\.", text)]
-        images = numbered or [named[name] for name in named if name] or others[:1]
-    labels += [text for text in others if not any(one.endswith(text) for one in images)]
-    labels.sort(key=lambda text: names.says_label(keys[text]) and names.says_only_mask(keys[text]))
+        images, labels = _roles(_templates(names.Tree(top, takes_all=True).search()))
     for label in labels or [""] * (len(images) > 1):
         texts = [*images, label]
         if "{part}" in "".join(images):  # several cases for each patient
@@ -179,6 +170,35 @@ def offered_patterns(top: Path) -> str:
         "Say which files pair with patterns (in Python, images= and label= of read_cases), such as"
         + "".join(f"\n  {line}" for line in lines)
     )
+
+
+def _roles(templates: list[str]) -> tuple[list[str], list[str]]:
+    """The patterns of the channels, and those that may be their label, the likeliest first."""
+    keys = {text: names.words_of(_FIELD.sub("", text).replace("/", " ")) for text in templates}
+    masks = [t for t in templates if names.says_label(keys[t]) and names.says_only_mask(keys[t])]
+    labels = [text for text in templates if names.may_be_label(keys[text]) and text not in masks]
+    others = [text for text in templates if text not in labels + masks]
+    others.sort(key=lambda text: (not names.says_image(keys[text]), "{part}" not in text))
+    named = {names.modality_in(keys[text]): text for text in others[::-1]}
+    named.pop("", None)
+    numbered = [text for text in others if re.search(r"\}_00\d\d\.", text)]
+    images = [f"{name}={named[name]}" for name in sorted(named)]
+    images = images if len(images) > 1 else numbered or [*named.values()] or others[:1]
+
+    def is_scan(text: str) -> bool:  # {id}R.jpg is one beside {id}R_1st.png
+        is_extended = sum(other.startswith(text.rpartition(".")[0] or "?") for other in keys) > 1
+        is_named = names.modality_in(keys[text]) or names.says_image(keys[text])
+        return bool(is_named) or is_extended or text in images
+
+    def nearness(label: str, scan: str) -> int:
+        return len(os.path.commonprefix([Path(label).name, Path(scan).name]))  # noqa: RUF071
+
+    # A "mask" may be a field of view, so it comes last. No label is offered for another's scan.
+    labels = (labels or [text for text in others if not is_scan(text)]) + masks
+    alike = [text for text in others if is_scan(text) and "{id}" in Path(text).name]
+    if len(images) == 1 and images[0] in alike:
+        labels = [t for t in labels if nearness(t, images[0]) >= max(nearness(t, s) for s in alike)]
+    return images, labels
 
 
 def _templates(tree: names.Tree) -> list[str]:

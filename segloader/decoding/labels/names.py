@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
@@ -86,14 +87,21 @@ def is_variant(name: str, of: str) -> bool:
 
 
 def is_similar(name: str, to: str) -> bool:
-    """Whether a name holds the other or differs by a slip, and not by its side or number."""
-    (letters, digits), (others, wanted) = _parts(name), _parts(to)
-    is_other_side = letters != others and letters.replace("r", "l") == others.replace("r", "l")
-    if is_other_side or (digits and wanted and digits != wanted):
+    """Whether a name holds the other or differs by a slip, and not by its side or number.
+
+    The letter before a number is part of it, as in `vertebra_L1` and `vertebra_T1`.
+    """
+    if is_variant(name, to):
+        return True
+    letters, others = _parts(name)[0], _parts(to)[0]
+    ours, theirs = Counter(letters), Counter(others)
+    is_other_side = sorted(((ours - theirs) + (theirs - ours)).elements()) == ["l", "r"]
+    numbers, wanted = (re.findall(r"\D?\d+", plain(one)) for one in (name, to))
+    if is_other_side or (numbers and wanted and numbers != wanted):
         return False
-    is_held = len(others) > 2 and others in letters
     least = _ALIKE if len(others) > 6 else 0.8  # one wrong letter weighs more in a short name
-    return is_variant(name, to) or is_held or SequenceMatcher(a=letters, b=others).ratio() >= least
+    is_held = len(others) > 2 and others in letters
+    return is_held or SequenceMatcher(a=letters, b=others).ratio() >= least
 
 
 def _parts(name: str) -> tuple[str, str]:

@@ -113,8 +113,8 @@ def _check_spelling(label: Label, given: list[str], naming: Naming) -> None:
             if target.number and wanted != "ignore" and is_near(name, wanted):
                 raise label.source.error(
                     f"has a segment {name}, which is nearly the name of the class {wanted}. If it "
-                    f"is that class, add {{{name!r}: {target.number}}} to label_map; if it is "
-                    f"background, add {{{name!r}: 0}}."
+                    f"is that class, rename it or add {{{name!r}: {target.number}}} to the spec's "
+                    f"label_map; if it is background, add {{{name!r}: 0}}."
                 )
 
 

@@ -103,7 +103,8 @@ def _grey_of(scan: Scan) -> np.ndarray | None:
     if len(colours) > 1 and np.ptp(colours, axis=0).max() > 64 * scan.lossy:
         return None
     if len(voxels) in (2, 4):
-        return np.minimum(colours[0], voxels[-1]) if colours.any() else None
+        is_only_alpha = not colours.any() and np.ptp(voxels[-1])
+        return None if is_only_alpha else np.minimum(colours[0], voxels[-1])
     return colours[0]
 
 
@@ -243,7 +244,7 @@ class MaskMerger:
         spared = own[box]
         if 2 * shared < np.count_nonzero(spared):
             parts, count = ndimage.label(spared, np.ones((3, 3, 3)))
-            spared = spared & (ndimage.mean(mask[box], parts, range(count + 1)) >= 0.5)[parts]
+            spared = np.r_[False, ndimage.mean(mask[box], parts, range(1, count + 1)) >= 0.5][parts]
         taken = np.count_nonzero(mask[box] & spared)
         mask[box] &= ~spared
         return int(taken)

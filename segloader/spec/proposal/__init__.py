@@ -20,7 +20,7 @@ from segloader.decoding.statistics import Summary
 from segloader.spec.lattice import Lattice
 from segloader.spec.proposal.classes import holds_id, proposed_classes
 from segloader.spec.proposal.normalisers import proposed_normaliser
-from segloader.spec.stores import Reading, in_order, open_store
+from segloader.spec.stores import Reading, in_order, open_store, sided_class
 
 if TYPE_CHECKING:
     from segloader.spec.patch_spec import PatchSpec
@@ -58,6 +58,10 @@ def proposed_spec(
         store = survey(orientation=code)
     arguments, whys = _arguments(store, given, ndim, budget)
     spec = build(**arguments)
+    is_oriented = "orientation" in given or any(one.has_orientation for one in store.summaries)
+    if not is_oriented and sided_class(spec):
+        spec = replace(spec, orientation=None)
+        whys.append("orientation: no scan states one, so all must be stored alike")
     return spec, open_store(spec, listed, reading), reasons + whys
 
 

@@ -15,6 +15,7 @@ from segloader.decoding.labels.names import (
     background_name,
     distinct,
     is_similar,
+    is_variant,
     plain,
 )
 from segloader.decoding.labels.values import BINARY, BLURRED, SOFT
@@ -102,11 +103,14 @@ def _as_binary(
 def _check_names(cases: Sequence[Case], labels: Sequence[Summary]) -> None:
     """Refuse names that hold an id, or that may be two spellings of one class."""
     users: dict[str, set[int]] = defaultdict(set)
+    named_by: dict[str, set[int]] = defaultdict(set)  # with those where the segment is empty
     spelt = {}
     for index, label in enumerate(labels):
-        for name in (str(one.name) for one in label.segments if not one.is_empty):
-            users[plain(name)].add(index)
-            spelt[plain(name)] = name
+        for segment in label.segments:
+            named_by[key := plain(str(segment.name))].add(index)
+            if not segment.is_empty:
+                users[key].add(index)
+                spelt[key] = segment.name or ""
     for key, own in users.items():
         case = cases[min(own)]
         if len(own) == 1 and holds_id(spelt[key], case):
@@ -117,7 +121,8 @@ def _check_names(cases: Sequence[Case], labels: Sequence[Summary]) -> None:
     for (one, own), (other, theirs) in itertools.permutations(users.items(), 2):
         # Names of one case each may differ by a patient's number, as P017_liver and P018_liver.
         is_numbered = len(own) == len(theirs) == 1 and re.search(r"\d{3}", one)
-        if not own & theirs and is_similar(one, re.sub(r"\d", "", other) if is_numbered else other):
+        is_near = is_variant if named_by[one] & named_by[other] else is_similar
+        if not own & theirs and is_near(one, re.sub(r"\d", "", other) if is_numbered else other):
             raise DataError(
                 f"{label_title(cases[min(own)])} has a segment {spelt[one]}, and case "
                 f"{cases[min(theirs)].id} has {spelt[other]}. If they are one class, rename one, "

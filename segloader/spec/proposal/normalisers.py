@@ -21,7 +21,7 @@ def proposed_normaliser(store: Store, channel: int, declared: Declared) -> tuple
     """A normaliser, and the reason for it."""
     summaries, modalities = store.summaries, declared.modalities
     modality = plain(modalities[channel]) if len(modalities) == summaries[0].channels else ""
-    if others := unlike_ct(summaries, channel):
+    if others := unlike_ct(store.cases, dict(enumerate(summaries)), channel):
         return ZScore(), f"some scans are CT, but not all, such as {store.cases[others[0]].id}"
     if modality == "ct":
         return CT(), "dataset.json says that it is CT"
