@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=at_least(1), default=2, metavar="N", help="windows per call")
     layer = "a layer that the model needs, as file.py:name; repeatable"
     add("--custom-object", action="append", type=named_function, metavar="LAYER", help=layer)
-    _arguments.add_data_arguments(parser, without=["--structures", "--no-cache"])
+    _arguments.add_data_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -44,6 +44,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _predict(args: argparse.Namespace) -> int:
+    from segloader.decoding.labels.names import plain
     from segloader.decoding.preprocess import name_of
     from segloader.inference.scores.summary import summary_text
     from segloader.workflow.predicting import SkippedScans
@@ -54,6 +55,12 @@ def _predict(args: argparse.Namespace) -> int:
     model = Segmenter.load(
         args.model, preprocess=args.preprocess, reader=args.reader, custom_objects=own
     )
+    classes = [plain(name) for name in model.spec.class_names or ()][1:]
+    if args.structures and list(map(plain, args.structures)) != classes:
+        raise DataError(
+            f"{args.model} decides the classes, which are {', '.join(classes) or 'numbers'}. Leave "
+            "out --structures. To score labels with other names, give it to `segloader score`."
+        )
     options = {name: getattr(args, name) for name in _PASSED_ON}
     try:
         scores = model.predict(args.scans, args.out, max_voxels=reading.max_voxels, **options)

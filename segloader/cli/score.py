@@ -15,6 +15,7 @@ from segloader.cli._arguments import (
     class_names_from,
     file_errors,
     plain_warnings,
+    reading_from,
     spec_in,
 )
 from segloader.errors import DataError
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tolerance", type=_length, default=1.0, metavar="MM", help="the NSD's (default: 1)")
     add("--quick", action="store_true", help="leave out surface distances and lesions")
     add("--labelled", metavar="COLUMN", help="the column that lists each label's classes")
-    add_data_arguments(parser, without=["--preprocess", "--no-cache"])
+    add_data_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -78,7 +79,6 @@ def _scored(
 ) -> tuple[PatchSpec, pd.DataFrame, list[Finding]]:
     """The spec, the table of the cases that can be scored, and what is wrong with the others."""
     from segloader.decoding.options import DecodeOptions
-    from segloader.images.scan import MAX_VOXELS
     from segloader.inference.scores.pairing import found_spec, predictions_for, without_gaps
     from segloader.inference.scores.reading import read_truth
     from segloader.inference.scores.scoring import score_cases
@@ -88,7 +88,8 @@ def _scored(
     paths, missing = predictions_for(listed.cases, args.predictions, any_format=bool(args.reader))
     _check_outputs(args, listed)
     cases = [case for case in listed.cases if case.id in paths]
-    decoding = DecodeOptions(None, None, args.resample, args.max_voxels or MAX_VOXELS, args.reader)
+    given = reading_from(args)
+    decoding = DecodeOptions(None, None, given.resample, given.max_voxels, given.reader)
     spec = spec or found_spec(cases, paths, decoding, names)
     decoding = replace(replace(decoding, **decoding_of(spec)), smoothing=None)
     scores, problems = score_cases(
@@ -99,6 +100,7 @@ def _scored(
         tolerance=None if args.quick else args.tolerance,
         labelled=args.labelled,
         progress=sys.stderr.isatty(),
+        preprocess=given.preprocess,
     )
     if not args.spec and not names and len(scores):
         scores = without_gaps(scores, spec)

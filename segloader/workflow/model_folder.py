@@ -7,8 +7,9 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,21 +45,6 @@ class Description:
     preprocess: tuple[str, ...]
     reader: str | None
     seen: SeenRanges | None
-
-
-@dataclass(frozen=True)
-class Checked:
-    """A folder whose files are all as they were saved."""
-
-    folder: Path
-    description: Description
-    configs: list[Any]
-
-    def networks(self, custom_objects: Mapping[str, Any]) -> list[Any]:
-        return [
-            networks.load(config, *_network_files(self.folder, number), custom_objects)
-            for number, config in enumerate(self.configs)
-        ]
 
 
 def is_model_folder(folder: Path) -> bool:
@@ -119,25 +105,46 @@ def write(
         ) from error
 
 
-def read(folder: StrPath) -> Checked:
-    """Raise a DataError that names the file, unless the folder is whole and of a known version."""
+def read(folder: StrPath) -> tuple[Description, list[Callable[[Mapping[str, Any]], Any]]]:
+    """The description, and for each network a function of the custom objects that loads it.
+
+    Raises:
+        DataError: It names the file, unless the folder is whole and of a known version.
+    """
     folder = user_path(folder)
-    manifest, path = _manifest(folder), folder / MANIFEST
-    try:
-        count = whole("networks", manifest["networks"])
+    if not os.path.exists(path := folder / MANIFEST):
+        raise DataError(
+            f"{path} does not exist, so {folder} is no model. Pass the whole folder that "
+            "`segloader train` or Segmenter.save wrote."
+        )
+    with reading(path, _AGAIN):
+        manifest, loaders = _manifest(path), []
         _check_file(folder / SPEC, manifest["files"])
-        configs = []
-        for number in range(count):
+        for number in range(whole("networks", manifest["networks"])):
             for file in (files := _network_files(folder, number)):
                 _check_file(file, manifest["files"])
-            configs.append(_config(files[0]))
-        description = _description(manifest, PatchSpec.load(folder / SPEC))
+            if part := networks.refused_part(config := json.loads(files[0].read_bytes())):
+                raise DataError(
+                    f"{files[0]} has {part}. Segmenter.save writes no such file, and it is not "
+                    "loaded. Ask for the model to be saved again."
+                )
+            loaders.append(partial(networks.load, config, *files))
+        return _description(manifest, PatchSpec.load(folder / SPEC)), loaders
+
+
+@contextlib.contextmanager
+def reading(path: Path, advice: str) -> Iterator[None]:
+    """Report any failure as the file's: json, zipfile and NumPy raise errors of many kinds."""
+    try:
+        yield
     except DataError:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise DataError(f"{path} does not describe a model ({cause}). {_AGAIN}") from None
-    return Checked(folder, description, configs)
+    except FileNotFoundError:
+        raise DataError(f"{path} is missing. {advice}") from None
+    except PermissionError:
+        raise DataError(f"{path} is closed to you. Check its rights.") from None
+    except Exception as error:
+        raise DataError(f"{path} is damaged, or was changed ({error}). {advice}") from error
 
 
 def _network_files(folder: Path, number: int) -> tuple[Path, Path]:
@@ -162,9 +169,9 @@ def _fill(draft: Path, description: Description, models: Sequence[Any]) -> None:
         "needs": {"preprocess": description.preprocess, "reader": description.reader},
         "settings": asdict(description.settings) | {"min_volume": volumes},
         "seen": description.seen and asdict(description.seen),
-        "files": {path.name: _digest(path) for path in sorted(draft.iterdir())},
+        "files": {path.name: digest(path) for path in sorted(draft.iterdir())},
     }
-    text = json.dumps({"checksum": _checksum(manifest), **manifest}, indent=2)
+    text = json.dumps({"checksum": checksum(manifest), **manifest}, indent=2)
     (draft / MANIFEST).write_bytes(f"{text}\n".encode())
 
 
@@ -201,37 +208,13 @@ def _move_files(draft: Path, target: Path) -> None:
                 path.unlink()
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
-    if not os.path.isdir(folder):
-        fault = "is a file" if os.path.exists(folder) else "does not exist"
-        raise DataError(
-            f"{folder} {fault}. Pass the folder that `segloader train` or Segmenter.save wrote."
-        )
-    try:
-        manifest = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise DataError(
-            f"{path} does not exist, so {folder} is no model, or only a part of one. Pass the "
-            "whole folder that `segloader train` or Segmenter.save wrote."
-        ) from None
-    except OSError as error:
-        raise DataError(f"{path} cannot be read ({error.strerror}). Check its rights.") from None
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{path} is damaged, or is not JSON ({error}). {_AGAIN}") from None
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise DataError(
-            f"{path} is damaged, or is not segloader's. Pass a folder that `segloader train` or "
-            "Segmenter.save wrote."
-        )
-    version = manifest.get("version")
-    if isinstance(version, int) and version > VERSION:
-        raise DataError(
-            f"{path} has format version {version}, and this segloader reads up to version "
-            f"{VERSION}. Upgrade segloader."
-        )
-    stated = manifest.pop("checksum", None)
-    if version != VERSION or stated not in (None, _checksum(manifest)):
+def _manifest(path: Path) -> dict[str, Any]:
+    manifest: dict[str, Any] = json.loads(path.read_bytes())
+    if manifest.get("format") != FORMAT:
+        raise ValueError("it is not segloader's")
+    if (version := manifest["version"]) > VERSION:
+        raise DataError(f"{path} has format version {version}, which is newer. Upgrade segloader.")
+    if manifest.pop("checksum", None) not in (None, checksum(manifest)):
         raise DataError(
             f"{path} has changed since it was saved. Copy it again or, if you edited its settings "
             'yourself, delete its "checksum" line.'
@@ -241,40 +224,16 @@ def _manifest(folder: Path) -> dict[str, Any]:
 
 def _check_file(path: Path, digests: Mapping[str, Any]) -> None:
     stated = digests[path.name]
-    try:
-        found = _digest(path)
-    except FileNotFoundError:
-        raise DataError(f"{path} is missing. {_AGAIN}") from None
-    except OSError as error:
-        raise DataError(f"{path} cannot be read ({error.strerror}). Check its rights.") from None
-    if found["bytes"] < stated["bytes"]:
-        raise DataError(
-            f"{path} has only {found['bytes']:,} of its {stated['bytes']:,} bytes. {_AGAIN}"
-        )
-    if found != stated:
-        raise DataError(f"{path} is damaged, or has changed since it was saved. {_AGAIN}")
-
-
-def _config(path: Path) -> Any:
-    try:
-        config = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{path} is not JSON ({error}). {_AGAIN}") from None
-    if part := networks.refused_part(config):
-        raise DataError(
-            f"{path} has {part}. Segmenter.save writes no such file, and it is not loaded. Ask "
-            "for the model to be saved again."
-        )
-    return config
+    with reading(path, _AGAIN):
+        if (found := digest(path)) != stated:
+            raise ValueError(f"{found['bytes']:,} of {stated['bytes']:,} bytes, another checksum")
 
 
 def _description(manifest: Mapping[str, Any], spec: PatchSpec) -> Description:
     channels, names = whole("channels", manifest["channels"]), manifest["channel_names"]
     names = None if names is None else tuple(map(str, entries("channel_names", names)))
     seen = None if manifest["seen"] is None else SeenRanges.from_json(manifest["seen"])
-    if (names is not None and len(names) != channels) or (
-        seen is not None and len(seen.intensities) != channels
-    ):
+    if any(each and len(each) != channels for each in (names, seen and seen.intensities)):
         raise ValueError(f"it has {channels} channels, but lists another number")
     return Description(
         spec,
@@ -298,7 +257,7 @@ def _settings(saved: Mapping[str, Any], spec: PatchSpec) -> Settings:
     return stored.checked(spec)
 
 
-def _digest(path: Path) -> dict[str, Any]:
+def digest(path: Path) -> dict[str, Any]:
     """Text counts with Unix line ends, as git on Windows changes them."""
     if path.suffix == ".json":
         text = path.read_bytes().replace(b"\r\n", b"\n")
@@ -308,5 +267,5 @@ def _digest(path: Path) -> dict[str, Any]:
     return {"bytes": path.stat().st_size, "sha256": digest}
 
 
-def _checksum(manifest: Mapping[str, Any]) -> str:
+def checksum(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

@@ -239,10 +239,10 @@ class ScanPredictor:
             cause = str(error).removeprefix(f"{case.id}: ")
             raise DataError(f"{case.images[0]} gets no usable scores. {cause}") from None
 
-    def _prediction(self, case: Case, title: str | None = None) -> Prediction:
+    def _prediction(self, case: Case, title: str = "") -> Prediction:
         """Of one scan, which is read without the cache and compared with the training data."""
         model, settings = self.model, self.model.settings
-        scan = " + ".join(map(str, case.images))
+        scan = title or " + ".join(map(str, case.images))
         try:
             loader = TestLoader(
                 [case],
@@ -265,7 +265,7 @@ class ScanPredictor:
         if (count := store.summaries[0].channels) != model.channels:
             raise miscount(scan, count, model, len(case.images))
         if model.seen is not None:
-            model.seen.check(store, model.spec, model.channel_names, title, self.allow_unusual)
+            model.seen.check(store, model.spec, scan, self.allow_unusual)
         groups = [(loader, self.models)]
         return prediction_of(loader, groups, settings, self.batch_size, self.progress)
 

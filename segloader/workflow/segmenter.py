@@ -135,14 +135,12 @@ class Segmenter:
         """
         steps = steps_of(preprocess)
         check_reader(reader)
-        checked = model_folder.read(folder)
-        needs = checked.description
+        needs, networks = model_folder.read(folder)
         _check_given(folder, "preprocess", needs.preprocess, steps)
-        _check_given(
-            folder, "reader", [needs.reader] if needs.reader else [], [reader] * bool(reader)
-        )
+        if needs.reader:
+            _check_given(folder, "reader", [needs.reader], [reader] * bool(reader))
         self = cls.__new__(cls)
-        self._models = tuple(checked.networks(custom_objects or {}))
+        self._models = tuple(load(custom_objects or {}) for load in networks)
         self._description, self._preprocess, self._reader = needs, steps, reader
         return self
 
@@ -221,17 +219,11 @@ class Segmenter:
 
 
 def _check_given(folder: StrPath, role: str, needed: Sequence[str], given: Sequence[Any]) -> None:
-    names, wanted = list(map(name_of, given)), " and ".join(needed)
-    if needed and not given:
+    if needed and (names := list(map(name_of, given))) != list(needed):
         raise DataError(
-            f"{folder} was trained with the {role} function {wanted}, and a model folder holds no "
-            f"code. Get it from the model's author, and pass it as {role}= to Segmenter.load, or "
-            f"as --{role} FILE.py:{needed[0]}."
-        )
-    if needed and names != list(needed):
-        raise DataError(
-            f"{folder} was trained with the {role} function {wanted}, but is given "
-            f"{' and '.join(names)}. If that does the same, give it the same name."
+            f"{folder} was trained with the {role} function {' and '.join(needed)}, but is given "
+            f"{' and '.join(names) or 'none'}. Get it from the model's author, and pass it under "
+            f"that name: as {role}= to Segmenter.load, or as --{role} FILE.py:{needed[0]}."
         )
 
 

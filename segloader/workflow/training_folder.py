@@ -5,7 +5,6 @@ checksum. `outputs.json` lists what was written after the folds, with a digest o
 """
 
 import contextlib
-import hashlib
 import json
 import os
 import zipfile
@@ -21,6 +20,7 @@ from segloader._core.files import drafted, lock
 from segloader.errors import DataError
 from segloader.spec.patch_spec import PatchSpec
 from segloader.workflow import model_folder
+from segloader.workflow.model_folder import checksum, reading
 from segloader.workflow.resume_check import TrainingPlan
 
 FORMAT, VERSION = "segloader.training", 2
@@ -108,24 +108,24 @@ class TrainingFolder:
         """The plan and the spec of the training that is here, unless it has saved nothing yet."""
         if not any(any(self.path.glob(name)) for name in ("fold_*.npz", _OUTPUTS, *_RESULTS)):
             return None
-        with _reading(path := self.path / _PLAN, self.way_out):
+        with reading(path := self.path / _PLAN, self.way_out):
             saved = json.loads(path.read_bytes())
             if (version := saved["version"]) > VERSION:
                 raise DataError(f"{path} is of the newer format {version}. Upgrade segloader.")
             if version != 1 or "checksum" in saved:
                 self.checksum = _verified(saved)
             plan = TrainingPlan.from_json(saved)
-        with _reading(path := self.path / _SPEC, self.way_out):
+        with reading(path := self.path / _SPEC, self.way_out):
             if self.checksum and _digest(path) != saved["spec"]:
-                raise ValueError
+                raise ValueError("the checksum is wrong")
             spec = PatchSpec.load(path)
         if self.checksum is None:
             self._read_outputs_of_version_1()
         elif (path := self.path / _OUTPUTS).exists():
-            with _reading(path, f"Remove it and {self.model}, and both are written again."):
+            with reading(path, f"Remove it and {self.model}, and both are written again."):
                 _verified(saved := json.loads(path.read_bytes()))
                 if saved["training"] != self.checksum:
-                    raise ValueError
+                    raise ValueError("the checksum is wrong")
                 self.written = Written(**saved["written"])
         return plan, spec
 
@@ -154,27 +154,25 @@ class TrainingFolder:
     def _plan_json(self, plan: TrainingPlan) -> dict[str, Any]:
         spec = _digest(self.path / _SPEC)
         saved = {"format": FORMAT, "version": VERSION, "spec": spec, **asdict(plan)}
-        self.checksum = _checksum(saved)
+        self.checksum = checksum(saved)
         return saved
 
     def state(self, fold: int) -> FoldState:
         path, advice = self.path / f"fold_{fold}.npz", "Remove it to train that fold anew."
         if not path.exists():
             return FoldState()
-        with _reading(path, advice):
+        with reading(path, advice):
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip():  # NumPy stops before the checksum if a shape is damaged
-                    raise ValueError
+                    raise ValueError("the checksum is wrong")
             with np.load(path, allow_pickle=False) as saved:
                 facts, name = json.loads(saved["facts"].tobytes()), "array"
                 if "best" in facts:  # version 1, which kept the best weights beside the latest
                     name = "best" if facts["finished"] else "current"
                     facts["arrays"] = facts[name]
                 facts["arrays"] = [saved[f"{name}_{n}"] for n in range(facts["arrays"])]
-            if self.checksum and (facts.get("training"), facts.get("fold")) != (
-                self.checksum,
-                fold,
-            ):
+            owner = facts.get("training"), facts.get("fold")
+            if self.checksum and owner != (self.checksum, fold):
                 raise DataError(f"{path} is the state of another fold or training. {advice}")
             return FoldState(**{key: facts[key] for key in vars(FoldState())})
 
@@ -250,32 +248,15 @@ class TrainingFolder:
 
     def _write_json(self, name: str, saved: dict[str, Any]) -> None:
         with drafted(self.path / name) as draft:
-            draft.write_text(json.dumps({**saved, "checksum": _checksum(saved)}, indent=1), "ascii")
-
-
-@contextlib.contextmanager
-def _reading(path: Path, advice: str) -> Iterator[None]:
-    """Report any failure as damage: zipfile and NumPy raise errors of many kinds for it."""
-    try:
-        yield
-    except DataError:
-        raise
-    except Exception as error:
-        fault = "missing" if isinstance(error, FileNotFoundError) else "damaged, or was changed"
-        raise DataError(f"{path} is {fault}. {advice}") from error
+            draft.write_text(json.dumps({**saved, "checksum": checksum(saved)}, indent=1), "ascii")
 
 
 def _verified(saved: dict[str, Any]) -> str:
     """Take the checksum out of a JSON file's content, and raise a ValueError if it is wrong."""
-    if (stated := saved.pop("checksum")) != _checksum(saved):
+    if (stated := saved.pop("checksum")) != checksum(saved):
         raise ValueError("the checksum is wrong")
     return str(stated)
 
 
-def _checksum(saved: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(saved, sort_keys=True).encode()).hexdigest()
-
-
 def _digest(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return str(model_folder.digest(path)["sha256"])

@@ -231,3 +231,11 @@ def test_a_reader_reads_labels_and_predictions_of_its_format(tmp_path, labels, p
         "    return sitk.ReadImage(path.read_text()) if path.suffix == '.h5' else None\n"
     )
     assert set(scored(labels, predictions, "--reader", "own_format.py:read")["dice_1"]) == {0.75}
+
+
+def test_labels_are_scored_as_preprocess_numbers_them(tmp_path):
+    (tmp_path / "own_steps.py").write_text(
+        "def merge(image, label):\n    return image, label > 0\n"
+    )
+    scores = scored("list.csv", "out", "--preprocess", "own_steps.py:merge", "--no-cache")
+    assert scores.loc["a", ["recall_1", "dice_2"]].tolist() == [0.375, 0]

@@ -89,7 +89,7 @@ def test_a_copy_gives_the_same_model(original, folder):
     loaded = Segmenter.load(folder)
     assert loaded.spec == SPEC == sl.PatchSpec.load(folder / "spec.json")
     assert np.array_equal(scores(loaded.models[0]), scores(original[0]))
-    settings = model_folder.read(folder).description.settings
+    settings = model_folder.read(folder)[0].settings
     assert (settings.mirror, settings.min_volume) == ("x", {2: 0.5})
 
 
@@ -132,17 +132,17 @@ def test_a_newer_folder_asks_for_an_upgrade(folder, without_keras):
 
 def test_settings_can_be_edited_and_are_checked(folder):
     edit(folder, lambda manifest: manifest["settings"].update(mirror=False, min_volume=2))
-    settings = model_folder.read(folder).description.settings
+    settings = model_folder.read(folder)[0].settings
     assert (settings.mirror, settings.min_volume) == ("", {1: 2, 2: 2})
     edit(folder, lambda manifest: manifest["settings"].update(overlap=1))
-    with pytest.raises(DataError, match=r"model\.json does not describe a model \(overlap"):
+    with pytest.raises(DataError, match=r"model\.json is damaged, or was changed \(overlap"):
         model_folder.read(folder)
 
 
 def test_windows_line_ends_are_no_damage(folder):
     for path in folder.glob("*.json"):
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
-    assert model_folder.read(folder).description.spec == SPEC
+    assert model_folder.read(folder)[0].spec == SPEC
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_an_earlier_model_is_replaced_whole(folder, from_inside, monkeypatch):
     Segmenter(network(), SPEC, overlap=0.25).save("." if from_inside else folder)
     assert sorted(os.listdir("." if from_inside else folder)) == FILES
     assert os.listdir(folder.parent) == ["model"]
-    assert model_folder.read(folder).description.settings.overlap == 0.25
+    assert model_folder.read(folder)[0].settings.overlap == 0.25
 
 
 def test_a_folder_with_anything_else_is_left_alone(original, folder, tmp_path):
@@ -241,7 +241,7 @@ def test_channels_that_disagree_are_refused(original):
 def test_a_folder_of_format_1_still_opens(tmp_path):
     """Never record it again. Its network is a softmax of (0.5, first channel, second channel)."""
     shutil.unpack_archive(Path(__file__).with_name("model_format_1.zip"), tmp_path)
-    stored = model_folder.read(tmp_path).description
+    stored = model_folder.read(tmp_path)[0]
     assert (stored.spec, stored.channel_names) == (SPEC, ("t1", "t2"))
     assert vars(stored.settings) == {
         "mirror": "x",

@@ -278,6 +278,10 @@ def ct(seed, padding=-1000):
     return voxels.astype(np.float32)
 
 
+def normal(mean, std):
+    return np.random.default_rng(0).normal(mean, std, TRUTH.shape)
+
+
 def mr(seed):
     return np.random.default_rng(seed).gamma(2, 80, TRUTH.shape).astype(np.float32)
 
@@ -295,9 +299,16 @@ def mr(seed):
         (mr, sl.normalize.ZScore(), image((mr(5) - 160) / 110), None),
         (mr, sl.normalize.ZScore(), image(ct(5)), "as a CT does"),
         (mr, None, image(mr(5) * 256), "spread over"),
-        (mr, None, image(mr(5), (1, 1, 7)), "spacing of 7×1×1 mm"),
-        (mr, None, image(mr(5), (0.1, 0.1, 0.2)), "spacing"),
-        (lambda n: mr(n) * TRUTH, sl.normalize.ZScore(nonzero=True), image(mr(5)), "mask it"),
+        (mr, None, image(mr(5), (1, 1, 7)), "perhaps spacing of 7 mm along z"),
+        (mr, None, image(mr(5) + normal(0, 60)), None),
+        (ct, sl.normalize.Window(-200, 300), image(normal(70, 10)), "perhaps no values below 0"),
+        (ct, sl.normalize.Window(-200, 300), image(normal(-760, 80)), "perhaps 90th percentile"),
+        (
+            lambda n: mr(n) * TRUTH,
+            sl.normalize.ZScore(nonzero=True),
+            image(mr(5)),
+            "perhaps mask it",
+        ),
     ],
 )
 def test_only_a_scan_far_from_the_training_is_doubted(scans, kind, normaliser, scan, message):
@@ -307,8 +318,8 @@ def test_only_a_scan_far_from_the_training_is_doubted(scans, kind, normaliser, s
     model = Segmenter(first_channel, spec, trained_on=trained_on)
     if message is None:
         assert model.predict(scan).GetSize() == scan.GetSize()
-    elif "spacing" in message:
-        with pytest.warns(DataWarning, match=f"^The image .*{message}"):
+    elif message.startswith("perhaps"):  # a cut field of view can look like that
+        with pytest.warns(DataWarning, match=f"^The image .*{message[8:]}"):
             model.predict(scan)
     else:
         with pytest.raises(DataError, match=f"^The image .*{message}"):

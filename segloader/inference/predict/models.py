@@ -172,8 +172,9 @@ def _stated_parts(model: Any) -> list[bytes]:
 def _response(call: Model, spec: PatchSpec, channels: int) -> list[float]:
     """The means of the positive and of the negative scores, by channel, in 16 parts of a window."""
     rng, shape = np.random.default_rng(0), (1, *spec.shape, channels)
-    scale = 1 if spec.normalize else 10 ** rng.uniform(-1, 3, shape)
-    scores = main_output(call((rng.standard_normal(shape) * scale).astype(np.float32)))
+    noise = rng.standard_normal(shape) * 10 ** rng.uniform(-1, 1 if spec.normalize else 3, shape)
+    with np.errstate(all="ignore"):
+        scores = main_output(call(noise.astype(np.float32)))
     rows = scores.reshape(-1, scores.shape[-1]).astype(np.float32)
     parts = np.array_split(np.hstack([rows, -rows]).clip(0), min(16, len(rows)))
     return np.ravel([part.mean(axis=0, dtype=float) for part in parts]).tolist()

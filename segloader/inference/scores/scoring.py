@@ -20,6 +20,7 @@ from segloader.decoding.alignment import beside, carried, fitted
 from segloader.decoding.comparison import disagreements, unlisted
 from segloader.decoding.labels.names import LabelSegment
 from segloader.decoding.options import DecodeOptions
+from segloader.decoding.preprocess import Preprocess
 from segloader.errors import DataError
 from segloader.images.grid import Grid
 from segloader.images.resampling import onto_grid
@@ -31,7 +32,7 @@ from segloader.inference.scores.metrics import MILLIMETRES, Units
 from segloader.inference.scores.reading import Truth
 from segloader.spec.classes import classes_of, labelled_classes
 from segloader.spec.patch_spec import PatchSpec
-from segloader.spec.stores import decoding_of, listed_for
+from segloader.spec.stores import anchors, decoding_of, listed_for
 
 
 def score_folder(
@@ -106,10 +107,12 @@ def score_cases(
     tolerance: float | None,
     labelled: str | None,
     progress: bool,
+    preprocess: Preprocess = None,
 ) -> tuple[pd.DataFrame, list[Finding]]:
     """The table of the cases that can be scored, and what is wrong with the others.
 
-    `read` gives a case's label, and the path of its prediction.
+    `read` gives a case's label, and the path of its prediction. With `preprocess`, the label is
+    the one that a loader makes.
     """
     scorer, known = Scorer(spec, tolerance), labelled_classes(spec, cases, labelled)
     rows, problems, own = {}, [], []
@@ -122,7 +125,12 @@ def score_cases(
                 own.append((case.id, f"{path} is its label, and no prediction. Predict that case."))
             seen[index] = SimpleNamespace(segments=truth.segments)
             ours = scorer.read(path, truth.case, truth.grid, truth.ndim, options, truth.segments)
-            theirs = truth.label and scorer.classes(truth.label, label_files(case)[0])
+            if preprocess:
+                loaded = replace(options, preprocess=preprocess, orientation=spec.orientation)
+                store = Store(listed_for(spec, [case], "zero"), cache=False, **vars(loaded))
+                theirs = scorer.truth(store, 0, anchors(store)[0])
+            else:
+                theirs = truth.label and scorer.classes(truth.label, label_files(case)[0])
             rows[case.id] = scorer.score(ours, theirs, truth.units, path)
             if known is not None:
                 rows[case.id] = scorer.only(rows[case.id], known[index])
