@@ -9,7 +9,6 @@ DOCUMENTED = {"_make", "_replace", "_asdict", "_fields", "_getframe", "_repr_png
 # The modules that use other libraries' private names, each with a fallback or a clear error.
 FOREIGN = {
     "_kernels/code_cache.py",
-    "images/voxel_blocks.py",
     "ops/graph.py",
     "profiling/numba_monitoring.py",
     "profiling/sources/tf_stages.py",

@@ -1,13 +1,11 @@
 """Reading one image file, whose format is told by its contents."""
 
-import gzip
 import math
 import os
 import re
 import stat
 import threading
 import warnings
-import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,9 +17,9 @@ from segloader.errors import DataError, DataWarning
 from segloader.images.formats import DETACHED, DICOM, FORMATS, LABELME, READ, Format, ending_of
 from segloader.images.geometry import placed, sizes
 from segloader.images.grid import Grid
-from segloader.images.scan import MAX_VOXELS, DamageError, Reader, Scan, Source
+from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
 from segloader.images.slice_pictures import is_slice_stack, read_slices
-from segloader.images.voxel_blocks import GZIP
+from segloader.images.voxel_blocks import GZIP, head_of
 
 if TYPE_CHECKING:
     import SimpleITK as sitk
@@ -81,26 +79,19 @@ def read_scan(source: Source, reader: Reader | None = None) -> Scan:
 
 
 def _read(source: Source, reader: Reader | None) -> Scan:
-    head: bytes | None = None
     try:
-        if reader is None or not source.path.parent.is_file():  # else it names a part of that file
-            head = _head(source)
+        is_part = reader is not None and source.path.parent.is_file()  # as in table.csv/ID
+        head = None if is_part else _head(source)
         if reader is not None and (scan := read_by(reader, source)) is not None:
             return scan
         if head is None and source.is_label and is_slice_stack(source.path, source.onto):
             return read_slices(source, lambda one: read_scan(one, reader))
         head = head or _head(source)
-        found = DICOM if head is None else _format(source, head, asked=reader is not None)
-    except OSError as error:
-        raise _unreadable(source, error) from None
-    module = found.load()
-    try:
-        with np.errstate(all="ignore"):
-            return module.read(source)
+        with source.naming_damage(), np.errstate(all="ignore"):
+            found = DICOM if head is None else _format(source, head, asked=reader is not None)
+            return found.load().read(source)
     except DataError:
         raise
-    except DamageError as damage:
-        raise source.error(damage.cause) from damage
     except MemoryError:
         raise source.error("does not fit in memory. Crop it or free some memory.") from None
     except (ValueError, LookupError, ArithmeticError) as error:  # the file's fault, or ours
@@ -150,8 +141,9 @@ def _head(source: Source) -> bytes | None:
 
 def _format(source: Source, head: bytes, *, asked: bool) -> Format:
     """`asked` says that the user's reader has passed the file over."""
-    if gzipped := head.startswith(GZIP):
-        head = _unpacked_head(source)
+    gzipped = head.startswith(GZIP)
+    if gzipped and (head := head_of(source.path, _HEAD)).startswith(GZIP):
+        raise source.error("was compressed twice. Run gunzip on it once.")
     for one in FORMATS:
         if re.match(one.signature, head, re.DOTALL):
             if gzipped and not one.gzipped:
@@ -175,23 +167,6 @@ def _format(source: Source, head: bytes, *, asked: bool) -> Format:
         f"is in a format that segloader does not read. Convert it to {names}, TIFF or PNG, "
         f"or {own}."
     )
-
-
-def _unpacked_head(source: Source) -> bytes:
-    head = b""
-    try:
-        with gzip.open(source.path) as unpacked:
-            while len(head) < _HEAD and (more := unpacked.read1(_HEAD - len(head))):
-                head += more
-                if head.startswith(GZIP):
-                    raise source.error("was compressed twice. Run gunzip on it once.")
-    except EOFError:
-        if len(head) < 132:  # enough for any signature; the format's reader says what is lacking
-            raise source.error("ends before its header does. Copy the file again.") from None
-    except (gzip.BadGzipFile, zlib.error) as error:
-        if len(head) < 132:
-            raise source.damaged(error) from None
-    return head
 
 
 def _hint(path: Path) -> str:
@@ -243,16 +218,13 @@ def read_by(reader: Reader, source: Source) -> Scan | None:
         source.read_by = name
         source.companions |= stamps
         size, components = image.GetSize(), image.GetNumberOfComponentsPerPixel()
+        kind, channels = image.GetPixelIDTypeAsString(), [*size[3:], components]
         if not math.prod(size):
             raise source.error("has no voxels. Check the file and the function.")
-        if any(word in image.GetPixelIDTypeAsString() for word in ("complex", "label")):
+        if "complex" in kind or "label" in kind or math.prod(channels) > max(channels):
             raise source.error(
-                f"holds voxels of type {image.GetPixelIDTypeAsString()}. Return integers or floats."
-            )
-        if sum(count > 1 for count in (*size[3:], components)) > 1:
-            raise source.error(
-                f"has the size {sizes(size)}, with {components} values a voxel. Return two or "
-                "three axes in space, and at most one of channels."
+                f"has {sizes(size)} voxels, each {components} of type {kind}. Return integers or "
+                "floats, with two or three axes in space and at most one of channels."
             )
         source.check_size(math.prod(size) * components)
         while image.GetDimension() > 3 and components > 1:

@@ -202,6 +202,14 @@ class Source:
     def damaged(self, detail: object) -> DataError:
         return self.error(DamageError(detail).cause)
 
+    @contextmanager
+    def naming_damage(self) -> Iterator[None]:
+        """Turn a `DamageError` into a `DataError` with this file's name."""
+        try:
+            yield
+        except DamageError as damage:
+            raise self.error(damage.cause) from damage
+
     def doubt(self, cause: str) -> None:
         self.doubts.append(f"{self.title} {cause}")
 

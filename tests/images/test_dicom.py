@@ -52,7 +52,7 @@ def test_a_single_slice_stays_in_its_plane(tmp_path):
         ("ImagePositionPatient", [11, -20, 35.5], "unevenly spaced"),
         ("ImagePositionPatient", [14, -20, 35], "shifted"),
         ("ImagePositionPatient", None, "no position"),
-        ("ImageOrientationPatient", [0, 1, 0, 0, 0, -1], "localisers"),
+        ("ImageOrientationPatient", [0, 1, 0, 0, 0, -1], "stray images"),
         ("PixelSpacing", [1, 1], "spacing"),
         ("NumberOfFrames", 2, "multi-frame"),
         ("ImageType", ["ORIGINAL", "PRIMARY", "MOSAIC"], "mosaic"),

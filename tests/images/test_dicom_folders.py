@@ -168,7 +168,7 @@ def test_copies_in_subfolders_and_links_in_a_circle(tmp_path):
     (tmp_path / "a/up").symlink_to(tmp_path, target_is_directory=True)
     assert chosen(tmp_path) == 1
     shutil.copytree(tmp_path / "a", tmp_path / "b", symlinks=True)
-    with pytest.raises(DataError, match=r"same position, a/.* and b/.* one of its subfolders"):
+    with pytest.raises(DataError, match=r"same position, a/.* and b/.* a folder of its own"):
         read_image(tmp_path)
 
 

@@ -79,7 +79,7 @@ def test_a_label_of_another_patient_is_refused(tmp_path):
 def test_without_a_series_the_frame_of_reference_decides(study, drawn):
     assert_equal(study.masks(path := drawn(series="")), {1: MASK})
     path.write_bytes(path.read_bytes().replace(b"1.2.9", b"1.2.8"))
-    with pytest.raises(DataError, match=r"frame of reference 1\.2\.8.*in 1\.2\.9"):
+    with pytest.raises(DataError, match=r"another series \(1\.2\.8\).*1\.2\.9"):
         study.read(path)
 
 

@@ -57,7 +57,8 @@ def test_a_file_is_read_whole_or_refused(tmp_path, kind, picture):
     cuts = [*range(scan + 15, len(data) - 4, 29), data.rindex(b"\xff\xda")]
     if picture == "black":  # its last scan adds nothing, so the loss of part of it does no harm
         cuts = cuts[-1:]
-    for damaged in [taller(data, 64), taller(data, 8000), *(data[:n] + END for n in cuts)]:
+    zeroed = [data[:-200].ljust(len(data), b"\0")] * (picture != "black")
+    for damaged in [taller(data, 64), taller(data, 8000), *zeroed, *(data[:n] + END for n in cuts)]:
         path.write_bytes(damaged)
         with pytest.raises(DataError, match=r"x\.jpg is damaged"):
             pixels_of(path)

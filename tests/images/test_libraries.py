@@ -1,15 +1,14 @@
-"""Where reading leans on tifffile and isal."""
+"""Where reading leans on tifffile."""
 
 import numpy as np
 import pytest
 import SimpleITK as sitk
 import tifffile
-from isal import isal_zlib
 from PIL import Image
 
 from segloader import DataError
 from segloader.io import read_image
-from tests.files import as_image, assert_same, flip_bit, noise, save
+from tests.files import noise
 
 
 @pytest.mark.parametrize("compression", ["tiff_lzw", "packbits", "jpeg"])
@@ -37,15 +36,4 @@ def test_a_tiff_whose_last_page_leads_on_is_refused(tmp_path, target, cause):
         file.seek(link)
         file.write(target.to_bytes(4, "little"))
     with pytest.raises(DataError, match=cause):
-        read_image(path)
-
-
-@pytest.mark.parametrize("ending", [".nii.gz", ".nrrd"])
-def test_gzip_is_read_and_checked_without_isals_private_reader(tmp_path, monkeypatch, ending):
-    path = save(noise(), tmp_path / f"x{ending}", compress=True)
-    read_image(path)
-    monkeypatch.delattr(isal_zlib, "_GzipReader")
-    assert_same(read_image(path), as_image(noise()))
-    flip_bit(path, -6)
-    with pytest.raises(DataError, match="checksum"):
         read_image(path)

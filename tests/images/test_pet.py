@@ -60,8 +60,9 @@ AT_NIGHT = {"SeriesTime": "002000", "AcquisitionTime": "002000"}
         (AT_NIGHT, {DATED: "19000101233000"}, by_hand(50)),  # a date that was anonymised
         ({"SeriesTime": "235900", "AcquisitionDate": "20240301", "AcquisitionTime": "0001"},
          {"RadiopharmaceuticalStartTime": "2300"}, by_hand(59)),
-        ({"SeriesTime": "150000"}, {}, by_hand(62)),  # processed later
+        ({"SeriesTime": "150000"}, {}, by_hand(62 + 0.25 / 60)),  # processed later
         ({}, {DATED: "20240226110000", "RadionuclideHalfLife": 282240}, by_hand(4320, 282240)),
+        ({"TimezoneOffsetFromUTC": "+0200"}, {DATED: "20240229080000+0000"}, by_hand(60)),
         ({"DecayCorrection": "ADMIN"}, {}, by_hand(0)),
         ({"Units": "GML", "PatientWeight": None}, {}, 1),
     ],
@@ -137,6 +138,13 @@ def test_a_channels_name_chooses_by_modality_or_description(tmp_path, nested):
     for name, cause in {"mr": '2 series that "mr" fits', "flair": "5 series", "2": "5 s"}.items():
         with pytest.raises(DataError, match=f"{cause}.*`series_{name}` column"):
             chosen(tmp_path, channel=name)
+
+
+def test_a_series_that_the_study_lacks_is_not_replaced_by_its_modalitys_only_one(tmp_path):
+    add(tmp_path, 1)
+    add(tmp_path, 2, Modality="PT", SeriesDescription="Uncorrected")
+    with pytest.raises(DataError, match=r'no series "Corrected".*"Uncorrected"'):
+        chosen(tmp_path, channel="pet", series="Corrected")
 
 
 @pytest.mark.parametrize("how", [{"channel": "pet"}, {"series": "PT"}])

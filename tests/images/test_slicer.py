@@ -43,7 +43,7 @@ def test_older_files_have_a_layer_for_each_segment(tmp_path):
     ("keys", "cause"),
     [
         ({"Segment0_Layer": "2"}, "in layer 2"),
-        ({"Segment0_LabelValue": "one"}, "LabelValue"),
+        ({"Segment0_LabelValue": "one"}, "damaged.*one"),
         ({"Segment1_Name": "b", "Segment1_Layer": "0", "Segment1_LabelValue": "1"}, "'a' and 'b'"),
         ({"Segment1_Name": "b"}, "several values"),
     ],

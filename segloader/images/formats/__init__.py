@@ -1,7 +1,7 @@
 """The list of file formats. To add one, write its module and give it an entry here.
 
-A format's module has `read(source: Source) -> Scan` and, if the format is written,
-`write(image: sitk.Image, path: Path, ending: str)`. It is imported when first needed.
+A format's module has `read(source: Source) -> Scan`, and is imported when first needed. If it has
+`write(image: sitk.Image, path: Path, ending: str)`, that takes the place of SimpleITK's writer.
 """
 
 from collections.abc import Iterable, Mapping

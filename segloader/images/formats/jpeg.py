@@ -60,7 +60,8 @@ def _with_filler(data: bytes, samples: int, *, progressive: bool) -> bytes:
             complete.update(itertools.product(header[:-3:2], range(first, last + 1)))
         for restart in itertools.cycle(_RESTARTS):
             found = _MARKER.search(data, at)
-            end = found.start() if found else len(data.rstrip(b"\xff"))
+            # A download that broke off may leave zeros in place of the rest.
+            end = found.start() if found else len(data.rstrip(b"\0\xff"))
             parts += [data[done:end], _FILLER]
             done = at = end
             if not found or found[0][-1] not in _RESTARTS:

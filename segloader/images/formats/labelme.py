@@ -57,11 +57,8 @@ def foreign_labels(path: Path) -> str | None:
     text = _ends(path) if path.suffix.lower() in (".json", ".csv", ".tsv", ".txt") else b""
     if b'"category_id"' in text or (b'"annotations"' in text and b'"images"' in text):
         return COCO.replace("{name}", path.name)
-    return (
-        RUN_LENGTHS
-        if re.search(rb'"counts"\s*:|[,;\t"] ?\d+( \d+){3}[ \d]*"?\r?\n', text)
-        else None
-    )
+    has_runs = re.search(rb'"counts"\s*:|[,;\t"] ?\d+( \d+){3}[ \d]*"?\r?\n', text)
+    return RUN_LENGTHS if has_runs else None
 
 
 def _ends(path: Path) -> bytes:
@@ -91,6 +88,7 @@ def read(source: Source) -> Scan:
         for shape in drawing["shapes"]:
             source.check_size((len(masks) + 1) * math.prod(size))  # type: ignore[arg-type]
             inside, name = _pixels(source, shape, size), shape["label"].strip()
+            name = "ignore" if name == "__ignore__" else name
             if name == _ERASER:
                 masks = {other: mask & ~inside for other, mask in masks.items()}
             else:

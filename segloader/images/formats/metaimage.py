@@ -7,17 +7,12 @@ reads on into the next line where numbers are lacking.
 import math
 import re
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from segloader.images.geometry import millimetres, placed
 from segloader.images.scan import DamageError, Scan, Source, doubt_time
-from segloader.images.voxel_blocks import GZIP, read_voxels, rescaled, unpacks_to
-
-if TYPE_CHECKING:
-    import SimpleITK as sitk
+from segloader.images.voxel_blocks import GZIP, read_voxels, rescaled
 
 _HEADER_LIMIT = 1 << 20
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?0?\d{1,2})?", re.ASCII)
@@ -85,15 +80,6 @@ def _numbers(fields: dict[str, str], default: list[float], *keys: str) -> list[f
     if len(words) < len(default) or not all(map(_NUMBER.fullmatch, words)):
         raise DamageError(f"its header's {key} is not {len(default)} numbers")
     return list(map(float, words))
-
-
-def write(image: "sitk.Image", path: Path, ending: str) -> None:
-    from segloader.images.writing import byte_count, write_by_itk  # not needed for reading
-
-    def is_whole(draft: Path) -> bool:
-        return unpacks_to(draft, _fields(Source(draft))[1], "zlib", byte_count(image))
-
-    write_by_itk(image, path, ending, is_whole, compress=True)
 
 
 def _fields(source: Source) -> tuple[dict[str, str], int]:

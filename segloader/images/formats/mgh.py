@@ -1,6 +1,5 @@
 """FreeSurfer's .mgh, and its gzipped form .mgz. nibabel parses the header."""
 
-import gzip
 import math
 from typing import Any
 
@@ -8,19 +7,15 @@ import numpy as np
 from nibabel.freesurfer.mghformat import DATA_OFFSET, MGHHeader
 
 from segloader.images.geometry import placed, sizes
-from segloader.images.scan import Scan, Source, doubt_time, parsing
-from segloader.images.voxel_blocks import GZIP, read_voxels
+from segloader.images.scan import Scan, Source, doubt_time
+from segloader.images.voxel_blocks import encoding_of, head_of, read_voxels
 
 _TYPES = {0: "u1", 1: ">i4", 3: ">f4", 4: ">i2", 10: ">u2"}
 _RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
 def read(source: Source) -> Scan:
-    with open(source.path, "rb") as file:
-        encoding = "gzip" if file.read(2) == GZIP else "raw"
-    with (gzip.open if encoding == "gzip" else open)(source.path, "rb") as stream, parsing():
-        block = stream.read(DATA_OFFSET)
-    if len(block) < DATA_OFFSET:
+    if len(block := head_of(source.path, DATA_OFFSET)) < DATA_OFFSET:
         raise source.error("ends before its header does. Copy the file again.")
     header: Any = MGHHeader(block, check=False)
     x, y, z, frames = dims = header["dims"].tolist()
@@ -33,14 +28,7 @@ def read(source: Source) -> Scan:
             "does not say how it lies in the patient, nor its voxel size. Set both with "
             "mri_convert, or convert it to NIfTI."
         )
-    voxels = read_voxels(
-        source,
-        source.path,
-        math.prod(dims),
-        np.dtype(_TYPES[code]),
-        skip=DATA_OFFSET,
-        encoding=encoding,
-        footer=True,
-    )
+    how: Any = {"skip": DATA_OFFSET, "encoding": encoding_of(source.path), "footer": True}
+    voxels = read_voxels(source, source.path, math.prod(dims), np.dtype(_TYPES[code]), **how)
     doubt_time(source, frames, stated=False)
     return placed(source, voxels.reshape(frames, z, y, x), _RAS_TO_LPS @ header.get_affine())

@@ -5,18 +5,15 @@ truncated file with zeros, ignores the checksum, hides NaN, may take the voxels 
 file, and aborts on scaled vectors.
 """
 
-import gzip
 import itertools
 import math
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from isal import igzip
 from nibabel.nifti1 import Nifti1Header, Nifti1Image
 from nibabel.nifti2 import Nifti2Header, Nifti2Image
 from nibabel.quaternions import quat2mat
@@ -25,11 +22,8 @@ from segloader._core.files import drafted
 from segloader.errors import DataError
 from segloader.images.geometry import placed, sizes
 from segloader.images.grid import Grid
-from segloader.images.scan import DamageError, Scan, Source, doubt_time, parsing
-from segloader.images.voxel_blocks import GZIP, read_voxels, rescaled
-
-if TYPE_CHECKING:
-    import SimpleITK as sitk
+from segloader.images.scan import DamageError, Scan, Source, doubt_time
+from segloader.images.voxel_blocks import encoding_of, gzipping, head_of, read_voxels, rescaled
 
 _GEOMETRY = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
@@ -58,7 +52,7 @@ def read(source: Source, reader: Callable[..., np.ndarray] = read_voxels) -> Sca
         colours = voxels.view(np.uint8).reshape(-1, z, y, x, voxels.itemsize)
         voxels = np.moveaxis(colours, -1, 1)
     else:
-        voxels = _scaled(source, header, voxels)
+        voxels = rescaled(source, voxels, *_scaling(header))
     _doubt_time(source, header, others[0])
     flat = rank == 2 or (rank == 5 and z == others[0] == 1)
     affine = _affine(source, header, (x, y, z))
@@ -70,27 +64,14 @@ def read(source: Source, reader: Callable[..., np.ndarray] = read_voxels) -> Sca
 
 def is_plain(source: Source) -> bool:
     """Whether the file is one compressed NIfTI whose stored values and sform stand as they are."""
-    if _encoding(source.path) != "gzip":
-        return False
     header = read_header(source)
-    slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
-    unscaled = slope == 0 or not math.isfinite(slope) or (slope, intercept) == (1, 0)
-    return (
-        unscaled and header["magic"].item() == header.single_magic and not _has_unit_sform(header)
-    )
-
-
-def _encoding(path: Path) -> str:
-    with open(path, "rb") as file:
-        return "gzip" if file.read(3) == GZIP + b"\x08" else "raw"
+    is_one_file = header["magic"].item() == header.single_magic
+    as_stored = _scaling(header) == (1, 0) and not _has_unit_sform(header)
+    return is_one_file and as_stored and encoding_of(source.path) == "gzip"
 
 
 def read_header(source: Source) -> Any:
-    with (
-        (gzip.open if _encoding(source.path) == "gzip" else open)(source.path, "rb") as file,
-        parsing(),
-    ):
-        block = file.read(540)
+    block = head_of(source.path, Nifti2Header.sizeof_hdr)
     for kind, (order, name) in itertools.product(
         (Nifti1Header, Nifti2Header), (("<", "little"), (">", "big"))
     ):
@@ -126,16 +107,13 @@ def _voxels(
         path = source.companion(next((n for n in names if (path.parent / n).exists()), names[0]))
     else:
         offset = max(offset, header.single_vox_offset)
-    return reader(
-        source, path, count, dtype, skip=int(offset), encoding=_encoding(path), exact=False
-    )
+    return reader(source, path, count, dtype, skip=int(offset), encoding=encoding_of(path))
 
 
-def _scaled(source: Source, header: Any, voxels: np.ndarray) -> np.ndarray:
-    slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
-    if slope == 0 or not math.isfinite(slope):
-        return voxels
-    return rescaled(source, voxels, slope, intercept if math.isfinite(intercept) else 0.0)
+def _scaling(header: Any) -> tuple[float, float]:
+    """The slope and the intercept. A slope of 0 or NaN means that there is none."""
+    slope, intercept = np.nan_to_num([header["scl_slope"], header["scl_inter"]], posinf=0, neginf=0)
+    return (float(slope), float(intercept)) if slope else (1.0, 0.0)
 
 
 def _doubt_time(source: Source, header: Any, frames: int) -> None:
@@ -213,21 +191,15 @@ def _has_unit_sform(header: Any) -> bool:
 
 
 def _for_unit_sform(
-    source: Source,
-    sform: np.ndarray,
-    qform: np.ndarray | None,
-    steps: np.ndarray,
-    size: tuple[int, int, int],
+    source: Source, sform: np.ndarray, qform: Any, steps: np.ndarray, size: tuple[int, int, int]
 ) -> np.ndarray:
     """An sform of unit steps that pixdim contradicts has directions at most, as in ACDC."""
-    scaled = sform * [*steps, 1]
-    is_blank = np.isin(sform, (-1, 0, 1)).all() and not sform[:3, 3].any()
-    if qform is None:
-        affine, is_sure = scaled, is_blank
-    elif is_blank:
+    affine = sform * [*steps, 1]
+    is_sure = is_blank = np.isin(sform, (-1, 0, 1)).all() and not sform[:3, 3].any()
+    if qform is not None and is_blank:
         affine, is_sure = qform, np.allclose(qform[:3, :3] / steps, sform[:3, :3], atol=2e-3)
-    else:
-        affine, is_sure = scaled, not _apart(scaled, qform, size)
+    elif qform is not None:
+        is_sure = not _apart(affine, qform, size)
     if not is_sure:
         used = "its qform" if affine is qform else "that spacing"
         source.doubt(
@@ -247,18 +219,6 @@ def _qform(header: Any, steps: np.ndarray) -> np.ndarray:
     qform[:3, :3] *= steps * (1, 1, handedness)
     qform[:3, 3] = [header[f"qoffset_{name}"] for name in "xyz"]
     return qform
-
-
-def write(image: "sitk.Image", path: Path, ending: str) -> None:
-    from segloader.images.writing import byte_count, write_draft  # not needed for reading
-
-    with drafted(path, "image" + ending) as draft:
-        plain = draft.with_name("image.nii")
-        write_draft(image, plain, path, lambda _: plain.stat().st_size >= 352 + byte_count(image))
-        if plain != draft:
-            with open(plain, "rb") as file, _opened(draft, gzipped=True) as packed:
-                shutil.copyfileobj(file, packed, 1 << 20)
-            plain.unlink()
 
 
 def write_array(voxels: np.ndarray, grid: Grid, path: Path, *, like: Path | None = None) -> None:
@@ -284,8 +244,9 @@ def write_array(voxels: np.ndarray, grid: Grid, path: Path, *, like: Path | None
         header["xyzt_units"] = scan["xyzt_units"] & 7
     if voxels.ndim == 4:
         header["intent_name"] = _CHANNELS
-    with drafted(path) as draft, _opened(draft, gzipped=path.suffix == ".gz") as file:
-        image.to_stream(file)
+    packing: Any = gzipping if path.suffix == ".gz" else nullcontext
+    with drafted(path) as draft, open(draft, "wb") as file, packing(file) as stream:
+        image.to_stream(stream)
 
 
 def _header_if_nifti(path: Path) -> Any:
@@ -293,13 +254,3 @@ def _header_if_nifti(path: Path) -> Any:
         return None if path.is_dir() else read_header(Source(path))
     except (DataError, DamageError):
         return None
-
-
-@contextmanager
-def _opened(path: Path, *, gzipped: bool) -> Iterator[Any]:
-    with open(path, "wb") as file:
-        if gzipped:
-            with igzip.IGzipFile("", "wb", 1, file, mtime=0) as packed:
-                yield packed
-        else:
-            yield file

@@ -14,18 +14,17 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import nrrd
 import numpy as np
-from isal import igzip
 
 from segloader._core.files import drafted
 from segloader._core.palette import completed
 from segloader.images.geometry import millimetres, placed, sizes
 from segloader.images.grid import Grid
 from segloader.images.scan import Colour, Scan, Segment, Source, doubt_time, parsing
-from segloader.images.voxel_blocks import read_voxels, unpacks_to
+from segloader.images.voxel_blocks import gzipping, read_voxels
 
 Header = dict[str, Any]
 
@@ -133,17 +132,18 @@ def affine_of(source: Source, header: Header, space: list[int]) -> np.ndarray:
     return affine
 
 
-def geometry_fields(grid: Grid, ndim: int, like: Path | None, *, layered: bool) -> dict[str, str]:
+def _geometry_fields(grid: Grid, ndim: int, like: Path | None, *, layered: bool) -> dict[str, str]:
     """The fields that state a grid, in the space and units of the file `like` if that is NRRD.
 
     ITK ignores units, so only a file in its scan's own units lies on that scan there.
     """
-    space, units = _space_and_units(like)
+    header = header_if_nrrd(like) or {}
+    space = (_space(header) if "space directions" in header else "") or _LPS
+    units = _units(header, space_axes(header)) if header else []
     units = [*units, *units[-1:] * 3][:ndim]
     signs = _TO_LPS[space][:ndim] if ndim == 3 else (1, 1)
     factors = [millimetres(Source(Path()), unit) for unit in units or ["mm"] * ndim]
-    xyz = [2, 1, 0][:ndim]
-    affine = grid.affine[xyz][:, [*xyz, 3]] / np.multiply(signs, factors)[:, None] + 0.0
+    affine = grid.affine_xyz[:ndim, [*range(ndim), 3]] / np.multiply(signs, factors)[:, None] + 0.0
     *steps, origin = (f"({','.join(map(repr, column))})" for column in affine.T.tolist())
     fields = {"space": space} if ndim == 3 else {"space dimension": "2"}
     fields["space directions"] = " ".join(["none"] * layered + steps)
@@ -158,16 +158,10 @@ def _space(header: Header) -> str:
     return re.sub(r"-time$|(?<=^[rl][ap]s)t$", "", header.get("space", "").lower())
 
 
-def _space_and_units(path: Path | None) -> tuple[str, list[str]]:
-    if (header := header_if_nrrd(path)) is None:
-        return _LPS, []
+def _units(header: Header, space: list[int]) -> list[str]:
     if "space directions" in header:
-        return _space(header) or _LPS, list(header.get("space units", ()))
-    return _LPS, [entry(header, "units", axis) for axis in space_axes(header)]
-
-
-if TYPE_CHECKING:
-    import SimpleITK as sitk
+        return list(header.get("space units", ()))
+    return [entry(header, "units", axis) for axis in space]
 
 
 def read(source: Source) -> Scan:
@@ -191,22 +185,9 @@ def read(source: Source) -> Scan:
     by_slicer = any(key.startswith(("Segment0_", "Segmentation_")) for key in header)
     cropped = by_slicer or source.path.name.lower().endswith(".seg.nrrd")
     stated = "space directions" in header or np.isfinite(header.get("spacings", np.nan)).any()
-    units = header.get("space units") or [entry(header, "units", axis) for axis in space]
-    in_pixels = any(unit.lower().startswith(("pixel", "px", "voxel")) for unit in units)
+    in_pixels = any(u.lower().startswith(("pixel", "px", "voxel")) for u in _units(header, space))
     scan = replace(scan, cropped=cropped, has_spacing=bool(stated) and not in_pixels)
     return _with_segments(scan, header, source) if source.is_label else scan
-
-
-def write(image: "sitk.Image", path: Path, ending: str) -> None:
-    from segloader.images.writing import byte_count, write_by_itk  # not needed for reading
-
-    def is_whole(draft: Path) -> bool:
-        with open(draft, "rb") as file:
-            while file.readline().strip():
-                pass
-            return unpacks_to(draft, file.tell(), "gzip", byte_count(image))
-
-    write_by_itk(image, path, ending, is_whole, compress=True)
 
 
 def write_array(
@@ -249,21 +230,15 @@ def _doubt_time(source: Source, header: Header, axis: int) -> None:
         doubt_time(source, int(header["sizes"][axis]), stated=stated)
 
 
-def _dtype(source: Source, header: Header) -> np.dtype:
-    """The voxel type, as pynrrd gives it for an array of no voxels."""
+def _voxels(source: Source, header: Header, start: int, count: int) -> np.ndarray:
     if header["type"] == "block":
         raise source.error("holds voxels of type block. Save it as integers or floats.")
-    empty = {"type": header["type"], "dimension": 1, "sizes": np.array([0]), "encoding": "raw"}
-    if header["encoding"].lower() in _TEXT:
-        empty["endian"] = "little"
-    elif "endian" in header:
-        empty["endian"] = header["endian"]
-    with parsing():
-        return nrrd.read_data(empty, io.BytesIO()).dtype
-
-
-def _voxels(source: Source, header: Header, start: int, count: int) -> np.ndarray:
-    path, dtype = source.path, _dtype(source, header)
+    path, is_text = source.path, header["encoding"].lower() in _TEXT
+    empty = {"dimension": 1, "sizes": np.array([0]), "encoding": "raw", "type": header["type"]}
+    if is_text or "endian" in header:
+        empty["endian"] = "little" if is_text else header["endian"]
+    with parsing():  # pynrrd gives the voxel type only with an array
+        dtype = nrrd.read_data(empty, io.BytesIO()).dtype
     if "data file" in header:
         if re.match(r"LIST\b|.*%\d*d", header["data file"]):
             raise source.error("keeps each slice in a file of its own. Save it as one .nrrd.")
@@ -276,7 +251,7 @@ def _voxels(source: Source, header: Header, start: int, count: int) -> np.ndarra
         start, skip = file.tell(), header.get("byte skip", 0)
         if skip < -1:
             raise source.damaged(f"its byte skip is {skip}")
-        if header["encoding"].lower() in _TEXT:
+        if is_text:
             source.check_size(count)
             words = file.read()[max(skip, 0) :].replace(b",", b" ").split()
             if len(words) != count:
@@ -301,33 +276,25 @@ def write_nrrd(
     if layers.shape[1:] != grid.shape or (ndim == 2 and grid.shape[0] > 1):
         raise ValueError(f"an array of {layers.shape[1:]} does not fit a grid of {grid.shape}")
     layered, detached = len(layers) > 1, path.suffix.lower() == ".nhdr"
-    sizes = [len(layers)] * layered + list(grid.shape[::-1][:ndim])
+    raw, sizes = path.stem + ".raw", [len(layers)] * layered + list(grid.shape[::-1][:ndim])
     fields = {
         "type": _TYPES.get(layers.dtype.name, layers.dtype.name),
         "dimension": str(len(sizes)),
         "sizes": " ".join(map(str, sizes)),
-        **geometry_fields(grid, ndim, like, layered=layered),
+        **_geometry_fields(grid, ndim, like, layered=layered),
         "endian": "little",
         "encoding": "raw" if detached else "gzip",
     }
     if detached:
-        fields["data file"] = path.stem + ".raw"
+        fields["data file"] = raw
     lines = ["NRRD0004", *(f"{field}: {value}" for field, value in fields.items())]
     for key, value in (keys or {}).items():
         lines.append(key + ":=" + value.replace("\\", "\\\\").replace("\n", "\\n"))
     with drafted(path) as draft, open(draft, "wb") as file:
         file.write(os.fsencode("\n".join(lines) + ("\n" if detached else "\n\n")))
-        if detached:
-            with open(draft.with_name(fields["data file"]), "wb") as raw:
-                _write_voxels(layers, raw)
-        else:
-            with igzip.IGzipFile("", "wb", 1, file, mtime=0) as packed:
-                _write_voxels(layers, packed)
-
-
-def _write_voxels(layers: np.ndarray, file: Any) -> None:
-    for plane in np.moveaxis(layers, 0, -1):
-        file.write(plane.astype(layers.dtype.newbyteorder("<"), copy=False).tobytes())
+        with open(draft.with_name(raw), "wb") if detached else gzipping(file) as stream:
+            for plane in np.moveaxis(layers, 0, -1):
+                stream.write(plane.astype(layers.dtype.newbyteorder("<"), copy=False).tobytes())
 
 
 def _with_segments(scan: Scan, header: Mapping[str, str], source: Source) -> Scan:
@@ -347,12 +314,12 @@ def _with_segments(scan: Scan, header: Mapping[str, str], source: Source) -> Sca
     for position, keys in enumerate(listed):
         name = _unescaped(keys.get("Name", "")) or None
         title = f"segment {name or position!r}"
-        layer = _number(source, keys, "Layer", title, position if layers > 1 else 0)
+        with parsing():
+            layer = int(keys.get("Layer", position if layers > 1 else 0))
+            value = int(np.int64(keys.get("LabelValue", 1)))
         if not 0 <= layer < layers:
             raise source.damaged(f"its {title} is in layer {layer}, but it has {layers}")
-        if "LabelValue" in keys:
-            value = _number(source, keys, "LabelValue", title, 1)
-        else:
+        if "LabelValue" not in keys:
             value = _sole_value(source, scan.voxels[layer], title)
         segments.append(Segment(value, name, _colour(keys.get("Color", "")), layer))
     places: dict[tuple[int, int], Segment] = {}
@@ -389,13 +356,6 @@ def _segment_keys(segments: Sequence[Segment], grid: Grid) -> dict[str, str]:
         }
         keys |= {f"Segment{number}_{key}": text for key, text in described.items()}
     return keys
-
-
-def _number(source: Source, keys: dict[str, str], key: str, title: str, default: int) -> int:
-    text = keys.get(key, str(default))
-    if not re.fullmatch(r"-?\d{1,10}", text, re.ASCII):
-        raise source.damaged(f"the {key} of its {title} is {text[:20]!r}")
-    return int(text)
 
 
 def _sole_value(source: Source, layer: np.ndarray, title: str) -> int:

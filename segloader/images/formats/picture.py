@@ -5,8 +5,8 @@ and fills a truncated JPEG with grey. imagecodecs reads 16-bit colour, which Pil
 """
 
 import io
-import re
 import struct
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,22 +19,16 @@ from PIL import BmpImagePlugin, GifImagePlugin, Image, JpegImagePlugin, PngImage
 from segloader._core.files import drafted
 from segloader.images.formats import jpeg
 from segloader.images.grid import Grid
-from segloader.images.scan import Scan, Segment, Source, parsing
+from segloader.images.scan import DamageError, Scan, Segment, Source, parsing
 
 if TYPE_CHECKING:
     import SimpleITK as sitk
 
-_PNG_END = b"IEND\xaeB`\x82"
 _EXIF_ORIENTATION = 274
 _MOST_DOTS = 10_000  # to the inch; more is a microscope's scale, not a printer's
 _JFIF_UNITS = {1: 25.4, 2: 10.0}  # in mm
 _STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow spreads these over 0..255
-_MOST_PIXELS = {
-    "PNG": 8 * 1032,
-    "GIF": 4096,
-    "BMP": 4096,
-    "JPEG": 1 << 20,
-}  # for a byte of the file
+_MOST_PIXELS = {"PNG": 8 * 1032, "GIF": 4096, "BMP": 4096}  # for each byte of the file
 # By a file's first byte. Not Image.open, which has a process-wide size limit of its own.
 _OPENERS: dict[bytes, Any] = {
     b"\x89": PngImagePlugin.PngImageFile,
@@ -42,16 +36,7 @@ _OPENERS: dict[bytes, Any] = {
     b"G": GifImagePlugin.GifImageFile,
     b"B": BmpImagePlugin.BmpImageFile,
 }
-# For each EXIF orientation: whether rows become columns, and then whether y and x are reversed.
-_TURNS = {
-    2: (False, False, True),
-    3: (False, True, True),
-    4: (False, True, False),
-    5: (True, False, False),
-    6: (True, False, True),
-    7: (True, True, True),
-    8: (True, True, False),
-}
+_SWAPS, _FLIPS_Y, _FLIPS_X = (5, 6, 7, 8), (3, 4, 7, 8), (2, 3, 6, 7)  # EXIF orientations
 
 
 def read(source: Source) -> Scan:
@@ -59,7 +44,11 @@ def read(source: Source) -> Scan:
     with parsing():
         picture = _opened(data)
         source.check_size(picture.width * picture.height * len(picture.getbands()))
-        _verify(source, picture, data)
+        if picture.width * picture.height > _MOST_PIXELS.get(picture.format, 1 << 20) * len(data):
+            raise DamageError("it is too short for the pixels that its header claims")
+        if getattr(picture, "is_animated", False):
+            raise source.error(f"is an animated {picture.format}. Save its frames as a volume.")
+        _opened(data).verify()
         stored = picture.tile[0][3] if picture.format == "PNG" else ""
         if picture.format == "JPEG":
             pixels = jpeg.decoded_whole(data, lambda data: _pixels(_opened(data)))
@@ -97,24 +86,15 @@ def _pixels(picture: Any) -> np.ndarray:
     return (pixels.view(np.uint8) != 0).view(np.uint8) if picture.mode == "1" else pixels
 
 
-def _verify(source: Source, picture: Any, data: bytes) -> None:
-    if picture.width * picture.height > _MOST_PIXELS[picture.format] * len(data):
-        raise source.error("is too short for the pixels that its header claims. Copy it again.")
-    if getattr(picture, "is_animated", False):
-        raise source.error(f"is an animated {picture.format}. Save its frames as a volume.")
-    if picture.format == "PNG":
-        _opened(data).verify()
-
-
 def _png_scale(data: bytes) -> tuple[float, float] | None:
     """A pixel's size (y, x) by the sCAL chunk, in which ITK writes millimetres."""
-    number = rb"(\d{1,20}\.?\d{0,30}(?:[eE][-+]?\d{1,2})?|\.\d{1,30}(?:[eE][-+]?\d{1,2})?)"
     start = data.find(b"sCAL", 0, data.find(b"IDAT"))
     chunk = data[start + 5 : start + 4 + int.from_bytes(data[start - 4 : start])]
-    if start < 0 or not (found := re.fullmatch(number + b"\0" + number, chunk)):
-        return None
-    x, y = map(float, found.groups())
-    return (y, x) if (y, x) != (1, 1) and 1e-9 < min(y, x) <= max(y, x) < 1e9 else None
+    with suppress(ValueError):
+        x, y = map(float, chunk.split(b"\0") if start > 0 else ())
+        if (y, x) != (1, 1) and 1e-9 < y < 1e9 and 1e-9 < x < 1e9:
+            return y, x
+    return None
 
 
 def _orientation(picture: Any) -> Any:
@@ -155,9 +135,9 @@ def with_print_size(scan: Scan, y: float, x: float) -> Scan:
 
 def with_orientation(source: Source, scan: Scan, orientation: Any) -> Scan:
     """Note how viewers turn the picture. A label is read in the way that fits its image."""
-    if not isinstance(orientation, int) or orientation not in _TURNS:
+    if not isinstance(orientation, int) or not 2 <= orientation <= 8:
         return scan
-    as_viewed, onto = partial(_viewed, *_TURNS[orientation]), source.onto
+    as_viewed, onto = partial(_viewed, orientation), source.onto
     if not source.is_label or onto is None or getattr(onto.as_viewed, "args", 0) == as_viewed.args:
         return replace(scan, as_viewed=as_viewed)
     if (viewed := as_viewed(scan)).grid.shape == scan.grid.shape:
@@ -168,11 +148,11 @@ def with_orientation(source: Source, scan: Scan, orientation: Any) -> Scan:
     return viewed if viewed.grid.shape == onto.grid.shape else scan
 
 
-def _viewed(swap: bool, flip_y: bool, flip_x: bool, scan: Scan) -> Scan:
+def _viewed(orientation: int, scan: Scan) -> Scan:
     voxels, (dz, dy, dx) = scan.voxels, scan.grid.spacing
-    if swap:
+    if orientation in _SWAPS:
         voxels, dy, dx = voxels.swapaxes(2, 3), dx, dy
-    voxels = voxels[:, :, :: -1 if flip_y else 1, :: -1 if flip_x else 1]
+    voxels = np.flip(voxels, (2,) * (orientation in _FLIPS_Y) + (3,) * (orientation in _FLIPS_X))
     return replace(scan, voxels=voxels, grid=Grid(voxels.shape[1:], (dz, dy, dx)), as_viewed=None)
 
 
@@ -191,7 +171,7 @@ def write(image: "sitk.Image", path: Path, ending: str) -> None:
             f"{image.GetDimension()}D one of {dtype}. Use .nii.gz."
         )
     if ending == ".png":
-        write_by_itk(image, path, ending, lambda draft: draft.read_bytes().endswith(_PNG_END))
+        write_by_itk(image, path, ending)
     else:
         _write_jpeg(sitk.GetArrayFromImage(image), np.array(image.GetSpacing()), path)
 

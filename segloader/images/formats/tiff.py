@@ -4,11 +4,12 @@ tifffile's series say what the pages are, from ImageJ's, OME's or its own descri
 a file that was cut short as a shorter one, so the pages are verified here.
 """
 
+import io
 import json
 import math
 import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -37,6 +38,7 @@ _ONE_STACK = "Open it in Fiji, and save one image of it as a TIFF."
 _PLAINLY: dict[str, Any] = dict.fromkeys(
     ("is_lsm", "is_ndpi", "is_scanimage", "is_mmstack", "is_ndtiff"), False
 )
+_JPEG = (6, 7)  # compressions
 _MOST_PLANES = 1 << 24
 _SIDE_FILE_LIMIT = 1 << 20  # bytes; a larger file is about something else
 _RESOLUTION_UNITS = {2: 25.4, 3: 10.0}  # in mm
@@ -44,12 +46,12 @@ _RESOLUTION_UNITS = {2: 25.4, 3: 10.0}  # in mm
 
 def read(source: Source) -> Scan:
     with _opened(source.path) as tiff:
-        pages = pages_of(source, tiff)
+        pages = _pages(source, tiff)
         order = _order(source, tiff, pages)
-        scan = _coloured(source, tiff, pages, pixels_of(source, pages, order.size))
+        scan = _coloured(source, tiff, pages, _pixels(source, pages, order.size))
         scan = _arranged(source, picture.with_print_size(scan, *_pixel_size(pages[0])), order)
         if not (source.is_label and source.onto):  # else it takes its image's spacing
-            scan = _calibrated(source, tiff, scan, is_stack=order.shape[2] > 1)
+            scan = _calibrated(source, tiff, scan, has_z=order.shape[2] > 1)
         return picture.with_orientation(source, scan, pages[0].tags.valueof("Orientation"))
 
 
@@ -128,7 +130,7 @@ def _offset_in(tiff: TiffFile, page: Any) -> int:
 def _coloured(source: Source, tiff: TiffFile, pages: list[TiffPage], voxels: np.ndarray) -> Scan:
     """The planes as slices, in grey or RGB."""
     first, kind = pages[0], pages[0].photometric
-    is_flat, is_jpeg = voxels.shape[1] == 1, any(page.compression in JPEG for page in pages)
+    is_flat, is_jpeg = voxels.shape[1] == 1, any(page.compression in _JPEG for page in pages)
     white = 2 ** int(np.max(first.bitspersample)) - 1 if voxels.dtype.kind == "u" else 0
     scan = picture.as_picture(voxels, has_alpha=len(voxels) in (2, 4) and bool(first.extrasamples))
     scan = replace(scan, lossy=is_jpeg, white=white if is_flat else 0)
@@ -179,28 +181,21 @@ def _arranged(source: Source, scan: Scan, order: np.ndarray) -> Scan:
     return replace(scan, voxels=voxels, grid=grid, ndim=ndim, calibrated=True)
 
 
-def _calibrated(source: Source, tiff: TiffFile, scan: Scan, *, is_stack: bool) -> Scan:
+def _calibrated(source: Source, tiff: TiffFile, scan: Scan, *, has_z: bool) -> Scan:
     """The scan with the voxel size of its side file, or else of its description, if any."""
-    spacing, has_unit = _side_spacing(source, scan.grid.shape[0]), True
-    if spacing is None and (fields := _imagej_fields(tiff)):
-        spacing, has_unit = (
-            _imagej_spacing(source, tiff.pages.first, fields),
-            is_length(fields["x"]),
-        )
-    elif spacing is None and tiff.is_ome:
-        spacing = _ome_spacing(source, tiff)
-    elif spacing is not None:
-        is_stack = scan.grid.shape[0] > 1
+    side, fields = _side_spacing(source, scan.grid.shape[0]), _imagej_fields(tiff)
+    spacing = side or _imagej_spacing(source, tiff, fields) or _ome_spacing(source, tiff)
     if spacing is None:
         return scan
-    spacing = spacing if is_stack else (1.0, *spacing[1:])
+    if not has_z and not (side and scan.grid.shape[0] > 1):
+        spacing = 1.0, *spacing[1:]
     if not all(1e-9 < step < 1e9 for step in spacing):
         raise source.error(
             f"gives its voxel size as {sizes(spacing)} mm (z, y, x), which is incomplete. Set it "
             f"in Fiji (Image > Properties), or in a file {source.path.stem}.json beside it, like "
             '{"spacing": [0.002, 0.0005, 0.0005]}.'
         )
-    grid = Grid(scan.grid.shape, spacing)
+    grid, has_unit = Grid(scan.grid.shape, spacing), bool(side) or is_length(fields.get("x", "mm"))
     return replace(scan, grid=grid, has_spacing=has_unit, dots_per_inch=None, calibrated=True)
 
 
@@ -230,9 +225,9 @@ def _imagej_fields(tiff: TiffFile) -> dict[str, Any]:
     return fields
 
 
-def _imagej_spacing(source: Source, page: TiffPage, fields: dict[str, Any]) -> Triple | None:
+def _imagej_spacing(source: Source, tiff: TiffFile, fields: dict[str, Any]) -> Triple | None:
     """The resolution tags count pixels to the description's unit. A step of 1 is left out."""
-    has_unit = is_length(fields["x"])
+    page, has_unit = tiff.pages.first, is_length(fields.get("x", ""))
     if "spacing" not in fields and (not has_unit or fields["x"].lower().startswith("inch")):
         return None  # at most a print size
     if not has_unit and page.tags.valueof("ResolutionUnit", 1) != 1:
@@ -244,7 +239,7 @@ def _imagej_spacing(source: Source, page: TiffPage, fields: dict[str, Any]) -> T
 
 def _ome_spacing(source: Source, tiff: TiffFile) -> Triple | None:
     try:
-        images = ElementTree.fromstring(str(tiff.ome_metadata).strip()).findall("{*}Image")
+        images = ElementTree.fromstring((tiff.ome_metadata or "").strip()).findall("{*}Image")
     except ElementTree.ParseError:
         return None
     images.sort(key=lambda image: tiff.filename not in ElementTree.tostring(image, "unicode"))
@@ -312,58 +307,48 @@ def write_array(values: np.ndarray, grid: Grid, path: Path, like: Path | None = 
     If that is a TIFF, its resolution tags are kept as they are, and the voxel size is stated in
     its way. ITK, which reads only the tags, and Fiji then both lay the two on one another.
     """
-    (z, y, x), tags = grid.spacing, {}
-    fields: dict[str, Any] | None = (
-        {"unit": "cm", "spacing": z / 10} if len(values) > 1 != z else {}
-    )
-    if fields or (y, x) != (1, 1):
-        tags = {"resolution": (10 / x, 10 / y), "resolutionunit": "CENTIMETER"}
-    if like is not None and (found := _calibration_of(like, grid)):
-        tags, fields = found
-    how: dict[str, Any] = {"metadata": None, "ome": fields is None, **tags}
-    if fields is None:  # OME's default unit is the micrometre
-        how["metadata"] = {
-            f"PhysicalSize{a}": 1000 * n for a, n in zip("ZYX", (z, y, x), strict=True)
-        }
+    how = (like and _calibration_of(like, grid)) or _calibration(grid)
+    if "ome" in how:  # whose default unit is the micrometre
+        steps = zip("ZYX", grid.spacing, strict=True)
+        how["metadata"] = {f"PhysicalSize{axis}": 1000 * step for axis, step in steps}
         how["metadata"]["axes"] = "ZYXS"[: values.ndim]
-    elif fields:
+    elif fields := how.pop("fields", None):
         lines = {"ImageJ": "1.11a", "images": len(values), "slices": len(values), **fields}
         text = "".join(f"{key}={value}\n" for key, value in lines.items())
         how["description"] = "".join(c if c.isascii() else f"\\u{ord(c):04X}" for c in text)
     how["photometric"] = "rgb" if values.shape[3:] in ((3,), (4,)) else "minisblack"
-    with drafted(path) as draft:
-        tifffile.imwrite(draft, values, planarconfig="contig" if values.ndim == 4 else None, **how)
-        with suppress(DataError, DamageError), _opened(draft) as tiff:
-            if len(pages_of(Source(draft), tiff)) == len(values):
-                return
-        raise OSError(f"cannot write all of {path}: the disk may be full. Free some space.")
+    how["planarconfig"] = "contig" if values.ndim == 4 else None
+    tifffile.imwrite(encoded := io.BytesIO(), values, **{"metadata": None, "ome": False} | how)
+    with drafted(path) as draft:  # tifffile does not report every failed write
+        draft.write_bytes(encoded.getbuffer())
 
 
-def _calibration_of(path: Path, grid: Grid) -> tuple[dict[str, Any], dict[str, Any] | None] | None:
-    """A TIFF's resolution tags, and the ImageJ fields that make them give the grid's spacing.
+def _calibration(grid: Grid) -> dict[str, Any]:
+    """tifffile's arguments that state a spacing, with ImageJ's under "fields"."""
+    z, y, x = grid.spacing
+    how: dict[str, Any] = {"resolution": (10 / x, 10 / y), "resolutionunit": "CENTIMETER"}
+    if grid.shape[0] > 1 and z != 1:
+        return how | {"fields": {"unit": "cm", "spacing": z / 10}}
+    return how if (y, x) != (1, 1) else {}
 
-    The fields are empty if the tags alone give it, and None if only OME's can.
-    """
+
+def _calibration_of(path: Path, grid: Grid) -> dict[str, Any] | None:
+    """As `_calibration`, with a TIFF's own resolution tags. What they do not give, OME's do."""
     with suppress(DamageError, DataError), _opened(path) as tiff:  # its ending may mislead
-        first, tags, fields = tiff.pages.first, {}, _imagej_fields(tiff)
+        first, how, fields = tiff.pages.first, dict[str, Any](), _imagej_fields(tiff)
         if "XResolution" in first.tags and min(_units_a_pixel(first)) > 0:
             resolution = first.tags.valueof("XResolution"), first.tags.valueof("YResolution")
-            tags = {"resolution": resolution, "resolutionunit": first.resolutionunit}
-        start = int(grid.shape[0] == 1)
-        by_fields = _imagej_spacing(Source(path), first, fields) if fields else None
-        if np.allclose(
-            (by_fields or (1, *_pixel_size(first)))[start:], grid.spacing[start:], atol=0
-        ):
-            keys = ("unit", "yunit", "zunit", "spacing") if by_fields else ()
-            return tags, {key: fields[key] for key in keys if key in fields}
-        return tags, None
+            how = {"resolution": resolution, "resolutionunit": first.resolutionunit}
+        by_fields, axes = _imagej_spacing(Source(path), tiff, fields), slice(grid.shape[0] == 1, 3)
+        stated = by_fields or (1, *_pixel_size(first))
+        if not np.allclose(stated[axes], grid.spacing[axes], atol=0):
+            return how | {"ome": True}
+        keys = ("unit", "yunit", "zunit", "spacing") if by_fields else ()
+        return how | {"fields": {key: fields[key] for key in keys if key in fields}}
     return None
 
 
-JPEG = (6, 7)  # compressions
-
-
-def pages_of(source: Source, tiff: TiffFile) -> list[TiffPage]:
+def _pages(source: Source, tiff: TiffFile) -> list[TiffPage]:
     """All but thumbnails. They are of one size and type, and all their pixels are in the file."""
     found: dict[int, TiffPage] = {}
     following = None
@@ -399,32 +384,24 @@ def _following(tiff: TiffFile, page: TiffPage) -> int:
     return following
 
 
-def _are_counts(values: Iterable[object], least: int) -> bool:
-    """A damaged tag may hold a text or a tuple in place of a number."""
-    return all(isinstance(value, int | np.integer) and value >= least for value in values)
-
-
 def _verify(source: Source, page: TiffPage) -> None:
     """tifffile would fill a strip or tile that is missing with zeros."""
     with parsing():
-        if not _are_counts([*page.shaped, *page.chunks], 1) or page.dtype is None:
+        if min(*page.shaped, *page.chunks) < 1 or page.dtype is None:
             raise DamageError("a page has an impossible size or type")
         source.check_size(max(page.size, math.prod(page.chunks)))
         starts, lengths = page.dataoffsets, page.databytecounts
         is_stated = "StripByteCounts" in page.tags or "TileByteCounts" in page.tags
         is_whole = len(starts) == len(lengths) >= math.prod(page.chunked)
-        if not (is_stated and is_whole and _are_counts([*starts, *lengths], 1)):
+        if not (is_stated and is_whole and min(*starts, *lengths) > 0):
             raise DamageError("a page does not say where all its pixels are")
         bits = page.imagewidth * page.imagelength * np.min(page.bitspersample).item()
-        too_few = page.compression == 1 and sum(lengths) * 8 < bits
-        if (
-            too_few
-            or max(map(sum, zip(starts, lengths, strict=True))) > page.parent.filehandle.size
-        ):
+        end = max(map(sum, zip(starts, lengths, strict=True)))
+        if (page.compression == 1 and sum(lengths) * 8 < bits) or end > page.parent.filehandle.size:
             raise DamageError
 
 
-def pixels_of(source: Source, pages: list[TiffPage], count: int) -> np.ndarray:
+def _pixels(source: Source, pages: list[TiffPage], count: int) -> np.ndarray:
     """The stored values (samples, planes, y, x) of `count` planes.
 
     ImageJ lists only the first page of a stack past 4 GB, and lets the other planes follow it.
@@ -442,7 +419,7 @@ def pixels_of(source: Source, pages: list[TiffPage], count: int) -> np.ndarray:
     voxels = np.empty((first.samplesperpixel, *shape), wider)
     with parsing():
         for z, page in enumerate(pages):
-            if page.compression in JPEG:
+            if page.compression in _JPEG:
                 _verify_jpeg(page)
             planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (planes, y, x, samples)
             voxels[:, z] = np.moveaxis(planes, -1, 1).reshape(-1, *shape[1:])
@@ -453,9 +430,5 @@ def _verify_jpeg(page: TiffPage) -> None:
     def decode(index: int, data: bytes) -> np.ndarray:
         return np.asarray(page.decode(data, index, jpegtables=page.jpegtables)[0])
 
-    file = page.parent.filehandle
-    for index, (start, length) in enumerate(
-        zip(page.dataoffsets, page.databytecounts, strict=True)
-    ):
-        file.seek(start)
-        jpeg.decoded_whole(file.read(length), partial(decode, index))
+    for data, index in page.parent.filehandle.read_segments(page.dataoffsets, page.databytecounts):
+        jpeg.decoded_whole(data or b"", partial(decode, index))

@@ -11,7 +11,7 @@ from segloader.images.formats.dicom.files import label_kind
 from segloader.images.formats.dicom.folders import label_in, series_in
 from segloader.images.formats.dicom.headers import describe
 from segloader.images.formats.dicom.series import scan_of
-from segloader.images.scan import DamageError, Scan, Source
+from segloader.images.scan import Scan, Source
 
 
 def read(source: Source) -> Scan:
@@ -25,10 +25,8 @@ def read(source: Source) -> Scan:
                 f"is a DICOM {kind.upper()}, which is a label and not a scan. List it as the "
                 "label, and as the image the series that it was drawn on."
             )
-        try:
+        with source.naming_damage():
             return import_module(f"{__name__}.{kind}").read(source)
-        except DamageError as damage:
-            raise source.error(damage.cause) from damage
     file = describe(source, source.path)
     if not file.planes and file.fault is None:
         wanted = "a SEG, an RTSTRUCT or a mask" if source.is_label else "the folder of a series"

@@ -7,7 +7,6 @@ millions of them, and pydicom warns of the overlong values that real files often
 
 import gzip
 import io
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,6 +23,7 @@ from pydicom.valuerep import STR_VR
 
 from segloader.errors import DataError
 from segloader.images.scan import MAX_VOXELS, DamageError, Source, parsing
+from segloader.images.voxel_blocks import Unpacked, encoding_of, head_of
 
 PER_FRAME, SHARED = "PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"
 UNDEFINED_LENGTH = 0xFFFFFFFF
@@ -43,13 +43,6 @@ _HEADER = 1 << 28  # bytes that a compressed file may hold besides its pixels
 _IN_MEMORY = 1 << 24  # a larger gzipped file is unpacked as it is read
 
 
-def head_of(path: Path) -> bytes:
-    """A file's first 132 bytes, from inside it if it is gzipped."""
-    with open(path, "rb") as file, suppress(EOFError, gzip.BadGzipFile, zlib.error):
-        return _unpacked(file).read(132)
-    return b"\x1f\x8b"
-
-
 def starts_as_dicom(head: bytes) -> bool:
     return head[128:] == b"DICM" or head[:2] in (b"\x02\0", b"\x08\0")  # old files: no preamble
 
@@ -57,16 +50,9 @@ def starts_as_dicom(head: bytes) -> bool:
 def is_dicom_file(path: Path) -> bool:
     """Whether a file starts as DICOM does. False for what is missing or cannot be read."""
     try:
-        return path.is_file() and starts_as_dicom(head_of(path))
-    except OSError:
+        return path.is_file() and starts_as_dicom(head_of(path, 132))
+    except (OSError, DamageError):
         return False
-
-
-def _unpacked(file: Any) -> Any:
-    head = file.read(132)
-    file.seek(0)
-    is_gzipped = head.startswith(b"\x1f\x8b\x08") and head[128:] != b"DICM"
-    return gzip.GzipFile(fileobj=file) if is_gzipped else file
 
 
 @contextmanager
@@ -78,7 +64,8 @@ def open_dicom(path: Path, max_voxels: int = MAX_VOXELS) -> Iterator[Any]:
     """
     limit = 8 * max_voxels + _HEADER
     with open(path, "rb") as raw:
-        file, overlong = _unpacked(raw), False
+        file: Any = gzip.GzipFile(fileobj=raw) if encoding_of(path) == "gzip" else raw
+        overlong = False
         if file is not raw and len(start := file.read(_IN_MEMORY)) < _IN_MEMORY:
             file = io.BytesIO(start)
         elif file is not raw:
@@ -98,14 +85,8 @@ def _inflates_beyond(file: Any, limit: int) -> bool:
     if uid.DeflatedExplicitVRLittleEndian.encode() not in (head := file.read(1024)):
         return False
     start = 132 * (head[128:132] == b"DICM") + 12  # past the length of the file's meta group
-    file.seek(start + int.from_bytes(head[start - 4 : start], "little"))
-    inflater, size = zlib.decompressobj(-15), 0
-    with suppress(zlib.error):  # whoever reads the file says what is wrong with it
-        while size <= limit and not inflater.eof:
-            if not (data := inflater.unconsumed_tail or file.read(1 << 16)):
-                break
-            size += len(inflater.decompress(data, 1 << 22))
-    return size > limit
+    start += int.from_bytes(head[start - 4 : start], "little")
+    return Unpacked(file, start, "deflate").skip(limit + 1) > limit
 
 
 def read_header(file: Any, defer_size: int | None = 1024) -> Dataset:

@@ -2,69 +2,43 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from segloader._core.files import settled_stamp, tree
-from segloader.images.formats.dicom.files import (
-    fault,
-    head_of,
-    label_kind,
-    name_in,
-    starts_as_dicom,
-)
+from segloader.images.formats.dicom.files import fault, is_dicom_file, label_kind, name_in
 from segloader.images.formats.dicom.headers import DicomFile, describe
-from segloader.images.scan import Series, Source
+from segloader.images.scan import Source
 
 _LISTED = 30  # series in one message
 _PICTURES = ("image", "scout", "screenshot")  # in the order in which they are preferred
 # MR scanners mark a scout by its name alone.
 _SCOUT = re.compile(r"scout|locali[sz]er|topogram|surview|survey|(?<![a-z])loc(?![a-z])", re.I)
-
-
 _MODALITIES = {"CT": "ct cbct", "PT": "pt pet suv", "MR": "mr mri", "NM": "nm spect", "US": "us"}
 
 
-@dataclass
-class _Contents:
-    files: list[DicomFile] = field(default_factory=list)
-    broken: list[Path] = field(default_factory=list)  # empty, zeroed, or with DICOM's ending
-    foreign: list[Path] = field(default_factory=list)
-
-
-@dataclass
 class _Group:
-    """The files of one series."""
+    """The files of one series. Its `rank` is the best of their roles' places in `_PICTURES`."""
 
-    files: list[DicomFile]
-
-    @property
-    def series(self) -> Series:
-        return self.files[0].series
-
-    @property
-    def frames(self) -> int:
-        return sum(one.frames for one in self.files)
-
-    @property
-    def rank(self) -> int:
-        return min(_PICTURES.index(one.role) for one in self.files)
+    def __init__(self, files: list[DicomFile]) -> None:
+        self.files, self.series, self.number = files, files[0].series, files[0].number
+        self.frames = sum(one.frames for one in files)
+        self.rank = min(_PICTURES.index(one.role) for one in files)
+        self.is_named_scout = _SCOUT.search(self.series.description) is not None
 
     def __str__(self) -> str:
-        first = self.files[0]
-        name = f'"{first.series.description}"' if first.series.description else "no description"
-        number = f"number {first.number}" if first.number else "no number"
-        uid = f"UID {first.series.uid}" if first.series.uid else "no UID"
-        facts = first.series.modality, number, uid, f"{self.frames} image{'s' * (self.frames > 1)}"
-        return f"{name} ({', '.join(filter(None, facts))})"
+        series, images = self.series, f"{self.frames} image{'s' * (self.frames > 1)}"
+        name = f'"{series.description}"' if series.description else "no description"
+        number, uid = self.number and f"number {self.number}", series.uid and f"UID {series.uid}"
+        return f"{name} ({', '.join(filter(None, [series.modality, number, uid, images]))})"
 
 
 def label_in(source: Source) -> Path | None:
     """The SEG or RTSTRUCT in a label's folder, if it has one."""
     paths = _listing(source.path)
     found = [path for path in paths if label_kind(path)]
-    if not found and not any(path.is_file() and starts_as_dicom(head_of(path)) for path in paths):
+    if not found and not any(map(is_dicom_file, paths)):
         found = [path for path in _below(source) if label_kind(path)]
     if len(found) > 1:
         raise source.error(
@@ -76,26 +50,27 @@ def label_in(source: Source) -> Path | None:
 
 def series_in(source: Source) -> list[DicomFile]:
     """The files of the folder's one series, or of the one that `source.series` names."""
-    contents = _Contents()
-    _add(source, contents, _listing(source.path))
-    found = _grouped(source, contents.files)
-    has_scan = any(one.rank == 0 and not _is_named_scout(one) for one in found)
+    files = _described(source, _listing(source.path))
+    found = _grouped(source, files)
+    has_scan = any(one.rank == 0 and not one.is_named_scout for one in found)
     if not has_scan or (_wish(source) and not _matching(found, source)):
-        below = _Contents()
-        _add(source, below, list(_below(source)))
-        deeper = _grouped(source, below.files, strict=not found)
-        is_wanted = _matching(deeper, source)
-        if is_wanted or not found or (not has_scan and any(one.rank == 0 for one in deeper)):
-            contents.files += below.files
-            contents.broken += below.broken
-            contents.foreign += below.foreign
-            found = _grouped(source, contents.files)
+        deeper = _grouped(source, below := _described(source, _below(source)), strict=not found)
+        is_better = not has_scan and any(one.rank == 0 for one in deeper)
+        if not found or is_better or _matching(deeper, source):
+            found = _grouped(source, files := files + below)
+    if not found and (labels := [one.path for one in files if one.role == "label"]):
+        raise source.error(
+            f"holds a SEG or RTSTRUCT ({_some(source, labels)}), which is a label, and no scan. "
+            "List that file as the label, and as the image the series that it was drawn on."
+        )
     if not found:
-        raise source.error(_without_images(source, contents))
+        raise source.error(
+            "is a folder with no DICOM images in it. List an image file, or a series' folder."
+        )
     chosen, by_user = _choose(source, found)
     kept = [one for one in chosen.files if one.role == _PICTURES[chosen.rank]]
-    _check_none_lost(source, contents, kept)
-    _note_left_out(source, chosen.files if by_user else contents.files, kept)
+    _check_none_lost(source, files, [one.path for one in kept])
+    _note_left_out(source, chosen.files if by_user else files, kept)
     return kept
 
 
@@ -107,35 +82,29 @@ def _listing(folder: Path) -> list[Path]:
 
 
 def _below(source: Source) -> Iterator[Path]:
-    """The files in subfolders, at any depth. The cache is told to watch them."""
+    """What is in subfolders, at any depth. The cache is told to watch them."""
     source.companions[tree(source.path)] = settled_stamp(tree(source.path))
-    waiting = [path for path in _listing(source.path) if path.is_dir()]
-    seen = {source.path.resolve()}
-    while waiting:
-        folder = waiting.pop(0)
-        if (real := folder.resolve()) not in seen:
+    waiting, seen = _listing(source.path), {source.path.resolve()}
+    for path in waiting:  # which grows
+        if path.is_dir() and (real := path.resolve()) not in seen:
             seen.add(real)
-            for path in _listing(folder):
-                if path.is_dir():
-                    waiting.append(path)
-                else:
-                    yield path
+            waiting += (inside := _listing(path))
+            yield from inside
 
 
-def _add(source: Source, contents: _Contents, paths: list[Path]) -> None:
+def _described(source: Source, paths: Iterable[Path]) -> list[DicomFile]:
+    files = []
     for path in paths:
-        if path.is_file():
-            head = head_of(path)
+        if is_dicom_file(path):
+            files.append(describe(source, path))
+        elif path.is_file() or not path.exists():
+            with open(path if path.exists() else os.devnull, "rb") as file:
+                head = file.read(128)
             if head.startswith(b"version https://git-lfs"):
                 raise source.error("holds Git LFS pointers, not the data. Run `git lfs pull`.")
-            if starts_as_dicom(head):
-                contents.files.append(describe(source, path))
-            elif _ending(path) in (".dcm", ".ima") or not head[:128].strip(b"\0"):
-                contents.broken.append(path)
-            else:
-                contents.foreign.append(path)
-        elif not path.exists():
-            contents.broken.append(path)
+            is_broken = _ending(path) in (".dcm", ".ima") or not head.strip(b"\0")
+            files.append(DicomFile(path, "broken" if is_broken else "foreign"))
+    return files
 
 
 def _grouped(source: Source, files: list[DicomFile], *, strict: bool = True) -> list[_Group]:
@@ -146,27 +115,13 @@ def _grouped(source: Source, files: list[DicomFile], *, strict: bool = True) -> 
     for group in groups.values():
         if strict and all(one.is_damaged for one in group):  # it may belong to any series
             raise fault(source, group[0].path, str(group[0].fault))
-    return sorted(map(_Group, groups.values()), key=lambda one: _number(one.files[0].number) or 0)
-
-
-def _without_images(source: Source, contents: _Contents) -> str:
-    if labels := [one.path for one in contents.files if one.role == "label"]:
-        return (
-            f"holds a SEG or RTSTRUCT ({_some(source, labels)}), which is a label, and no scan. "
-            "List that file as the label, and as the image the series that it was drawn on."
-        )
-    return "is a folder with no DICOM images in it. List an image file, or a series' folder."
-
-
-def _is_named_scout(one: _Group) -> bool:
-    return _SCOUT.search(one.series.description) is not None
+    return sorted(map(_Group, groups.values()), key=lambda one: _number(one.number) or 0)
 
 
 def channels_in(folder: Path, names: Sequence[str]) -> bool:
     """Whether a study's folder holds another series for each channel with these names."""
-    source, contents = Source(folder), _Contents()
-    _add(source, contents, [*_listing(folder), *_below(source)])
-    scans = [one for one in _grouped(source, contents.files, strict=False) if one.rank == 0]
+    files = _described(source := Source(folder), [*_listing(folder), *_below(source)])
+    scans = [one for one in _grouped(source, files, strict=False) if one.rank == 0]
     matches = [_matching(scans, replace(source, channel=name)) for name in names]
     return all(matches) and len({id(found[0]) for found in matches}) == len(names)
 
@@ -187,13 +142,12 @@ def _choose(source: Source, found: list[_Group]) -> tuple[_Group, bool]:
     wish, own = _wish(source), _modality(source.channel or "")
     others = _MODALITIES.keys() - {own} if own else set()
     fitting = [one for one in found if one.series.modality not in others]
-    scans = [one for one in fitting if one.rank == min(each.rank for each in fitting)]
-    most = max((one.frames for one in scans if not _is_named_scout(one)), default=0)
-    scans = [one for one in scans if not (_is_named_scout(one) and one.frames < most)]
+    scans = _without_scouts(fitting)
     matches = _matching(scans, source) or (_matching(fitting, source) if source.series else [])
-    if len(scans) == 1:  # a list's `series` column may be meant for other folders
-        modality = scans[0].series.modality
-        if own or matches or modality not in _MODALITIES or _modality(wish) in (None, modality):
+    if len(scans) == 1:  # a list's `series` column may be meant for other folders or channels
+        modality, is_alone = scans[0].series.modality, len(_without_scouts(found)) == 1
+        fits = own or modality not in _MODALITIES or _modality(wish) in (None, modality)
+        if (fits or matches) and (is_alone or not source.series or _matching(found, source)):
             return scans[0], len(fitting) < len(found)
     if len(matches) == 1:
         return matches[0], True
@@ -210,6 +164,12 @@ def _choose(source: Source, found: list[_Group]) -> tuple[_Group, bool]:
     )
 
 
+def _without_scouts(found: list[_Group]) -> list[_Group]:
+    scans = [one for one in found if one.rank == min(each.rank for each in found)]
+    most = max((one.frames for one in scans if not one.is_named_scout), default=0)
+    return [one for one in scans if not (one.is_named_scout and one.frames < most)]
+
+
 def _matching(found: list[_Group], source: Source) -> list[_Group]:
     """By UID; else by number or description, in which case does not count; else by modality."""
     wish = _wish(source).strip()
@@ -219,7 +179,7 @@ def _matching(found: list[_Group], source: Source) -> list[_Group]:
         one
         for one in found
         if (words and one.series.description.casefold().replace("_", " ").split() == words)
-        or (number is not None and _number(one.files[0].number) == number)
+        or (number is not None and _number(one.number) == number)
     ]
     modality = _modality(wish) if len(words) == 1 or not source.series else None
     alike = [one for one in found if one.series.modality == modality]
@@ -242,16 +202,14 @@ def _some(source: Source, paths: list[Path]) -> str:
     return ", ".join(name_in(source, path) for path in paths[:3]) + more
 
 
-def _check_none_lost(source: Source, contents: _Contents, kept: list[DicomFile]) -> None:
+def _check_none_lost(source: Source, files: list[DicomFile], kept: list[Path]) -> None:
     """A lost first or last slice leaves no gap to notice, so what remains of it must not pass."""
-    folders = {one.path.parent for one in kept}
-    endings = {".dcm", ".ima", *(_ending(one.path) for one in kept)}
-    for path in contents.broken:
-        if path.parent in folders and (_ending(path) in endings or _ending(path)[1:].isdigit()):
+    folders, patterns = {path.parent for path in kept}, set(map(_pattern, kept))
+    endings = {".dcm", ".ima", *map(_ending, kept)}
+    for path, role in ((one.path, one.role) for one in files if one.path.parent in folders):
+        if role == "broken" and (_ending(path) in endings or _ending(path)[1:].isdigit()):
             raise fault(source, path, "is empty or damaged. Copy it again, or remove it.")
-    patterns = {_pattern(one.path) for one in kept}
-    for path in contents.foreign:
-        if path.parent in folders and _pattern(path) in patterns:
+        if role == "foreign" and _pattern(path) in patterns:
             cause = "is named like a slice but is not DICOM. Copy it again, or remove it."
             raise fault(source, path, cause)
 
@@ -269,7 +227,7 @@ def _note_left_out(source: Source, files: list[DicomFile], kept: list[DicomFile]
     read = {one.path for one in kept}
     left: dict[str, list[Path]] = {}
     for one in files:
-        if one.path not in read and one.role not in ("label", "other"):
+        if one.path not in read and one.role in (*_PICTURES, "report"):
             left.setdefault("scout" if one.role == "image" else one.role, []).append(one.path)
     if left:
         what = " and ".join(f"a {role} ({_some(source, paths)})" for role, paths in left.items())

@@ -28,7 +28,7 @@ from segloader.images.formats.dicom.pixels import PIXELS, pixel_layout
 from segloader.images.geometry import sizes
 from segloader.images.scan import DamageError, Frame, Series, Source, parsing
 
-Role = Literal["image", "scout", "screenshot", "report", "label", "other"]
+Role = Literal["image", "scout", "screenshot", "report", "label", "other", "broken", "foreign"]
 
 CONVERT = "Convert it to NIfTI, with dcm2niix for instance."
 # What tells a series' volumes apart: in a functional group, and in a classic slice.
@@ -57,7 +57,10 @@ class FrameLayout:
 
 @dataclass
 class DicomFile:
-    """`fault` says why the file cannot be read, which matters only if its series is wanted."""
+    """`fault` says why the file cannot be read, which matters only if its series is wanted.
+
+    A "foreign" file is not DICOM. A "broken" one is empty, zeroed, or has only DICOM's ending.
+    """
 
     path: Path
     role: Role = "image"

@@ -93,21 +93,16 @@ def where_drawn(source: Source, named: References) -> Drawn:
         return Drawn.UNKNOWN
     if shared and source.resample:
         return Drawn.BESIDE_IT
-    drawn_on = ", ".join(sorted(named.series)[:3])
-    listed = [series.description and f'"{series.description}"', series.uid]
-    if named.instances and not drawn_on:
-        drawn_on = f"the one with the image {min(named.instances)}"
-    elif not drawn_on:
-        drawn_on = f"in the frame of reference {min(named.frames_of_reference)}"
-        listed.append(f"in {series.frame_of_reference}")
+    drawn_on = ", ".join(sorted(theirs or named.frames_of_reference)[:3])
+    own = series.uid if theirs else series.frame_of_reference
     same_visit = (
         "The two share a frame of reference, as the PET and CT of one visit do: if the patient "
         "lay still between them, pass resample=True."
     )
     raise source.error(
         f"was drawn on another series ({drawn_on}) than {source.onto_name} "
-        f"({', '.join(filter(None, listed)) or 'which has no UID'}). List the series that it was "
-        f"drawn on. {same_visit if shared else _NEW_UIDS}"
+        f'("{series.description}", {own}). List the series that it was drawn on. '
+        f"{same_visit if shared else _NEW_UIDS}"
     )
 
 

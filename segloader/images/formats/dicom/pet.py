@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from pydicom import Dataset
+from pydicom.valuerep import DT
 
 from segloader.images.formats.dicom.files import header_of, items, numbers, text
 from segloader.images.scan import DamageError, Series, parsing
@@ -51,7 +52,7 @@ def _factor(header: Dataset, units: str) -> float:
     dose = _within(tracer, "RadionuclideTotalDose", 1e4, 1e12, "Bq")
     if (corrected_to := text(header, "DecayCorrection")) == "START":
         half_life = _within(tracer, "RadionuclideHalfLife", 1, 1e12, "seconds")
-        dose *= 2 ** (-_uptake(tracer, _scan_start(header, half_life), half_life) / half_life)
+        dose *= 2 ** (-_uptake(header, tracer, half_life) / half_life)
     elif corrected_to != "ADMIN":  # in which case it is corrected to the injection itself
         raise DamageError(f"its DecayCorrection is {corrected_to or 'missing'}")
     return to_becquerels * grams / dose
@@ -74,11 +75,13 @@ def _private(header: Dataset, group: int, creator: str, offset: int) -> str:
     return ""
 
 
-def _moment(stamp: str) -> datetime | None:
-    """A DICOM date and time, to the second. Any time zone is that of the other times too."""
-    digits = stamp.replace(":", "").replace("-", "+").partition("+")[0].partition(".")[0]
+def _moment(stamp: str, zone: str = "") -> datetime | None:
+    """A DICOM date and time, in the `zone` (such as "+0100") of the file's other times."""
     with suppress(ValueError):
-        return datetime.strptime(digits.ljust(14, "0"), "%Y%m%d%H%M%S") if digits[8:] else None
+        if stamp[8:9].isdigit() and (found := DT(stamp.replace(":", ""))):
+            if zone and found.tzinfo:
+                found = found.astimezone(datetime.strptime(zone, "%z").tzinfo)
+            return datetime.combine(found.date(), found.time())
     return None
 
 
@@ -88,7 +91,7 @@ def _scan_start(header: Dataset, half_life: float) -> datetime:
     date = next(filter(None, dates), "20000101")
     series = _moment(date + text(header, "SeriesTime"))
     acquired = _moment((dates[1] or date) + text(header, "AcquisitionTime"))
-    if series and (acquired is None or series <= acquired):
+    if series and (acquired is None or series < acquired + timedelta(seconds=1)):  # as rounded
         return series
     if by_ge := _moment(_private(header, *_GE, 0x0D)):
         return by_ge
@@ -106,10 +109,11 @@ def _scan_start(header: Dataset, half_life: float) -> datetime:
     return acquired + timedelta(seconds=mean - min(offset[0], 1e8) / 1000)
 
 
-def _uptake(tracer: Dataset, start: datetime, half_life: float) -> float:
+def _uptake(header: Dataset, tracer: Dataset, half_life: float) -> float:
     """The seconds from the injection to the scan's start."""
-    longest = _MOST_HALF_LIVES * half_life
-    dated = _moment(text(tracer, "RadiopharmaceuticalStartDateTime"))
+    start, longest = _scan_start(header, half_life), _MOST_HALF_LIVES * half_life
+    zone = text(header, "TimezoneOffsetFromUTC")
+    dated = _moment(text(tracer, "RadiopharmaceuticalStartDateTime"), zone)
     if dated and 0 <= (seconds := (start - dated).total_seconds()) < longest:
         return seconds
     # Anonymisers change some dates and not others, and older files give only the time of day.

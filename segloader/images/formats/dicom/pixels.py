@@ -3,16 +3,17 @@
 import struct
 import zlib
 from functools import partial
+from itertools import pairwise
 
 import imagecodecs
 import numpy as np
 from pydicom import Dataset, uid
 from pydicom.encaps import generate_frames
-from pydicom.pixels import apply_color_lut, convert_color_space
+from pydicom.pixels import apply_color_lut, apply_modality_lut, convert_color_space
 from pydicom.pixels.utils import expand_ybr422, get_j2k_parameters
 
 from segloader.images.formats import jpeg
-from segloader.images.formats.dicom.files import FrameTags, items, numbers, text, value, whole
+from segloader.images.formats.dicom.files import FrameTags, items, text, value, whole
 from segloader.images.scan import DamageError, parsing
 
 PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
@@ -97,9 +98,11 @@ class Pixels:
             narrow = frame.itemsize < colours.itemsize  # 8-bit indices give 8-bit colours
             return (colours >> 8).astype(np.uint8) if narrow else colours
         bits = whole(self._header, "BitsStored", self._bits)
-        tables = items(tags.holder(group, "ModalityLUTSequence"), "ModalityLUTSequence")
-        if tables:
-            frame, bits = self._looked_up(frame, tables[0])
+        holder = tags.holder(group, "ModalityLUTSequence")
+        if tables := items(holder, "ModalityLUTSequence"):
+            with parsing():
+                frame = apply_modality_lut(frame.astype(np.int64), holder)
+                bits = min(tables[0].LUTDescriptor[2], 8 * frame.itemsize)
         if self._colours == "MONOCHROME1" and frame.dtype.kind != "f":
             frame = ~frame & (2**bits - 1) if frame.dtype.kind == "u" else ~frame
         if tables:
@@ -109,17 +112,6 @@ class Pixels:
         return _rescaled(
             frame, 1.0 if slope is None else slope[0], 0.0 if intercept is None else intercept[0]
         )
-
-    def _looked_up(self, frame: np.ndarray, table: Dataset) -> tuple[np.ndarray, int]:
-        """The values by a modality lookup table, and their bits."""
-        described, data = numbers(table, "LUTDescriptor", 3), value(table, "LUTData")
-        order = "<" if self._header.original_encoding[1] else ">"
-        with parsing():
-            count, first, bits = map(int, described)  # type: ignore[arg-type]
-            entries = np.frombuffer(data, f"{order}u2") if isinstance(data, bytes) else data
-            entries = np.array(entries, np.uint16).reshape(count % 2**16 or 2**16)
-            first -= 2**16 * (frame.dtype.kind == "i" and first >= 2**15)
-            return entries.take(frame.astype(np.int64) - first, mode="clip"), min(bits, 16)
 
     def _plain(self, data: bytes, first_bit: int = 0) -> np.ndarray:
         start, skip = divmod(first_bit, 8)
@@ -160,18 +152,16 @@ class Pixels:
         else:
             # DICOM's header says whether the colours were transformed, unless JPEG's own does.
             is_marked = packet[4:10] in (b"\0\x10JFIF", b"\0\x0eAdob")
-            as_stored = self._syntax not in _LOSSY_JPEG or (
-                self._colours == "RGB" and not is_marked
-            )
+            is_rgb = self._colours == "RGB" and not is_marked
+            as_stored = is_rgb or self._syntax not in _LOSSY_JPEG
             space = "RGB" if as_stored and self.shape[2] == 3 else None
             decode = partial(imagecodecs.jpeg8_decode, colorspace=space, outcolorspace=space)
             frame = jpeg.decoded_whole(packet, decode)
         return self._without_spare_bits(frame.reshape(self.shape))
 
     def _jpeg_2000(self, packet: bytes) -> np.ndarray:
-        right, bottom, left, top = struct.unpack_from(
-            ">4I", packet, packet.index(b"\xffO\xffQ") + 8
-        )
+        size_marker = packet.index(b"\xffO\xffQ")
+        right, bottom, left, top = struct.unpack_from(">4I", packet, size_marker + 8)
         if (bottom - top, right - left) != self.shape[:2]:
             raise DamageError(_WRONG_SIZE)
         frame = imagecodecs.jpeg2k_decode(packet).reshape(self.shape)
@@ -185,17 +175,13 @@ class Pixels:
         count, *starts = struct.unpack("<16I", packet[:64])
         if count != self.shape[2] * self._dtype.itemsize:
             raise DamageError("a compressed frame does not fit its pixel type")
-        ends, size = [*starts[1:count], len(packet)], self.shape[0] * self.shape[1]
-        streams = [
-            bytes(imagecodecs.packbits_decode(packet[a:b]))
-            for a, b in zip(starts, ends, strict=False)
-        ]
+        bounds, size = pairwise([*starts[:count], len(packet)]), self.shape[0] * self.shape[1]
+        streams = [bytes(imagecodecs.packbits_decode(packet[a:b])) for a, b in bounds]
         if self._bits == 1 and len(streams[0]) < size:  # eight pixels to a byte, and not one
             return self._plain(streams[0])
         planes = np.stack([np.frombuffer(stream, np.uint8, size) for stream in streams], -1)
-        return self._without_spare_bits(planes.view(self._dtype.newbyteorder(">"))).reshape(
-            self.shape
-        )
+        frame = planes.view(self._dtype.newbyteorder(">")).reshape(self.shape)
+        return self._without_spare_bits(frame)
 
 
 def _rescaled(stored: np.ndarray, slope: float, intercept: float) -> np.ndarray:

@@ -14,9 +14,9 @@ from segloader.images.geometry import placed
 from segloader.images.scan import DamageError, Frame, Scan, Source
 
 _UNEVEN = 0.05  # of the step between slices: more than rounding explains
-_EXPORT_ONE = (
-    "Export one volume by itself, or save its frames as a file of their own, as docs/dicom.md "
-    "shows."
+_SEPARATE = (
+    "Remove duplicates and stray images. Export one volume by itself, give each a folder of its "
+    "own, or save its frames as a file, as docs/dicom.md shows."
 )
 
 
@@ -105,23 +105,13 @@ def _plane_name(source: Source, plane: FrameLayout) -> str:
     return f"frame {number}" + ("" if path == source.path else f" of {name_in(source, path)}")
 
 
-def _way_out(planes: list[FrameLayout], for_slices: str) -> str:
-    """Advice to move or remove slices is of no use where they share a file."""
-    return for_slices if len({one.frame.path for one in planes}) == len(planes) else _EXPORT_ONE
-
-
 def _check_one_volume(source: Source, planes: list[FrameLayout], *, repeats: bool) -> None:
     """`repeats` says that positions repeat. Else a mark that differs in every plane is a count."""
     for what in planes[0].marks:
         marks = list(dict.fromkeys(mark for one in planes if (mark := one.marks.get(what))))
         if (count := len(marks)) > 1 and (repeats or count < len(planes)):
-            by_file = {(one.frame.path, one.marks.get(what)) for one in planes}
-            if len(by_file) > len({one.frame.path for one in planes}):
-                advice = _EXPORT_ONE
-            else:
-                advice = "Give each a folder of its own."
             some = ", ".join(marks[:4]) + ", …" * (count > 4)
-            raise source.error(f"holds {count} {what} ({some}), and a scan is only one. {advice}")
+            raise source.error(f"holds {count} {what} ({some}), not one scan. {_SEPARATE}")
 
 
 def _check_alike(source: Source, planes: list[FrameLayout]) -> None:
@@ -129,7 +119,7 @@ def _check_alike(source: Source, planes: list[FrameLayout]) -> None:
     for one in planes if len(planes) > 1 else ():
         if one.axes is None or one.frame.position is None:
             which = "" if one.frame.number is None else f" for frame {one.frame.number}"
-            advice = _way_out(planes, "If these are separate pictures, list each file.")
+            advice = "If these are separate pictures, list each file."
             cause = f"has no position{which}, so the slices cannot be ordered. {advice}"
             raise fault(source, one.frame.path, cause)
         for what in ("shape", "spacing", "axes"):
@@ -139,8 +129,7 @@ def _check_alike(source: Source, planes: list[FrameLayout]) -> None:
             ):
                 raise source.error(
                     f"holds slices that differ in their {what}, such as "
-                    f"{_plane_name(source, first)} and {_plane_name(source, one)}. "
-                    + _way_out(planes, "Remove localisers and other stray images.")
+                    f"{_plane_name(source, first)} and {_plane_name(source, one)}. {_SEPARATE}"
                 )
 
 
@@ -154,16 +143,8 @@ def _step(source: Source, planes: list[FrameLayout], normal: np.ndarray) -> np.n
 
     if gaps.min() <= 0.01 * np.clip(gaps.max(), 0.01, 1):
         _check_one_volume(source, planes, repeats=True)
-        one, other = (planes[gaps.argmin() + side].frame.path for side in (0, 1))
-        if one == other:
-            advice = _EXPORT_ONE
-        elif one.parent != other.parent:
-            advice = "List one of its subfolders."
-        else:
-            advice = "Remove duplicates, and give each echo or time point a folder of its own."
-        raise source.error(
-            f"holds two slices at the same position, {pair(gaps.argmin())}. {advice}"
-        )
+        cause = f"holds two slices at the same position, {pair(gaps.argmin())}"
+        raise source.error(f"{cause}. {_SEPARATE}")
     step = (positions[-1] - positions[0]) / len(gaps)
     errors = np.linalg.norm(positions - positions[0] - np.outer(range(len(planes)), step), axis=1)
     if errors.max() > _UNEVEN * gaps.min() + min(0.01, gaps.min() / 10):

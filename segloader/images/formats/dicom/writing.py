@@ -26,7 +26,7 @@ from segloader.errors import DataError
 from segloader.images.formats.dicom.files import header_of, items, text
 from segloader.images.formats.dicom.labels import short_name, slice_affine, to_cielab
 from segloader.images.outlines import outlines_of
-from segloader.images.scan import Colour, DamageError, Frame, Scan, Segment, Source
+from segloader.images.scan import Colour, Frame, Scan, Segment, Source
 
 _MAKER = "segloader"
 _REQUIRED = (  # from the scan, even if empty
@@ -163,11 +163,9 @@ class _Label:
         self.looks = list(zip(names, completed([one.colour for one in kept]), strict=True))
         self.slices = _slices_with(values, self.values)
         self.series, self.placed, self.affine = scan.series, scan.placed, slice_affine(scan)
-        try:
-            self.original = header_of(first := scan.series.frames[0].path)
+        with Source(first := scan.series.frames[0].path).naming_damage():
+            self.original = header_of(first)
             self._methods = items(self.original, "DeidentificationMethodCodeSequence")
-        except DamageError as damage:
-            raise Source(first).error(damage.cause) from damage
         files = {frame.sop_instance: frame for frame in scan.series.frames if frame.sop_instance}
         self.files = [_reference(frame, whole_file=True) for frame in files.values()]
 
