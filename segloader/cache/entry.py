@@ -83,10 +83,10 @@ class Entry:
             return status.st_size >= self.offset + self.size
         return status.st_size == self.size and status.st_mtime_ns == self.seal
 
-    def touch(self) -> None:
-        """Seal the file, and mark it as just used."""
+    def touch(self, used: int | None = None) -> None:
+        """Seal the file, and mark it as just used, or as used at that time."""
         with contextlib.suppress(OSError):
-            os.utime(self.path, ns=(time.time_ns(), self.seal))
+            os.utime(self.path, ns=(used or time.time_ns(), self.seal))
 
     def map(self) -> Voxels:
         """The arrays, if the file is still this very entry."""

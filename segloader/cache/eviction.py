@@ -11,7 +11,7 @@ import re
 import shutil
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -79,12 +79,14 @@ def names_in_use(folder: Path, but: Path | None = None) -> set[str]:
     return names
 
 
-def remove_outdated(folder: Path, names: Iterable[str]) -> int:
-    """Remove the entries that are damaged, of an older format, or whose source has changed."""
-    count = 0
-    for path in (folder / name for name in names):
+def remove_outdated(folder: Path) -> int:
+    """Remove the unused entries that are damaged, of an older format, or of a changed source."""
+    count, files, in_use = 0, own_files(folder), names_in_use(folder)
+    for path in (folder / name for name in files.keys() - in_use):
         try:
-            if read_entry(str(path)).record.changed_source() is None:
+            entry = read_entry(str(path))
+            entry.touch(files[path.name].st_atime_ns)  # the system has taken the read for a use
+            if entry.record.changed_source() is None:
                 continue
         except (OSError, MemoryError):  # such as another user's
             continue
@@ -147,8 +149,7 @@ class Lease:
         with self._lock:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if self._due is None:
-                unused = own_files(self._folder).keys() - names_in_use(self._folder)
-                remove_outdated(self._folder, unused)
+                remove_outdated(self._folder)
             if self._due is None or time.monotonic() > self._due:
                 self._count()
             growth = size - self._kept.get(name, 0)

@@ -168,8 +168,7 @@ def _verify(folder: Path, files: dict[str, os.stat_result]) -> int:
     for name in tqdm(files, "Verifying", leave=False, unit="entry", delay=1):
         try:
             (entry := read_entry(str(folder / name))).open(verify=True)
-            with contextlib.suppress(OSError):  # being verified is not being used
-                os.utime(entry.path, ns=(files[name].st_atime_ns, entry.seal))
+            entry.touch(files[name].st_atime_ns)  # being verified is not being used
             sound += 1
         except FileNotFoundError:
             continue
@@ -185,7 +184,7 @@ def _verify(folder: Path, files: dict[str, os.stat_result]) -> int:
             with contextlib.suppress(OSError):
                 os.utime(folder / name)  # with its seal broken, the next check replaces it
             print(f"{name} is in use, but {cause}. Restart the program that uses it.")
-    if outdated := remove_outdated(folder, files.keys() - in_use):
+    if outdated := remove_outdated(folder):
         print(f"removed {outdated:,} of an older format, or whose files have changed or gone")
     print(f"{sound:,} sound, {len(damaged):,} damaged")
     return 1 if damaged else 0

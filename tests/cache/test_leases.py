@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 
-from segloader import DataWarning
+from segloader import DataWarning, PatchSpec, TrainLoader
 from segloader._core import files
 from segloader.cache import entry, fill
 from segloader.cache.store import Store
@@ -161,3 +161,22 @@ def test_an_entry_that_another_loader_has_just_written_is_not_replaced(cases, ca
     monkeypatch.setattr(fill, "write_arrays", overtaken)
     assert_right(Store(cases[:1], cache=cache))
     assert entries(cache) == theirs[1]
+
+
+def test_the_search_for_old_voxels_is_no_use_of_an_entry(cases, cache):
+    paths = list(Store(cases[:3], cache=cache).paths().values())
+    for day, path in enumerate(paths, 1):
+        os.utime(path, ns=(day * 86_400 * 10**9, os.stat(path).st_mtime_ns))
+    Store(cases[3:], cache=cache)
+    assert [os.stat(path).st_atime / 86_400 for path in paths] == [1, 2, 3]
+
+
+def test_a_loader_that_was_dropped_keeps_no_old_voxels(cases, cache):
+    def first_patch():
+        return next(iter(TrainLoader(cases[:1], PatchSpec((4, 4), 3), cache=cache).batches(1)))
+
+    first_patch()
+    (old,) = entries(cache)
+    save(noise(SHAPE, seed=9), cases[0].images[0])
+    first_patch()
+    assert len(entries(cache)) == 1 and not old.exists()
