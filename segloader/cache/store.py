@@ -141,8 +141,7 @@ class Store:
     """Checks every case, decoding those that the cache lacks, and then serves their voxels.
 
     `quantiles` are the levels for `Summary.quantiles`. `check` may return a sentence on what
-    else is wrong with a case; it is used only here, so a pickled store does not keep it.
-    `decoding` holds the fields of `DecodeOptions`.
+    else is wrong with a case. `decoding` holds the fields of `DecodeOptions`.
 
     Raises:
         DataError: One for all the cases that cannot be used.
@@ -197,20 +196,13 @@ class Store:
         ]
         self.summaries = [record.summary for record in records]
         self.decode_seconds = [record.decode_seconds for record in records]
-        self.settings: dict[str, Any] = {
-            "cache": cache,
-            **vars(options),
-            "quantiles": levels,
-            "require_labels": require_labels,
-            "check": check,
-        }
+        self.settings: dict[str, Any] = {"cache": cache, "quantiles": levels}
         self._is_long = len(self.cases) > MAX_MAPS  # then no map lasts an epoch
         self.__setstate__({})
         self._room_for_copies = usable_memory() * _SHARE_FOR_COPIES if self._is_long else 0
 
     def __getstate__(self) -> dict[str, Any]:
-        settings = {**self.settings, "check": None}
-        return {**vars(self), "settings": settings, "_maps": None, "_copies": None}
+        return {**vars(self), "_maps": None, "_copies": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -4,7 +4,6 @@ import argparse
 import ast
 import contextlib
 import os
-import warnings
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING
 from segloader._core.checks import counted
 from segloader._core.files import user_path
 from segloader.cli._arguments import add_data_arguments, list_from, reading_from, shard, spec_from
-from segloader.errors import DataError, DataWarning
+from segloader.errors import DataError
 
 if TYPE_CHECKING:
     from segloader.cache.store import Store
@@ -99,17 +98,14 @@ def _fill(folder: Path, args: argparse.Namespace) -> int:
     if rank:  # the first shard reports what is wrong with the list itself
         own.bad_rows, own.doubts = [], []
     if own.cases or not rank:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "the cache in .* cannot be written", DataWarning)
-            try:
-                if spec:
-                    store = open_store(spec, own, reading, require_labels=False)
-                else:
-                    store = Store(own, require_labels=False, **reading.for_store())
-                stores = [store, *_side_stores(store, spec, args)] if own.cases else []
-            except DataWarning as trouble:  # a loader could go on, but this job has failed
-                raise DataError(str(trouble)) from None
-        if count > 1 and own.cases:
+        if spec:
+            store = open_store(spec, own, reading, require_labels=False)
+        else:
+            store = Store(own, require_labels=False, **reading.for_store())
+        stores = [store, *_side_stores(store, spec, args)]
+        if any(len(each.paths()) < len(each.cases) for each in stores):  # a loader could go on
+            raise DataError(f"not all cases could be kept in {folder}. See the warning above.")
+        if count > 1:
             _check_room(folder, stores, total)
     print(f"{len(own.cases):,} of {total:,} cases are in {folder}")
     return 0
@@ -134,7 +130,7 @@ def _check_room(folder: Path, stores: list["Store"], total: int) -> None:
     from segloader.cache.eviction import format_size, own_files, size_limit
 
     entries = {path for store in stores for path in store.paths().values()}
-    needed = sum(map(os.path.getsize, entries)) / max(len(stores[0].paths()), 1) * total
+    needed = sum(map(os.path.getsize, entries)) / len(stores[0].cases) * total
     limit = size_limit(folder, sum(status.st_size for status in own_files(folder).values()))
     if needed > limit:
         raise DataError(

@@ -128,6 +128,15 @@ def test_cache_fill_fails_when_it_cannot_fill_and_clear_takes_no_list(tmp_path, 
     assert "from 0 to N-1" in capsys.readouterr().err
 
 
+def test_cache_fill_fails_if_a_versioned_functions_results_cannot_be_kept(tmp_path, capsys):
+    (code := tmp_path / "locked_step.py").write_text(
+        "import threading\ndef step(image, lock=threading.Lock()): return image\nstep.version = 1\n"
+    )
+    options = ["--folder", str(tmp_path), "--preprocess", f"{code}:step"]
+    assert main(["cache", "fill", str(PHANTOMS), *options]) == 1
+    assert "not all cases could be kept" in capsys.readouterr().err
+
+
 def test_a_shard_of_cache_fill_fails_if_all_shards_would_not_fit(tmp_path, capsys, monkeypatch):
     fill = ["cache", "fill", str(PHANTOMS), "--folder", str(tmp_path), "--shard", "0/4"]
     assert main(fill) == 0
