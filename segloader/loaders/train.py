@@ -1,6 +1,7 @@
 """The loaders of labelled patches: an endless stream for training, a fixed set for validation."""
 
 import operator
+import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
@@ -56,6 +57,15 @@ from segloader.spec.classes import classes_of
 from segloader.spec.normalisers import Mask
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading, channel_normalisers
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+_REPEATS = (
+    "a whole epoch of this TrainLoader's patches has been repeated. Indexing or iterating it, as "
+    "a DataLoader over any wrapper does, gives the same patches each time. To train, loop over "
+    'loader.batches(batch_size), with framework="torch" for tensors.'
+)
 
 
 class Sampling(NamedTuple):
@@ -205,10 +215,6 @@ def _check_labelled(store: Store, spec: PatchSpec, labelled: np.ndarray | None) 
         warn_of_cases(doubts, len(store.cases))
 
 
-if TYPE_CHECKING:
-    import tensorflow as tf
-
-
 class TrainLoader(PatchLoader):
     """Random, augmented patches. Each is a pure function of the seed and its number.
 
@@ -256,6 +262,7 @@ class TrainLoader(PatchLoader):
     """
 
     _endless = True
+    _indexed = 0  # how often a patch of the first epoch has been asked for by its number
 
     def __init__(
         self,
@@ -300,6 +307,10 @@ class TrainLoader(PatchLoader):
         """Patch `number` as NumPy arrays, in the structure of a batch without its first axis."""
         if in_data_loader_worker():
             raise data_loader_error()
+        if self._checked_number(number) < len(self):
+            self._indexed += 1
+            if self._indexed == 2 * len(self):  # a wrapper's calls look like anyone's, until now
+                warnings.warn(_REPEATS, stacklevel=2)
         return super().__getitem__(number)
 
     def __getitems__(self, numbers: object) -> NoReturn:
@@ -412,10 +423,6 @@ class TrainLoader(PatchLoader):
         start = None if start_step is None else whole("start_step", start_step, 0)
         position = Position(self._progress, start, length, batch_size * count, (rank, count))
         return self._maker(batch_size, position, (rank, count))
-
-
-if TYPE_CHECKING:
-    import tensorflow as tf
 
 
 class ValidationLoader(PatchLoader):

@@ -45,6 +45,9 @@ def test_an_iterator_is_never_freed_by_its_own_call(tmp_path, in_a_cycle, genera
 FEEDS = {
     "derived": lambda loader: loader.dataset(1, read_threads=1).map(lambda x, y: x).prefetch(1),
     "repeated": lambda loader: loader.dataset(1, read_threads=1).repeat().take(8).prefetch(1),
+    "mixed": lambda loader: loader.dataset(1, read_threads=1).apply(
+        lambda ours: tf.data.Dataset.sample_from_datasets([ours], seed=0)
+    ),
     "distributed": lambda loader: loader.distribute(
         tf.distribute.MirroredStrategy(["CPU:0"]), 1, read_threads=1
     ),

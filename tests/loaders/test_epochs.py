@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import warnings
 from itertools import islice
 from types import SimpleNamespace
 
@@ -137,7 +138,23 @@ def test_torchs_data_loader_is_refused():
     assert len(list(data.DataLoader(sl.ValidationLoader(PHANTOMS, SPEC), 32))) == 2
 
 
-def test_so_is_any_wrapper_in_a_data_loaders_worker(monkeypatch):
+@pytest.mark.parametrize("form", ["concatenated", "unbatched", "subset", "plain loop"])
+def test_no_epoch_is_repeated_by_index_in_silence(form):
+    data = pytest.importorskip("torch.utils.data")
+    wrap = {
+        "concatenated": lambda one: data.DataLoader(data.ConcatDataset([one]), 5, shuffle=True),
+        "unbatched": lambda one: data.DataLoader(one, None),
+        "subset": lambda one: data.DataLoader(data.Subset(one, range(len(one))), None),
+        "plain loop": lambda one: one,
+    }[form]
+    train, valid = wrap(make()), wrap(sl.ValidationLoader(PHANTOMS, SPEC, samples_per_volume=1))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert [*train, *valid, *valid, *valid]
+    with pytest.warns(UserWarning, match=r"repeated.*loader\.batches"):
+        list(train)
+
+
+def test_any_wrapper_is_refused_in_a_data_loaders_worker(monkeypatch):
     data = pytest.importorskip("torch.utils.data")
     monkeypatch.setattr(data, "get_worker_info", SimpleNamespace)
     loader = fresh()

@@ -6,7 +6,7 @@ one that makes iterators, is set aside. One of those threads frees it, at its ne
 
 This covers a loader's dataset and whatever its methods (`map`, `prefetch` and so on) derive from
 it. It holds no object but those iterators. A pipeline that only takes our dataset as an argument,
-as `Dataset.zip` does, has TensorFlow's plain iterators.
+as `Dataset.zip` does, has TensorFlow's plain iterators, unless it is built inside `apply`.
 """
 
 import functools
