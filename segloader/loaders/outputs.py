@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from operator import attrgetter, methodcaller
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from segloader.augment.running import checked_image
 from segloader.augment.step import step_failure
 from segloader.cache.store import Store
 from segloader.engines.base import Array, Engine
-from segloader.loaders.side_files import map_files
+from segloader.loaders.side_files import SideFiles, map_files
 from segloader.loaders.targets import Column, FromLabel, Image, Map, SignedDistance, Target, View
 from segloader.sampling.plan import PatchPlan, VoxelMap, swaps_of
 from segloader.spec.classes import classes_of
@@ -43,10 +44,11 @@ class RenderedBatch(NamedTuple):
     view: Callable[[str, bool], Array]
 
 
-class Head(Protocol):
-    slot: Slot
+class Head(NamedTuple):
+    """One of the further targets: its array, and the function that makes it."""
 
-    def make(self, made: RenderedBatch) -> Array: ...
+    slot: Slot
+    make: Callable[[RenderedBatch], Array]
 
 
 REAL = np.dtype(np.float32)
@@ -68,94 +70,77 @@ def checked_targets(targets: Any, taken: Sequence[str]) -> dict[str, Target]:
 
 
 def head_for(name: str, target: Target, spec: PatchSpec, store: Store, image: Slot) -> Head:
-    if isinstance(target, Column):
-        return _ColumnHead(target._values(store.cases, spec.labels == "one_hot"))
-    if isinstance(target, Image | View):
-        return _ImageHead(name, target, image)
-    if isinstance(target, Map):
-        return _MapHead(target, spec, store)
-    if isinstance(target, SignedDistance):
-        return _FunctionHead(
-            partial(signed_distance, count=spec.num_classes, limit=target.limit), spec
-        )
-    assert isinstance(target, FromLabel)
-    return _FunctionHead(target.function, spec)
+    match target:
+        case Column():
+            values = target._values(store.cases, spec.labels == "one_hot")
+            slot = Slot(values.shape[1:], values.dtype)
+            return Head(slot, partial(_from_column, values))
+        case Image(clean=clean):
+            return Head(image, attrgetter("clean" if clean else "image"))
+        case View(aligned=aligned):
+            return Head(image, methodcaller("view", name, aligned))
+        case Map():
+            check_is_fitted(own := replace(spec, normalize=target.normalize))
+            files = map_files(store, target.column, own)
+            slot = Slot((*spec.shape, files.store.summaries[0].channels), REAL, True)
+            return Head(slot, partial(_from_map, files, own))
+        case SignedDistance(limit=limit):
+            function = partial(signed_distance, count=spec.num_classes, limit=limit)
+            return _function_head(function, spec)
+    return _function_head(target.function, spec)
 
 
-class _ColumnHead:
-    def __init__(self, values: np.ndarray) -> None:
-        self._values, self.slot = values, Slot(values.shape[1:], values.dtype)
-
-    def make(self, made: RenderedBatch) -> Array:
-        return made.engine.from_numpy(self._values[made.cases])
+def _from_column(values: np.ndarray, made: RenderedBatch) -> Array:
+    return made.engine.from_numpy(values[made.cases])
 
 
-class _ImageHead:
-    def __init__(self, name: str, target: Image | View, slot: Slot) -> None:
-        self._name, self._target, self.slot = name, target, slot
-
-    def make(self, made: RenderedBatch) -> Array:
-        if isinstance(self._target, View):
-            return made.view(self._name, self._target.aligned)
-        return made.clean if self._target.clean else made.image
-
-
-class _MapHead:
-    def __init__(self, target: Map, spec: PatchSpec, scans: Store) -> None:
-        self._spec = own = replace(spec, normalize=target.normalize)
-        check_is_fitted(own)
-        self._files = map_files(scans, target.column, own)
-        self.slot = Slot((*spec.shape, self._files.store.summaries[0].channels), REAL, True)
-
-    def make(self, made: RenderedBatch) -> Array:
-        (*shape, channels), engine, store = self.slot.shape, made.engine, self._files.store
-        planes = engine.empty((len(made.cases), channels, *(1, *shape)[-3:]), np.float32)
-        for case, plan, out in zip(made.cases, made.plans, planes, strict=True):
-            middle = round(plan.centre[0]) if plan.ndim == 2 else None
-            mapping = VoxelMap.of(plan).through(self._files.matrices[case], middle)
-            volume = engine.volumes(store.open(case), (id(store), case))[0]
-            cubic = self._spec.interpolation == "cubic"
-            engine.sample(
-                mapping, None, volume, curves_of(self._spec, store, case), cubic, out, None
-            )
-        maps = engine.channels_last(planes.reshape(len(planes), channels, *shape))
-        engine.finish()
-        return maps
+def _from_map(files: SideFiles, spec: PatchSpec, made: RenderedBatch) -> Array:
+    engine, store, cubic = made.engine, files.store, spec.interpolation == "cubic"
+    leading = len(made.cases), store.summaries[0].channels
+    planes = engine.empty((*leading, *(1, *spec.shape)[-3:]), np.float32)
+    for case, plan, out in zip(made.cases, made.plans, planes, strict=True):
+        middle = round(plan.centre[0]) if plan.ndim == 2 else None
+        mapping = VoxelMap.of(plan).through(files.matrices[case], middle)
+        volume = engine.volumes(store.open(case), (id(store), case))[0]
+        engine.sample(mapping, None, volume, curves_of(spec, store, case), cubic, out, None)
+    maps = engine.channels_last(planes.reshape(*leading, *spec.shape))
+    engine.finish()
+    return maps
 
 
-class _FunctionHead:
-    def __init__(self, function: Callable[..., Any], spec: PatchSpec) -> None:
-        self._function = function
-        try:
-            inspect.signature(function).bind(None)
-            self._arguments = 1
-        except TypeError:
-            self._arguments = 2
-        except ValueError:  # compiled code need not have a signature
-            self._arguments = 1
-        trial = np.zeros(spec.shape, np.uint8 if spec.num_classes <= 255 else np.int32)
-        trial.flat[: spec.num_classes] = range(min(spec.num_classes, trial.size))
-        shape = self._call(trial, (1.0,) * spec.ndim, "(a trial, to find its shape)").shape
-        self.slot = Slot(shape, REAL, shape[:-1] == spec.shape)
+def _function_head(function: Callable[..., Any], spec: PatchSpec) -> Head:
+    """The head for a function of `(label)` or `(label, spacing)`. A trial call gives its shape."""
+    count = 1
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        count = 2
+    except ValueError:  # compiled code need not have a signature
+        pass
+    trial = np.zeros(spec.shape, np.uint8 if spec.num_classes <= 255 else np.int32)
+    trial.flat[: spec.num_classes] = range(min(spec.num_classes, trial.size))
+    arguments = (trial, (1.0,) * spec.ndim)[:count]
+    shape = _call(function, arguments, "(a trial, to find its shape)", None).shape
+    slot = Slot(shape, REAL, shape[:-1] == spec.shape)
+    return Head(slot, partial(_from_label, function, count, shape))
 
-    def _call(
-        self, label: np.ndarray, spacing: tuple[float, ...], case: str, shape: Any = None
-    ) -> np.ndarray:
-        try:
-            result = checked_image(self._function(*(label, spacing)[: self._arguments]))
-            if shape not in (None, result.shape):
-                raise ValueError(f"it must always return the shape {shape}, not {result.shape}")
-        except Exception as error:
-            raise step_failure(self._function, case, error) from error
-        return result
 
-    def make(self, made: RenderedBatch) -> Array:
-        labels = zip(made.engine.to_numpy(made.classes), made.plans, strict=True)
-        results = [
-            self._call(label.copy(), plan.spacing, plan.case, self.slot.shape)
-            for label, plan in labels
-        ]
-        return made.engine.from_numpy(np.stack(results))
+def _from_label(function: Callable[..., Any], count: int, shape: Any, made: RenderedBatch) -> Array:
+    results = [
+        _call(function, (label.copy(), plan.spacing)[:count], plan.case, shape)
+        for label, plan in zip(made.engine.to_numpy(made.classes), made.plans, strict=True)
+    ]
+    return made.engine.from_numpy(np.stack(results))
+
+
+def _call(function: Callable[..., Any], arguments: Any, case: str, shape: Any) -> np.ndarray:
+    try:
+        result = checked_image(function(*arguments))
+        if shape not in (None, result.shape):
+            raise ValueError(f"it must always return the shape {shape}, not {result.shape}")
+    except Exception as error:
+        raise step_failure(function, case, error) from error
+    return result
 
 
 def signed_distance(
@@ -209,6 +194,10 @@ class Outputs:
         self.needs_clean_image = Image(clean=True) in wanted.values()
         self.labelled = labelled
         self.ignores = spec.ignore_label is not None or unlabelled_cases
+        self._has_weights = self.ignores or labelled is not None
+        self._order = (
+            sorted([*self._names, *wanted]) if wanted else self._names
+        )  # as tf.nest has it
 
         # Ignored voxels hold the extra class `count`. They are delivered as background.
         numbers = np.arange(max(count + 1, 256))  # no byte can index past the tables
@@ -227,23 +216,15 @@ class Outputs:
         y, weights = {}, {}
         for name, level in zip(self._names, self._factors, strict=True):
             shape = tuple(n // f for n, f in zip(spec.shape, level, strict=True))
-            y[name], weights[name] = (
-                Slot((*shape, *tail), label_type, bool(tail)),
-                Slot(shape, REAL),
-            )
-            if labelled is not None:
-                weights[name] = Slot(
-                    (*(shape if self.ignores else [1] * spec.ndim), count), REAL, True
-                )
+            y[name] = Slot((*shape, *tail), label_type, bool(tail))
+            spread = shape if self.ignores else [1] * spec.ndim
+            per_class = Slot((*spread, count), REAL, True)
+            weights[name] = Slot(shape, REAL) if labelled is None else per_class
         for name, head in self._heads.items():
             y[name], per_voxel = head.slot, head.slot.shape[: spec.ndim] == spec.shape
             weights[name] = Slot(spec.shape if per_voxel else (), REAL)
         self._weight_slots = weights
         self.slots = self._flat(image, y, weights)
-
-    @property
-    def _has_weights(self) -> bool:
-        return self.ignores or self.labelled is not None
 
     def arrays(self, made: RenderedBatch) -> list[Array]:
         """The batch's arrays, in the order of `slots`."""
@@ -284,16 +265,12 @@ class Outputs:
 
     def packed(self, flat: Sequence[Any]) -> tuple[Any, ...]:
         """The batch's structure, filled with items in the order of `slots`."""
-        names = self._order()
+        names = self._order
         parts = [flat[start : start + len(names)] for start in range(1, len(flat), len(names))]
         if self._heads:
             return flat[0], *(dict(zip(names, part, strict=True)) for part in parts)
         return flat[0], *(tuple(part) if len(names) > 1 else part[0] for part in parts)
 
-    def _order(self) -> list[str]:
-        """As `tf.nest` flattens them."""
-        return sorted([*self._names, *self._heads]) if self._heads else self._names
-
     def _flat(self, image: Any, y: Mapping[str, Any], weights: Mapping[str, Any]) -> list[Any]:
         parts = [y, weights] if self._has_weights else [y]
-        return [image, *(part[name] for part in parts for name in self._order())]
+        return [image, *(part[name] for part in parts for name in self._order)]

@@ -38,14 +38,6 @@ class Planned(NamedTuple):
     plan: PatchPlan
 
 
-class _Resampling(NamedTuple):
-    """What one patch is interpolated from. `middle` is a 2D patch's slice."""
-
-    voxels: Voxels
-    mapping: VoxelMap
-    middle: int | None
-
-
 class _ImageBatch:
     """A batch's images. Each is made in planes, (channels, z, y, x), and ends with channels last.
 
@@ -76,135 +68,6 @@ class _ImageBatch:
         if self._reuses_planes:
             return self._out
         return self._engine.channels_last(self._planes.reshape(self._shape))
-
-
-@dataclass(frozen=True)
-class Renderer:
-    """Interpolates patches and runs their steps. Without `outputs` it makes images alone."""
-
-    store: Store
-    spec: PatchSpec
-    outputs: Outputs | None
-    probe: Probe | None
-    curves: dict[int, tuple[Curve, ...]]
-
-    def render(self, patches: list[Planned], engine: Engine) -> tuple[Array, Array, Array]:
-        """The images, those before the array steps, and the classes; None if not wanted.
-
-        They are whole after the engine's `finish`.
-        """
-        outputs, probe = self.outputs, self.probe
-        count, shape = len(patches), patches[0].plan.shape
-        solid = (2 * self.spec.context + 1, *shape)[-3:]  # in 2D, z holds the context
-        planes = len(patches[0].voxels.image), *solid
-        images = _ImageBatch(engine, count, planes, shape)
-        classes = clean = None
-        if outputs is not None:
-            classes = engine.empty((count, *shape), self._classes.dtype)
-            if outputs.needs_clean_image:
-                clean = _ImageBatch(engine, count, planes, shape)
-        if probe:
-            probe.lap(CONVERT, "allocate")
-        for place, patch in enumerate(patches):
-            image, label = images.planes(place), None if classes is None else classes[place]
-            self._sample(engine, patch, image, label)
-            if clean is not None:
-                engine.finish()
-                clean.planes(place)[...] = image
-                clean.close(place, probe)
-            run_array_steps(patch.plan, image, label, self._highest, engine, probe)
-            images.close(place, probe)
-        made = images.batch(), clean and clean.batch(), classes
-        if probe:
-            probe.lap(CONVERT, "channels last")
-        return made
-
-    @cached_property
-    def _classes(self) -> Classes:
-        return classes_of(self.spec)
-
-    @cached_property
-    def _highest(self) -> int:
-        """Ignored voxels hold one class more than there are."""
-        return self.spec.num_classes - (not (self.outputs and self.outputs.ignores))
-
-    @cached_property
-    def _is_partial(self) -> bool:
-        return self.outputs is not None and self.outputs.labelled is not None
-
-    def _table(self, case: int) -> np.ndarray:
-        """The class of each number in a case's label, without those that it is said to lack."""
-        table = self._classes.table(self.store.summaries[case])
-        if self.outputs is None or self.outputs.labelled is None:
-            return table
-        return table * np.append(self.outputs.labelled[case], True)[table]
-
-    def _sample(self, engine: Engine, patch: Planned, planes: Array, classes: Array) -> None:
-        """Interpolate one patch into `planes`, and its label into `classes` unless that is None."""
-        case, voxels, plan = patch
-        summary, curves = self.store.summaries[case], self.curves.get(case)
-        if curves is None:
-            curves = self.curves[case] = curves_of(self.spec, self.store, case)
-        mapping = VoxelMap.of(plan)
-        middle = round(plan.centre[0]) if len(plan.shape) == 2 else None
-        swaps, box, table = swaps_of(plan), summary.label_box, None
-        if classes is not None and voxels.label is None:
-            classes[...], classes = self._classes.count, None  # nobody labelled any of it
-        if steps := sitk_steps(plan):
-            voxels, mapping, middle = self._stepped(
-                steps, patch, _Resampling(voxels, mapping, middle)
-            )
-            box = tuple(edge for size in voxels.image.shape[1:] for edge in (0, size))
-            if swaps or not self._classes.fits_a_byte:
-                table = np.arange(max(self._classes.count + 1, 256), dtype=self._classes.dtype)
-        elif swaps or self._classes.renumbers or summary.label_is_indexed or self._is_partial:
-            table = None if classes is None else self._table(case)
-        if table is not None:
-            for a, b in swaps:
-                table = np.where(table == a, b, np.where(table == b, a, table))
-        image, codes = engine.volumes(voxels, None if steps else case)
-        if self.probe:
-            self.probe.lap(LOAD, "open case")
-        labels = None if classes is None else Labels(codes, table, classes, box)
-        cubic = self.spec.interpolation == "cubic"
-        engine.sample(mapping, middle, image, curves, cubic, planes, labels)
-        if self.probe:
-            self.probe.lap(SAMPLE, "interpolate")
-
-    def _stepped(self, steps: list[Draw], patch: Planned, source: _Resampling) -> _Resampling:
-        """The part of the scan that a patch reads, after the SimpleITK steps, with classes."""
-        (voxels, mapping, middle), summary = source, self.store.summaries[patch.case]
-        margin, grid = sum(margin_of(draw.step) for draw in steps), summary.grid
-        reach = SPLINE_MARGIN if self.spec.interpolation == "cubic" else 1
-        box = mapping.box((1, *patch.plan.shape)[-3:], grid.shape, reach + margin)
-        if middle is None:
-            mapping = mapping.within(box)
-        else:
-            mapping, reach = mapping.within([slice(0, 1), *box[1:]]), self.spec.context + margin
-            box[0] = slice(max(middle - reach, 0), middle + reach + 1)
-            middle -= box[0].start
-        image = voxels.image[:, *box]
-        origin = (grid.affine @ [*(side.start for side in box), 1])[:3]
-        flat = summary.file_ndim == 2 and grid.shape[0] == 1
-        part = Scan(image, Grid(image.shape[1:], grid.spacing, origin, grid.direction), 3 - flat)
-        if voxels.label is None:
-            classes = np.full(image.shape[1:], self._classes.count, self._classes.dtype)
-        else:
-            classes = self._table(patch.case)[voxels.label[*box]]
-        classes = classes if self._classes.fits_a_byte else classes.astype(np.uint16)
-        image, classes = run_sitk_steps(
-            steps, patch.plan.case, part, classes, self._highest, self.probe
-        )
-        masks = [n for n, curve in enumerate(self.curves[patch.case]) if curve.nearest]
-        if masks and is_blended(part.voxels[masks], image[masks]):
-            cause = ValueError(
-                "a Mask channel has come back with fractions. Leave it as it is, or resample it "
-                "by nearest voxel."
-            )
-            raise step_failure(steps[-1].step, patch.plan.case, cause)
-        image[list(summary.absent)] = 0
-        image.flags.writeable = classes.flags.writeable = False  # as the kernels were compiled
-        return _Resampling(Voxels(image, classes, {}), mapping, middle)
 
 
 ASK = "ask for pages"  # the step's name in a profile
@@ -329,7 +192,7 @@ class PatchReader:
     def _read(self, numbers: Sequence[int]) -> list[Array]:
         engine = self.engine.for_one_batch(self.probe)
         patches = [self.planned(number) for number in numbers]
-        image, clean, classes = self._renderer.render(patches, engine)
+        image, clean, classes = self._render(patches, engine)
         if self.outputs is None:
             engine.finish()
             return [image]
@@ -340,7 +203,7 @@ class PatchReader:
                 Planned(case, voxels, self.planner.view(number, case, voxels, name, aligned))
                 for number, (case, voxels, _) in zip(numbers, patches, strict=True)
             ]
-            return self._renderer.render(list(map(self._paged, again)), engine)[0]
+            return self._render(list(map(self._paged, again)), engine)[0]
 
         cases, plans = [patch.case for patch in patches], [patch.plan for patch in patches]
         arrays = self.outputs.arrays(
@@ -364,6 +227,123 @@ class PatchReader:
                 self.probe.lap(LOAD, ASK)
         return patch
 
+    def _render(self, patches: list[Planned], engine: Engine) -> tuple[Array, Array, Array]:
+        """The images, those before the array steps, and the classes; None if not wanted.
+
+        They are whole after the engine's `finish`.
+        """
+        outputs, probe = self.outputs, self.probe
+        count, shape = len(patches), patches[0].plan.shape
+        solid = (2 * self.spec.context + 1, *shape)[-3:]  # in 2D, z holds the context
+        planes = len(patches[0].voxels.image), *solid
+        images = _ImageBatch(engine, count, planes, shape)
+        classes = clean = None
+        if outputs is not None:
+            classes = engine.empty((count, *shape), self._classes.dtype)
+            if outputs.needs_clean_image:
+                clean = _ImageBatch(engine, count, planes, shape)
+        if probe:
+            probe.lap(CONVERT, "allocate")
+        for place, patch in enumerate(patches):
+            image, label = images.planes(place), None if classes is None else classes[place]
+            self._sample(engine, patch, image, label)
+            if clean is not None:
+                engine.finish()
+                clean.planes(place)[...] = image
+                clean.close(place, probe)
+            run_array_steps(patch.plan, image, label, self._highest, engine, probe)
+            images.close(place, probe)
+        made = images.batch(), clean and clean.batch(), classes
+        if probe:
+            probe.lap(CONVERT, "channels last")
+        return made
+
     @cached_property
-    def _renderer(self) -> Renderer:
-        return Renderer(self.store, self.spec, self.outputs, self.probe, self.curves)
+    def _classes(self) -> Classes:
+        return classes_of(self.spec)
+
+    @cached_property
+    def _highest(self) -> int:
+        """Ignored voxels hold one class more than there are."""
+        return self.spec.num_classes - (not (self.outputs and self.outputs.ignores))
+
+    @cached_property
+    def _is_partial(self) -> bool:
+        return self.outputs is not None and self.outputs.labelled is not None
+
+    def _table(self, case: int) -> np.ndarray:
+        """The class of each number in a case's label, without those that it is said to lack."""
+        table = self._classes.table(self.store.summaries[case])
+        if self.outputs is None or self.outputs.labelled is None:
+            return table
+        return table * np.append(self.outputs.labelled[case], True)[table]
+
+    def _sample(self, engine: Engine, patch: Planned, planes: Array, classes: Array) -> None:
+        """Interpolate one patch into `planes`, and its label into `classes` unless that is None."""
+        case, voxels, plan = patch
+        summary, curves = self.store.summaries[case], self.curves.get(case)
+        if curves is None:
+            curves = self.curves[case] = curves_of(self.spec, self.store, case)
+        mapping = VoxelMap.of(plan)
+        middle = round(plan.centre[0]) if len(plan.shape) == 2 else None
+        swaps, box, table = swaps_of(plan), summary.label_box, None
+        if classes is not None and voxels.label is None:
+            classes[...], classes = self._classes.count, None  # nobody labelled any of it
+        if steps := sitk_steps(plan):
+            voxels, mapping, middle = self._stepped(steps, patch, mapping, middle)
+            box = tuple(edge for size in voxels.image.shape[1:] for edge in (0, size))
+            if swaps or not self._classes.fits_a_byte:
+                table = np.arange(max(self._classes.count + 1, 256), dtype=self._classes.dtype)
+        elif swaps or self._classes.renumbers or summary.label_is_indexed or self._is_partial:
+            table = None if classes is None else self._table(case)
+        if table is not None:
+            for a, b in swaps:
+                table = np.where(table == a, b, np.where(table == b, a, table))
+        image, codes = engine.volumes(voxels, None if steps else case)
+        if self.probe:
+            self.probe.lap(LOAD, "open case")
+        labels = None if classes is None else Labels(codes, table, classes, box)
+        cubic = self.spec.interpolation == "cubic"
+        engine.sample(mapping, middle, image, curves, cubic, planes, labels)
+        if self.probe:
+            self.probe.lap(SAMPLE, "interpolate")
+
+    def _stepped(
+        self, steps: list[Draw], patch: Planned, mapping: VoxelMap, middle: int | None
+    ) -> tuple[Voxels, VoxelMap, int | None]:
+        """The part of the scan that a patch reads, after the SimpleITK steps, with classes.
+
+        Also returns the map and a 2D patch's `middle` slice, both within that part.
+        """
+        voxels, summary = patch.voxels, self.store.summaries[patch.case]
+        margin, grid = sum(margin_of(draw.step) for draw in steps), summary.grid
+        reach = SPLINE_MARGIN if self.spec.interpolation == "cubic" else 1
+        box = mapping.box((1, *patch.plan.shape)[-3:], grid.shape, reach + margin)
+        if middle is None:
+            mapping = mapping.within(box)
+        else:
+            mapping, reach = mapping.within([slice(0, 1), *box[1:]]), self.spec.context + margin
+            box[0] = slice(max(middle - reach, 0), middle + reach + 1)
+            middle -= box[0].start
+        image = voxels.image[:, *box]
+        origin = (grid.affine @ [*(side.start for side in box), 1])[:3]
+        flat = summary.file_ndim == 2 and grid.shape[0] == 1
+        part = Scan(image, Grid(image.shape[1:], grid.spacing, origin, grid.direction), 3 - flat)
+        if voxels.label is None:
+            classes = np.full(image.shape[1:], self._classes.count, self._classes.dtype)
+        else:
+            classes = self._table(patch.case)[voxels.label[*box]]
+        classes = classes if self._classes.fits_a_byte else classes.astype(np.uint16)
+        image, classes = run_sitk_steps(
+            steps, patch.plan.case, part, classes, self._highest, self.probe
+        )
+        masks = [n for n, curve in enumerate(self.curves[patch.case]) if curve.nearest]
+        if masks and is_blended(part.voxels[masks], image[masks]):
+            cause = ValueError(
+                "a Mask channel has come back with fractions. Leave it as it is, or resample it "
+                "by nearest voxel."
+            )
+            raise step_failure(steps[-1].step, patch.plan.case, cause)
+        image[list(summary.absent)] = 0
+        image.flags.writeable = classes.flags.writeable = False  # as the kernels were compiled
+        return Voxels(image, classes, {}), mapping, middle

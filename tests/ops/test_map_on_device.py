@@ -89,15 +89,6 @@ def test_keras_fits_it_and_each_epoch_starts_one_pass(device):
     assert [int(image[0, 0]) for image in made] == list(range(12))
 
 
-@pytest.mark.parametrize(
-    "batch", [[torch.ones(2, 4), torch.ones(2).byte()], [torch.ones(2, 3), torch.ones(2)], []]
-)
-def test_a_batch_unlike_its_specs_is_an_error(batch):
-    dataset = map_on_device(tf.data.Dataset.range(1), lambda step: batch, SPECS, "cpu")
-    with pytest.raises(tf.errors.InvalidArgumentError, match="Step 0 gave"):
-        list(dataset)
-
-
 def test_a_missing_gpu_is_an_error_at_once():
     with pytest.raises(RuntimeError, match="GPU 99 is needed"):
         map_on_device(tf.data.Dataset.range(1), maker("cpu"), SPECS, "cuda:99")

@@ -139,23 +139,14 @@ def map_on_device(
     import torch
 
     from segloader.ops.bridge import tensorflow_device
-    from segloader.ops.checks import dtype_name
     from segloader.ops.graph import call_torch
 
     specs, target = tf.nest.flatten(structure), tensorflow_device(torch.device(device))
 
-    def checked(step: torch.Tensor) -> Sequence[torch.Tensor]:
-        tensors = make(int(step))
-        found = [tf.TensorSpec(tuple(each.shape), dtype_name(each)) for each in tensors]
-        if len(found) != len(specs) or not all(map(tf.TensorSpec.is_compatible_with, specs, found)):
-            raise ValueError(f"Step {int(step)} gave {found}, but {list(specs)} was declared.")
-        if strays := [each.device for each in tensors if tensorflow_device(each.device) != target]:
-            raise ValueError(f"Step {int(step)} gave a tensor on {strays[0]}, not {device}.")
-        return tensors
-
     @tf.autograph.experimental.do_not_convert
     def batch(step: tf.Tensor) -> Any:
-        return tf.nest.pack_sequence_as(structure, call_torch(checked, [step], specs))
+        tensors = call_torch(lambda number: make(int(number)), [step], specs)
+        return tf.nest.pack_sequence_as(structure, tensors)
 
     numbers = steps.apply(tf.data.experimental.copy_to_device(target))
     with tf.device(target):

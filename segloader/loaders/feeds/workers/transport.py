@@ -14,11 +14,11 @@ import secrets
 import shutil
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import closing
 from io import FileIO
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from typing import Any
 
 import cloudpickle
 
@@ -117,48 +117,36 @@ def _pickled(thing: object, tries: int = _TRIES) -> list[memoryview]:
     return [memoryview(data), *buffers]
 
 
-class OrderPipe(Protocol):
-    """Messages under 512 bytes, which arrive whole but may run together. b"" is the end."""
+class OrderPipe:
+    """Messages under 512 bytes, which arrive whole but may run together. b"" is the end.
 
-    def write(self, message: bytes, /) -> object: ...
-    def read(self, size: int, /) -> bytes: ...
-    def close(self) -> None: ...
+    `ends` are the descriptors to read and to write. Without them the connection itself serves.
+    """
+
+    def __init__(self, connection: Connection, *ends: int) -> None:
+        self._files = [FileIO(end, mode) for end, mode in zip(ends, "rw", strict=False)]
+        self.read = self._files[0].read if ends else connection.recv_bytes
+        self.write = self._files[1].write if ends else connection.send_bytes
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
 
 
 def offer(connection: Connection, pid: int) -> OrderPipe:
     """A line to the process at the other end, which must `accept` it."""
     if sys.platform == "win32":
-        return _Framed(connection)
-    with ExitStack() as theirs:
-        (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
-        line = _Pipes(our_in, our_out)
-        theirs.callback(os.close, their_in)
-        theirs.callback(os.close, their_out)
+        return OrderPipe(connection)
+    (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
+    line = OrderPipe(connection, our_in, our_out)
+    with closing(OrderPipe(connection, their_in, their_out)):
         for end in (their_in, their_out):
             reduction.send_handle(connection, end, pid)
     return line
 
 
 def accept(connection: Connection) -> OrderPipe:
-    if sys.platform == "win32":
-        return _Framed(connection)
-    ends = reduction.recv_handle(connection), reduction.recv_handle(connection)
+    ends = [] if sys.platform == "win32" else [reduction.recv_handle(connection) for _ in "rw"]
     for end in ends:
         os.set_inheritable(end, False)
-    return _Pipes(*ends)
-
-
-class _Pipes:
-    def __init__(self, reading: int, writing: int) -> None:
-        self._ends = FileIO(reading, "r"), FileIO(writing, "w")
-        self.read, self.write = self._ends[0].read, self._ends[1].write
-
-    def close(self) -> None:
-        for end in self._ends:
-            end.close()
-
-
-class _Framed:
-    def __init__(self, connection: Connection) -> None:
-        self.write, self.read = connection.send_bytes, connection.recv_bytes
-        self.close = connection.close
+    return OrderPipe(connection, *ends)
