@@ -93,7 +93,7 @@ class DirectFill:
             label = final_label(marks.scan, marks.source, options)
         blank = np.broadcast_to(dtype.type(0), (len(scans), *grid.shape))
         facts = facts_of(first, marks)
-        facts["modalities"] = ("",) * len(scans)  # NIfTI states none
+        facts["modalities"] = facts["units"] = ("",) * len(scans)  # NIfTI states none
         decoded = Decoded(blank, label, grid, first.grid, first.ndim, [], {}, **facts)
         summary, self._voxels = summarize(case, decoded, (), [(_WIDEST,) * 6] * len(scans))
         companions = {k: v for source in self._sources for k, v in source.companions.items()}
