@@ -195,9 +195,7 @@ class Outputs:
         self.labelled = labelled
         self.ignores = spec.ignore_label is not None or unlabelled_cases
         self._has_weights = self.ignores or labelled is not None
-        self._order = (
-            sorted([*self._names, *wanted]) if wanted else self._names
-        )  # as tf.nest has it
+        self._order = sorted([*self._names, *wanted]) if wanted else self._names  # as in tf.nest
 
         # Ignored voxels hold the extra class `count`. They are delivered as background.
         numbers = np.arange(max(count + 1, 256))  # no byte can index past the tables
