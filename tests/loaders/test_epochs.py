@@ -158,7 +158,9 @@ def test_any_wrapper_is_refused_in_a_data_loaders_worker(monkeypatch):
     data = pytest.importorskip("torch.utils.data")
     monkeypatch.setattr(data, "get_worker_info", SimpleNamespace)
     loader = fresh()
-    for wrapper in (data.ConcatDataset([loader]), loader.batches(2)):
+    inherited = loader.batches(2, start_step=5)
+    inherited._pid += 1  # as if the trainer's process had made it
+    for wrapper in (data.ConcatDataset([loader]), loader.batches(2), inherited):
         with pytest.raises(TypeError, match=r"loader\.batches"):
             next(iter(wrapper))
     assert numbers(loader.batches(2, steps=1, start_step=5)) == [10, 11]

@@ -70,7 +70,7 @@ class Batches:
         self._made = maker_for(job_shard() if shard is None else checked_shard(shard))
         self._pool = pool_for(self._made)
         self._lookahead: Lookahead | None = None
-        self._cursor, self._pack = _Cursor(), self._made.pack
+        self._cursor, self._pack, self._pid = _Cursor(), self._made.pack, os.getpid()
 
     def __len__(self) -> int:
         """The batches in a pass."""
@@ -79,7 +79,8 @@ class Batches:
     def __iter__(self) -> Iterator[Any]:
         """A generator, so that a pass counts only once a batch is asked for."""
         maker = self._maker()
-        if maker.position and maker.position.own is None and in_data_loader_worker():
+        is_named_here = maker.position and maker.position.is_named and self._pid == os.getpid()
+        if maker.position and in_data_loader_worker() and not is_named_here:
             raise data_loader_error()
         yield from self._cursor.one_pass(maker, self._batch)
 
