@@ -99,9 +99,11 @@ def _digest(function: Any, with_globals: bool) -> str:
     hasher = xxhash.xxh3_128()
     pickler = _Describer(types.SimpleNamespace(write=hasher.update), protocol=4)
     pickler.fast = True  # equal values give equal bytes, whether or not they are one object
-    pickler.home, pickler.seen = getattr(_layers(function)[-1], "__module__", None), set()
+    inner = _layers(function)[-1]
+    pickler.home, pickler.seen = getattr(inner, "__module__", None), set()
     pickler.with_globals = with_globals
-    pickler.dump((function, version_of(function)))
+    hidden = getattr(inner, "__wrapped__", None), type(inner).__call__  # cached, or inherited
+    pickler.dump((function, version_of(function), hidden))
     return hasher.hexdigest()
 
 

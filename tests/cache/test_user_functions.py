@@ -5,8 +5,9 @@ import pickle
 import shutil
 import subprocess
 import sys
+import types
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import pytest
@@ -113,6 +114,19 @@ def test_a_version_keeps_results_by_code_and_arguments(way, cases, filled):
         assert len(filled) == total
 
 
+@pytest.mark.parametrize("way", ["cached", "inherited"])
+def test_a_version_goes_with_code_that_pickle_only_names(way, monkeypatch):
+    library, digests = types.ModuleType("library"), set()
+    monkeypatch.setitem(sys.modules, "library", library)
+    for amount in (1, 1, 2):
+        exec(f"def step(self, image=0): return image + {amount}", vars(library))
+        base = type("Base", (), {"__call__": library.step, "__module__": "library"})
+        library.step = lru_cache(library.step)
+        step = library.step if way == "cached" else type("Own", (base,), {})()
+        digests.add(keys._digest(versioned(step), with_globals=False))
+    assert len(digests) == 2
+
+
 def test_every_function_needs_a_version(cases):
     first = versioned(partial(add, amount=1))
     assert Store(cases, preprocess=[first]).paths()
@@ -173,6 +187,7 @@ def test_a_copy_that_outlives_the_run_decodes_again(cases):
 
 CHILD = """
 import sys
+import types
 from segloader.cache.store import Store
 def kept(image, names={"a", "b", "c", "d"}): return image + 1
 kept.version = 1
