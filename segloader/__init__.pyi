@@ -12,9 +12,9 @@ from .decoding.decode import Volume as Volume
 from .decoding.decode import load_case as load_case
 from .errors import DataError as DataError
 from .errors import DataWarning as DataWarning
-from .loaders import TestLoader as TestLoader
-from .loaders import TrainLoader as TrainLoader
-from .loaders import ValidationLoader as ValidationLoader
+from .loaders.test import TestLoader as TestLoader
+from .loaders.train import TrainLoader as TrainLoader
+from .loaders.train import ValidationLoader as ValidationLoader
 from .profiling import preview as preview
 from .sampling.plan import PatchPlan as PatchPlan
 from .spec.patch_spec import PatchSpec as PatchSpec

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     import keras
     import SimpleITK as sitk
 
-    from segloader.loaders import TestLoader, TrainLoader
+    from segloader.loaders.test import TestLoader
+    from segloader.loaders.train import TrainLoader
 
 _BATCH = 2
 _EPOCHS = 5

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from segloader.loaders import TrainLoader
+    from segloader.loaders.train import TrainLoader
     from segloader.profiling.report.charts import preview
 
     if args.output.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):

@@ -46,8 +46,9 @@ def _positive(text: str) -> float:
 
 def run(args: argparse.Namespace) -> int:
     from segloader.engines import make_engine
-    from segloader.loaders import TestLoader, TrainLoader, ValidationLoader
     from segloader.loaders.base import Loader
+    from segloader.loaders.test import TestLoader
+    from segloader.loaders.train import TrainLoader, ValidationLoader
     from segloader.profiling.report import baseline
     from segloader.profiling.report.command import ProfileOptions, report
 

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from segloader.errors import DataError
 from segloader.inference.predict.models import main_output
 from segloader.inference.scores.metrics import judged_structures, structure_name
-from segloader.loaders import TrainLoader, ValidationLoader
+from segloader.loaders.train import TrainLoader, ValidationLoader
 from segloader.profiling.diagnosis.keras_training import WaitLogger
 from segloader.spec.patch_spec import pyramid_of
 from segloader.training import Dice, DiceCrossEntropy

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from segloader._core.process import usable_cores
-from segloader.loaders import TrainLoader
+from segloader.loaders.train import TrainLoader
 from segloader.training import ResumeStream
 
 _THREADS = 8  # that make batches for each GPU, at most

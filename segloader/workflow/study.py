@@ -21,7 +21,8 @@ from segloader.errors import DataError, DataWarning
 from segloader.inference import summary
 from segloader.inference.predict import writing
 from segloader.inference.predict.outputs import OutputFolder
-from segloader.loaders import TestLoader, TrainLoader, ValidationLoader
+from segloader.loaders.test import TestLoader
+from segloader.loaders.train import TrainLoader, ValidationLoader
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading, open_store
