@@ -1,26 +1,27 @@
 """What the commands share: their options for data, and how they show warnings."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import os
+import runpy
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from importlib import import_module, util
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from types import SimpleNamespace
+from typing import Any
 
 from segloader._core.files import user_path
+from segloader.augment import Augmentation, nnunet
+from segloader.cases.case import CaseList
+from segloader.cases.reading import case_list
+from segloader.decoding.labels.names import background_name, plain
+from segloader.decoding.preprocess import steps_of
 from segloader.errors import DataError, DataWarning
-
-if TYPE_CHECKING:
-    from segloader.augment import Augmentation
-    from segloader.cases.case import CaseList
-    from segloader.spec.patch_spec import PatchSpec
-    from segloader.spec.stores import Reading
+from segloader.images.scan import MAX_VOXELS
+from segloader.spec.patch_spec import PatchSpec
+from segloader.spec.stores import Reading
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -44,15 +45,16 @@ def named_function(text: str) -> Callable[..., Any]:
     place, _, name = text.rpartition(":")
     if not place or not all(part.isidentifier() for part in name.split(".")):
         raise argparse.ArgumentTypeError(f"{text!r} is not module:function or file.py:function")
-    is_file = place.endswith(".py")
-    if is_file and not user_path(place).is_file():
+    file = user_path(place).absolute() if place.endswith(".py") else None
+    if file and not file.is_file():
         raise argparse.ArgumentTypeError(f"there is no file {place}")
+    if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
+        sys.path.append(folder)  # last, so that no file there takes the place of a library
     try:
-        module = _module_in(user_path(place).absolute()) if is_file else _module_called(place)
+        found: Any = _module_in(file) if file else import_module(place)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise argparse.ArgumentTypeError(f"{place} cannot be imported ({cause})") from None
-    found: Any = module
     for part in name.split("."):
         found = getattr(found, part, None)
     if not callable(found):
@@ -60,43 +62,12 @@ def named_function(text: str) -> Callable[..., Any]:
     return found
 
 
-def _module_called(name: str) -> ModuleType:
-    _search_last(os.getcwd())  # as `python -m segloader` would, and the installed command does not
-    return import_module(name)
-
-
-def _module_in(file: Path) -> ModuleType:
-    """Imported by its name where that leads to it, so that worker processes find it too."""
-    _search_last(str(file.parent))
-    name = file.stem
-    while True:
-        if name in sys.modules:
-            origin = getattr(sys.modules[name], "__file__", None)
-        elif name.isidentifier() and (found := util.find_spec(name)):
-            origin = found.origin
-        else:
-            break
-        if origin and os.path.exists(origin) and file.samefile(origin):
-            return import_module(name)
-        name += "_"
-    spec = util.spec_from_file_location(name, file)
-    assert spec is not None and spec.loader is not None
-    sys.modules[name] = module = util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
-    import cloudpickle
-
-    cloudpickle.register_pickle_by_value(module)  # no other process can import it by that name
-    return module
-
-
-def _search_last(folder: str) -> None:
-    """Last, so that no file there takes the place of a library."""
-    if folder not in sys.path:
-        sys.path.append(folder)
+def _module_in(file: Path) -> object:
+    """Imported if its name leads to it. Else it is run, and workers get its functions by value."""
+    found = "." not in file.stem and util.find_spec(file.stem)
+    if found and os.path.realpath(found.origin or "") == os.path.realpath(file):
+        return import_module(file.stem)
+    return SimpleNamespace(**runpy.run_path(str(file), run_name=f"{file.stem}_"))
 
 
 def add_data_arguments(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
@@ -129,18 +100,12 @@ def add_data_arguments(parser: argparse.ArgumentParser, without: Collection[str]
 
 def list_from(args: argparse.Namespace, path: str, *, unlabelled: bool = False) -> CaseList:
     """The cases of a list or folder, as the data options select them."""
-    from segloader.cases.reading import case_list
-
     options = {name: getattr(args, name) for name in ("images", "label", "missing_channels")}
     return case_list(path, unlabelled=unlabelled, **options)
 
 
 def reading_from(args: argparse.Namespace) -> Reading:
     """The data options as a loader's arguments."""
-    from segloader.decoding.preprocess import steps_of
-    from segloader.images.scan import MAX_VOXELS
-    from segloader.spec.stores import Reading
-
     cache, preprocess = not getattr(args, "no_cache", False), getattr(args, "preprocess", None)
     try:
         steps_of(preprocess)
@@ -152,8 +117,6 @@ def reading_from(args: argparse.Namespace) -> Reading:
 
 def class_names_from(args: argparse.Namespace) -> tuple[str, ...] | None:
     """The background's name and those of `--structures`, if that is given."""
-    from segloader.decoding.labels.names import background_name, plain
-
     if not (names := tuple(args.structures or ())):
         return None
     if args.spec:
@@ -165,8 +128,6 @@ def class_names_from(args: argparse.Namespace) -> tuple[str, ...] | None:
 
 def spec_from(args: argparse.Namespace) -> PatchSpec | None:
     """The spec of `--spec`, or one that has only the classes of `--structures`."""
-    from segloader.spec.patch_spec import PatchSpec
-
     if names := class_names_from(args):
         return PatchSpec((1, 1, 1), len(names), class_names=names)
     return spec_in(args.spec) if args.spec else None
@@ -182,8 +143,6 @@ def add_loader_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def spec_in(path: Path) -> PatchSpec:
-    from segloader.spec.patch_spec import PatchSpec
-
     if path.is_dir() and not (path := path / "spec.json").exists():
         raise DataError(f"{path.parent} has no spec.json. Pass a model's folder, or a saved spec.")
     return PatchSpec.load(path)
@@ -196,8 +155,6 @@ def check_shape(args: argparse.Namespace) -> None:
 
 def spec_of(args: argparse.Namespace, cases: CaseList, ndim: int = 3) -> PatchSpec:
     """The spec of `--spec` or a proposed one, fitted to the cases."""
-    from segloader.spec.patch_spec import PatchSpec
-
     check_shape(args)
     given: dict[str, Any] = {
         "shape": args.shape and tuple(args.shape),
@@ -210,8 +167,6 @@ def spec_of(args: argparse.Namespace, cases: CaseList, ndim: int = 3) -> PatchSp
 
 
 def recipe_of(args: argparse.Namespace, spec: PatchSpec) -> Augmentation | None:
-    from segloader.augment import nnunet
-
     return None if args.no_augment else nnunet(spec)
 
 

@@ -1,32 +1,74 @@
 """Find every problem in lists of cases, and describe the data."""
 
-from __future__ import annotations
-
 import argparse
 import os
-import statistics
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise, product
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from segloader._core.checks import counted
-from segloader._core.files import user_path
+import numpy as np
+import xxhash
+
+from segloader._core.checks import counted, listing, some
+from segloader._core.files import user_path, writable
 from segloader._core.tables import write_csv
-from segloader.cases.case import details_of, is_an_input, label_files
+from segloader.cache.eviction import cache_folder
+from segloader.cache.fill import Fetcher
+from segloader.cache.store import Check, check_cases
+from segloader.cases.case import (
+    Case,
+    CaseList,
+    Declared,
+    details_of,
+    is_an_input,
+    label_files,
+    label_title,
+    with_details,
+)
+from segloader.cases.tables.csv_file import write_list
 from segloader.cli._arguments import (
     add_data_arguments,
     at_least,
+    file_errors,
     list_from,
     reading_from,
     spec_from,
 )
+from segloader.decoding.decode import decode
+from segloader.decoding.labels.names import distinct, plain
+from segloader.decoding.options import DecodeOptions
+from segloader.decoding.statistics import Summary
 from segloader.errors import DataError
+from segloader.images.geometry import orientation_of
+from segloader.spec.classes import Classes, classes_of
+from segloader.spec.patch_spec import PatchSpec
+from segloader.spec.proposal.classes import proposed_classes
+from segloader.spec.stores import case_problem, decoding_of, list_problems, listed_for
 
-if TYPE_CHECKING:
-    from segloader.cases.case import CaseList
-    from segloader.cli._check_findings import Row
-    from segloader.spec.patch_spec import PatchSpec
+_MOST_CLASSES = 256  # more than these get no columns of their own
+_INTENSITIES = ("minimum", "maximum", "mean", "std")
+_SIGMAS = 3.5
+
+
+@dataclass
+class Row:
+    """One row of a list. `case` is None if the row is bad, and `summary` if its files are."""
+
+    listed: CaseList
+    id: str
+    case: Case | None = None
+    summary: Summary | None = None
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    outliers: list[str] = field(default_factory=list)
+    measures: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def orientation(self) -> str:
+        known = self.summary is not None and self.summary.file_ndim == 3
+        return orientation_of(self.summary.file_grid) if self.summary and known else ""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,13 +82,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from segloader._core.checks import listing
-    from segloader.cache.eviction import cache_folder
-    from segloader.cli._check_findings import audit
-    from segloader.decoding.options import DecodeOptions
-    from segloader.spec.classes import Classes, classes_of
-    from segloader.spec.stores import case_problem, decoding_of, listed_for
-
     if args.write_list and (len(args.lists) > 1 or not user_path(args.lists[0]).is_dir()):
         raise DataError("--write-list writes what is found in a folder. Pass a single folder.")
     lists, errors = [], 0
@@ -72,13 +107,15 @@ def run(args: argparse.Namespace) -> int:
         lists = [listed_for(spec, listed) for listed in lists]
         reading |= {"orientation": spec.orientation, **decoding_of(spec)}
     options = DecodeOptions(**reading)
-    rows = audit(lists, options, cache, check, spec)
-    unwritten = None
+    rows = [row for listed in lists for row in _checked(listed, options, cache, check, spec)]
+    sound = [row for row in rows if row.summary]
+    _compare_channels(sound)
+    _measure(sound)
+    _mark_outliers(sound)
+    _mark_copies(sound, replace(options, orientation="LPS"))
     if args.output:  # first, as whoever reads the report may not wait for its end
-        try:
-            _write(rows, args.output)
-        except OSError as error:
-            unwritten = DataError(f"{args.output} cannot be written ({error.strerror}).")
+        with file_errors(args.output):
+            _write(rows, writable(args.output))
     for listed in lists:
         own = [row for row in rows if row.listed is listed]
         print(f"{listed.name}: {counted(len(own), 'case')}")
@@ -93,19 +130,16 @@ def run(args: argparse.Namespace) -> int:
         if listed.advice and not is_sound:
             print(listed.advice)
         print()
-    _describe([row for row in rows if row.summary], options.orientation, spec)
+    if sound:
+        _describe(sound, options.orientation, spec)
     errors += sum(len(row.errors) for row in rows)
     warnings = sum(len(row.warnings) for row in rows) + sum(len(one.doubts) for one in lists)
     outliers = sum(bool(row.outliers) for row in rows)
     print(*map(counted, (errors, warnings, outliers), ("error", "warning", "outlier")), sep=", ")
-    if unwritten:
-        raise unwritten
     return 1 if errors else 0
 
 
 def _write_list(listed: CaseList, path: Path) -> None:
-    from segloader.cases.tables.csv_file import write_list
-
     cases = sorted(listed.cases + listed.drafts, key=lambda case: case.id)
     write_list(cases if listed.drafts else listed.cases, path)
     print(f"Wrote {counted(len(cases), 'case')} to {path}.")
@@ -122,14 +156,7 @@ def _measures(rows: list[Row]) -> list[str]:
 
 
 def _describe(rows: list[Row], orientation: str | None, spec: PatchSpec | None) -> None:
-    from segloader.cli._check_findings import channel_names, region_names, value_names
-
-    if not rows:
-        return
-    channels, classes = channel_names(rows, spec), value_names(rows, spec)
-    titles = {f"share_{value}": name for value, name in classes.items()}
-    for kind in ("minimum", "maximum", "mean", "std"):
-        titles |= {f"{kind}_{channel}": name for channel, name in channels.items()}
+    titles = _titles(rows, spec)
     order = orientation or "the files'"
     print(f"Voxels and mm in {order} order, intensities by channel, shares by label value")
     print(f"  {'':14}{'lowest':>12}{'median':>12}{'highest':>12}{'cases':>8}")
@@ -137,12 +164,14 @@ def _describe(rows: list[Row], orientation: str | None, spec: PatchSpec | None) 
         values = [row.measures[name] for row in rows if name in row.measures]
         is_share = name.startswith("share")
         values = [value for value in values if value] if is_share else values
-        figures = min(values), statistics.median(values), max(values)
+        figures = min(values), np.median(values), max(values)
         cells = [f"{100 * n:.3g}%" if is_share else f"{n:.5g}" for n in figures]
         line = f"  {name:14}{''.join(f'{cell:>12}' for cell in cells)}{len(values):>8}"
         print(f"{line}  {titles.get(name, '')}".rstrip())
-    if regions := region_names(rows):
-        print(f"  {'regions':14}{', '.join(regions)}")
+    declared = [one for row in rows if row.case and (one := details_of(row.case).declared)]
+    if regions := dict(region for one in declared for region in one.regions):
+        texts = (f"{name} ({'+'.join(map(str, values))})" for name, values in regions.items())
+        print(f"  {'regions':14}{', '.join(texts)}")
     for title, kinds in (
         ("stored as", Counter(row.orientation or "2D" for row in rows)),
         ("voxel type", Counter(row.summary.dtype.name for row in rows if row.summary)),
@@ -170,3 +199,144 @@ def _write(rows: list[Row], path: Path) -> None:
         for row in rows
     ]
     write_csv(pd.DataFrame(lines, columns=texts + names, dtype=object), path, index=False)
+
+
+def _checked(
+    listed: CaseList,
+    options: DecodeOptions,
+    cache: Path | None,
+    check: Check | None,
+    spec: PatchSpec | None,
+) -> list[Row]:
+    """A list's rows, with all that a loader would refuse or warn of."""
+    cases, is_labelled = listed.cases, any(map(label_files, listed.cases))
+    fetcher = Fetcher(cases, cache, options, ())
+    found = check_cases(listed, fetcher, require_labels=is_labelled, check=check, keep=bool(cache))
+    summaries = {index: found.records[index].summary for index in sorted(found.records)}
+    if spec:
+        for index, text in list_problems(spec, cases, summaries).items():
+            found.add(index, text)
+    elif is_labelled and not check and not found.errors():
+        declared = details_of(cases[0]).declared or Declared()
+        try:
+            proposed_classes(cases, list(summaries.values()), {}, declared)
+        except DataError as error:
+            listed.doubts.append(f"train needs a spec for this list, since {error}")
+    rows = [Row(listed, name, errors=[text]) for name, text in listed.bad_rows]
+    for index, case in enumerate(cases):
+        errors = "\n".join(found.problems.get(index, ())).splitlines()
+        doubts = found.doubts_of(index) if index in summaries else []
+        rows.append(Row(listed, case.id, case, summaries.get(index), errors, doubts))
+    return rows
+
+
+def _compare_channels(rows: list[Row]) -> None:
+    """A model takes channels by position, so lists that are used together must agree."""
+    found = {
+        id(row.listed): (row.listed, row.summary.channels, details_of(row.case).channels)
+        for row in rows
+        if row.case and row.summary
+    }
+    for (first, expected, usual), (listed, count, names) in pairwise(found.values()):
+        ours, theirs = list(map(plain, usual)), list(map(plain, names))
+        if count != expected:
+            listed.doubts.append(
+                f"{listed.name} has {counted(count, 'channel')}, but {first.name} has "
+                f"{expected}. One model cannot take both."
+            )
+        elif any(ours.index(name) != theirs.index(name) for name in set(ours) & set(theirs)):
+            listed.doubts.append(
+                f"{listed.name} has the channels {some(names, 8)}, but "
+                f"{first.name} has {some(usual, 8)}. Put the columns in the "
+                "same order, or give the spec channel_names."
+            )
+
+
+def _measure(rows: list[Row]) -> None:
+    summaries = [row.summary for row in rows if row.summary]
+    few = [s.label_values for s in summaries if len(s.label_values) <= _MOST_CLASSES]
+    values = sorted({value for found in few for value in found})
+    for row in rows:
+        if (summary := row.summary) is None:
+            continue
+        for name, triple in (("size", summary.grid.shape), ("spacing", summary.grid.spacing)):
+            row.measures |= {f"{name}_{axis}": n for axis, n in zip("zyx", triple, strict=True)}
+        for channel in range(summary.channels):
+            for name in _INTENSITIES:
+                row.measures[f"{name}_{channel}"] = getattr(summary, name)[channel]
+        counts = dict(zip(summary.label_values, summary.label_counts, strict=True))
+        if len(counts) > _MOST_CLASSES and row.case:
+            row.warnings.append(
+                f"{label_title(row.case)} holds {len(counts):,} different values, so it looks like "
+                "intensities rather than classes."
+            )
+        elif total := sum(counts.values()):
+            row.measures |= {f"share_{value}": counts.get(value, 0) / total for value in values}
+
+
+def _mark_outliers(rows: list[Row]) -> None:
+    """Far from the median by the spread of the others, and by enough to matter."""
+    for name in dict.fromkeys(name for row in rows for name in row.measures):
+        kind, _, which = name.partition("_")
+        having = [row for row in rows if name in row.measures]
+        if kind in ("minimum", "maximum") or name == "share_0" or len(having) < 4:
+            continue
+        values = np.array([row.measures[name] for row in having], np.float64)
+        if kind == "mean":
+            typical = np.median([row.measures[f"std_{which}"] for row in having])
+            odd = _far(values, float(typical))
+        else:  # these are compared by their ratios
+            positive = values > 0
+            odd = ~positive & (positive.mean() >= 0.9)
+            if positive.sum() >= 4:
+                factor = {"size": 1.5, "spacing": 1.5, "std": 2, "share": 3}[kind]
+                odd[positive] = _far(np.log(values[positive]), np.log(factor))
+        for index in np.flatnonzero(odd):
+            text = f"{name} is {values[index]:.4g} (median {np.median(values):.4g})"
+            having[index].outliers.append(text)
+
+
+def _far(values: np.ndarray, least: float) -> np.ndarray:
+    distances = np.abs(values - np.median(values))
+    return distances > max(_SIGMAS * 1.4826 * float(np.median(distances)), least)
+
+
+def _mark_copies(rows: list[Row], options: DecodeOptions) -> None:
+    """The same voxels are an error in two lists, where they leak, and a warning in one."""
+    alike = defaultdict(list)  # only channels that agree in their statistics are read again
+    for row in rows:
+        if row.case and (summary := row.summary):
+            for c in np.flatnonzero(summary.std):
+                key = summary.minimum[c], summary.maximum[c], np.float32(summary.std[c])
+                alike[tuple(sorted(summary.grid.shape)), key].append((row, row.case, c))
+    first: dict[tuple[object, ...], Row] = {}
+    for row, case, channel in (one for group in alike.values() if group[1:] for one in group):
+        scan = with_details(replace(case, label=None), replace(details_of(case), masks=()))
+        voxels = decode(scan, options).image[channel] + np.float32(0)  # whatever the file's type
+        other = first.setdefault((voxels.shape, xxhash.xxh3_128_digest(voxels.data)), row)
+        notes, text = row.warnings, f"is the same scan as {other.id}"
+        if other.listed is not row.listed:
+            notes, text = row.errors, f"{text} in {other.listed.name}. Keep it in one list only"
+        if other is not row and f"{text}." not in notes:
+            notes.append(f"{text}.")
+
+
+def _titles(rows: list[Row], spec: PatchSpec | None) -> dict[str, str]:
+    """What each measure's channel or label value is called. Several names are all shown."""
+    found: dict[str, list[str]] = defaultdict(list)
+    classes = spec and classes_of(spec)
+    for case, summary in ((row.case, row.summary) for row in rows if row.case and row.summary):
+        declared = details_of(case).declared or Declared()
+        choices = details_of(case).channels, declared.modalities, spec and spec.channel_names
+        channels = next((one for one in choices if one and len(one) == summary.channels), ())
+        for (channel, name), kind in product(enumerate(channels), _INTENSITIES):
+            found[f"{kind}_{channel}"].append(name)
+        named = [*declared.labels, (declared.ignore_label, "ignore")]
+        named += [(s.number, s.name) for s in summary.segments if s.name and not s.is_empty]
+        if classes and classes.naming().names:  # a value then stands for the spec's class
+            numbers = {value: classes.of(value) for value in summary.label_values}
+            every = [*map(classes.name, range(classes.count)), "ignore"]
+            named = [(value, every[n]) for value, n in numbers.items() if n is not None]
+        for value, name in named:
+            found[f"share_{value}"].append(name)
+    return {key: some(distinct(own)).replace(" and ", " or ") for key, own in found.items()}

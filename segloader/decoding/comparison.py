@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_high, median_low
 from typing import NamedTuple
 
+from segloader._core.checks import some
 from segloader.cases.case import Case, image_columns, label_title
 from segloader.decoding.labels.names import (
     LabelSegment,
@@ -19,7 +20,6 @@ from segloader.decoding.statistics import Summary
 from segloader.images.geometry import sizes
 
 OTHER_UNIT = 50  # times the usual voxel size: more than between any two scanners of one study
-_MOST_NAMED = 20
 
 
 class Remark(NamedTuple):
@@ -118,11 +118,10 @@ def unlisted(summaries: Mapping[int, Summary]) -> Iterator[Remark]:
     found = [one for summary in summaries.values() for one in summary.segments]
     names = distinct([_title(one) for one in found if one.is_listed is False and not one.is_empty])
     if names:
-        more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
         yield Remark(
             None,
             f"These segments are no class of the spec, so they are background: "
-            f"{', '.join(names[:_MOST_NAMED])}{more}. If one is a class under another name, add "
+            f"{some(names, 20)}. If one is a class under another name, add "
             f"it to label_map. label_map={{{names[0]!r}: 0}} says that it is background.",
         )
 

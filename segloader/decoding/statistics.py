@@ -116,27 +116,21 @@ def summarize(
     for array in (image, label, *stored(locations)):
         if array is not None:
             array.flags.writeable = False
-    low, high, mean, std, nonzero_mean, nonzero_std = zip(
-        *(known or map(moments, image)), strict=True
-    )
+    names = "minimum", "maximum", "mean", "std", "nonzero_mean", "nonzero_std"
+    facts = dict(zip(names, zip(*(known or map(moments, image)), strict=True), strict=True))
+    facts |= {one.name: getattr(decoded, one.name) for one in fields(CaseFacts)}
     summary = Summary(
         decoded.grid,
         decoded.file_grid,
         decoded.file_ndim,
         len(image),
         image.dtype,
-        low,
-        high,
-        mean,
-        std,
-        nonzero_mean,
-        nonzero_std,
-        tuple(_quantiles(channel, levels) for channel in image),
-        tuple(locations),
-        tuple(counts),
-        indexed,
-        box,
-        **{one.name: getattr(decoded, one.name) for one in fields(CaseFacts)},
+        quantiles=tuple(_quantiles(channel, levels) for channel in image),
+        label_values=tuple(locations),
+        label_counts=tuple(counts),
+        label_is_indexed=indexed,
+        label_box=box,
+        **facts,
     )
     return summary, Voxels(image, label, locations)
 

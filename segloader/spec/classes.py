@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from segloader._core.checks import Finding, refusal
+from segloader._core.checks import Finding, refusal, some
 from segloader.cases.case import Case, cell_of, details_of, label_files, label_title
 from segloader.decoding.labels.names import Naming, Target, names_to_pass, plain
 from segloader.decoding.labels.values import SOFT
@@ -123,10 +123,7 @@ class Classes:
                 f"{label_title(case)} numbers {named[0].name} {named[0].number}, but num_classes "
                 f"is {self.count}. {advice}, or just the names that you want."
             )
-        listing = ", ".join(map(str, stray[:6])) + (
-            f" and {len(stray) - 6} more" * (len(stray) > 6)
-        )
-        holds = f"{label_title(case)} holds the value{'s' * (len(stray) > 1)} {listing}"
+        holds = f"{label_title(case)} holds the value{'s' * (len(stray) > 1)} {some(stray, 6)}"
         if summary.shades == SOFT and self.count == 2:
             return f"{holds} along its edges. To cut it at half, pass binary_masks=True."
         if len(stray) > max(100, self.count):

@@ -11,6 +11,7 @@ from segloader._core.files import StrPath
 from segloader.cases.reading import Cases
 from segloader.decoding.labels.names import distinct, plain
 from segloader.decoding.preprocess import Preprocess
+from segloader.images.geometry import axes_of
 from segloader.images.scan import MAX_VOXELS, Colour, Reader, Segment
 from segloader.spec import spec_file
 from segloader.spec.classes import LabelMap, classes_of
@@ -108,7 +109,8 @@ class PatchSpec:
         if not isinstance(self.antialias, bool | None):
             raise ValueError(f"antialias must be True, False or None, not {self.antialias!r}")
         if self.orientation is not None:
-            keep(orientation=_checked_orientation(self.orientation))
+            axes_of(self.orientation)
+            keep(orientation=self.orientation.upper())
         if self.class_names is not None:
             keep(class_names=_checked_names("class_names", self.class_names))
             if len(self.class_names) != self.num_classes:
@@ -193,8 +195,6 @@ class PatchSpec:
         """
         if unknown := set(given) - {f.name for f in fields(cls)}:
             raise TypeError(f"from_cases and PatchSpec have no argument {unknown.pop()!r}")
-        if given.get("orientation") is not None:
-            given["orientation"] = _checked_orientation(given["orientation"])
         reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
         spec, store, reasons = proposed_spec(cls, cases, reading, given, ndim, voxel_budget)
         spec = replace(spec, normalize=fitted_normalisers(spec, store))
@@ -274,15 +274,6 @@ def _checked_key(key: Any) -> int | str | Colour:
     if isinstance(key, str) and plain(key) and not plain(key).isdigit():  # "255" is a slip
         return str(key)
     return whole("a value in label_map", key, None)
-
-
-def _checked_orientation(code: Any) -> str:
-    letters = code.upper() if isinstance(code, str) else ""
-    if len(letters) != 3 or not all(set(letters) & set(pair) for pair in ("LR", "PA", "SI")):
-        raise ValueError(
-            f"orientation needs one each of L or R, P or A, and S or I, such as 'LPS', not {code!r}"
-        )
-    return letters
 
 
 def _checked_normalisers(normalize: Any) -> Any:

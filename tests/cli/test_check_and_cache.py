@@ -41,7 +41,7 @@ def test_check_reports_everything_in_one_pass(tmp_path, run):
     for text in (
         "gone.csv does not",
         "c0.nii.gz does not",
-        "holds the values 7, 14",
+        "holds the values 7 and 14",
         "c2_label.nii.gz is empty",
     ):
         assert text in out

@@ -113,7 +113,7 @@ def test_other_segments_are_background_in_one_warning(scan):
         for name in ("cyst", "stone")
     ]
     lungs = {"Lung_L": 1, "Lung_R": 1}
-    with pytest.warns(sl.DataWarning, match="are background: cyst, stone") as caught:
+    with pytest.warns(sl.DataWarning, match="are background: cyst and stone") as caught:
         assert np.array_equal(labels(cases, 2, label_map=lungs)["cyst"], LIVER - TUMOUR + SPLEEN)
     assert len(caught) == 1
     labels(cases, 2, label_map={**lungs, "cyst": 0, "stone": 0})
@@ -273,9 +273,9 @@ def test_counting_in_pieces_equals_counting_runs(seed, values, piece):
         patch.setattr(locations, "LOCATIONS", 20)
         whole = locations.count_label(label)
         patch.setattr(locations, "_PIECE", piece)
-        for found in (locations._counted_in_pieces(label), locations.count_label(label)):
-            assert (found.values.tolist(), found.counts) == (whole.values.tolist(), whole.counts)
-            assert all(map(np.array_equal, found.locations, whole.locations))
+        found = locations.count_label(label)
+    assert (found.values.tolist(), found.counts) == (whole.values.tolist(), whole.counts)
+    assert all(map(np.array_equal, found.locations, whole.locations)) and found.box == whole.box
     assert whole.counts == np.unique(label, return_counts=True)[1].tolist()
 
 

@@ -3,10 +3,12 @@
 import csv
 import io
 import itertools
+import os
 import re
 from pathlib import Path
 from typing import Any
 
+from segloader._core.checks import some
 from segloader._core.files import drafted
 from segloader._core.tables import escaped, unescaped
 from segloader.cases.case import IMAGE_ENDINGS, Case, CaseList, details_of, image_columns
@@ -24,18 +26,13 @@ def read_text(path: Path, listed: CaseList) -> str:
 
     try:
         data = path.read_bytes()
-    except FileNotFoundError:
-        raise DataError(f"{path} does not exist. Correct the path of the list.") from None
     except OSError as error:
-        raise DataError(f"{path} cannot be read ({error.strerror}). Check the path.") from None
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise DataError(f"{path} is a workbook or an archive. Save the list as CSV.")
-    if data.startswith(b"version https://git-lfs"):
-        raise DataError(f"{path} is a Git LFS pointer, not the list. Run `git lfs pull`.")
+        cause = f"cannot be read ({error.strerror})" if os.path.exists(path) else "does not exist"
+        raise DataError(f"{path} {cause}. Check the path of the list.") from None
     encoding = chardet.detect(data, max_bytes=len(data) + 1)["encoding"] or "utf-8"
     text = data.decode(encoding, "replace").rstrip("\x1a\0").translate(_INVISIBLE)
     if re.search(r"[\0-\x08\x0e-\x1f\ufffd]", text):
-        raise DataError(f"{path} is damaged or is not a text file. Save the list as CSV in UTF-8.")
+        raise DataError(f"{path} is damaged, a workbook or no text. Save it as CSV in UTF-8.")
     if not encoding.lower().startswith("utf") and not data.isascii():
         listed.advice = f"The list was read as {encoding}. If letters look wrong, save it as UTF-8."
         listed.doubts.append(f"{path} is not in UTF-8. {listed.advice}")
@@ -68,22 +65,15 @@ def read_table(text: str, listed: CaseList, wanted: Wanted) -> tuple[list[str], 
         if any(cells) and not is_header and not is_comment:
             rows.append((f"line {line}", cells))
     width = len(header)
-    if rows and all(
-        len(cells) == width + 1 and cells[0].isdigit() and cells[-1] for _, cells in rows
-    ):
-        numbers = [int(cells[0]) for _, cells in rows if cells[0].isascii()]
-        if len(rows) > 1 and numbers == list(range(1, len(rows) + 1)):  # R's row names
-            rows = [(where, cells[1:]) for where, cells in rows]
+    row_names = [cells[0] for _, cells in rows if len(cells) == width + 1 and cells[-1]]
+    if len(rows) > 1 and row_names == [str(n + 1) for n in range(len(rows))]:  # as R writes them
+        rows = [(where, cells[1:]) for where, cells in rows]
     kept = []
     for where, cells in rows:
         if any(cells[width:]):
-            listed.bad_rows.append(
-                (
-                    where,
-                    f"has {len(cells)} fields, but the header has {width}. "
-                    f"Put quotes around a value that contains {separator!r}.",
-                )
-            )
+            cause = f"has {len(cells)} fields, but the header has {width}"
+            advice = f"Put quotes around a value that contains {separator!r}"
+            listed.bad_rows.append((where, f"{cause}. {advice}."))
         else:
             kept.append((where, (cells + [""] * width)[:width]))
     return header, kept
@@ -96,14 +86,8 @@ def _runs_on(lines: list[str], separator: str) -> bool:
     except csv.Error:
         return True
     swallowed = [line.split(separator) for cell in row for line in cell.split("\n")[1:]]
-    return any(
-        len(cells) > 1
-        and any(
-            cell.lower().endswith(IMAGE_ENDINGS) or re.fullmatch(r"\S+[/\\]\S+", cell)
-            for cell in cells
-        )
-        for cells in swallowed
-    )
+    cells = [cell.lower() for line in swallowed if len(line) > 1 for cell in line]
+    return any(cell.endswith(IMAGE_ENDINGS) or re.fullmatch(r"\S+[/\\]\S+", cell) for cell in cells)
 
 
 def _reader(text: str, separator: str) -> Any:
@@ -128,14 +112,10 @@ def _find_header(text: str, listed: CaseList, wanted: Wanted) -> tuple[str, int]
     if not text.strip():
         raise DataError(f"{listed.name} is empty. Start it with the header id,image,label.")
     first = text.strip().splitlines()[0][:200]
-    if wanted.images:
-        raise DataError(
-            f"{listed.name} has no header with {', '.join(map(repr, wanted.images))}. "
-            f"It starts with {first!r}."
-        )
+    columns = some(map(repr, wanted.images), 8) or "an image column"
     raise DataError(
-        f"{listed.name} has no header with an image column; it starts with {first!r}. Give it "
-        "the header id,image,label, or name its columns with read_cases(..., images=, label=)."
+        f"{listed.name} has no header with {columns}; it starts with {first!r}. Give it the header "
+        "id,image,label, or name its columns with read_cases(..., images=, label=)."
     )
 
 

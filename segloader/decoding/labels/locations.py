@@ -14,8 +14,8 @@ LOCATIONS = 4096  # kept for each value
 _ALL_LOCATIONS = 2**19  # shared out when there are many values
 NO_BOX: tuple[int, ...] = (0,) * 6
 MOST_VALUES = 2**16
-_MANY_RUNS = 2**20  # each takes some 100 bytes, so a label with more is counted piece by piece
-_PIECE = 2**20
+_MANY_RUNS = 2**20  # from which a label may be speckled
+_PIECE = 2**20  # voxels; a run takes some 100 bytes, so a speckled label is counted in pieces
 SEARCHED = 2**14  # voxels up to which a label is searched when needed, as places would outweigh it
 
 
@@ -40,82 +40,49 @@ class LabelCounts:
 
 def count_label(label: np.ndarray) -> LabelCounts:
     """Survey a C-contiguous label, or raise `NoLabel`."""
-    flat = label.reshape(-1)
-    if (starts := _few_runs(flat)) is None:
-        return _counted_in_pieces(label)
-    run_values = flat[starts]
-    order = np.argsort(run_values, kind="stable")
-    lengths = np.diff(starts, append=flat.size)[order]
-    starts, run_values = starts[order], run_values[order]
-    firsts = np.flatnonzero(np.r_[True, run_values[1:] != run_values[:-1]])
-    _check_count(len(firsts))
-    before = np.cumsum(lengths) - lengths  # each run's rank among voxels sorted by value
-    counts = np.add.reduceat(lengths, firsts).tolist()
-    most = _kept(len(firsts))
-    locations = []
-    for first, count in zip(firsts, counts, strict=True):
-        ranks = before[first] + _spread(count, most)
-        runs = np.searchsorted(before, ranks, side="right") - 1
-        locations.append(starts[runs] + ranks - before[runs])
-    values = run_values[firsts]
-    indexed = bool(values[0] < 0 or values[-1] > 255)
-    marked = run_values != (values[0] if indexed else 0)
-    box = _box(starts[marked], lengths[marked], label.shape)
-    return LabelCounts(values, counts, locations, indexed, box)
-
-
-def _few_runs(flat: np.ndarray) -> np.ndarray | None:
-    """Where the runs start; None if they would take more memory than a few bytes a voxel."""
-    from segloader._kernels.volumes import run_starts  # a warm start does without numba
-
-    found, count = [], 0
-    for first in range(0, flat.size, 2 * _PIECE):
-        starts = run_starts(flat[first : first + 2 * _PIECE]) + first
-        found.append(starts[1:] if first and flat[first] == flat[first - 1] else starts)
-        if (count := count + len(starts)) > max(_MANY_RUNS, flat.size // 32):
-            return None
-    return np.concatenate(found)
-
-
-def _counted_in_pieces(label: np.ndarray) -> LabelCounts:
-    """The same, for a speckled label, but for a box that is the whole of it."""
-    flat, pieces = label.reshape(-1), range(0, label.size, _PIECE)
-    tally: Counter[int] = Counter()
-    runs = lone = 0
-    for first in pieces:
-        part = flat[first : first + _PIECE]
-        found, counts = np.unique(part, return_counts=True)
-        tally.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
-        _check_count(len(tally))
-        changes = part[1:] != part[:-1]
-        runs += int(np.count_nonzero(changes))
-        lone += int(np.count_nonzero(changes[1:] & changes[:-1]))
-        if len(tally) > 256 and runs > _MANY_RUNS and lone > runs // 2:
+    flat, tally, runs, lone = label.reshape(-1), Counter[int](), 0, 0
+    for starts, lengths, own in _runs(flat):
+        firsts = np.flatnonzero(np.append(True, own[1:] != own[:-1]))
+        counts = np.add.reduceat(lengths, firsts).tolist()
+        tally.update(dict(zip(own[firsts].tolist(), counts, strict=True)))
+        runs, lone = runs + len(starts), lone + int(np.count_nonzero(lengths == 1))
+        if len(tally) > MOST_VALUES:
+            raise NoLabel(f"more than {MOST_VALUES:,} different values")
+        if len(tally) > 256 and runs > max(_MANY_RUNS, flat.size // 32) and lone > runs // 2:
             raise NoLabel("over 256 different values, which change from one voxel to the next")
     values = np.array(sorted(tally), flat.dtype)
-    totals = np.array([tally[value] for value in values.tolist()])
-    seen = np.cumsum(totals) - totals  # each value's next rank among voxels sorted by value
-    ranks = [at + _spread(n, _kept(len(values))) for at, n in zip(seen, totals, strict=True)]
-    wanted, owners = np.concatenate(ranks), np.repeat(range(len(values)), list(map(len, ranks)))
-    places = np.empty(len(wanted), np.int64)
-    for first in pieces:
-        part = flat[first : first + _PIECE]
-        order = np.argsort(part, kind="stable")
-        edges = np.append(np.searchsorted(part[order], values), len(part))
-        offsets = wanted - seen[owners]
-        here = (offsets >= 0) & (offsets < np.diff(edges)[owners])
-        places[here] = first + order[edges[owners[here]] + offsets[here]]
-        seen += np.diff(edges)
-    locations = np.split(places, np.cumsum(list(map(len, ranks)))[:-1])
-    box = tuple(edge for size in label.shape for edge in (0, size))
-    return LabelCounts(
-        values, totals.tolist(), locations, bool(values[0] < 0 or values[-1] > 255), box
-    )
+    counts = [tally[value] for value in values.tolist()]
+    indexed = bool(values[0] < 0 or values[-1] > 255)
+    ranks = [_spread(count, _kept(len(values))) for count in counts]  # among a value's voxels
+    locations = [np.empty_like(wanted) for wanted in ranks]
+    seen, edges = np.zeros(len(values), np.int64), list[tuple[int, ...]]()
+    for starts, lengths, own in [(starts, lengths, own)] if runs == len(starts) else _runs(flat):  # noqa: B020
+        before = np.append(0, np.cumsum(lengths))  # each run's rank among voxels sorted by value
+        bounds = before[np.append(np.searchsorted(own, values), len(own))]
+        for n in np.flatnonzero(sizes := np.diff(bounds)):
+            here = slice(*np.searchsorted(ranks[n], [seen[n], seen[n] + sizes[n]]))
+            wanted = ranks[n][here] - seen[n] + bounds[n]
+            run = np.searchsorted(before, wanted, side="right") - 1
+            locations[n][here] = starts[run] + wanted - before[run]
+        seen += sizes
+        if (marked := own != (values[0] if indexed else 0)).any():
+            edges.append(_box(starts[marked], lengths[marked], label.shape))
+    box = tuple((min, max)[n % 2](each) for n, each in enumerate(zip(*edges, strict=True)))
+    return LabelCounts(values, counts, locations, indexed, box or NO_BOX)
 
 
-def _check_count(values: int) -> None:
-    if values > MOST_VALUES:
-        raise NoLabel(f"more than {MOST_VALUES:,} different values")
+def _runs(flat: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """The runs' starts, lengths and values, sorted by value: at once, unless there are many."""
+    from segloader._kernels.volumes import run_starts  # a warm start does without numba
+
+    found, most = [], max(_PIECE * 3 // 4, flat.size // 32)
+    for first in range(0, flat.size, _PIECE):
+        end = min(first + _PIECE, flat.size)
+        found.append(run_starts(flat[first:end]) + first)
+        if end == flat.size or sum(map(len, found)) > most:
+            starts, found = np.concatenate(found), []
+            order = np.argsort(flat[starts], kind="stable")
+            yield starts[order], np.diff(starts, append=end)[order], flat[starts[order]]
 
 
 def _kept(values: int) -> int:
@@ -123,8 +90,6 @@ def _kept(values: int) -> int:
 
 
 def _box(starts: np.ndarray, lengths: np.ndarray, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if not len(starts):
-        return NO_BOX
     box: tuple[int, ...] = ()
     first, last = starts, starts + lengths - 1
     for size in reversed(shape):

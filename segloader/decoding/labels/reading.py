@@ -48,35 +48,28 @@ def read_label(
     def is_listed(segment: Segment) -> bool:
         return plain(segment.name or "") in naming.names or segment.value in naming.values
 
-    def source_of(path: Path, allocate: Allocate) -> Source:
-        return Source(
-            path,
-            options.max_voxels,
-            is_label=True,
-            allocate=allocate,
-            onto=onto,
-            onto_name=str(onto_name),
-            series=series_of(case),
-            wanted=is_listed if naming.names else None,
-            resample=options.resample,
-        )
-
-    source = source_of(Path(label_title(case)), allocate)
+    source = Source(
+        Path(label_title(case)),
+        options.max_voxels,
+        is_label=True,
+        allocate=allocate,
+        onto=onto,
+        onto_name=str(onto_name),
+        series=series_of(case),
+        wanted=is_listed if naming.names else None,
+        resample=options.resample,
+    )
     target, pool = (onto, onto_name) if fit else (None, None), BufferPool(spares=1)
 
     def read_mask(path: Path) -> Scan:
         nonlocal target
-        own = source_of(path, pool.allocate)
+        own = replace(source, path=path, allocate=pool.allocate)  # with the same warnings
         if path.is_dir():  # a series of its own
             own.series, own.companions[str(path)] = None, settled_stamp(path)
-        try:
-            mask = _as_mask(read_scan(own, options.reader), own)
-            if target[0] is None:
-                target = mask.holding(mask.voxels[:, :0].copy()), own.title
-            return fitted(mask, own, *target, resample=options.resample)  # type: ignore[arg-type]
-        finally:
-            source.doubts += own.doubts
-            source.companions |= own.companions
+        mask = _as_mask(read_scan(own, options.reader), own)
+        if target[0] is None:
+            target = mask.holding(mask.voxels[:, :0].copy()), own.title
+        return fitted(mask, own, *target, resample=options.resample)  # type: ignore[arg-type]
 
     try:
         masks, scan = masks_of(case, source), None
@@ -97,8 +90,6 @@ def read_label(
         elif onto is None and not label.scan.has_spacing:
             label = replace(label, scan=with_listed_spacing(label.scan, source, case))
     except DataError as error:
-        if not source.doubts:
-            raise
         raise DataError("\n".join([str(error), *source.doubts])) from error.__cause__
     return label
 
@@ -127,8 +118,6 @@ def masks_of(case: Case, source: Source) -> Masks:
         if is_slice_stack(case.label, source.onto):
             return []
     except OSError:  # reading it will say why
-        return []
-    if not paths:
         return []
     paths = [path for path in paths if path.name[0] != "." and path not in case.images]
     endings = {path: ending for path in paths if (ending := ending_of(path.name))}

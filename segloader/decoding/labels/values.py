@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from segloader._core.checks import some
 from segloader.decoding.alignment import box_round
 from segloader.decoding.labels.names import (
     BLACK,
@@ -19,7 +20,6 @@ from segloader.images.scan import Colour, Scan, Segment, Source
 _WHOLE = 0.01  # how far from a whole number a float may be
 _CHUNK = 1 << 18
 _MOST_COLOURS = 64  # in a mask whose colours nobody has listed
-_MOST_NAMED = 5
 BINARY, SOFT, BLURRED = "binary", "soft", "blurred"
 
 
@@ -64,7 +64,7 @@ def as_one_layer(scan: Scan, source: Source, naming: Naming) -> Label:
         label = _by_colour(scan, source, naming)
     else:
         scan = whole_numbers(scan, source)
-        label = _by_palette(scan, source, naming) if scan.segments else Label(scan, source)
+        label = _by_colour(scan, source, naming) if scan.segments else Label(scan, source)
     return replace(label, shades=shades)
 
 
@@ -147,16 +147,12 @@ def whole_numbers(scan: Scan, source: Source) -> Scan:
                 "class per voxel. Merge them into one label map, or save each as a mask of its own "
                 "and list their folder."
             )
-        if (colours != colours[0]).any():
-            raise source.error(
-                "is in colour, with channels that differ, but a label has one class per pixel. "
-                "Save it as a grey or palette image of class numbers."
+        is_only_alpha = len(voxels) in (2, 4) and np.ptp(voxels[-1]) and not np.ptp(voxels[0])
+        if (is_colour := (colours != colours[0]).any()) or is_only_alpha:
+            kind = (
+                "is in colour" if is_colour else "has its shapes only in its transparency (alpha)"
             )
-        if len(voxels) in (2, 4) and np.ptp(voxels[-1]) and not np.ptp(voxels[0]):
-            raise source.error(
-                "has one colour throughout, and its shapes only in its transparency (alpha). "
-                "Save it as a grey or palette image of class numbers."
-            )
+            raise source.error(f"{kind}. Save it as a grey or palette image of class numbers.")
         voxels = voxels[:1]
     if voxels.dtype == np.uint8:
         return scan.holding(voxels)
@@ -252,10 +248,8 @@ class MaskMerger:
     def warn_of_overlaps(self) -> None:
         """Of those in which neither structure lies within the other."""
         if self._overlaps:
-            more = len(self._overlaps) - _MOST_NAMED
-            listing = "; ".join(self._overlaps[:_MOST_NAMED]) + f"; and {more} more" * (more > 0)
             self._source.doubt(
-                f"has masks that overlap, where the later class wins: {listing}. "
+                f"has masks that overlap, where the later class wins: {some(self._overlaps, 5)}. "
                 "The spec's class_names set their order."
             )
 
@@ -311,35 +305,33 @@ def _shared_number(found: tuple[LabelSegment, ...], source: Source) -> str | Non
     return None
 
 
-def _by_palette(scan: Scan, source: Source, naming: Naming) -> Label:
-    present = values_in(scan.voxels)
-    palette = {s.value: s.colour for s in scan.segments if s.colour and s.value in present}
-    listed = True if naming.colours else None
-    found = tuple(
-        LabelSegment(None, colour, value, False, listed) for value, colour in palette.items()
-    )
-    if not naming.colours:
-        return Label(scan, source, found)
-    values = {value: _value_of(palette.get(value), naming, value) for value in present}
-    if stray := [palette.get(value, value) for value in present if values[value] is None]:
-        raise _unlisted(source, stray)
-    return Label(_renumbered(scan, values), source, found)
-
-
 def _by_colour(scan: Scan, source: Source, naming: Naming) -> Label:
-    red, green, blue = scan.voxels[:3].astype(np.int32)
-    packed = red << 16 | green << 8 | blue
-    if len(scan.voxels) == 4:
-        packed[scan.voxels[3] == 0] = -1  # nothing was drawn there, whatever the colour
-    colours = {n: (n >> 16, n >> 8 & 255, n & 255) for n in values_in(packed) if n >= 0}
+    """A picture in colour, or one with a palette, whose indices stand if no colour is listed."""
+    if is_indexed := len(scan.voxels) == 1:
+        present = values_in(scan.voxels)
+        colours = {s.value: s.colour for s in scan.segments if s.colour and s.value in present}
+    else:
+        red, green, blue = scan.voxels[:3].astype(np.int32)
+        packed = red << 16 | green << 8 | blue
+        if len(scan.voxels) == 4:
+            packed[scan.voxels[3] == 0] = -1  # nothing was drawn there, whatever the colour
+        scan, present = scan.holding(packed[None]), values_in(packed)
+        colours = {n: (n >> 16, n >> 8 & 255, n & 255) for n in present if n >= 0}
+    numbers = {n: n for n in present if is_indexed}
     listed = True if naming.colours else None
-    found = tuple(LabelSegment(None, colour, None, False, listed) for colour in colours.values())
-    scan = replace(scan, voxels=packed[None])
+    found = tuple(LabelSegment(None, c, numbers.get(n), False, listed) for n, c in colours.items())
     if naming.colours:
-        values = {n: _value_of(colour, naming, None) for n, colour in colours.items()}
-        if stray := [colours[n] for n, value in values.items() if value is None]:
-            raise _unlisted(source, stray)
-        return Label(_renumbered(scan, {-1: naming.background, **values}), source, found)
+        values = {n: _value_of(colours.get(n), naming, numbers.get(n)) for n in present}
+        values |= {-1: naming.background} if -1 in values else {}
+        if stray := [colours.get(n, n) for n in present if values[n] is None]:
+            raise source.error(
+                f"holds the colour{'s' * (len(stray) > 1)} {some(stray, 6)}, which label_map "
+                "leaves out. Add each with its class, or with 0 for the background. A mask whose "
+                "edges were smoothed must be saved again without that."
+            )
+        return Label(_renumbered(scan, values), source, found)
+    if is_indexed:
+        return Label(scan, source, found)
     if len(colours) > _MOST_COLOURS:
         raise source.error(
             f"is in colour, with {len(colours):,} colours, so it looks like a photograph, or a "
@@ -358,15 +350,6 @@ def _value_of(colour: Colour | None, naming: Naming, index: int | None) -> int |
     if listed := [number for number in (grey, index) if number in naming.values]:
         return listed[0]
     return naming.background if colour == BLACK else None
-
-
-def _unlisted(source: Source, colours: list[Colour | int] | list[Colour]) -> Exception:
-    more = f" and {len(colours) - 6:,} more" * (len(colours) > 6)
-    return source.error(
-        f"holds the colour{'s' * (len(colours) > 1)} {', '.join(map(str, colours[:6]))}{more}, "
-        "which label_map leaves out. Add each with its class, or with 0 for the background. A mask "
-        "whose edges were smoothed must be saved again without that."
-    )
 
 
 def _renumbered(scan: Scan, values: dict[int, int] | dict[int, int | None]) -> Scan:
