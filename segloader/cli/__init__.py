@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import select
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,11 @@ from segloader import __version__
 from segloader.errors import DataError
 
 _COMMANDS = ("train", "predict", "score", "check", "preview", "profile", "cache", "demo")
+_FLAGS = {
+    "resample=True": "--resample",
+    "raise max_voxels": "raise --max-voxels",
+    'missing_channels="zero"': "--missing-channels zero",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,6 +39,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             for stream in unread:
                 os.dup2(nowhere.fileno(), stream.fileno())
         return 141  # as a shell reports of a program whose reader, such as `head`, has left
+
+
+def with_flags(message: object) -> str:
+    """A message, with the command's flags in place of the arguments of Python that it advises."""
+    return re.sub("|".join(_FLAGS), lambda found: _FLAGS[found[0]], str(message))
 
 
 def _has_no_reader(stream: TextIO) -> bool:
@@ -67,7 +78,7 @@ def _run(argv: Sequence[str] | None) -> int:
     except DataError as error:
         if isinstance(error.__context__, BrokenPipeError):  # taken for a fault of some file
             raise error.__context__ from None
-        print(f"segloader: {error}", file=sys.stderr)
+        print(f"segloader: {with_flags(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -28,6 +28,7 @@ from segloader.cases.case import (
     with_details,
 )
 from segloader.cases.tables.csv_file import write_list
+from segloader.cli import with_flags
 from segloader.cli._arguments import (
     add_data_arguments,
     at_least,
@@ -125,7 +126,7 @@ def run(args: argparse.Namespace) -> int:
             print(f"Warning: {doubt}")
         for kind in ("errors", "warnings", "outliers"):
             if findings := [(row.id, text) for row in own for text in getattr(row, kind)]:
-                print(f"{kind.capitalize()}\n{listing(findings, listed.folder, most=None)}")
+                print(f"{kind.capitalize()}\n{with_flags(listing(findings, listed.folder, None))}")
         is_sound = not any(row.errors for row in own) and any(map(label_files, listed.cases))
         if listed.advice and not is_sound:
             print(listed.advice)

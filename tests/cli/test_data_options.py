@@ -63,3 +63,11 @@ def test_a_reader_serves_check_and_cache_fill(tmp_path, capsys):
     assert main(["cache", "fill", *given, "own_reader.py:read"]) == 1
     assert "`version`" in capsys.readouterr().err
     assert main(["cache", "fill", *given, "own_reader.py:kept"]) == 0
+
+
+def test_a_refusal_advises_flags_and_not_arguments_of_python(capsys):
+    save(noise(), "data/p1/a.nii", spacing=(1, 1, 1))
+    for command in (["check"], ["cache", "fill"]):
+        assert main([*command, "data", *PATTERNS]) == 1
+        assert "pass --resample." in "".join(capsys.readouterr())
+    assert main(["check", "data", *PATTERNS, "--resample"]) == 0

@@ -195,6 +195,8 @@ def test_several_classes_that_were_smoothed_or_compressed_are_refused(tmp_path):
     blurred, lossy = pictures(tmp_path, a_png=ndimage.gaussian_filter(greys, 1), b_jpg=greys)
     with pytest.raises(sl.DataError, match="smoothed edges"):
         proposed([blurred], FLAT)
+    with pytest.raises(sl.DataError, match="mask that was smoothed"):
+        proposed(pictures(tmp_path, d_png=np.dstack([SOFT // 8 * 8, 0 * SOFT, 0 * SOFT])), FLAT)
     for case in (lossy, *pictures(tmp_path, c_jpg=DISC.view(np.uint8))):
         with pytest.raises(sl.DataError, match="JPEG compression"):
             sl.load_case(case)

@@ -332,7 +332,9 @@ def _by_colour(scan: Scan, source: Source, naming: Naming) -> Label:
         return Label(_renumbered(scan, values), source, found)
     if is_indexed:
         return Label(scan, source, found)
-    if len(colours) > _MOST_COLOURS:
+    brightness = np.maximum.reduce([red, green, blue]).astype(np.uint8)
+    is_smoothed = len(colours) > 16 and _shades(brightness, 255, lossy=False) in (SOFT, BLURRED)
+    if len(colours) > _MOST_COLOURS or is_smoothed:
         raise source.error(
             f"is in colour, with {len(colours):,} colours, so it looks like a photograph, or a "
             "mask that was smoothed or saved as JPEG. List a mask with one colour for each class."
