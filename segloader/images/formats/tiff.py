@@ -24,7 +24,7 @@ from tifffile import PHOTOMETRIC, TIFF, TiffFile, TiffPage
 
 from segloader._core.files import drafted, settled_stamp
 from segloader.errors import DataError
-from segloader.images.formats import jpeg, picture
+from segloader.images.formats import picture
 from segloader.images.geometry import is_length, millimetres, sizes
 from segloader.images.grid import Grid, Triple
 from segloader.images.scan import DamageError, Scan, Source, doubt_time, parsing
@@ -431,4 +431,4 @@ def _verify_jpeg(page: TiffPage) -> None:
         return np.asarray(page.decode(data, index, jpegtables=page.jpegtables)[0])
 
     for data, index in page.parent.filehandle.read_segments(page.dataoffsets, page.databytecounts):
-        jpeg.decoded_whole(data or b"", partial(decode, index))
+        picture.whole_jpeg(data or b"", partial(decode, index))

@@ -12,8 +12,8 @@ from pydicom.encaps import generate_frames
 from pydicom.pixels import apply_color_lut, apply_modality_lut, convert_color_space
 from pydicom.pixels.utils import expand_ybr422, get_j2k_parameters
 
-from segloader.images.formats import jpeg
 from segloader.images.formats.dicom.files import FrameTags, items, text, value, whole
+from segloader.images.formats.picture import jpeg_layout, whole_jpeg
 from segloader.images.scan import DamageError, parsing
 
 PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
@@ -142,7 +142,7 @@ class Pixels:
             return self._jpeg_2000(packet)
         if self._syntax not in (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes):
             raise _UnknownCompressionError(self._syntax.name)
-        _, depth, *shape = jpeg.layout(packet)
+        _, depth, *shape = jpeg_layout(packet)
         if tuple(shape) != self.shape or depth > max(self._bits, 8):
             raise DamageError(_WRONG_SIZE)
         if self._syntax in uid.JPEGLSTransferSyntaxes:
@@ -156,7 +156,7 @@ class Pixels:
             as_stored = is_rgb or self._syntax not in _LOSSY_JPEG
             space = "RGB" if as_stored and self.shape[2] == 3 else None
             decode = partial(imagecodecs.jpeg8_decode, colorspace=space, outcolorspace=space)
-            frame = jpeg.decoded_whole(packet, decode)
+            frame = whole_jpeg(packet, decode)
         return self._without_spare_bits(frame.reshape(self.shape))
 
     def _jpeg_2000(self, packet: bytes) -> np.ndarray:
