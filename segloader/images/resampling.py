@@ -77,19 +77,13 @@ def fit_for_spline(image: sitk.Image) -> sitk.Image:
 
 def onto_grid(scan: Scan, target: Grid, *, label: bool) -> np.ndarray | None:
     """The voxels (c, z, y, x) on another grid, 0 outside their own; None if all are outside."""
-    tool = sitk.ResampleImageFilter()
-    tool.SetSize(target.shape[::-1])
-    tool.SetOutputSpacing(target.spacing[::-1])
-    tool.SetOutputOrigin(target.origin[::-1])
-    tool.SetOutputDirection(np.ravel(target.direction)[::-1].tolist())
-    tool.SetInterpolator(sitk.sitkNearestNeighbor)
+    reference = target.to_image(np.zeros(target.shape, np.uint8))
 
-    def moved(channel: np.ndarray) -> np.ndarray:
-        return sitk.GetArrayFromImage(tool.Execute(scan.grid.to_image(channel)))
+    def moved(channel: np.ndarray, *, linearly: bool) -> np.ndarray:
+        how = (sitk.sitkLinear, 0.0, sitk.sitkFloat32) if linearly else (sitk.sitkNearestNeighbor,)
+        image = sitk.Resample(scan.grid.to_image(channel), reference, sitk.Transform(), *how)
+        return sitk.GetArrayFromImage(image)
 
-    if not moved(np.ones(scan.grid.shape, np.uint8)).any():
+    if not moved(np.ones(scan.grid.shape, np.uint8), linearly=False).any():
         return None
-    if not label:
-        tool.SetInterpolator(sitk.sitkLinear)
-        tool.SetOutputPixelType(sitk.sitkFloat32)
-    return np.stack([moved(channel) for channel in scan.voxels])
+    return np.stack([moved(channel, linearly=not label) for channel in scan.voxels])

@@ -147,7 +147,7 @@ def test_slices_without_a_pixel_spacing_are_refused(tmp_path):
     "name",
     [
         *("MR_small_RLE", "MR_small_bigendian", "MR_small_jp2klossless", "693_J2KI", "image_dfl"),
-        *("MR_small_jpeg_ls_lossless", "JPGExtended", "SC_rgb_jpeg_gdcm", "SC_rgb_jpeg"),
+        *("MR_small_jpeg_ls_lossless", "JPGExtended", "SC_rgb_jpeg_gdcm"),
         *("ExplVR_BigEnd", "SC_rgb_jls_lossy_line", "examples_palette", "SC_rgb_jpeg_dcmtk"),
     ],
 )
@@ -158,6 +158,13 @@ def test_pydicoms_samples_agree_with_simpleitk(name):
     )
     rounding = 3 * (name in ("SC_rgb_jpeg_dcmtk", "JPGExtended"))
     np.testing.assert_allclose(ours.squeeze(), truth.squeeze(), rtol=0, atol=rounding)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_file_that_belies_its_transfer_syntax_agrees_with_pydicom():
+    path = Path(pydicom.__file__).parent / "data/test_files/SC_rgb_jpeg.dcm"
+    ours = sitk.GetArrayFromImage(read_image(path))
+    np.testing.assert_allclose(ours, pydicom.dcmread(path).pixel_array, rtol=0, atol=3)
 
 
 def test_the_series_names_each_slice_in_order(tmp_path):

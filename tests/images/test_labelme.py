@@ -41,6 +41,11 @@ def masks_of(path):
     return {one.name: scan.voxels[one.layer, 0] == one.value for one in scan.segments}
 
 
+def test_labelmes_name_for_ignoring_is_ours(tmp_path):
+    path = drawn(tmp_path / "a.json", ("__ignore__", "rectangle", [[10, 5], [30, 20]]))
+    assert_array_equal(masks_of(path)["ignore"], BOX)
+
+
 @pytest.mark.parametrize(
     ("kind", "points", "truth"),
     [

@@ -22,8 +22,6 @@ class Format:
         writes: The endings that can be written.
         predicted_as: The ending of a scan's prediction, where that is not the scan's own. A scan
             whose ending is neither here nor in `writes` gets NIfTI.
-        detached: For the ending of a header that names a file of voxels, that of the form which
-            holds both in one file.
         gzipped: Whether a file may be gzipped as a whole.
         unsigned: Whether its ending alone is enough, as some files lack the signature.
         picture: Whether one file commonly holds three channels, as colours.
@@ -35,7 +33,6 @@ class Format:
     signature: bytes
     writes: tuple[str, ...] = ()
     predicted_as: Mapping[str, str] = field(default_factory=dict, hash=False)
-    detached: Mapping[str, str] = field(default_factory=dict, hash=False)
     gzipped: bool = False
     unsigned: bool = False
     picture: bool = False
@@ -68,7 +65,6 @@ FORMATS = (
         (".mha", ".mhd"),
         rb"\s*(ObjectType|NDims|Comment)\s*=",
         writes=(".mha", ".mhd"),
-        detached={".mhd": ".mha"},
         unsigned=True,
     ),
     Format(
@@ -78,7 +74,6 @@ FORMATS = (
         rb"NRRD000",
         writes=(".nrrd", ".nhdr"),
         predicted_as={".seg.nrrd": ".nrrd"},
-        detached={".nhdr": ".nrrd"},
     ),
     Format("PNG", "picture", (".png",), rb"\x89PNG\r\n\x1a\n", writes=(".png",), picture=True),
     Format(
@@ -122,7 +117,7 @@ FORMATS = (
 NIFTI_GZ = ".nii.gz"  # holds any grid, so it serves wherever no other format does
 READ = {ending: one for one in FORMATS for ending in one.endings}
 WRITTEN = {ending: one for one in FORMATS for ending in one.writes}
-DETACHED = {header: whole for one in FORMATS for header, whole in one.detached.items()}
+DETACHED = {".mhd": ".mha", ".nhdr": ".nrrd"}  # a header beside its voxels, and both in one file
 
 
 def ending_of(name: str, endings: Iterable[str] = READ) -> str | None:

@@ -190,32 +190,6 @@ def read(source: Source) -> Scan:
     return _with_segments(scan, header, source) if source.is_label else scan
 
 
-def write_array(
-    values: np.ndarray, grid: Grid, path: Path, like: Path | None = None, *, ndim: int = 3
-) -> None:
-    """Write (z, y, x) values on a grid, as .nhdr if `path` ends so, and else as .nrrd.
-
-    `like` is the file that the grid came from. If it is a NRRD, its space and units are kept.
-    """
-    write_nrrd(values[None], grid, path, like, ndim=ndim)
-
-
-def write_segmentation(
-    values: np.ndarray,
-    grid: Grid,
-    segments: Sequence[Segment],
-    path: Path,
-    like: Path | None = None,
-) -> None:
-    """Write (z, y, x) or (layers, z, y, x) integers as Slicer's .seg.nrrd; see `write_array`."""
-    layers = values[None] if values.ndim == 3 else values
-    if layers.dtype.kind not in "biu":
-        raise ValueError(f"cannot write {path}: segments are integers, not {layers.dtype}")
-    if stray := [one for one in segments if one.value and not 0 <= one.layer < len(layers)]:
-        raise ValueError(f"cannot write {path}: there is no layer for {stray[0]}")
-    write_nrrd(layers, grid, path, like, keys=_segment_keys(segments, grid))
-
-
 def _doubt_time(source: Source, header: Header, axis: int) -> None:
     kind, label, unit = (entry(header, f, axis).lower() for f in ("kinds", "labels", "units"))
     stated = (
@@ -263,17 +237,21 @@ def _voxels(source: Source, header: Header, start: int, count: int) -> np.ndarra
     return read_voxels(source, path, count, dtype, start=start, skip=skip, encoding=encoding)
 
 
-def write_nrrd(
-    layers: np.ndarray,
+def write_array(
+    values: np.ndarray,
     grid: Grid,
     path: Path,
-    like: Path | None,
+    like: Path | None = None,
     *,
     ndim: int = 3,
     keys: Mapping[str, str] | None = None,
 ) -> None:
-    """Write (layers, z, y, x) values, whole or not at all. `keys` are NRRD's `key:=value` pairs."""
-    if layers.shape[1:] != grid.shape or (ndim == 2 and grid.shape[0] > 1):
+    """Write (z, y, x) or (layers, z, y, x) values, as .nhdr if `path` ends so, and else as .nrrd.
+
+    `like` is the file that the grid came from. If it is a NRRD, its space and units are kept.
+    `keys` are NRRD's `key:=value` pairs.
+    """
+    if (layers := values[None] if values.ndim == 3 else values).shape[1:] != grid.shape:
         raise ValueError(f"an array of {layers.shape[1:]} does not fit a grid of {grid.shape}")
     layered, detached = len(layers) > 1, path.suffix.lower() == ".nhdr"
     raw, sizes = path.stem + ".raw", [len(layers)] * layered + list(grid.shape[::-1][:ndim])
@@ -295,6 +273,17 @@ def write_nrrd(
         with open(draft.with_name(raw), "wb") if detached else gzipping(file) as stream:
             for plane in np.moveaxis(layers, 0, -1):
                 stream.write(plane.astype(layers.dtype.newbyteorder("<"), copy=False).tobytes())
+
+
+def write_segmentation(
+    values: np.ndarray,
+    grid: Grid,
+    segments: Sequence[Segment],
+    path: Path,
+    like: Path | None = None,
+) -> None:
+    """Write integers as Slicer's .seg.nrrd; see `write_array`."""
+    write_array(values, grid, path, like, keys=_segment_keys(segments, grid))
 
 
 def _with_segments(scan: Scan, header: Mapping[str, str], source: Source) -> Scan:

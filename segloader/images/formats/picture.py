@@ -237,13 +237,9 @@ def write(image: "sitk.Image", path: Path, ending: str) -> None:
             f"{image.GetDimension()}D one of {dtype}. Use .nii.gz."
         )
     if ending == ".png":
-        write_by_itk(image, path, ending)
-    else:
-        _write_jpeg(sitk.GetArrayFromImage(image), np.array(image.GetSpacing()), path)
-
-
-def _write_jpeg(pixels: np.ndarray, spacing: np.ndarray, path: Path) -> None:
-    """Not by ITK's writer, which ends the whole process if the disk is full."""
+        return write_by_itk(image, path, ending)
+    # Not by ITK's JPEG writer, which ends the whole process if the disk is full.
+    pixels, spacing = sitk.GetArrayFromImage(image), np.array(image.GetSpacing())
     if (count := pixels[0, 0].size) not in (1, 3):
         raise ValueError(f"cannot write {path}: JPEG holds 1 or 3 channels, not {count}. Use .png.")
     picture = Image.fromarray(pixels)

@@ -130,7 +130,7 @@ def write_probabilities(
     grid, ndim = summary.file_grid, summary.file_ndim
     as_nifti, as_nrrd = probability_paths(case, folder)
     if nifti_lies_off(case, grid):
-        nrrd.write_nrrd(np.moveaxis(probabilities, -1, 0), grid, as_nrrd, like_of(case), ndim=ndim)
+        nrrd.write_array(np.moveaxis(probabilities, -1, 0), grid, as_nrrd, like_of(case), ndim=ndim)
     write_nifti(probabilities.transpose(2, 1, 0, 3), case, grid, as_nifti)
 
 

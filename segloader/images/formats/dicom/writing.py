@@ -28,7 +28,7 @@ from segloader.images.formats.dicom.labels import short_name, slice_affine, to_c
 from segloader.images.outlines import outlines_of
 from segloader.images.scan import Colour, Frame, Scan, Segment, Source
 
-_MAKER = "segloader"
+_MAKER, _DESCRIPTION = "segloader", "Automatic segmentation"
 _REQUIRED = (  # from the scan, even if empty
     *("PatientBirthDate", "PatientSex", "PositionReferenceIndicator"),
     *("StudyDate", "StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName"),
@@ -54,14 +54,15 @@ def write_seg(values: np.ndarray, scan: Scan, segments: Sequence[Segment], path:
     """
     label = _Label(values, scan, segments, path)
     frames = [(n, z) for n, held in enumerate(label.slices, 1) for z in held] or [(1, 0)]
-    header = label.header(uid.SegmentationStorage, "SEG")
     is_lossy = text(label.original, "LossyImageCompression") == "01"  # which is inherited
-    described = _item(
+    header = label.header(
+        SOPClassUID=uid.SegmentationStorage,
+        Modality="SEG",
         ImageType=["DERIVED", "PRIMARY"],
-        ContentDate=header.SeriesDate,
-        ContentTime=header.SeriesTime,
+        ContentDate=label.date,
+        ContentTime=label.time,
         ContentLabel="PREDICTION",
-        ContentDescription=header.SeriesDescription,
+        ContentDescription=_DESCRIPTION,
         ContentCreatorName="",
         SegmentationType="BINARY",
         SegmentsOverlap="NO",
@@ -77,7 +78,6 @@ def write_seg(values: np.ndarray, scan: Scan, segments: Sequence[Segment], path:
         PixelRepresentation=0,
         LossyImageCompression="01" if is_lossy else "00",
     )
-    header.update(described)
     if label.files:
         series = _item(ReferencedInstanceSequence=label.files)
         series.update(_item(SeriesInstanceUID=label.series.uid or uid.generate_uid(None)))
@@ -95,13 +95,10 @@ def write_rtstruct(values: np.ndarray, scan: Scan, segments: Sequence[Segment], 
             f"{path} cannot be written: an RTSTRUCT holds positions in the patient, and "
             f"{label.series.frames[0].path} gives none. Write a DICOM SEG instead."
         )
-    header = label.header(uid.RTStructureSetStorage, "RTSTRUCT")
-    space = _item(FrameOfReferenceUID=header.FrameOfReferenceUID)
+    space = _item(FrameOfReferenceUID=label.copied["FrameOfReferenceUID"])
     if label.series.uid and label.files:
         series = _item(SeriesInstanceUID=label.series.uid, ContourImageSequence=label.files)
-        study = _item(
-            ReferencedSOPClassUID=_STUDY, ReferencedSOPInstanceUID=header.StudyInstanceUID
-        )
+        study = _reference(_STUDY, label.copied["StudyInstanceUID"])
         study.RTReferencedSeriesSequence, space.RTReferencedStudySequence = [series], [study]
     rois, drawings, observations = [], [], []
     for number, (name, colour), held in zip(label.values, label.looks, label.slices, strict=True):
@@ -117,19 +114,20 @@ def write_rtstruct(values: np.ndarray, scan: Scan, segments: Sequence[Segment], 
         rois.append(roi)
         drawings.append(drawn)
         observations.append(observed)
-    described = _item(
+    header = label.header(
+        SOPClassUID=uid.RTStructureSetStorage,
+        Modality="RTSTRUCT",
         OperatorsName="",
         StructureSetLabel="Prediction",
-        StructureSetName=header.SeriesDescription,
-        StructureSetDate=header.SeriesDate,
-        StructureSetTime=header.SeriesTime,
+        StructureSetName=_DESCRIPTION,
+        StructureSetDate=label.date,
+        StructureSetTime=label.time,
         ApprovalStatus="UNAPPROVED",
         ReferencedFrameOfReferenceSequence=[space],
         StructureSetROISequence=rois,
         ROIContourSequence=drawings,
         RTROIObservationsSequence=observations,
     )
-    header.update(described)
     _save(header, uid.ImplicitVRLittleEndian, path)  # an explicit one limits an outline to 64 kB
 
 
@@ -141,6 +139,7 @@ class _Label:
         looks: Each structure's name and colour.
         slices: For each structure, the slices that hold some of it.
         original: The header of the scan's first file.
+        copied: The attributes that are taken over from it.
         files: A reference to each of the scan's files that has a UID.
     """
 
@@ -152,11 +151,6 @@ class _Label:
                 f"{path} cannot be written: it must refer to a DICOM series, and its scan is none. "
                 "List the scan's DICOM files, or write NIfTI."
             )
-        if values.shape != scan.grid.shape or values.dtype.kind not in "biu":
-            raise ValueError(
-                f"values must be whole numbers in the scan's shape, {scan.grid.shape}, "
-                f"not {values.dtype} in {values.shape}"
-            )
         kept = sorted((s for s in segments if s.value), key=lambda s: s.value) or [Segment(1)]
         self.values = [int(one.value) for one in kept]
         names = [one.name or f"class {one.value}" for one in kept]
@@ -165,43 +159,46 @@ class _Label:
         self.series, self.placed, self.affine = scan.series, scan.placed, slice_affine(scan)
         with Source(first := scan.series.frames[0].path).naming_damage():
             self.original = header_of(first)
-            self._methods = items(self.original, "DeidentificationMethodCodeSequence")
-        files = {frame.sop_instance: frame for frame in scan.series.frames if frame.sop_instance}
-        self.files = [_reference(frame, whole_file=True) for frame in files.values()]
+            self.copied = _copied(self.original, placed=scan.placed)
+        files = {frame.sop_instance: frame.sop_class for frame in scan.series.frames}
+        self.files = [_reference(sop_class, name) for name, sop_class in files.items() if name]
+        self.date, self.time = datetime.now().strftime("%Y%m%d %H%M%S").split()
 
-    def header(self, sop_class: str, modality: str) -> Dataset:
-        """A new series in the scan's study. A UID that the scan lacks is made up."""
-        date, time = datetime.now().strftime("%Y%m%d %H%M%S").split()
-        copied: dict[str, Any] = dict.fromkeys(_REQUIRED, "")
-        copied |= _stated(self.original, (*_REQUIRED, *_OPTIONAL))
-        copied |= {name: text(self.original, name) for name in ("PatientName", "PatientID")}
-        for name in ("StudyInstanceUID", "FrameOfReferenceUID"):
-            copied[name] = text(self.original, name) or uid.generate_uid(None)
-        if not self.placed:
-            del copied["FrameOfReferenceUID"], copied["PositionReferenceIndicator"]
-        if methods := [_item(**_stated(one, _CODE)) for one in self._methods]:
-            copied["DeidentificationMethodCodeSequence"] = methods
-        elif copied.get("PatientIdentityRemoved") == "YES":  # which needs a method
-            copied.setdefault("DeidentificationMethod", "As in the source images")
+    def header(self, **own: Any) -> Dataset:
+        """A new series in the scan's study."""
         return _item(
             SpecificCharacterSet="ISO_IR 192",
-            SOPClassUID=sop_class,
             SOPInstanceUID=uid.generate_uid(None),
             InstanceNumber=1,
-            InstanceCreationDate=date,
-            InstanceCreationTime=time,
-            Modality=modality,
+            InstanceCreationDate=self.date,
+            InstanceCreationTime=self.time,
             SeriesInstanceUID=uid.generate_uid(None),
             SeriesNumber=1000,
-            SeriesDate=date,
-            SeriesTime=time,
-            SeriesDescription="Automatic segmentation",
+            SeriesDate=self.date,
+            SeriesTime=self.time,
+            SeriesDescription=_DESCRIPTION,
             Manufacturer=_MAKER,
             ManufacturerModelName=_MAKER,
             DeviceSerialNumber="0",
             SoftwareVersions=__version__,
-            **copied,
+            **self.copied,
+            **own,
         )
+
+
+def _copied(original: Dataset, *, placed: bool) -> dict[str, Any]:
+    """The patient, the study and the de-identification. A UID that the scan lacks is made up."""
+    copied: dict[str, Any] = dict.fromkeys(_REQUIRED, "") | _stated(original, _REQUIRED + _OPTIONAL)
+    copied |= {name: text(original, name) for name in ("PatientName", "PatientID")}
+    for name in ("StudyInstanceUID", "FrameOfReferenceUID"):
+        copied[name] = text(original, name) or uid.generate_uid(None)
+    if not placed:
+        del copied["FrameOfReferenceUID"], copied["PositionReferenceIndicator"]
+    if methods := items(original, name := "DeidentificationMethodCodeSequence"):
+        copied[name] = [_item(**_stated(one, _CODE)) for one in methods]
+    elif copied.get("PatientIdentityRemoved") == "YES":  # which needs a method
+        copied.setdefault("DeidentificationMethod", "As in the source images")
+    return copied
 
 
 def _item(**attributes: Any) -> Dataset:
@@ -243,19 +240,13 @@ def _decimals(values: Any) -> list[str]:
     return [f"{value + 0.0:.9g}" for value in np.ravel(values).tolist()]
 
 
-def _reference(frame: Frame, *, whole_file: bool = False) -> Dataset:
-    found = _item(
-        ReferencedSOPClassUID=frame.sop_class, ReferencedSOPInstanceUID=frame.sop_instance
-    )
-    if frame.number is not None and not whole_file:
-        found.ReferencedFrameNumber = frame.number
-    return found
+def _reference(sop_class: str, sop_instance: str, frame: int | None = None) -> Dataset:
+    within = {} if frame is None else {"ReferencedFrameNumber": frame}
+    return _item(ReferencedSOPClassUID=sop_class, ReferencedSOPInstanceUID=sop_instance, **within)
 
 
 def _slices_with(values: np.ndarray, wanted: list[int]) -> list[list[int]]:
     found: dict[int, list[int]] = {value: [] for value in wanted}
-    if len(found) < len(wanted):
-        raise ValueError("two segments have the same value")
     for z, plane in enumerate(values):
         flat = plane.ravel()
         for value in {flat[0].item(), *np.unique(flat[1:][flat[1:] != flat[:-1]]).tolist()} - {0}:
@@ -322,7 +313,8 @@ def _place(frame: Frame, *, placed: bool) -> dict[str, list[Dataset]]:
     if placed:
         groups["PlanePositionSequence"] = [_item(ImagePositionPatient=_decimals(frame.position))]
     if frame.sop_instance:
-        image, purpose = _reference(frame), "Source image for image processing operation"
+        image = _reference(frame.sop_class, frame.sop_instance, frame.number)
+        purpose = "Source image for image processing operation"
         image.SpatialLocationsPreserved = "YES"
         image.PurposeOfReferenceCodeSequence = _code("121322", "DCM", purpose)
         how = _code("113076", "DCM", "Segmentation")
@@ -345,7 +337,9 @@ def _contours(mask: np.ndarray, label: _Label, z: int) -> bytes:
     """A slice's items, already encoded: a noisy prediction has too many for an object each."""
     frame, common = label.series.frames[z], _item(ContourGeometricType="CLOSED_PLANAR")
     if frame.sop_instance:
-        common.ContourImageSequence = [_reference(frame)]
+        common.ContourImageSequence = [
+            _reference(frame.sop_class, frame.sop_instance, frame.number)
+        ]
     start = DicomBytesIO()
     start.is_implicit_VR = start.is_little_endian = True
     write_dataset(start, common)
