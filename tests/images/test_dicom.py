@@ -163,7 +163,7 @@ def test_pydicoms_samples_agree_with_simpleitk(name):
 @pytest.mark.filterwarnings("ignore")
 def test_a_file_that_belies_its_transfer_syntax_agrees_with_pydicom():
     path = Path(pydicom.__file__).parent / "data/test_files/SC_rgb_jpeg.dcm"
-    ours = sitk.GetArrayFromImage(read_image(path))
+    ours = np.moveaxis(read_scan(Source(path)).voxels[:, 0], 0, -1)
     np.testing.assert_allclose(ours, pydicom.dcmread(path).pixel_array, rtol=0, atol=3)
 
 
