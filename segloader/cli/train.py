@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -83,7 +84,7 @@ def _train(args: argparse.Namespace) -> None:
     from segloader.workflow.study import TrainingOptions, train
 
     given = {name: getattr(args, name) for name in TrainingOptions.__annotations__}
-    options = TrainingOptions(**given | {"spec": spec})
+    options = replace(TrainingOptions(**given), spec=spec)
     keras.utils.set_random_seed((args.seed or 0) % 2**32)  # for users' code that has no seed
     with tracing_in_silence():
         result = train(listed, args.output, options, reading, partial(print, flush=True))

@@ -296,19 +296,15 @@ class TestLoader(Loader):
                 )
         if not isinstance(other, TestLoader):
             other = TestLoader(self._listed, spec, **self._options)
-        grids = [
-            [
-                (case.id, layout.summary.file_grid)
-                for case, layout in zip(one.cases, one._layouts, strict=True)
-            ]
-            for one in (self, other)
-        ]
-        if grids[0] != grids[1]:
+        if other._file_grids() != self._file_grids():
             raise ValueError(
                 "an ensemble's loaders must list the same cases, in the same order and with their "
                 "first images on the same grids"
             )
         return other
+
+    def _file_grids(self) -> list[tuple[str, Grid]]:
+        return [(name, self._layouts[n].summary.file_grid) for name, n in self._numbers.items()]
 
     def _batch(self, batch_size: int, case: int, step: int) -> np.ndarray:
         return self._reader.engine.to_numpy(

@@ -162,7 +162,7 @@ class _Study:
     def _proposal(self, listed: CaseList, size: str) -> tuple[PatchSpec, list[str]]:
         options = self.options
         given: dict[str, Any] = {"shape": tuple(options.shape)} if options.shape else {}
-        if names := options.structures:
+        if names := tuple(options.structures or ()):
             given["class_names"] = (background_name(names), *names)
         is_own = options.model is not None
         return choices.proposed_patches(listed, self.reading, size, given, own_model=is_own)
@@ -180,7 +180,8 @@ class _Study:
 
     def _pieces(self, own_model: keras.Model | None) -> dict[str, str]:
         """Version 1 of the plan has only the first three."""
-        options, outline = self.options, ()
+        options = self.options
+        outline: tuple[Any, ...] = ()
         if own_model is not None:
             kinds = [type(layer).__name__ for layer in own_model.layers]
             outline = self.from_logits, kinds, [tuple(one.shape) for one in own_model.weights]

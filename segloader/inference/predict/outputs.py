@@ -6,6 +6,7 @@ are recorded before their files move into place, so a killed run leaves nothing 
 Runs change the folder under one lock, so shards can share it.
 """
 
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -307,11 +308,9 @@ def _store(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def _digest(path: Path) -> str | None:
-    digest = xxhash.xxh3_128()
+    kind: Any = xxhash.xxh3_128
     with suppress(OSError), open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-        return digest.hexdigest()
+        return hashlib.file_digest(file, kind).hexdigest()
     return None
 
 

@@ -11,6 +11,7 @@ from segloader._core.checks import entries, real
 from segloader.decoding.alignment import box_round
 from segloader.decoding.labels.names import plain
 from segloader.inference.predict.models import painting_order
+from segloader.inference.scores.metrics import mask_of
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec, class_number
 
@@ -96,7 +97,7 @@ def _remove_from_region(
     classes: np.ndarray, region: set[int], around: list[tuple[set[int], int]], rule: Rule
 ) -> None:
     """A part that is removed joins the innermost region `around` that it touches."""
-    if not (mask := _members(classes, region)).any():
+    if not (mask := mask_of(classes, region)).any():
         return
     box = tuple(slice(max(0, side.start - 1), side.stop + 1) for side in box_round(mask))
     classes, mask = classes[box], mask[box]
@@ -104,16 +105,9 @@ def _remove_from_region(
         return
     becomes = np.zeros(int(parts.max()) + 1, classes.dtype)
     for outer, number in sorted(around, key=lambda pair: -len(pair[0])):
-        touching = ndimage.maximum_filter(_members(classes, outer - region), 3)
+        touching = ndimage.maximum_filter(mask_of(classes, outer - region), 3)
         becomes[parts[touching[mask]]] = number
     classes[mask] = np.where(parts, becomes[parts], classes[mask])
-
-
-def _members(classes: np.ndarray, numbers: set[int]) -> np.ndarray:
-    mask = np.zeros(classes.shape, bool)
-    for number in numbers:
-        mask |= classes == number
-    return mask
 
 
 def _unwanted(mask: np.ndarray, rule: Rule) -> np.ndarray:

@@ -261,12 +261,19 @@ class Assembly:
         self.missing = len(layout.windows)
 
     def add(self, scores: np.ndarray) -> None:
-        stitcher = self._stitcher = self._stitcher or self._start(scores.shape[-1])
+        layout, channels = self._layout, scores.shape[-1]
+        if self._stitcher is None:  # only now is the number of channels known
+            shape, paint = layout.summary.file_grid.shape, self._decoder.paint(channels)
+            room = self._allocate((*shape, channels)) if self._allocate else None
+            self.probabilities = room
+            self._stitcher = Stitcher(
+                layout.windows, channels, layout.matrix, shape, paint=paint, probabilities=room
+            )
         for window in scores:
-            stitcher.add(window)
-        self.missing = stitcher.missing
+            self._stitcher.add(window)
+        self.missing -= len(scores)
         if not self.missing:  # its memory is free before the next case needs as much
-            self.classes, self._stitcher = stitcher.classes, None
+            self.classes, self._stitcher = self._stitcher.classes, None
 
     def added_to(self, total: np.ndarray | None, share: float) -> np.ndarray:
         """Give up the probabilities to an ensemble's mean, of which they are this share."""
@@ -287,16 +294,3 @@ class Assembly:
             plane[...] = 0 if paint else scores.argmax(axis=-1)
             for channel, number in paint:
                 plane[scores[..., channel] > 0.5] = number
-
-    def _start(self, channels: int) -> Stitcher:
-        layout, shape = self._layout, self._layout.summary.file_grid.shape
-        if self._allocate is not None:
-            self.probabilities = self._allocate((*shape, channels))
-        return Stitcher(
-            layout.windows,
-            channels,
-            layout.matrix,
-            shape,
-            paint=self._decoder.paint(channels),
-            probabilities=self.probabilities,
-        )

@@ -103,10 +103,10 @@ def score_arrays(
     scores = {name: 1.0 for name, holds in units._asdict().items() if holds}
     for classes in structures:
         box = _box(found, classes, prediction.shape)
-        predicted = _mask(prediction[box], classes)
+        predicted = mask_of(prediction[box], classes)
         row: dict[str, Any] = {"volume": np.count_nonzero(predicted) * voxel}
         if truth is not None:
-            true = _mask(truth[box], classes)
+            true = mask_of(truth[box], classes)
             unknown = None if ignored is None else ignored[box]
             if unknown is not None:
                 predicted &= ~unknown
@@ -133,9 +133,10 @@ def score_table(rows: Mapping[str, Mapping[str, float]]) -> pd.DataFrame:
     return table[[*ordered, *flags]].fillna(dict.fromkeys(flags, 0.0))
 
 
-def _mask(array: np.ndarray, classes: Sequence[int]) -> np.ndarray:
-    mask = array == classes[0]
-    for number in classes[1:]:
+def mask_of(array: np.ndarray, classes: Iterable[int]) -> np.ndarray:
+    """Where the array has one of these classes. For so few, `np.isin` is much slower."""
+    mask = np.zeros(array.shape, bool)
+    for number in classes:
         mask |= array == number
     return mask
 

@@ -80,7 +80,7 @@ def score_folder(
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder. Pass the folder that holds the predictions.")
     listed = listed_for(spec, cases, "zero")
-    decoding = decoding_of(spec) | {"smoothing": None}
+    decoding: dict[str, Any] = decoding_of(spec) | {"smoothing": None}
     options = DecodeOptions(None, None, resample, max_voxels, reader, **decoding)
     if not listed.cases and not listed.bad_rows:
         raise DataError("there are no cases. Pass at least one.")
