@@ -96,7 +96,7 @@ def _scored(
         cases,
         spec,
         decoding,
-        lambda case: (read_truth(case, paths[case.id], decoding), paths[case.id]),
+        lambda case: (read_truth(case, path := paths[case.id], decoding, spec.channel_names), path),
         tolerance=None if args.quick else args.tolerance,
         labelled=args.labelled,
         progress=sys.stderr.isatty(),

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from segloader._core.checks import some
 from segloader.cases.case import Case, details_of, image_columns, squashed, with_details
 from segloader.cases.folders.contents import is_modality, is_numbered, words_of
 from segloader.errors import DataError
+from segloader.inference.scores.reading import is_study
 from segloader.workflow.model_folder import Description
 
 
@@ -24,7 +24,7 @@ def arranged(
         DataError: It lacks a channel.
     """
     files, details = image_columns(case), details_of(case)
-    if len(files) == 1 < model.channels and _is_study(case.images[0], model.channel_names):
+    if len(files) == 1 < model.channels and is_study(case, model.channel_names):
         files *= model.channels  # each channel's name chooses its series
         details = replace(details, channels=())
     own = details.channels if len(details.channels) == len(files) else ()
@@ -62,12 +62,6 @@ def arranged(
     names = model.channel_names or own
     details = replace(details, channels=names if len(names) == len(files) else (), absent=absent)
     return with_details(replace(case, images=tuple(filter(None, files))), details), left
-
-
-def _is_study(path: Path, names: tuple[str, ...] | None) -> bool:
-    from segloader.images.formats.dicom.folders import channels_in
-
-    return names is not None and path.is_dir() and channels_in(path, names)
 
 
 def _say_nothing(own: tuple[str, ...], wanted: tuple[str, ...], is_typed: bool) -> bool:

@@ -114,7 +114,7 @@ def read(folder: StrPath) -> tuple[Description, list[Callable[[Mapping[str, Any]
     folder = user_path(folder)
     if not os.path.exists(path := folder / MANIFEST):
         raise DataError(
-            f"{path} does not exist, so {folder} is no model. Pass the whole folder that "
+            f"{path if folder.exists() else folder} does not exist. Pass the whole folder that "
             "`segloader train` or Segmenter.save wrote."
         )
     with reading(path, _AGAIN):

@@ -43,6 +43,13 @@ def test_a_bad_scan_is_reported_and_the_other_is_predicted_and_scored(study, cap
     assert b"organ" in Path("out/phantom_11.seg.nrrd").read_bytes()
 
 
+def test_structures_must_be_the_models_classes(study, capsys):
+    command = ["predict", "model", "scans", "out", "--no-cache", "--structures"]
+    assert main([*command, "lesion", "organ"]) == 1
+    assert "which are organ, lesion" in capsys.readouterr().err
+    assert main([*command, "Organ", "lesion"]) == 0
+
+
 def test_files_are_predicted_after_the_users_function(study, capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (study / "blank-all.py").write_text("def blank(image):\n    return image * 0\n")

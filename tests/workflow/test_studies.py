@@ -1,11 +1,14 @@
 """A model that names its channels takes each from a DICOM study by its modality."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pydicom
 import pytest
 
 import segloader as sl
+from segloader.cli import main
 from tests.files import write_series
 from tests.inference.scans import voxels
 
@@ -67,3 +70,13 @@ def test_a_segmentation_refers_to_the_first_channels_series(tmp_path):
 def test_a_study_without_a_modality_is_refused(tmp_path, names, kinds):
     with pytest.raises(sl.DataError, match="could not be predicted"):
         first_channel_of(*names).predict(study(tmp_path / "anna", False, kinds), tmp_path / "out")
+
+
+def test_a_label_that_is_drawn_later_leaves_the_study_the_same_scan(tmp_path, capsys):
+    model, scans = first_channel_of("pet", "ct"), study(tmp_path / "anna", nested=False)
+    model.predict(scans, out := tmp_path / "out", format="dicom-seg")
+    shutil.copy(out / "anna.seg.dcm", scans / "drawn.dcm")
+    assert model.predict(scans, out, format="dicom-seg")["dice_1"].tolist() == [1]
+    model.spec.save(spec := tmp_path / "spec.json")
+    assert main(["score", str(scans), str(out), "--spec", str(spec)]) == 0
+    assert "1.000" in capsys.readouterr().out

@@ -22,6 +22,7 @@ from segloader._core import files
 from segloader._core.checks import refusal
 from segloader._core.tables import write_csv
 from segloader.cases.case import Case, files_of, is_an_input, label_files, squashed
+from segloader.cases.folders.contents import contents_of
 from segloader.errors import DataError
 from segloader.images.formats import DICOM, PREDICTED, READ, ending_of
 from segloader.images.reading import read_scan, voxel_files
@@ -251,6 +252,8 @@ class OutputFolder:
                 if image.is_dir():  # rglob alone would not enter a link to a series
                     below = {*image.rglob("[!.]*"), *image.glob("[!.]*/[!.]*")}
                     held = {path for path in below if not path.is_relative_to(self.path)}
+                    for folder in {path.parent for path in held}:  # a label may be added later
+                        held -= set(contents_of(folder).drawn)
                 parts.append(sorted(filter(None, map(_digest, held))))
             self._sources[case.id] = xxhash.xxh3_128_hexdigest(ascii(parts).encode())
         return self._sources[case.id]

@@ -190,15 +190,25 @@ def image_source(case: Case, index: int, max_voxels: int) -> Source:
     return Source(case.images[index], max_voxels, series=series, channel=channel)
 
 
-def read_truth(case: Case, prediction: Path, options: DecodeOptions) -> Truth:
+def is_study(case: Case, channels: Sequence[str] | None) -> bool:
+    """Whether the case's only image is a DICOM study, with a series for each of these channels."""
+    from segloader.images.formats.dicom.folders import channels_in
+
+    first, *others = case.images
+    return channels is not None and not others and first.is_dir() and channels_in(first, channels)
+
+
+def read_truth(
+    case: Case, prediction: Path, options: DecodeOptions, channels: Sequence[str] | None = None
+) -> Truth:
     """The grid is the first of these that has a whole one: the label, the scan, the prediction.
 
     Pictures have no place, outlines no voxels, and Slicer and DICOM may leave out empty margins.
+    In a study, the scan is the series of the first of a model's `channels`.
     """
-    path, scan = label_files(case)[0], case.images[0]
-    first = replace(
-        details_of(case), absent=(), channels=tuple(filter(None, [channel_of(case, 0)]))
-    )
+    path, scan, name = label_files(case)[0], case.images[0], channel_of(case, 0)
+    name = channels[0] if channels and is_study(case, channels) else name
+    first = replace(details_of(case), absent=(), channels=(name,) if name else ())
     case = with_details(replace(case, images=(scan,)), first)
     has_scan = scan not in label_files(case) and scan.exists()
     is_simple = case.label is not None and not (path.is_dir() or _is_dicom(prediction))
