@@ -325,14 +325,14 @@ def _mark_copies(rows: list[Row], options: DecodeOptions) -> None:
 def _titles(rows: list[Row], spec: PatchSpec | None) -> dict[str, str]:
     """What each measure's channel or label value is called. Several names are all shown."""
     found: dict[str, list[str]] = defaultdict(list)
-    classes = spec and classes_of(spec)
+    classes = classes_of(spec) if spec else None
     for case, summary in ((row.case, row.summary) for row in rows if row.case and row.summary):
         declared = details_of(case).declared or Declared()
-        choices = details_of(case).channels, declared.modalities, spec and spec.channel_names
+        choices = details_of(case).channels, declared.modalities, spec.channel_names if spec else ()
         channels = next((one for one in choices if one and len(one) == summary.channels), ())
         for (channel, name), kind in product(enumerate(channels), _INTENSITIES):
             found[f"{kind}_{channel}"].append(name)
-        named = [*declared.labels, (declared.ignore_label, "ignore")]
+        named: list[tuple[int | None, str]] = [*declared.labels, (declared.ignore_label, "ignore")]
         named += [(s.number, s.name) for s in summary.segments if s.name and not s.is_empty]
         if classes and classes.naming().names:  # a value then stands for the spec's class
             numbers = {value: classes.of(value) for value in summary.label_values}

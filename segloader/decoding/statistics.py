@@ -117,7 +117,8 @@ def summarize(
         if array is not None:
             array.flags.writeable = False
     names = "minimum", "maximum", "mean", "std", "nonzero_mean", "nonzero_std"
-    facts = dict(zip(names, zip(*(known or map(moments, image)), strict=True), strict=True))
+    by_channel = zip(*(known or map(moments, image)), strict=True)
+    facts: dict[str, Any] = dict(zip(names, by_channel, strict=True))
     facts |= {one.name: getattr(decoded, one.name) for one in fields(CaseFacts)}
     summary = Summary(
         decoded.grid,

@@ -1,5 +1,6 @@
 import json
 import unicodedata
+import warnings
 
 import pandas as pd
 import pytest
@@ -65,6 +66,12 @@ def test_unicode_is_never_taken_for_a_code_page(tmp_path, encoding, word):
     rows = "".join(f"{n},{n}.nii\n" for n in range(20_000)) * (encoding == "utf-8" and word == "µ")
     text = f"id,image\n{rows}" + "".join(f"{word}{n},{word}{n}.nii\n" for n in range(5))
     assert read(tmp_path, text.encode(encoding))[-1] == Case(f"{word}4", tmp_path / f"{word}4.nii")
+
+
+def test_ascii_that_passes_for_another_encoding_is_not_changed_in_silence(tmp_path):
+    with warnings.catch_warnings(record=True, action="always") as heard:
+        (case,) = read(tmp_path, "id,image\na,+AOk-.nii\n")
+    assert case.images[0].name == "+AOk-.nii" or "not in UTF-8" in str(heard[0].message)
 
 
 def test_channels_and_other_columns(tmp_path):

@@ -33,7 +33,7 @@ def read_text(path: Path, listed: CaseList) -> str:
     text = data.decode(encoding, "replace").rstrip("\x1a\0").translate(_INVISIBLE)
     if re.search(r"[\0-\x08\x0e-\x1f\ufffd]", text):
         raise DataError(f"{path} is damaged, a workbook or no text. Save it as CSV in UTF-8.")
-    if not encoding.lower().startswith("utf") and not data.isascii():
+    if not encoding.lower().startswith(("utf-8", "utf-16", "utf-32")) and not text.isascii():
         listed.advice = f"The list was read as {encoding}. If letters look wrong, save it as UTF-8."
         listed.doubts.append(f"{path} is not in UTF-8. {listed.advice}")
     return text

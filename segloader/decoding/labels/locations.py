@@ -56,7 +56,8 @@ def count_label(label: np.ndarray) -> LabelCounts:
     ranks = [_spread(count, _kept(len(values))) for count in counts]  # among a value's voxels
     locations = [np.empty_like(wanted) for wanted in ranks]
     seen, edges = np.zeros(len(values), np.int64), list[tuple[int, ...]]()
-    for starts, lengths, own in [(starts, lengths, own)] if runs == len(starts) else _runs(flat):  # noqa: B020
+    again = iter([(starts, lengths, own)]) if runs == len(starts) else _runs(flat)
+    for starts, lengths, own in again:
         before = np.append(0, np.cumsum(lengths))  # each run's rank among voxels sorted by value
         bounds = before[np.append(np.searchsorted(own, values), len(own))]
         for n in np.flatnonzero(sizes := np.diff(bounds)):
@@ -75,7 +76,7 @@ def _runs(flat: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray
     """The runs' starts, lengths and values, sorted by value: at once, unless there are many."""
     from segloader._kernels.volumes import run_starts  # a warm start does without numba
 
-    found, most = [], max(_PIECE * 3 // 4, flat.size // 32)
+    found, most = list[np.ndarray](), max(_PIECE * 3 // 4, flat.size // 32)
     for first in range(0, flat.size, _PIECE):
         end = min(first + _PIECE, flat.size)
         found.append(run_starts(flat[first:end]) + first)
