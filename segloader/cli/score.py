@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from segloader._core.files import user_path
 from segloader._core.tables import write_csv
+from segloader.cli import with_flags
 from segloader.cli._arguments import (
     add_data_arguments,
     class_names_from,
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from segloader._core.checks import Finding
     from segloader.cases.case import CaseList
     from segloader.spec.patch_spec import PatchSpec
-
-_FLAGS = {"resample=True": "--resample", "raise max_voxels": "raise --max-voxels"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,9 +63,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"Scored {len(scores):,} of {total:,} case{'s' * (total != 1)}.\n")
         print(summary_text(scores, spec), flush=True)
     if problems:
-        text = listing(problems, None, most=None)
-        for argument, flag in _FLAGS.items():
-            text = text.replace(argument, flag)
+        text = with_flags(listing(problems, None, most=None))
         if not args.spec and ("label_map" in text or "num_classes" in text):
             text += "\nlabel_map and num_classes are a spec's. Save one, and pass it with --spec."
         verdict = "cannot be scored" + ", and the figures leave them out" * bool(len(scores))

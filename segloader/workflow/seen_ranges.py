@@ -124,11 +124,13 @@ def _differences(
         text = (
             f"has values that spread over {own.spread:.3g}, not {_text(spread)}. Check its units."
         )
-        yield text, not spread[0] / 100 <= own.spread <= spread[1] * 30
+        is_tiny = max(own.spread, abs(own.bright)) < spread[0] / 100  # unlike a view of air alone
+        yield text, is_tiny or own.spread > spread[1] * 30
     shift = max(bright[0] - own.bright, own.bright - bright[1])
     if shift > (0.4 * spread[0] if is_ct else spread[1]):
         text = f"has its 90th percentile at {own.bright:.4g}, not {_text(bright)}. Check its units."
-        yield text, is_ct and shift > 900  # a rescale that is missing or doubled moves it by 1,024
+        # A rescale that is missing or doubled moves all values by 1,024, and keeps their spread.
+        yield text, is_ct and shift > 900 and own.spread > spread[0] / 2
 
 
 def _range(values: Sequence[float]) -> Range:

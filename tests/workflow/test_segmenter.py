@@ -300,6 +300,7 @@ def mr(seed):
         (mr, sl.normalize.ZScore(), image(ct(5)), "as a CT does"),
         (mr, None, image(mr(5) * 256), "spread over"),
         (mr, None, image(mr(5), (1, 1, 7)), "perhaps spacing of 7 mm along z"),
+        (ct, sl.normalize.Window(-200, 300), image(normal(-1000, 2)), "perhaps spread over"),
         (mr, None, image(mr(5) + normal(0, 60)), None),
         (ct, sl.normalize.Window(-200, 300), image(normal(70, 10)), "perhaps no values below 0"),
         (ct, sl.normalize.Window(-200, 300), image(normal(-760, 80)), "perhaps 90th percentile"),
