@@ -113,9 +113,10 @@ def read(folder: StrPath) -> tuple[Description, list[Callable[[Mapping[str, Any]
     """
     folder = user_path(folder)
     if not os.path.exists(path := folder / MANIFEST):
+        fault = f"{path} is missing, so {folder} is no model"
         raise DataError(
-            f"{path if folder.exists() else folder} does not exist. Pass the whole folder that "
-            "`segloader train` or Segmenter.save wrote."
+            f"{fault if os.path.exists(folder) else f'{folder} does not exist'}. Pass the whole "
+            "folder that `segloader train` or Segmenter.save wrote."
         )
     with reading(path, _AGAIN):
         manifest, loaders = _manifest(path), []

@@ -129,8 +129,8 @@ def _differences(
     shift = max(bright[0] - own.bright, own.bright - bright[1])
     if shift > (0.4 * spread[0] if is_ct else spread[1]):
         text = f"has its 90th percentile at {own.bright:.4g}, not {_text(bright)}. Check its units."
-        # A rescale that is missing or doubled moves all values by 1,024, and keeps their spread.
-        yield text, is_ct and shift > 900 and own.spread > spread[0] / 2
+        # A rescale that is missing or doubled moves all values by 1,024, the air's too.
+        yield text, is_ct and shift > 900 and not -1100 < own.dark < -900
 
 
 def _range(values: Sequence[float]) -> Range:
