@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import pandas as pd
+import psutil
 
 from segloader._core.probe import STAGES
 from segloader.loaders.base import Loader, reader_of, with_reader
@@ -34,15 +35,9 @@ def stage_memory(loader: Loader, *, batch_size: int, batches: int | None = 8) ->
         process's peak during the stage, which also covers SimpleITK, torch and the pages read
         from the cache. With a CUDA engine, `device` is like `allocated` for the GPU.
     """
-    try:
-        import psutil
-    except ModuleNotFoundError:
-        raise ImportError(
-            "measuring memory needs psutil: install the profiling extra, segloader[profiling]"
-        ) from None
     source = LoaderSource(watched(loader), batch_size, 1)
-    source.compiled(lambda: source.waits(batches))  # compiling is very slow under tracemalloc
-    gauge, reader = _Gauge(psutil.Process(), source.device), reader_of(source.loader)
+    source.waits(batches)  # compiling is very slow under tracemalloc
+    gauge, reader = _Gauge(source.device), reader_of(source.loader)
     if not source.device:  # a copy has no spare buffers to hide allocations
         reader = replace(reader, engine=copy.deepcopy(reader.engine))
     with gauge.running():
@@ -55,9 +50,9 @@ def stage_memory(loader: Loader, *, batch_size: int, batches: int | None = 8) ->
 class _Gauge:
     """A probe for one worker. A second thread catches peaks of resident memory inside a step."""
 
-    def __init__(self, process: Any, device: str | None) -> None:
+    def __init__(self, device: str | None) -> None:
         self.peaks = dict.fromkeys(STAGES, (0, 0, 0))
-        self._process, self._device = process, device
+        self._process, self._device = psutil.Process(), device
         self._held = self._held_on_device = self._resident = 0
 
     @contextmanager
@@ -177,11 +172,7 @@ def _contents(holders: Iterable[Any]) -> list[Any]:
         elif tf and issubclass(kind, tf.distribute.DistributedValues):
             waiting += each.values
         elif torch and issubclass(kind, torch.nn.Module):
-            waiting += [
-                *each.parameters(),
-                *(one.grad for one in each.parameters()),
-                *each.buffers(),
-            ]
+            waiting += [*each.buffers(), *((one, one.grad) for one in each.parameters())]
         elif torch and issubclass(kind, torch.optim.Optimizer):
             waiting.append(each.state)
     return list(found.values())

@@ -27,9 +27,9 @@ from segloader.errors import DataError
 from segloader.loaders.base import AUTOTUNE, Loader, reader_of
 from segloader.loaders.test import TestLoader
 from segloader.profiling.meters import gil
-from segloader.profiling.meters.functions import Statistics, check_no_other_profiler, merge
+from segloader.profiling.meters.functions import Statistics, check_no_other_profiler, merged
 from segloader.profiling.meters.stopwatch import Recording, Spans, recorded_spans, spread, with_gil
-from segloader.profiling.meters.usage import compiled_first
+from segloader.profiling.meters.usage import undisturbed
 from segloader.profiling.sources import is_a_pipeline, source_of
 from segloader.profiling.sources.base import BatchSource
 from segloader.profiling.sources.loaders import LoaderSource, kind_of
@@ -77,7 +77,9 @@ def time_loaders(
         4
     """
     found = own_sources(loaders, batch_size, read_threads, cold)
-    return stage_table(found, {key: source.timed(batches) for key, source in found.items()})
+    return stage_table(
+        found, {key: source.record(batches, sample_gil=False) for key, source in found.items()}
+    )
 
 
 def time_steps(
@@ -141,12 +143,10 @@ def time_threads(
     counts = given and [whole("each entry of threads", count) for count in given]
     rows = {}
     for key, source in own_sources(loaders, batch_size, 1).items():
-        counted, first = source.timed(batches), None
+        counted, first = source.record(batches, sample_gil=False), None
         for count in counts or source.thread_counts():
-            threaded = replace(source, read_threads=count)
-            pace = _pace(
-                counted._replace(waits=threaded.compiled(partial(threaded.waits, batches)))
-            )
+            waits = source.undisturbed(partial(replace(source, read_threads=count).waits, batches))
+            pace = _pace(counted._replace(waits=waits))
             first = first or pace["patches/s"]
             rows[*key, count] = pace["step"], pace["patches/s"], pace["patches/s"] / first
     index = pd.MultiIndex.from_tuples(rows, names=[*_INDEX, "threads"])
@@ -212,18 +212,18 @@ def _decode_seconds(loader: Loader) -> float:
 
     Those times are used if the files are gone, or if decoding would run the user's `preprocess`.
     """
-    store, recipe = reader_of(loader).store, reader_of(loader).store.options
+    store = reader_of(loader).store
     sizes = [math.prod(summary.grid.shape) for summary in store.summaries]
     case = loader.cases[sizes.index(median_low(sizes))]
 
     def run() -> float:
         start = perf_counter()
-        summarize(case, decode(case, recipe), store.settings["quantiles"])
+        summarize(case, decode(case, store.options), store.settings["quantiles"])
         return perf_counter() - start
 
-    if not recipe.preprocess:
+    if not store.options.preprocess:
         with suppress(DataError, OSError):
-            return compiled_first(run)[0]
+            return undisturbed(run)[0]
     return median(store.decode_seconds)
 
 
@@ -252,7 +252,8 @@ def trace(
     them. The arguments are those of `time_loaders`. Returns the path.
     """
     path = writable(path)
-    write_trace(LoaderSource.of(loader, batch_size, read_threads, False).timed(batches), path)
+    source = LoaderSource.of(loader, batch_size, read_threads, cold=False)
+    write_trace(source.record(batches, sample_gil=False), path)
     return path
 
 
@@ -335,12 +336,10 @@ def time_cases(
         raise TypeError(f"{', '.join(options)} is for `predict`, and needs a model")
     path = None if profile is None else writable(profile)
     device = reader_of(loader).engine.device
-    tables = [compiled_first(partial(_timed, work, count, False), device)[0][0] for work in works]
+    tables = [undisturbed(partial(_timed, work, count, False), device)[0][0] for work in works]
     if path:
         check_no_other_profiler()
-        stats: Statistics = {}
-        for work in works:
-            merge(stats, _timed(work, count, True)[1])
+        stats = merged(_timed(work, count, True)[1] for work in works)
         path.write_bytes(marshal.dumps(stats))
     return pd.concat(tables).rename(columns={"batches": "cases"})
 

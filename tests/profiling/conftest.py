@@ -1,5 +1,3 @@
-import math
-
 import pytest
 
 from segloader.profiling.meters import usage
@@ -14,9 +12,9 @@ def train():
 @pytest.fixture(autouse=True)
 def quiet_machine(monkeypatch):
     """Other tests may be running, and a busy machine gives no verdict."""
-    monkeypatch.setattr(usage, "_SHORTEST", math.inf)
+    monkeypatch.setattr(usage.MachineLoad, "share", lambda *_, **__: 0.0)
 
 
 @pytest.fixture
-def busy_machine(monkeypatch):
-    monkeypatch.setattr(usage.MachineLoad, "share", lambda _: 0.5)
+def busy_machine(quiet_machine, monkeypatch):
+    monkeypatch.setattr(usage.MachineLoad, "share", lambda *_, **__: 0.5)

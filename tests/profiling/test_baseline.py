@@ -78,6 +78,7 @@ def test_each_version_is_compared_in_its_own_units(machine, tmp_path, version, t
     [
         ({"b": [3.3, 3.2, 3.4]}, baseline.PASSED, "No slower"),
         ({"b": [2, 4, 6]}, baseline.UNDECIDED, "No verdict"),
+        ({"b": [1, 3, 5]}, baseline.UNDECIDED, "No verdict"),
         ({"new": [1, 1, 1]}, baseline.SLOWER, "new adds 25%"),
     ],
 )

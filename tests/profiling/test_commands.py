@@ -56,8 +56,6 @@ def test_profile_opens_with_a_verdict_and_writes_everything(tmp_path, capsys):
 
 
 def test_a_slowdown_is_named_and_the_report_holds_only_text(tmp_path, capsys, monkeypatch):
-    """Without the extra, whose memory table is slow to make."""
-    monkeypatch.setitem(sys.modules, "psutil", None)
     listed = pd.read_csv(LIST).head(1).map(lambda cell: DATA / cell).assign(id="<img src=x>")
     listed.to_csv(tmp_path / "list.csv", index=False)
     names = "air", "</svg><script>alert(1)</script>", "a & b"
@@ -71,7 +69,7 @@ def test_a_slowdown_is_named_and_the_report_holds_only_text(tmp_path, capsys, mo
     assert "stitching" in (tmp_path / "per-case-steps.csv").read_text()
     text = capsys.readouterr().out
     assert text.startswith("This machine can feed a GPU whose step takes")
-    assert (text.count("segloader[profiling]"), text.count("the top 15 functions")) == (1, 4)
+    assert text.count("the top 15 functions") == 4
 
     first, draw = (tmp_path / "baseline.json").read_bytes(), Placement.draw
     monkeypatch.setattr(Placement, "draw", lambda *given: (spin(0.0005), draw(*given))[1])
@@ -91,7 +89,6 @@ def test_a_slowdown_is_named_and_the_report_holds_only_text(tmp_path, capsys, mo
 
 def test_figures_that_do_not_count_give_no_verdict(tmp_path, capsys, monkeypatch, busy_machine):
     """The machine is busy, and the baseline's own turns differ too much to judge by."""
-    monkeypatch.setitem(sys.modules, "psutil", None)
     monkeypatch.setattr(baseline, "measure", lambda *_: {"train-2D": {"a": [1.5] * 5}})
     baseline.save(tmp_path, {"train-2D": {"a": [0.1, 0.5, 1, 2, 4]}}, {})
     before = (tmp_path / "baseline.json").read_bytes()
@@ -174,7 +171,7 @@ from segloader import profiling
 assert not {"pandas", "numba"} & set(sys.modules)
 for name in set(profiling.__all__) - {"WaitLogger", "Pipeline"}:
     assert getattr(profiling, name).__doc__
-print(sorted({"tensorflow", "torch", "matplotlib", "psutil"} & set(sys.modules)))
+print(sorted({"tensorflow", "torch", "matplotlib"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 

@@ -265,7 +265,6 @@ def test_cores_that_were_seen_to_be_too_few_are_not_called_enough(train, no_what
     monkeypatch.setattr(trials.Trainer, "alone", lambda *_: Trial(1, 0, 0, 10**6))
     monkeypatch.setattr(trials.Trainer, "together", lambda *_: Trial(2, 1, 0, 10**6))
     monkeypatch.setattr(Cost, "limit", lambda *_: "CPU")
-    monkeypatch.setattr(diagnose.MachineLoad, "share", lambda _: 0.0)
     monkeypatch.setattr(diagnose, "usable_cores", lambda: 2)
     for threads, needed in [(1, 1), (2, 3)]:
         found = profiling.diagnose(train, 1, batch_size=1, read_threads=threads, seconds=0.01)
@@ -297,7 +296,7 @@ BACKEND = """
 import time, keras, numpy as np
 from segloader import profiling
 from segloader.profiling.meters import usage
-usage._SHORTEST = 1e9  # other tests may keep the machine busy
+usage.MachineLoad.share = lambda *_, **__: 0.0  # other tests may keep the machine busy
 
 def batches():
     while True:

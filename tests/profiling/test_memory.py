@@ -1,5 +1,4 @@
 import gc
-import sys
 import time
 import tracemalloc
 
@@ -29,12 +28,6 @@ def test_a_passing_allocation_is_charged_to_its_stage():
     assert table.loc["get sample", "allocated"] < 1
     assert table.loc["augment np", "resident"] > table.loc["get sample", "resident"] + 32
     assert not tracemalloc.is_tracing()
-
-
-def test_without_psutil_the_extra_is_named(train, monkeypatch):
-    monkeypatch.setitem(sys.modules, "psutil", None)
-    with pytest.raises(ImportError, match=r"psutil.*segloader\[profiling\]"):
-        profiling.stage_memory(train, batch_size=2)
 
 
 def live(key, *holders):

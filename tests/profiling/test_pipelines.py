@@ -83,11 +83,11 @@ def in_python(x):
 def test_each_stage_of_a_tf_data_chain_is_timed(tmp_path):
     source = source_of(chain(), None)
     assert (next(source.stream())["x"].numpy() % 6 == 0).all()
-    steps = steps_of(source, batches=3)
+    steps = steps_of(chain(), batches=3)
     assert steps.index[0] == "in_python"
     assert steps.loc["in_python", "mean"] >= 2 * SLEEP * 0.8
     assert {"source", "shuffle", "times_6", "unbatch", "batch #2"} <= set(steps.index)
-    assert calls_of(source, tmp_path, batches=3) == 6
+    assert calls_of(chain(), tmp_path, batches=3) == 6
     changes = dict(source.changes(source.record(1).steps(), thorough=True))
     assert {"without in_python", "num_parallel_calls=AUTOTUNE for in_python"} <= set(changes)
     assert next(changes["without in_python"].stream())["x"].shape == (2,)
@@ -144,6 +144,13 @@ def with_torchio(torch):
     return make, "RandomFlip", lambda batch: batch["x"]["data"]
 
 
+def with_a_queue(torch):
+    tio = pytest.importorskip("torchio")
+    make, other, voxels = with_torchio(torch)
+    queue = tio.Queue(make.args[0], 2, 1, tio.UniformSampler(2), shuffle_patches=False)
+    return functools.partial(tio.SubjectsLoader, queue), other, voxels
+
+
 def with_batchgenerators(torch):
     transforms = "batchgeneratorsv2.transforms."
     compose = pytest.importorskip(transforms + "utils.compose").ComposeTransforms
@@ -162,7 +169,8 @@ def with_batchgenerators(torch):
 
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
 @pytest.mark.parametrize(
-    ("library", "workers"), [(with_monai, 0), (with_torchio, 1), (with_batchgenerators, 1)]
+    ("library", "workers"),
+    [(with_monai, 0), (with_torchio, 1), (with_a_queue, 0), (with_batchgenerators, 1)],
 )
 def test_each_transform_is_timed_and_the_loader_stays_as_it_was(library, workers, tmp_path):
     torch = pytest.importorskip("torch")
@@ -182,6 +190,34 @@ def test_each_transform_is_timed_and_the_loader_stays_as_it_was(library, workers
         found = profiling.diagnose(loader, 0.001, seconds=0.001)
         assert found.bottleneck == "slow" and "without slow" in found.what_if.index
     assert torch.equal(voxels(next(iter(loader))), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+@pytest.mark.parametrize("form", ["shuffled", "batch sampler", "unbatched", "persistent"])
+def test_a_data_loader_is_read_with_its_own_settings_and_keeps_its_order(form):
+    torch = pytest.importorskip("torch")
+
+    class Doubling(torch.utils.data.DataLoader):
+        def __iter__(self):
+            return (self.factor * batch for batch in super().__iter__())
+
+    def fresh():
+        shuffled = {"shuffle": True, "generator": torch.Generator().manual_seed(0)}
+        options = {
+            "shuffled": shuffled | {"batch_size": 4, "drop_last": True},
+            "batch sampler": {"batch_sampler": [[5, 0, 1], [2]]},
+            "unbatched": shuffled | {"batch_size": None},
+            "persistent": shuffled | {"num_workers": 1, "persistent_workers": True},
+        }
+        loader = Doubling(torch.arange(6), **options[form])
+        loader.factor = 2
+        return loader
+
+    expected, loader = [batch.tolist() for batch in fresh()], fresh()
+    stream = itertools.islice(source_of(fresh(), None).stream(), len(expected))
+    assert [batch.tolist() for batch in stream] == expected
+    assert (steps_of(loader)["batches"] == len(expected)).all()
+    assert [batch.tolist() for batch in loader] == expected
 
 
 @pytest.mark.parametrize("cache_dir", [None, "somewhere"])

@@ -4,8 +4,10 @@ import os
 import resource
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import SimpleITK as sitk
 
@@ -21,6 +23,7 @@ from tests.files import classes, make_case, noise
 from tests.profiling.helpers import crunch, linux, nap, spin, train_loader
 
 pytestmark = linux
+REAL_SHARE = usage.MachineLoad.share
 
 
 def test_each_step_has_its_own_cpu_time_gil_time_and_waiting():
@@ -74,22 +77,23 @@ def test_a_cache_on_disk_is_read_in_every_pass_and_charged_to_loading(tmp_path):
 
 
 def test_only_other_programs_make_a_machine_busy(monkeypatch):
-    now, files = [0.0], {}
+    """Others take a quarter of our one core and all of another; we and a worker take half."""
+    now = [0.0]
 
-    def tick(seconds, everyone, own):
-        now[0] = seconds
-        files["/proc/stat"] = f"cpu0 {everyone} 0 0 999 0 0 0 0\ncpu7 {9 * everyone} 0 0 0 0 0 0 0"
-        files["/proc/self/stat"] = "1 (a) b) " + "0 " * 11 + f"{own} 0 0 0"
+    def cores(percpu):
+        return [SimpleNamespace(user=n * now[0], nice=0, system=0, steal=0) for n in (0.75, 1)]
 
     monkeypatch.setattr(usage, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(usage, "_SHORTEST", 0.25)
-    monkeypatch.setattr(usage, "_read", lambda path: files.get(path, ""))
+    monkeypatch.setattr(usage, "sleep", lambda seconds: now.insert(0, now[0] + seconds))
     monkeypatch.setattr(usage, "usable_cores", lambda: 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
-    tick(0, 50, 10)
-    others = usage.MachineLoad()
-    tick(2, 250, 160)
-    assert others.share() == pytest.approx(50 / os.sysconf("SC_CLK_TCK") / 2)
+    monkeypatch.setattr(psutil, "cpu_times", cores)
+    monkeypatch.setattr(psutil.Process, "cpu_times", lambda _: (now[0] / 4, 0, 0, 0))
+    monkeypatch.setattr(psutil.Process, "children", lambda self, recursive: [self])
+    load = usage.MachineLoad()
+    now[0] = 0.01
+    assert np.isnan(REAL_SHARE(load))
+    assert REAL_SHARE(load, patient=True) == pytest.approx(0.25)
 
 
 @pytest.mark.parametrize("read", [0, 4096])

@@ -159,16 +159,17 @@ def test_the_meters_own_time_is_in_no_lap(clock, monkeypatch):
     assert watch.laps()["seconds"].tolist() == [1, 1, 0] * 2
 
 
-def test_no_full_collection_falls_in_a_timed_run():
-    def batches():
-        full = gc.get_stats()[2]["collections"]
-        kept = [[] for _ in range(len(gc.get_objects()))]
-        assert kept and gc.get_stats()[2]["collections"] == full
-        yield
+def test_a_run_that_met_a_full_collection_does_not_count(clock):
+    def collects(image, label, rng):
+        if not clock[0]:
+            gc.collect()
+            clock[0] += 1000
+        clock[0] += 1
+        return image, label
 
-    thresholds = gc.get_threshold()
-    assert len(stopwatch.take(batches(), 1)) == 1
-    assert gc.get_threshold() == thresholds
+    loader = train_loader(collects)
+    list(train_loader(lambda x, y, rng: (x, y)).batches(2))  # compiles
+    assert profiling.time_loaders(loader, batch_size=2, read_threads=1)["augment np"].item() == 2
 
 
 def test_a_lap_on_a_gpu_waits_for_the_device(clock, monkeypatch):

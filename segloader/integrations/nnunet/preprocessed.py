@@ -17,7 +17,6 @@ import SimpleITK as sitk
 
 from segloader.cache.store import Store
 from segloader.cases.case import Case
-from segloader.decoding.labels.locations import LOCATIONS
 from segloader.decoding.statistics import Summary
 from segloader.errors import DataError
 
@@ -72,10 +71,3 @@ def read_preprocessed(path: Path, ndim: int) -> sitk.Image:
     if len(array) == 1:
         return sitk.GetImageFromArray(np.pad(array[0], rim), isVector=False)
     return sitk.GetImageFromArray(np.pad(np.moveaxis(array, 0, -1), [*rim, (0, 0)]), isVector=True)
-
-
-def bytes_in_cache(summary: Summary) -> int:
-    """A case's image and label, and the positions that are kept of each code's voxels."""
-    per_voxel = summary.channels * summary.dtype.itemsize + 1 + summary.label_is_indexed
-    positions = sum(min(count, LOCATIONS) for count in summary.label_counts)
-    return per_voxel * int(np.prod(summary.grid.shape)) + 8 * positions

@@ -18,7 +18,7 @@ from segloader.cache.eviction import cache_folder, format_size
 from segloader.cache.store import Store
 from segloader.integrations.nnunet.batches import Targets, TrainerBatches
 from segloader.integrations.nnunet.patches import Oversampling, WindowPlanner, WindowReader
-from segloader.integrations.nnunet.preprocessed import bytes_in_cache, open_cases
+from segloader.integrations.nnunet.preprocessed import open_cases
 
 _NOT_CALLED = "get_training_transforms", "get_validation_transforms", "get_tr_and_val_datasets"
 
@@ -70,14 +70,10 @@ class nnUNetTrainerSegloader(nnUNetTrainer):
         folder = Path(self.preprocessed_dataset_folder)
         labels, ndim = self._labels(), len(self.configuration_manager.patch_size)
         stores = [open_cases(folder, sorted(names), labels, ndim) for names in self.do_split()]
-        sizes = {
-            case.id: bytes_in_cache(summary)
-            for store in stores
-            for case, summary in zip(store.cases, store.summaries, strict=True)
-        }
+        paths = {Path(path) for store in stores for path in store.paths().values()}
+        size = format_size(sum(path.stat().st_size for path in paths))
         self.print_to_log_file(
-            f"segloader: {len(sizes)} cases take about {format_size(sum(sizes.values()))} "
-            f"in {cache_folder()}"
+            f"segloader: {len(paths)} cases take about {size} in {cache_folder()}"
         )
         return stores
 

@@ -21,7 +21,7 @@ from segloader.profiling.diagnosis import verdict
 from segloader.profiling.diagnosis.trials import Clock, Trainer, Trial, gpu_in_use, losses
 from segloader.profiling.diagnosis.verdict import BOUND, Cost, Diagnosis
 from segloader.profiling.meters.stopwatch import Recording, spread
-from segloader.profiling.meters.usage import MachineLoad, no_full_collections
+from segloader.profiling.meters.usage import MachineLoad
 from segloader.profiling.sources import source_of
 from segloader.profiling.sources.base import BatchSource
 from segloader.profiling.sources.loaders import LoaderSource
@@ -72,7 +72,7 @@ def diagnose(
         single = replace(source, read_threads=1)  # so no step waits for another thread's GIL
     # An untimed run on one thread gives the CPU time without the probe's own.
     has_plain = single is not source and not source.device
-    with source.untouched(), no_full_collections():
+    with source.untouched():
         with closing(source.stream()) as stream:
             if (batch := next(stream, source)) is source:
                 raise source.no_batches()
@@ -110,7 +110,7 @@ def diagnose(
     notes, (less, more) = source.notes, sorted([loader_seconds, alone.seconds])
     if bound and not source.ahead and less and now.seconds > more + less / 2:
         notes += ("Nothing is read ahead: the loader runs only between steps, whatever the cores.",)
-    limit, busy = timed.limit(loader_seconds, lost.gil > lost.batch), load.share()
+    limit, busy = timed.limit(loader_seconds, lost.gil > lost.batch), load.share(patient=True)
     needed, cores = cost.cores_for(alone.seconds) if alone.seconds else None, usable_cores()
     is_short = lost.batch > BOUND and source.burst >= cores and limit in (verdict.CPU, verdict.GIL)
     if needed and is_short:  # the measurement overrules the prediction
@@ -146,7 +146,7 @@ def _pace(source: BatchSource, seconds: float) -> Trial:
 def _turn(source: BatchSource, trainer: Trainer, seconds: float) -> Trial | None:
     """One trial. None if the batches ran out before a step was timed."""
     settings = seconds, source.burst, source.burst + source.ahead
-    return source.compiled(lambda: trainer.together(source, Clock(*settings)))
+    return source.undisturbed(lambda: trainer.together(source, Clock(*settings)))
 
 
 def _turns(

@@ -1,5 +1,6 @@
 """Timing Keras's `fit`: short trials that leave the model as it was, and `WaitLogger`."""
 
+import inspect
 import itertools
 import math
 import sys
@@ -174,13 +175,12 @@ def preserved(model: keras.Model) -> Iterator[None]:
 
 
 def _fresh(optimiser: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
-    """An optimiser of the same kind, and so of the same cost."""
+    """An optimiser of the same kind and cost. A config would fail on most users' schedules."""
+    settings = vars(optimiser) | {"learning_rate": 1e-4}
     if isinstance(optimiser, keras.optimizers.LossScaleOptimizer):
-        return keras.optimizers.LossScaleOptimizer(_fresh(optimiser.inner_optimizer))
-    # A user's schedule may have no config, so the config comes from a twin with a fixed rate.
-    twin = object.__new__(type(optimiser))
-    vars(twin).update(vars(optimiser), _learning_rate=keras.ops.convert_to_tensor(1e-4))
-    return type(optimiser).from_config(twin.get_config())
+        settings["inner_optimizer"] = _fresh(optimiser.inner_optimizer)
+    names = inspect.signature(type(optimiser)).parameters
+    return type(optimiser)(**{name: settings[name] for name in names if name in settings})
 
 
 class _Pause(NamedTuple):

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from time import perf_counter, process_time
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -142,7 +142,7 @@ class WatchedBatches(Generic[T]):
     """What `watch` returns. Its figures cover every pass over it so far."""
 
     def __init__(self, iterable: Iterable[T]) -> None:
-        self._iterable = iterable
+        self._iterable: Any = iterable
         self._running: Iterator[T] | None = None
         self._waited = self._worked = 0.0
         self.batches = 0
@@ -168,20 +168,17 @@ class WatchedBatches(Generic[T]):
         self._running = self._running or iter(self)
         return next(self._running)
 
+    def __len__(self) -> int:
+        return len(self._iterable)
+
+    def __bool__(self) -> bool:
+        return True  # `len` raises for a source without a length
+
     def __repr__(self) -> str:
         return (
             f"The loop waited for a batch {self.wait_fraction:.0%} of the time, over "
             f"{self.batches} steps. Waiting for the GIL is not seen here: diagnose measures it."
         )
-
-
-class _SizedWatchedBatches(WatchedBatches[T]):
-    def __bool__(self) -> bool:
-        return True  # an endless dataset has `__len__`, which raises
-
-    def __len__(self) -> int:
-        assert isinstance(self._iterable, Sized)
-        return len(self._iterable)
 
 
 def watch(iterable: Iterable[T]) -> WatchedBatches[T]:
@@ -198,6 +195,4 @@ def watch(iterable: Iterable[T]) -> WatchedBatches[T]:
     """
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
         raise TypeError(f"watch takes an iterable of batches, not {type(iterable).__name__}")
-    return (
-        _SizedWatchedBatches(iterable) if isinstance(iterable, Sized) else WatchedBatches(iterable)
-    )
+    return WatchedBatches(iterable)

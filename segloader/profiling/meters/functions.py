@@ -29,19 +29,15 @@ def statistics_of(profile: Profile) -> Statistics:
     return dict(profile.stats)
 
 
-def add(stats: Statistics, key: Key, figures: Iterable[float], callers: dict[Key, Any]) -> None:
-    *before, known = stats.get(key, (0, 0, 0.0, 0.0, {}))
-    known = dict(known)
-    for caller, more in callers.items():
-        known[caller] = tuple(map(operator.add, known.get(caller, (0, 0, 0.0, 0.0)), more))
-    stats[key] = (*map(operator.add, before, figures), known)
-
-
-def merge(stats: Statistics, more: Statistics, caller: Key | None = None) -> float:
-    """Add `more`, with its outermost functions below `caller`. Returns their seconds."""
-    for key, (*figures, callers) in more.items():
-        add(stats, key, figures, callers or ({caller: tuple(figures)} if caller else {}))
-    return sum(whole for *_, whole, callers in more.values() if not callers)
+def merged(parts: Iterable[Statistics]) -> Statistics:
+    """The sum of several profiles."""
+    stats: Statistics = {}
+    for key, (*figures, callers) in (entry for part in parts for entry in part.items()):
+        *before, known = stats.get(key, (0, 0, 0.0, 0.0, {}))
+        for caller, more in callers.items():
+            known[caller] = tuple(map(operator.add, known.get(caller, (0, 0, 0.0, 0.0)), more))
+        stats[key] = (*map(operator.add, before, figures), known)
+    return stats
 
 
 class FunctionProbe:
@@ -77,11 +73,12 @@ class FunctionProbe:
         *counts, own, cumulative, callers = stats[runner]
         inside = sum(map(sum, self._kernels.values()))
         scale = min(own / inside, 1)
+        stats[runner] = (*counts, own - inside * scale, cumulative, callers)
+        parts = [stats]
         for kernel, times in self._kernels.items():
             added = len(times), len(times), sum(times) * scale, sum(times) * scale
-            add(stats, _key(kernel.py_func), added, {runner: added})
-        stats[runner] = (*counts, own - inside * scale, cumulative, callers)
-        return stats
+            parts.append({_key(kernel.py_func): (*added, {runner: added})})
+        return merged(parts)
 
 
 def _key(function: Any) -> Key:

@@ -18,14 +18,8 @@ import pandas as pd
 from segloader._core.probe import CONVERT, LOAD, SAMPLE
 from segloader.loaders.patch_reader import ASK
 from segloader.profiling.meters import gil
-from segloader.profiling.meters.functions import Statistics, merge, statistics_of
-from segloader.profiling.meters.usage import (
-    ProcessMeter,
-    ThreadMeter,
-    Usage,
-    no_full_collections,
-    synchronise,
-)
+from segloader.profiling.meters.functions import Statistics, merged, statistics_of
+from segloader.profiling.meters.usage import ProcessMeter, ThreadMeter, Usage, synchronise
 
 T = TypeVar("T")
 DISK = "read from disk"
@@ -234,9 +228,7 @@ class Spans:
                 while True:
                     found.append(pickle.load(file))
         found.sort(key=lambda each: each[0])
-        stats: Statistics = {}
-        for *_, more in found[:most]:
-            merge(stats, more)
+        stats = merged(more for *_, more in found[:most])
         return lap_table(batch for _, batch, _ in found[:most]), stats
 
 
@@ -281,7 +273,6 @@ def spread(values: Sequence[float] | np.ndarray) -> float:
     return float(np.std(values, ddof=1) / np.mean(values) / math.sqrt(len(values)))
 
 
-@no_full_collections()
 def take(batches: Iterable[Any], most: float, seconds: float = math.inf) -> list[Wait]:
     """Take batches as fast as they come: `most`, or for `seconds` after the first few."""
     waits: list[Wait] = []

@@ -9,13 +9,13 @@ import gc
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from threading import get_ident
-from time import perf_counter, process_time, thread_time
+from time import perf_counter, process_time, sleep, thread_time
 from typing import NamedTuple, TypeVar
 
+import psutil
 from numba.core import event
 
 from segloader._core.process import usable_cores
@@ -110,7 +110,7 @@ class ThreadMeter:
         if longer - cpu < _AWAY and seconds < _LONG:
             return start, seconds, min(cpu, seconds)
         before, self._counters = self._counters, self._count()
-        crowded, read, faults, system, helpers = map(_change, before, self._counters)
+        crowded, read, faults, system, helpers = _changes(before, self._counters)
         usage = _usage(start, longer, cpu, crowded, read, faults, system)
         self._cpu, self._cpu_read = thread_time(), perf_counter()
         if usage.disk or helpers < seconds / 2:  # a little is the consumer's, who works anyway
@@ -130,7 +130,7 @@ class ProcessMeter:
 
     def lap(self) -> Usage:
         before, self._counters = self._counters, self._count()
-        seconds, cpu, crowded, read, faults, system = map(_change, before, self._counters)
+        seconds, cpu, crowded, read, faults, system = _changes(before, self._counters)
         if self._thread != get_ident():
             self._thread, crowded = get_ident(), 0.0
         return _usage(before[0], seconds, cpu, crowded, read, faults, system)
@@ -139,8 +139,8 @@ class ProcessMeter:
         return perf_counter(), process_time(), core_wait(), *_reading(process=True)
 
 
-def _change(before: float, after: float) -> float:
-    return max(after - before, 0)
+def _changes(before: Iterable[float], after: Iterable[float]) -> list[float]:
+    return [max(new - old, 0) for old, new in zip(before, after, strict=True)]
 
 
 def _usage(start: float, seconds: float, cpu: float, *counted: float) -> Usage:
@@ -156,75 +156,46 @@ class MachineLoad:
     """The share of this process's cores that other programs took since this was made."""
 
     def __init__(self) -> None:
-        self._start, self._used = perf_counter(), _others_seconds()
+        self._used, self._start = _others_seconds(), perf_counter()
 
-    def share(self) -> float:
-        """From 0 to 1. NaN if too little time has passed, or the system does not say."""
-        elapsed, used = perf_counter() - self._start, _others_seconds() - self._used
-        if sys.platform != "linux" or elapsed < _SHORTEST or math.isnan(used):
+    def share(self, patient: bool = False) -> float:
+        """From 0 to 1; NaN off Linux. Too short a time gives NaN too, unless `patient` waits."""
+        missing = _SHORTEST - (perf_counter() - self._start)
+        if sys.platform != "linux" or (missing > 0 and not patient):
             return math.nan
+        sleep(max(missing, 0))
+        taken = (_others_seconds() - self._used) / (perf_counter() - self._start)
         # A container may use any of its host's cores, and then needs only some to be free.
-        free = len(os.sched_getaffinity(0)) - used / elapsed
-        return min(max(1 - free / usable_cores(), 0), 1)
+        return min(max(1 - (len(os.sched_getaffinity(0)) - taken) / usable_cores(), 0), 1)
 
 
 def _others_seconds() -> float:
     """CPU time on our cores that was not ours or our workers', or that a hypervisor took."""
     if sys.platform != "linux":
         return math.nan
-    cores, ticks = {f"cpu{n}" for n in os.sched_getaffinity(0)}, 0
-    for line in _read("/proc/stat").splitlines():
-        name, *fields = line.split()
-        if name in cores:
-            user, nice, system, _, _, _, _, stolen = map(int, fields[:8])
-            ticks += user + nice + system + stolen
-    return (ticks - _family_ticks("self")) / os.sysconf("SC_CLK_TCK") if ticks else math.nan
+    ours, me = os.sched_getaffinity(0), psutil.Process()
+    cores = [times for n, times in enumerate(psutil.cpu_times(percpu=True)) if n in ours]
+    seconds = sum(core.user + core.nice + core.system + core.steal for core in cores)
+    for process in (me, *me.children(recursive=True)):
+        with suppress(psutil.Error):  # it has just ended
+            seconds -= sum(process.cpu_times()[:4])  # its own, and its ended children's
+    return seconds
 
 
-def _family_ticks(process: str) -> int:
-    """The CPU time of a process and of its descendants, running or ended."""
-    own = sum(map(int, _read(f"/proc/{process}/stat").rpartition(")")[2].split()[11:15]))
-    try:
-        threads = os.listdir(f"/proc/{process}/task")
-    except OSError:
-        return own
-    lists = (_read(f"/proc/{process}/task/{thread}/children") for thread in threads)
-    return own + sum(_family_ticks(child) for each in lists for child in each.split())
+def undisturbed(run: Callable[[], T], device: str | None = None) -> tuple[T, float]:
+    """The result of `run`, and the seconds that compiling took in it.
 
-
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text("ascii", "replace")
-    except OSError:
-        return ""
-
-
-@contextmanager
-def no_full_collections() -> Iterator[None]:
-    """Postpone full garbage collections until the block ends.
-
-    With TensorFlow loaded, one holds the GIL for about a quarter of a second. The profiler's own
-    records trigger them, and the time would be charged to whichever step was running.
+    It is run again if it compiled a kernel or met a full garbage collection, since either would
+    be charged to some step. Patches repeat exactly, so a second run compiles nothing. Triton does
+    not report compiling, so on a `device` there are always two runs.
     """
-    thresholds = gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], 2**30)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-def compiled_first(run: Callable[[], T], device: str | None = None) -> tuple[T, float]:
-    """The result of a `run` in which nothing was compiled, and the seconds that compiling took.
-
-    A rare step may need its kernel at any point of a run. Patches repeat exactly, so a second run
-    compiles nothing. Triton does not report compiling, so on a `device` there are always two runs.
-    """
+    collections = gc.get_stats()[-1]["collections"]
     with event.install_recorder("numba:compiler_lock") as recorder:
         result = run()
+    again = recorder.buffer or device or gc.get_stats()[-1]["collections"] > collections
     # The lock is also held while a kernel is loaded from numba's cache.
     seconds, depth, since = 0.0, 0, 0.0
     for moment, happened in recorder.buffer:
         seconds += (moment - since) * (depth > 0)
         depth, since = max(depth + (1 if happened.is_start else -1), 0), moment
-    return (run() if recorder.buffer or device else result), seconds
+    return (run() if again else result), seconds

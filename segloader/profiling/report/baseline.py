@@ -25,7 +25,6 @@ from segloader.errors import DataError
 from segloader.loaders.base import Loader, reader_of
 from segloader.loaders.planners import SlidingWindows
 from segloader.profiling.meters.stopwatch import DISK, Stopwatch
-from segloader.profiling.meters.usage import no_full_collections
 from segloader.profiling.sources.loaders import recipe_of, watched_reader
 
 FILE = "baseline.json"
@@ -33,6 +32,7 @@ VERSION = 3  # any change to the workload, the batches or the way of measuring n
 PASSED, SLOWER, UNDECIDED = 0, 1, 3  # exit statuses
 _FORMAT = "segloader-baseline"
 _TOLERATED = 0.13  # how much two runs of the same code may differ, whatever their turns show
+_TOO_NOISY = 0.3  # noise that could hide a slowdown of a quarter and more
 _BATCHES = 12
 _TURNS = 10  # which the loaders take in alternation, so machine noise affects each equally
 
@@ -136,7 +136,6 @@ def _interpreted(entries: int, matrices: int) -> None:
         np.stack([np.clip(matrix, 0, 1), matrix]).max()
 
 
-@no_full_collections()
 def measure(
     loaders: Mapping[str, Loader], batch_size: int, seconds: float, workload: Workload
 ) -> dict[str, Turns]:
@@ -228,9 +227,9 @@ def _verdict(changes: list[CostChange], folder: Path) -> tuple[list[str], int]:
     method = "This compares CPU time with a fixed workload, which holds on a busy machine too."
     if slower := [f"Slower than {folder}: {c.text}." for c in changes if c.change > c.noise]:
         return [*slower, method], SLOWER
-    if changes[0].change > _TOLERATED:  # but by less than the noise
+    if unsure := [c for c in changes if c.change > _TOLERATED or c.noise > _TOO_NOISY]:
         advice = "Measure both again with more --seconds."
-        return [f"No verdict against {folder}: {changes[0].text}. {advice}"], UNDECIDED
+        return [f"No verdict against {folder}: {unsure[0].text}. {advice}"], UNDECIDED
     return [f"No slower than {folder}. At the worst, {changes[0].text}.", method], PASSED
 
 

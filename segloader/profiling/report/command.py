@@ -25,7 +25,7 @@ from segloader.profiling.diagnosis.diagnose import diagnose
 from segloader.profiling.diagnosis.verdict import Cost, Diagnosis, duration, verdict
 from segloader.profiling.memory import stage_memory
 from segloader.profiling.meters.functions import read_profile
-from segloader.profiling.meters.usage import TOO_BUSY, MachineLoad
+from segloader.profiling.meters.usage import MachineLoad
 from segloader.profiling.report import baseline, charts, html
 from segloader.profiling.report.html import note, section, tag
 from segloader.profiling.report.patches import mosaic
@@ -67,22 +67,25 @@ def report(loaders: Sequence[Loader], options: ProfileOptions) -> int:
     before = baseline.comparable(options.baseline, named, size) if options.baseline else None
     _check_folder(folder, named, options.inputs)
 
+    timed = {key: source.loader for key, source in sources.items()}
     first = replace(next(iter(sources.values())), read_threads=AUTOTUNE)
-    found, load = diagnose(first, options.step_seconds, seconds=options.seconds), MachineLoad()
+    found = diagnose(first.loader, options.step_seconds, batch_size=size, seconds=options.seconds)
+    load = MachineLoad()
     runs = {key: source.record(batches) for key, source in sources.items()}
-    if (busy := load.share()) > TOO_BUSY:  # no verdict stands beside a table that does not count
-        found = replace(found, busy=busy)
+    threads = timing.time_threads(timed, batch_size=size, batches=batches)
+    busy = pd.Series([found.busy, load.share(), *(run.busy for run in runs.values())]).max()
+    found = replace(found, busy=busy)  # no verdict stands beside a table that does not count
     _say(verdict(found))
     stages = timing.stage_table(sources, runs)
     _show_stages(stages, loaders, options, found.is_valid)
 
-    timed = {key: source.loader for key, source in sources.items()}
-    threads = timing.time_threads(timed, batch_size=size, batches=batches)
     tables = {"stages": stages, "steps": timing.step_table(runs), "threads": threads}
-    for stem, source, run in zip(named, sources.values(), runs.values(), strict=True):
+    for stem, loader, run in zip(named, timed.values(), runs.values(), strict=True):
         timing.write_trace(run, folder / f"{stem}.trace.json")
-        timing.profile(source, folder / f"{stem}.prof", batches=batches)
-    tables |= _case_table(loaders, options) | _memory_table(timed, options)
+        timing.profile(loader, folder / f"{stem}.prof", batch_size=size, batches=batches)
+    few = min(batches or 4, 4)
+    peaks = {key: stage_memory(one, batch_size=size, batches=few) for key, one in timed.items()}
+    tables |= {"memory": pd.concat(peaks, names=["loader", "dim"]), **_case_table(loaders, options)}
     stems = [*named, *[_PER_CASE] * ("per-case-steps" in tables)]
     profiles = {path: read_profile(path) for path in (folder / f"{stem}.prof" for stem in stems)}
     for stem, table in (tables | {path.stem: calls for path, calls in profiles.items()}).items():
@@ -95,7 +98,7 @@ def report(loaders: Sequence[Loader], options: ProfileOptions) -> int:
 
     tone = {baseline.PASSED: "good", baseline.SLOWER: "bad"}.get(status, "")
     lines = [tag("p", line) for line in comparison]
-    timeline = charts.plot_timeline(first.timed(min(batches or 12, 12)))
+    timeline = charts.plot_timeline(first.record(min(batches or 12, 12), sample_gil=False))
     html.write_page(
         folder / PAGE,
         options.title,
@@ -139,16 +142,6 @@ def _case_table(loaders: Sequence[Loader], options: ProfileOptions) -> dict[str,
         print(f"\nNo {path.name}: {error}")
         return {}
     return {"per-case-steps": table}
-
-
-def _memory_table(loaders: dict[Any, Loader], options: ProfileOptions) -> dict[str, pd.DataFrame]:
-    sizes = {"batch_size": options.batch_size, "batches": min(options.batches or 4, 4)}
-    try:
-        peaks = {key: stage_memory(loader, **sizes) for key, loader in loaders.items()}
-    except ImportError as error:
-        print(f"No memory.csv: {error}")
-        return {}
-    return {"memory": pd.concat(peaks, names=["loader", "dim"])}
 
 
 def _check_folder(folder: Path, loaders: Mapping[str, Loader], inputs: Sequence[Path]) -> None:
@@ -247,12 +240,13 @@ def _step_table(steps: pd.DataFrame) -> Element:
 
 
 def _cores(found: Diagnosis, threads: pd.DataFrame, size: int) -> Element:
+    assert found.scaling is not None
     cost, rates = Cost.of(found.steps), size / threads["step"]  # without the first batch's wait
     measured = rates[rates.index.droplevel(-1) == rates.index[0][:2]].droplevel([0, 1])
-    most = min(max(8, 2 * usable_cores(), (found.cores_needed or 0) + 2), 128)
-    counts = range(1, most + 1)
+    most = max(8, 2 * usable_cores(), 2 * (found.cores_needed or 0))
+    predicted = size / found.scaling["seconds"].loc[:most]
     lines = [
-        charts.Line(counts, [size / cost.pace(n) for n in counts], "predicted", 0),
+        charts.Line(predicted.index, predicted, "predicted", 0),
         charts.Line(measured.index, measured, "measured", 1, "o"),
     ]
     if found.model_seconds:

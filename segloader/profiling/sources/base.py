@@ -5,17 +5,18 @@ import random
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from segloader.loaders.batch_maker import streams_restored
+from segloader.profiling.meters import gil
 from segloader.profiling.meters.functions import Statistics
-from segloader.profiling.meters.stopwatch import Recording
-from segloader.profiling.meters.usage import compiled_first
+from segloader.profiling.meters.stopwatch import Recording, Wait, with_gil
+from segloader.profiling.meters.usage import MachineLoad, undisturbed
 
 T = TypeVar("T")
 _MOST_BATCHES = 32
@@ -34,6 +35,10 @@ class BatchSource(ABC):
     """How many more may lie ready."""
     once = False
     """Whether it gives each batch only once, as a generator does."""
+    in_workers = False
+    """Whether its steps run in other processes, each with a GIL of its own."""
+    is_foreign = True
+    """Whether it may read from a loader of ours that the profiler has no copy of."""
     device: str | None = None
     """The GPU that it makes its batches on."""
     cold_cases = 0
@@ -45,12 +50,29 @@ class BatchSource(ABC):
         """Its batches, as a training loop would read them, in pass after pass."""
 
     @abstractmethod
-    def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
+    def laps(self, batches: int | None, seconds: float) -> tuple[list[Wait], pd.DataFrame]:
         """Time the steps of so many batches, or of fewer if `seconds` have passed."""
 
     @abstractmethod
     def profile(self, batches: int | None) -> Statistics:
         """Profile the functions that make so many batches."""
+
+    def record(
+        self, batches: int | None, seconds: float = math.inf, sample_gil: bool = True
+    ) -> Recording:
+        """`laps`, with the GIL and the machine's load. Sampling the GIL costs a little time."""
+
+        def once() -> Recording:
+            load = MachineLoad()
+            with gil.sampling(sample_gil and not self.in_workers) as samples:
+                waits, laps = self.laps(batches, seconds)
+            if not waits:
+                raise self.no_batches()
+            laps = laps.assign(gil=0.0) if self.in_workers else with_gil(laps, samples)
+            return Recording(laps, waits, busy=load.share())
+
+        run, compiling = (once(), 0.0) if self.once else undisturbed(once, self.device)
+        return run._replace(compile_seconds=compiling)
 
     def dataset(self) -> Any:
         """The same batches as an endless tf.data dataset, if Keras's `fit` would read one."""
@@ -60,38 +82,54 @@ class BatchSource(ABC):
         """Changed pipelines to try, by name. Unless `thorough`, only one or two."""
         return iter(())
 
-    def default_count(self, iterable: Any) -> int:
-        """How many batches to time: one pass, unless that is long or its length is not known."""
-        with suppress(TypeError, NotImplementedError, OverflowError):
-            return max(min(len(iterable), _MOST_BATCHES), 1)
-        return _MOST_BATCHES
-
     def no_batches(self) -> ValueError:
         return ValueError(
             f"the {self.kind} gave too few batches to be timed. If it can be read only once, pass "
             "a new or longer one, or an object that can be iterated again."
         )
 
-    def compiled(self, run: Callable[[], T]) -> T:
-        """The result of a `run` that had nothing to compile."""
-        return run() if self.once else compiled_first(run, self.device)[0]
+    def undisturbed(self, run: Callable[[], T]) -> T:
+        """The result of a `run` that had nothing to compile, if it can be repeated."""
+        return run() if self.once else undisturbed(run, self.device)[0]
+
+    def attributes(self) -> Iterable[Any]:
+        """The user's objects that reading shares with them, random generators among them."""
+        return ()
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
-        """Restore afterwards what reading changes. Any pipeline may read from a loader of ours."""
-        with generators_restored(), nullcontext() if self.once else streams_restored():
+        """Restore afterwards what reading moves on: random generators, and our loaders' streams."""
+        with ExitStack() as stack:
+            if self.is_foreign and not self.once:
+                stack.enter_context(streams_restored())
+            if torch := sys.modules.get("torch"):
+                stack.callback(torch.set_rng_state, torch.get_rng_state())
+            for each in (random, np.random, *self.attributes()):
+                if each is random or type(each) is random.Random:
+                    stack.callback(each.setstate, each.getstate())
+                elif isinstance(each, np.random.Generator):
+                    stack.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
+                elif each is np.random or is_a(each, "numpy.random.RandomState", "torch.Generator"):
+                    stack.callback(each.set_state, each.get_state())
             yield
 
 
-@contextmanager
-def generators_restored() -> Iterator[None]:
-    """After this block, the global random generators are as they were."""
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-        if torch := sys.modules.get("torch"):
-            stack.callback(torch.set_rng_state, torch.get_rng_state())
-        yield
+def default_count(iterable: Any) -> int:
+    """How many batches to time: one pass, unless that is long or its length is not known."""
+    with suppress(TypeError, NotImplementedError, OverflowError):
+        return max(min(len(iterable), _MOST_BATCHES), 1)
+    return _MOST_BATCHES
+
+
+def is_a(thing: Any, *classes: str) -> bool:
+    """`isinstance` by dotted names, without importing their packages."""
+    for package, *path in (name.split(".") for name in classes):
+        found: Any = sys.modules.get(package)
+        for name in path:
+            found = getattr(found, name, None)
+        if found is not None and isinstance(thing, found):
+            return True
+    return False
 
 
 class StepNames:

@@ -1,32 +1,34 @@
 """A torch `DataLoader` or any other iterable of batches, with each transform timed apart."""
 
-import copy
 import math
-import random
 import sys
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing
+from functools import partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from segloader._core.checks import whole
 from segloader._core.process import usable_cores
-from segloader.profiling.meters import gil
 from segloader.profiling.meters.functions import Statistics
-from segloader.profiling.meters.stopwatch import (
-    Recording,
-    Spans,
-    recorded_spans,
-    take,
-    with_gil,
-)
-from segloader.profiling.meters.usage import MachineLoad
+from segloader.profiling.meters.stopwatch import Spans, Wait, recorded_spans, take
 from segloader.profiling.sources import transforms
-from segloader.profiling.sources.base import COSTLIEST, BatchSource, name_of, passes
-from segloader.profiling.sources.transforms import Timed, TransformChange, keeping, with_transforms
+from segloader.profiling.sources.base import (
+    COSTLIEST,
+    BatchSource,
+    default_count,
+    is_a,
+    name_of,
+    passes,
+)
+from segloader.profiling.sources.transforms import (
+    TransformChange,
+    keeping,
+    rebuilt,
+    with_transforms,
+)
 
 _END = object()
 _PREFETCH = 2  # torch's default, in batches for each worker
@@ -37,8 +39,6 @@ class IterableSource(BatchSource):
 
     kind = "iterable"
     ahead = 0
-    in_workers = False
-    """Whether the steps run in other processes, each with a GIL of its own."""
 
     def __init__(self, iterable: Any, change: TransformChange = keeping) -> None:
         self._original, self._change, self._name = iterable, change, name_of(iterable)
@@ -53,20 +53,16 @@ class IterableSource(BatchSource):
             spans.finish()
             yield batch
 
-    def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
-        load = MachineLoad()
-        with gil.sampling(not self.in_workers) as samples:
-            waits, laps, _ = self._read(batches, seconds, profile=False)
-        laps = laps.assign(gil=0.0) if self.in_workers else with_gil(laps, samples)
-        return Recording(laps, waits, busy=load.share())
+    def laps(self, batches: int | None, seconds: float) -> tuple[list[Wait], pd.DataFrame]:
+        return self._read(batches, seconds, profile=False)[:2]
 
     def profile(self, batches: int | None) -> Statistics:
         return self._read(batches, math.inf, profile=True)[2]
 
-    def _read(self, batches: int | None, seconds: float, profile: bool) -> tuple[Any, ...]:
+    def _read(self, batches: int | None, seconds: float, profile: bool) -> tuple[Any, Any, Any]:
         with recorded_spans(profile) as spans:
             with closing(self.timed_stream(spans)) as stream:
-                waits = take(stream, batches or self.default_count(self._original), seconds)
+                waits = take(stream, batches or default_count(self._original), seconds)
             if not waits:
                 raise self.no_batches()
             return waits, *spans.results(len(waits))
@@ -76,22 +72,9 @@ class IterableSource(BatchSource):
             yield "reading ahead on a thread", _ReadAhead(self._original)
         yield from self.omissions(steps, thorough)
 
-    @contextmanager
-    def untouched(self) -> Iterator[None]:
-        with super().untouched(), ExitStack() as stack:
-            for holder in transforms.holders_in(self._original):
-                for value in vars(holder).values():
-                    if isinstance(value, np.random.Generator):
-                        bits = value.bit_generator
-                        stack.callback(setattr, bits, "state", bits.state)
-                    elif isinstance(value, np.random.RandomState):
-                        stack.callback(value.set_state, value.get_state())
-                    elif type(value) is random.Random:
-                        stack.callback(value.setstate, value.getstate())
-            yield
-
-    def changed(self, change: TransformChange) -> BatchSource:
-        return IterableSource(self._original, change)
+    def attributes(self) -> Iterator[Any]:
+        for holder in transforms.holders_in(self._original):
+            yield from vars(holder).values()
 
     def omissions(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, BatchSource]]:
         """Without each of the costliest transforms, if the batches then keep their shapes."""
@@ -100,7 +83,7 @@ class IterableSource(BatchSource):
         names = [step for stage, step in steps.index if stage == transforms.TRANSFORM]
         shapes = _first_shapes(self) if len(names) > 1 else None
         for name in names[: COSTLIEST if thorough else 1] if shapes is not None else ():
-            changed = self.changed(transforms.dropping(name))
+            changed = type(self)(self._original, transforms.dropping(name))
             if _first_shapes(changed) == shapes:
                 yield f"without {name}", changed
 
@@ -127,7 +110,7 @@ class _ReadAhead(IterableSource):
 def batched(dataset: Any, batch_size: int) -> Any:
     """The dataset in the loader that its own library would use."""
     packages = {each.__module__.partition(".")[0] for each in type(dataset).__mro__}
-    kind = sys.modules["torch"].utils.data.DataLoader
+    kind = _torch().DataLoader
     if "monai" in packages:
         from monai.data import list_data_collate
 
@@ -157,70 +140,81 @@ class DataLoaderSource(IterableSource):
         dataset = with_transforms(
             self._original.dataset, transforms.timing(spans), inner_workers=False
         )
-        collate = self._original.collate_fn
-        twin = self._twin(_TimedDataset(dataset, spans, ("dataset", name_of(dataset))))
-        twin.collate_fn = _TimedCollate(collate, spans, ("collate", name_of(collate)))
-        return passes(twin)
+        timed = _TimedIterable if _is_iterable(dataset) else _TimedDataset
+        _torch().IterableDataset.register(_TimedIterable)
+        collate = partial(_timed_collate, self._original.collate_fn, spans)
+        return passes(self._twin(timed(dataset, spans), collate_fn=collate))
 
-    def _twin(self, dataset: Any) -> Any:
+    def _twin(self, dataset: Any, **changes: Any) -> Any:
         """A loader of the same class and settings. It starts workers of its own."""
-        twin = copy.copy(self._original)
-        vars(twin).update(dataset=dataset, _iterator=None, num_workers=self._workers)
-        if self._workers:
-            twin.prefetch_factor = twin.prefetch_factor or _PREFETCH
-        return twin
-
-    def changed(self, change: TransformChange) -> BatchSource:
-        return DataLoaderSource(self._original, change)
+        if _is_iterable(dataset):
+            changes |= {"sampler": None, "batch_sampler": None}
+        elif self._original.batch_sampler is not None:  # which stands for these three
+            changes |= {"sampler": None, "batch_size": 1, "drop_last": False}
+        changes |= {"dataset": dataset, "num_workers": self._workers}
+        return rebuilt(self._original, _torch().DataLoader, **changes)
 
     def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, BatchSource]]:
         cores, dataset = usable_cores(), self._original.dataset
-        iterable = sys.modules["torch"].utils.data.IterableDataset
         # Each worker would read the whole of an iterable dataset, or fill a queue of its own.
-        divides = not isinstance(dataset, iterable) and name_of(dataset) != "Queue"
+        divides = not _is_iterable(dataset) and not is_a(dataset, "torchio.Queue")
         if divides and self._workers < cores:
             yield f"num_workers={cores}", DataLoaderSource(self._original, workers=cores)
         yield from self.omissions(steps, thorough)
 
-    @contextmanager
-    def untouched(self) -> Iterator[None]:
-        loader = self._original
-        samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)
-        with super().untouched(), ExitStack() as stack:
-            for owner in (loader, *samplers):
-                if hasattr(generator := getattr(owner, "generator", None), "get_state"):
-                    stack.callback(generator.set_state, generator.get_state())  # type: ignore[union-attr]
-            yield
+
+def _torch() -> Any:
+    return sys.modules["torch"].utils.data
 
 
-class _TimedDataset(Timed):
-    """A `DataLoader` has noted which kind its dataset is, so one class serves for both."""
+def _is_iterable(dataset: Any) -> bool:
+    return isinstance(dataset, _torch().IterableDataset)
 
-    __slots__ = ()
+
+class _TimedDataset:
+    """Times a dataset. Attributes are the dataset's own, since a `worker_init_fn` may set them."""
+
+    __slots__ = ("_inner", "_spans")
+
+    def __init__(self, inner: Any, spans: Spans) -> None:
+        object.__setattr__(self, "_inner", inner)
+        object.__setattr__(self, "_spans", spans)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._inner, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._inner, self._spans)
 
     def __len__(self) -> int:
         return len(self._inner)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._spans.call(self._label, self._inner.__getitem__, index)
+        return self._timed(self._inner.__getitem__, index)
 
     def __getitems__(self, indices: list[Any]) -> Any:
         if at_once := getattr(self._inner, "__getitems__", None):
-            return self._spans.call(self._label, at_once, indices)
+            return self._timed(at_once, indices)
         return [self[index] for index in indices]
 
+    def _timed(self, function: Any, *args: Any) -> Any:
+        return self._spans.call(("dataset", name_of(self._inner)), function, *args)
+
+
+class _TimedIterable(_TimedDataset):
+    __slots__ = ()
+
     def __iter__(self) -> Iterator[Any]:
-        items, end = iter(self._inner), object()
-        while (item := self._spans.call(self._label, next, items, end)) is not end:
+        items = iter(self._inner)
+        while (item := self._timed(next, items, _END)) is not _END:
             yield item
 
 
-class _TimedCollate(Timed):
+def _timed_collate(collate: Any, spans: Spans, items: Any) -> Any:
     """A loader calls this last for each batch, also if it joins nothing."""
-
-    __slots__ = ()
-
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        batch = super().__call__(*args, **options)
-        self._spans.finish()
-        return batch
+    batch = spans.call(("collate", name_of(collate)), collate, items)
+    spans.finish()
+    return batch

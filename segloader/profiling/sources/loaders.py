@@ -7,10 +7,10 @@ import copy
 import itertools
 import math
 import sys
+from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -24,18 +24,16 @@ from segloader.augment.step import OneOf, Step, flattened, name_of
 from segloader.loaders import TestLoader, TrainLoader
 from segloader.loaders.base import AUTOTUNE, AnyLoader, Loader, reader_of, with_reader
 from segloader.loaders.batch_maker import BatchMaker
-from segloader.loaders.feeds.batches import Batches, twin_of
+from segloader.loaders.feeds.batches import twin_of
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import RandomPatches
-from segloader.profiling.meters import gil
 from segloader.profiling.meters.functions import FunctionProbe, Statistics
-from segloader.profiling.meters.stopwatch import Recording, Stopwatch, Wait, take, with_gil
-from segloader.profiling.meters.usage import MachineLoad, compiled_first
+from segloader.profiling.meters.stopwatch import Stopwatch, Wait, take
 from segloader.profiling.sources.base import (
     COSTLIEST,
     BatchSource,
     StepNames,
-    generators_restored,
+    default_count,
     passes,
 )
 from segloader.profiling.sources.cold import as_found, cold_cases
@@ -44,8 +42,33 @@ _FAR = 2**30  # more batches than any run takes
 _HANDING_OVER = 1e-3  # about the seconds of the GIL that a batch from a worker process costs
 
 
+class _ProbedSource(BatchSource):
+    """Batches that our own code makes, and that a probe can follow step by step."""
+
+    is_foreign = False
+
+    @abstractmethod
+    def waits(self, batches: int | None, seconds: float, probe: Probe) -> list[Wait]:
+        """Take so many batches, or one pass, as fast as they come."""
+
+    def is_alone(self) -> bool:
+        """Whether `waits` makes the batches on the calling thread."""
+        return True
+
+    def laps(self, batches: int | None, seconds: float) -> tuple[list[Wait], pd.DataFrame]:
+        waits = self.waits(batches, seconds, stopwatch := Stopwatch(self.is_alone(), self.device))
+        return waits, stopwatch.laps(len(waits))
+
+    def profile(self, batches: int | None) -> Statistics:
+        def run() -> Statistics:
+            self.waits(batches, math.inf, probe := FunctionProbe(self.device))
+            return probe.statistics()
+
+        return self.undisturbed(run)
+
+
 @dataclass
-class LoaderSource(BatchSource):
+class LoaderSource(_ProbedSource):
     """A train, validation or test loader, read through its `batches`."""
 
     loader: Loader
@@ -88,27 +111,14 @@ class LoaderSource(BatchSource):
         else:
             yield from self._batches(self.loader, _FAR, here=False)
 
-    def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
-        return self.timed(batches, seconds, sample_gil=True)
-
-    def timed(
-        self, batches: int | None, seconds: float = math.inf, sample_gil: bool = False
-    ) -> Recording:
-        """Like `record`. The times are a little more exact if the GIL is not sampled."""
-        run = partial(self.waits, batches, seconds)
-        return _recorded(run, self.device, self.read_threads == 1, sample_gil)
+    def is_alone(self) -> bool:
+        return self.read_threads == 1
 
     def waits(
         self, batches: int | None, seconds: float = math.inf, probe: Probe | None = None
     ) -> list[Wait]:
-        """Take so many batches, or one pass, as fast as they come."""
-        made = self._batches(watched(self.loader, probe), batches, here=self.read_threads == 1)
-        with closing(made):
+        with closing(self._batches(watched(self.loader, probe), batches, self.is_alone())) as made:
             return take(made, math.inf, seconds)
-
-    def profile(self, batches: int | None) -> Statistics:
-        run = partial(replace(self, read_threads=1).waits, batches, math.inf)
-        return _profiled(run, self.device)
 
     def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, BatchSource]]:
         if not self.device:
@@ -130,11 +140,6 @@ class LoaderSource(BatchSource):
         for name in list(dict.fromkeys(names))[: None if thorough else 1]:
             reader = _with_recipe(reader_of(self.loader), without(recipe, name))
             yield f"without {name}", replace(self, loader=with_reader(self.loader, reader))
-
-    @contextmanager
-    def untouched(self) -> Iterator[None]:
-        with generators_restored():  # the loader is a copy, so no stream needs restoring
-            yield
 
     def _feed(self, loader: Any, method: str, **options: Any) -> Any:
         """The result of the loader's `batches` or `dataset`, with this source's settings."""
@@ -168,70 +173,29 @@ class LoaderSource(BatchSource):
                         return
 
 
-class BatchesSource(BatchSource):
-    """What `batches` returns. Its steps are timed on this thread, even if it has workers."""
+class BatchesSource(_ProbedSource):
+    """A loader's `feed` and its maker, whose steps are timed on this thread, workers or not."""
 
     kind = "batches"
 
-    def __init__(self, batches: Batches) -> None:
-        self._twin, self._maker, self._processes = twin_of(batches)
-        self.device = self._maker.reader.engine.device
-        self.dim = f"{self._maker.reader.spec.ndim}D"
-        self.burst = self._processes or usable_cores()
+    def __init__(self, feed: Any, maker: BatchMaker, processes: int) -> None:
+        self._feed, self._maker, self.in_workers = feed, maker, processes > 0
+        self.device, self.dim = maker.reader.engine.device, f"{maker.reader.spec.ndim}D"
+        self.burst = processes or usable_cores()
         self.ahead = 2 * self.burst
 
     def stream(self) -> Generator[Any, None, None]:
-        return passes(self._twin)
+        return passes(self._feed)
 
-    def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
-        count = batches or self.default_count(self._maker)
-        return record_of(self._maker, count, seconds, self._processes)
-
-    def profile(self, batches: int | None) -> Statistics:
-        return profile_of(self._maker, batches or self.default_count(self._maker))
+    def waits(self, batches: int | None, seconds: float, probe: Probe) -> list[Wait]:
+        maker = replace(self._maker, reader=watched_reader(self._maker.reader, probe))
+        made = map(maker.make_from, passes(maker.pass_from(0)))
+        return take(made, batches or default_count(maker), seconds)
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
-        with generators_restored(), self._twin:
+        with super().untouched(), self._feed:  # which ends its workers
             yield
-
-
-def record_of(maker: BatchMaker, batches: int, seconds: float, processes: int) -> Recording:
-    """Time a maker's steps on this thread. With `processes` they would not hold this GIL."""
-    run = partial(_waits_of, maker, batches, seconds)
-    made = _recorded(run, maker.reader.engine.device, True, not processes)
-    return made._replace(laps=made.laps.assign(gil=0.0)) if processes else made
-
-
-def profile_of(maker: BatchMaker, batches: int) -> Statistics:
-    return _profiled(partial(_waits_of, maker, batches, math.inf), maker.reader.engine.device)
-
-
-def _waits_of(maker: BatchMaker, batches: int, seconds: float, probe: Probe) -> list[Wait]:
-    maker = replace(maker, reader=watched_reader(maker.reader, probe))
-    return take(map(maker.make_from, passes(maker.pass_from(0))), batches, seconds)
-
-
-def _recorded(
-    run: Callable[[Probe], list[Wait]], device: str | None, alone: bool, sample_gil: bool
-) -> Recording:
-    def once() -> Recording:
-        stopwatch, load = Stopwatch(alone, device), MachineLoad()
-        with gil.sampling(sample_gil) as samples:
-            waits = run(stopwatch)
-        busy = load.share()
-        return Recording(with_gil(stopwatch.laps(len(waits)), samples), waits, busy=busy)
-
-    recording, compile_seconds = compiled_first(once, device)
-    return recording._replace(compile_seconds=compile_seconds)
-
-
-def _profiled(run: Callable[[Probe], object], device: str | None) -> Statistics:
-    def once() -> Statistics:
-        run(probe := FunctionProbe(device))
-        return probe.statistics()
-
-    return compiled_first(once, device)[0]
 
 
 def _is_worth_processes(steps: pd.DataFrame) -> bool:

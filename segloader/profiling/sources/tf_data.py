@@ -17,12 +17,18 @@ import pandas as pd
 import tensorflow as tf
 
 from segloader._core.process import calls, usable_cores
-from segloader.profiling.meters import gil
-from segloader.profiling.meters.functions import Statistics, merge, statistics_of
-from segloader.profiling.meters.stopwatch import Lap, Recording, lap_table, take, with_gil
-from segloader.profiling.meters.usage import MachineLoad, ProcessMeter
-from segloader.profiling.sources.base import COSTLIEST, BatchSource, StepNames, name_of, passes
-from segloader.profiling.sources.loaders import profile_of, record_of
+from segloader.profiling.meters.functions import Statistics, merged, statistics_of
+from segloader.profiling.meters.stopwatch import Lap, Recording, Wait, lap_table, take
+from segloader.profiling.meters.usage import ProcessMeter
+from segloader.profiling.sources.base import (
+    COSTLIEST,
+    BatchSource,
+    StepNames,
+    default_count,
+    name_of,
+    passes,
+)
+from segloader.profiling.sources.loaders import BatchesSource
 
 Dataset: TypeAlias = tf.data.Dataset
 _SOURCE = "source"
@@ -134,6 +140,8 @@ class PipelineSource(BatchSource):
         buffers = [int(s.arguments["buffer_size"]) for s in self.stages if s.method == "prefetch"]
         self.ahead = min(max([2, *buffers]), 16)
         self._maker = getattr(self.start, "segloader_maker", None)  # if one of our loaders made it
+        if self._maker is not None:
+            self._own = BatchesSource(self.start, self._maker, self.start.segloader_processes)
         self._feed = self.start
         for stage in self.stages:  # anew, so that no shuffle of the user's moves on
             self._feed = stage.on(self._feed)
@@ -144,25 +152,23 @@ class PipelineSource(BatchSource):
     def stream(self) -> Generator[Any, None, None]:
         return passes(self._feed)
 
-    def record(self, batches: int | None, seconds: float = math.inf) -> Recording:
-        def run() -> Recording:
-            made: list[list[Lap]] = []
-            count, load = batches or self.default_count(self._feed), MachineLoad()
-            with gil.sampling() as samples:
-                # The first batch fills the buffers of any shuffle, which later ones do not.
-                waits = take(self._timed_stream(made), count + 1, seconds)[1:]
-            if not waits:
-                raise self.no_batches()
-            laps = with_gil(_without_clocks(made[1:]), samples)
-            if self._maker is not None:  # the loader's own steps take the place of the source
-                owners = laps.loc[laps["stage"] == _SOURCE, "batch"].to_numpy()
-                processes = getattr(self.start, "segloader_processes", 0)
-                own = record_of(self._maker, max(len(owners), 1), math.inf, processes).laps
-                own = own.assign(batch=owners[own["batch"]]) if len(owners) else None
-                laps = pd.concat([own, laps[laps["stage"] != _SOURCE]], ignore_index=True)
-            return Recording(laps, waits, busy=load.share())
+    def laps(self, batches: int | None, seconds: float) -> tuple[list[Wait], pd.DataFrame]:
+        made: list[list[Lap]] = []
+        # The first batch fills the buffers of any shuffle, which later ones do not.
+        waits = take(self._timed_stream(made), (batches or default_count(self._feed)) + 1, seconds)
+        return waits[1:], _without_clocks(made[1:]) if waits[1:] else pd.DataFrame()
 
-        return self.compiled(run)
+    def record(
+        self, batches: int | None, seconds: float = math.inf, sample_gil: bool = True
+    ) -> Recording:
+        """If the start is a loader's dataset, the loader's own steps take its place."""
+        run = super().record(batches, seconds, sample_gil)
+        owners = run.laps.loc[run.laps["stage"] == _SOURCE, "batch"].to_numpy()
+        if self._maker is None or not len(owners):
+            return run
+        own = self._own.record(len(owners), sample_gil=sample_gil).laps
+        parts = own.assign(batch=owners[own["batch"]]), run.laps[run.laps["stage"] != _SOURCE]
+        return run._replace(laps=pd.concat(parts, ignore_index=True))
 
     def _timed_stream(self, made: list[list[Lap]]) -> Iterator[Any]:
         """The batches, made without threads. For each, `made` gets a lap from every clock."""
@@ -209,21 +215,18 @@ class PipelineSource(BatchSource):
 
     def profile(self, batches: int | None) -> Statistics:
         """cProfile cannot follow tf.data's threads, so each `map` is run eagerly on this one."""
-        profile, count = Profile(), batches or self.default_count(self._feed)
+        profile, count = Profile(), batches or default_count(self._feed)
         counts = self.record(count).laps["step"].value_counts()
         if self._maker is None:
             profile.runcall(take, self.stream(), count)
-            stats: Statistics = {}
-        else:
-            stats = profile_of(self._maker, int(counts.get("clean up", 1)))
+        own = {} if self._maker is None else self._own.profile(int(counts.get("clean up", 1)))
         inputs = self.start
         for stage in self.stages:
             if function := stage.arguments.get("map_func") if stage.method == "map" else None:
                 for element in itertools.islice(passes(inputs), counts.get(stage.name, 0)):
                     profile.runcall(function, *(element if type(element) is tuple else [element]))
             inputs = stage.serially_on(inputs)
-        merge(stats, statistics_of(profile))
-        return stats
+        return merged([own, statistics_of(profile)])
 
     def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, BatchSource]]:
         maps = {("map", stage.name): stage for stage in self.stages if stage.method == "map"}

@@ -5,11 +5,13 @@ MONAI, TorchIO and batchgeneratorsv2 all keep a `Compose`'s steps in the list `t
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from segloader.profiling.meters.stopwatch import Spans
-from segloader.profiling.sources.base import StepNames, name_of
+from segloader.profiling.sources.base import StepNames, is_a, name_of
 
 TRANSFORM = "transform"
 _DEPTH = 6
@@ -18,33 +20,6 @@ _INSIDE = ("transform", "func", "function")
 
 TransformChange = Callable[[Any, str], Any]
 """From a transform and its name to what takes its place, or None for nothing."""
-
-
-class Timed:
-    """A wrapper that times the calls of a function or dataset, and passes on all attributes."""
-
-    __slots__ = ("_inner", "_label", "_spans")
-    _inner: Any
-    _label: tuple[str, str]
-    _spans: Spans
-
-    def __init__(self, inner: Any, spans: Spans, label: tuple[str, str]) -> None:
-        for name, value in [("_inner", inner), ("_spans", spans), ("_label", label)]:
-            object.__setattr__(self, name, value)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("__deepcopy__", "__copy__"):
-            raise AttributeError(name)
-        return getattr(self._inner, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._inner, name, value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._inner, self._spans, self._label)
-
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        return self._spans.call(self._label, self._inner, *args, **options)
 
 
 def timing(spans: Spans) -> TransformChange:
@@ -57,7 +32,7 @@ def timing(spans: Spans) -> TransformChange:
     def change(transform: Any, name: str) -> Any:
         kind, label = type(transform), (TRANSFORM, name)
         if not inspect.isfunction(kind.__call__) or not hasattr(transform, "__dict__"):
-            return Timed(transform, spans, label)
+            return partial(spans.call, label, transform)
         twin = _of_timed_subclass(kind, spans, label)
         vars(twin).update(vars(transform))
         return twin
@@ -106,6 +81,18 @@ def stores_results(holder: Any) -> bool:
     return any(vars(holder).get(name) for name in ("cache_dir", "runtime_cache"))
 
 
+def rebuilt(original: Any, base: type, **changes: Any) -> Any:
+    """A new object like the original, made by the constructor of its class `base`.
+
+    It has the original's settings apart from the `changes`, and none of its running state.
+    """
+    names = [name for name in inspect.signature(base).parameters if hasattr(original, name)]
+    twin = object.__new__(type(original))
+    base.__init__(twin, **{name: getattr(original, name) for name in names} | changes)  # type: ignore[misc]
+    vars(twin).update(vars(original) | vars(twin))  # what a subclass has added
+    return twin
+
+
 class _Copier:
     def __init__(self, change: TransformChange, inner_workers: bool) -> None:
         self._change, self._inner_workers, self._names = change, inner_workers, StepNames()
@@ -119,15 +106,21 @@ class _Copier:
         if id(thing) in self._done:
             return self._done[id(thing)]
         self._done[id(thing)] = self.originals[id(thing)] = thing
+        if is_a(thing, "torchio.Queue"):
+            dataset = self.holder(thing.subjects_dataset, depth - 1)
+            own = {
+                "num_workers": thing.num_workers * self._inner_workers,
+                "start_background": False,
+            }
+            twin = rebuilt(thing, sys.modules["torchio"].Queue, subjects_dataset=dataset, **own)
+            self._done[id(thing)] = twin
+            return twin
         found = {name: self._attribute(name, old, depth) for name, old in vars(thing).items()}
         if all(new is vars(thing)[name] for name, new in found.items()):
             return thing
         twin = self._done[id(thing)] = object.__new__(type(thing))
         for name, value in found.items():
             vars(twin)[name] = copy.copy(value) if type(value) in (list, dict, set) else value
-        if type(thing).__name__ == "Queue" and "_subjects_iterable" in found:
-            vars(twin).update(_subjects_iterable=None, patches_list=[])
-            twin.num_workers *= self._inner_workers
         return twin
 
     def _attribute(self, name: str, value: Any, depth: int) -> Any:
