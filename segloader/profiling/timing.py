@@ -8,6 +8,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesView
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -77,9 +78,8 @@ def time_loaders(
         4
     """
     found = own_sources(loaders, batch_size, read_threads, cold)
-    return stage_table(
-        found, {key: source.record(batches, sample_gil=False) for key, source in found.items()}
-    )
+    runs = {key: source.record(batches, sample_gil=False) for key, source in found.items()}
+    return stage_table(found, runs)
 
 
 def time_steps(
@@ -137,10 +137,8 @@ def time_threads(
         A row for each `(loader, dim, threads)`, with `step` in seconds, `patches/s`, and `speedup`
         over the first number of threads.
     """
-    given = None if threads is None else entries("threads", threads)
-    if given == ():
+    if (counts := None if threads is None else entries("threads", threads)) == ():
         raise ValueError("threads must list at least one number")
-    counts = given and [whole("each entry of threads", count) for count in given]
     rows = {}
     for key, source in own_sources(loaders, batch_size, 1).items():
         counted, first = source.record(batches, sample_gil=False), None
@@ -346,23 +344,15 @@ def time_cases(
 
 def _timed(work: Callable[[Spans], None], count: int, profile: bool) -> tuple[Any, Statistics]:
     with recorded_spans(profile) as spans, gil.sampling(not profile) as samples:
-        work(spans)
+        copy_context().run(work, spans)  # so the observer that it sets is gone afterwards
         laps, stats = spans.results(count)
     return Recording(with_gil(laps, samples), []).steps(), stats
 
 
-@contextmanager
-def _observed(observe: Any) -> Iterator[None]:
-    token = probe.observer.set(observe)
-    try:
-        yield
-    finally:
-        probe.observer.reset(token)
-
-
 def _decode(store: Store, count: int, spans: Spans) -> None:
+    probe.observer.set(spans.span)
     for case in store.cases[:count]:
-        with _observed(spans.span), spans.span(probe.DECODE, "read files"):
+        with spans.span(probe.DECODE, "read files"):
             decoded = decode(case, store.options)
         with spans.span(probe.DECODE, "statistics"):
             summarize(case, decoded, store.settings["quantiles"])
@@ -376,18 +366,17 @@ class _Enough(BaseException):
 def _predict(
     loader: TestLoader, model: Any, options: dict[str, Any], count: int, spans: Spans
 ) -> None:
-    left = count
+    done = itertools.count(1)
 
     @contextmanager
     def observe(stage: str, step: str) -> Iterator[None]:
-        nonlocal left
         with spans.span(stage, step):
             yield
         if step == "scoring":  # a case's last
             spans.finish()
-            if not (left := left - 1):
+            if next(done) == count:
                 raise _Enough
 
-    temporary = tempfile.TemporaryDirectory(prefix="segloader-")
-    with temporary as folder, _observed(observe), suppress(_Enough):
+    probe.observer.set(observe)
+    with tempfile.TemporaryDirectory(prefix="segloader-") as folder, suppress(_Enough):
         loader.predict(model, folder, **{**options, "progress": False})

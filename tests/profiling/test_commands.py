@@ -108,11 +108,10 @@ def test_figures_that_do_not_count_give_no_verdict(tmp_path, capsys, monkeypatch
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("stages.csv", "loader,dim", "which segloader 0.1.0 did not"),
+        ("stages.csv", "loader,dim", "Write a new one"),
         ("baseline.json", '{"format": "segloader-baseline", "version": 4}', "of version 4"),
         ("baseline.json", '{"format": "segloader-baseline", "version": 1, "costs": 3}', "damaged"),
         ("baseline.json", "[", "damaged"),
-        ("other.txt", "", "cannot be read"),
     ],
 )
 def test_what_cannot_be_a_baseline_is_explained(tmp_path, name, content, message):

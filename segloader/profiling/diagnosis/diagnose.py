@@ -110,6 +110,11 @@ def diagnose(
     notes, (less, more) = source.notes, sorted([loader_seconds, alone.seconds])
     if bound and not source.ahead and less and now.seconds > more + less / 2:
         notes += ("Nothing is read ahead: the loader runs only between steps, whatever the cores.",)
+    if source.cold_cases:
+        notes += (
+            f"Cases that were not in memory ({source.cold_cases}) were read from disk throughout. "
+            "If the cache fits in memory, that cost ends after the first epochs.",
+        )
     limit, busy = timed.limit(loader_seconds, lost.gil > lost.batch), load.share(patient=True)
     needed, cores = cost.cores_for(alone.seconds) if alone.seconds else None, usable_cores()
     is_short = lost.batch > BOUND and source.burst >= cores and limit in (verdict.CPU, verdict.GIL)

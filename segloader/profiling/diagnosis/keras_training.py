@@ -6,7 +6,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from statistics import median_low
 from time import perf_counter, process_time
 from typing import Any, NamedTuple
@@ -27,10 +27,6 @@ _PATIENCE = 3.0  # the longest pause, in seconds or in as many times 4 steps
 
 class StepHooks(keras.callbacks.Callback):
     """Calls `_fetched` for each batch, and `_stepped` when the step's results have been read."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._ended = perf_counter()
 
     def _fetched(self, seconds: float) -> None:
         raise NotImplementedError
@@ -65,14 +61,11 @@ class StepHooks(keras.callbacks.Callback):
         self._ended = perf_counter()
 
     def _timed(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        while True:
-            asked = perf_counter()
-            try:
-                batch = next(iterator)
-            except StopIteration:
-                return
+        asked = perf_counter()
+        for batch in iterator:
             self._fetched(perf_counter() - asked)
             yield batch
+            asked = perf_counter()
 
 
 class _TrialCallback(StepHooks):
@@ -151,27 +144,20 @@ def preserved(model: keras.Model) -> Iterator[None]:
         for name, value in vars(model).items()
         if isinstance(value, keras.optimizers.Optimizer)
     }
-    names = ("history", "stop_training", "train_function", *optimisers)
-    attributes = {name: getattr(model, name, None) for name in names}
     variables = [*model.variables, *model.metrics_variables]
-    try:
+    with ExitStack() as stack:
+        for name in ("history", "stop_training", "train_function", *optimisers):
+            stack.callback(setattr, model, name, getattr(model, name, None))
         for name, optimiser in optimisers.items():
-            if not optimiser.built:
-                # It would get its slots at the first step, so a stand-in trains instead.
+            if not optimiser.built:  # it would get its slots at the first step: use a stand-in
                 with _scope_of(model):
                     setattr(model, name, _fresh(optimiser))
                 model.train_function = None
             variables += optimiser.variables
-        values = [keras.ops.convert_to_numpy(variable).copy() for variable in variables]
-        try:
-            yield
-        finally:
-            model.reset_metrics()
-            for variable, value in zip(variables, values, strict=True):
-                variable.assign(value)
-    finally:
-        for name, value in attributes.items():
-            setattr(model, name, value)
+        for variable in variables:
+            stack.callback(variable.assign, keras.ops.convert_to_numpy(variable).copy())
+        stack.callback(model.reset_metrics)
+        yield
 
 
 def _fresh(optimiser: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
@@ -312,6 +298,5 @@ def _wait_for_quiet(patience: float) -> _Pause:
         held += found.held * found.seconds
         if found.held or cpu - before > 0.3 * _NAP:
             busy_until = now
-    return _Pause(
-        now - start, busy_until - start, cpu - start_cpu, held, now - busy_until >= _QUIET
-    )
+    is_quiet = now - busy_until >= _QUIET
+    return _Pause(now - start, busy_until - start, cpu - start_cpu, held, is_quiet)

@@ -161,80 +161,67 @@ class Diagnosis:
         return not self.busy > TOO_BUSY
 
     def __repr__(self) -> str:
-        return summary(self) if self.is_valid else _no_verdict(self)
+        return "\n".join(verdict(self, is_measured=True))
 
 
 def duration(seconds: float) -> str:
     return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1e3:.3g} ms"
 
 
-def summary(found: Diagnosis) -> str:
-    """For a diagnosis with a model."""
-    lines = [
-        f"Training is {'' if found.input_bound else 'not '}input-bound: it waits for data "
-        f"{found.wait_fraction:.0%} of the time.",
-        f"A step takes {duration(found.step_seconds)}{_spread(found)}. Alone, the model takes "
-        f"{duration(found.model_seconds)} and the loader {duration(found.loader_seconds)}.",
-        *_reasons(found),
-    ]
-    if found.sharing_fraction > 0.05:
-        lines.append(
-            f"The model runs on the CPU, and loses {found.sharing_fraction:.0%} of each step by "
-            "sharing cores with the loader. That is not counted as waiting."
-        )
-    width = max(map(len, found.what_if.index), default=0)
-    lines += [
-        f"  {change:{width}}  {row.step * 1e3:8.1f} ms a step, {row.speedup:.2f}× as fast"
-        for change, row in found.what_if.iterrows()
-    ]
-    return "\n".join([*lines, *_notes(found)])
-
-
-def verdict(found: Diagnosis) -> list[str]:
-    """For a GPU whose step is given, or with no step for one of endless speed."""
+def verdict(found: Diagnosis, is_measured: bool = False) -> list[str]:
+    """The diagnosis in sentences. Unless the model `is_measured`, it is a GPU of a given speed."""
     if not found.is_valid:
-        return [_no_verdict(found)]
-    step, pace = duration(found.model_seconds), duration(found.step_seconds) + _spread(found)
-    if not found.model_seconds:
-        opening = (
-            f"This machine can feed a GPU whose step takes {pace} or more; a faster one will "
-            "wait. Pass --step-ms to ask about yours."
-        )
-    elif found.input_bound:
-        opening = (
-            f"A GPU that takes {step} a step will wait for data {found.wait_fraction:.0%} of the "
-            f"time: here a step takes {pace}."
-        )
-    else:
-        opening = (
-            f"A GPU that takes {step} a step will not wait for data: it idles "
-            f"{found.wait_fraction:.0%} of the time, and a batch is ready every "
-            f"{duration(found.loader_seconds)}."
-        )
-    return [opening, *_reasons(found), _best_change(found), *_notes(found)]
-
-
-def _no_verdict(found: Diagnosis) -> str:
-    return (
-        f"No verdict: the machine was too busy. Other programs took {found.busy:.0%} of its cores. "
-        "Measure again when it is quiet."
-    )
-
-
-def _spread(found: Diagnosis) -> str:
-    return "" if math.isnan(found.spread) else f" (±{found.spread:.0%})"
-
-
-def _reasons(found: Diagnosis) -> list[str]:
-    steps, cost = found.steps, Cost.of(found.steps)
+        return [
+            f"No verdict: the machine was too busy. Other programs took {found.busy:.0%} of its "
+            "cores. Measure again when it is quiet."
+        ]
+    cost = Cost.of(found.steps)
     limit = found.limit or cost.limit(found.loader_seconds)
-    lines = [_cores(found, limit), _limit(steps, cost, limit, bool(found.input_bound))]
+    lines = [_opening(found, is_measured), _cores(found, limit), _limit(found, cost, limit)]
     if found.gil_fraction > 0.05 and cost.gil > 0.1 * cost.seconds:
         lines.append(
             f"For {found.gil_fraction:.0%} of each step the batch is there, but the training "
             "thread waits for the GIL."
         )
-    return [line for line in lines if line]
+    if found.sharing_fraction > 0.05:
+        lines.append(
+            f"The model runs on the CPU, and loses {found.sharing_fraction:.0%} of each step by "
+            "sharing cores with the loader. That is not counted as waiting."
+        )
+    changes = [
+        f"{change}: {duration(row.step)} a step, {row.speedup:.2f}× as fast"
+        for change, row in found.what_if.iterrows()
+    ]
+    if is_measured:
+        lines += [f"  {change}" for change in changes]
+    elif not found.input_bound:
+        lines.append("No change is needed.")
+    elif changes and found.what_if["speedup"].iloc[0] >= _WORTH:
+        best = changes[0] if changes[0].startswith("with") else f"with {changes[0]}"
+        lines.append(f"The best change is to run {best}.")
+    else:
+        lines.append("None of the changes that were tried gains as much as 5%.")
+    return [line for line in (*lines, *found.notes) if line]
+
+
+def _opening(found: Diagnosis, is_measured: bool) -> str:
+    model, loader = duration(found.model_seconds), duration(found.loader_seconds)
+    spread = "" if math.isnan(found.spread) else f" (±{found.spread:.0%})"
+    step, share = duration(found.step_seconds) + spread, f"{found.wait_fraction:.0%} of the time"
+    if is_measured:
+        return (
+            f"Training is {'' if found.input_bound else 'not '}input-bound: it waits for data "
+            f"{share}.\nA step takes {step}; the model alone {model}, the loader alone {loader}."
+        )
+    if not found.model_seconds:
+        return (
+            f"This machine can feed a GPU whose step takes {step} or more; a faster one will "
+            "wait. Pass --step-ms to ask about yours."
+        )
+    gpu = f"A GPU that takes {model} a step"
+    if found.input_bound:
+        return f"{gpu} will wait for data {share}: here a step takes {step}."
+    return f"{gpu} will not wait for data: it idles {share}, and a batch is ready every {loader}."
 
 
 def _cores(found: Diagnosis, limit: str) -> str:
@@ -261,46 +248,16 @@ def _plural(cores: int) -> str:
     return f"{cores} core" + "s" * (cores != 1)
 
 
-def _limit(steps: pd.DataFrame, cost: Cost, limit: str, bound: bool) -> str:
-    opening = "The limit is" if bound else "With a faster model, the limit would be"
-    if limit == DISK:
-        share, step = _share(cost.disk, cost), _largest(disk_seconds(steps))
-        return f"{opening} the disk: {step} waits for it, for {share} of the loader's time."
-    if limit == GIL:
-        share, step = _share(cost.gil, cost), _largest(steps["gil"])
-        return f"{opening} the GIL, held for {share} of the loader's time, most of all by {step}."
-    if limit == WAITING:
-        share, step = _share(steps["waiting"].max(), cost), _largest(steps["waiting"])
-        return f"{opening} waiting: {step} uses no CPU for {share} of the loader's time."
-    most = f"{_largest(steps['share'])} costs most: {steps['share'].max():.0%}"
-    return f"{opening} the CPU. {most} of the loader's time."
-
-
-def _share(seconds: float, cost: Cost) -> str:
-    return f"{min(seconds / cost.seconds, 1):.0%}"
-
-
-def _largest(column: pd.Series) -> str:
+def _limit(found: Diagnosis, cost: Cost, limit: str) -> str:
+    steps = found.steps
+    column, seconds, text = {
+        DISK: (disk_seconds(steps), cost.disk, "the disk, above all in {step}. It takes {share}"),
+        GIL: (steps["gil"], cost.gil, "the GIL, above all in {step}. It is held for {share}"),
+        WAITING: (steps["waiting"], steps["waiting"].max(), "waiting: {step} is idle for {share}"),
+        CPU: (steps["share"], steps["share"].max() * cost.seconds, "the CPU. {step} takes {share}"),
+    }[limit]
     stage, step = column.idxmax()
-    return step if step == stage else f"{step} ({stage})"
-
-
-def _best_change(found: Diagnosis) -> str:
-    if not found.input_bound:
-        return "No change is needed."
-    if found.what_if.empty or found.what_if["speedup"].iloc[0] < _WORTH:
-        return "None of the changes that were tried gains as much as 5%."
-    change, row = next(found.what_if.iterrows())
-    gain = f"{duration(row.step)} a step, {row.speedup:.2f}× as fast"
-    setting = change if change.startswith("with") else f"with {change}"
-    return f"The best change is to run {setting}: {gain}."
-
-
-def _notes(found: Diagnosis) -> list[str]:
-    lines = [*found.notes]
-    if found.cold_cases:
-        lines.append(
-            f"Cases that were not in memory ({found.cold_cases}) were read from disk throughout. "
-            "If the cache fits in memory, that cost ends after the first epochs."
-        )
-    return lines
+    name = step if step == stage else f"{step} ({stage})"
+    cause = text.format(step=name, share=f"{min(seconds / cost.seconds, 1):.0%}")
+    opening = "The limit is" if found.input_bound else "With a faster model, the limit would be"
+    return f"{opening} {cause} of the loader's time."

@@ -63,16 +63,31 @@ class Workload:
 
     def turn(self, loader: Loader, batches: list[range], seconds: float) -> dict[str, float]:
         """Make these batches for about so many seconds, and give each step's cost per patch."""
-        stopwatch, end = Stopwatch(alone=True), thread_time() + seconds
-        reader, units = watched_reader(reader_of(loader), stopwatch), [self.seconds()]
-        while len(units) == 1 or thread_time() < end:
-            for numbers in batches:
-                reader.read(numbers)
-                units.append(self.seconds())
+        cpu, units = self._made(loader, batches, seconds, least=1, gap=-1)
         # Windows counts CPU time in ticks, so most runs of the workload take none there.
         around = np.convolve(units, [0.5, 0.5], "valid").clip(max(np.mean(units) / 2, 1e-6))
-        cpu = _cpu_by_batch(stopwatch).div(around, axis=0)
+        cpu = cpu.div(around, axis=0)
         return dict(cpu.sum() / (len(cpu) / len(batches) * sum(map(len, batches))))
+
+    def _made(
+        self, loader: Loader, batches: list[range], seconds: float, least: int, gap: float
+    ) -> tuple[pd.DataFrame, list[float]]:
+        """The CPU seconds of each batch and step, without the disk; and those of the workload.
+
+        It makes at `least` so many rounds, and runs the workload whenever `gap` seconds are over.
+        """
+        stopwatch, end = Stopwatch(alone=True), thread_time() + seconds
+        reader = watched_reader(reader_of(loader), stopwatch)
+        units, since = [self.seconds()], thread_time()
+        while (least := least - 1) >= 0 or thread_time() < end:
+            for numbers in batches:
+                reader.read(numbers)
+                if thread_time() - since > gap:
+                    units.append(self.seconds())
+                    since = thread_time()
+        laps = stopwatch.laps().loc[lambda table: table["step"] != DISK]
+        names = laps["step"] + " (" + laps["stage"] + ")"
+        return laps.groupby(["batch", names])["cpu"].sum().unstack(fill_value=0.0), units
 
 
 class WorkloadV1(Workload):
@@ -101,29 +116,11 @@ class WorkloadV1(Workload):
         return thread_time() - start
 
     def turn(self, loader: Loader, batches: list[range], seconds: float) -> dict[str, float]:
-        stopwatch, rounds, end = Stopwatch(alone=True), 0, thread_time() + seconds
-        reader = watched_reader(reader_of(loader), stopwatch)
-        units, since = [self.seconds()], thread_time()
-        while rounds < 2 or thread_time() < end:
-            for numbers in batches:
-                reader.read(numbers)
-                if thread_time() - since > (5e-3 if self._in_turns else 4e-3):
-                    units.append(self.seconds())
-                    since = thread_time()
-            rounds += 1
+        cpu, units = self._made(loader, batches, seconds, 2, 5e-3 if self._in_turns else 4e-3)
         usual = partial(np.quantile, q=0.2, axis=0) if self._in_turns else partial(np.mean, axis=0)
         unit = max(float(usual(units)), 1e-6) * sum(map(len, batches))
-        steps = _cpu_by_batch(stopwatch).items()
-        return {
-            step: usual(cpu.to_numpy().reshape((rounds, -1))).sum() / unit for step, cpu in steps
-        }
-
-
-def _cpu_by_batch(stopwatch: Stopwatch) -> pd.DataFrame:
-    """CPU seconds, with a row for each batch and a column for each step. The disk is left out."""
-    laps = stopwatch.laps().loc[lambda table: table["step"] != DISK]
-    names = laps["step"] + " (" + laps["stage"] + ")"
-    return laps.groupby(["batch", names])["cpu"].sum().unstack(fill_value=0.0)
+        rounds = cpu.to_numpy().reshape((-1, len(batches), cpu.shape[1]))
+        return dict(zip(cpu, usual(rounds).sum(axis=0) / unit, strict=True))
 
 
 def _interpreted(entries: int, matrices: int) -> None:
@@ -260,17 +257,11 @@ def load(folder: Path) -> Baseline:
         }
         if not all(0 < _total(turns)[0] < math.inf for turns in costs.values()):
             raise ValueError
-        settings = (
-            saved["settings"] if saved["version"] == VERSION else _migrated(saved["settings"])
-        )
-        return Baseline(folder, costs, dict(settings), saved["version"])
+        return Baseline(folder, costs, _migrated(saved["settings"]), saved["version"])
     except DataError:
         raise
     except OSError as error:
-        raise DataError(
-            f"{path} cannot be read ({error.strerror}). --baseline takes the folder of a "
-            f"finished run that saved CPU times, which segloader 0.1.0 did not. {again}"
-        ) from None
+        raise DataError(f"{path} cannot be read ({error.strerror}). {again}") from None
     except (AttributeError, KeyError, TypeError, ValueError):
         raise DataError(f"{path} is damaged, or is no baseline. {again}") from None
 
@@ -282,7 +273,7 @@ def _migrated(settings: Mapping[str, str]) -> dict[str, str]:
         spacing = re.search(r", spacing=(\(.*?\))", spec)
         new |= {"patch shape": shape[1], "spacing": spacing[1] if spacing else "None"}
     if "augmentation" in new:
-        new["augmentation"] = "off" if new["augmentation"] == "None" else "on"
+        new["augmentation"] = "off" if new["augmentation"] in ("None", "off") else "on"
     return new
 
 

@@ -25,7 +25,6 @@ _SERIES = (7, 1, 3, 5, 2, 6)  # of the palette, without yellow, which is faint o
 _STAGE_SERIES = dict(zip(STAGES, (0, 4, 2, 1, 3), strict=True))
 _MOST_BARS = 16
 _RGB = ("red", "green", "blue")
-_UNNAMED = ("ignored", "background")
 
 
 class Line(NamedTuple):
@@ -40,26 +39,22 @@ class Line(NamedTuple):
 
 def plot_lines(lines: Sequence[Line], width: float = PAGE_WIDTH, **settings: Any) -> "Figure":
     """Lines on axes that take in 0. The `settings` are those of matplotlib's `Axes.set`."""
-    figure = _figure(width, 3)
-    axes = figure.subplots()
+    figure, axes = _figure(width, 3)
     drawn = [axes.plot(one.x, one.y, one.style, color=_colour(one.series))[0] for one in lines]
     axes.set_ylim(bottom=min(axes.dataLim.ymin * 1.05, 0), top=max(axes.dataLim.ymax * 1.1, 1e-9))
     axes.locator_params(axis="x", integer=True)
     axes.set(**settings)
     axes.grid(axis="y", color="0.92")
-    _open(axes)
     if any(labels := [line.label for line in lines]):
-        key = figure.legend(drawn, labels, loc="outside right upper", frameon=False)
-        for text in key.get_texts():
-            text.set_parse_math(False)
+        _legend(figure, drawn, labels, loc="outside right upper")
     return figure
 
 
 def plot_timeline(run: Recording) -> "Figure":
     """A row for each thread, with its time coloured by stage, and a row for the batches."""
     origin, threads = run.laps["start"].min(), run.laps.groupby("thread", sort=False)
-    figure = _figure(PAGE_WIDTH, 1.3 + 0.3 * len(threads))
-    axes, keys = figure.subplots(), {}
+    figure, axes = _figure(PAGE_WIDTH, 1.3 + 0.3 * len(threads))
+    keys = {}
     for row, (_, laps) in enumerate(threads):
         for stage, series in _STAGE_SERIES.items():
             spans = (laps.loc[laps["stage"] == stage, ["start", "seconds"]] - [origin, 0]) * 1e3
@@ -70,7 +65,6 @@ def plot_timeline(run: Recording) -> "Figure":
     names = [*(f"thread {n + 1}" for n in range(len(threads))), "batches arrive"]
     axes.set_yticks(range(len(names)), names)
     axes.set(xlabel="milliseconds", xlim=(0, None), ylim=(len(names) - 0.5, -0.5))
-    _open(axes)
     figure.legend(keys.values(), keys, loc="outside upper center", ncols=5, frameon=False)
     return figure
 
@@ -78,8 +72,8 @@ def plot_timeline(run: Recording) -> "Figure":
 def plot_stages(table: pd.DataFrame) -> "Figure":
     """Draw a table from `time_loaders` as stacked bars of milliseconds per batch."""
     _check(table, STAGES, "time_loaders")
-    figure = _figure(PAGE_WIDTH, 1.3 + 0.36 * len(table))
-    axes, rows, ends = figure.subplots(), np.arange(len(table)), np.zeros(len(table))
+    figure, axes = _figure(PAGE_WIDTH, 1.3 + 0.36 * len(table))
+    rows, ends = np.arange(len(table)), np.zeros(len(table))
     for stage, series in _STAGE_SERIES.items():
         widths = table[stage].to_numpy() * 1e3
         axes.barh(rows, widths, left=ends, height=0.7, color=_colour(series), label=stage)
@@ -90,7 +84,6 @@ def plot_stages(table: pd.DataFrame) -> "Figure":
     axes.set_yticks(rows, [_title(key) for key in table.index], parse_math=False)
     axes.set(xlabel="milliseconds per batch", xlim=(0, 1.1 * ends.max()))
     axes.invert_yaxis()
-    _open(axes)
     figure.legend(loc="outside upper center", ncols=len(STAGES), frameon=False, handlelength=1)
     return figure
 
@@ -127,10 +120,9 @@ def preview(
         >>> train = sl.TrainLoader("train.csv", sl.PatchSpec((8, 32, 32), num_classes=3))
         >>> preview(train, count=4).savefig("preview.png")
     """
-    figure = _figure(9, 4.4)
     found = mosaic(loader, count, start, channel, axis)
-    layout: Any = [["patches", "intensities"], *[["patches", "classes"]] * bool(found.shares)]
-    panels = figure.subplot_mosaic(layout, width_ratios=[2.2, 1])
+    layout = [["patches", "intensities"], *[["patches", "classes"]] * bool(found.shares)]
+    figure, panels = _figure(9, 4.4, layout, width_ratios=[2.2, 1])
 
     axes = panels["patches"]
     axes.imshow(found.pixels, interpolation="antialiased")
@@ -153,10 +145,7 @@ def preview(
     axes.set(xlabel="intensity", ylabel="share of voxels", yscale="log")
     if 1 < (channels := found.intensities.shape[1]) <= 8:
         labels = names or [f"channel {number}" for number in range(channels)]
-        key = axes.legend(axes.patches, labels, frameon=False, fontsize=8, handlelength=1)
-        for label in key.get_texts():
-            label.set_parse_math(False)
-    _open(axes)
+        _legend(axes, axes.patches, labels, fontsize=8, handlelength=1)
 
     if found.shares:
         _class_bars(panels["classes"], found, "region" if loader.spec.regions else "class")
@@ -171,38 +160,38 @@ def _class_bars(axes: Any, found: Mosaic, noun: str) -> None:
     axes.set(xlabel=noun, ylabel="share of voxels", yscale="log", ylim=(least / 4, 3))
     if len(numbers) <= _MOST_BARS:
         names = [found.names[n] for n in numbers]
-        if not any(name for name in names if name not in _UNNAMED and "class " not in name):
-            names = [str(n) if n >= 0 else found.names[n] for n in numbers]
         names = [name if len(name) <= 20 else f"{name[:19]}…" for name in names]
-        slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor", "size": 8}
-        axes.set_xticks(
-            numbers, names, parse_math=False, **slant if len("".join(names)) > 24 else {}
-        )
+        slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+        axes.set_xticks(numbers, names, parse_math=False, size=8, **slant)
     if len(numbers) <= _MOST_BARS // 2:
         axes.bar_label(bars, [f"{100 * shares[n]:.3g}%" for n in numbers], fontsize=8)
-    _open(axes)
 
 
-def _figure(width: float, height: float) -> "Figure":
+def _figure(width: float, height: float, layout: Any = "a", **grid: Any) -> tuple["Figure", Any]:
+    """A figure and its axes, which are open at the top and right; one, or a mosaic by name."""
     from matplotlib.figure import Figure
 
     figure: Any = Figure(figsize=(width, height), layout="constrained")
     figure._repr_png_ = partial(_png, figure)  # notebooks show figures only once pyplot is in use
-    return figure
+    panels = figure.subplot_mosaic(layout, **grid)
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, panels.get("a", panels)
 
 
 def _colour(series: int) -> np.ndarray:
     return np.divide(class_colour(_SERIES[series] if series < len(_SERIES) else series + 2), 255)
 
 
+def _legend(owner: Any, handles: Any, labels: Sequence[str], **style: Any) -> None:
+    """A legend whose labels stay text, dollar signs and all."""
+    for text in owner.legend(handles, labels, frameon=False, **style).get_texts():
+        text.set_parse_math(False)
+
+
 def _png(figure: "Figure") -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
+    figure.savefig(buffer := io.BytesIO(), format="png")
     return buffer.getvalue()
-
-
-def _open(axes: Any) -> None:
-    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _title(key: Any) -> str:

@@ -112,7 +112,7 @@ def report(loaders: Sequence[Loader], options: ProfileOptions) -> int:
             "Stages",
             html.chart(charts.plot_stages(stages), "Milliseconds per batch of each stage"),
             note(f"The costliest steps of {stems[0]}, in milliseconds per batch on one thread."),
-            _step_table(found.steps.head(8)),
+            _table(_steps_shown(found.steps.head(8)).reset_index()),
         ),
         _cores(found, threads, size) if found.is_valid else None,
         section(
@@ -179,23 +179,31 @@ def _show_stages(
 
 
 def _show_details(tables: dict[str, pd.DataFrame], profiles: dict[Path, pd.DataFrame]) -> None:
-    def in_milliseconds(table: pd.DataFrame) -> pd.DataFrame:
-        times = ["mean", "median", "p95", "cpu", "gil", "waiting", "disk"]
-        table = table.assign(share=table["share"] * 100, **dict((table[times] * 1e3).items()))
-        return table.rename(columns={"share": "%"})
-
     costliest = tables["steps"].groupby(level=[0, 1], sort=False).head(5)
-    _show("The costliest steps, in milliseconds per batch", in_milliseconds(costliest), 2)
+    _show("The costliest steps, in milliseconds per batch", _steps_shown(costliest), 2)
     _show("Patches per second", tables["threads"]["patches/s"].unstack(sort=False), 0)
     if (per_case := tables.get("per-case-steps")) is not None:
-        _show("Once for each case, in milliseconds", in_milliseconds(per_case), 2)
+        _show("Once for each case, in milliseconds", _steps_shown(per_case), 2)
     for path, calls in profiles.items():
-        top = calls.head(TOP).assign(file=lambda table: table["file"].map(lambda f: Path(f).name))
-        _show(f"{path.name}: the top {TOP} functions, in seconds", top, 4, index=False)
+        title = f"{path.name}: the top {TOP} functions, in milliseconds"
+        _show(title, _calls_shown(calls).set_index("function"), 2)
 
 
-def _show(title: str, table: pd.DataFrame, decimals: int, index: bool = True) -> None:
-    text = table.to_string(index=index, float_format=f"{{:.{decimals}f}}".format, max_colwidth=60)
+def _steps_shown(steps: pd.DataFrame) -> pd.DataFrame:
+    times = steps[["mean", "median", "p95", "cpu", "gil", "waiting", "disk"]] * 1e3
+    return times.assign(**{"%": steps["share"] * 100})
+
+
+def _calls_shown(calls: pd.DataFrame) -> pd.DataFrame:
+    """The functions with the most time of their own."""
+    top = calls.nlargest(TOP, "tottime")
+    place = top["file"].map(lambda file: Path(file).name) + ":" + top["line"].astype(str)
+    times = {"own": top["tottime"] * 1e3, "with callees": top["cumtime"] * 1e3}
+    return top[["function"]].assign(file=place.replace("~:0", ""), calls=top["ncalls"], **times)
+
+
+def _show(title: str, table: pd.DataFrame, decimals: int) -> None:
+    text = table.to_string(float_format=f"{{:.{decimals}f}}".format, max_colwidth=60)
     print(f"\n{title}\n{text}", flush=True)
 
 
@@ -207,8 +215,9 @@ def _snakeviz(path: Path) -> str:
     return f"snakeviz {shlex.quote(str(path))}"
 
 
-def _milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:,.2f}"
+def _table(table: pd.DataFrame) -> Element:
+    formats = dict.fromkeys(table.select_dtypes(float), "{:,.2f}".format)
+    return html.table(table, formats | dict.fromkeys(table.select_dtypes(int), str))
 
 
 def _verdict(found: Diagnosis) -> Element:
@@ -218,8 +227,8 @@ def _verdict(found: Diagnosis) -> Element:
         return section(None, lead, note("The times below include waiting for those programs."))
     limit = found.limit or Cost.of(found.steps).limit(found.loader_seconds)
     values = {"fastest step that can be fed": duration(found.loader_seconds), "limit": limit}
-    changes = found.what_if.reset_index().set_axis(["change", "ms a step", "gain", "waits"], axis=1)
-    formats = {"ms a step": _milliseconds, "gain": "{:.2f}×".format, "waits": "{:.0%}".format}
+    changes = found.what_if.reset_index().set_axis(["change", "a step", "gain", "waits"], axis=1)
+    formats = {"a step": duration, "gain": "{:.2f}×".format, "waits": "{:.0%}".format}
     tone = "bad" if found.input_bound else "good"
     if found.model_seconds:
         need = "cores needed" if found.cores_needed else "needed in place of threads"
@@ -230,13 +239,6 @@ def _verdict(found: Diagnosis) -> Element:
     tried = html.details("The changes that were tried", html.table(changes, formats))
     parts = [*(tag("p", sentence) for sentence in rest), tried if len(changes) else None]
     return section(None, lead, html.figures(values), *parts, tone=tone)
-
-
-def _step_table(steps: pd.DataFrame) -> Element:
-    times = {"mean": "time", "cpu": "CPU", "gil": "GIL held", "waiting": "waiting", "disk": "disk"}
-    shown = steps.reset_index()[["step", "stage", "share", *times]].rename(columns=times)
-    formats = {"share": "{:.0%}".format, **dict.fromkeys(times.values(), _milliseconds)}
-    return html.table(shown, formats)
 
 
 def _cores(found: Diagnosis, threads: pd.DataFrame, size: int) -> Element:
@@ -273,17 +275,13 @@ def _patches(loader: Loader) -> Element:
 
 def _cases(steps: pd.DataFrame) -> Element:
     about = "Milliseconds per case. Decoding is paid once, when a case enters the cache."
-    return section("Once for each case", note(about), _step_table(steps))
+    return section("Once for each case", note(about), _table(_steps_shown(steps).reset_index()))
 
 
 def _functions(profiles: dict[Path, pd.DataFrame]) -> Element:
-    formats = {"calls": "{:,}".format, "own ms": _milliseconds, "with callees": _milliseconds}
-    parts = []
-    for path, calls in profiles.items():
-        top = calls.nlargest(TOP, "tottime")
-        place = top["file"].map(lambda file: Path(file).name) + ":" + top["line"].astype(str)
-        shown = top.assign(file=place.replace("~:0", "")).drop(columns="line")
-        listing = html.table(shown.set_axis(["function", "file", *formats], axis=1), formats)
-        parts.append(html.details(path.name, listing, tag("pre", _snakeviz(path))))
+    parts = [
+        html.details(path.name, _table(_calls_shown(calls)), tag("pre", _snakeviz(path)))
+        for path, calls in profiles.items()
+    ]
     parts[0].set("open", "")
-    return section("Top functions", note("By their own time, over the whole profile."), *parts)
+    return section("Top functions", note("By their own milliseconds in the whole profile."), *parts)

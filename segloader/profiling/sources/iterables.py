@@ -151,7 +151,7 @@ class DataLoaderSource(IterableSource):
             changes |= {"sampler": None, "batch_sampler": None}
         elif self._original.batch_sampler is not None:  # which stands for these three
             changes |= {"sampler": None, "batch_size": 1, "drop_last": False}
-        changes |= {"dataset": dataset, "num_workers": self._workers}
+        changes |= {"dataset": dataset, "shuffle": None, "num_workers": self._workers}
         return rebuilt(self._original, _torch().DataLoader, **changes)
 
     def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, BatchSource]]:

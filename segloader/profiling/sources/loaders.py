@@ -21,12 +21,13 @@ from segloader._core.process import usable_cores
 from segloader.augment.augmentation import Augmentation
 from segloader.augment.running import margin_of
 from segloader.augment.step import OneOf, Step, flattened, name_of
-from segloader.loaders import TestLoader, TrainLoader
 from segloader.loaders.base import AUTOTUNE, AnyLoader, Loader, reader_of, with_reader
 from segloader.loaders.batch_maker import BatchMaker
 from segloader.loaders.feeds.batches import twin_of
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import RandomPatches
+from segloader.loaders.test import TestLoader
+from segloader.loaders.train import TrainLoader
 from segloader.profiling.meters.functions import FunctionProbe, Statistics
 from segloader.profiling.meters.stopwatch import Stopwatch, Wait, take
 from segloader.profiling.sources.base import (
