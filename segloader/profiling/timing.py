@@ -27,10 +27,9 @@ from segloader.decoding.statistics import summarize
 from segloader.errors import DataError
 from segloader.loaders.base import AUTOTUNE, Loader, reader_of
 from segloader.loaders.test import TestLoader
-from segloader.profiling.meters import gil
 from segloader.profiling.meters.functions import Statistics, check_no_other_profiler, merged
 from segloader.profiling.meters.stopwatch import Recording, Spans, recorded_spans, spread, with_gil
-from segloader.profiling.meters.usage import undisturbed
+from segloader.profiling.meters.usage import sampling_gil, undisturbed
 from segloader.profiling.sources import is_a_pipeline, source_of
 from segloader.profiling.sources.base import BatchSource
 from segloader.profiling.sources.loaders import LoaderSource, kind_of
@@ -343,7 +342,7 @@ def time_cases(
 
 
 def _timed(work: Callable[[Spans], None], count: int, profile: bool) -> tuple[Any, Statistics]:
-    with recorded_spans(profile) as spans, gil.sampling(not profile) as samples:
+    with recorded_spans(profile) as spans, sampling_gil(not profile) as samples:
         copy_context().run(work, spans)  # so the observer that it sets is gone afterwards
         laps, stats = spans.results(count)
     return Recording(with_gil(laps, samples), []).steps(), stats

@@ -15,7 +15,8 @@ from segloader import augment, profiling
 from segloader.profiling.diagnosis import diagnose, keras_training, trials
 from segloader.profiling.diagnosis.trials import Trial, losses
 from segloader.profiling.diagnosis.verdict import Cost
-from segloader.profiling.meters import gil, stopwatch
+from segloader.profiling.meters import stopwatch
+from segloader.profiling.meters.usage import GilSample, gil_timeline
 from segloader.profiling.sources import loaders
 from segloader.profiling.sources.loaders import LoaderSource, recipe_of
 from tests.profiling.helpers import DATA, SPEC, linux, nap, spin, train_loader
@@ -272,8 +273,8 @@ def test_cores_that_were_seen_to_be_too_few_are_not_called_enough(train, no_what
 
 
 def test_samples_that_a_blocked_thread_missed_are_filled_in():
-    free = [gil.GilSample(n, False, 0, 1) for n in range(50)]
-    times, held = gil.timeline([*free, gil.GilSample(50, True, 49, 50)])
+    free = [GilSample(n, False, 0, 1) for n in range(50)]
+    times, held = gil_timeline([*free, GilSample(50, True, 49, 50)])
     assert held.tolist() == [False] * 50 + [True] * 50
     assert times[held].min() == 50 < times.max() < 99
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from segloader import profiling
 from segloader.profiling.meters.stopwatch import recorded_spans
 from segloader.profiling.sources import source_of
-from segloader.profiling.sources.transforms import timing
+from segloader.profiling.sources.iterables import timing
 from tests.profiling.helpers import train_loader
 
 SLEEP = 0.015

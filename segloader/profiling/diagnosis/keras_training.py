@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import keras
 
 from segloader.profiling.diagnosis.trials import SETTLE, Clock, Trainer, Trial, losses
-from segloader.profiling.meters.gil import sample
+from segloader.profiling.meters.usage import sample_gil
 from segloader.profiling.sources.base import BatchSource
 
 _TRACED = 1  # steps at the start of `fit` that build the model's function
@@ -293,7 +293,7 @@ def _wait_for_quiet(patience: float) -> _Pause:
     start_cpu = cpu = process_time()
     held = 0.0
     while now - busy_until < _QUIET and now - start < patience:
-        found, before = sample(_NAP), cpu
+        found, before = sample_gil(_NAP), cpu
         now, cpu = perf_counter(), process_time()
         held += found.held * found.seconds
         if found.held or cpu - before > 0.3 * _NAP:

@@ -17,9 +17,15 @@ import pandas as pd
 
 from segloader._core.probe import CONVERT, LOAD, SAMPLE
 from segloader.loaders.patch_reader import ASK
-from segloader.profiling.meters import gil
 from segloader.profiling.meters.functions import Statistics, merged, statistics_of
-from segloader.profiling.meters.usage import ProcessMeter, ThreadMeter, Usage, synchronise
+from segloader.profiling.meters.usage import (
+    GilSample,
+    ProcessMeter,
+    ThreadMeter,
+    Usage,
+    gil_timeline,
+    synchronise,
+)
 
 T = TypeVar("T")
 DISK = "read from disk"
@@ -284,12 +290,12 @@ def take(batches: Iterable[Any], most: float, seconds: float = math.inf) -> list
     return waits
 
 
-def with_gil(laps: pd.DataFrame, samples: Sequence[gil.GilSample]) -> pd.DataFrame:
+def with_gil(laps: pd.DataFrame, samples: Sequence[GilSample]) -> pd.DataFrame:
     """Add `gil`: each lap's seconds, times the share of its step's samples that found it held.
 
     A step that is too short to have been sampled takes its stage's share, or else the run's.
     """
-    times, held = gil.timeline(samples)
+    times, held = gil_timeline(samples)
     running = np.append(0, np.cumsum(held))
     first, end = (np.searchsorted(times, at) for at in (laps.start, laps.start + laps.seconds))
     counts = laps[["stage", "step"]].assign(held=running[end] - running[first], all=end - first)

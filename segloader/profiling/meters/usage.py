@@ -1,4 +1,4 @@
-"""What a stretch of time went to: the CPU, the disk, waiting, or other programs.
+"""What a stretch of time went to: the CPU, the GIL, the disk, waiting, or other programs.
 
 Only Linux reports the disk, the wait for a core and other programs. Elsewhere the first two count
 as plain waiting, and the last is NaN.
@@ -8,13 +8,16 @@ import ctypes
 import gc
 import math
 import os
+import random
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from threading import get_ident
 from time import perf_counter, process_time, sleep, thread_time
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import psutil
 from numba.core import event
 
@@ -28,6 +31,8 @@ _BLOCK = 512  # the unit in which Linux counts what was read
 _SHORT = 1.5e-4  # seconds below which a lap is taken to be all CPU time
 _AWAY = 1e-4  # seconds off the CPU from which a lap is worth a closer look
 _LONG = 5e-3  # and so is a lap of this length
+_GAP = 1.5e-3  # the mean seconds between two samples of the GIL
+_WAKING = 1.5e-4  # about how late a thread is with nothing in its way
 
 if sys.platform == "linux":
     import resource
@@ -46,7 +51,7 @@ def core_wait() -> float:
     return int(fields[1]) / 1e9 if len(fields) > 1 else 0.0
 
 
-def sleeps() -> int | None:
+def _sleeps() -> int | None:
     """How often this thread has given up its core to wait for something."""
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw if sys.platform == "linux" else None
 
@@ -150,6 +155,73 @@ def _usage(start: float, seconds: float, cpu: float, *counted: float) -> Usage:
     waiting = away - crowded
     disk = waiting + min(system, cpu, seconds) if read or faults else 0.0
     return Usage(start, seconds, cpu, crowded, waiting, disk, int(read), int(faults))
+
+
+class GilSample(NamedTuple):
+    """One sleep. The GIL was free at `time`, or else `held` from then for `blocked` seconds."""
+
+    time: float
+    held: bool
+    blocked: float
+    seconds: float  # of the whole sample
+
+
+def sample_gil(seconds: float) -> GilSample:
+    """Sleep, to learn whether another thread holds the GIL. Python has no clock for this.
+
+    A thread that wakes while the GIL is held has to sleep a second time, which Linux counts.
+    Elsewhere only a hold that is long enough to make the thread late is seen.
+    """
+    slept, crowded, start = _sleeps(), core_wait(), perf_counter()
+    sleep(seconds)
+    end, slept_since = perf_counter(), _sleeps()
+    crowded = core_wait() - crowded
+    late = max(end - start - seconds - crowded - _WAKING, 0)
+    if slept is None or slept_since is None:
+        held = late > 0.8 * sys.getswitchinterval()
+    else:
+        held = slept_since - slept > 1
+    if not held:
+        return GilSample(end, False, 0.0, end - start)
+    return GilSample(end - late - crowded / 2, True, late, end - start)
+
+
+@contextmanager
+def sampling_gil(wanted: bool = True) -> Iterator[list[GilSample]]:
+    """Sample the GIL from a background thread, at random moments, until the block ends."""
+    taken: list[GilSample] = []
+    if not wanted:
+        yield taken
+        return
+    stop, rng = threading.Event(), random.Random(0)
+
+    def run() -> None:
+        while not stop.is_set():
+            taken.append(sample_gil(rng.expovariate(1 / _GAP)))
+
+    thread = threading.Thread(target=run, name="segloader-gil", daemon=True)
+    thread.start()
+    try:
+        yield taken
+    finally:
+        stop.set()
+        thread.join()
+
+
+def gil_timeline(taken: Sequence[GilSample]) -> tuple[np.ndarray, np.ndarray]:
+    """Sorted moments, spread evenly over the run, and whether the GIL was held at each.
+
+    A blocked thread takes no samples, so those that it missed are filled in as held.
+    """
+    if not taken:
+        return np.empty(0), np.empty(0, bool)
+    times, held, blocked, seconds = np.array(taken, float).T
+    rng = np.random.default_rng(0)
+    missed = (blocked / np.mean(seconds - blocked) + rng.random(len(taken))).astype(int)
+    owners = np.repeat(np.arange(len(taken)), missed)
+    times = np.append(times, times[owners] + blocked[owners] * rng.random(len(owners)))
+    order = np.argsort(times)
+    return times[order], np.append(held, np.ones(len(owners))).astype(bool)[order]
 
 
 class MachineLoad:

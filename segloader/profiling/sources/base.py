@@ -13,10 +13,13 @@ import numpy as np
 import pandas as pd
 
 from segloader.loaders.batch_maker import streams_restored
-from segloader.profiling.meters import gil
 from segloader.profiling.meters.functions import Statistics
 from segloader.profiling.meters.stopwatch import Recording, Wait, with_gil
-from segloader.profiling.meters.usage import MachineLoad, undisturbed
+from segloader.profiling.meters.usage import (
+    MachineLoad,
+    sampling_gil,
+    undisturbed,
+)
 
 T = TypeVar("T")
 _MOST_BATCHES = 32
@@ -64,7 +67,7 @@ class BatchSource(ABC):
 
         def once() -> Recording:
             load = MachineLoad()
-            with gil.sampling(sample_gil and not self.in_workers) as samples:
+            with sampling_gil(sample_gil and not self.in_workers) as samples:
                 waits, laps = self.laps(batches, seconds)
             if not waits:
                 raise self.no_batches()
