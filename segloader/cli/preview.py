@@ -13,6 +13,8 @@ from segloader.cli._arguments import (
     spec_of,
 )
 from segloader.errors import DataError
+from segloader.loaders.train import TrainLoader
+from segloader.profiling.report.charts import preview
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,8 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from segloader.loaders.train import TrainLoader
-    from segloader.profiling.report.charts import preview
 
     if args.output.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
         raise DataError(f"{args.output} must end in .png, .jpg, .pdf or .svg.")

@@ -7,6 +7,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from segloader._core.files import user_path
 from segloader.cli._arguments import (
     add_loader_arguments,
@@ -16,7 +18,13 @@ from segloader.cli._arguments import (
     recipe_of,
     spec_of,
 )
+from segloader.engines import make_engine
 from segloader.errors import DataError
+from segloader.loaders.base import Loader
+from segloader.loaders.test import TestLoader
+from segloader.loaders.train import TrainLoader, ValidationLoader
+from segloader.profiling.report import baseline
+from segloader.profiling.report.command import ProfileOptions, report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,12 +53,6 @@ def _positive(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
-    from segloader.engines import make_engine
-    from segloader.loaders.base import Loader
-    from segloader.loaders.test import TestLoader
-    from segloader.loaders.train import TrainLoader, ValidationLoader
-    from segloader.profiling.report import baseline
-    from segloader.profiling.report.command import ProfileOptions, report
 
     try:
         make_engine(args.engine)
@@ -97,7 +99,6 @@ def run(args: argparse.Namespace) -> int:
 
 def _model(path: Path, shape: tuple[int, ...]) -> Any:
     import keras
-    import numpy as np
 
     try:
         model = keras.saving.load_model(path, compile=False)

@@ -4,11 +4,11 @@ import copy
 import gc
 import math
 import sys
-import threading
+import time
 import tracemalloc
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ import psutil
 
 from segloader._core.probe import STAGES
 from segloader.loaders.base import Loader, reader_of, with_reader
+from segloader.profiling.meters.usage import repeating
 from segloader.profiling.sources.loaders import LoaderSource, kind_of, watched
 
 T = TypeVar("T")
@@ -40,7 +41,10 @@ def stage_memory(loader: Loader, *, batch_size: int, batches: int | None = 8) ->
     gauge, reader = _Gauge(source.device), reader_of(source.loader)
     if not source.device:  # a copy has no spare buffers to hide allocations
         reader = replace(reader, engine=copy.deepcopy(reader.engine))
-    with gauge.running():
+    with ExitStack() as stack, repeating(gauge.watch):
+        if not tracemalloc.is_tracing():
+            tracemalloc.start()
+            stack.callback(tracemalloc.stop)
         replace(source, loader=with_reader(loader, reader)).waits(batches, probe=gauge)
     columns = ["allocated", "resident", "device"]
     table = pd.DataFrame(list(gauge.peaks.values()), pd.Index(STAGES, name="stage"), columns) / MIB
@@ -48,33 +52,17 @@ def stage_memory(loader: Loader, *, batch_size: int, batches: int | None = 8) ->
 
 
 class _Gauge:
-    """A probe for one worker. A second thread catches peaks of resident memory inside a step."""
+    """A probe for one worker. `watch`, on a second thread, catches peaks inside a step."""
 
     def __init__(self, device: str | None) -> None:
         self.peaks = dict.fromkeys(STAGES, (0, 0, 0))
         self._process, self._device = psutil.Process(), device
         self._held = self._held_on_device = self._resident = 0
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        stop = threading.Event()
-
-        def watch() -> None:
-            while not stop.wait(0.001):
-                now = self._process.memory_info().rss
-                self._resident = max(self._resident, now)
-
-        watcher, ours = threading.Thread(target=watch, daemon=True), not tracemalloc.is_tracing()
-        watcher.start()
-        try:
-            if ours:
-                tracemalloc.start()
-            yield
-        finally:
-            stop.set()
-            watcher.join()
-            if ours:
-                tracemalloc.stop()
+    def watch(self) -> None:
+        time.sleep(0.001)
+        now = self._process.memory_info().rss
+        self._resident = max(self._resident, now)
 
     def batch(self, make: Callable[..., T], *args: Any) -> T:
         self._restart()

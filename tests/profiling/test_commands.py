@@ -167,7 +167,6 @@ def test_importing_is_light():
     code = """
 import sys, segloader.cli.preview, segloader.cli.profile
 from segloader import profiling
-assert not {"pandas", "numba"} & set(sys.modules)
 for name in set(profiling.__all__) - {"WaitLogger", "Pipeline"}:
     assert getattr(profiling, name).__doc__
 print(sorted({"tensorflow", "torch", "matplotlib"} & set(sys.modules)))

@@ -5,8 +5,10 @@ window's middle. A window may overhang the scan by as much as keeps an unturned 
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -133,11 +135,8 @@ def is_interpolated(plan: PatchPlan) -> bool:
 
 
 def _code_by_count(counts: Counts, rng: np.random.Generator) -> int:
-    rank = below(sum(counts.values()), rng)
-    for code, count in counts.items():
-        if (rank := rank - count) < 0:
-            return code
-    raise AssertionError("the rank is below the sum of the counts")
+    ends = list(accumulate(counts.values()))
+    return list(counts)[bisect_right(ends, below(ends[-1], rng))]
 
 
 class _PlanarEngine(NumbaEngine):

@@ -12,7 +12,8 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from threading import get_ident
 from time import perf_counter, process_time, sleep, thread_time
 from typing import NamedTuple, TypeVar
@@ -187,25 +188,30 @@ def sample_gil(seconds: float) -> GilSample:
 
 
 @contextmanager
-def sampling_gil(wanted: bool = True) -> Iterator[list[GilSample]]:
-    """Sample the GIL from a background thread, at random moments, until the block ends."""
-    taken: list[GilSample] = []
-    if not wanted:
-        yield taken
-        return
-    stop, rng = threading.Event(), random.Random(0)
+def repeating(work: Callable[[], object]) -> Iterator[None]:
+    """Call `work`, which must sleep, again and again on another thread until the block ends."""
+    stop = threading.Event()
 
     def run() -> None:
         while not stop.is_set():
-            taken.append(sample_gil(rng.expovariate(1 / _GAP)))
+            work()
 
-    thread = threading.Thread(target=run, name="segloader-gil", daemon=True)
+    thread = threading.Thread(target=run, name="segloader-meter", daemon=True)
     thread.start()
     try:
-        yield taken
+        yield
     finally:
         stop.set()
         thread.join()
+
+
+@contextmanager
+def sampling_gil(wanted: bool = True) -> Iterator[list[GilSample]]:
+    """Sample the GIL at random moments, until the block ends."""
+    taken: list[GilSample] = []
+    pause = partial(random.Random(0).expovariate, 1 / _GAP)
+    with repeating(lambda: taken.append(sample_gil(pause()))) if wanted else nullcontext():
+        yield taken
 
 
 def gil_timeline(taken: Sequence[GilSample]) -> tuple[np.ndarray, np.ndarray]:

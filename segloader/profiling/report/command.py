@@ -216,8 +216,8 @@ def _snakeviz(path: Path) -> str:
 
 
 def _table(table: pd.DataFrame) -> Element:
-    formats = dict.fromkeys(table.select_dtypes(float), "{:,.2f}".format)
-    return html.table(table, formats | dict.fromkeys(table.select_dtypes(int), str))
+    formats: dict[str, Any] = dict.fromkeys(table.select_dtypes("number"), str)
+    return html.table(table, formats | dict.fromkeys(table.select_dtypes(float), "{:,.2f}".format))
 
 
 def _verdict(found: Diagnosis) -> Element:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -65,7 +66,7 @@ def mosaic(
 
     in_colour, (names, colours) = channel == 0 and is_colour(loader), legend_of(spec)
     views, samples, cases, rng = [], [], [], np.random.default_rng(0)
-    counts: dict[int, int] = {}
+    counts: Counter[int] = Counter()
     source = _windows(loader, start) if kind == "test" else _labelled(loader, kind, start)
     for patch in itertools.islice(source, count):
         image = patch.image[..., spec.context :: slices]
@@ -75,8 +76,7 @@ def mosaic(
         shown = _as_in_file(loader, patch.case, image) if in_colour else image[..., [channel]]
         views.append(_view(shown, patch.classes, patch.spacing, "zyx".index(axis)))
         cases.append(patch.case)
-        for number, found in patch.counts.items():
-            counts[number] = counts.get(number, 0) + found
+        counts.update(patch.counts)
     if not views:
         raise ValueError(f"start is {start}, but the loader has no patch of that number")
 
@@ -203,11 +203,8 @@ def _view(
         return len(np.unique(inside)), inside.size, -abs(n - len(image) // 2)
 
     best, up = max(range(len(image)), key=interest), -1 if axis else 1  # z runs up the page
-    return (
-        image[best, ::up].copy(),
-        classes[best, ::up].copy(),
-        spacing[:axis] + spacing[axis + 1 :],
-    )
+    in_plane = spacing[:axis] + spacing[axis + 1 :]
+    return image[best, ::up].copy(), classes[best, ::up].copy(), in_plane
 
 
 def tile(

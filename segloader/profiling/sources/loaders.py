@@ -47,17 +47,15 @@ class _ProbedSource(BatchSource):
     """Batches that our own code makes, and that a probe can follow step by step."""
 
     is_foreign = False
+    read_threads = 1  # with one, `waits` makes the batches on the calling thread
 
     @abstractmethod
     def waits(self, batches: int | None, seconds: float, probe: Probe) -> list[Wait]:
         """Take so many batches, or one pass, as fast as they come."""
 
-    def is_alone(self) -> bool:
-        """Whether `waits` makes the batches on the calling thread."""
-        return True
-
     def laps(self, batches: int | None, seconds: float) -> tuple[list[Wait], pd.DataFrame]:
-        waits = self.waits(batches, seconds, stopwatch := Stopwatch(self.is_alone(), self.device))
+        stopwatch = Stopwatch(self.read_threads == 1, self.device)
+        waits = self.waits(batches, seconds, stopwatch)
         return waits, stopwatch.laps(len(waits))
 
     def profile(self, batches: int | None) -> Statistics:
@@ -74,7 +72,7 @@ class LoaderSource(_ProbedSource):
 
     loader: Loader
     batch_size: int
-    read_threads: int
+    read_threads: int = 1
     processes: int = 0
     to_host: bool = False  # whether a GPU engine's batches are wanted as NumPy arrays
     # Each trial has its own patches, so that none profits from pages that another has read.
@@ -112,13 +110,11 @@ class LoaderSource(_ProbedSource):
         else:
             yield from self._batches(self.loader, _FAR, here=False)
 
-    def is_alone(self) -> bool:
-        return self.read_threads == 1
-
     def waits(
         self, batches: int | None, seconds: float = math.inf, probe: Probe | None = None
     ) -> list[Wait]:
-        with closing(self._batches(watched(self.loader, probe), batches, self.is_alone())) as made:
+        made = self._batches(watched(self.loader, probe), batches, here=self.read_threads == 1)
+        with closing(made):
             return take(made, math.inf, seconds)
 
     def changes(self, steps: pd.DataFrame, thorough: bool) -> Iterator[tuple[str, BatchSource]]:
