@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from segloader._kernels.taps import unchanged
 from segloader.augment.array_step import BuiltInStep, Draws, Operations, Shape, floor_of
-from segloader.augment.step import Range, axis_numbers, count, uniform
+from segloader.augment.step import Range, axis_numbers, count, counts, letters, ranged, uniform
 from segloader.sampling.seeding import below, new_seed
 
 
@@ -18,9 +18,7 @@ class _Noise(BuiltInStep):
     _: KW_ONLY
     same_sigma: bool = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_range("sigma", 0)
+    _checks: ClassVar = {"sigma": ranged(0)}
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, int]:
         return float(uniform(self.sigma, rng)), new_seed(rng)
@@ -67,19 +65,17 @@ class PoissonNoise(BuiltInStep):
 
     counts: Range
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_range("counts", high=1e9, positive=True)
+    _checks: ClassVar = {"counts": ranged(high=1e9, positive=True)}
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, int]:
         return uniform(self.counts, rng), new_seed(rng)
 
     def _run(self, x: Any, parameters: tuple[float, int], backend: Operations) -> None:
-        counts, seed = parameters
+        photons, seed = parameters
         low, high = backend.extremes(x)
         low = min(low, 0.0)
         if high - low > 1e-20:
-            backend.count_photons(x, low, counts / (high - low), seed)
+            backend.count_photons(x, low, photons / (high - low), seed)
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,10 +89,7 @@ class Blur(BuiltInStep):
     _: KW_ONLY
     axes: str = "zyx"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_range("sigma", 0)
-        self._check_axes()
+    _checks: ClassVar = {"sigma": ranged(0), "axes": letters}
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, ...]:
         present = "zyx"[-len(shape) :]
@@ -123,10 +116,7 @@ class LowResolution(BuiltInStep):
     _: KW_ONLY
     axes: str = "zyx"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_range("factor", high=1, positive=True)
-        self._check_axes()
+    _checks: ClassVar = {"factor": ranged(high=1, positive=True), "axes": letters}
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, ...]:
         factor, present = uniform(self.factor, rng), "zyx"[-len(shape) :]
@@ -150,11 +140,7 @@ class Ghosting(BuiltInStep):
     ghosts: int | tuple[int, int] = (1, 4)
     axes: str = "yx"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_range("intensity", 0, 1)
-        self._check_count("ghosts")
-        self._check_axes()
+    _checks: ClassVar = {"intensity": ranged(0, 1), "ghosts": counts, "axes": letters}
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, int, int]:
         axes = axis_numbers(self.axes, len(shape))

@@ -115,7 +115,7 @@ def fitted_to(recipe: Augmentation, spec: PatchSpec) -> Augmentation:
         return oriented(step, spec) if isinstance(step, Flip) else step
 
     image = list(map(turned, recipe.image))
-    check_sides(list(flattened(image)), spec)
+    check_sides(image, spec)
     return replace(recipe, image=image)
 
 

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from segloader.augment.array_step import BuiltInStep, Draws, Operations, Shape, floor_of
-from segloader.augment.step import Range, count, uniform
+from segloader.augment.step import Range, count, counts, ranged, uniform
 from segloader.sampling.field import Field
 from segloader.sampling.seeding import below
 
@@ -20,10 +20,7 @@ class Brightness(BuiltInStep):
     _: KW_ONLY
     shift: Range = 0.0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_range("factor", positive=True)
-        self._check_range("shift")
+    _checks: ClassVar = {"factor": ranged(positive=True), "shift": ranged()}
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, float]:
         return float(uniform(self.factor, rng)), float(uniform(self.shift, rng))
@@ -38,9 +35,7 @@ class Contrast(BuiltInStep):
 
     factor: Range
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_range("factor", 0)
+    _checks: ClassVar = {"factor": ranged(0)}
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> float:
         return float(uniform(self.factor, rng))
@@ -64,9 +59,10 @@ class Gamma(BuiltInStep):
     keep_stats: bool = False
     balanced: bool = False
 
+    _checks: ClassVar = {"gamma": ranged(positive=True)}
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_range("gamma", positive=True)
         if self.balanced and not np.min(self.gamma) < 1 < np.max(self.gamma):
             raise ValueError(
                 f"a balanced Gamma needs a range from below 1 to above it, not {self.gamma!r}"
@@ -91,9 +87,7 @@ class BiasField(BuiltInStep):
 
     strength: Range
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_range("strength", 0, 10)
+    _checks: ClassVar = {"strength": ranged(0, 10)}
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> Field:
         """The gain's logarithm: a B-spline with two spans along each axis."""
@@ -124,11 +118,7 @@ class CutOut(BuiltInStep):
     boxes: int | tuple[int, int] = 1
 
     _same_for_all_channels = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_range("size", high=1, positive=True)
-        self._check_count("boxes")
+    _checks: ClassVar = {"size": ranged(high=1, positive=True), "boxes": counts}
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[Box, ...]:
         return tuple(

@@ -2,10 +2,11 @@
 
 from segloader.augment.artefacts import Blur, GaussianNoise, LowResolution
 from segloader.augment.augmentation import Augmentation
-from segloader.augment.flip import Flip, sided_classes
+from segloader.augment.flip import Flip
 from segloader.augment.intensity import Brightness, Contrast, Gamma
 from segloader.augment.spatial import Rotate, Scale
 from segloader.spec.patch_spec import PatchSpec
+from segloader.spec.sides import sided_classes
 
 
 def nnunet(spec: PatchSpec, *, sided: bool | None = None) -> Augmentation:

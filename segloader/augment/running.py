@@ -1,20 +1,25 @@
 """Running a plan's SimpleITK functions and array steps, and checking what users' steps return."""
 
+from __future__ import annotations
+
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from segloader._core.checks import whole
 from segloader._core.probe import ARRAY, SAMPLE, Probe
-from segloader.augment.array_step import ArrayStep, BuiltInStep, Operations, is_function
+from segloader.augment.array_step import ArrayStep, BuiltInStep, is_function
 from segloader.augment.spatial import ImageStep
 from segloader.augment.step import name_of, step_failure
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan
 from segloader.sampling.plan import Draw, PatchPlan
 from segloader.sampling.seeding import generator
+
+if TYPE_CHECKING:
+    from segloader.engines.base import Engine
 
 MARGIN = 8
 
@@ -32,11 +37,7 @@ def margin_of(step: Any) -> int:
 
 def sitk_steps(plan: PatchPlan) -> list[Draw]:
     """Their parameters are a seed, which is much the quicker test."""
-    return [
-        draw
-        for draw in plan.image_steps
-        if type(draw[1]) is int and not isinstance(draw.step, ImageStep)
-    ]
+    return [d for d in plan.image_steps if type(d[1]) is int and not isinstance(d.step, ImageStep)]
 
 
 def run_sitk_steps(
@@ -93,64 +94,47 @@ def _voxels(name: str, image: Any, grid: Grid, channels: int) -> np.ndarray:
     return scan.voxels
 
 
-class Place(Protocol):
-    """Where a patch lives: what array steps need of an engine."""
-
-    @property
-    def backend(self) -> Operations: ...
-    def finish(self) -> None: ...
-    def to_numpy(self, array: Any) -> np.ndarray: ...
-    def from_numpy(self, array: np.ndarray) -> Any: ...
-
-
 def run_array_steps(
-    plan: PatchPlan, planes: Any, classes: Any, highest: int, place: Place, probe: Probe | None
+    plan: PatchPlan, planes: Any, classes: Any, highest: int, engine: Engine, probe: Probe | None
 ) -> None:
     """Change `planes` (channels, z, y, x) and `classes`, which go up to `highest`, in place."""
     for step, parameters in plan.array_steps:
         try:
             if is_function(step):
-                _call(step, generator(parameters, b"step"), planes, classes, highest, place)
+                _call(step, parameters, planes, classes, highest, engine)
             elif type(step).apply is BuiltInStep.apply:
                 for channel, drawn in parameters:
-                    step._run(planes[channel], drawn, place.backend)
+                    step._run(planes[channel], drawn, engine.backend)
             else:
                 for channel, drawn in parameters:
-                    _apply(step, planes[channel], drawn, plan.ndim, place)
+                    _apply(step, planes[channel], drawn, plan.ndim, engine)
         except Exception as error:
             raise step_failure(step, plan.case, error) from error
         if probe:
             probe.lap(ARRAY, name_of(step))
 
 
-def _apply(step: ArrayStep, plane: Any, parameters: Any, ndim: int, place: Place) -> None:
-    place.finish()
+def _apply(step: ArrayStep, plane: Any, parameters: Any, ndim: int, engine: Engine) -> None:
+    engine.finish()
     if ndim == 2 and len(plane) == 1:
         plane = plane[0]
-    before = place.to_numpy(plane)
+    before = engine.to_numpy(plane)
     result = step.apply(before, parameters)
     if np.shape(result) != before.shape:
         found = "None" if result is None else f"one of {np.shape(result)}"
         raise ValueError(f"apply must return an array of shape {before.shape}, not {found}")
-    plane[...] = place.from_numpy(checked_image(result))
+    plane[...] = engine.from_numpy(checked_image(result))
 
 
-def _call(
-    step: Callable[..., Any],
-    rng: np.random.Generator,
-    planes: Any,
-    classes: Any,
-    highest: int,
-    place: Place,
-) -> None:
-    place.finish()
+def _call(step: Any, seed: int, planes: Any, classes: Any, highest: int, engine: Engine) -> None:
+    engine.finish()
     channels = planes.reshape(-1, *classes.shape)
-    before = np.ascontiguousarray(np.moveaxis(place.to_numpy(channels), 0, -1))
+    before = np.ascontiguousarray(np.moveaxis(engine.to_numpy(channels), 0, -1))
     others = []
     if isinstance(step, ArrayStep):  # its own __call__ is kept to its channels
         others = [n for n in range(len(channels)) if n not in (step.channels or ())]
-    kept = before[..., others]
-    image, label = map(np.asarray, checked_pair(step(before, place.to_numpy(classes), rng)))
+    kept, rng = before[..., others], generator(seed, b"step")
+    image, label = map(np.asarray, checked_pair(step(before, engine.to_numpy(classes), rng)))
     if image.shape != before.shape or label.shape != before.shape[:-1]:
         raise ValueError(
             f"it must keep the shapes {before.shape} and {before.shape[:-1]}, but returned "
@@ -161,8 +145,8 @@ def _call(
     if others:
         image = image.copy()
         image[..., others] = kept
-    channels[...] = place.from_numpy(np.moveaxis(image, -1, 0))
-    classes[...] = place.from_numpy(label)
+    channels[...] = engine.from_numpy(np.moveaxis(image, -1, 0))
+    classes[...] = engine.from_numpy(label)
 
 
 def checked_pair(result: Any) -> tuple[Any, Any]:

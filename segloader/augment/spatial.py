@@ -3,12 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from segloader._core.checks import real
-from segloader.augment.step import Range, Step, axis_numbers, either_way, name_of, uniform
+from segloader.augment.step import Range, Step, axis_numbers, letters, name_of, ranged, uniform
 from segloader.sampling.field import Field
 from segloader.sampling.plan import PatchPlan, bent, stretched, times
 from segloader.sampling.seeding import below, generator, new_seed
@@ -38,23 +38,27 @@ class PerAxis(ImageStep):
     x: Range | None = None
     p: float = 1.0
 
-    def _check_amounts(
-        self, main: str, low: float = -np.inf, high: float = np.inf, *, positive: bool = False
-    ) -> None:
+    _main: ClassVar[str]  # the field that holds the amount for all axes
+    _in_plane: ClassVar[str]  # those of z, y and x that act on a 2D patch
+    _bounds: ClassVar[dict[str, Any]] = {}  # of each amount, as `ranged` takes them
+
+    def __post_init__(self) -> None:
         super().__post_init__()
-        names = (main, "z", "y", "x")
-        if all(getattr(self, name) is None for name in names):
-            raise ValueError(f"{name_of(self)} needs its {main}, or one of z, y and x")
-        for name in names:
-            if getattr(self, name) is not None:
-                self._check_range(name, low, high, positive=positive)
+        if not (given := self._given("zyx")):
+            raise ValueError(f"{name_of(self)} needs its {self._main}, or one of z, y and x")
+        for name, value in given.items():
+            self.__dict__[name] = ranged(**self._bounds)(f"{name_of(self)}'s {name}", value)
+
+    def _check_fits(self, ndim: int) -> None:
+        if ndim == 2 and not self._given(self._in_plane):
+            raise ValueError(f"{self!r} acts out of the plane alone, so not on 2D patches")
+
+    def _given(self, axes: str) -> dict[str, Range]:
+        names = (self._main, *axes)
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     def _amounts(self, main: Range | None) -> list[Range | None]:
         return [main if own is None else own for own in (self.z, self.y, self.x)]
-
-    def _need_in_2d(self, ndim: int, *amounts: Range | None) -> None:
-        if ndim == 2 and all(amount is None for amount in amounts):
-            raise ValueError(f"{self!r} acts out of the plane alone, so not on 2D patches")
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,21 +75,21 @@ class Rotate(PerAxis):
     _: KW_ONLY
     inverse: bool = False
 
-    def __post_init__(self) -> None:
-        self._check_amounts("degrees")
-
-    def _check_fits(self, ndim: int) -> None:
-        self._need_in_2d(ndim, self.degrees, self.z)
+    _main, _in_plane = "degrees", "z"
 
     def draw(self, rng: np.random.Generator) -> tuple[float, ...]:
         """Degrees about z, y and x."""
-        return tuple(
-            [0.0 if a is None else either_way(a, rng) for a in self._amounts(self.degrees)]
-        )
+        return tuple([_angle(amount, rng) for amount in self._amounts(self.degrees)])
 
     def apply(self, plan: PatchPlan, degrees: tuple[float, ...]) -> PatchPlan:
         rows = _matrix(degrees, plan.ndim)
         return times(plan, tuple(zip(*rows, strict=True)) if self.inverse else rows)
+
+
+def _angle(amount: Range | None, rng: np.random.Generator) -> float:
+    if isinstance(amount, tuple):
+        return uniform(amount, rng)
+    return 0.0 if amount is None else amount * (2 * rng.random() - 1)
 
 
 def _matrix(degrees: tuple[float, ...], ndim: int) -> tuple[tuple[float, ...], ...]:
@@ -117,11 +121,8 @@ class Scale(PerAxis):
     _: KW_ONLY
     inverse: bool = False
 
-    def __post_init__(self) -> None:
-        self._check_amounts("factor", positive=True)
-
-    def _check_fits(self, ndim: int) -> None:
-        self._need_in_2d(ndim, self.factor, self.y, self.x)
+    _main, _in_plane = "factor", "yx"
+    _bounds: ClassVar = {"positive": True}
 
     def draw(self, rng: np.random.Generator) -> tuple[float, ...]:
         """Factors along z, y and x."""
@@ -144,11 +145,7 @@ class Translate(PerAxis):
 
     distance: Range | None = None
 
-    def __post_init__(self) -> None:
-        self._check_amounts("distance")
-
-    def _check_fits(self, ndim: int) -> None:
-        self._need_in_2d(ndim, self.distance, self.y, self.x)
+    _main, _in_plane = "distance", "yx"
 
     def draw(self, rng: np.random.Generator) -> tuple[float, ...]:
         """Millimetres along z, y and x."""
@@ -169,11 +166,8 @@ class Shear(PerAxis):
 
     degrees: Range | None = None
 
-    def __post_init__(self) -> None:
-        self._check_amounts("degrees", -80, 80)
-
-    def _check_fits(self, ndim: int) -> None:
-        self._need_in_2d(ndim, self.degrees, self.z)
+    _main, _in_plane = "degrees", "z"
+    _bounds: ClassVar = {"low": -80, "high": 80}
 
     def draw(self, rng: np.random.Generator) -> tuple[float, ...]:
         """Degrees in the planes across z, y and x."""
@@ -195,9 +189,10 @@ class QuarterTurn(ImageStep):
     axes: str = "yx"
     p: float = 1.0
 
+    _checks: ClassVar = {"axes": letters}
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_axes(least=2)
         if len(self.axes) != 2:
             raise ValueError(f"QuarterTurn's axes must be a plane, such as 'yx', not {self.axes!r}")
 
@@ -240,10 +235,10 @@ class Elastic(ImageStep):
     axes: str = "zyx"
     p: float = 1.0
 
+    _checks: ClassVar = {"axes": letters, "magnitude": ranged(0)}
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_axes()
-        self._check_range("magnitude", 0)
         limit = _NO_FOLDING * real("Elastic's spacing", self.spacing, positive=True)
         if np.max(self.magnitude) > limit:
             raise ValueError(

@@ -3,10 +3,10 @@
 import math
 import numbers
 from bisect import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, fields, is_dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -22,11 +22,6 @@ def uniform(value: Range, rng: np.random.Generator) -> float:
     if isinstance(value, (tuple, list)):
         return value[0] + (value[1] - value[0]) * rng.random()
     return value
-
-
-def either_way(value: Range, rng: np.random.Generator) -> float:
-    """Like `uniform`, but a number stands for the range from minus it to plus it."""
-    return uniform(value, rng) if isinstance(value, tuple) else value * (2 * rng.random() - 1)
 
 
 def count(value: int | tuple[int, int], rng: np.random.Generator) -> int:
@@ -49,11 +44,52 @@ def axis_numbers(axes: str, ndim: int) -> list[int]:
     return [number for number, axis in enumerate("zyx"[-ndim:]) if axis in axes]
 
 
+Check = Callable[[str, Any], Any]
+"""Takes what to call an argument, and its value. Returns the value to keep."""
+
+
+def ranged(low: float = -math.inf, high: float = math.inf, *, positive: bool = False) -> Check:
+    """The check of a `Range`, which turns a list into a tuple."""
+
+    def check(what: str, value: Any) -> Any:
+        is_pair = isinstance(value, tuple | list) and len(value) == 2
+        if not (is_pair or isinstance(value, numbers.Real)):
+            raise ValueError(f"{what} must be a number or a range (low, high), not {value!r}")
+        ends = [real(what, end, low, high, positive=positive) for end in _ends(value)]
+        if ends[0] > ends[-1]:
+            raise ValueError(f"{what} must be a range (low, high), not {value!r}")
+        return tuple(value) if is_pair else value
+
+    return check
+
+
+def counts(what: str, value: Any) -> Any:
+    """The check of a count, or a range of counts."""
+    for end in _ends(value := ranged()(what, value)):
+        whole(what, end)
+    return value
+
+
+def _ends(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, tuple | list) else [value]
+
+
+def letters(what: str, axes: Any) -> str:
+    """The check of a step's axes."""
+    if not isinstance(axes, str) or not axes or len(set(axes) & set("zyx")) != len(axes):
+        raise ValueError(f"{what} must be some of the letters z, y and x, each once, not {axes!r}")
+    return axes
+
+
 class Step:
     p: float = 1.0
 
+    _checks: ClassVar[dict[str, Check]] = {}  # by the name of the field
+
     def __post_init__(self) -> None:
         real(f"{name_of(self)}'s p", self.p, 0, 1)
+        for name, check in self._checks.items():
+            self.__dict__[name] = check(f"{name_of(self)}'s {name}", getattr(self, name))
 
     def __repr__(self) -> str:
         if not is_dataclass(self):
@@ -69,35 +105,6 @@ class Step:
         """Raise a ValueError if the step cannot act on patches with this many axes."""
         if ndim == 2 and getattr(self, "axes", None) == "z":
             raise ValueError(f"{self!r} acts along z, but 2D patches have only y and x")
-
-    def _check_range(
-        self, name: str, low: float = -math.inf, high: float = math.inf, *, positive: bool = False
-    ) -> None:
-        """Check the field of that name, and turn a list into a tuple."""
-        value, what = getattr(self, name), f"{name_of(self)}'s {name}"
-        if isinstance(value, numbers.Real):
-            real(what, value, low, high, positive=positive)
-        elif isinstance(value, tuple | list) and len(value) == 2:
-            first, second = (real(what, end, low, high, positive=positive) for end in value)
-            if first > second:
-                raise ValueError(f"{what} must be a range (low, high), not {value!r}")
-            self.__dict__[name] = tuple(value)
-        else:
-            raise ValueError(f"{what} must be a number or a range (low, high), not {value!r}")
-
-    def _check_count(self, name: str) -> None:
-        self._check_range(name)
-        value = getattr(self, name)
-        for end in value if isinstance(value, tuple) else [value]:
-            whole(f"{name_of(self)}'s {name}", end)
-
-    def _check_axes(self, least: int = 1) -> None:
-        axes = self.__dict__["axes"]
-        if not isinstance(axes, str) or len(set(axes) & set("zyx")) != max(len(axes), least):
-            raise ValueError(
-                f"{name_of(self)}'s axes must be {least} or more of the letters z, y and x, "
-                f"each once, not {axes!r}"
-            )
 
 
 def step_failure(step: Any, case: str, error: BaseException) -> RuntimeError:

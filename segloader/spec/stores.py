@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -40,11 +39,10 @@ from segloader.spec.normalisers import (
     ZScore,
     unlike_ct,
 )
+from segloader.spec.sides import sided_classes
 
 if TYPE_CHECKING:
     from segloader.spec.patch_spec import PatchSpec
-
-_SIDE = r"(?i)(?<!c)left|(?<![bp])right|(?<![a-z0-9])[lr](?![a-z0-9])"  # not cleft or bright
 
 
 class Reading(NamedTuple):
@@ -127,11 +125,11 @@ def case_problem(spec: PatchSpec, classes: Classes, case: Case, summary: Summary
     """Why a decoded case does not suit the spec, whose `classes` those are."""
     if cause := _calibration_problem(spec, case, summary) or _scale_problem(spec, summary):
         return f"{case.images[0]} {cause}"
-    if spec.orientation and not summary.has_orientation and (sided := sided_class(spec)):
+    if spec.orientation and not summary.has_orientation and (sided := sided_classes(spec)):
         return (
-            f"{case.images[0]} does not say where left and right are, which the class {sided} "
-            "needs. Give its header directions; or if all scans are stored alike, give the spec "
-            "orientation=None."
+            f"{case.images[0]} does not say where left and right are, which the class "
+            f"{sided[min(sided)]} needs. Give its header directions; or if all scans are stored "
+            "alike, give the spec orientation=None."
         )
     for one in summary.segments:
         is_mapped = (spec.label_map or {}).get(one.number) or one.number == spec.ignore_label
@@ -142,12 +140,6 @@ def case_problem(spec: PatchSpec, classes: Classes, case: Case, summary: Summary
                 "name in label_map, or pass class_names=None to go by numbers."
             )
     return classes.problem(case, summary)
-
-
-def sided_class(spec: PatchSpec) -> str | None:
-    """The name of a class that is on the left or the right, if there is one."""
-    names = map(str, (*(spec.class_names or ()), *(spec.label_map or ())))
-    return next((name for name in names if re.search(_SIDE, name)), None)
 
 
 def _calibration_problem(spec: PatchSpec, case: Case, summary: Summary) -> str | None:

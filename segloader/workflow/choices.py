@@ -13,16 +13,17 @@ import numpy as np
 from segloader import augment
 from segloader.augment import Augmentation
 from segloader.augment.augmentation import fitted_to
-from segloader.augment.flip import left_right_axis, sided_classes
 from segloader.augment.step import flattened
 from segloader.cache.store import Store
 from segloader.cases.case import CaseList
 from segloader.decoding.preprocess import name_of
 from segloader.errors import DataError
+from segloader.inference.predict.models import mirror_axes
 from segloader.spec.classes import classes_of
 from segloader.spec.lattice import Lattice
 from segloader.spec.patch_spec import PatchSpec, pyramid_of
 from segloader.spec.proposal import proposed_spec
+from segloader.spec.sides import left_right_axis, sided_classes
 from segloader.spec.stores import Reading
 from segloader.training.network import levels_of
 from segloader.workflow.segmenter import Segmenter
@@ -129,9 +130,7 @@ def mirrored_axes(recipe: augment.Augmentation, spec: PatchSpec) -> str:
     if any(flip.swap for flip in flips):
         return ""
     axes = {axis for flip in flips for axis in flip.axes}
-    if sided_classes(spec):
-        axes.discard(left_right_axis(spec.orientation))
-    return "".join(axis for axis in "zyx"[-spec.ndim :] if axis in axes)
+    return "".join(axis for axis in mirror_axes(spec, True) if axis in axes)
 
 
 def sided_axes(spec: PatchSpec, store: Store, ids: Collection[str]) -> str:

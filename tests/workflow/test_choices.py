@@ -43,6 +43,7 @@ def test_prediction_mirrors_what_the_recipe_does_unless_classes_would_change_sid
     assert axes(plain_spec((8, 8)), axes="zx") == "x"
     assert axes(plain_spec(), swap=[(1, 2)]) == ""
     assert axes(plain_spec(class_names=SIDES), swap=()) == "zy"
+    assert axes(plain_spec(class_names=SIDES, orientation=None), axes="y") == ""
 
 
 @pytest.mark.parametrize("size", ["small", "large"])

@@ -14,9 +14,9 @@ import xxhash
 from scipy import special
 
 from segloader._core.checks import one_of
-from segloader.augment.flip import left_right_axis, sided_classes
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
+from segloader.spec.sides import left_right_axis, sided_classes
 
 Model = Callable[..., Any]
 
@@ -205,7 +205,7 @@ def main_output(output: Any) -> np.ndarray:
 
 def mirror_axes(spec: PatchSpec, mirror: bool | str) -> str:
     """`predict`'s `mirror` as letters. True leaves out any axis that would exchange the sides."""
-    names, sided = "zyx"[-spec.ndim :], sided_classes(spec)
+    names, sided = "zyx"[-spec.ndim :], list(sided_classes(spec).values())
     sideways = "" if not sided else left_right_axis(spec.orientation) if spec.orientation else names
     if isinstance(mirror, bool):
         return "".join(axis for axis in names if mirror and axis not in sideways)

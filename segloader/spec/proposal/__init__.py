@@ -21,7 +21,8 @@ from segloader.decoding.statistics import Summary
 from segloader.spec.lattice import Lattice
 from segloader.spec.normalisers import AIR, CT, Normaliser, ZScore, unlike_ct
 from segloader.spec.proposal.classes import holds_id, proposed_classes
-from segloader.spec.stores import Reading, in_order, open_store, sided_class
+from segloader.spec.sides import sided_classes
+from segloader.spec.stores import Reading, in_order, open_store
 
 if TYPE_CHECKING:
     from segloader.spec.patch_spec import PatchSpec
@@ -64,7 +65,7 @@ def proposed_spec(
     arguments, whys = _arguments(store, given, ndim, budget)
     spec = build(**arguments)
     is_oriented = "orientation" in given or any(one.has_orientation for one in store.summaries)
-    if not is_oriented and sided_class(spec):
+    if not is_oriented and sided_classes(spec):
         spec = replace(spec, orientation=None)
         whys.append("orientation: no scan states one, so all must be stored alike")
     return spec, open_store(spec, listed, reading), reasons + whys
