@@ -10,13 +10,7 @@ import numpy as np
 
 from segloader._kernels.placement import closest_voxel, shown_alike
 from segloader.decoding.statistics import Summary, Voxels
-from segloader.sampling.plan import (
-    PatchPlan,
-    VoxelMap,
-    changed,
-    moved,
-    plan_on,
-)
+from segloader.sampling.plan import PatchPlan, VoxelMap, changed, moved, plan_on
 from segloader.sampling.seeding import below
 from segloader.spec.classes import Classes
 from segloader.spec.lattice import Box, Lattice, centred_corner
@@ -103,11 +97,8 @@ class Placement:
             for v, (size, window, start, step) in zip(voxel, self._axes, strict=True)
         ]
         plan = plan_on(lattice, self._case, corner, self._shape)
-        return (
-            changed(plan, foreground=voxel)
-            if lottery is self._foreground and not self._resized
-            else plan
-        )
+        is_held = lottery is self._foreground and not self._resized
+        return changed(plan, foreground=voxel) if is_held else plan
 
     def _voxel(
         self, voxels: Voxels, value: int, rng: np.random.Generator
