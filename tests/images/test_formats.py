@@ -169,6 +169,8 @@ def test_nifti_qform_units_colour_members_and_neighbours(tmp_path):
     assert_same(read_image(path), truth)
     data = path.read_bytes()
     assert read_image(patch_header(path, xyzt_units=3)).GetSpacing()[2] == pytest.approx(0.002)
+    with pytest.raises(DataError, match="in metres"):
+        read_image(patch_header(path, xyzt_units=1))
     save(noise(seed=5), path)
     (tmp_path / "x.nii.gz").write_bytes(gzip.compress(data[:500]) + gzip.compress(data[500:]))
     assert_same(read_image(tmp_path / "x.nii.gz"), truth)

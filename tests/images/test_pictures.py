@@ -100,3 +100,25 @@ def test_a_jpegs_spacing_is_known_to_be_a_print_size(tmp_path):
         scan = read_scan(Source(path))
         assert scan.dots_per_inch == dots and scan.lossy and not scan.has_spacing
         assert scan.grid.spacing[:0:-1] == sitk.ReadImage(path).GetSpacing()
+
+
+@pytest.mark.parametrize("shape", [(96, 96), (96, 96, 3)])
+@pytest.mark.parametrize("lost", [slice(2000, 2512), slice(2000, -2)])
+def test_a_jpeg_with_zeros_in_place_of_data_is_refused(tmp_path, shape, lost):
+    Image.fromarray(noise(shape, np.uint8)).save(path := tmp_path / "x.jpg", quality=95)
+    data, whole = bytearray(path.read_bytes()), read_scan(Source(path)).voxels
+    path.write_bytes(data[:-2] + bytes(600) + data[-2:])  # as some cameras pad
+    assert np.array_equal(read_scan(Source(path)).voxels, whole)
+    data[lost] = bytes(len(data[lost]))
+    path.write_bytes(data)
+    with pytest.raises(DataError, match="damaged"):
+        read_scan(Source(path))
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpegs_flat_area_may_be_coded_as_zeros(tmp_path, progressive):
+    pixels, path = np.zeros((512, 512), np.uint8), tmp_path / "x.jpg"
+    pixels[:8, :8] = 255
+    Image.fromarray(pixels).save(path, optimize=True, progressive=progressive)
+    assert bytes(256) in path.read_bytes()
+    assert np.array_equal(read_scan(Source(path)).voxels[0, 0] > 127, pixels > 127)

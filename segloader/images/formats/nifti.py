@@ -31,6 +31,7 @@ _GEOMETRY = (
 )
 _RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by unit code: metres and microns
+_COARSEST = 50  # mm: more than any scanner's finest step
 _SECONDS, _FREQUENCIES = (8, 16, 24), (32, 40, 48)  # unit codes of the fourth axis
 _TIME_SERIES = 2001  # an intent code
 _CHANNELS = b"channels"  # the intent name of our own 4D files
@@ -56,7 +57,12 @@ def read(source: Source, reader: Callable[..., np.ndarray] = read_voxels) -> Sca
     _doubt_time(source, header, others[0])
     flat = rank == 2 or (rank == 5 and z == others[0] == 1)
     affine = _affine(source, header, (x, y, z))
-    affine[:3] *= _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0)
+    affine[:3] *= (unit := _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0))
+    if unit > 1 and (step := np.linalg.norm(affine[:3, :3], axis=0).min()) > _COARSEST:
+        raise source.error(
+            f"gives its lengths in metres, so a voxel would be {step:g} mm wide. If they are "
+            'millimetres, say so in its header, as nibabel\'s set_xyzt_units("mm") does.'
+        )
     scan = placed(source, voxels.reshape(-1, z, y, x), affine, 2 if flat else 3)
     has_orientation = bool(z == 1 or header["sform_code"] > 0 or header["qform_code"] > 0)
     return replace(scan, calibrated=_has_unit_sform(header), has_orientation=has_orientation)

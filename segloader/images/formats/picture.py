@@ -41,7 +41,8 @@ _OPENERS: dict[bytes, Any] = {
 _SWAPS, _FLIPS_Y, _FLIPS_X = (5, 6, 7, 8), (3, 4, 7, 8), (2, 3, 6, 7)  # EXIF orientations
 _MARKER = re.compile(rb"(?<!\xff)\xff++[^\0]")
 _FILLER = bytes(range(0x21, 0xE1, 3))
-_RESTARTS, _SCAN, _END = range(0xD0, 0xD8), 0xDA, 0xD9
+_ZEROS = bytes(256)  # longer than any block's data
+_RESTARTS, _TABLES, _SCAN, _END = range(0xD0, 0xD8), 0xC4, 0xDA, 0xD9
 _HUFFMAN, _PROGRESSIVE = range(0xC0, 0xC4), 0xC2
 _FRAMES = (*_HUFFMAN, 0xC9, 0xCA, 0xCB, 0xF7)  # then arithmetic coding, and JPEG-LS
 _SHORT = "its JPEG data is too short for the pixels that its header claims"
@@ -146,18 +147,25 @@ def _with_filler(data: bytes, samples: int, *, progressive: bool) -> bytes:
     """The stream with filler wherever a decoder could run out. No scan or restart may be lost."""
     parts, done, at = [], 0, 2
     complete: set[tuple[int, int]] = set()  # the components' coefficients that have all their bits
+    zero_means: dict[int, int] = {}  # for each Huffman table, the symbol whose code is all zeros
     while (found := _MARKER.search(data, at)) and (marker := found[0][-1]) != _END:
         at = found.end() + int.from_bytes(data[found.end() : found.end() + 2])
+        tables = data[found.end() + 2 : at] if marker == _TABLES else b""
+        while len(tables) > 17:
+            zero_means[tables[0]], tables = tables[17], tables[17 + sum(tables[1:17]) :]
         if marker != _SCAN or len(header := data[found.end() + 3 : at]) < 5:
             continue
         first, last, shift = header[-3:] if progressive else (0, 63, 0)
         if not shift & 15:
             complete.update(itertools.product(header[:-3:2], range(first, last + 1)))
+        # A run of zeros is a flat area if zero means "end of block", and otherwise lost data.
+        is_lost = not progressive and zero_means.get(0x10 | header[1] & 15)
+        zeros = _ZEROS[:8] + _FILLER if is_lost else _ZEROS
         for restart in itertools.cycle(_RESTARTS):
             found = _MARKER.search(data, at)
             # A download that broke off may leave zeros in place of the rest.
             end = found.start() if found else len(data.rstrip(b"\0\xff"))
-            parts += [data[done:end], _FILLER]
+            parts += [data[done:at], data[at:end].replace(_ZEROS, zeros), _FILLER]
             done = at = end
             if not found or found[0][-1] not in _RESTARTS:
                 parts += [bytes([0xFF, restart]), _FILLER]
