@@ -92,7 +92,8 @@ class SeenRanges:
             if allow_unusual or not seen or channel in summary.absent:
                 continue
             where = f"{title}, in channel {channel}," if len(image) > 1 else title
-            found = [*_differences(Intensities.of(image[channel]), seen, normaliser)]
+            values = Intensities.of(image[channel])
+            found = [*_differences(values, summary.minimum[channel], seen, normaliser)]
             if sure := [text for text, is_sure in found if is_sure]:
                 raise DataError(
                     f"{where} {sure[0]} To predict it as it is, pass allow_unusual=True "
@@ -103,16 +104,19 @@ class SeenRanges:
 
 
 def _differences(
-    own: Intensities, seen: Mapping[str, Range], normaliser: Normaliser | None
+    own: Intensities, lowest: float, seen: Mapping[str, Range], normaliser: Normaliser | None
 ) -> Iterator[tuple[str, bool]]:
     """A sentence on each, and whether it is beyond what a scan of the same kind can show."""
     if isinstance(normaliser, Mask) or not own.spread:  # a constant scan has its own warning
         return
     dark, bright, spread, zeros = (seen[name] for name in Intensities._fields)
     is_ct = dark[1] < min(_AIR, -0.1 * spread[0])
-    if is_ct and own.dark >= 0:
-        text = "has no values below 0, unlike the training's CT scans. Check its kind and rescale."
-        yield text, own.bright > max(_BONE, bright[1])  # soft tissue alone is darker
+    if is_ct and own.dark >= -0.05 * own.spread:  # resampling leaves an MR a little below 0
+        text = "has next to no values below 0, unlike the training's CT scans."
+        # A CT of soft tissue alone is darker, and does not stop at 0 as an MR's background does.
+        has_floor = lowest >= 0 and own.dark < 0.1 * own.bright
+        is_bright = own.bright > max(_BONE, bright[1])
+        yield f"{text} Check its kind and rescale.", has_floor or is_bright
     if dark[0] >= -0.02 * spread[1] and own.dark < min(_AIR, -0.4 * own.spread):
         text = f"goes down to {own.dark:.4g}, as a CT does, but no training scan. Check its kind."
         yield text, own.dark > _PADDING

@@ -295,6 +295,8 @@ def mr(seed):
         (ct, sl.normalize.Window(-200, 300), image(ct(5, -3024) + 1024), "90th percentile"),
         (ct, sl.normalize.Window(-200, 300), image(ct(5) / 1000), "spread over"),
         (ct, sl.normalize.ZScore(), image(mr(5)), "no values below 0"),
+        (ct, sl.normalize.ZScore(), image(mr(5) / 4), "no values below 0"),
+        (ct, sl.normalize.ZScore(), image(mr(5) - 20), "no values below 0"),
         (mr, sl.normalize.ZScore(), image(mr(5) * 1e4), None),
         (mr, sl.normalize.ZScore(), image((mr(5) - 160) / 110), None),
         (mr, sl.normalize.ZScore(), image(ct(5)), "as a CT does"),
