@@ -13,9 +13,8 @@ from pathlib import Path
 from segloader._core.checks import Finding, refusal, shortened, some
 from segloader._core.files import StrPath, user_path
 from segloader.errors import DataError
-from segloader.images.formats import READ, ending_of
+from segloader.images.formats import ending_of
 
-IMAGE_ENDINGS = tuple(READ)
 _NOBODY = re.compile(r"(anon(ym(ous|i[sz]ed)?)?|unknown|removed|deidentified)?(patient)?(id)?")
 
 
@@ -117,10 +116,8 @@ def cell_of(case: Case, column: str) -> str:
     columns = {key.strip().casefold(): text for key, text in case.columns.items()}
     text = case.columns.get(column, columns.get(column.strip().casefold()))
     if text is None:
-        raise DataError(
-            f"case {case.id} has no column {column!r}. Its list's further columns are "
-            f"{list(case.columns)}."
-        )
+        others = f"Its list's further columns are {list(case.columns)}"
+        raise DataError(f"case {case.id} has no column {column!r}. {others}.")
     return text.strip()
 
 
@@ -235,6 +232,11 @@ class CaseList:
     takes_unlabelled: bool = True  # whether an image may lack the label that a pattern names
     advice: str = ""  # a way out, for an error about bad rows
     drafts: list[Case] = field(default_factory=list)  # a folder's bad rows, as far as they go
+
+    def add(self, case: Case, problem: str | None) -> None:
+        """Add a case, or else its draft and what is wrong with it."""
+        (self.drafts if problem else self.cases).append(case)
+        self.bad_rows += [(case.id, problem)] if problem else []
 
     def duplicates(self) -> dict[int, str]:
         """The problem of each case whose id an earlier one has, by position."""

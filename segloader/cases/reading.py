@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from segloader._core.checks import one_of, some
 from segloader._core.files import StrPath, user_path
-from segloader.cases.case import IMAGE_ENDINGS, Case, CaseList, details_of, label_files
+from segloader.cases.case import Case, CaseList, details_of, label_files
 from segloader.cases.folders.bids import tree_of
 from segloader.cases.folders.guess import read_folder
-from segloader.cases.folders.patterns import (
-    Texts,
-    has_patterns,
-    offered_patterns,
-    quoted,
-    read_patterns,
-)
-from segloader.cases.tables.columns import Wanted, cases_of
+from segloader.cases.folders.patterns import Texts, has_patterns, offered_patterns, read_patterns
+from segloader.cases.tables.columns import Row, cases_of
 from segloader.cases.tables.csv_file import read_table, read_text
 from segloader.cases.tables.dataset_json import read_dataset
 from segloader.errors import DataError, DataWarning
-from segloader.images.formats import LABELME
+from segloader.images.formats import LABELME, ending_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -90,71 +83,75 @@ def case_list(
     """
     if isinstance(cases, CaseList):
         return cases
-    if takes_absent := missing_channels is not None:
+    if missing_channels is not None:
         one_of("missing_channels", missing_channels, ("zero",))
-    path = user_path(cases) if isinstance(cases, str | os.PathLike) else None
-    if has_patterns(images, label):
-        if path is None or not os.path.isdir(path):
-            raise DataError(f"{path or 'a list'} is no folder, so it takes no patterns.")
-        listed = CaseList(str(path), path.absolute(), takes_absent=takes_absent)
-        listed.takes_unlabelled = unlabelled
-        with _advising(lambda: offered_patterns(path)):
-            read_patterns(listed, images, label)
+    listed = CaseList(takes_absent=missing_channels is not None, takes_unlabelled=unlabelled)
+    if isinstance(cases, str | os.PathLike):
+        _read_path(user_path(cases), listed, images, label)
         return listed
-    columns = [label] if isinstance(label, str) else list(label or ())
-    if len(columns) > 1:
-        raise DataError(f"{some(columns)} cannot all be the label. Name one column.")
-    wanted = Wanted((images,) if isinstance(images, str) else tuple(images or ()), *columns)
-    if path is not None:
-        if os.path.isdir(path):
-            if not (path / "dataset.json").exists():
-                return _from_folder(path, wanted)
-            path /= "dataset.json"
-        with _advising(lambda: _foreign_labels([path])):
-            return _from_file(path, wanted, takes_absent)
+    columns = _columns("a list", images, label)
     if hasattr(cases, "columns") and hasattr(cases, "iloc"):
-        return _from_frame(cases, wanted, takes_absent)
-    items: list[Any] = [cases] if isinstance(cases, Case) else list(cast(Iterable[Any], cases))
-    for item in items:
-        if not isinstance(item, Case):
+        listed.name, listed.folder = "the DataFrame", Path.cwd()
+        cases_of(*_table_of(cases), listed, *columns)
+        return listed
+    for case in [cases] if isinstance(cases, Case) else cast(Iterable[Any], cases):
+        if not isinstance(case, Case):
             raise TypeError(
-                f"cases must be a CSV path, a folder, a DataFrame or Cases, but it holds {item!r}"
+                f"cases must be a CSV path, a folder, a DataFrame or Cases, but it holds {case!r}"
             )
-    lacking = [] if takes_absent else [item for item in items if details_of(item).absent]
-    problem = 'lacks a channel. Pass missing_channels="zero" here too.'
-    kept = [item for item in items if item not in lacking]
-    return CaseList(cases=kept, bad_rows=[(item.id, problem) for item in lacking])
+        is_lacking = details_of(case).absent and not listed.takes_absent
+        problem = 'lacks a channel. Pass missing_channels="zero" here too.'
+        listed.add(case, problem if is_lacking else None)
+    return listed
 
 
-def _from_file(path: Path, wanted: Wanted, takes_absent: bool) -> CaseList:
-    if path.name.lower().endswith(IMAGE_ENDINGS):
+def _columns(source: object, images: Texts, label: Texts) -> tuple[list[str], str | None]:
+    """The names of the images' columns or channels, and that of the label's column."""
+    if has_patterns(images, label):
+        raise DataError(f"{source} is no folder, so it takes no patterns.")
+    channels, labels = ([x] if isinstance(x, str) else list(x or ()) for x in (images, label))
+    if len(labels) > 1:
+        raise DataError(f"{some(labels)} cannot all be the label. Name one column.")
+    return channels, labels[0] if labels else None
+
+
+def _read_path(path: Path, listed: CaseList, images: Texts, label: Texts) -> None:
+    if os.path.exists(path / "dataset.json") and not has_patterns(images, label):
+        path /= "dataset.json"
+    is_folder = os.path.isdir(path)
+    listed.name, listed.folder = str(path), (path if is_folder else path.parent).absolute()
+    try:
+        if is_folder and has_patterns(images, label):
+            read_patterns(listed, images, label)
+        else:
+            (_guess if is_folder else _read_file)(path, listed, *_columns(path, images, label))
+    except DataError as error:
+        advice = offered_patterns(path) if is_folder else _foreign_labels([path])
+        raise DataError(f"{error}\n{advice}".rstrip()) from None
+
+
+def _read_file(path: Path, listed: CaseList, images: list[str], label: str | None) -> None:
+    if ending_of(path.name):
         raise DataError(f"{path} is an image. Pass its folder, a CSV list or a Case.")
-    listed = CaseList(str(path), path.absolute().parent, takes_absent=takes_absent)
     text = read_text(path, listed)
     if path.suffix.lower() != ".json":
-        cases_of(*read_table(text, listed, wanted), listed, wanted)
-    elif wanted == Wanted():
-        read_dataset(text, listed)
-    else:
+        cases_of(*read_table(text, listed, images), listed, images, label)
+    elif images or label:
         raise DataError("images= and label= name columns, which a dataset.json lacks")
+    else:
+        read_dataset(text, listed)
     if not listed.cases and not listed.bad_rows:
         raise DataError(f"{path} lists no cases. Add at least one.")
     listed.advice = listed.advice or _foreign_labels([path])
-    return listed
 
 
-def _from_folder(path: Path, wanted: Wanted) -> CaseList:
-    listed = CaseList(str(path), top := path.absolute())
-    with _advising(lambda: offered_patterns(path)):
-        if wanted.label:
-            raise DataError(f"{path} is a folder, so it has no column {wanted.label!r}.")
-        read_folder(tree := tree_of(top, wanted.images), listed, wanted.images)
+def _guess(path: Path, listed: CaseList, images: list[str], label: str | None) -> None:
+    if label:
+        raise DataError(f"{path} is a folder, so it has no column {label!r}.")
+    read_folder(tree := tree_of(path.absolute(), images), listed, images)
     if listed.bad_rows or listed.duplicates() or not any(map(label_files, listed.cases)):
-        command = f"segloader check {quoted(str(path))} --write-list cases.csv"
-        advice = f"{offered_patterns(path)}\nOr write a list to edit: {command}"
         foreign = _foreign_labels(file.path for file in tree.side_files)
-        listed.advice = f"{foreign}\n{advice}".lstrip()
-    return listed
+        listed.advice = f"{foreign}\n{offered_patterns(path, or_list=True)}".lstrip()
 
 
 def _foreign_labels(files: Iterable[Path]) -> str:
@@ -163,23 +160,12 @@ def _foreign_labels(files: Iterable[Path]) -> str:
     return next((f"{file} {cause}" for file, cause in causes if cause), "")
 
 
-@contextlib.contextmanager
-def _advising(advice: Callable[[], str]) -> Iterator[None]:
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"{error}\n{advice()}".rstrip()) from None
-
-
-def _from_frame(frame: pd.DataFrame, wanted: Wanted, takes_absent: bool) -> CaseList:
+def _table_of(frame: pd.DataFrame) -> tuple[list[str], list[Row]]:
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index()
     cells = frame.astype(object).where(frame.notna(), "").to_numpy()
     rows = [(f"row {n}", list(map(_text, row))) for n, row in enumerate(cells)]
-    listed = CaseList("the DataFrame", Path.cwd(), takes_absent=takes_absent)
-    header = [str(name).strip() for name in frame.columns]
-    cases_of(header, [row for row in rows if any(row[1])], listed, wanted)
-    return listed
+    return [str(name).strip() for name in frame.columns], [row for row in rows if any(row[1])]
 
 
 def _text(cell: object) -> str:

@@ -16,7 +16,7 @@ from segloader.cases.reading import Cases, read_cases
 from segloader.errors import DataError
 
 Sides = tuple[list[Case], list[Case]]  # for training, and for validation
-Clue = tuple[str, str]  # what tells the patient, and the text that it gives
+Clues = dict[str, list[tuple[str, str]]]  # by a case's id: what tells its patient, and as whom
 
 _COLUMN = re.compile(
     r"(pat(ient)?|subj(ect)?|participant|person)(u?id|name|no|nr|num|number|code|key)?|mrn|pid"
@@ -110,10 +110,8 @@ def split(
     if folds and count < folds:
         raise DataError(f"{whose}, cannot fill {folds} folds. Pass --folds {count}.{way_out}")
     counts = Counter(name for names in holds.values() for name in names)
-    rarest = {
-        case: min(names, key=lambda name: (counts[name], name), default="")
-        for case, names in holds.items()
-    }
+    by_rarity = sorted(counts, key=lambda name: (counts[name], name))
+    rarest = {case: min(names, key=by_rarity.index, default="") for case, names in holds.items()}
 
     def lacking(part: list[Case]) -> list[str]:
         return sorted(counts.keys() - {name for case in part for name in holds[case.id]})
@@ -142,7 +140,7 @@ def patients_of(cases: Sequence[Case], column: str | None) -> tuple[dict[str, st
     return patients, f"told by {some(sources)}" if sources else "as no column names the patients"
 
 
-def _clues(cases: Sequence[Case], column: str | None) -> dict[str, list[Clue]]:
+def _clues(cases: Sequence[Case], column: str | None) -> Clues:
     """By each case's id, what says whose it is: the patient columns, or else its id and header."""
     if column == "id":
         return {case.id: [] for case in cases}
@@ -193,14 +191,12 @@ def _dicom_patient(image: Path) -> str:
     return next((patient_key(patient) for rows, patient in tags if rows), "")
 
 
-def _joined(
-    groups: dict[str, str], clues: dict[str, list[Clue]]
-) -> tuple[dict[str, str], Iterable[str]]:
+def _joined(groups: dict[str, str], clues: Clues) -> tuple[dict[str, str], Iterable[str]]:
     """Merge the groups of cases that share a clue. Also returns the sources worth naming."""
     from scipy.cluster.hierarchy import DisjointSet
 
     sets, sources = DisjointSet(groups.values()), dict[str, None]()
-    first_with: dict[Clue, str] = {}
+    first_with: dict[tuple[str, str], str] = {}
     for name, own in clues.items():
         for clue in own:
             joins = sets.merge(groups[name], first_with.setdefault(clue, groups[name]))
@@ -229,13 +225,11 @@ def _dealt(
         crowding = [(sum(f[s] * n for s, n in brings[group].items()), f.total()) for f in held]
         fold_of[group] = crowding.index(min(crowding))
         held[fold_of[group]].update(brings[group])
-    return [
-        (
-            [case for case in cases if fold_of[groups[case.id]] != fold],
-            [case for case in cases if fold_of[groups[case.id]] == fold],
-        )
-        for fold in range(k)
-    ]
+    pairs: list[Sides] = [([], []) for _ in range(k)]
+    for case in cases:
+        for fold, (train, validation) in enumerate(pairs):
+            (validation if fold_of[groups[case.id]] == fold else train).append(case)
+    return pairs
 
 
 def _value(case: Case, column: str | Callable[[Case], Hashable]) -> str:

@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 from segloader.cases.case import stem
@@ -27,7 +27,6 @@ _MODALITY = (
     rf"{_SEQUENCE}|pdw?|hbv|swi|tof|b0|b[1-9]\d?[05]0|cta|ctres|suv|(ch|channel)_?\d"
     r"|native|arterial|portal|venous|delayed"
 )
-_ROLE_FOLDER = r"((train|test)_)?({})(_?(t[rs]|train|test))?"
 _GAP, _LETTER = r"[\s_.-]+", r"[^\W\d_]"
 _ROLE_FIRST = re.compile(rf"^({_LABEL}|{_IMAGE})(?!{_LETTER})_?")
 _ROLE_LAST = re.compile(rf"({_GAP})?(?<!{_LETTER})({_LABEL}|{_IMAGE})$", re.IGNORECASE)
@@ -36,10 +35,7 @@ _HIDDEN = re.compile(r"\.|~\$|(__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|lost\+
 _SIDE_FILE = re.compile(r"\.(json|txt|[ct]sv|md|xml|ya?ml|bval|bvec|py|pdf|xlsx?)$", re.IGNORECASE)
 _VOXELS = re.compile(r"\.(z?raw|img)(\.gz)?$", re.IGNORECASE)
 _HEADERS = (".hdr", ".hdr.gz", ".mhd", ".mha", ".nhdr", ".nrrd")
-_NOT_READ = re.compile(
-    r"\.(mnc|h5|hdf5|vt[ki]|gipl|mrc|czi|nd2|lsm|lif|svs|par|webp|jp2|nii\.\w+)(\.gz)?$",
-    re.IGNORECASE,
-)
+_NOT_READ = r"(?i)\.(mnc|h5|hdf5|vt[ki]|gipl|mrc|czi|nd2|lsm|lif|svs|par|webp|jp2|nii\.\w+)(\.gz)?$"
 _OUR_FOLDERS = ({"spec.json", "model.json"}, {"spec.json", "training.json"})
 _NO_SCANS = {"RTDOSE", "RTPLAN", "RTRECORD", "REG", "SR", "PR", "KO", "DOC"}
 _CT_MR_OR_PET = re.compile(rb"1\.2\.840\.10008\.5\.1\.4\.1\.1\.(2|4|128)[^.0-9]")
@@ -77,12 +73,7 @@ def _says(words: str, name: str) -> bool:
     return re.search(rf"(?<!{_LETTER})({words})(?!{_LETTER})", words_of(name)) is not None
 
 
-def says_label(name: str) -> bool:
-    return _says(_LABEL, name)
-
-
-def says_image(name: str) -> bool:
-    return _says(_IMAGE, name)
+says_label, says_image = partial(_says, _LABEL), partial(_says, _IMAGE)
 
 
 def may_be_label(name: str) -> bool:
@@ -96,16 +87,8 @@ def says_only_mask(name: str) -> bool:
 
 
 def _is_folder_of(role: str, name: str) -> bool:
-    return re.fullmatch(_ROLE_FOLDER.format(role), words_of(name)) is not None
-
-
-def is_label_folder(name: str) -> bool:
-    return _is_folder_of(_LABEL, name)
-
-
-@lru_cache(1024)
-def is_split(name: str) -> bool:
-    return re.fullmatch(r"(train|test)(ing)?|val(id(ation)?)?", words_of(name)) is not None
+    pattern = rf"((train|test)_)?({role})(_?(t[rs]|train|test))?"
+    return re.fullmatch(pattern, words_of(name)) is not None
 
 
 @lru_cache(1024)
@@ -166,7 +149,7 @@ def contents_of(folder: Path) -> Contents:
             held.folders += [] if _leads_back(path) else [path]
         elif (ending := ending_of(path.name)) and READ[ending] is not DICOM:
             held.files.append(path)
-        elif _NOT_READ.search(path.name):
+        elif re.search(_NOT_READ, path.name):
             held.unread.append(path)
         elif is_side_file(path):
             held.side_files.append(path)
@@ -190,11 +173,10 @@ def _add_dicom(paths: list[Path], held: Contents) -> None:
 
     found = []
     for path in paths:
-        if _is_plain_slice(path):
-            found.append(path)
-        elif label_kind(path):
+        is_plain = _is_plain_slice(path)
+        if not is_plain and label_kind(path):
             held.drawn.append(path)
-        elif ending_of(path.name) or is_dicom_file(path):
+        elif is_plain or ending_of(path.name) or is_dicom_file(path):
             found.append(path)
         elif _VOXELS.search(path.name):
             held.unread.append(path)
@@ -312,10 +294,8 @@ class Tree:
         self, folder: Path, names: tuple[str, ...], place: str, held: Contents | None = None
     ) -> list[Candidate]:
         if len(folder.parts) > len(self.top.parts) + _DEEPEST:
-            raise DataError(
-                f"{self.top} has folders more than {_DEEPEST} deep, such as {folder}. "
-                "Pass the folder that holds the cases, or a CSV list."
-            )
+            cause = f"has folders more than {_DEEPEST} deep, such as {folder}"
+            raise DataError(f"{self.top} {cause}. Pass the folder of the cases, or a CSV list.")
         held = held or contents_of(folder)
         paths = sorted(held.files + held.unread * self.any_format) + held.drawn
         own = [Candidate(p, (*names, name_of(p)), place, p in held.drawn) for p in paths]
@@ -324,6 +304,7 @@ class Tree:
             own = [file for file in own if file.is_label or not is_picture(file.path)]
             own.append(Candidate(folder, names, place, series=held))
         images, labels = ([], []) if place or self.takes_all else _role_folders(held.folders)
+        found = own
         if images and (labels or folder == self.top):
             found = [file for file in own if file.is_drawn or (file.is_label and not labels)]
             self.beside[""] += [f for f in own if f not in found and not _is_other_part(f.path)]
@@ -331,13 +312,10 @@ class Tree:
                 if other not in images + labels and not _is_other_part(other):
                     self.beside[other.name] += Tree(other)._below(other, names, "images")
             held = Contents(folders=images + labels)
-        else:
-            found = own
         self.unread += held.unread * (not self.any_format)
+        roles = dict.fromkeys(images if labels else (), "images") | dict.fromkeys(labels, "labels")
         for inner in held.folders:
-            role = (
-                "labels" if inner in labels else "images" if labels and inner in images else place
-            )
+            role = roles.get(inner, place)
             within = self._below(inner, (*names, inner.name.strip()), role)
             if not role and says_label(inner.name) and _are_masks(within, len(names) + 1):
                 within = [replace(file, place="labels") for file in within]
@@ -349,7 +327,7 @@ class Tree:
 def _role_folders(folders: list[Path]) -> tuple[list[Path], list[Path]]:
     """The folders of images and of labels. Those for tests count only if there are no others."""
     images = [f for f in folders if _is_folder_of("images?|imgs?|scans|volumes", f.name)]
-    labels = [f for f in folders if is_label_folder(f.name)]
+    labels = [f for f in folders if _is_folder_of(_LABEL, f.name)]
     for_tests = {f for f in images + labels if re.search("ts$|test", words_of(f.name))}
     if not images:
         return [], [f for f in labels if f not in for_tests] or labels

@@ -9,7 +9,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from segloader._core.checks import some
@@ -19,6 +19,7 @@ from segloader.cases.folders.contents import Candidate, Tree
 from segloader.errors import DataError
 
 _MOST_NUMBERED = 16  # more files than these, numbered from _0000, are cases and not channels
+_SPLIT = re.compile(r"(train|test)(ing)?|val(id(ation)?)?")
 
 
 @dataclass
@@ -54,8 +55,8 @@ class Match:
             )
         return self.fault
 
-    def case(self) -> Case:
-        channels = self.channels if all(self.channels) else ()
+    def case(self, *, named: bool = True) -> Case:
+        channels = self.channels if named and all(self.channels) else ()
         images = [file.path for _, file in self.images]
         return Case(self.name, images, self.label, _details=Details(channels=channels))
 
@@ -68,11 +69,9 @@ def matches_in(
     Where a model says what to expect, `known` are the squashed names of its channels and `count`
     is their number. With `keep_scans`, no image is left out for want of a label.
     """
-    if part := next((n for file in tree.files for n in file.names[:-1] if names.is_split(n)), None):
-        raise DataError(
-            f"{tree.top} is split into parts, such as {part}, which should not be mixed. Pass each "
-            "part by itself."
-        )
+    folders = dict.fromkeys(name for file in tree.files for name in file.names[:-1])
+    if parts := [name for name in folders if _SPLIT.fullmatch(names.words_of(name))]:
+        raise DataError(f"{tree.top} is split into parts, such as {parts[0]}. Pass each by itself.")
     labels = _by_key([file for file in tree.files if file.is_label])
     images = [one for file in tree.files if not file.is_label for one in _pictures(file, labels)]
     scans = _scans(images, labels, known, count)
@@ -257,26 +256,23 @@ def _name(found: list[Match], top: Path) -> None:
 def read_folder(tree: Tree, listed: CaseList, chosen: Sequence[str]) -> None:
     """Add a training's cases to `listed`. What is missing or ambiguous becomes a bad row."""
     found, left_out = matches_in(tree, set(map(squashed, chosen)))
-    unread = [path.relative_to(tree.top) for path in tree.unread]
     if not found:
+        unread = [path.relative_to(tree.top) for path in tree.unread]
         held = f", only {some(unread)} in a format that is not read" if unread else ""
         raise DataError(f"{listed.name} is a folder with no scans in it{held}.")
-    sound = [one for one in found if one.images and not one.problem]
-    if sound:
+    if sound := [one for one in found if one.images and not one.problem]:
         _refuse_mixed_modalities(sound, listed)
         left_out += _with_same_channels(sound, chosen, listed)
     is_labelled = any(one.labels for one in found)
     for one in found:
-        problem = one.problem
         if not one.images:
             problem = f"{one.label} is a label with no image of its name. Rename or remove it."
-        elif is_labelled and not one.labels:
-            problem = problem or f"{one.first.path} has no label of its name. Add one, or move it."
-        listed.bad_rows += [(one.name, problem)] if problem else []
-        if one.images:
-            if one.channels == tuple(f"{n:04}" for n in range(len(one.images))):
-                one = replace(one, images=[("", file) for _, file in one.images])  # mere places
-            (listed.drafts if problem else listed.cases).append(one.case())
+            listed.bad_rows.append((one.name, problem))
+            continue
+        if is_labelled and not one.labels and not one.fault:
+            one.fault = f"{one.first.path} has no label of its name. Add one, or move it."
+        are_places = one.channels == tuple(f"{n:04}" for n in range(len(one.images)))
+        listed.add(one.case(named=not are_places), one.problem)
     ids = {one.name for one in found}
     forms = {re.sub(r"\d+", "0", name) for name in ids if _number(name)}
     for folder in tree.empty:
@@ -318,10 +314,9 @@ def _with_same_channels(scans: list[Match], chosen: Sequence[str], listed: CaseL
         files = dict(one.images)
         others = [(key, file) for key, file in one.images if key not in wanted]
         if lacking := [key for key in wanted if key not in files]:
-            lack = f"has no file for the channel {some(lacking)} beside it. Add that, or move it."
-            one.fault = (
-                f"{one.first.path} {lack if all(lacking) else 'is named unlike the others.'}"
-            )
+            lack = f"has no file for the channel {some(lacking)} beside it. Add that, or move it"
+            cause = lack if all(lacking) else "is named unlike the others"
+            one.fault = f"{one.first.path} {cause}."
             continue
         one.images = [(key, files[key]) for key in wanted]
         if _is_only_mask(one):

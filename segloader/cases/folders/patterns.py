@@ -87,8 +87,8 @@ def read_patterns(listed: CaseList, images: Texts, label: Texts) -> None:
     matches = _own_matches(patterns, listed)
     named = (fields for one in matches[: len(channels)] for fields in one.values())
     ids = sorted({tuple(fields[name] for name in shared) for fields in named})
-    cells = {key: list[list[Path]]() for key in ids}
-    rows = {key: dict(zip(shared, key, strict=True)) for key in cells}
+    rows = {key: dict(zip(shared, key, strict=True)) for key in ids}
+    cells = defaultdict(list)
     for pattern, found in zip(patterns, matches, strict=True):
         common, by_key = [name for name in shared if name in pattern.fields], defaultdict(list)
         for path, fields in found.items():
@@ -103,19 +103,16 @@ def read_patterns(listed: CaseList, images: Texts, label: Texts) -> None:
             problem = f"{by_key[key][0]} is a label with no image. Add that, or remove the label."
             listed.bad_rows.append(("_".join(key), problem))
     for key, files in cells.items():
-        fields = {"id": "_".join(key)} | rows[key]
-        _add_case(listed, fields, patterns, files, len(channels))
+        _add_case(listed, {"id": "_".join(key)} | rows[key], patterns, files, len(channels))
 
 
 def _own_matches(patterns: list[Pattern], listed: CaseList) -> list[dict[Path, Fields]]:
     """A path that fits several patterns belongs to those that spell out the most of it."""
     matches = [one.matches(listed.folder or Path()) for one in patterns]
     spelt = [len(re.sub(r"\{\w+\}|\*", "", one.text)) for one in patterns]
-    most = {
-        path: n
-        for n, found in sorted(zip(spelt, map(list, matches), strict=True))
-        for path in found
-    }
+    most = Counter[Path]()
+    for count, found in zip(spelt, matches, strict=True):
+        most |= Counter(dict.fromkeys(found, count))
     fixed = {listed.path(one.text.partition("/")[0]) for one in patterns}  # labels in labels/{id}
     for pattern, count, found in zip(patterns, spelt, matches, strict=True):
         for path in [path for path in found if most[path] > count or path in fixed]:
@@ -147,11 +144,10 @@ def _add_case(
     elif masks and not any(paths[count:]) and not listed.takes_unlabelled:
         problem = f"{images[0]} has no label that fits {patterns[count].text}. Add one, or move it."
     case = Case(name, images, None if rivals else label, columns=fields, _details=details)
-    (listed.drafts if problem else listed.cases).append(case)
-    listed.bad_rows += [(name, problem)] if problem else []
+    listed.add(case, problem)
 
 
-def offered_patterns(top: Path) -> str:
+def offered_patterns(top: Path, *, or_list: bool = False) -> str:
     """Advice for a folder that is refused: the patterns that find cases in it, ready to paste."""
     images, labels, lines = list[str](), list[str](), list[str]()
     with contextlib.suppress(DataError):
@@ -163,13 +159,12 @@ def offered_patterns(top: Path) -> str:
         with contextlib.suppress(DataError):
             read_patterns(trial := CaseList(folder=top), texts[:-1], texts[-1] or None)
             if trial.cases and len(lines) < _MOST_OFFERS:
-                words = ["--images", *map(quoted, texts[:-1]), "--label", quoted(texts[-1])]
+                words = ["--images", *map(_quoted, texts[:-1]), "--label", _quoted(texts[-1])]
                 lines.append(" ".join(words if label else words[:-2]))
-    lines = lines or ['--images "images/{id}.nii.gz" --label "labels/{id}.nii.gz"']
-    return (
-        "Say which files pair with patterns (in Python, images= and label= of read_cases), such as"
-        + "".join(f"\n  {line}" for line in lines)
-    )
+    offers = "\n  ".join(lines) or '--images "images/{id}.nii.gz" --label "labels/{id}.nii.gz"'
+    advice = "Say which files pair with patterns (in Python, images= and label= of read_cases)"
+    command = f"segloader check {_quoted(str(top))} --write-list cases.csv"
+    return f"{advice}, such as\n  {offers}" + f"\nOr write a list to edit: {command}" * or_list
 
 
 def _roles(templates: list[str]) -> tuple[list[str], list[str]]:
@@ -245,6 +240,6 @@ def _by_numbers(group: list[list[str]]) -> list[str]:
     return sorted({"".join(m or t for m, t in zip(marks, row, strict=True)) for row in group})
 
 
-def quoted(text: str) -> str:
+def _quoted(text: str) -> str:
     """In double quotes, which Windows takes too, unless a shell would act on something in it."""
     return shlex.quote(text) if re.search(r'[$`"\\!%]', text) else f'"{text}"'

@@ -180,18 +180,14 @@ def _add(one: Match, expected: Expected, listed: Scans, *, is_ordered: bool) -> 
         if int(one.channels[-1]) < len(declared := channels_beside(one.first.path.parent)):
             one.images = [(declared[int(key)], file) for key, file in one.images]
     files = {squashed(key): file for key, file in one.images}
+    has_order = expected.names or is_numbered or is_ordered
     if lacking := [name for name in expected.chosen if squashed(name) not in files]:
         one.fault = f"{one.first.path} has no file for {some(lacking)} beside it."
     elif expected.chosen and not one.problem:
         one.images = [(name, files[squashed(name)]) for name in expected.chosen]
-    elif 1 < len(one.images) <= expected.count and not (
-        expected.names or is_numbered or is_ordered
-    ):
+    elif 1 < len(one.images) <= expected.count and not has_order:
         one.fault = (
             f"{one.first.path} has the channels {some(one.channels, 8)}, but the model's have no "
             "names. Give their order with --images or images=."
         )
-    if one.problem:
-        listed.bad_rows.append((one.name, one.problem))
-    else:
-        listed.cases.append(one.case())
+    listed.add(one.case(), one.problem)

@@ -2,49 +2,38 @@
 
 import os
 import re
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import replace
 
-from segloader.cases.case import (
-    IMAGE_ENDINGS,
-    Case,
-    CaseList,
-    Details,
-    ids_from_paths,
-    is_blank,
-    squashed,
-)
+from segloader.cases.case import Case, CaseList, Details, ids_from_paths, is_blank, squashed
 from segloader.cases.folders.contents import is_numbered
 from segloader.errors import DataError
+from segloader.images.formats import ending_of
 
 Row = tuple[str, list[str]]  # where it stands, and its cells
 
 _OF_FILE = r"s?(_?(path|file|file_?name|file_?path))?"
-_IMAGE = re.compile(rf"(image|img){_OF_FILE}")
-_OTHER_IMAGE = re.compile(rf"(scan|volume){_OF_FILE}")
-_CHANNEL = re.compile(r"(image|img)(_[^./\\,;|\t]+|\d+)")
-_LABEL = re.compile(rf"label{_OF_FILE}")
-_MASK = re.compile(r"label_.+")
-_OTHER_LABEL = re.compile(
-    r"((image|img)_label|((image|img)_)?"
-    rf"(mask|seg|segmentation|label_?map|annotation|gt|ground_?truth)){_OF_FILE}"
-)
+_OTHER_LABEL = r"mask|seg|segmentation|label_?map|annotation|gt|ground_?truth"
+_ROLES = {  # a column has the first that its name fits
+    "label": rf"label{_OF_FILE}",
+    "other label": rf"((image|img)_label|((image|img)_)?({_OTHER_LABEL})){_OF_FILE}",
+    "mask": r"label_.+",
+    "image": rf"(image|img){_OF_FILE}",
+    "other image": rf"(scan|volume){_OF_FILE}",
+    "channel": r"(?!image_id$)(image|img)(_[^./\\,;|\t]+|\d+)",
+}
 # In order of preference. A patient may have several scans, so those come last.
 _IDS = ("id", "case_id", "caseid", "case", "image_id", "scan_id", "name")
 _PERSON_IDS = ("subject_id", "subject", "patient_id", "patientid", "patient")
 _FOOTER = re.compile(r"((grand )?total|sum):?|```", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Wanted:
-    """The columns that the user named."""
-
-    images: tuple[str, ...] = ()
-    label: str | None = None
-
-
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.casefold().strip("#'*: \t"))
+
+
+def _role(name: str) -> str:
+    return next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, name)), "")
 
 
 def _bare(column: str, role: str) -> str:
@@ -54,177 +43,142 @@ def _bare(column: str, role: str) -> str:
     return re.sub(ending, "", name, flags=re.IGNORECASE) or column
 
 
-def header_score(cells: list[str], wanted: Wanted) -> int:
-    """How much a row looks like the header; 0 if it cannot be."""
+def header_score(cells: list[str], images: Sequence[str]) -> int:
+    """How much a row looks like the header, with these image columns if any; 0 if it cannot be."""
     names = [_plain(cell) for cell in cells]
-    if any(name.endswith(IMAGE_ENDINGS) for name in names):
-        return 0
-    if wanted.images:
-        score = 2 * all(_plain(name) in names for name in wanted.images)
-    elif any(_IMAGE.fullmatch(name) for name in names):
+    roles = set(map(_role, names))
+    if images:
+        score = 2 * all(_plain(name) in names for name in images)
+    elif "image" in roles:
         score = 2
-    else:
-        score = any(_CHANNEL.fullmatch(n) or _OTHER_IMAGE.fullmatch(n) for n in names)
-    has_id = any(name in _IDS + _PERSON_IDS for name in names)
-    has_label = any(_LABEL.fullmatch(name) or _OTHER_LABEL.fullmatch(name) for name in names)
-    if score == 1 and sum(map(bool, names)) == 1:  # a title, such as "Image list"
+    else:  # one such name alone is a title, as "Image list" is
+        score = bool(roles & {"channel", "other image"}) and sum(map(bool, names)) > 1
+    if not score or any(map(ending_of, names)):
         return 0
-    return score and score + 2 * has_id + 2 * has_label
+    has_id = any(name in _IDS + _PERSON_IDS for name in names)
+    return score + 2 * has_id + 2 * bool(roles & {"label", "other label"})
 
 
-def cases_of(header: list[str], rows: list[Row], listed: CaseList, wanted: Wanted) -> None:
-    """Add a table's cases and bad rows to `listed`."""
+def cases_of(
+    header: list[str], rows: list[Row], listed: CaseList, named: Sequence[str], label: str | None
+) -> None:
+    """Add a table's cases and bad rows to `listed`. The user may have `named` the image columns."""
     table = _Table(header, rows, listed)
-    label = table.named(wanted.label) if wanted.label else None
-    images = [table.named(name) for name in wanted.images] or table.images(label)
-    if label is None:
-        label = table.label(images)
-    channels = table.channel_names(images)
-    masks = table.masks(images) if label is None else {}
-    key = table.id([*images, label])
-    taken = [*images, label, None if key is None or table.names[key] in _PERSON_IDS else key]
-    others = [
-        i
-        for i, name in enumerate(table.names)
-        if i not in taken and not re.fullmatch(r"(unnamed:_\d+)?", name)
-    ]
-    found = []
+    labels = table.take([table.named(label)] if label else [])
+    images = table.take([table.named(name) for name in named] or table.images())
+    labels = labels or table.take(table.label())
+    channels, masks, key = table.channel_names(images), {} if labels else table.masks(), table.id()
+    others = [i for i in table.free if not re.fullmatch(r"(unnamed:_\d+)?", table.names[i])]
+    of_files = [*images, *labels, *masks]
     for where, cells in rows:
         name = where if key is None else cells[key]
-        absent = tuple(n for n, i in enumerate(images) if is_blank(cells[i]))
-        if len(absent) == len(images) and _FOOTER.fullmatch(cells[0]):
+        files = {i: listed.path(cells[i]) for i in of_files if not is_blank(cells[i])}
+        absent = tuple(n for n, i in enumerate(images) if i not in files)
+        scans = [files[i] for i in images if i in files]
+        if not scans and _FOOTER.fullmatch(cells[0]):
             continue
-        is_allowed = listed.takes_absent and len(absent) < len(images)
-        empty = [] if is_allowed else [header[images[n]] for n in absent]
-        if empty or not name:
-            lack = f"nothing in the column {empty[0]!r}" if empty else "no id"
-            zero = ', or pass missing_channels="zero"' * (0 < len(empty) < len(images))
-            listed.bad_rows.append(
-                (name or "?", f"{where} has {lack}. Fill it in or remove it{zero}.")
-            )
-            continue
-        of_classes = tuple((organ, table.file(cells[i])) for i, organ in masks.items())
-        found.append(
-            Case(
-                name,
-                [path for i in images if (path := table.file(cells[i]))],
-                None if label is None else table.file(cells[label]),
-                columns={header[i]: cells[i] for i in others},
-                _details=Details(of_classes, channels, absent=absent, folder=listed.folder),
-            )
-        )
+        if not scans or (absent and not listed.takes_absent):
+            zero = ', or pass missing_channels="zero"' if scans else ""
+            cause = f"{where} has nothing in the column {header[images[absent[0]]]!r}"
+            listed.bad_rows.append((name or "?", f"{cause}. Fill it in or remove it{zero}."))
+        elif not name:
+            listed.bad_rows.append(("?", f"{where} has no id. Fill it in or remove it."))
+        else:
+            of_classes = tuple((organ, files.get(i)) for i, organ in masks.items())
+            details = Details(of_classes, channels, absent=absent, folder=listed.folder)
+            own = files.get(labels[0]) if labels else None
+            columns = {header[i]: cells[i] for i in others}
+            listed.cases.append(Case(name, scans, own, columns=columns, _details=details))
     if key is None:
-        ids = ids_from_paths([case.images[0] for case in found])
-        found = [replace(case, id=name) for name, case in zip(ids, found, strict=True)]
-    listed.cases += found
+        ids = ids_from_paths([case.images[0] for case in listed.cases])
+        listed.cases = [replace(one, id=name) for name, one in zip(ids, listed.cases, strict=True)]
 
 
 class _Table:
+    """Finds each role's columns, by number, among those that are still `free`."""
+
     def __init__(self, header: list[str], rows: list[Row], listed: CaseList) -> None:
         self.header, self.rows, self.listed = header, rows, listed
-        self.names = [_plain(name) for name in header]
+        self.names, self.free = [_plain(name) for name in header], list(range(len(header)))
+
+    def take(self, columns: list[int]) -> list[int]:
+        self.free = [i for i in self.free if i not in columns]
+        return columns
 
     def named(self, name: str) -> int:
         found = [i for i, cell in enumerate(self.header) if cell == name]
         found = found or [i for i, plain in enumerate(self.names) if plain == _plain(name)]
         if not found:
             raise DataError(f"{self.listed.name} has no column {name!r}; it has {self.header}.")
-        return self._only(found, "Rename one.")
+        return self._single(found)[0]
 
-    def images(self, label: int | None) -> list[int]:
-        whole = self._matching(_IMAGE, [label])
-        named = self._matching(_CHANNEL, [label, *whole])
+    def images(self) -> list[int]:
+        whole, named = self._of("image"), self._of("channel")
         # image_quality is no channel, while an empty image_t2 is one whose files are lacking.
-        named = [i for i in named if self.names[i] != "image_id"]
-        named = [i for i in named if not _OTHER_LABEL.fullmatch(self.names[i])]  # image_mask
-        channels = [i for i in named if self._holds_paths(i) or not (whole or self._cells(i))]
-        if not channels and not whole:
-            channels = named
-        whole = [i for i in whole if self._holds_paths(i)] or ([] if channels else whole)
-        advice = "Name the channels with read_cases(..., images=[...])."
-        if channels and not whole:
+        channels = [i for i in named if self._of_paths([i]) or not (whole or self._cells(i))]
+        channels = channels or ([] if whole else named)
+        if channels and not self._of_paths(whole):
             for i in channels:
-                self._only([j for j in channels if self.names[j] == self.names[i]], "Rename one.")
+                self._single([j for j in channels if self.names[j] == self.names[i]])
             return channels
-        if found := whole + channels or self._matching(_OTHER_IMAGE, [label]):
-            return [self._only([i for i in found if self._holds_paths(i)] or found, advice)]
+        advice = "Name the channels with read_cases(..., images=[...])."
+        if found := whole + channels or self._of("other image"):
+            return self._single(self._of_paths(found) or found, advice)
         raise DataError(f"{self.listed.name} has no image column; it has {self.header}. {advice}")
 
-    def label(self, images: list[int]) -> int | None:
+    def label(self) -> list[int]:
         """A `label` of class names or numbers gives way to a `mask` of paths."""
-        first, second = self._matching(_LABEL, images), self._matching(_OTHER_LABEL, images)
-        found = (
-            [i for i in first if self._holds_paths(i)]
-            or [i for i in second if self._holds_paths(i)]
-            or first
-        )
-        return self._only(found, "Name one with read_cases(..., label=).") if found else None
+        first = self._of("label")
+        found = self._of_paths(first) or self._of_paths(self._of("other label")) or first
+        return self._single(found, "Name one with read_cases(..., label=).")
 
     def channel_names(self, images: list[int]) -> tuple[str, ...]:
         """None, unless each column has a name of its own: `image` and `scan_path` have none."""
-        if any(p.fullmatch(self.names[i]) for i in images for p in (_IMAGE, _OTHER_IMAGE)):
-            return ()
         names = tuple(_bare(self.header[i], r"(image|img)([\s_-]+|(?=\d))") for i in images)
-        if all(map(is_numbered, names)):
-            return ()
-        return names if len(set(map(squashed, names))) == len(names) else ()
+        is_whole = any(_role(self.names[i]) in ("image", "other image") for i in images)
+        are_alike = len(set(map(squashed, names))) < len(names)
+        return () if is_whole or are_alike or all(map(is_numbered, names)) else names
 
-    def masks(self, images: list[int]) -> dict[int, str]:
+    def masks(self) -> dict[int, str]:
         """The class of each column like `label_liver`. An empty one is a class left unlabelled."""
-        named = self._matching(_MASK, images)
-        filled = [i for i in named if self._holds_files(i)]
-        if not filled:
-            return {}
-        named = [i for i in named if not _OTHER_LABEL.fullmatch(self.names[i])]  # label_map
-        found = [i for i in named if i in filled or not self._cells(i)]
+        filled = [i for i in self._of("mask") if any(map(self._is_file, self._cells(i)))]
+        found = [i for i in self._of("mask") if i in filled or (filled and not self._cells(i))]
         classes = {i: _bare(self.header[i], r"label[\s_-]+") for i in found}
         for name in classes.values():
-            self._only([i for i in found if squashed(classes[i]) == squashed(name)], "Rename one.")
+            self._single([i for i in found if squashed(classes[i]) == squashed(name)])
         return classes
 
-    def file(self, cell: str) -> Path | None:
-        return None if is_blank(cell) else self.listed.path(cell)
-
-    def id(self, taken: list[int | None]) -> int | None:
+    def id(self) -> int | None:
+        """A patient's column serves if no value repeats, and stays one of the further columns."""
         for name in _IDS + _PERSON_IDS:
-            if found := [
-                i for i, plain in enumerate(self.names) if plain == name and i not in taken
-            ]:
-                cells = [cells[found[0]] for _, cells in self.rows]
-                if name not in _PERSON_IDS or len(set(cells)) == len(cells):
-                    return self._only(found, "Rename one.")
+            found = [i for i in self.free if self.names[i] == name]
+            if found and name in _IDS:
+                return self.take(self._single(found))[0]
+            if found and len({cells[found[0]] for _, cells in self.rows}) == len(self.rows):
+                return self._single(found)[0]
         return None
 
-    def _matching(self, pattern: re.Pattern[str], taken: list[int] | list[int | None]) -> list[int]:
-        return [
-            i for i, name in enumerate(self.names) if pattern.fullmatch(name) and i not in taken
-        ]
+    def _of(self, role: str) -> list[int]:
+        return [i for i in self.free if _role(self.names[i]) == role]
+
+    def _of_paths(self, columns: list[int]) -> list[int]:
+        return [i for i in columns if any(map(self._is_path, self._cells(i)))]
 
     def _cells(self, column: int) -> list[str]:
-        return [row[column] for _, row in self.rows if not is_blank(row[column])]
+        return [row[column] for _, row in self.rows if not is_blank(row[column])][:100]
 
-    def _holds_paths(self, column: int) -> bool:
-        return any(
-            cell.lower().endswith(IMAGE_ENDINGS)
-            or re.search(r"[^\W\d].*[/\\]\w|[/\\][^\W\d]", cell)
-            or (cell.strip(".") and os.path.exists(self.listed.path(cell)))
-            for cell in self._cells(column)[:100]
-        )
+    def _is_path(self, cell: str) -> bool:
+        has_form = ending_of(cell) or re.search(r"[^\W\d].*[/\\]\w|[/\\][^\W\d]", cell)
+        return bool(has_form or (cell.strip(".") and os.path.exists(self.listed.path(cell))))
 
-    def _holds_files(self, column: int) -> bool:
-        """Stricter than paths: a `label_source` of "manual/checked" is the user's own column."""
-        return any(
-            cell.lower().endswith(IMAGE_ENDINGS)
-            or os.path.isfile(self.listed.path(cell))
-            or (re.search(r"\w[/\\]\w", cell) and os.path.isdir(self.listed.path(cell)))
-            for cell in self._cells(column)[:100]
-        )
+    def _is_file(self, cell: str) -> bool:
+        """Stricter than a path: a `label_source` of "manual/checked" is the user's own column."""
+        is_there = os.path.exists if re.search(r"\w[/\\]\w", cell) else os.path.isfile
+        return bool(ending_of(cell)) or is_there(self.listed.path(cell))
 
-    def _only(self, found: list[int], advice: str) -> int:
+    def _single(self, found: list[int], advice: str = "Rename one.") -> list[int]:
         if len(found) > 1:
             names = " and ".join(repr(self.header[i]) for i in found)
-            raise DataError(
-                f"{self.listed.name} is ambiguous: the columns {names} compete for one role. "
-                + advice
-            )
-        return found[0]
+            cause = f"the columns {names} compete for one role"
+            raise DataError(f"{self.listed.name} is ambiguous: {cause}. {advice}")
+        return found

@@ -1,19 +1,20 @@
 """Reading a CSV list however it was saved, and writing one."""
 
+import contextlib
 import csv
 import io
 import itertools
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from segloader._core.checks import some
 from segloader._core.files import drafted
 from segloader._core.tables import escaped, unescaped
-from segloader.cases.case import IMAGE_ENDINGS, Case, CaseList, details_of, image_columns
-from segloader.cases.tables.columns import Row, Wanted, header_score
+from segloader.cases.case import Case, CaseList, details_of, image_columns
+from segloader.cases.tables.columns import Row, header_score
 from segloader.errors import DataError
+from segloader.images.formats import ending_of
 
 _SEPARATORS = ",;\t| "
 _TITLE_ROWS = 50
@@ -39,44 +40,34 @@ def read_text(path: Path, listed: CaseList) -> str:
     return text
 
 
-def read_table(text: str, listed: CaseList, wanted: Wanted) -> tuple[list[str], list[Row]]:
+def read_table(text: str, listed: CaseList, images: list[str]) -> tuple[list[str], list[Row]]:
     """The header, and the rows below it that are not empty, each as long as the header."""
-    separator, position = _find_header(text, listed, wanted)
-    reader = _reader(text, separator)
-    header = list(map(_clean, next(itertools.islice(reader, position, None))))
     lines = io.StringIO(text, newline=None).readlines()
-    rows: list[Row] = []
-    while True:
-        line = reader.line_num + 1
-        try:
-            raw = next(reader)
-        except StopIteration:
-            break
-        except csv.Error as error:
-            raise DataError(f"{listed.name}, line {line}: {error}. Check its quotes.") from None
-        if reader.line_num > line and _runs_on(lines[line - 1 : reader.line_num], separator):
-            raise DataError(
-                f"{listed.name}, line {line}: a quote opens and runs on over the rows below. "
-                "Close or remove it."
-            )
-        cells = list(map(_clean, raw))
-        is_comment = bool(cells) and cells[0].startswith("#") and not any(cells[1:])
-        is_header = list(map(str.casefold, cells)) == list(map(str.casefold, header))
-        if any(cells) and not is_header and not is_comment:
-            rows.append((f"line {line}", cells))
+    separator, position = _find_header(lines, listed, images)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    header = list(map(_clean, next(itertools.islice(reader, position, None))))
+    rows, done = list[Row](), reader.line_num
+    try:
+        for raw in reader:
+            if reader.line_num > done + 1 and _runs_on(lines[done : reader.line_num], separator):
+                raise csv.Error("a quote opens and runs on over the rows below")
+            cells = list(map(_clean, raw))
+            is_header = list(map(str.casefold, cells)) == list(map(str.casefold, header))
+            if any(cells) and not is_header and (any(cells[1:]) or not cells[0].startswith("#")):
+                rows.append((f"line {done + 1}", cells))
+            done = reader.line_num
+    except csv.Error as error:
+        raise DataError(f"{listed.name}, line {done + 1}: {error}. Check its quotes.") from None
     width = len(header)
     row_names = [cells[0] for _, cells in rows if len(cells) == width + 1 and cells[-1]]
     if len(rows) > 1 and row_names == [str(n + 1) for n in range(len(rows))]:  # as R writes them
         rows = [(where, cells[1:]) for where, cells in rows]
-    kept = []
     for where, cells in rows:
         if any(cells[width:]):
             cause = f"has {len(cells)} fields, but the header has {width}"
             advice = f"Put quotes around a value that contains {separator!r}"
             listed.bad_rows.append((where, f"{cause}. {advice}."))
-        else:
-            kept.append((where, (cells + [""] * width)[:width]))
-    return header, kept
+    return header, [(at, (row + [""] * width)[:width]) for at, row in rows if not any(row[width:])]
 
 
 def _runs_on(lines: list[str], separator: str) -> bool:
@@ -86,33 +77,27 @@ def _runs_on(lines: list[str], separator: str) -> bool:
     except csv.Error:
         return True
     swallowed = [line.split(separator) for cell in row for line in cell.split("\n")[1:]]
-    cells = [cell.lower() for line in swallowed if len(line) > 1 for cell in line]
-    return any(cell.endswith(IMAGE_ENDINGS) or re.fullmatch(r"\S+[/\\]\S+", cell) for cell in cells)
+    cells = [cell for line in swallowed if len(line) > 1 for cell in line]
+    return any(ending_of(cell) or re.fullmatch(r"\S+[/\\]\S+", cell) for cell in cells)
 
 
-def _reader(text: str, separator: str) -> Any:
-    return csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
-
-
-def _find_header(text: str, listed: CaseList, wanted: Wanted) -> tuple[str, int]:
+def _find_header(lines: list[str], listed: CaseList, images: list[str]) -> tuple[str, int]:
     """The separator and the row that make the best header; of equals, the first."""
     best, found = 0, None
     for separator in _SEPARATORS:
         if separator == " " and found:
             break
-        try:
-            for position, row in enumerate(itertools.islice(_reader(text, separator), _TITLE_ROWS)):
-                score = header_score(list(map(_clean, row)), wanted)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        with contextlib.suppress(csv.Error):
+            for position, row in enumerate(itertools.islice(reader, _TITLE_ROWS)):
+                score = header_score(list(map(_clean, row)), images)
                 if score > best and (separator != " " or len(row) > 1):
                     best, found = score, (separator, position)
-        except csv.Error:
-            continue
     if found:
         return found
-    if not text.strip():
+    if not (first := "".join(lines).strip().partition("\n")[0][:200]):
         raise DataError(f"{listed.name} is empty. Start it with the header id,image,label.")
-    first = text.strip().splitlines()[0][:200]
-    columns = some(map(repr, wanted.images), 8) or "an image column"
+    columns = some(map(repr, images), 8) or "an image column"
     raise DataError(
         f"{listed.name} has no header with {columns}; it starts with {first!r}. Give it the header "
         "id,image,label, or name its columns with read_cases(..., images=, label=)."
@@ -145,7 +130,6 @@ def write_list(cases: list[Case], path: Path) -> None:
     try:
         if path.exists() and path.read_bytes() != data:
             raise DataError(f"{path} exists already. Remove it, or name another file.")
-        path.parent.mkdir(parents=True, exist_ok=True)
         with drafted(path) as draft:
             draft.write_bytes(data)
     except OSError as error:
@@ -155,10 +139,8 @@ def write_list(cases: list[Case], path: Path) -> None:
 def _row(case: Case, folder: Path) -> dict[str, str]:
     details, images = details_of(case), image_columns(case)
     names = details.channels or [f"{number:04}" for number in range(len(images))]
-    is_named = len(images) > 1 or details.channels
-    files = {
-        f"image_{name}" if is_named else "image": p for name, p in zip(names, images, strict=True)
-    }
+    columns = [f"image_{name}" for name in names] if images[1:] or details.channels else ["image"]
+    files = dict(zip(columns, images, strict=True))
     files |= {f"label_{name}": path for name, path in details.masks} or {"label": case.label}
     paths = {column: _cell(path, folder) for column, path in files.items()}
     return {"id": escaped(case.id), **paths, **{c: escaped(t) for c, t in case.columns.items()}}

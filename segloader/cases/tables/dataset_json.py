@@ -3,20 +3,18 @@
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from segloader.cases.case import (
-    Case,
-    CaseList,
-    Declared,
-    Details,
-    ids_from_paths,
-    stem,
-    with_details,
-)
+from segloader.cases.case import Case, CaseList, Declared, Details, ids_from_paths, stem
 from segloader.errors import DataError
 from segloader.images.formats import READ
+
+Named = list[tuple[str, tuple[int, ...]]]
+
+# nnU-Net also takes these in place of a channel's name, to choose its normalisation.
+_SCHEMES = {"zscore", "nonorm", "rescale_to_0_1", "rgb_to_0_1"}
 
 
 def read_dataset(text: str, listed: CaseList) -> None:
@@ -41,14 +39,12 @@ def read_dataset(text: str, listed: CaseList) -> None:
             )
     except (KeyError, TypeError, AttributeError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise DataError(
-            f"{listed.name} is not laid out as a Decathlon or nnU-Net dataset.json ({cause}). "
-            "Repair it."
-        ) from None
+        kind = "a Decathlon or nnU-Net dataset.json"
+        raise DataError(f"{listed.name} is not laid out as {kind} ({cause}). Repair it.") from None
     declared = declared_in(described, listed)
     for index, case in enumerate(listed.cases):
-        names = channel_names(declared, len(case.images))
-        listed.cases[index] = with_details(case, Details(channels=names, declared=declared))
+        names = _channel_names(declared.modalities, len(case.images))
+        listed.cases[index] = replace(case, _details=Details(channels=names, declared=declared))
     stated = described.get("numTraining")
     if isinstance(stated, int) and listed.cases and stated != len(listed.cases):
         listed.doubts.append(
@@ -62,11 +58,10 @@ def channels_beside(folder: Path) -> tuple[str, ...]:
     if not folder.name.startswith("images"):
         return ()
     try:
-        described = json.loads((folder.parent / "dataset.json").read_bytes())
-        declared = Declared(modalities=_modalities(described))
+        modalities = _modalities(json.loads((folder.parent / "dataset.json").read_bytes()))
     except (OSError, ValueError, RecursionError, AttributeError):
         return ()
-    return channel_names(declared, len(declared.modalities))
+    return _channel_names(modalities, len(modalities))
 
 
 def _files(images: Any, item: Any, listed: CaseList) -> tuple[list[Path], Path | None]:
@@ -97,26 +92,16 @@ def _nnunet(described: dict[str, Any], listed: CaseList) -> None:
     if not images.is_dir():
         raise DataError(f"{listed.name} has no folder imagesTr beside it. Copy that folder too.")
     channels: dict[str, set[int]] = {}
-    for file in _visible(images):
-        if match := re.fullmatch(rf"(.+)_(\d{{4}}){re.escape(ending)}", file):
+    for file in images.glob("[!.]*"):
+        if match := re.fullmatch(rf"(.+)_(\d{{4}}){re.escape(ending)}", file.name):
             channels.setdefault(match[1], set()).add(int(match[2]))
-    labelled = {file.removesuffix(ending) for file in _visible(labels) if file.endswith(ending)}
+    labelled = {file.name.removesuffix(ending) for file in labels.glob(f"[!.]*{ending}")}
     is_picture = ending.lower() in READ and READ[ending.lower()].picture
     for name in sorted(channels.keys() | labelled):
         # One RGB picture holds three channels, so those are not looked for in three files.
         in_one = is_picture and channels.get(name) == {0}
         files = [images / f"{name}_{n:04}{ending}" for n in range(1 if in_one else count)]
         listed.cases.append(Case(name, files, labels / f"{name}{ending}"))
-
-
-def _visible(folder: Path) -> list[str]:
-    return [name for name in os.listdir(folder) if name[0] != "."] if folder.is_dir() else []
-
-
-Named = list[tuple[str, tuple[int, ...]]]
-
-# nnU-Net also takes these in place of a channel's name, to choose its normalisation.
-_SCHEMES = {"zscore", "nonorm", "rescale_to_0_1", "rgb_to_0_1"}
 
 
 def declared_in(described: dict[str, Any], listed: CaseList) -> Declared:
@@ -145,10 +130,10 @@ def declared_in(described: dict[str, Any], listed: CaseList) -> Declared:
     )
 
 
-def channel_names(declared: Declared, files: int) -> tuple[str, ...]:
+def _channel_names(modalities: tuple[str, ...], files: int) -> tuple[str, ...]:
     """The modalities, where each is a file and they tell the channels apart."""
-    distinct = {name.casefold() for name in declared.modalities} - _SCHEMES - {""}
-    return declared.modalities if files == len(declared.modalities) == len(distinct) else ()
+    distinct = {name.casefold() for name in modalities} - _SCHEMES - {""}
+    return modalities if files == len(modalities) == len(distinct) else ()
 
 
 def _modalities(described: dict[str, Any]) -> tuple[str, ...]:
@@ -193,7 +178,6 @@ def _check_order(regions: Named, stated: Any, listed: CaseList) -> None:
     if stated is not None and (not is_numbers or list(map(int, stated)) != painted):
         listed.doubts.append(
             f"{listed.name} has the regions_class_order {stated}, which predictions will not "
-            "follow: each region is painted as its lowest value that no smaller region within "
-            "it has. List the regions from the outermost inwards, and give those values in "
-            "regions_class_order."
+            "follow: each region is painted as its lowest value that no smaller region within it "
+            "has. List the regions from the outermost inwards, with those values as the order."
         )
