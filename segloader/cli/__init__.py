@@ -75,10 +75,16 @@ def _run(argv: Sequence[str] | None) -> int:
     args = parser.parse_args(argv)
     try:
         return int(args.run(args))
+    except BrokenPipeError:
+        raise
     except DataError as error:
         if isinstance(error.__context__, BrokenPipeError):  # taken for a fault of some file
             raise error.__context__ from None
-        print(f"segloader: {with_flags(error)}", file=sys.stderr)
-        return 1
+        message = with_flags(error)
+    except OSError as error:
+        place = error.filename or getattr(args, "output", "a file")
+        message = f"{place}: {error.strerror or error}"
     except KeyboardInterrupt:
         return 130
+    print(f"segloader: {message}", file=sys.stderr)
+    return 1

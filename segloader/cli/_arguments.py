@@ -2,19 +2,20 @@
 
 import argparse
 import contextlib
+import math
 import os
 import runpy
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module, util
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from segloader._core.files import user_path
+from segloader._core.files import StrPath, user_path
 from segloader.augment import Augmentation, nnunet
-from segloader.cases.case import CaseList
+from segloader.cases.case import Case, CaseList, is_an_input
 from segloader.cases.reading import case_list
 from segloader.decoding.labels.names import background_name, plain
 from segloader.decoding.preprocess import steps_of
@@ -31,6 +32,13 @@ def at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def positive(text: str, *, or_zero: bool = False) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (number := float(text)) < math.inf or (or_zero and number == 0):
+            return number
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0{', or 0' * or_zero}")
 
 
 def shard(text: str) -> tuple[int, int]:
@@ -70,32 +78,24 @@ def _module_in(file: Path) -> object:
     return SimpleNamespace(**runpy.run_path(str(file), run_name=f"{file.stem}_"))
 
 
-def add_data_arguments(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
-    """The options that say which files are read and how, except the flags in `without`."""
-    group = parser.add_argument_group(
-        "data",
-        "A PATTERN is a path with fields, such as {id}/ct.nii.gz. A FUNCTION is file.py:name.",
-    )
-
-    def add(*flags: str, help: str, **options: Any) -> None:
-        if flags[0] not in without:
-            group.add_argument(*flags, help=help, **options)
-
+def add_data_arguments(parser: argparse.ArgumentParser, *, cache_optional: bool = True) -> None:
+    """The options that say which files are read and how."""
+    about = "A PATTERN is a path with fields, such as {id}/ct.nii.gz. A FUNCTION is file.py:name."
+    add = parser.add_argument_group("data", about).add_argument
     many: dict[str, Any] = {"action": "extend", "nargs": "+"}
     pattern: dict[str, Any] = {"metavar": "[NAME=]PATTERN"}
     function: dict[str, Any] = {"type": named_function, "metavar": "FUNCTION"}
     add("--images", help="each channel's pattern, column or name", **many, **pattern)
     add("--image", help="one of those; repeatable", action="append", dest="images", **pattern)
-    add(
-        "--label", help="its pattern or column; or each class's pattern", action="append", **pattern
-    )
+    add("--label", help="its column or pattern, or each class's", action="append", **pattern)
     add("--structures", "--names", help="the classes 1, 2 and so on", metavar="NAME", **many)
     add("--reader", help="reads a file, as a loader's", **function)
     add("--preprocess", help="as a loader's; repeatable", action="append", **function)
     add("--resample", help="allow channels and labels on another grid", action="store_true")
     add("--missing-channels", help="allow cases that lack some images", choices=["zero"])
     add("--max-voxels", help="raise the limit on a file's voxels", type=at_least(1), metavar="N")
-    add("--no-cache", help="read every file, and leave the cache alone", action="store_true")
+    if cache_optional:
+        add("--no-cache", help="read every file, and leave the cache alone", action="store_true")
 
 
 def list_from(args: argparse.Namespace, path: str, *, unlabelled: bool = False) -> CaseList:
@@ -156,10 +156,7 @@ def check_shape(args: argparse.Namespace) -> None:
 def spec_of(args: argparse.Namespace, cases: CaseList, ndim: int = 3) -> PatchSpec:
     """The spec of `--spec` or a proposed one, fitted to the cases."""
     check_shape(args)
-    given: dict[str, Any] = {
-        "shape": args.shape and tuple(args.shape),
-        "class_names": class_names_from(args),
-    }
+    given = {"shape": tuple(args.shape or ()), "class_names": class_names_from(args)}
     options = reading_from(args)._asdict() | {name: one for name, one in given.items() if one}
     if args.spec:
         return spec_in(args.spec).fit(cases, **options)
@@ -170,15 +167,9 @@ def recipe_of(args: argparse.Namespace, spec: PatchSpec) -> Augmentation | None:
     return None if args.no_augment else nnunet(spec)
 
 
-@contextlib.contextmanager
-def file_errors(output: Path) -> Iterator[None]:
-    """Turn an OSError into a DataError that names its file, or else the command's output."""
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise DataError(f"{error.filename or output}: {error.strerror or error}") from None
+def check_output(path: Path, cases: Iterable[Case], others: Iterable[StrPath | None] = ()) -> None:
+    if is_an_input(path, cases, filter(None, others)):
+        raise DataError(f"{path} is one of the inputs. Write elsewhere.")
 
 
 @contextlib.contextmanager

@@ -9,47 +9,43 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tqdm import tqdm
+
+from segloader import normalize
 from segloader._core.checks import counted
 from segloader._core.files import user_path
+from segloader.cache import eviction
+from segloader.cache.entry import BadEntry, OtherVersion, read_entry
+from segloader.cache.eviction import format_size, names_in_use, own_files, remove, size_limit
+from segloader.cache.keys import version_of
+from segloader.cache.store import Store
 from segloader.cli._arguments import add_data_arguments, list_from, reading_from, shard, spec_from
 from segloader.errors import DataError
+from segloader.spec.patch_spec import PatchSpec
+from segloader.spec.stores import open_store
 
 if TYPE_CHECKING:
-    from segloader.cache.store import Store
     from segloader.loaders.targets import Map
-    from segloader.spec.patch_spec import PatchSpec
+
+_ACTIONS = """show its size (the default), test every entry's checksum and remove the damaged ones,
+remove all entries that no running loader uses, or decode a list's cases into it"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "action",
-        nargs="?",
-        default="show",
-        choices=["show", "verify", "clear", "fill"],
-        help="show its size (the default), test every entry's checksum and remove the damaged "
-        "ones, remove all entries that no running loader uses, or decode a list's cases into it",
-    )
+    actions = ["show", "verify", "clear", "fill"]
+    parser.add_argument("action", nargs="?", default="show", choices=actions, help=_ACTIONS)
     parser.add_argument("list", nargs="?", metavar="LIST", help="what to fill it with, after fill")
     parser.add_argument("--folder", help="the cache (default: SEGLOADER_CACHE, or the user's)")
-    add = parser.add_argument_group(
-        "fill", "Give these as the loaders will have them."
-    ).add_argument
+    add = parser.add_argument_group("fill", "Give these as the loaders have them.").add_argument
     add("--spec", type=user_path, metavar="JSON", help="the saved spec (default: a plain one)")
     add("--shard", type=shard, metavar="I/N", help="only every Nth case, from number I (0 to N-1)")
     add("--roi", metavar="COLUMN", help="the column of masks that the loaders' roi names")
-    add(
-        "--map",
-        action="append",
-        type=_map,
-        metavar="COLUMN[:NORMALISER]",
-        help="a Map target's column, and its normaliser if any, as in 'dose:Quantiles(0, 0.99)'; "
-        "repeat for more",
-    )
-    add_data_arguments(parser, without=["--no-cache"])
+    maps = "a Map's column, and any normaliser, as in 'dose:Quantiles(0, 0.99)'; repeatable"
+    add("--map", action="append", type=_map, metavar="COLUMN[:NORMALISER]", help=maps)
+    add_data_arguments(parser, cache_optional=False)
 
 
 def _map(text: str) -> "Map":
-    from segloader import normalize
     from segloader.loaders.targets import Map
 
     column, _, source = text.partition(":")
@@ -68,9 +64,7 @@ def _map(text: str) -> "Map":
 
 
 def run(args: argparse.Namespace) -> int:
-    from segloader.cache.eviction import cache_folder, own_files
-
-    folder = cache_folder(args.folder or True)
+    folder = eviction.cache_folder(args.folder or True)
     if args.action == "fill":
         return _fill(folder, args)
     if any(given for name, given in vars(args).items() if name not in ("run", "action", "folder")):
@@ -83,10 +77,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _fill(folder: Path, args: argparse.Namespace) -> int:
-    from segloader.cache.keys import version_of
-    from segloader.cache.store import Store
-    from segloader.spec.stores import open_store
-
     if args.list is None:
         raise DataError("say what to fill the cache with, as in `segloader cache fill train.csv`.")
     spec, reading = spec_from(args), reading_from(args)._replace(cache=folder)
@@ -111,12 +101,9 @@ def _fill(folder: Path, args: argparse.Namespace) -> int:
     return 0
 
 
-def _side_stores(
-    scans: "Store", spec: "PatchSpec | None", args: argparse.Namespace
-) -> list["Store"]:
+def _side_stores(scans: Store, spec: PatchSpec | None, args: argparse.Namespace) -> list[Store]:
     """The files of `roi` and of each `Map`, stored as a loader stores them."""
     from segloader.loaders.side_files import map_files, side_files
-    from segloader.spec.patch_spec import PatchSpec
 
     found = [side_files(scans, args.roi, as_label=True, surveying=True)] if args.roi else []
     for target in args.map or ():
@@ -125,10 +112,8 @@ def _side_stores(
     return [files.store for files in found]
 
 
-def _check_room(folder: Path, stores: list["Store"], total: int) -> None:
+def _check_room(folder: Path, stores: list[Store], total: int) -> None:
     """Each shard may fit, and yet push the others' entries out."""
-    from segloader.cache.eviction import format_size, own_files, size_limit
-
     entries = {path for store in stores for path in store.paths().values()}
     needed = sum(map(os.path.getsize, entries)) / len(stores[0].cases) * total
     limit = size_limit(folder, sum(status.st_size for status in own_files(folder).values()))
@@ -140,8 +125,6 @@ def _check_room(folder: Path, stores: list["Store"], total: int) -> None:
 
 
 def _show(folder: Path, files: dict[str, os.stat_result]) -> int:
-    from segloader.cache.eviction import format_size, names_in_use, size_limit
-
     used = sum(status.st_size for status in files.values())
     print(f"folder      {folder}")
     print(f"entries     {len(files):,}")
@@ -155,11 +138,6 @@ def _show(folder: Path, files: dict[str, os.stat_result]) -> int:
 
 
 def _verify(folder: Path, files: dict[str, os.stat_result]) -> int:
-    from tqdm import tqdm
-
-    from segloader.cache.entry import BadEntry, OtherVersion, read_entry
-    from segloader.cache.eviction import names_in_use, remove, remove_outdated
-
     sound, damaged = 0, {}
     for name in tqdm(files, "Verifying", leave=False, unit="entry", delay=1):
         try:
@@ -180,15 +158,13 @@ def _verify(folder: Path, files: dict[str, os.stat_result]) -> int:
             with contextlib.suppress(OSError):
                 os.utime(folder / name)  # with its seal broken, the next check replaces it
             print(f"{name} is in use, but {cause}. Restart the program that uses it.")
-    if outdated := remove_outdated(folder):
+    if outdated := eviction.remove_outdated(folder):
         print(f"removed {outdated:,} of an older format, or whose files have changed or gone")
     print(f"{sound:,} sound, {len(damaged):,} damaged")
     return 1 if damaged else 0
 
 
 def _clear(folder: Path, files: dict[str, os.stat_result]) -> int:
-    from segloader.cache.eviction import format_size, names_in_use, remove
-
     in_use = names_in_use(folder) & files.keys()
     sizes = [files[name].st_size for name in files.keys() - in_use if remove(folder / name)]
     size = format_size(sum(sizes))

@@ -17,26 +17,10 @@ from segloader._core.tables import write_csv
 from segloader.cache.eviction import cache_folder
 from segloader.cache.fill import Fetcher
 from segloader.cache.store import Check, check_cases
-from segloader.cases.case import (
-    Case,
-    CaseList,
-    Declared,
-    details_of,
-    is_an_input,
-    label_files,
-    label_title,
-    with_details,
-)
+from segloader.cases.case import Case, CaseList, Declared, details_of, label_files, label_title
 from segloader.cases.tables.csv_file import write_list
-from segloader.cli import with_flags
-from segloader.cli._arguments import (
-    add_data_arguments,
-    at_least,
-    file_errors,
-    list_from,
-    reading_from,
-    spec_from,
-)
+from segloader.cli import _arguments, with_flags
+from segloader.cli._arguments import at_least
 from segloader.decoding.decode import decode
 from segloader.decoding.labels.names import distinct, plain
 from segloader.decoding.options import DecodeOptions
@@ -79,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     either("--spec", type=user_path, metavar="JSON", help="read the cases as this saved spec does")
     add("-o", "--output", type=user_path, metavar="CSV", help="write a row for each case")
     add("--write-list", type=user_path, metavar="CSV", help="write the list found in a folder")
-    add_data_arguments(parser)
+    _arguments.add_data_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -88,20 +72,20 @@ def run(args: argparse.Namespace) -> int:
     lists, errors = [], 0
     for name in {os.path.realpath(name): name for name in args.lists}.values():
         try:
-            lists.append(list_from(args, name))
+            lists.append(_arguments.list_from(args, name))
         except DataError as error:
             print(f"Error: {error}\n")
             errors += 1
     if args.write_list and lists:
         _write_list(lists[0], args.write_list)
-    cases = (case for listed in lists for case in (*listed.cases, *listed.drafts))
-    others = filter(None, [*args.lists, *(one.name for one in lists), args.spec, args.write_list])
-    if args.output and is_an_input(args.output, cases, others):
-        raise DataError(f"{args.output} is one of the inputs. Write the table elsewhere.")
+    if args.output:
+        cases = (case for listed in lists for case in (*listed.cases, *listed.drafts))
+        others = [*args.lists, *(one.name for one in lists), args.spec, args.write_list]
+        _arguments.check_output(args.output, cases, others)
 
-    spec = spec_from(args)
+    spec = _arguments.spec_from(args)
     check = Classes(args.num_classes, None, None).problem if args.num_classes else None
-    reading = reading_from(args).for_store()
+    reading = _arguments.reading_from(args).for_store()
     cache = cache_folder() if reading.pop("cache") else None
     if spec:
         check = partial(case_problem, spec, classes_of(spec))
@@ -115,8 +99,7 @@ def run(args: argparse.Namespace) -> int:
     _mark_outliers(sound)
     _mark_copies(sound, replace(options, orientation="LPS"))
     if args.output:  # first, as whoever reads the report may not wait for its end
-        with file_errors(args.output):
-            _write(rows, writable(args.output))
+        _write(rows, writable(args.output))
     for listed in lists:
         own = [row for row in rows if row.listed is listed]
         print(f"{listed.name}: {counted(len(own), 'case')}")
@@ -173,10 +156,9 @@ def _describe(rows: list[Row], orientation: str | None, spec: PatchSpec | None) 
     if regions := dict(region for one in declared for region in one.regions):
         texts = (f"{name} ({'+'.join(map(str, values))})" for name, values in regions.items())
         print(f"  {'regions':14}{', '.join(texts)}")
-    for title, kinds in (
-        ("stored as", Counter(row.orientation or "2D" for row in rows)),
-        ("voxel type", Counter(row.summary.dtype.name for row in rows if row.summary)),
-    ):
+    stored = Counter(row.orientation or "2D" for row in rows)
+    types = Counter(row.summary.dtype.name for row in rows if row.summary)
+    for title, kinds in (("stored as", stored), ("voxel type", types)):
         print(f"  {title:14}{', '.join(f'{kind} ({n})' for kind, n in kinds.most_common())}")
     print()
 
@@ -241,15 +223,12 @@ def _compare_channels(rows: list[Row]) -> None:
     for (first, expected, usual), (listed, count, names) in pairwise(found.values()):
         ours, theirs = list(map(plain, usual)), list(map(plain, names))
         if count != expected:
-            listed.doubts.append(
-                f"{listed.name} has {counted(count, 'channel')}, but {first.name} has "
-                f"{expected}. One model cannot take both."
-            )
+            cause = f"has {counted(count, 'channel')}, but {first.name} has {expected}"
+            listed.doubts.append(f"{listed.name} {cause}. One model cannot take both.")
         elif any(ours.index(name) != theirs.index(name) for name in set(ours) & set(theirs)):
             listed.doubts.append(
-                f"{listed.name} has the channels {some(names, 8)}, but "
-                f"{first.name} has {some(usual, 8)}. Put the columns in the "
-                "same order, or give the spec channel_names."
+                f"{listed.name} has the channels {some(names, 8)}, but {first.name} has "
+                f"{some(usual, 8)}. Order the columns alike, or give the spec channel_names."
             )
 
 
@@ -262,9 +241,8 @@ def _measure(rows: list[Row]) -> None:
             continue
         for name, triple in (("size", summary.grid.shape), ("spacing", summary.grid.spacing)):
             row.measures |= {f"{name}_{axis}": n for axis, n in zip("zyx", triple, strict=True)}
-        for channel in range(summary.channels):
-            for name in _INTENSITIES:
-                row.measures[f"{name}_{channel}"] = getattr(summary, name)[channel]
+        for channel, name in product(range(summary.channels), _INTENSITIES):
+            row.measures[f"{name}_{channel}"] = getattr(summary, name)[channel]
         counts = dict(zip(summary.label_values, summary.label_counts, strict=True))
         if len(counts) > _MOST_CLASSES and row.case:
             row.warnings.append(
@@ -277,7 +255,7 @@ def _measure(rows: list[Row]) -> None:
 
 def _mark_outliers(rows: list[Row]) -> None:
     """Far from the median by the spread of the others, and by enough to matter."""
-    for name in dict.fromkeys(name for row in rows for name in row.measures):
+    for name in _measures(rows):
         kind, _, which = name.partition("_")
         having = [row for row in rows if name in row.measures]
         if kind in ("minimum", "maximum") or name == "share_0" or len(having) < 4:
@@ -312,7 +290,7 @@ def _mark_copies(rows: list[Row], options: DecodeOptions) -> None:
                 alike[tuple(sorted(summary.grid.shape)), key].append((row, row.case, c))
     first: dict[tuple[object, ...], Row] = {}
     for row, case, channel in (one for group in alike.values() if group[1:] for one in group):
-        scan = with_details(replace(case, label=None), replace(details_of(case), masks=()))
+        scan = replace(case, label=None, _details=replace(details_of(case), masks=()))
         voxels = decode(scan, options).image[channel] + np.float32(0)  # whatever the file's type
         other = first.setdefault((voxels.shape, xxhash.xxh3_128_digest(voxels.data)), row)
         notes, text = row.warnings, f"is the same scan as {other.id}"

@@ -4,16 +4,18 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+import segloader as sl
+from segloader import augment
 from segloader._core.files import user_path
-from segloader.cli._arguments import at_least, file_errors
+from segloader._core.tables import write_csv
+from segloader.cli._arguments import at_least
 from segloader.errors import DataError
 
 if TYPE_CHECKING:
     import keras
     import SimpleITK as sitk
-
-    from segloader.loaders.test import TestLoader
-    from segloader.loaders.train import TrainLoader
 
 _BATCH = 2
 _EPOCHS = 5
@@ -32,18 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    import segloader as sl
-    from segloader import augment
-
     data = args.data or args.output / "phantoms"
     for name in ("train.csv", "validation.csv"):
         if args.data and not (data / name).is_file():
             raise DataError(f"{data} has no {name}. Pass the folder that holds the lists of cases.")
-    with file_errors(args.output):
-        args.output.mkdir(parents=True, exist_ok=True)
-        if any(args.output.glob("[!.]*")) and not (args.output / _MARK).exists():
-            raise DataError(f"{args.output} holds files that could be lost. Pass another --output.")
-        (args.output / _MARK).touch()
+    args.output.mkdir(parents=True, exist_ok=True)
+    if any(args.output.glob("[!.]*")) and not (args.output / _MARK).exists():
+        raise DataError(f"{args.output} holds files that could be lost. Pass another --output.")
+    (args.output / _MARK).touch()
     if not args.data:
         print(f"Writing phantoms to {data}")
         write_phantoms(data, train=40, validation=6, test=6)
@@ -70,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _train(train: "TrainLoader", validation: "TestLoader", steps: int) -> "keras.Model":
+def _train(train: "sl.TrainLoader", validation: "sl.TestLoader", steps: int) -> "keras.Model":
     import keras
 
     from segloader.training import DiceCrossEntropy, VolumeDice, unet
@@ -103,9 +101,7 @@ def _of_stock_layers(model: "keras.Model") -> "keras.Model":
     return copy
 
 
-def _report(title: str, loader: "TestLoader", model: "keras.Model", folder: Path) -> None:
-    from segloader._core.tables import write_csv
-
+def _report(title: str, loader: "sl.TestLoader", model: "keras.Model", folder: Path) -> None:
     scores = loader.predict(model, folder, overwrite=True)
     write_csv(scores, folder / "scores.csv")
     print(f"\n{title} predictions and scores.csv are in {folder}")
@@ -126,11 +122,9 @@ def write_phantoms(folder: Path, *, train: int, validation: int, test: int, seed
         rows = ["id,image_t1,image_t2,label"]
         for _ in range(count):
             case = f"phantom_{number:02d}"
-            paths = [f"images/{case}_t1.nii.gz", f"images/{case}_t2.nii.gz"]
-            paths.append(f"labels/{case}.nii.gz")
-            images = _phantom([seed, number])
+            paths = f"images/{case}_t1.nii.gz", f"images/{case}_t2.nii.gz", f"labels/{case}.nii.gz"
             orientation = _ORIENTATIONS[number % len(_ORIENTATIONS)]
-            for path, image in zip(paths, images, strict=True):
+            for path, image in zip(paths, _phantom([seed, number]), strict=True):
                 sitk.WriteImage(sitk.DICOMOrient(image, orientation), folder / path)
             rows.append(",".join([case, *paths]))
             number += 1
@@ -143,7 +137,6 @@ def _phantom(seed: list[int]) -> list["sitk.Image"]:
     A body holds an organ (class 1) with a lesion (class 2) inside it. t1 shows the organ but hardly
     the lesion. t2 shows the lesion, and a decoy outside the organ. So a model needs both.
     """
-    import numpy as np
     import SimpleITK as sitk
     from scipy.spatial.transform import Rotation
 

@@ -5,7 +5,9 @@ import os
 
 from segloader._core.files import user_path
 from segloader.cli import _arguments
-from segloader.cli._arguments import at_least, file_errors, named_function, plain_warnings, shard
+from segloader.cli._arguments import at_least, named_function, shard
+from segloader.decoding.labels.names import plain
+from segloader.decoding.preprocess import name_of
 from segloader.errors import DataError
 
 _FORMATS = ("nifti", "seg.nrrd", "dicom-seg", "rtstruct")
@@ -20,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", type=user_path, metavar="MODEL", help="the model's folder")
     kinds = "a file, a DICOM series, a folder or a CSV list; or several files, such as channels"
     add("scans", type=user_path, nargs="+", metavar="SCANS", help=kinds)
-    add("out", type=user_path, metavar="OUT", help="the folder for the predictions")
+    add("output", type=user_path, metavar="OUT", help="the folder for the predictions")
     add("--format", choices=_FORMATS, help="what to write (default: each scan's own format)")
     add("--shard", type=shard, default=(0, 1), metavar="I/N", help="every Nth scan, from I on")
     add("--probabilities", action="store_true", help="also write each class's probability")
@@ -33,25 +35,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _arguments.add_data_arguments(parser)
 
 
+@_arguments.plain_warnings()
 def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # its notes would bury the warnings
     if lost := [path for path in args.scans if not os.path.exists(path)][:1]:
         raise DataError(f"{lost[0]} does not exist. Check the path.")
-    if args.out.is_file():  # as when OUT is forgotten after several files
-        raise DataError(f"{args.out} is a file. End the command with a folder for the predictions.")
-    with plain_warnings(), file_errors(args.out):
-        return _predict(args)
+    if args.output.is_file():  # as when OUT is forgotten after several files
+        raise DataError(f"{args.output} is a file. End the command with a folder for predictions.")
 
-
-def _predict(args: argparse.Namespace) -> int:
-    from segloader.decoding.labels.names import plain
-    from segloader.decoding.preprocess import name_of
     from segloader.inference.scores.summary import summary_text
     from segloader.workflow.predicting import SkippedScans
     from segloader.workflow.segmenter import Segmenter
 
+    max_voxels = _arguments.reading_from(args).max_voxels
     own = {name_of(one): one for one in args.custom_object or ()}
-    reading, skipped = _arguments.reading_from(args), None
     model = Segmenter.load(
         args.model, preprocess=args.preprocess, reader=args.reader, custom_objects=own
     )
@@ -61,15 +58,15 @@ def _predict(args: argparse.Namespace) -> int:
             f"{args.model} decides the classes, which are {', '.join(classes) or 'numbers'}. Leave "
             "out --structures. To score labels with other names, give it to `segloader score`."
         )
-    options = {name: getattr(args, name) for name in _PASSED_ON}
+    options, skipped = {name: getattr(args, name) for name in _PASSED_ON}, None
     try:
-        scores = model.predict(args.scans, args.out, max_voxels=reading.max_voxels, **options)
+        scores = model.predict(args.scans, args.output, max_voxels=max_voxels, **options)
     except SkippedScans as error:
         scores, skipped = error.scores, error
     if len(scores):
         print(summary_text(scores, model.spec), end="\n\n")
         count = f"{len(scores):,} prediction{'s are' if len(scores) != 1 else ' is'}"
-        print(f"{count} in {args.out}, with the table scores.csv", flush=True)
+        print(f"{count} in {args.output}, with the table scores.csv", flush=True)
     if skipped:
         raise skipped
     return 0

@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import math
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,8 @@ from typing import Any
 import numpy as np
 
 from segloader._core.files import user_path
-from segloader.cli._arguments import (
-    add_loader_arguments,
-    at_least,
-    list_from,
-    reading_from,
-    recipe_of,
-    spec_of,
-)
+from segloader.cli import _arguments
+from segloader.cli._arguments import at_least, positive
 from segloader.engines import make_engine
 from segloader.errors import DataError
 from segloader.loaders.base import Loader
@@ -28,32 +21,22 @@ from segloader.profiling.report.command import ProfileOptions, report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_loader_arguments(parser)
+    _arguments.add_loader_arguments(parser)
     add, number = parser.add_argument, at_least(1)
     add("-o", "--output", type=user_path, default="profiles", help="a folder (default: profiles)")
     add("--batch-size", type=number, default=2, metavar="N", help="default: %(default)s")
     add("--batches", type=number, default=32, metavar="N", help="per run (default: %(default)s)")
     add("--threads", type=number, default=1, metavar="N", help="read_threads (default: 1)")
     add("--engine", default="numba", help="numba (the default), sitk, torch, cuda or cuda:N")
-    add("--step-ms", type=_positive, metavar="MS", help="how long your GPU takes for a step")
-    add("--seconds", type=_positive, default=1.0, metavar="S", help="per trial (default: 1)")
+    add("--step-ms", type=positive, metavar="MS", help="how long your GPU takes for a step")
+    add("--seconds", type=positive, default=1.0, metavar="S", help="per trial (default: 1)")
     add("--cold", action="store_true", help="read every case from disk, not from memory (Linux)")
     add("--baseline", type=user_path, metavar="FOLDER", help="exit with 1 if slower than that run")
     add("--model", type=user_path, metavar="FILE", help="a .keras model, to time prediction too")
     add("--verbose", action="store_true", help="print all tables, and the top functions")
 
 
-def _positive(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
-
-
 def run(args: argparse.Namespace) -> int:
-
     try:
         make_engine(args.engine)
     except (ImportError, RuntimeError, ValueError) as error:
@@ -62,16 +45,16 @@ def run(args: argparse.Namespace) -> int:
         raise DataError("--cold reads the cache from disk, so it cannot go with --no-cache.")
     if args.baseline:
         baseline.load(args.baseline)  # before the cache is filled
-    cases = list_from(args, args.list)
+    cases = _arguments.list_from(args, args.list)
     with redirect_stdout(reasons := io.StringIO()):  # the verdict comes first
-        specs = [spec_of(args, cases)]
+        specs = [_arguments.spec_of(args, cases)]
         if specs[0].ndim == 3 and not (args.spec or args.shape):
-            specs.append(spec_of(args, cases, ndim=2))
-    options = {"engine": args.engine, **reading_from(args)._asdict()}
+            specs.append(_arguments.spec_of(args, cases, ndim=2))
+    options = {"engine": args.engine, **_arguments.reading_from(args)._asdict()}
     samples = max(8, args.batch_size)  # a whole batch, even from a single case
     loaders: list[Loader] = []
     for spec in specs:
-        recipe = recipe_of(args, spec)
+        recipe = _arguments.recipe_of(args, spec)
         loaders += [
             TrainLoader(cases, spec, augment=recipe, samples_per_volume=samples, **options),
             ValidationLoader(cases, spec, samples_per_volume=samples, **options),
@@ -108,7 +91,6 @@ def _model(path: Path, shape: tuple[int, ...]) -> Any:
     try:
         model(np.zeros((1, *shape), np.float32))
     except Exception:  # each backend has errors of its own
-        raise DataError(
-            f"{path} does not take patches of {shape}. Pass the --spec that it was trained with."
-        ) from None
+        cause = f"does not take patches of {shape}"
+        raise DataError(f"{path} {cause}. Pass the --spec that it was trained with.") from None
     return model

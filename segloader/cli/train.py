@@ -1,48 +1,26 @@
 """Train a U-Net on labelled scans, and write a model folder, scores and a report."""
 
 import argparse
-import math
 import os
 import sys
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from segloader._core.files import user_path
-from segloader.cli._arguments import (
-    add_data_arguments,
-    at_least,
-    check_shape,
-    class_names_from,
-    file_errors,
-    list_from,
-    named_function,
-    plain_warnings,
-    reading_from,
-    spec_in,
-)
+from segloader.cli import _arguments
+from segloader.cli._arguments import at_least, named_function, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", metavar="DATA", help="a folder, a CSV list or a dataset.json")
-    add(
-        "-o",
-        "--output",
-        type=user_path,
-        required=True,
-        metavar="MODEL",
-        help="the model's folder; scores, the report and the state go to MODEL_training",
-    )
+    output = "the model's folder; scores, the report and the state go to MODEL_training"
+    add("-o", "--output", type=user_path, required=True, metavar="MODEL", help=output)
     add("--folds", type=at_least(2), metavar="K", help="train K models, and score every case")
     length = parser.add_mutually_exclusive_group().add_argument
-    length("--minutes", type=_minutes, metavar="M", help="train this long, over all folds")
-    length(
-        "--steps",
-        type=at_least(1),
-        metavar="N",
-        help="train this many steps, over all folds (default: 5,000 a fold, or 50,000 if large)",
-    )
+    length("--minutes", type=positive, metavar="M", help="train this long, over all folds")
+    steps = "train this many steps, over all folds (default: 5,000 a fold, or 50,000 if large)"
+    length("--steps", type=at_least(1), metavar="N", help=steps)
     add("--seed", type=at_least(0), metavar="N", help="of the folds, patches and first weights")
     add("--patient", metavar="COLUMN", help="the column that says whose scan a case is")
     add("--size", choices=("small", "large"), help="of the U-Net (default: large on a GPU)")
@@ -56,26 +34,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     own.add_argument("--model", help="(spec, channels) -> keras.Model", **function)
     own.add_argument("--augment", help="(spec) -> Augmentation", **function)
 
-    add_data_arguments(parser)
+    _arguments.add_data_arguments(parser)
     add("--labelled", metavar="COLUMN", help="the column that lists each label's classes")
 
 
+@_arguments.plain_warnings()
 def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # its notes would bury the warnings
-    with plain_warnings(), file_errors(args.output):
-        try:
-            _train(args)
-        except KeyboardInterrupt:
-            print("\nStopped. The same command goes on from the last saved step.", file=sys.stderr)
-            raise
+    try:
+        _train(args)
+    except KeyboardInterrupt:
+        print("\nStopped. The same command goes on from the last saved step.", file=sys.stderr)
+        raise
     return 0
 
 
 def _train(args: argparse.Namespace) -> None:
-    check_shape(args)
-    class_names_from(args)  # which checks them
-    spec = args.spec and spec_in(args.spec)
-    listed, reading = list_from(args, args.data), reading_from(args)
+    _arguments.check_shape(args)
+    _arguments.class_names_from(args)  # which checks them
+    spec = args.spec and _arguments.spec_in(args.spec)
+    listed, reading = _arguments.list_from(args, args.data), _arguments.reading_from(args)
 
     import keras
 
@@ -84,7 +62,7 @@ def _train(args: argparse.Namespace) -> None:
     from segloader.workflow.study import TrainingOptions, train
 
     given = {name: getattr(args, name) for name in TrainingOptions.__annotations__}
-    options = replace(TrainingOptions(**given), spec=spec)
+    options = TrainingOptions(**given | {"spec": spec})
     keras.utils.set_random_seed((args.seed or 0) % 2**32)  # for users' code that has no seed
     with tracing_in_silence():
         result = train(listed, args.output, options, reading, partial(print, flush=True))
@@ -92,13 +70,3 @@ def _train(args: argparse.Namespace) -> None:
     print(f"\nScores of the {whose} cases:\n{summary_text(result.scores, result.spec)}\n")
     print(f"The model is in {result.model}. It holds no scan, id or path, so hand it on.")
     print(f"The scores, the predictions and report.html are in {result.folder}.")
-
-
-def _minutes(text: str) -> float:
-    try:
-        minutes = float(text)
-    except ValueError:
-        minutes = math.nan
-    if not 0 < minutes < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of minutes above 0")
-    return minutes
