@@ -115,7 +115,8 @@ def _differences(
         text = "has next to no values below 0, unlike the training's CT scans."
         # A CT of soft tissue alone is darker, and does not stop at 0 as an MR's background does.
         has_floor = lowest >= 0 and own.dark < 0.1 * own.bright
-        is_bright = own.bright > max(_BONE, bright[1])
+        is_positive = own.dark >= 0 or lowest > -0.1 * own.bright  # unlike a view of bone
+        is_bright = is_positive and own.bright > max(_BONE, bright[1])
         yield f"{text} Check its kind and rescale.", has_floor or is_bright
     if dark[0] >= -0.02 * spread[1] and own.dark < min(_AIR, -0.4 * own.spread):
         text = f"goes down to {own.dark:.4g}, as a CT does, but no training scan. Check its kind."
