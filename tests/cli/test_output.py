@@ -42,3 +42,9 @@ def test_no_command_fails_on_text_that_its_log_cannot_hold(monkeypatch, encoding
     assert main(["cache"]) == 1
     texts = [log.buffer.getvalue().strip() for log in logs]
     assert texts == [rb"w\u0105troba", rb"segloader: \u809d \udcfc"]
+
+
+def test_a_file_that_cannot_be_written_is_named_without_a_traceback(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    assert main(["demo", "-o", str(tmp_path / "file/demo")]) == 1
+    assert capsys.readouterr().err.startswith(f"segloader: {tmp_path / 'file'}")
