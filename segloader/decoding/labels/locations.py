@@ -14,7 +14,7 @@ LOCATIONS = 4096  # kept for each value
 _ALL_LOCATIONS = 2**19  # shared out when there are many values
 NO_BOX: tuple[int, ...] = (0,) * 6
 MOST_VALUES = 2**16
-_MANY_RUNS = 2**20  # from which a label may be speckled
+_MANY_RUNS = 2**20  # from which a label may be a scan
 _PIECE = 2**20  # voxels; a run takes some 100 bytes, so a speckled label is counted in pieces
 SEARCHED = 2**14  # voxels up to which a label is searched when needed, as places would outweigh it
 
@@ -40,54 +40,75 @@ class LabelCounts:
 
 def count_label(label: np.ndarray) -> LabelCounts:
     """Survey a C-contiguous label, or raise `NoLabel`."""
+    flat = label.reshape(-1)
+    if (starts := _few_runs(flat)) is None:
+        return _counted_in_pieces(label)
+    order = np.argsort(flat[starts], kind="stable")
+    lengths, starts = np.diff(starts, append=flat.size)[order], starts[order]
+    own = flat[starts]
+    firsts = np.flatnonzero(np.append(True, own[1:] != own[:-1]))
+    _check_count(len(firsts))
+    values, counts = own[firsts], np.add.reduceat(lengths, firsts).tolist()
+    before = np.cumsum(lengths) - lengths  # each run's rank among voxels sorted by value
+    locations = []
+    for first, count in zip(firsts, counts, strict=True):
+        ranks = before[first] + _spread(count, len(values))
+        runs = np.searchsorted(before, ranks, side="right") - 1
+        locations.append(starts[runs] + ranks - before[runs])
+    marked = own != (values[0] if (indexed := _is_indexed(values)) else 0)
+    box = _box(starts[marked], lengths[marked], label.shape) if marked.any() else NO_BOX
+    return LabelCounts(values, counts, locations, indexed, box)
+
+
+def _is_indexed(values: np.ndarray) -> bool:
+    return bool(values[0] < 0 or values[-1] > 255)
+
+
+def _few_runs(flat: np.ndarray) -> np.ndarray | None:
+    """Where the runs start; None if they would take more memory than a few bytes a voxel."""
+    from segloader._kernels.volumes import run_starts  # a warm start does without numba
+
+    found = []
+    for first in range(0, flat.size, 2 * _PIECE):
+        found.append(run_starts(flat[first : first + 2 * _PIECE]) + first)
+        if sum(map(len, found)) > max(_PIECE, flat.size // 32):
+            return None
+    return np.concatenate(found)
+
+
+def _counted_in_pieces(label: np.ndarray) -> LabelCounts:
+    """For a speckled label, voxel by voxel, which is then quicker. The box is the whole of it."""
     flat, tally, runs, lone = label.reshape(-1), Counter[int](), 0, 0
-    for starts, lengths, own in _runs(flat):
-        firsts = np.flatnonzero(np.append(True, own[1:] != own[:-1]))
-        counts = np.add.reduceat(lengths, firsts).tolist()
-        tally.update(dict(zip(own[firsts].tolist(), counts, strict=True)))
-        runs, lone = runs + len(starts), lone + int(np.count_nonzero(lengths == 1))
-        if len(tally) > MOST_VALUES:
-            raise NoLabel(f"more than {MOST_VALUES:,} different values")
-        if len(tally) > 256 and runs > max(_MANY_RUNS, flat.size // 32) and lone > runs // 2:
+    pieces = {first: flat[first : first + _PIECE] for first in range(0, flat.size, _PIECE)}
+    for part in pieces.values():
+        found, sizes = np.unique(part, return_counts=True)
+        tally.update(dict(zip(found.tolist(), sizes.tolist(), strict=True)))
+        _check_count(len(tally))
+        runs += int(np.count_nonzero(changes := part[1:] != part[:-1]))
+        lone += int(np.count_nonzero(changes[1:] & changes[:-1]))
+        if len(tally) > 256 and runs > _MANY_RUNS and lone > runs // 2:
             raise NoLabel("over 256 different values, which change from one voxel to the next")
     values = np.array(sorted(tally), flat.dtype)
     counts = [tally[value] for value in values.tolist()]
-    indexed = bool(values[0] < 0 or values[-1] > 255)
-    ranks = [_spread(count, _kept(len(values))) for count in counts]  # among a value's voxels
-    locations = [np.empty_like(wanted) for wanted in ranks]
-    seen, edges = np.zeros(len(values), np.int64), list[tuple[int, ...]]()
-    again = iter([(starts, lengths, own)]) if runs == len(starts) else _runs(flat)
-    for starts, lengths, own in again:
-        before = np.append(0, np.cumsum(lengths))  # each run's rank among voxels sorted by value
-        bounds = before[np.append(np.searchsorted(own, values), len(own))]
-        for n in np.flatnonzero(sizes := np.diff(bounds)):
-            here = slice(*np.searchsorted(ranks[n], [seen[n], seen[n] + sizes[n]]))
-            wanted = ranks[n][here] - seen[n] + bounds[n]
-            run = np.searchsorted(before, wanted, side="right") - 1
-            locations[n][here] = starts[run] + wanted - before[run]
-        seen += sizes
-        if (marked := own != (values[0] if indexed else 0)).any():
-            edges.append(_box(starts[marked], lengths[marked], label.shape))
-    box = tuple((min, max)[n % 2](each) for n, each in enumerate(zip(*edges, strict=True)))
-    return LabelCounts(values, counts, locations, indexed, box or NO_BOX)
+    wanted = [_spread(count, len(values)) for count in counts]
+    lengths = list(map(len, wanted))
+    ranks, owners = np.concatenate(wanted), np.repeat(range(len(values)), lengths)
+    places = np.empty_like(ranks)
+    for first, part in pieces.items():  # `ranks` count among a value's voxels from this piece on
+        order = np.argsort(part, kind="stable")
+        edges = np.append(np.searchsorted(part[order], values), len(part))
+        sizes = np.diff(edges)[owners]
+        here = (ranks >= 0) & (ranks < sizes)
+        places[here] = first + order[edges[owners[here]] + ranks[here]]
+        ranks -= sizes
+    box = tuple(edge for size in label.shape for edge in (0, size))
+    locations = np.split(places, np.cumsum(lengths)[:-1])
+    return LabelCounts(values, counts, locations, _is_indexed(values), box)
 
 
-def _runs(flat: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """The runs' starts, lengths and values, sorted by value: at once, unless there are many."""
-    from segloader._kernels.volumes import run_starts  # a warm start does without numba
-
-    found, most = list[np.ndarray](), max(_PIECE * 3 // 4, flat.size // 32)
-    for first in range(0, flat.size, _PIECE):
-        end = min(first + _PIECE, flat.size)
-        found.append(run_starts(flat[first:end]) + first)
-        if end == flat.size or sum(map(len, found)) > most:
-            starts, found = np.concatenate(found), []
-            order = np.argsort(flat[starts], kind="stable")
-            yield starts[order], np.diff(starts, append=end)[order], flat[starts[order]]
-
-
-def _kept(values: int) -> int:
-    return min(LOCATIONS, max(_ALL_LOCATIONS // values, 16))
+def _check_count(values: int) -> None:
+    if values > MOST_VALUES:
+        raise NoLabel(f"more than {MOST_VALUES:,} different values")
 
 
 def _box(starts: np.ndarray, lengths: np.ndarray, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -112,9 +133,9 @@ def _fractions() -> np.ndarray:
 _FRACTIONS = _fractions()
 
 
-def _spread(count: int, most: int) -> np.ndarray:
-    """Distinct ranks below `count`: all of them, or one from each of `most` equal parts."""
-    if count <= most:
+def _spread(count: int, values: int) -> np.ndarray:
+    """Which of a value's `count` voxels are kept: all, or one from each of many equal parts."""
+    if count <= (most := min(LOCATIONS, max(_ALL_LOCATIONS // values, 16))):
         return np.arange(count)
     bounds = np.arange(most + 1) * count // most
     return bounds[:-1] + (np.diff(bounds) * _FRACTIONS[:most]).astype(np.int64)
@@ -142,8 +163,7 @@ class Searched(Mapping[int, np.ndarray]):
             raise KeyError(value)
         stored = value if label.itemsize == 1 else values.index(value)
         places = (label.ravel() == stored).nonzero()[0]
-        if len(places) > (most := _kept(len(values))):
-            places = places[_spread(len(places), most)]
+        places = places[_spread(len(places), len(values))]
         self._found[value] = places = places.astype(location_type(label.size))
         places.flags.writeable = False
         return places
