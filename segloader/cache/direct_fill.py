@@ -94,7 +94,7 @@ class DirectFill:
         blank = np.broadcast_to(dtype.type(0), (len(scans), *grid.shape))
         facts = facts_of(first, marks)
         facts["modalities"] = facts["units"] = ("",) * len(scans)  # NIfTI states none
-        decoded = Decoded(blank, label, grid, first.grid, first.ndim, [], {}, **facts)
+        decoded = Decoded(blank, label, [], {}, grid=grid, **facts)
         summary, self._voxels = summarize(case, decoded, (), [(_WIDEST,) * 6] * len(scans))
         companions = {k: v for source in self._sources for k, v in source.companions.items()}
         record = record_of(summary, self._voxels, self._doubts(), companions | stamps, "f" * 32)

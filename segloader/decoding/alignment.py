@@ -9,13 +9,11 @@ from numpy.typing import ArrayLike
 
 from segloader.cases.case import Case, patient_key, spacing_of
 from segloader.errors import DataError
-from segloader.images.geometry import flattened, nearest_turn, sizes, turned
+from segloader.images.geometry import NEARLY, ROUNDING, flattened, nearest_turn, sizes, turned
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Source
 
-ROUNDING = 0.05  # voxels by which two grids may differ in silence
 _MOST_CLASSES = 256  # that are searched for lost parts; more are likely to be intensities
-NEARLY = 0.3  # voxels that only get a warning: the nearest voxel is then still the same one
 
 
 def with_listed_spacing(scan: Scan, source: Source, case: Case) -> Scan:
@@ -69,13 +67,9 @@ def fitted(
         )
     from segloader.images.resampling import onto_grid
 
-    inside = onto_grid(scan.holding(np.ones((1, *scan.grid.shape), np.uint8)), target, label=True)
-    voxels = onto_grid(scan, target, label=source.is_label)
-    if voxels is None or inside is None:
-        raise source.error(f"does not overlap {name} in space. Check that they belong together.")
-    if not source.is_label:
-        voxels[:, inside[0] == 0] = np.nan
-    elif not quiet and (loss := _loss_of(scan, Scan(voxels, target))):
+    if (voxels := onto_grid(scan, target, label=source.is_label)) is None:
+        raise source.apart_from(name)
+    if source.is_label and not quiet and (loss := _loss_of(scan, Scan(voxels, target))):
         source.doubt(
             f"loses label on the grid of {name}: {loss}. If another channel covers the label "
             "and is as fine, list that first."
@@ -126,9 +120,7 @@ def _padded(scan: Scan, target: Grid) -> Scan:
     after = target.shape - start - scan.grid.shape
     if min(*start, *after) < 0:
         return scan
-    origin = (scan.grid.affine @ [*-start, 1])[:3]
-    grid = Grid(target.shape, scan.grid.spacing, origin, scan.grid.direction)
-    if _apart(grid, target) > NEARLY:
+    if _apart(grid := part_of(scan.grid, -start, target.shape), target) > NEARLY:
         return scan
     margins = [(0, 0), *zip(start, after, strict=True)]
     return replace(scan, voxels=np.pad(scan.voxels, margins), grid=grid)
@@ -186,10 +178,9 @@ def _loss_of(label: Scan, resampled: Scan) -> str | None:
     values = label.voxels[0][box := box_round(label.voxels[0] != 0)]
     grid = part_of(label.grid, [side.start for side in box], values.shape)
     both = np.concatenate([resampled.voxels, np.ones_like(resampled.voxels)])
-    back = onto_grid(resampled.holding(both), grid, label=True)
-    kept, inside = (
-        np.zeros((2, *values.shape), bool) if back is None else (back[0] == values, back[1] > 0)
-    )
+    if (back := onto_grid(resampled.holding(both), grid, label=True)) is None:
+        back = np.zeros((2, *values.shape), np.uint8)
+    kept, inside = back[0] == values, back[1] > 0
     losses, lost = [], list[int]()
     if cut := np.count_nonzero(values[~inside]):
         losses.append(f"{cut:,} of its {total:,} labelled voxels ({cut / total:.1%}) lie outside")

@@ -35,7 +35,13 @@ def compared(
 ) -> Iterator[Remark]:
     yield from _scales(cases, summaries)
     yield from print_sizes(cases, summaries)
-    yield from _modalities(cases, summaries)
+    modalities = {
+        index: [kind * (kind in ("CT", "MR", "PT", "NM", "US")) for kind in summary.modalities]
+        for index, summary in summaries.items()
+        if "modality" not in map(plain, cases[index].columns)
+    }
+    advice = "Give each its own image column; or to mix them, add a column named modality."
+    yield from _mixed(cases, modalities, "is", advice)
     if options.surveying:
         return
     advice = "Give the spec suv=True if all can become SUV; or export them in one unit."
@@ -53,39 +59,29 @@ def disagreements(
 
     If there are none, and unless `traded_only`, those where a number has two names or colours.
     """
-    numbered = {
-        index: [one for one in summary.segments if one.is_listed is None and not one.is_empty]
+    numbered = [
+        (index, one)
         for index, summary in summaries.items()
-    }
+        for one in summary.segments
+        if one.is_listed is None and not one.is_empty
+    ]
     for named in (True, False):
-        own = {
-            n: [one for one in found if (one.name is not None) == named]
-            for n, found in numbered.items()
-        }
-        own = {n: found for n, found in own.items() if found}
-        everything = sorted(
-            (one for found in own.values() for one in found), key=lambda one: one.number or 0
-        )
+        own = [(index, one) for index, one in numbered if (one.name is not None) == named]
         odd = [*_odd_ones(own, by_number=False)]
         if not (odd := odd if odd or traded_only else [*_odd_ones(own, by_number=True)]):
             continue
-        advice = (
-            names_to_pass([one.name for one in everything if one.name])
-            if named
-            else colours_to_pass([one.colour for one in everything if one.colour])
-        )
-        for place, (index, one, other, usual) in enumerate(odd):
-            what = "" if named else "the palette's colour "
-            text = (
-                f"{label_title(cases[index])} has {what}{_title(one)} as {one.number}, "
-                f"but {cases[other].id} has {_title(usual)} as {usual.number}."
-            )
-            if not place:
-                text += (
-                    f" {advice}, so that {'names' if named else 'colours'} decide. To merge two, "
-                    "give them one class in label_map."
-                )
-            yield Remark(index, text, is_error=True)
+        ordered = sorted((one for _, one in own), key=lambda one: one.number or 0)
+        if named:
+            what, how = "", f"{names_to_pass([s.name for s in ordered if s.name])}, so that names"
+        else:
+            colours = colours_to_pass([one.colour for one in ordered if one.colour])
+            what, how = "the palette's colour ", f"{colours}, so that colours"
+        advice = f" {how} decide. To merge two, give them one class in label_map."
+        for index, one, other, usual in odd:
+            ours = f"{label_title(cases[index])} has {what}{_title(one)} as {one.number}"
+            theirs = f"{cases[other].id} has {_title(usual)} as {usual.number}"
+            yield Remark(index, f"{ours}, but {theirs}.{advice}", is_error=True)
+            advice = ""  # once is enough
 
 
 def _title(one: LabelSegment) -> str:
@@ -93,16 +89,15 @@ def _title(one: LabelSegment) -> str:
 
 
 def _odd_ones(
-    own: Mapping[int, list[LabelSegment]], *, by_number: bool
+    own: list[tuple[int, LabelSegment]], *, by_number: bool
 ) -> Iterator[tuple[int, LabelSegment, int, LabelSegment]]:
     """Each case that gives a name other numbers than most do, or a number other names, with its
     segment, one of the usual cases and that one's segment."""
     meanings: dict[object, dict[int, dict[object, LabelSegment]]] = defaultdict(dict)
-    for index, found in own.items():
-        for one in found:
-            name = plain(one.name) if one.name else one.colour
-            key, meaning = (one.number, name) if by_number else (name, one.number)
-            meanings[key].setdefault(index, {})[meaning] = one
+    for index, one in own:
+        name = plain(one.name) if one.name else one.colour
+        key, meaning = (one.number, name) if by_number else (name, one.number)
+        meanings[key].setdefault(index, {})[meaning] = one
     seen = set()
     for by_case in meanings.values():
         usual = Counter(map(frozenset, by_case.values())).most_common(1)[0][0]
@@ -151,19 +146,6 @@ def _scales(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator
         )
 
 
-def _modalities(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator[Remark]:
-    """A channel must not mix kinds of DICOM scan, unless the list has a column that says so."""
-    kinds = {
-        index: [kind * (kind in ("CT", "MR", "PT", "NM", "US")) for kind in summary.modalities]
-        for index, summary in summaries.items()
-        if "modality" not in map(plain, cases[index].columns)
-    }
-    advice = (
-        "Give each its own image column; or to mix them, give the list a column named modality."
-    )
-    return _mixed(cases, kinds, "is", advice)
-
-
 def _mixed(
     cases: Sequence[Case], kinds: Mapping[int, Sequence[str]], verb: str, advice: str
 ) -> Iterator[Remark]:
@@ -174,22 +156,23 @@ def _mixed(
         for place, kind in zip(places, own, strict=False):
             columns[place] |= {index: kind} if kind else {}
     for place, found in columns.items():
-        for usual, _ in Counter(found.values()).most_common(1):
-            for index in (index for index, kind in found.items() if kind != usual):
-                text = f"{image_columns(cases[index])[place]} {verb} {found[index]}, but other"
-                yield Remark(index, f"{text} cases have {usual} in that channel. {advice}", True)
+        for index, usual in _unusual(found):
+            text = f"{image_columns(cases[index])[place]} {verb} {found[index]}, but other"
+            yield Remark(index, f"{text} cases have {usual} in that channel. {advice}", True)
 
 
 def print_sizes(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator[Remark]:
     dots = {n: round(s.dots_per_inch or 0) for n, s in summaries.items() if s.file_ndim == 2}
-    if len(set(dots.values())) < 2:
-        return
-    usual = Counter(dots.values()).most_common(1)[0][0]
-    for index, own in dots.items():
-        if own != usual:
-            yield Remark(
-                index,
-                f"{cases[index].images[0]} claims {own or 'no'} dots per inch (dpi), but others "
-                f"{usual or 'none'}. That is a print size, and becomes the spacing. Leave the "
-                "spec's spacing None, so that pictures are not rescaled by it.",
-            )
+    for index, usual in _unusual(dots):
+        yield Remark(
+            index,
+            f"{cases[index].images[0]} claims {dots[index] or 'no'} dots per inch (dpi), but "
+            f"others {usual or 'none'}. That is a print size, and becomes the spacing. Leave the "
+            "spec's spacing None, so that pictures are not rescaled by it.",
+        )
+
+
+def _unusual(values: Mapping[int, object]) -> list[tuple[int, object]]:
+    """Each case that does not have the commonest value, with that value."""
+    commonest = Counter(values.values()).most_common(1)
+    return [(n, usual) for usual, _ in commonest for n, own in values.items() if own != usual]

@@ -21,7 +21,7 @@ from segloader.errors import DataError, DataWarning
 from segloader.images.geometry import contiguous, oriented
 from segloader.images.grid import Grid, Triple
 from segloader.images.reading import read_scan
-from segloader.images.scan import MAX_VOXELS, Allocate, Channels, Reader, Scan, Source, fresh
+from segloader.images.scan import MAX_VOXELS, Allocate, Reader, Scan, Source, fresh
 
 _CHUNK = 1 << 18
 _BLENDED = (
@@ -87,15 +87,9 @@ def load_case(
     decoded = decode(case, DecodeOptions(orientation, preprocess, resample, max_voxels, reader))
     for doubt in decoded.doubts:
         warnings.warn(f"{case.id}: {doubt}", DataWarning, stacklevel=2)
-    grid = decoded.grid
     image = np.ascontiguousarray(np.moveaxis(decoded.image, 0, -1))
-    return Volume(
-        image=image,
-        label=decoded.label,
-        spacing=grid.spacing,
-        origin=grid.origin,
-        direction=grid.direction,
-    )
+    geometry = {name: getattr(decoded.grid, name) for name in ("spacing", "origin", "direction")}
+    return Volume(image=image, label=decoded.label, **geometry)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +97,8 @@ class CaseFacts:
     """What reading a case's files shows beside its voxels.
 
     Attributes:
+        grid: That of the arrays.
+        file_grid, file_ndim: Those of the first image file, before orientation and preprocessing.
         by_reader: Whether the user's reader read the first image.
         has_spacing: False if lengths are in pixels, as the first image states no voxel size.
         has_orientation: False if the first image is a volume whose header gives no directions.
@@ -117,6 +113,9 @@ class CaseFacts:
         segments, unresolved, shades: The `Label`'s `found`, `unresolved` and `shades`.
     """
 
+    grid: Grid
+    file_grid: Grid
+    file_ndim: int
     by_reader: bool = False
     has_spacing: bool = True
     has_orientation: bool = True
@@ -139,9 +138,6 @@ class Decoded(CaseFacts):
 
     image: np.ndarray
     label: np.ndarray | None
-    grid: Grid
-    file_grid: Grid
-    file_ndim: int
     doubts: list[str]
     companions: dict[str, str]
 
@@ -152,13 +148,13 @@ def facts_of(first: Scan, label: Label | None) -> dict[str, Any]:
     facts = {name: getattr(first, name) for name in names}
     if label is not None:
         facts |= {"segments": label.found, "unresolved": label.unresolved, "shades": label.shades}
-    return facts
+    return facts | {"file_grid": first.grid, "file_ndim": first.ndim}
 
 
 @keeping_denormals
 def decode(case: Case, options: DecodeOptions, allocate: Allocate = fresh) -> Decoded:
     """Read a case. A DataError has one line for each of its bad files."""
-    channels, filler = Channels(len(case.images), allocate), _Filler(options)
+    channels, filler = _ImageBlock(len(case.images), allocate), _Filler(options)
     source = partial(Source, max_voxels=options.max_voxels, allocate=channels.allocate)
     sources = [
         source(path, series=series_of(case, n), channel=channel_of(case, n))
@@ -167,8 +163,12 @@ def decode(case: Case, options: DecodeOptions, allocate: Allocate = fresh) -> De
     scans, marks, facts = _read_all(case, sources, options, filler, allocate)
     first, label = scans[0], marks.scan if marks else None
     sources += [marks.source] if marks else []
-    parts, absent = _with_absent(case, [scan.voxels for scan in scans])
-    image = first.holding(_joined(parts, channels))
+    parts, absent = [scan.voxels for scan in scans], list[int]()
+    for place, path in enumerate(image_columns(case)):
+        if path is None:
+            absent.append(sum(map(len, parts[:place])))
+            parts.insert(place, np.zeros_like(first.voxels[:1]))
+    image = first.holding(channels.joined(parts))
     del scans, parts
     masks = [n for n in range(len(image.voxels)) if options.is_mask(n)]
     if steps := steps_of(options.preprocess):
@@ -191,13 +191,11 @@ def decode(case: Case, options: DecodeOptions, allocate: Allocate = fresh) -> De
     return Decoded(
         contiguous(image.voxels),
         None if label is None else final_label(label, sources[len(case.images)], options),
-        image.grid,
-        first.grid,
-        first.ndim,
         [doubt for source in sources for doubt in source.doubts],
         {path: stamp for source in sources for path, stamp in source.companions.items()},
+        grid=image.grid,
         by_reader=sources[0].read_by is not None,
-        absent=absent,
+        absent=tuple(absent),
         filled=tuple(filler.used.items()),
         **facts,
     )
@@ -208,6 +206,35 @@ def final_label(label: Scan, source: Source, options: DecodeOptions) -> np.ndarr
     if _is_constant(voxels) and voxels.flat[0] == 0:
         source.doubt("is empty: every voxel is 0. Check that it should be.")
     return voxels
+
+
+class _ImageBlock:
+    """Lays `count` files of equal size end to end, so that joining them needs no copy."""
+
+    def __init__(self, count: int, allocate: Allocate) -> None:
+        self._count, self._allocate = count, allocate
+        self._block, self._used = fresh(0), 0
+
+    def allocate(self, size: int) -> np.ndarray:
+        if not self._used:
+            self._block = self._allocate(size * self._count)
+        if self._block.size != size * self._count or self._used == self._count:
+            return self._allocate(size)
+        self._used += 1
+        return self._block[(self._used - 1) * size : self._used * size]
+
+    def joined(self, parts: list[np.ndarray]) -> np.ndarray:
+        """The files' (c, z, y, x) as one array: a view, if each still lies as it was read."""
+        if len(parts) == 1:
+            return parts[0]
+        size, dtype = self._block.size // self._count, np.result_type(*parts)
+        if all(
+            (len(part), part.nbytes, part.dtype, part.flags.c_contiguous) == (1, size, dtype, True)
+            and part.ctypes.data == self._block.ctypes.data + index * size
+            for index, part in enumerate(parts)
+        ):
+            return self._block.view(dtype).reshape(len(parts), *parts[0].shape[1:])
+        return np.concatenate(parts, dtype=dtype if dtype in KEPT else np.float32)
 
 
 class _Filler:
@@ -241,10 +268,8 @@ def _read_all(
             if path is not None:
                 source = next(pending)
                 scan = with_listed_spacing(read_scan(source, options.reader), source, case)
-                scan = _usable(
-                    _in_suv(scan, source) if options.suv else scan, source, filler, number
-                )
-                read.append((number, scan, source))
+                scan = _in_suv(scan, source) if options.suv else scan
+                read.append((number, scan := _usable(scan, source, filler, number), source))
                 number += len(scan.voxels) - 1
         except DataError as error:
             problems.append(error)
@@ -314,16 +339,8 @@ def _is_upright(case: Case, options: DecodeOptions, photograph: Scan, source: So
             "way that was drawn. Save the picture without the tag, and upright if the mask is "
             "(Pillow's ImageOps.exif_transpose)."
         )
-    return stored != viewed and (label.grid.shape[1] > label.grid.shape[2]) == (
-        viewed[1] > viewed[2]
-    )
-
-
-def _joined(parts: list[np.ndarray], channels: Channels) -> np.ndarray:
-    if (whole := parts[0] if len(parts) == 1 else channels.joined(parts)) is not None:
-        return whole
-    dtype = np.result_type(*parts)
-    return np.concatenate(parts, dtype=dtype if dtype in KEPT else np.float32)
+    _, rows, columns = label.grid.shape
+    return stored != viewed and (rows > columns) == (viewed[1] > viewed[2])
 
 
 def _usable(
@@ -347,9 +364,8 @@ def _usable(
     for index, channel in enumerate(voxels):
         if warn_if_constant and _is_constant(channel):
             where = f" in channel {index}" if len(voxels) > 1 else ""
-            source.doubt(
-                f"is constant{where}: every voxel is {channel.flat[0]:g}. Check the export."
-            )
+            cause = f"is constant{where}: every voxel is {channel.flat[0]:g}"
+            source.doubt(f"{cause}. Check the export.")
     return replace(scan, voxels=voxels)
 
 
@@ -362,17 +378,6 @@ def _is_constant(voxels: np.ndarray) -> bool:
     """Nearly always, the middle slice or a sparse sample settles it."""
     parts = voxels[len(voxels) // 2], voxels[::5, ::7, ::11], voxels
     return all(part.min() == part.max() for part in parts)
-
-
-def _with_absent(case: Case, parts: list[np.ndarray]) -> tuple[list[np.ndarray], tuple[int, ...]]:
-    """Each file's (c, z, y, x), with a channel of zeros for each absent one; and their numbers."""
-    present, absent = iter(parts), []
-    filled: list[np.ndarray] = []
-    for path in image_columns(case):
-        if path is None:
-            absent.append(sum(map(len, filled)))
-        filled.append(np.zeros_like(parts[0][:1]) if path is None else next(present))
-    return filled, tuple(absent)
 
 
 def is_blended(before: np.ndarray, after: np.ndarray) -> bool:

@@ -27,11 +27,9 @@ class Shrinking(NamedTuple):
 
     def factors(self, grid: Grid) -> list[float]:
         """The scan's voxels for each of a patch's, along z, y and x."""
-        wanted = (
-            resized_spacing(grid.shape, grid.spacing, self.resize, self.shape)
-            if self.resize
-            else self.spacing or ()
-        )
+        wanted = self.spacing or ()
+        if self.resize:
+            wanted = resized_spacing(grid.shape, grid.spacing, self.resize, self.shape)
         padded = [None] * (3 - len(wanted)) + list(wanted)
         return [(new or old) / old for new, old in zip(padded, grid.spacing, strict=True)]
 

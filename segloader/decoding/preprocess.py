@@ -57,23 +57,15 @@ def preprocessed(
             cause = " ".join(str(error).split())
             raise source.error(f"fails in the preprocess function {name}: {kind}{cause}") from error
         if image.grid == before.grid or np.array_equal(image.voxels[0], before.voxels[0]):
-            if anchor and image.grid != before.grid:
-                anchor = (
-                    image.grid
-                    if anchor == before.grid
-                    else carried(anchor, before.grid, image.grid)
-                )
+            if anchor == before.grid:
+                anchor = image.grid
+            elif anchor and image.grid != before.grid:
+                anchor = carried(anchor, before.grid, image.grid)
             label = own_label or (label and image.holding(label.voxels))
         elif _lies_in_place(before, image):
             if label and not own_label:
-                own_label = fitted(
-                    replace(label, placed=True),
-                    Source(source.path, is_label=True),
-                    image,
-                    "",
-                    resample=True,
-                    quiet=True,
-                )
+                label, marks = replace(label, placed=True), Source(source.path, is_label=True)
+                own_label = fitted(label, marks, image, "", resample=True, quiet=True)
             label = own_label
         elif label and not own_label:
             raise source.error(
@@ -94,10 +86,8 @@ def _required(step: Step) -> int:
         parameters = inspect.signature(step).parameters.values()
     except (TypeError, ValueError):
         return 1
-    return sum(
-        p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-        for p in parameters
-    )
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return sum(p.default is p.empty for p in positional)
 
 
 def _apply(step: Step, image: Scan, label: Scan | None) -> tuple[Scan, Scan | None]:

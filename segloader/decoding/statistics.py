@@ -38,15 +38,11 @@ class Voxels:
 class Summary(CaseFacts):
     """What is known of a case without its voxels.
 
-    `grid` is that of the arrays; `file_grid` that of the first image file, before orientation
-    and preprocessing. Statistics are over the whole volume, with the population SD, and
-    `quantiles[channel][level]` follows the levels that were asked for. `label_box` is a start and
-    a stop for z, y and x, outside which `Voxels.label` is 0.
+    Statistics are over the whole volume, with the population SD, and `quantiles[channel][level]`
+    follows the levels that were asked for. `label_box` is a start and a stop for z, y and x,
+    outside which `Voxels.label` is 0.
     """
 
-    grid: Grid
-    file_grid: Grid
-    file_ndim: int
     channels: int
     dtype: np.dtype
     minimum: PerChannel
@@ -56,10 +52,10 @@ class Summary(CaseFacts):
     nonzero_mean: PerChannel
     nonzero_std: PerChannel
     quantiles: tuple[tuple[float, ...], ...]
-    label_values: tuple[int, ...]
-    label_counts: tuple[int, ...]
-    label_is_indexed: bool
-    label_box: tuple[int, ...]
+    label_values: tuple[int, ...] = ()
+    label_counts: tuple[int, ...] = ()
+    label_is_indexed: bool = False
+    label_box: tuple[int, ...] = NO_BOX
 
     def to_json(self) -> dict[str, Any]:
         grids = {name: vars(grid) for name, grid in vars(self).items() if isinstance(grid, Grid)}
@@ -68,19 +64,13 @@ class Summary(CaseFacts):
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Summary":
         found: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in saved.items()}
-        found.update(
-            grid=_grid(saved["grid"]),
-            file_grid=_grid(saved["file_grid"]),
-            anchor=saved["anchor"] and _grid(saved["anchor"]),
-            dtype=np.dtype(saved["dtype"]),
-            quantiles=tuple(map(tuple, saved["quantiles"])),
-            filled=tuple(map(tuple, saved["filled"])),
-            segments=tuple(
-                LabelSegment(name, colour and tuple(colour), *rest)
-                for name, colour, *rest in saved["segments"]
-            ),
+        found |= {name: _grid(one) for name, one in saved.items() if type(one) is dict}
+        found |= {name: tuple(map(tuple, saved[name])) for name in ("quantiles", "filled")}
+        found["segments"] = tuple(
+            LabelSegment(name, colour and tuple(colour), *rest)
+            for name, colour, *rest in saved["segments"]
         )
-        return cls(**found)
+        return cls(**found | {"dtype": np.dtype(saved["dtype"])})
 
 
 def _grid(saved: dict[str, Any]) -> Grid:
@@ -99,9 +89,8 @@ def summarize(
     from segloader._kernels.volumes import moments  # a warm start does without numba
 
     image, label = decoded.image, decoded.label
+    facts = {one.name: getattr(decoded, one.name) for one in fields(CaseFacts)}
     locations: Mapping[int, np.ndarray] = {}
-    counts: list[int] = []
-    indexed, box = False, NO_BOX
     if label is not None:
         try:
             found = count_label(label)
@@ -110,30 +99,18 @@ def summarize(
                 f"{case.label} holds {error}, so it looks like intensities rather than classes. "
                 "Are the image and label columns swapped?"
             ) from None
-        counts, indexed, box = found.counts, found.indexed, found.box
-        label = _indices(label, found.values) if indexed else label.astype(np.uint8, copy=False)
-        locations = as_kept(label, dict(zip(found.values.tolist(), found.locations, strict=True)))
+        values = found.values
+        label = _indices(label, values) if found.indexed else label.astype(np.uint8, copy=False)
+        locations = as_kept(label, dict(zip(values.tolist(), found.locations, strict=True)))
+        facts |= {"label_values": tuple(locations), "label_counts": tuple(found.counts)}
+        facts |= {"label_is_indexed": found.indexed, "label_box": found.box}
     for array in (image, label, *stored(locations)):
         if array is not None:
             array.flags.writeable = False
     names = "minimum", "maximum", "mean", "std", "nonzero_mean", "nonzero_std"
-    by_channel = zip(*(known or map(moments, image)), strict=True)
-    facts: dict[str, Any] = dict(zip(names, by_channel, strict=True))
-    facts |= {one.name: getattr(decoded, one.name) for one in fields(CaseFacts)}
-    summary = Summary(
-        decoded.grid,
-        decoded.file_grid,
-        decoded.file_ndim,
-        len(image),
-        image.dtype,
-        quantiles=tuple(_quantiles(channel, levels) for channel in image),
-        label_values=tuple(locations),
-        label_counts=tuple(counts),
-        label_is_indexed=indexed,
-        label_box=box,
-        **facts,
-    )
-    return summary, Voxels(image, label, locations)
+    facts.update(zip(names, zip(*(known or map(moments, image)), strict=True), strict=True))
+    facts["quantiles"] = tuple(_quantiles(channel, levels) for channel in image)
+    return Summary(len(image), image.dtype, **facts), Voxels(image, label, locations)
 
 
 def _indices(label: np.ndarray, values: np.ndarray) -> np.ndarray:

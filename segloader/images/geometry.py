@@ -10,6 +10,9 @@ from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Source
 
 SQUARE = 0.25  # degrees of shear that are put down to rounding
+ROUNDING = 0.05  # voxels by which two grids may differ in silence
+NEARLY = 0.3  # voxels that only get a warning: the nearest voxel is then still the same one
+RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _LARGE = 1 << 22  # voxels from which compiled code repays its loading
 _TILE = 64
 _LETTERS = {"S": (0, 1), "I": (0, -1), "P": (1, 1), "A": (1, -1), "L": (2, 1), "R": (2, -1)}

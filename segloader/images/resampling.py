@@ -76,14 +76,17 @@ def fit_for_spline(image: sitk.Image) -> sitk.Image:
 
 
 def onto_grid(scan: Scan, target: Grid, *, label: bool) -> np.ndarray | None:
-    """The voxels (c, z, y, x) on another grid, 0 outside their own; None if all are outside."""
+    """The voxels (c, z, y, x) on another grid; None if all lie outside their own.
+
+    Outside, a label is 0 and an image NaN.
+    """
     reference = target.to_image(np.zeros(target.shape, np.uint8))
 
-    def moved(channel: np.ndarray, *, linearly: bool) -> np.ndarray:
-        how = (sitk.sitkLinear, 0.0, sitk.sitkFloat32) if linearly else (sitk.sitkNearestNeighbor,)
+    def moved(channel: np.ndarray, *how: float) -> np.ndarray:
         image = sitk.Resample(scan.grid.to_image(channel), reference, sitk.Transform(), *how)
         return sitk.GetArrayFromImage(image)
 
-    if not moved(np.ones(scan.grid.shape, np.uint8), linearly=False).any():
+    if not moved(np.ones(scan.grid.shape, np.uint8), sitk.sitkNearestNeighbor).any():
         return None
-    return np.stack([moved(channel, linearly=not label) for channel in scan.voxels])
+    how = (sitk.sitkNearestNeighbor,) if label else (sitk.sitkLinear, np.nan, sitk.sitkFloat32)
+    return np.stack([moved(channel, *how) for channel in scan.voxels])

@@ -90,18 +90,13 @@ class Classes:
 
     def file_values(self) -> list[int]:
         """Each class's value in a label file: its own number, or else the least that maps to it."""
-        return [
-            number
-            if self.of(number) == number
-            else min((v for v, c in self._listed.items() if c == number), default=number)
-            for number in range(self.count)
-        ]
+        least = {number: value for value, number in sorted(self._listed.items(), reverse=True)}
+        return [n if self.of(n) == n else least.get(n, n) for n in range(self.count)]
 
     def table(self, summary: Summary) -> np.ndarray:
         """The class of every number that a case's cached label array could hold."""
         key = summary.label_values if summary.label_is_indexed else None
-        table = self._tables.get(key)
-        if table is None:
+        if (table := self._tables.get(key)) is None:
             if len(self._tables) >= 64:
                 self._tables = {}
             values = range(256) if key is None else key
@@ -127,15 +122,11 @@ class Classes:
         if summary.shades == SOFT and self.count == 2:
             return f"{holds} along its edges. To cut it at half, pass binary_masks=True."
         if len(stray) > max(100, self.count):
-            return (
-                f"{holds}, but num_classes is {self.count}. They look like intensities: "
-                "are the image and label columns swapped?"
-            )
+            advice = "They look like intensities: are the image and label columns swapped?"
+            return f"{holds}, but num_classes is {self.count}. {advice}"
         if 0 <= stray[0] < self.count:
-            return (
-                f"{holds}, which label_map leaves out while it gives class {stray[0]} to another "
-                f"value. Add {stray[0]} to label_map."
-            )
+            cause = f"which label_map leaves out while it gives class {stray[0]} to another value"
+            return f"{holds}, {cause}. Add {stray[0]} to label_map."
         free = set(range(1, self.count)) - {self.of(value) for value in summary.label_values}
         names = f" ({', '.join(self._names)})" if self._names and self.count <= 8 else ""
         holds += f", but num_classes is {self.count}{names}."
@@ -172,21 +163,15 @@ def labelled_classes(
             drawn = {own.get(plain(name)) for name, path in masks if path is not None}
             drawn -= {own.get(plain(name)) for name, path in masks if path is None}
             row[1:] = [number in drawn for number in range(1, classes.count)]
-        if column is not None:
-            try:
-                row[1:] &= np.isin(
-                    range(1, classes.count), _listed(cell_of(case, column), own, classes)
-                )
-            except LookupError as error:
-                known = (
-                    ", ".join(filter(None, spec.class_names or ()))
-                    or "which have no names in the spec"
-                )
-                text = (
-                    f"has {error.args[0]!r} for {column}. List the classes that it has, such as "
-                    f'"1;2", from 1 to {classes.count - 1} ({known}); or "all".'
-                )
-                problems.append((case.id, text))
+        try:
+            if column is not None:
+                listed = _listed(cell_of(case, column), own, classes)
+                row[1:] &= np.isin(range(1, classes.count), listed)
+        except LookupError as error:
+            known = ", ".join(spec.class_names or ["which have no names in the spec"])
+            advice = f'List the classes that it has, such as "1;2", from 1 to {classes.count - 1}'
+            text = f'has {error.args[0]!r} for {column}. {advice} ({known}); or "all".'
+            problems.append((case.id, text))
     if problems:
         raise refusal(problems, len(cases), None, None)
     return labelled if column is not None or (labelled[:, :1] & ~labelled).any() else None

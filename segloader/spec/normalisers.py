@@ -52,25 +52,6 @@ class Curve(NamedTuple):
         return result
 
 
-class ChannelStatistics(NamedTuple):
-    """What normalisers know of one channel of one case."""
-
-    minimum: float
-    maximum: float
-    mean: float
-    std: float
-    nonzero_mean: float
-    nonzero_std: float
-    quantiles: dict[float, float]
-
-    @classmethod
-    def of(cls, store: Store, case: int, channel: int) -> "ChannelStatistics":
-        summary, levels = store.summaries[case], store.settings["quantiles"]
-        quantiles = dict(zip(levels, summary.quantiles[channel], strict=True)) if levels else {}
-        moments = {name: float(getattr(summary, name)[channel]) for name in cls._fields[:-1]}
-        return cls(**moments, quantiles=quantiles)
-
-
 def unlike_ct(cases: Sequence[Case], summaries: Mapping[int, Summary], channel: int) -> list[int]:
     """The cases that cannot be in Hounsfield units, if others in the list clearly are.
 
@@ -115,13 +96,17 @@ class Normaliser:
 
     @property
     def _is_fitted(self) -> bool:
-        return True
+        return None not in vars(self).values()
 
     def _fit(self, store: Store, channel: int, classes: Classes) -> Self:
         return self
 
-    def _curve(self, statistics: ChannelStatistics) -> Curve:
+    def _curve(self, store: Store, case: int, channel: int) -> Curve:
         raise NotImplementedError
+
+    def _quantiles(self, store: Store, case: int, channel: int) -> list[float]:
+        found, levels = store.summaries[case].quantiles[channel], store.settings["quantiles"]
+        return [found[levels.index(level)] for level in self._levels]
 
     def _keep(self, **checked: object) -> None:
         self.__dict__.update(checked)
@@ -151,10 +136,10 @@ class ZScore(Normaliser):
         if not isinstance(self.nonzero, bool):
             raise ValueError(f"ZScore's nonzero must be True or False, not {self.nonzero!r}")
 
-    def _curve(self, statistics: ChannelStatistics) -> Curve:
-        if self.nonzero:
-            return Curve(statistics.nonzero_mean, _inverse(statistics.nonzero_std), keep_zero=True)
-        return Curve(statistics.mean, _inverse(statistics.std))
+    def _curve(self, store: Store, case: int, channel: int) -> Curve:
+        own = store.summaries[case]
+        mean, std = (own.nonzero_mean, own.nonzero_std) if self.nonzero else (own.mean, own.std)
+        return Curve(float(mean[channel]), _inverse(std[channel]), keep_zero=self.nonzero)
 
 
 @dataclass(frozen=True)
@@ -168,7 +153,7 @@ class Window(Normaliser):
         self._keep(low=real("Window's low", self.low), high=real("Window's high", self.high))
         _ascending("Window", self.low, self.high)
 
-    def _curve(self, statistics: ChannelStatistics) -> Curve:
+    def _curve(self, store: Store, case: int, channel: int) -> Curve:
         return Curve(self.low, _inverse(self.high - self.low), self.low, self.high)
 
 
@@ -187,10 +172,10 @@ class Quantiles(Normaliser):
     def _levels(self) -> tuple[float, ...]:
         return self.low, self.high
 
-    def _curve(self, statistics: ChannelStatistics) -> Curve:
-        low, high = statistics.quantiles[self.low], statistics.quantiles[self.high]
+    def _curve(self, store: Store, case: int, channel: int) -> Curve:
+        (low, high), own = self._quantiles(store, case, channel), store.summaries[case]
         if low == high:  # nearly all voxels are alike: clipping would erase the others
-            low, high = statistics.minimum, statistics.maximum
+            low, high = float(own.minimum[channel]), float(own.maximum[channel])
         return Curve(low, _inverse(high - low), low, high)
 
 
@@ -215,10 +200,6 @@ class CT(Normaliser):
         if self.low is not None and self.high is not None:
             _ascending("CT", self.low, self.high)
 
-    @property
-    def _is_fitted(self) -> bool:
-        return self.mean is not None
-
     def _fit(self, store: Store, channel: int, classes: Classes) -> Self:
         values = _foreground_intensities(store, channel, classes)
         low, high = np.percentile(values, [0.5, 99.5]) if len(values) else (0, 0)
@@ -229,7 +210,7 @@ class CT(Normaliser):
             )
         return replace(self, low=low, high=high, mean=values.mean(), std=values.std())
 
-    def _curve(self, statistics: ChannelStatistics) -> Curve:
+    def _curve(self, store: Store, case: int, channel: int) -> Curve:
         assert self.low is not None and self.high is not None
         assert self.mean is not None and self.std is not None
         return Curve(self.mean, 1 / self.std, self.low, self.high)
@@ -261,16 +242,10 @@ class HistogramMatch(Normaliser):
     def _levels(self) -> tuple[float, ...]:
         return self.levels
 
-    @property
-    def _is_fitted(self) -> bool:
-        return self.landmarks is not None
-
     def _fit(self, store: Store, channel: int, classes: Classes) -> Self:
         present = [n for n, summary in enumerate(store.summaries) if channel not in summary.absent]
-        cases = [ChannelStatistics.of(store, case, channel) for case in present]
-        marks = np.array(
-            [[case.quantiles[level] for level in self.levels] for case in cases]
-        ).reshape(-1, len(self.levels))
+        rows = [self._quantiles(store, case, channel) for case in present]
+        marks = np.reshape(rows, (-1, len(self.levels)))
         marks = marks[marks[:, -1] > marks[:, 0]]
         if not len(marks):
             raise DataError(
@@ -280,14 +255,14 @@ class HistogramMatch(Normaliser):
         scaled = (marks - marks[:, :1]) / (marks[:, -1:] - marks[:, :1])
         return replace(self, landmarks=tuple(scaled.mean(axis=0)))
 
-    def _curve(self, statistics: ChannelStatistics) -> Curve:
+    def _curve(self, store: Store, case: int, channel: int) -> Curve:
         # A value that fills several levels, as a background does, takes the first one's landmark.
-        quantiles = [statistics.quantiles[level] for level in self.levels]
-        knots, first = np.unique(quantiles, return_index=True)
-        if statistics.minimum == statistics.maximum:  # it has no histogram to match
+        knots, first = np.unique(self._quantiles(store, case, channel), return_index=True)
+        ends = store.summaries[case].minimum[channel], store.summaries[case].maximum[channel]
+        if ends[0] == ends[1]:  # it has no histogram to match
             knots, first = np.array([knots[0], knots[0] + abs(knots[0]) + 1]), np.array([0, 0])
         elif len(knots) == 1:
-            knots, first = np.array([statistics.minimum, statistics.maximum]), np.array([0, -1])
+            knots, first = np.array(ends, float), np.array([0, -1])
         return Curve(knots=(knots, np.array(self.landmarks)[first]))
 
 
@@ -298,5 +273,5 @@ class Mask(Normaliser):
     It keeps the file's values, takes the nearest voxel as labels do, and no `ArrayStep` changes it.
     """
 
-    def _curve(self, statistics: ChannelStatistics) -> Curve:
+    def _curve(self, store: Store, case: int, channel: int) -> Curve:
         return Curve(nearest=True)

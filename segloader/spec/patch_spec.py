@@ -215,16 +215,13 @@ class PatchSpec:
         if not isinstance(label_map, Mapping):
             raise ValueError(f"label_map must be a dict, such as {{255: 1}}, not {label_map!r}")
         checked = {
-            _checked_key(key): class_number(self, "label_map", number)
-            for key, number in label_map.items()
+            _checked_key(k): class_number(self, "label_map", n) for k, n in label_map.items()
         }
         classes = {plain(name): number for number, name in enumerate(self.class_names or ())}
         for key, number in checked.items():
             if isinstance(key, str) and classes.setdefault(plain(key), number) != number:
-                raise ValueError(
-                    f"label_map gives {key!r} class {number}, but that name already has class "
-                    f"{classes[plain(key)]}"
-                )
+                cause = f"but that name already has class {classes[plain(key)]}"
+                raise ValueError(f"label_map gives {key!r} class {number}, {cause}")
         return checked
 
     def _checked_regions(self, regions: Any) -> tuple[tuple[int, ...], ...]:
@@ -241,12 +238,9 @@ class PatchSpec:
     def _checked_levels(self, levels: Any) -> int | tuple[tuple[int, ...], ...]:
         name = "deep_supervision"
         if isinstance(levels, Sequence):
+            rows = [per_axis(self, f"a level of {name}", level) for level in levels]
             levels = factors = tuple(
-                tuple(
-                    whole(f"a factor in {name}", n)
-                    for n in per_axis(self, f"a level of {name}", level)
-                )
-                for level in levels
+                tuple(whole(f"a factor in {name}", n) for n in r) for r in rows
             )
         else:
             levels = whole(name, levels, 0)
@@ -279,7 +273,7 @@ def _checked_key(key: Any) -> int | str | Colour:
 def _checked_normalisers(normalize: Any) -> Any:
     several = isinstance(normalize, list | tuple)
     for one in normalize if several else [normalize]:
-        if one is not None and not isinstance(one, Normaliser):
+        if not isinstance(one, Normaliser | None):
             raise ValueError(
                 f"normalize takes normalisers such as segloader.normalize.ZScore(), not {one!r}"
             )

@@ -41,11 +41,8 @@ def read(path: str | os.PathLike[str], build: Callable[..., T]) -> T:
             f"versions 1 to {VERSION}. Upgrade segloader."
         )
     spec, checksum = document.get("spec"), _checksum(document.get("spec"))
-    if (
-        not isinstance(spec, dict)
-        or set(document) - {"format", "version", "checksum", "spec"}
-        or document.get("checksum", checksum) != checksum
-    ):
+    has_more = set(document) - {"format", "version", "checksum", "spec"}
+    if has_more or not isinstance(spec, dict) or document.get("checksum", checksum) != checksum:
         raise DataError(
             f"{path} has changed since it was saved. Copy it again or, if you edited it yourself, "
             'delete its "checksum" line.'
@@ -53,13 +50,10 @@ def read(path: str | os.PathLike[str], build: Callable[..., T]) -> T:
     try:
         if "normalize" in spec:
             spec["normalize"] = _decode(spec["normalize"])
-        if isinstance(spec.get("label_map"), dict):
-            spec["label_map"] = {int(value): number for value, number in spec["label_map"].items()}
-        elif isinstance(spec.get("label_map"), list):
-            spec["label_map"] = {
-                tuple(key) if isinstance(key, list) else key: number
-                for key, number in spec["label_map"]
-            }
+        if isinstance(stored := spec.get("label_map"), dict):
+            spec["label_map"] = {int(value): number for value, number in stored.items()}
+        elif isinstance(stored, list):
+            spec["label_map"] = {tuple(k) if isinstance(k, list) else k: n for k, n in stored}
         calibration = bool(spec.pop("calibration", document["version"] > 1))
         return build(**spec, _calibration=calibration)
     except (TypeError, ValueError, OverflowError) as error:

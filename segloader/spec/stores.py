@@ -29,16 +29,7 @@ from segloader.images.geometry import sizes
 from segloader.images.grid import Grid
 from segloader.images.scan import Reader
 from segloader.spec.classes import Classes, classes_of
-from segloader.spec.normalisers import (
-    CT,
-    ChannelStatistics,
-    Curve,
-    Mask,
-    Normaliser,
-    Window,
-    ZScore,
-    unlike_ct,
-)
+from segloader.spec.normalisers import CT, Curve, Mask, Normaliser, Window, ZScore, unlike_ct
 from segloader.spec.sides import sided_classes
 
 if TYPE_CHECKING:
@@ -178,14 +169,10 @@ def list_problems(
     for n, summary in summaries.items():
         has = f"{cases[n].images[0]} has {counted(summary.channels, 'channel')}, but"
         if (names := spec.channel_names) and len(names) != summary.channels:
-            found[n] = (
-                f"{has} the spec has {len(names)}: {', '.join(names)}. List an image column for "
-                f"each, such as image_{names[0]}."
-            )
+            advice = f"List an image column for each, such as image_{names[0]}."
+            found[n] = f"{has} the spec has {len(names)}: {', '.join(names)}. {advice}"
         elif isinstance(spec.normalize, Sequence) and len(spec.normalize) != summary.channels:
-            found[n] = (
-                f"{has} normalize lists {len(spec.normalize)} normalisers. List one for each."
-            )
+            found[n] = f"{has} normalize lists {len(spec.normalize)} normalisers. Give one each."
     if found or len(counts := {summary.channels for summary in summaries.values()}) != 1:
         return found
     if spec.spacing:
@@ -248,10 +235,9 @@ def fitted_normalisers(spec: PatchSpec, store: Store) -> Any:
 
 
 def curves_of(spec: PatchSpec, store: Store, case: int) -> tuple[Curve, ...]:
+    absent = store.summaries[case].absent
     return tuple(
-        n._curve(ChannelStatistics.of(store, case, channel))
-        if n and channel not in store.summaries[case].absent
-        else Curve()
+        n._curve(store, case, channel) if n and channel not in absent else Curve()
         for channel, n in enumerate(channel_normalisers(spec, store))
     )
 
@@ -272,10 +258,8 @@ def in_order(listed: CaseList, wanted: Sequence[str]) -> CaseList:
             if names not in orders:
                 orders[names] = _order(names, wanted, title)
                 if left := [name for n, name in enumerate(names) if n not in orders[names]]:
-                    doubts.append(
-                        f"{title} has the channels {', '.join(left)}, which the spec lacks, so "
-                        "they are left out."
-                    )
+                    has = f"{title} has the channels {', '.join(left)}"
+                    doubts.append(f"{has}, which the spec lacks, so they are left out.")
             if (order := orders[names]) != list(range(len(names))):
                 if not (present := tuple(path for n in order if (path := images[n]))):
                     bad_rows.append((case.id, "has none of the spec's channels. Remove its row."))

@@ -143,27 +143,25 @@ def masks_of(case: Case, source: Source) -> Masks:
 def _merged(masks: Masks, naming: Naming, source: Source, read: Callable[[Path], Scan]) -> Label:
     """One mask is in memory at a time. `read` gives each as one layer, all on the same grid."""
     masks = [(name, path) for name, path in masks if plain(name) != "background" or naming.names]
-    targets = [naming.class_of(name, number) for number, (name, _) in enumerate(masks, 1)]
-    wanted = sorted(
-        (target, n, name, path)
-        for n, ((name, path), target) in enumerate(zip(masks, targets, strict=True))
-        if target and target.number and path
-    )
-    values, empty, problems = [one[0].value for one in wanted], set(), []
-    merger = scan = None
-    for target, n, name, path in wanted:
+    found, wanted = {}, []
+    for n, (name, path) in enumerate(masks, 1):
+        target = naming.class_of(name, n)
+        if path is not None:
+            found[n] = LabelSegment(name, None, n, False, bool(target) if naming.names else None)
+            wanted += [(target, n, name, path)] if target and target.number else []
+    values, background = [one[0].value for one in wanted], naming.background * bool(naming.names)
+    merger, scan, problems = None, None, []
+    for target, n, name, path in sorted(wanted):
         try:
             mask = read(path)
         except DataError as error:
             problems.append(str(error))
             continue
         if merger is None:
-            merger = MaskMerger(
-                mask.grid.shape, values, naming.background * bool(naming.names), source
-            )
+            merger = MaskMerger(mask.grid.shape, values, background, source)
             scan = mask.holding(merger.voxels[None])
         if not (inside := mask.voxels[0] != 0).any():
-            empty.add(n)
+            found[n] = found[n]._replace(is_empty=True)
             continue
         if len(masks) == 1 and source.path.is_dir() and np.ptp(mask.voxels[0][inside]):
             raise source.error(
@@ -181,12 +179,7 @@ def _merged(masks: Masks, naming: Naming, source: Source, read: Callable[[Path],
             "is a class, put its name in label_map; else empty its cell, or leave the case out."
         )
     merger.warn_of_overlaps()
-    found = [
-        LabelSegment(name, None, n + 1, n in empty, bool(target) if naming.names else None)
-        for n, ((name, path), target) in enumerate(zip(masks, targets, strict=True))
-        if path is not None
-    ]
-    return Label(scan, source, tuple(found), merger.twins)
+    return Label(scan, source, tuple(found.values()), merger.twins)
 
 
 def _as_mask(scan: Scan, source: Source) -> Scan:
@@ -195,9 +188,8 @@ def _as_mask(scan: Scan, source: Source) -> Scan:
         raise source.error("holds several structures, so it is no mask. List it as the label.")
     if is_coloured(scan) and (scan.voxels[:3] != scan.voxels[0]).any():
         inside = scan.voxels[:3].max(axis=0, keepdims=True)
-        scan = scan.holding(
-            np.minimum(inside, scan.voxels[3:]) if len(scan.voxels) == 4 else inside
-        )
+        inside = np.minimum(inside, scan.voxels[3:]) if len(scan.voxels) == 4 else inside
+        scan = scan.holding(inside)
     if (white := black_and_white(scan, source)[1]) is not None:
         return scan.holding(white)
     voxels = scan.voxels

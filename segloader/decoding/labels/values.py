@@ -70,17 +70,14 @@ def as_one_layer(scan: Scan, source: Source, naming: Naming) -> Label:
 
 def black_and_white(scan: Scan, source: Source) -> tuple[str, np.ndarray | None]:
     """A label's `shades`, and if it is black and white, 1 where it is over half of white."""
-    grey = _grey_of(scan) if scan.white else None
-    if grey is None:
-        shades, white = "", 0
-    else:
+    shades = ""
+    if scan.white and (grey := _grey_of(scan)) is not None:
         top = int(grey.max())
         # Masks of 0 and 1, or of 0 and 255, are also saved in types that could hold more.
         white = 1 if top == 1 and not scan.lossy else 255 if top <= 255 else scan.white
         white = white if scan.segments else min(white, scan.white)
-        shades = _shades(grey, white, lossy=scan.lossy)
-    if grey is not None and shades in (BINARY, SOFT):
-        return shades, (grey > white // 2).view(np.uint8)[None]
+        if (shades := _shades(grey, white, lossy=scan.lossy)) in (BINARY, SOFT):
+            return shades, (grey > white // 2).view(np.uint8)[None]
     if scan.lossy:
         raise source.error(
             "has JPEG compression, which changes class numbers, and is not black and white. "
@@ -147,20 +144,17 @@ def whole_numbers(scan: Scan, source: Source) -> Scan:
                 "class per voxel. Merge them into one label map, or save each as a mask of its own "
                 "and list their folder."
             )
-        is_only_alpha = len(voxels) in (2, 4) and np.ptp(voxels[-1]) and not np.ptp(voxels[0])
-        if (is_colour := (colours != colours[0]).any()) or is_only_alpha:
-            kind = (
-                "is in colour" if is_colour else "has its shapes only in its transparency (alpha)"
-            )
-            raise source.error(f"{kind}. Save it as a grey or palette image of class numbers.")
+        advice = "Save it as a grey or palette image of class numbers."
+        if (colours != colours[0]).any():
+            raise source.error(f"is in colour. {advice}")
+        if len(voxels) in (2, 4) and np.ptp(voxels[-1]) and not np.ptp(voxels[0]):
+            raise source.error(f"has its shapes only in its transparency (alpha). {advice}")
         voxels = voxels[:1]
     if voxels.dtype == np.uint8:
         return scan.holding(voxels)
     low, high = float(voxels.min()), float(voxels.max())
     if not -(2**53) <= low <= high <= 2**53:
-        raise source.error(
-            "holds NaN, infinite or huge values, which are no classes. Replace them."
-        )
+        raise source.error("holds NaN, infinite or huge values. Replace them with classes.")
     dtype = smallest_type(round(low), round(high))
     if voxels.dtype.kind != "f":
         return scan.holding(voxels.astype(dtype, copy=False))
@@ -260,48 +254,37 @@ def _by_name(scan: Scan, source: Source, naming: Naming) -> Label:
     segments = [segment for segment in scan.segments if segment.value]
     nameless = present - {(segment.layer, segment.value) for segment in segments}
     segments += [Segment(value, layer=layer) for layer, value in sorted(nameless)]
-    names = [segment.name or f"value {segment.value}" for segment in segments]
-    targets = [naming.class_of(name, one.value) for one, name in zip(segments, names, strict=True)]
-    found = tuple(
-        LabelSegment(
-            name,
-            segment.colour,
-            segment.value,
-            (segment.layer, segment.value) not in present,
-            target is not None if naming.names else None,
-            segment.layer,
-        )
-        for segment, name, target in zip(segments, names, targets, strict=True)
-    )
+    found, drawn = [], []
+    for one in segments:
+        name, is_empty = one.name or f"value {one.value}", (one.layer, one.value) not in present
+        target = naming.class_of(name, one.value)
+        is_listed = target is not None if naming.names else None
+        found.append(LabelSegment(name, one.colour, one.value, is_empty, is_listed, one.layer))
+        if target and target.number and not is_empty:
+            drawn.append((target, one, name))
     background = naming.background if naming.names else 0
-    drawn = [
-        (target, segment, one)
-        for target, segment, one in zip(targets, segments, found, strict=True)
-        if target is not None and target.number and not one.is_empty
-    ]
     if len(layers) == 1:
         values = {0: background} | {value: background for _, value in present}
         values |= {segment.value: target.value for target, segment, _ in drawn}
-        return Label(_renumbered(scan.holding(layers[0][None]), values), source, found)
+        return Label(_renumbered(scan.holding(layers[0][None]), values), source, tuple(found))
     merger = MaskMerger(scan.grid.shape, [one[0].value for one in drawn], background, source)
-    for target, segment, one in sorted(drawn, key=lambda entry: entry[0]):
-        merger.add(layers[segment.layer] == segment.value, target.value, str(one.name))
+    for target, segment, name in sorted(drawn, key=lambda entry: entry[0]):
+        merger.add(layers[segment.layer] == segment.value, target.value, name)
     unresolved = (None if naming.names else _shared_number(found, source)) or merger.twins
     if unresolved is None:
         merger.warn_of_overlaps()
-    return Label(scan.holding(merger.voxels[None]), source, found, unresolved)
+    return Label(scan.holding(merger.voxels[None]), source, tuple(found), unresolved)
 
 
-def _shared_number(found: tuple[LabelSegment, ...], source: Source) -> str | None:
+def _shared_number(found: list[LabelSegment], source: Source) -> str | None:
     """Layers number their segments each for itself, so one number can mean two things."""
     first: dict[int | None, str] = {}
     by_layer = sorted(found, key=lambda one: one.layer)
     drawn = [(one.number, str(one.name)) for one in by_layer if not one.is_empty]
     for number, name in drawn:
         if plain(other := first.setdefault(number, name)) != plain(name):
-            advice = names_to_pass([name for _, name in drawn])
             cause = f"has layers in which {number} means both {other} and {name}"
-            return f"{source.title} {cause}. {advice}."
+            return f"{source.title} {cause}. {names_to_pass([name for _, name in drawn])}."
     return None
 
 

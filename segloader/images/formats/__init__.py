@@ -4,8 +4,8 @@ A format's module has `read(source: Source) -> Scan`, and is imported when first
 `write(image: sitk.Image, path: Path, ending: str)`, that takes the place of SimpleITK's writer.
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 
@@ -20,8 +20,6 @@ class Format:
         endings: In lower case, each before any shorter one that it ends with.
         signature: A regular expression for the start of a file's first 512 bytes.
         writes: The endings that can be written.
-        predicted_as: The ending of a scan's prediction, where that is not the scan's own. A scan
-            whose ending is neither here nor in `writes` gets NIfTI.
         gzipped: Whether a file may be gzipped as a whole.
         unsigned: Whether its ending alone is enough, as some files lack the signature.
         picture: Whether one file commonly holds three channels, as colours.
@@ -32,7 +30,6 @@ class Format:
     endings: tuple[str, ...]
     signature: bytes
     writes: tuple[str, ...] = ()
-    predicted_as: Mapping[str, str] = field(default_factory=dict, hash=False)
     gzipped: bool = False
     unsigned: bool = False
     picture: bool = False
@@ -41,6 +38,7 @@ class Format:
         return import_module(f"{__name__}.{self.module}")
 
 
+_JPEG, _TIFF = (".jpg", ".jpeg"), (".tif", ".tiff")
 # The first signature that matches decides. DICOM leads, as its first 128 bytes may be anything.
 FORMATS = (
     DICOM := Format(
@@ -67,41 +65,14 @@ FORMATS = (
         writes=(".mha", ".mhd"),
         unsigned=True,
     ),
-    Format(
-        "NRRD",
-        "nrrd",
-        (".seg.nrrd", ".nrrd", ".nhdr"),
-        rb"NRRD000",
-        writes=(".nrrd", ".nhdr"),
-        predicted_as={".seg.nrrd": ".nrrd"},
-    ),
+    Format("NRRD", "nrrd", (".seg.nrrd", ".nrrd", ".nhdr"), rb"NRRD000", writes=(".nrrd", ".nhdr")),
     Format("PNG", "picture", (".png",), rb"\x89PNG\r\n\x1a\n", writes=(".png",), picture=True),
+    Format("JPEG", "picture", _JPEG, rb"\xff\xd8\xff", writes=_JPEG, picture=True),
+    Format("GIF", "picture", (".gif",), rb"GIF8[79]a", picture=True),
     Format(
-        "JPEG",
-        "picture",
-        (".jpg", ".jpeg"),
-        rb"\xff\xd8\xff",
-        writes=(".jpg", ".jpeg"),
-        predicted_as={".jpg": ".png", ".jpeg": ".png"},
-        picture=True,
+        "BMP", "picture", (".bmp",), rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0{3}", picture=True
     ),
-    Format("GIF", "picture", (".gif",), rb"GIF8[79]a", predicted_as={".gif": ".png"}, picture=True),
-    Format(
-        "BMP",
-        "picture",
-        (".bmp",),
-        rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
-        predicted_as={".bmp": ".png"},
-        picture=True,
-    ),
-    Format(
-        "TIFF",
-        "tiff",
-        (".tif", ".tiff"),
-        rb"II[*+]\0|MM\0[*+]",
-        writes=(".tif", ".tiff"),
-        picture=True,
-    ),
+    Format("TIFF", "tiff", _TIFF, rb"II[*+]\0|MM\0[*+]", writes=_TIFF, picture=True),
     Format(
         "MGH",
         "mgh",
@@ -127,10 +98,10 @@ def ending_of(name: str, endings: Iterable[str] = READ) -> str | None:
 
 
 def prediction_ending(name: str) -> str:
-    """The ending of the prediction for a scan in a file of that name."""
-    if (ending := ending_of(name)) is None:
-        return NIFTI_GZ
-    return READ[ending].predicted_as.get(ending, ending if ending in WRITTEN else NIFTI_GZ)
+    """The ending of a scan's prediction: PNG for a picture, else its own if that can be written."""
+    if (ending := ending_of(name)) and READ[ending].module == "picture":
+        return ".png"
+    return ending_of(name, WRITTEN) or NIFTI_GZ
 
 
 PREDICTED = tuple(dict.fromkeys(map(prediction_ending, READ)))

@@ -73,9 +73,8 @@ def read(source: Source) -> Scan:
     with parsing():
         drawing = json.loads(source.path.read_bytes())
     if not isinstance(drawing, dict) or not isinstance(drawing.get("shapes"), list):
-        raise source.error(
-            foreign_labels(source.path) or "is JSON, but not LabelMe's. Pass reader=."
-        )
+        cause = foreign_labels(source.path)
+        raise source.error(cause or "is JSON, but not LabelMe's. Pass reader=.")
     if not source.is_label:
         raise source.error("is a LabelMe file. List it as the label, and its picture as the image.")
     size = drawing.get("imageHeight"), drawing.get("imageWidth")

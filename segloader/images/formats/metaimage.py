@@ -27,10 +27,8 @@ def read(source: Source) -> Scan:
     fields, start = _fields(source)
     _check(source, fields)
     ndim, dtype = int(fields["NDims"]), np.dtype(_TYPES[fields["ElementType"]])
-    sizes = [
-        *_numbers(fields, [0] * ndim, "DimSize"),
-        *_numbers(fields, [1], "ElementNumberOfChannels"),
-    ]
+    sizes = _numbers(fields, [0] * ndim, "DimSize")
+    sizes += _numbers(fields, [1], "ElementNumberOfChannels")
     if not all(n.is_integer() and 0 < n < 2**31 for n in sizes):
         raise DamageError("its header gives an impossible size")
     *size, components = map(int, sizes)
@@ -64,10 +62,8 @@ def read(source: Source) -> Scan:
 def _affine(fields: dict[str, str], ndim: int) -> np.ndarray:
     """Each row of the header's matrix is the direction of one axis."""
     spacing = _numbers(fields, [1] * ndim, "ElementSpacing", "ElementSize")
-    rows = _numbers(
-        fields, np.eye(ndim).ravel().tolist(), "TransformMatrix", "Rotation", "Orientation"
-    )
-    affine, n = np.eye(4), min(ndim, 3)
+    affine, n, identity = np.eye(4), min(ndim, 3), np.eye(ndim).ravel().tolist()
+    rows = _numbers(fields, identity, "TransformMatrix", "Rotation", "Orientation")
     affine[:n, :n] = (np.reshape(rows, (ndim, ndim)).T * spacing)[:n, :n]
     affine[:n, 3] = _numbers(fields, [0] * ndim, "Origin", "Offset", "Position")[:n]
     return affine
@@ -105,9 +101,7 @@ def _check(source: Source, fields: dict[str, str]) -> None:
     if fields["ElementType"] not in _TYPES:
         raise DamageError("its header has no known ElementType")
     if millimetres(source, fields.get("DistanceUnits", "").strip("?")) != 1:
-        raise source.error(
-            "has DistanceUnits, which other programs ignore. Save it in millimetres."
-        )
+        raise source.error("has DistanceUnits, which other programs ignore. Save it in mm.")
     if not _is_true(fields.get("BinaryData", "True")):
         raise source.error("holds its voxels as text. Save it as an ordinary binary .mha.")
     if re.match(r"LIST\b|.*%\d*d", fields["ElementDataFile"]):

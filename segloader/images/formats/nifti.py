@@ -8,7 +8,7 @@ file, and aborts on scaled vectors.
 import itertools
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from nibabel.quaternions import quat2mat
 
 from segloader._core.files import drafted
 from segloader.errors import DataError
-from segloader.images.geometry import placed, sizes
+from segloader.images.geometry import RAS_TO_LPS, placed, sizes
 from segloader.images.grid import Grid
 from segloader.images.scan import DamageError, Scan, Source, doubt_time
 from segloader.images.voxel_blocks import encoding_of, gzipping, head_of, read_voxels, rescaled
@@ -29,7 +29,6 @@ _GEOMETRY = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
     *("sform_code", "srow_x", "srow_y", "srow_z"),
 )
-_RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by unit code: metres and microns
 _COARSEST = 50  # mm: more than any scanner's finest step
 _SECONDS, _FREQUENCIES = (8, 16, 24), (32, 40, 48)  # unit codes of the fourth axis
@@ -54,9 +53,13 @@ def read(source: Source, reader: Callable[..., np.ndarray] = read_voxels) -> Sca
         voxels = np.moveaxis(colours, -1, 1)
     else:
         voxels = rescaled(source, voxels, *_scaling(header))
-    _doubt_time(source, header, others[0])
+    # Files of several contrasts often carry a unit of time too, but with a step of 0 or 1.
+    fourth, interval = int(header["xyzt_units"]) & 56, header["pixdim"][4]
+    is_timed = (fourth in _SECONDS and 0 < interval != 1) or header["intent_code"] == _TIME_SERIES
+    if fourth not in _FREQUENCIES and header["intent_name"].item() != _CHANNELS:
+        doubt_time(source, others[0], stated=is_timed)
     flat = rank == 2 or (rank == 5 and z == others[0] == 1)
-    affine = _affine(source, header, (x, y, z))
+    affine = RAS_TO_LPS @ _affine(source, header, (x, y, z))
     affine[:3] *= (unit := _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0))
     if unit > 1 and (step := np.linalg.norm(affine[:3, :3], axis=0).min()) > _COARSEST:
         raise source.error(
@@ -78,25 +81,22 @@ def is_plain(source: Source) -> bool:
 
 def read_header(source: Source) -> Any:
     block = head_of(source.path, Nifti2Header.sizeof_hdr)
-    for kind, (order, name) in itertools.product(
-        (Nifti1Header, Nifti2Header), (("<", "little"), (">", "big"))
-    ):
-        if block[:4] == kind.sizeof_hdr.to_bytes(4, name):  # type: ignore[arg-type]
-            if len(block) < kind.sizeof_hdr:
-                raise source.error("ends before its header does. Copy the file again.")
-            header = kind(block[: kind.sizeof_hdr], order, check=False)
-            if header["magic"].item() not in (kind.single_magic, kind.pair_magic):
-                raise source.error(
-                    "lacks NIfTI's signature: it is damaged, or in the Analyze format, which "
-                    "does not tell left from right. Convert it to NIfTI."
-                )
-            return header
-    raise source.damaged("it does not start with a NIfTI header")
+    order = ">" if block[:1] == b"\0" else "<"  # it starts with its own size, 348 or 540
+    size = int.from_bytes(block[:4], "big" if order == ">" else "little")
+    if (kind := {348: Nifti1Header, 540: Nifti2Header}.get(size)) is None:
+        raise source.damaged("it does not start with a NIfTI header")
+    if len(block) < size:
+        raise source.error("ends before its header does. Copy the file again.")
+    header = kind(block[:size], order, check=False)
+    if header["magic"].item() not in (kind.single_magic, kind.pair_magic):
+        raise source.error(
+            "lacks NIfTI's signature: it is damaged, or in the Analyze format, which does not "
+            "tell left from right. Convert it to NIfTI."
+        )
+    return header
 
 
-def _voxels(
-    source: Source, header: Any, count: int, reader: Callable[..., np.ndarray]
-) -> np.ndarray:
+def _voxels(source: Source, header: Any, count: int, read: Callable[..., np.ndarray]) -> np.ndarray:
     try:
         dtype = header.get_data_dtype()
     except KeyError:
@@ -113,7 +113,7 @@ def _voxels(
         path = source.companion(next((n for n in names if (path.parent / n).exists()), names[0]))
     else:
         offset = max(offset, header.single_vox_offset)
-    return reader(source, path, count, dtype, skip=int(offset), encoding=encoding_of(path))
+    return read(source, path, count, dtype, skip=int(offset), encoding=encoding_of(path))
 
 
 def _scaling(header: Any) -> tuple[float, float]:
@@ -122,19 +122,11 @@ def _scaling(header: Any) -> tuple[float, float]:
     return (float(slope), float(intercept)) if slope else (1.0, 0.0)
 
 
-def _doubt_time(source: Source, header: Any, frames: int) -> None:
-    """Files of several contrasts often carry a unit of time too, but with a step of 0 or 1."""
-    unit = int(header["xyzt_units"]) & 56
-    timed = unit in _SECONDS and header["pixdim"][4] > 0 and header["pixdim"][4] != 1
-    if unit not in _FREQUENCIES and header["intent_name"].item() != _CHANNELS:
-        doubt_time(source, frames, stated=timed or header["intent_code"] == _TIME_SERIES)
-
-
 def _affine(source: Source, header: Any, size: tuple[int, int, int]) -> np.ndarray:
-    """Index to LPS: by the sform, else the qform, else the voxel sizes alone."""
+    """Index to RAS: by the sform, else the qform, else the voxel sizes alone."""
     pixdim = header["pixdim"][1:4].astype(np.float64)
     matters = np.greater(size, 1)
-    broken = ~(np.isfinite(pixdim) & (pixdim > 0))
+    is_sound = (np.isfinite(pixdim) & (pixdim > 0))[matters].all()
     steps = np.where(np.isfinite(pixdim) & (pixdim != 0), np.abs(pixdim), 1.0)
     qform = _qform(header, steps) if header["qform_code"] > 0 else None
     if header["sform_code"] > 0:
@@ -143,11 +135,11 @@ def _affine(source: Source, header: Any, size: tuple[int, int, int]) -> np.ndarr
             normal = np.cross(sform[:3, 0], sform[:3, 1])
             sform[:3, 2] = normal / np.linalg.norm(normal)
         lengths = np.linalg.norm(sform[:3, :3], axis=0)
-        if (broken & matters).any():
-            pass  # nothing sound to compare the sform with
-        elif _has_unit_sform(header):
-            return _RAS_TO_LPS @ _for_unit_sform(source, sform, qform, steps, size)
-        elif qform is not None:
+        if not is_sound:
+            return sform  # there is nothing to compare it with
+        if _has_unit_sform(header):
+            return _for_unit_sform(source, sform, qform, steps, size)
+        if qform is not None:
             if ((sform * qform)[:3, :3].sum(axis=0) < 0.5 * lengths * steps)[matters].any():
                 raise source.error(
                     "has a qform and an sform that disagree on its orientation, so left and right "
@@ -164,19 +156,19 @@ def _affine(source: Source, header: Any, size: tuple[int, int, int]) -> np.ndarr
                 f"has a spacing of {sizes(lengths[::-1])} by its sform, which is used, but "
                 f"{sizes(steps[::-1])} by its pixdim. Make them equal."
             )
-        return _RAS_TO_LPS @ sform
-    if (broken & matters).any():
+        return sform
+    if not is_sound:
         raise source.error(
             f"gives its voxel size (pixdim) as {sizes(pixdim[::-1])} (z, y, x), and has no sform. "
             "Repair its header, as with nibabel's image.header.set_zooms."
         )
     if qform is not None:
-        return _RAS_TO_LPS @ qform
+        return qform
     source.doubt(
         "has neither a qform nor an sform, so its orientation is unknown. It is read as it is "
         "stored, like a NumPy array. If left and right matter, give it an affine."
     )
-    return np.diag([*steps, 1.0])
+    return RAS_TO_LPS * [*steps, 1.0]  # so that the axes stay as they are in LPS
 
 
 def _apart(sform: np.ndarray, qform: np.ndarray, size: tuple[int, int, int]) -> float:
@@ -234,12 +226,14 @@ def write_array(voxels: np.ndarray, grid: Grid, path: Path, *, like: Path | None
     as they are. Programs differ in what they make of shear, odd units, or a qform and sform that
     disagree; with the same fields, each of them lays the two files exactly on one another.
     """
-    scan = None if like is None else _header_if_nifti(like)
+    scan = None
+    with suppress(DataError, DamageError):
+        scan = read_header(Source(like)) if like and not like.is_dir() else None
     wide = isinstance(scan, Nifti2Header) or max(voxels.shape) >= 2**15
     image = (Nifti2Image if wide else Nifti1Image)(voxels, None, dtype=voxels.dtype)
     header: Any = image.header
     if scan is None:
-        affine = _RAS_TO_LPS @ grid.affine_xyz
+        affine = RAS_TO_LPS @ grid.affine_xyz
         header.set_qform(affine, "scanner")
         header.set_sform(affine, "scanner")
         header.set_xyzt_units("mm")
@@ -253,10 +247,3 @@ def write_array(voxels: np.ndarray, grid: Grid, path: Path, *, like: Path | None
     packing: Any = gzipping if path.suffix == ".gz" else nullcontext
     with drafted(path) as draft, open(draft, "wb") as file, packing(file) as stream:
         image.to_stream(stream)
-
-
-def _header_if_nifti(path: Path) -> Any:
-    try:
-        return None if path.is_dir() else read_header(Source(path))
-    except (DataError, DamageError):
-        return None

@@ -52,9 +52,8 @@ def read_header(source: Source) -> tuple[Header, int]:
         start = file.tell()
     with parsing():
         header: Header = nrrd.read_header(lines)
-    for spelling in ("data file", "line skip", "byte skip"):
-        if spelling.replace(" ", "") in header:
-            header[spelling] = header[spelling.replace(" ", "")]
+    spellings = {"datafile": "data file", "lineskip": "line skip", "byteskip": "byte skip"}
+    header |= {usual: header[other] for other, usual in spellings.items() if other in header}
     for key in ("type", "dimension", "sizes", "encoding"):
         if key not in header:
             raise source.damaged(f"its header is cut short or lacks {key}")
@@ -179,7 +178,6 @@ def read(source: Source) -> Scan:
     size = [*(shape[axis] for axis in space), 1]
     voxels = voxels.transpose(*others, *space[::-1]).reshape(-1, *size[2::-1])
     scan = placed(source, voxels, affine, len(space))
-    scan = replace(scan, has_orientation="space directions" in header or len(space) == 2)
     for axis in others:
         _doubt_time(source, header, axis)
     by_slicer = any(key.startswith(("Segment0_", "Segmentation_")) for key in header)
@@ -187,6 +185,7 @@ def read(source: Source) -> Scan:
     stated = "space directions" in header or np.isfinite(header.get("spacings", np.nan)).any()
     in_pixels = any(u.lower().startswith(("pixel", "px", "voxel")) for u in _units(header, space))
     scan = replace(scan, cropped=cropped, has_spacing=bool(stated) and not in_pixels)
+    scan = replace(scan, has_orientation="space directions" in header or len(space) == 2)
     return _with_segments(scan, header, source) if source.is_label else scan
 
 
@@ -282,48 +281,7 @@ def write_segmentation(
     path: Path,
     like: Path | None = None,
 ) -> None:
-    """Write integers as Slicer's .seg.nrrd; see `write_array`."""
-    write_array(values, grid, path, like, keys=_segment_keys(segments, grid))
-
-
-def _with_segments(scan: Scan, header: Mapping[str, str], source: Source) -> Scan:
-    """The label with the segments that its header lists, if it lists any."""
-    found: dict[int, dict[str, str]] = {}
-    for key, text in header.items():
-        if match := _KEY.fullmatch(key):
-            found.setdefault(int(match[1]), {})[match[2]] = text
-    listed = [found[number] for number in sorted(found)]
-    layers = len(scan.voxels)
-    if layers == 1 < len(listed) and not all("LabelValue" in keys for keys in listed):
-        raise source.error(
-            "names several segments without saying which value each has. Save it again with a "
-            "recent Slicer; or, if its values are your classes, pass reader=SimpleITK.ReadImage."
-        )
-    segments = []
-    for position, keys in enumerate(listed):
-        name = _unescaped(keys.get("Name", "")) or None
-        title = f"segment {name or position!r}"
-        with parsing():
-            layer = int(keys.get("Layer", position if layers > 1 else 0))
-            value = int(np.int64(keys.get("LabelValue", 1)))
-        if not 0 <= layer < layers:
-            raise source.damaged(f"its {title} is in layer {layer}, but it has {layers}")
-        if "LabelValue" not in keys:
-            value = _sole_value(source, scan.voxels[layer], title)
-        segments.append(Segment(value, name, _colour(keys.get("Color", "")), layer))
-    places: dict[tuple[int, int], Segment] = {}
-    for one in segments:
-        other = places.setdefault((one.layer, one.value), one)
-        if other.name != one.name and (scan.voxels[one.layer] == one.value).any():
-            raise source.error(
-                f"gives the value {one.value} in layer {one.layer} to both {other.name!r} and "
-                f"{one.name!r}. Delete the wrong one in Slicer, and save it again."
-            )
-    return replace(scan, segments=tuple(places.values()))
-
-
-def _segment_keys(segments: Sequence[Segment], grid: Grid) -> dict[str, str]:
-    """The keys that list the segments. One of value 0 is the background, which is not listed."""
+    """Write integers as Slicer's .seg.nrrd; see `write_array`. A segment of value 0 is left out."""
     keys = {
         "Segmentation_ContainedRepresentationNames": "Binary labelmap|",
         "Segmentation_MasterRepresentation": "Binary labelmap",
@@ -344,17 +302,45 @@ def _segment_keys(segments: Sequence[Segment], grid: Grid) -> dict[str, str]:
             "Tags": "Segmentation.Status:inprogress|",
         }
         keys |= {f"Segment{number}_{key}": text for key, text in described.items()}
-    return keys
+    write_array(values, grid, path, like, keys=keys)
 
 
-def _sole_value(source: Source, layer: np.ndarray, title: str) -> int:
-    """The value that marks a segment with a layer to itself: usually 1, but any but 0 counts."""
-    marked = layer[layer != 0]
-    if marked.size and not (marked.min() == marked.max() and np.isfinite(marked[0])):
+def _with_segments(scan: Scan, header: Mapping[str, str], source: Source) -> Scan:
+    """The label with the segments that its header lists, if it lists any."""
+    found: dict[int, dict[str, str]] = {}
+    for key, text in header.items():
+        if match := _KEY.fullmatch(key):
+            found.setdefault(int(match[1]), {})[match[2]] = text
+    listed = [found[number] for number in sorted(found)]
+    layers = len(scan.voxels)
+    if layers == 1 < len(listed) and not all("LabelValue" in keys for keys in listed):
         raise source.error(
-            f"holds several values in the layer of its {title}. Save it again with a recent Slicer."
+            "names several segments without saying which value each has. Save it again with a "
+            "recent Slicer; or, if its values are your classes, pass reader=SimpleITK.ReadImage."
         )
-    return round(float(marked[0])) if marked.size else 1
+    places: dict[tuple[int, int], Segment] = {}
+    for position, keys in enumerate(listed):
+        name = _unescaped(keys.get("Name", "")) or None
+        title = f"segment {name or position!r}"
+        with parsing():
+            layer = int(keys.get("Layer", position if layers > 1 else 0))
+            value = int(np.int64(keys.get("LabelValue", 1)))
+        if not 0 <= layer < layers:
+            raise source.damaged(f"its {title} is in layer {layer}, but it has {layers}")
+        voxels = scan.voxels[layer]
+        if "LabelValue" not in keys and (marked := voxels[voxels != 0]).size:
+            if not (marked.min() == marked.max() and np.isfinite(marked[0])):
+                cause = f"holds several values in the layer of its {title}"
+                raise source.error(f"{cause}. Save it again with a recent Slicer.")
+            value = round(float(marked[0]))  # in a layer of its own, any value but 0 marks it
+        one = Segment(value, name, _colour(keys.get("Color", "")), layer)
+        other = places.setdefault((layer, value), one)
+        if other.name != name and (voxels == value).any():
+            raise source.error(
+                f"gives the value {value} in layer {layer} to both {other.name!r} and {name!r}. "
+                "Delete the wrong one in Slicer, and save it again."
+            )
+    return replace(scan, segments=tuple(places.values()))
 
 
 def _colour(text: str) -> Colour | None:

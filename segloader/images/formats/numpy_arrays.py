@@ -37,10 +37,8 @@ def _array(source: Source, file: IO[bytes], size: int) -> np.ndarray:
     """The numbers in a .npy file of `size` bytes."""
     shape, _, dtype = _header(file)
     if dtype.hasobject:
-        raise source.error(
-            "holds pickled Python objects, which are never loaded, as that could run code. Save "
-            "an array of integers or floats."
-        )
+        cause = "holds pickled Python objects, which are never loaded, as that could run code"
+        raise source.error(f"{cause}. Save an array of integers or floats.")
     if dtype.kind not in "biuf" or dtype.itemsize > 8:
         raise source.error(f"holds values of type {dtype}. Save it as integers or floats.")
     if (held := size - file.tell()) != (need := math.prod(shape) * dtype.itemsize):
@@ -62,9 +60,8 @@ def _scan(source: Source, array: np.ndarray) -> Scan:
             f"has the shape {shape}, which looks like (c, z, y, x), but channels must come last. "
             "Save np.moveaxis(array, 0, -1), or else each channel as a file of its own."
         )
-    is_flat = len(shape) == 2 or (
-        len(shape) == 3 and shape[2] <= 4 and min(shape[:2]) >= max(4 * shape[2], 8)
-    )
+    is_picture = len(shape) == 3 and shape[2] <= 4 and min(shape[:2]) >= max(4 * shape[2], 8)
+    is_flat = is_picture or len(shape) == 2
     grid, onto = Grid((1, *shape[:2]) if is_flat else shape[:3]), source.onto
     z, y, x = grid.shape
     if onto and onto.placed and onto.grid.shape == grid.shape and x == (y if z == 1 else z):
@@ -97,10 +94,7 @@ def _read_archive(source: Source, archive: zipfile.ZipFile) -> Scan:
     scan = _scan(source, array(found[0]))
     if "spacing" not in members or source.is_label:
         return scan
-    return _with_spacing(source, scan, array("spacing"))
-
-
-def _with_spacing(source: Source, scan: Scan, spacing: np.ndarray) -> Scan:
+    spacing = array("spacing")
     if spacing.shape != (scan.ndim,) or not ((spacing > 1e-9) & (spacing < 1e9)).all():
         raise source.error(
             "has a `spacing` that is not a positive number for each axis. Save it in the array's "

@@ -83,7 +83,11 @@ def read(source: Source) -> Scan:
         scan = with_print_size(scan, y, x)
     elif picture.format == "PNG" and (scale := _png_scale(data)):
         scan = replace(scan, grid=Grid(scan.grid.shape, (1, *scale)), has_spacing=True)
-    return with_orientation(source, scan, _orientation(picture))
+    try:
+        orientation = picture.getexif().get(_EXIF_ORIENTATION)
+    except (SyntaxError, ValueError, struct.error):  # viewers, too, show such a picture as stored
+        return scan
+    return with_orientation(source, scan, orientation)
 
 
 def _opened(data: bytes) -> Any:
@@ -104,13 +108,6 @@ def _png_scale(data: bytes) -> tuple[float, float] | None:
         if (y, x) != (1, 1) and 1e-9 < y < 1e9 and 1e-9 < x < 1e9:
             return y, x
     return None
-
-
-def _orientation(picture: Any) -> Any:
-    try:
-        return picture.getexif().get(_EXIF_ORIENTATION)
-    except (SyntaxError, ValueError, struct.error):  # viewers, too, show such a picture as stored
-        return None
 
 
 def jpeg_layout(data: bytes) -> tuple[int, ...]:

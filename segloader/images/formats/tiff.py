@@ -139,10 +139,10 @@ def _coloured(source: Source, tiff: TiffFile, pages: list[TiffPage], voxels: np.
         size, data = (voxels[0, ..., 0].size, voxels.shape[3]), np.moveaxis(voxels, 0, -1).tobytes()
         colours = np.asarray(Image.frombytes(mode, size[::-1], data).convert("RGB"))
         return scan.holding(np.moveaxis(colours, -1, 0).reshape(3, *voxels.shape[1:]))
-    if kind != PHOTOMETRIC.PALETTE:
-        if kind not in range(3) and not (kind == PHOTOMETRIC.YCBCR and is_jpeg):
-            raise source.error("has colours of a kind that is not read. Save it as grey or RGB.")
+    if kind in range(3) or (kind == PHOTOMETRIC.YCBCR and is_jpeg):
         return scan
+    if kind != PHOTOMETRIC.PALETTE:
+        raise source.error("has colours of a kind that is not read. Save it as grey or RGB.")
     if (tiff.is_imagej or tiff.is_ome) and not source.is_label:  # it only shows the intensities
         return scan
     with parsing():
@@ -161,15 +161,14 @@ def _arranged(source: Source, scan: Scan, order: np.ndarray) -> Scan:
             f"is a hyperstack of {frames} time frames, each of {channels} channels and {slices} "
             "slices. Save each frame as a file of its own."
         )
-    if slices == 1 < frames:
-        order = order.T
-        if not source.is_label:
-            source.doubt(
-                f"is a time series, whose {frames} frames become slices. To segment each frame "
-                "alone, use 2D patches. If they are slices, save it with them named so."
-            )
-    else:
+    if slices > 1 or frames == 1:
         doubt_time(source, frames)
+    elif not source.is_label:
+        source.doubt(
+            f"is a time series, whose {frames} frames become slices. To segment each frame "
+            "alone, use 2D patches. If they are slices, save it with them named so."
+        )
+    order = order.T if slices == 1 < frames else order
     order = order.reshape(-1, order.shape[2])
     in_order = (order.ravel() == np.arange(order.size)).all()
     if in_order and len(order) == 1:
@@ -202,9 +201,7 @@ def _calibrated(source: Source, tiff: TiffFile, scan: Scan, *, has_z: bool) -> S
 def _units_a_pixel(page: TiffPage) -> tuple[float, float]:
     """Along y and x, by the resolution tags; NaN for one that is damaged."""
     tags = (page.tags.valueof(name, (1, 1)) for name in ("YResolution", "XResolution"))
-    y, x = (
-        t[1] / t[0] if isinstance(t, tuple) and len(t) == 2 and t[0] else math.nan for t in tags
-    )
+    y, x = (t[1] / t[0] if type(t) is tuple and len(t) == 2 and t[0] else math.nan for t in tags)
     return y, x
 
 
@@ -278,11 +275,9 @@ def _side_spacing(source: Source, slices: int) -> Triple | None:
             contents = {"spacing": "not valid JSON"}
         if not isinstance(contents, dict) or "spacing" not in contents:
             continue
-        if (
-            not isinstance(steps := contents["spacing"], list)
-            or len(steps) not in ((3,) if slices > 1 else (2, 3))
-            or not all(type(step) in (int, float) and 1e-9 < step < 1e9 for step in steps)
-        ):
+        steps, lengths = contents["spacing"], (3,) if slices > 1 else (2, 3)
+        is_list = isinstance(steps, list) and len(steps) in lengths
+        if not is_list or not all(type(n) in (int, float) and 1e-9 < n < 1e9 for n in steps):
             raise source.error(
                 f"has the side file {path.name}, whose spacing is {str(steps)[:60]}. Make it like "
                 '{"spacing": [2.0, 0.5, 0.5]}, in (z, y, x) order, or remove it.'

@@ -57,10 +57,8 @@ def proposed_spec(
     if is_free and (turn := _orientation(store.summaries)):
         code, plane, sideways = turn
         given = {**given, "orientation": code}
-        reasons.append(
-            f"orientation: the scans are {plane}, so z is turned to cross their slices; left and "
-            f"right lie along {sideways}"
-        )
+        why = f"the scans are {plane}, so z is turned to cross their slices"
+        reasons.append(f"orientation: {why}; left and right lie along {sideways}")
         store = survey(orientation=code)
     arguments, whys = _arguments(store, given, ndim, budget)
     spec = build(**arguments)
@@ -156,14 +154,12 @@ def _shape(
     sizes = np.median([Lattice.of(s.grid, spacing).shape[-ndim:] for s in summaries], axis=0)
     own = np.median([s.grid.spacing[-ndim:] for s in summaries], axis=0)
     millimetres = [new or old for new, old in zip(spacing or own, own, strict=True)]
-    strides = [
-        math.lcm(_stride(size), multiple) for size, multiple in zip(sizes, multiples, strict=True)
-    ]
+    strides = list(map(_stride, sizes, multiples))
     shape = [math.ceil(size / stride) * stride for size, stride in zip(sizes, strides, strict=True)]
     fate = "fits" if math.prod(shape) <= budget else "is cut, longest side in mm first, to fit"
     while math.prod(shape) > budget and shape != multiples:
         axis = max(range(ndim), key=lambda a: (shape[a] > multiples[a]) * shape[a] * millimetres[a])
-        step = math.lcm(_stride(shape[axis]), multiples[axis])
+        step = _stride(shape[axis], multiples[axis])
         shape[axis] = max((shape[axis] - 1) // step * step, multiples[axis])
     median = "×".join(f"{size:.0f}" for size in sizes)
     why = f"the median scan, {median}, rounded up for pooling, {fate} {budget:,} voxels"
@@ -179,9 +175,9 @@ def _multiples(levels: Any, ndim: int) -> list[int]:
     return [math.lcm(*(whole("a factor", level[a]) for level in levels)) for a in range(ndim)]
 
 
-def _stride(size: float) -> int:
+def _stride(size: float, multiple: int) -> int:
     """What a side must be a multiple of: longer sides are pooled more often."""
-    return 16 if size > 64 else 8 if size > 16 else 4 if size > 4 else 1
+    return math.lcm(16 if size > 64 else 8 if size > 16 else 4 if size > 4 else 1, multiple)
 
 
 def _normaliser(store: Store, channel: int, declared: Declared) -> tuple[Normaliser, str]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from segloader._core.checks import entries
+from segloader._core.checks import counted, entries
 from segloader.cases.case import Case, Declared, label_title
 from segloader.decoding.comparison import disagreements
 from segloader.decoding.labels.names import (
@@ -59,7 +59,7 @@ def proposed_classes(
     chosen, reasons = _by_value(cases, labels, given, declared)
     is_settled = not unresolved and not any(disagreements(cases, by_case))
     if "class_names" not in given and is_settled:
-        names = _names(found, declared, {**given, **chosen}) or ()
+        names = _names(found, declared, {**given, **chosen})
         if names and not (found and any(holds_id(name, case) for case in cases for name in names)):
             chosen["class_names"] = names
     return chosen, reasons
@@ -143,27 +143,23 @@ def _by_name(found: list[LabelSegment], given: Mapping[str, Any]) -> Chosen:
     if given.get("ignore_label") is not None:
         names = tuple(name for name in names if plain(name) != "ignore")
     chosen = {"num_classes": len(names) + 1, "class_names": (background_name(names), *names)}
-    return chosen, [f"classes: the labels name {len(names)} segment{'s' * (len(names) != 1)}"]
+    return chosen, [f"classes: the labels name {counted(len(names), 'segment')}"]
 
 
 def _by_colour(labels: Sequence[Summary], given: Mapping[str, Any]) -> Chosen:
-    keys: set[Any] = set()
+    keys, ignore = set[Any](), given.get("ignore_label")
     for summary in labels:
-        colours = [
-            one.colour for one in summary.segments if one.number != given.get("ignore_label", "")
-        ]
+        colours = [one.colour for one in summary.segments if ignore is None or one.number != ignore]
         # A grey goes by its value, since a mask that holds only greys is read as a grey picture.
         keys |= {c[0] if len(set(c)) == 1 else c for c in colours if c and c != BLACK}
         keys |= set(() if summary.segments else summary.label_values)
-    keys -= {0, given.get("ignore_label")}
+    keys -= {0, ignore}
     ordered = sorted(keys, key=lambda key: key if isinstance(key, tuple) else (key,) * 3)
     label_map = {key: number for number, key in enumerate(ordered, 1)}
     if not any(isinstance(key, tuple) for key in keys):  # so that palettes go by colour
         label_map = {(key,) * 3: number for key, number in label_map.items()}
     chosen = {"num_classes": len(keys) + 1, "label_map": label_map}
-    return chosen, [
-        f"classes: the masks hold {len(keys)} colour{'s' * (len(keys) != 1)} beside black"
-    ]
+    return chosen, [f"classes: the masks hold {counted(len(keys), 'colour')} beside black"]
 
 
 def _by_value(
@@ -209,32 +205,24 @@ def _by_value(
         why = "the labels' values have gaps, so label_map numbers them"
     reasons.append(f"classes: {why}")
     if takes_regions:
-        chosen["regions"] = [
-            [numbered[v] for v in region if v in numbered] for _, region in declared.regions
-        ]
-        reasons.append(f"regions: dataset.json names {', '.join(n for n, _ in declared.regions)}")
+        names, regions = zip(*declared.regions, strict=True)
+        chosen["regions"] = [[numbered[v] for v in region if v in numbered] for region in regions]
+        reasons.append(f"regions: dataset.json names {', '.join(names)}")
     return chosen, reasons
 
 
-def _names(
-    found: list[LabelSegment], declared: Declared, arguments: Mapping[str, Any]
-) -> Sequence[str] | None:
+def _names(found: list[LabelSegment], declared: Declared, spec: Mapping[str, Any]) -> Sequence[str]:
     """A name for each class, if going by those names gives every segment the class that it has."""
     segments = [(one.number, one.name) for one in found if one.name and not one.is_empty]
     if not (pairs := segments or declared.labels):
-        return None
-    classes = Classes(
-        arguments["num_classes"], arguments.get("label_map"), arguments.get("ignore_label")
-    )
+        return ()
+    classes = Classes(spec["num_classes"], spec.get("label_map"), spec.get("ignore_label"))
     names: dict[int | None, list[str]] = defaultdict(list)
     for value, name in pairs:
         names[classes.of(value or 0)].append(str(name))
-    if segments and not names.keys() <= set(range(1, classes.count)):
-        return None
-    each = [distinct(names[number]) or (f"class {number}",) for number in range(1, classes.count)]
-    if segments and any(len(own) > 1 for own in each):
-        return None
+    each = [distinct(names.pop(n, [])) or (f"class {n}",) for n in range(1, classes.count)]
+    if segments and (names or any(len(own) > 1 for own in each)):  # no class, or two names for one
+        return ()
     listed = tuple(" + ".join(own) for own in each)
-    if len(distinct(list(listed))) < len(listed) or not all(map(plain, listed)):
-        return None
-    return background_name(listed), *listed
+    is_usable = len(distinct(list(listed))) == len(listed) and all(map(plain, listed))
+    return (background_name(listed), *listed) if is_usable else ()

@@ -43,16 +43,13 @@ _HEADER = 1 << 28  # bytes that a compressed file may hold besides its pixels
 _IN_MEMORY = 1 << 24  # a larger gzipped file is unpacked as it is read
 
 
-def starts_as_dicom(head: bytes) -> bool:
-    return head[128:] == b"DICM" or head[:2] in (b"\x02\0", b"\x08\0")  # old files: no preamble
-
-
 def is_dicom_file(path: Path) -> bool:
     """Whether a file starts as DICOM does. False for what is missing or cannot be read."""
     try:
-        return path.is_file() and starts_as_dicom(head_of(path, 132))
+        head = head_of(path, 132) if path.is_file() else b""
     except (OSError, DamageError):
         return False
+    return head[128:] == b"DICM" or head[:2] in (b"\x02\0", b"\x08\0")  # old files: no preamble
 
 
 @contextmanager
@@ -238,6 +235,9 @@ class FrameTags:
         """The numbers of the first of `names` that has any."""
         found = (numbers(self.holder(group, name), name, count) for name in names)
         return next((values for values in found if values is not None), None)
+
+    def number(self, group: str, *names: str, default: float = 0.0) -> float:
+        return default if (found := self.numbers(group, 1, *names)) is None else float(found[0])
 
     def position(self) -> np.ndarray | None:
         return self.numbers("PlanePositionSequence", 3, "ImagePositionPatient")

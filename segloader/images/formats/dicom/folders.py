@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from segloader._core.checks import counted, some
 from segloader._core.files import settled_stamp, tree
 from segloader.images.formats.dicom.files import fault, is_dicom_file, label_kind, name_in
 from segloader.images.formats.dicom.headers import DicomFile, describe
@@ -28,7 +29,7 @@ class _Group:
         self.is_named_scout = _SCOUT.search(self.series.description) is not None
 
     def __str__(self) -> str:
-        series, images = self.series, f"{self.frames} image{'s' * (self.frames > 1)}"
+        series, images = self.series, counted(self.frames, "image")
         name = f'"{series.description}"' if series.description else "no description"
         number, uid = self.number and f"number {self.number}", series.uid and f"UID {series.uid}"
         return f"{name} ({', '.join(filter(None, [series.modality, number, uid, images]))})"
@@ -198,8 +199,7 @@ def _listed(found: list[_Group]) -> str:
 
 
 def _some(source: Source, paths: list[Path]) -> str:
-    more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
-    return ", ".join(name_in(source, path) for path in paths[:3]) + more
+    return some(name_in(source, path) for path in paths)
 
 
 def _check_none_lost(source: Source, files: list[DicomFile], kept: list[Path]) -> None:
@@ -231,7 +231,5 @@ def _note_left_out(source: Source, files: list[DicomFile], kept: list[DicomFile]
             left.setdefault("scout" if one.role == "image" else one.role, []).append(one.path)
     if left:
         what = " and ".join(f"a {role} ({_some(source, paths)})" for role, paths in left.items())
-        source.doubt(
-            f"also holds {what}, left out of the scan. To silence this, keep the series in a "
-            "folder of its own."
-        )
+        advice = "To silence this, keep the series in a folder of its own."
+        source.doubt(f"also holds {what}, left out of the scan. {advice}")

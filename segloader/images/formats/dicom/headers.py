@@ -1,7 +1,7 @@
 """What one DICOM file is, from its header: a scan's slices, a scout, a report or a label."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -116,8 +116,15 @@ def _fill(found: DicomFile, header: Dataset, size: int, *, in_folder: bool) -> N
             "is a CT or PET marked MONOCHROME1, so it is unclear whether its values are inverted. "
             "If they are true as stored, set PhotometricInterpretation to MONOCHROME2."
         )
-    elif found.frames == 1:
-        _calibrate(found, _region_spacings(header))
+    elif found.frames == 1 and (regions := _region_spacings(header)):
+        (plane,) = found.planes
+        if plane.spacing is None and len(regions) == 1:
+            found.planes, found.calibrated = [replace(plane, spacing=regions[0])], True
+        elif plane.spacing is not None and not np.allclose(regions, plane.spacing, 0.01):
+            found.fault = (
+                f"has a pixel spacing of {sizes(plane.spacing)} mm, but its ultrasound regions say "
+                f"{' and '.join(map(sizes, regions))} mm. Remove the wrong one from its header."
+            )
 
 
 def _is_enhanced(header: Dataset) -> bool:
@@ -161,20 +168,16 @@ def _checked_layout(header: Dataset, size: int) -> tuple[int, int, int]:
 def _planes(path: Path, header: Dataset, shape: tuple[int, int, int]) -> list[FrameLayout]:
     """One for each frame, in the order in which they are stored."""
     enhanced, planes = _is_enhanced(header), []
+    sop_class, instance = sop_class_of(header), text(header, "SOPInstanceUID")
     where = _ENHANCED_MARKS if enhanced else _CLASSIC_MARKS
     for number, tags in enumerate(FrameTags.of(header), 1):
         position, originals = tags.position(), tags.items("ConversionSourceAttributesSequence")
-        frame = Frame(
-            path,
-            sop_class_of(header),
-            text(header, "SOPInstanceUID"),
-            number if enhanced else None,
-            None if position is None else tuple(position.tolist()),
-            text(originals[0], "ReferencedSOPInstanceUID") if originals else "",
-        )
-        step = tags.numbers("PixelMeasuresSequence", 1, "SpacingBetweenSlices", "SliceThickness")
-        thickness = 1.0 if step is None else abs(step[0]) or 1.0
+        at = None if position is None else tuple(position.tolist())
+        original = text(originals[0], "ReferencedSOPInstanceUID") if originals else ""
+        frame = Frame(path, sop_class, instance, number if enhanced else None, at, original)
+        step = tags.number("PixelMeasuresSequence", "SpacingBetweenSlices", "SliceThickness")
         marks = {what: text(tags.holder(*place), place[1]) for what, place in where.items()}
+        thickness = abs(step) or 1.0
         planes.append(FrameLayout(frame, shape, tags.spacing(), tags.axes(), thickness, marks))
     return planes
 
@@ -192,23 +195,9 @@ def _region_spacings(header: Dataset) -> list[np.ndarray]:
     ]
     found: list[np.ndarray] = []
     for region in [one for one in views if text(one, "RegionDataType") == _TISSUE] or views:
-        try:
+        with suppress(ValueError):
             spacing = 10 * np.abs([float(text(region, f"PhysicalDelta{axis}")) for axis in "YX"])
-        except ValueError:
-            continue
-        is_new = not any(np.allclose(spacing, other, rtol=1e-3, atol=0) for other in found)
-        if is_new and np.isfinite(spacing).all() and spacing.min() > 0:
-            found.append(spacing)
+            is_new = not any(np.allclose(spacing, other, rtol=1e-3, atol=0) for other in found)
+            if is_new and np.isfinite(spacing).all() and spacing.min() > 0:
+                found.append(spacing)
     return found
-
-
-def _calibrate(found: DicomFile, spacings: list[np.ndarray]) -> None:
-    """Give an ultrasound picture the pixel size of its regions, if they all have the same."""
-    (plane,) = found.planes
-    if plane.spacing is None and len(spacings) == 1:
-        found.planes, found.calibrated = [replace(plane, spacing=spacings[0])], True
-    elif plane.spacing is not None and spacings and not np.allclose(spacings, plane.spacing, 0.01):
-        found.fault = (
-            f"has a pixel spacing of {sizes(plane.spacing)} mm, but its ultrasound regions say "
-            f"{' and '.join(map(sizes, spacings))} mm. Remove the wrong one from its header."
-        )

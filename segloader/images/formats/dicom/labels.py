@@ -7,16 +7,18 @@ from enum import Enum, auto
 import numpy as np
 from pydicom import Dataset
 
+from segloader._core.checks import some
 from segloader.images.formats.dicom.files import text
 from segloader.images.scan import Colour, DamageError, Scan, Segment, Source
-
-NEARLY = 0.3  # voxels by which a label may miss its scan's: the nearest is still the same one
-ROUNDING = 0.05
 
 _LONGEST_NAME = 64  # bytes
 _NEW_UIDS = (
     "If it is the same scan under new UIDs, list a NIfTI copy of the scan instead, "
     'from write_image(read_image(series), "scan.nii.gz").'
+)
+_SAME_VISIT = (
+    "The two share a frame of reference, as the PET and CT of one visit do: if the patient "
+    "lay still between them, pass resample=True."
 )
 # From linear sRGB to XYZ as shares of the white. That is D65, as in dcmqi and 3D Slicer.
 _XYZ = np.array(
@@ -95,14 +97,10 @@ def where_drawn(source: Source, named: References) -> Drawn:
         return Drawn.BESIDE_IT
     drawn_on = ", ".join(sorted(theirs or named.frames_of_reference)[:3])
     own = series.uid if theirs else series.frame_of_reference
-    same_visit = (
-        "The two share a frame of reference, as the PET and CT of one visit do: if the patient "
-        "lay still between them, pass resample=True."
-    )
     raise source.error(
         f"was drawn on another series ({drawn_on}) than {source.onto_name} "
         f'("{series.description}", {own}). List the series that it was drawn on. '
-        f"{same_visit if shared else _NEW_UIDS}"
+        f"{_SAME_VISIT if shared else _NEW_UIDS}"
     )
 
 
@@ -124,8 +122,7 @@ def renumbered(source: Source, segments: list[Segment]) -> list[Segment]:
 
 
 def titles(segments: list[Segment]) -> str:
-    some = (f'"{one.name}"' if one.name else f"structure {one.value}" for one in segments[:4])
-    return ", ".join(some) + (f" and {len(segments) - 4} more" if len(segments) > 4 else "")
+    return some((f'"{s.name}"' if s.name else f"structure {s.value}" for s in segments), 4)
 
 
 def short_name(name: str, number: int) -> str:

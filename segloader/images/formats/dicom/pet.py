@@ -35,9 +35,9 @@ def _factor(header: Dataset, units: str) -> float:
     corrections = text(header, "CorrectedImage")
     if corrections and not ("ATTN" in corrections and "DECY" in corrections):
         raise DamageError("it is not corrected for both attenuation and decay")
-    if units == "GML" and (kind := text(header, "SUVType")) not in ("", "BW"):
-        raise DamageError(f"it holds SUV of the type {kind}, and not by body weight")
     if units == "GML":
+        if (kind := text(header, "SUVType")) not in ("", "BW"):
+            raise DamageError(f"it holds SUV of the type {kind}, and not by body weight")
         return 1.0
     to_becquerels = 1.0
     if units == "CNTS":
@@ -97,9 +97,8 @@ def _scan_start(header: Dataset, half_life: float) -> datetime:
         return by_ge
     if acquired is None:
         raise DamageError("it lacks SeriesTime and AcquisitionTime")
-    offset, duration = (
-        numbers(header, n, 1) for n in ("FrameReferenceTime", "ActualFrameDuration")
-    )
+    offset = numbers(header, "FrameReferenceTime", 1)
+    duration = numbers(header, "ActualFrameDuration", 1)
     if offset is None or duration is None or not 0 < min(offset[0], duration[0]) < 1e8:
         return acquired
     # The frame's reference time is when the activity had its mean, counted from the start.

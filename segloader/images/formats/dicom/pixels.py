@@ -107,11 +107,8 @@ class Pixels:
             frame = ~frame & (2**bits - 1) if frame.dtype.kind == "u" else ~frame
         if tables:
             return frame
-        slope = tags.numbers(group, 1, "RescaleSlope", "DoseGridScaling")
-        intercept = tags.numbers(group, 1, "RescaleIntercept")
-        return _rescaled(
-            frame, 1.0 if slope is None else slope[0], 0.0 if intercept is None else intercept[0]
-        )
+        slope = tags.number(group, "RescaleSlope", "DoseGridScaling", default=1.0)
+        return _rescaled(frame, slope, tags.number(group, "RescaleIntercept"))
 
     def _plain(self, data: bytes, first_bit: int = 0) -> np.ndarray:
         start, skip = divmod(first_bit, 8)

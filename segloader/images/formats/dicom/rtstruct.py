@@ -6,6 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from pydicom.dataset import Dataset
@@ -13,7 +14,8 @@ from pydicom.dataset import Dataset
 from segloader.errors import DataError
 from segloader.images.formats.dicom import labels
 from segloader.images.formats.dicom.files import items, numbers, text, whole, whole_file
-from segloader.images.formats.dicom.labels import NEARLY, Drawn, References, titles, uids
+from segloader.images.formats.dicom.labels import Drawn, References, titles, uids
+from segloader.images.geometry import NEARLY
 from segloader.images.outlines import Layers, Outline, Piece, filled
 from segloader.images.scan import DamageError, Scan, Segment, Source
 
@@ -48,9 +50,26 @@ def read(source: Source) -> Scan:
     drawn, affine = labels.where_drawn(source, named), labels.slice_affine(onto)
     structures = _in_frame(source, structures)
     segments = labels.renumbered(source, [one.segment for one in structures])
-    stacks = [_stacks(one.outlines, affine) for one in structures]
-    layers = Layers(source, onto.grid, segments)
-    _fill(source, layers, list(zip(segments, stacks, strict=True)), drawn, onto.grid.shape)
+    by_structure, shape = [_stacks(one.outlines, affine) for one in structures], onto.grid.shape
+    layers, stacks = Layers(source, onto.grid, segments), list(itertools.chain(*by_structure))
+    outside, lost, count, gap = [], [], 0, _usual_gap(stacks)
+    for segment, own in zip(segments, by_structure, strict=True):
+        pieces = _pieces(source, segment, own, drawn, shape, gap)
+        if own and not pieces:
+            lost.append(segment)
+        elif any(stack.leaves(shape, sideways=drawn is Drawn.UNKNOWN) for stack in own):
+            outside.append(segment)
+        count += len(pieces)
+        layers.add(segment, pieces)
+    if stacks and not count and all(stack.leaves(shape, sideways=True) for stack in stacks):
+        raise source.apart_from(source.onto_name)
+    if lost:
+        source.doubt(f"has outlines of {titles(lost)} that enclose no voxel of {source.onto_name}.")
+    if outside and not source.resample:
+        source.doubt(
+            f"has outlines of {titles(outside)} beyond {source.onto_name}, which are cut off. "
+            "Check that the scan is whole."
+        )
     return replace(layers.scan(), ndim=onto.ndim)
 
 
@@ -97,12 +116,11 @@ def _outline(contour: Dataset) -> Outline | None:
 
 def _references(header: Dataset) -> References:
     frames = items(header, "ReferencedFrameOfReferenceSequence")
-    path = "RTReferencedStudySequence", "RTReferencedSeriesSequence"
-    series = [one for frame in frames for one in items(frame, *path)]
+    studies = [study for frame in frames for study in items(frame, "RTReferencedStudySequence")]
+    series = [one for study in studies for one in items(study, "RTReferencedSeriesSequence")]
     images = [image for one in series for image in items(one, "ContourImageSequence")]
-    images = images or items(
-        header, "ROIContourSequence", "ContourSequence", "ContourImageSequence"
-    )
+    path = "ROIContourSequence", "ContourSequence", "ContourImageSequence"
+    images = images or items(header, *path)
     rois = items(header, "StructureSetROISequence")
     return References(
         text(header, "PatientID"),
@@ -126,9 +144,8 @@ def _in_frame(source: Source, structures: list[_Structure]) -> list[_Structure]:
     others = [one.segment for one in structures if one.frame_of_reference not in (ours, "")]
     kept = [one for one in structures if one.frame_of_reference in (ours, "")]
     here = {one.segment.name for one in kept}
-    if wanted := [
-        one for one in others if one.name not in here and source.wanted and source.wanted(one)
-    ]:
+    missed = [one for one in others if one.name not in here]
+    if source.wanted and (wanted := list(filter(source.wanted, missed))):
         raise source.error(
             f"has {titles(wanted)} on another scan than {source.onto_name}, in other coordinates. "
             "List the series that it was drawn on."
@@ -137,44 +154,25 @@ def _in_frame(source: Source, structures: list[_Structure]) -> list[_Structure]:
     return kept
 
 
-def _fill(
+def _pieces(
     source: Source,
-    layers: Layers,
-    structures: list[tuple[Segment, list[_ContourStack]]],
+    segment: Segment,
+    stacks: list[_ContourStack],
     drawn: Drawn,
     shape: tuple[int, ...],
-) -> None:
-    stacks = [stack for _, own in structures for stack in own]
-    outside, lost, count, gap = [], [], 0, _usual_gap(stacks)
-    for segment, own in structures:
-        pieces, sparse = [], _sparse_step(own)
-        is_wanted = source.wanted is None or source.wanted(segment)
-        for stack in own:
-            on_slices = drawn is not Drawn.BESIDE_IT and stack.on_slices(drawn is Drawn.ON_IT)
-            if stack.is_flat and on_slices and not sparse:
-                pieces += stack.slice_by_slice(shape)
-            elif (stack.is_flat and source.resample) or not is_wanted:
-                pieces += stack.by_nearest_plane(shape, _usual_gap(own) if sparse else gap)
-            else:
-                raise _unfillable(source, segment, stack, sparse if on_slices else 0)
-        pieces = [(box, mask) for box, mask in pieces if mask.any()]
-        if own and not pieces:
-            lost.append(segment)
-        elif any(stack.leaves(shape, sideways=drawn is Drawn.UNKNOWN) for stack in own):
-            outside.append(segment)
-        count += len(pieces)
-        layers.add(segment, pieces)
-    if stacks and not count and all(stack.leaves(shape, sideways=True) for stack in stacks):
-        raise source.error(
-            f"does not overlap {source.onto_name} in space. Check that they belong together."
-        )
-    if lost:
-        source.doubt(f"has outlines of {titles(lost)} that enclose no voxel of {source.onto_name}.")
-    if outside and not source.resample:
-        source.doubt(
-            f"has outlines of {titles(outside)} beyond {source.onto_name}, which are cut off. "
-            "Check that the scan is whole."
-        )
+    gap: float | None,
+) -> list[Piece]:
+    """One structure's voxels. `gap` is the usual one between the planes of all structures."""
+    pieces, sparse = [], _sparse_step(stacks)
+    for stack in stacks:
+        on_slices = drawn is not Drawn.BESIDE_IT and stack.on_slices(drawn is Drawn.ON_IT)
+        if stack.is_flat and on_slices and not sparse:
+            pieces += stack.slice_by_slice(shape)
+        elif (stack.is_flat and source.resample) or (source.wanted and not source.wanted(segment)):
+            pieces += stack.by_nearest_plane(shape, _usual_gap(stacks) if sparse else gap)
+        else:
+            raise _unfillable(source, segment, stack, sparse if on_slices else 0)
+    return [(box, mask) for box, mask in pieces if mask.any()]
 
 
 def _sparse_step(stacks: list[_ContourStack]) -> int:
@@ -191,10 +189,8 @@ def _unfillable(source: Source, segment: Segment, stack: _ContourStack, sparse: 
     elif sparse:
         cause = f"on only one slice in {sparse}. To fill the slices between, pass resample=True"
     else:
-        cause = (
-            f"that do not lie on the slices of {source.onto_name}. If the two belong together, "
-            "pass resample=True"
-        )
+        cause = f"that do not lie on the slices of {source.onto_name}"
+        cause += ". If the two belong together, pass resample=True"
     return source.error(
         f"has outlines of {titles([segment])} {cause}. If you do not need that structure, name "
         "those that you do in class_names."
@@ -228,17 +224,18 @@ class _ContourStack:
     def step(self) -> float:
         return abs(self.rise[self.axis])
 
-    def _levels(self) -> Iterator[np.ndarray]:
+    @cached_property
+    def _levels(self) -> list[np.ndarray]:
+        """For each plane, its points' places along `axis`."""
         axis = self.axis
-        return (np.concatenate([one.points[:, axis] for one in plane]) for plane in self.planes)
+        return [np.concatenate([one.points[:, axis] for one in plane]) for plane in self.planes]
 
     def on_slices(self, trusted: bool) -> bool:
         """Whether each plane is a slice. More leeway is given if the UIDs vouch for the scan."""
         leeway = NEARLY if trusted else min(max(_SAME_PLANE, _ROUNDED / self.step), NEARLY)
-        levels = list(self._levels())
-        return len({round(level[0]) for level in levels}) == len(levels) and all(
-            np.abs(level - round(level[0])).max() <= leeway for level in levels
-        )
+        if len({round(level[0]) for level in self._levels}) < len(self.planes):
+            return False
+        return all(np.abs(level - round(level[0])).max() <= leeway for level in self._levels)
 
     def leaves(self, shape: tuple[int, ...], *, sideways: bool) -> bool:
         """Whether an outline lies beyond the first or last slice, or else beyond their edges."""
@@ -247,20 +244,14 @@ class _ContourStack:
         return bool(((points < -margin) | (points > np.subtract(shape, 1) + margin)).any())
 
     def slice_by_slice(self, shape: tuple[int, ...]) -> list[Piece]:
-        levels = (round(level[0]) for level in self._levels())
-        return [
-            self._piece(plane, level, shape)
-            for plane, level in zip(self.planes, levels, strict=True)
-            if 0 <= level < shape[self.axis]
-        ]
+        slices = zip(self.planes, (round(level[0]) for level in self._levels), strict=True)
+        return [self._piece(plane, z, shape) for plane, z in slices if 0 <= z < shape[self.axis]]
 
     def by_nearest_plane(self, shape: tuple[int, ...], gap: float | None) -> list[Piece]:
         """Each plane stands for a slab, and holds the voxels whose centres lie in that slab."""
-        pieces, axis = [], self.axis
-        for plane, height, (low, high) in zip(
-            self.planes, self.heights, self._slabs(gap or self.step), strict=True
-        ):
-            levels = np.concatenate([one.points[:, axis] for one in plane])
+        pieces, axis, slabs = [], self.axis, self._slabs(gap or self.step)
+        planes = zip(self.planes, self._levels, self.heights, slabs, strict=True)
+        for plane, levels, height, (low, high) in planes:
             reach = np.array([low - height, high - height]) * self.normal[axis]
             first, last = np.floor(levels.min() + reach.min()), np.ceil(levels.max() + reach.max())
             for level in range(max(int(first), 0), min(int(last) + 1, shape[axis])):
@@ -309,11 +300,8 @@ def _stacks(outlines: list[Outline], affine: np.ndarray) -> list[_ContourStack]:
         thin = max(2 * NEARLY * step, 2 * _ROUNDED)
         fits = [np.ptp(one.points @ normal) <= thin for _, one in left]
         is_flat, fits[0] = bool(fits[0]), True
-        own = [
-            Outline((one.points - origin) @ inverse.T, one.toggles)
-            for (_, one), fit in zip(left, fits, strict=True)
-            if fit
-        ]
+        fitting = (one for _, one in itertools.compress(left, fits))
+        own = [Outline((one.points - origin) @ inverse.T, one.toggles) for one in fitting]
         left = [pair for pair, fit in zip(left, fits, strict=True) if not fit]
         heights = np.array([one.points.mean(axis=0) @ rise for one in own])
         order = np.argsort(heights, kind="stable")
@@ -338,9 +326,7 @@ def _normal(facing: np.ndarray, points: np.ndarray, inverse: np.ndarray) -> np.n
     if (area := np.linalg.norm(facing)) < 1e-6:  # a dot or a line lies in many planes
         return normals[(spreads <= max(spreads.min(), _ROUNDED)).argmax()]
     nearest = int(np.abs(normals @ facing).argmax())
-    if spreads[nearest] <= 2 * _ROUNDED:
-        return normals[nearest]
-    return facing / area
+    return normals[nearest] if spreads[nearest] <= 2 * _ROUNDED else facing / area
 
 
 def _usual_gap(stacks: list[_ContourStack]) -> float | None:

@@ -10,9 +10,9 @@ from pydicom import Dataset
 
 from segloader.images.formats.dicom import labels
 from segloader.images.formats.dicom.files import FrameTags, items, numbers, text, whole, whole_file
-from segloader.images.formats.dicom.labels import NEARLY, ROUNDING, Drawn, References, uids
+from segloader.images.formats.dicom.labels import Drawn, References, uids
 from segloader.images.formats.dicom.pixels import Pixels
-from segloader.images.geometry import placed
+from segloader.images.geometry import NEARLY, ROUNDING, placed
 from segloader.images.grid import Grid
 from segloader.images.outlines import Layers, Piece
 from segloader.images.scan import DamageError, Scan, Segment, Source
@@ -20,19 +20,16 @@ from segloader.images.scan import DamageError, Scan, Segment, Source
 
 def read(source: Source) -> Scan:
     seg = _Segmentation(source, whole_file(source.path, source.max_voxels))
-    grid, placing = _place(source, seg)
-    painter = _Painter(source, seg, grid, placing)
+    painter = _Painter(source, seg, *_place(source, seg))
     scan = painter.label_map() if seg.least is None else painter.layers()
     if painter.lost and not painter.kept:
-        raise source.error(
-            f"does not overlap {source.onto_name} in space. Check that they belong together."
-        )
+        raise source.apart_from(source.onto_name)
     if painter.lost and not source.resample:
         source.doubt(
             f"has {painter.lost:,} marked voxels beyond {source.onto_name}, which are cut off. "
             "Check that the scan is whole."
         )
-    if source.onto is not None and grid is source.onto.grid:
+    if source.onto is not None and scan.grid is source.onto.grid:
         return replace(scan, ndim=source.onto.ndim, placed=source.onto.placed)
     if seg.planes is None:
         return replace(scan, ndim=2, placed=False, has_spacing=False)
@@ -74,11 +71,9 @@ class _Segmentation:
         self.owners = [_owner(tags, listed) for tags in frames if self.least]
         self.images, planes = list(map(_image, frames)), list(map(_plane, frames))
         self.planes = None if any(one is None for one in planes) else np.array(planes)
-        self.between, self.thickness = (
-            None if step is None or abs(step[0]) < 1e-6 else abs(step[0])
-            for name in ("SpacingBetweenSlices", "SliceThickness")
-            for step in [frames[0].numbers("PixelMeasuresSequence", 1, name)]
-        )
+        names = "SpacingBetweenSlices", "SliceThickness"
+        steps = (abs(frames[0].number("PixelMeasuresSequence", name)) for name in names)
+        self.between, self.thickness = (None if step < 1e-6 else step for step in steps)
         self.named = _references(header, self.images)
 
 
@@ -303,11 +298,9 @@ class _Painter:
             part = pixels[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
             start = starts[index] + np.array([rows[0], columns[0]]) @ moves[index]
             box, within = _on_grid(part, start, moves[index], self._grid.shape)
-            total, kept = (
-                int(np.count_nonzero(one >= seg.least if seg.least else one != seg.background))
-                for one in (part, within)
-            )
-            self.kept, self.lost = self.kept + kept, self.lost + total - kept
+            marks = (a >= seg.least if seg.least else a != seg.background for a in (part, within))
+            total, kept = map(np.count_nonzero, marks)
+            self.kept, self.lost = self.kept + int(kept), self.lost + int(total - kept)
             if within.size:
                 yield box, within
 

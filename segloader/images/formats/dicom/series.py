@@ -44,27 +44,16 @@ def scan_of(source: Source, files: list[DicomFile]) -> Scan:
         affine[:3] = np.column_stack([*steps[::-1], onward, np.array(planes[0].frame.position)])
     frames = tuple(plane.frame for plane in planes)
     scan = placed(source, _voxels(source, files, frames), affine, 2 if steps is None else 3)
-    if source.is_label and _is_the_scan(frames, scan.voxels, source.onto):
-        raise source.error(
-            "is the scan itself, not a label. List its SEG, its RTSTRUCT or a mask as the label."
-        )
+    onto = source.onto
+    is_own = source.is_label and onto and onto.series and onto.series.frames == frames
+    # A mask may serve as its own image, in a trial. Intensities go beyond a mask's values.
+    if is_own and (scan.voxels.min() < 0 or scan.voxels.max() > 255):
+        raise source.error("is the scan itself, not a label. List its SEG, its RTSTRUCT or a mask.")
     series = replace(files[0].series, frames=frames, steps=steps)
     if series.modality == "PT":
         series = with_suv(series, min(files, key=lambda file: file.acquired or "~").path)
-    return replace(
-        scan,
-        placed=steps is not None,
-        has_spacing=first.spacing is not None,
-        calibrated=files[0].calibrated,
-        series=series,
-    )
-
-
-def _is_the_scan(frames: tuple[Frame, ...], voxels: np.ndarray, scan: Scan | None) -> bool:
-    """A mask may serve as its own image, in a trial. Intensities go beyond a mask's values."""
-    if scan is None or scan.series is None or scan.series.frames != frames:
-        return False
-    return bool(voxels.min() < 0 or voxels.max() > 255)
+    scan = replace(scan, series=series, placed=steps is not None)
+    return replace(scan, has_spacing=first.spacing is not None, calibrated=files[0].calibrated)
 
 
 def _voxels(source: Source, files: list[DicomFile], frames: tuple[Frame, ...]) -> np.ndarray:
@@ -124,13 +113,12 @@ def _check_alike(source: Source, planes: list[FrameLayout]) -> None:
             raise fault(source, one.frame.path, cause)
         for what in ("shape", "spacing", "axes"):
             mine, theirs = getattr(one, what), getattr(first, what)
-            if (mine is None) != (theirs is None) or (
-                mine is not None and np.abs(np.subtract(mine, theirs)).max() > 1e-3
-            ):
-                raise source.error(
-                    f"holds slices that differ in their {what}, such as "
-                    f"{_plane_name(source, first)} and {_plane_name(source, one)}. {_SEPARATE}"
-                )
+            if mine is theirs:  # as when both are None
+                continue
+            if mine is None or theirs is None or np.abs(np.subtract(mine, theirs)).max() > 1e-3:
+                pair = f"{_plane_name(source, first)} and {_plane_name(source, one)}"
+                cause = f"holds slices that differ in their {what}, such as {pair}"
+                raise source.error(f"{cause}. {_SEPARATE}")
 
 
 def _step(source: Source, planes: list[FrameLayout], normal: np.ndarray) -> np.ndarray:

@@ -79,8 +79,8 @@ def write_seg(values: np.ndarray, scan: Scan, segments: Sequence[Segment], path:
         LossyImageCompression="01" if is_lossy else "00",
     )
     if label.files:
-        series = _item(ReferencedInstanceSequence=label.files)
-        series.update(_item(SeriesInstanceUID=label.series.uid or uid.generate_uid(None)))
+        own = label.series.uid or uid.generate_uid(None)
+        series = _item(ReferencedInstanceSequence=label.files, SeriesInstanceUID=own)
         header.ReferencedSeriesSequence = [series]
     _describe_frames(header, label, frames)
     header.add_new("PixelData", "OB", _bits(values[z] == label.values[n - 1] for n, z in frames))
@@ -337,9 +337,8 @@ def _contours(mask: np.ndarray, label: _Label, z: int) -> bytes:
     """A slice's items, already encoded: a noisy prediction has too many for an object each."""
     frame, common = label.series.frames[z], _item(ContourGeometricType="CLOSED_PLANAR")
     if frame.sop_instance:
-        common.ContourImageSequence = [
-            _reference(frame.sop_class, frame.sop_instance, frame.number)
-        ]
+        image = _reference(frame.sop_class, frame.sop_instance, frame.number)
+        common.ContourImageSequence = [image]
     start = DicomBytesIO()
     start.is_implicit_VR = start.is_little_endian = True
     write_dataset(start, common)
