@@ -50,7 +50,7 @@ def proposed_classes(
     by_case, unresolved = dict(enumerate(labels)), any(label.unresolved for label in labels)
     is_mixed = unresolved or any(disagreements(cases, by_case, traded_only=True))
     if is_free and any(one.name for one in found):
-        all_named = all(label.segments for label in labels)
+        all_named = all(label.segments or not any(label.label_values) for label in labels)
         if all_named and (is_mixed or not all(map(_has_lasting_numbers, cases))):
             _check_names(cases, labels)
             return _by_name(found, given)
