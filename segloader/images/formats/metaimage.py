@@ -101,7 +101,9 @@ def _check(source: Source, fields: dict[str, str]) -> None:
     if fields["ElementType"] not in _TYPES:
         raise DamageError("its header has no known ElementType")
     if millimetres(source, fields.get("DistanceUnits", "").strip("?")) != 1:
-        raise source.error("has DistanceUnits, which other programs ignore. Save it in mm.")
+        raise source.error(
+            "has DistanceUnits, which other programs ignore. Save it in millimetres."
+        )
     if not _is_true(fields.get("BinaryData", "True")):
         raise source.error("holds its voxels as text. Save it as an ordinary binary .mha.")
     if re.match(r"LIST\b|.*%\d*d", fields["ElementDataFile"]):
