@@ -31,6 +31,7 @@ class Match:
     labels: list[Candidate] = field(default_factory=list)
     name: str = ""
     fault: str | None = None
+    absent: dict[int, str] = field(default_factory=dict)  # the channels that it may lack, by place
 
     @property
     def first(self) -> Candidate:
@@ -56,9 +57,12 @@ class Match:
         return self.fault
 
     def case(self, *, named: bool = True) -> Case:
-        channels = self.channels if named and all(self.channels) else ()
-        images = [file.path for _, file in self.images]
-        return Case(self.name, images, self.label, _details=Details(channels=channels))
+        channels = list(self.channels)
+        for place, key in self.absent.items():
+            channels.insert(place, key)
+        named = named and all(channels)
+        details = Details(channels=tuple(channels) if named else (), absent=tuple(self.absent))
+        return Case(self.name, [file.path for _, file in self.images], self.label, _details=details)
 
 
 def matches_in(
@@ -261,7 +265,8 @@ def read_folder(tree: Tree, listed: CaseList, chosen: Sequence[str]) -> None:
         held = f", only {some(unread)} in a format that is not read" if unread else ""
         raise DataError(f"{listed.name} is a folder with no scans in it{held}.")
     if sound := [one for one in found if one.images and not one.problem]:
-        _refuse_mixed_modalities(sound, listed)
+        if not listed.takes_absent or all(len(one.images) == 1 for one in sound):
+            _refuse_mixed_modalities(sound, listed)
         left_out += _with_same_channels(sound, chosen, listed)
     is_labelled = any(one.labels for one in found)
     for one in found:
@@ -271,7 +276,8 @@ def read_folder(tree: Tree, listed: CaseList, chosen: Sequence[str]) -> None:
             continue
         if is_labelled and not one.labels and not one.fault:
             one.fault = f"{one.first.path} has no label of its name. Add one, or move it."
-        are_places = one.channels == tuple(f"{n:04}" for n in range(len(one.images)))
+        places = (n for n in range(len(one.images) + len(one.absent)) if n not in one.absent)
+        are_places = one.channels == tuple(f"{n:04}" for n in places)
         listed.add(one.case(named=not are_places), one.problem)
     ids = {one.name for one in found}
     forms = {re.sub(r"\d+", "0", name) for name in ids if _number(name)}
@@ -298,6 +304,9 @@ def _with_same_channels(scans: list[Match], chosen: Sequence[str], listed: CaseL
     """Give every scan the chosen channels, or the usual ones. Returns the files left out."""
     counts = Counter(one.channels for one in [one for one in scans if one.labels] or scans)
     wanted = max(counts, key=lambda channels: (counts[channels], len(channels)))
+    if listed.takes_absent and all(wanted):
+        known = {key for one in scans for key in one.channels if _is_channel(key)}
+        wanted = tuple(sorted({*wanted, *known}))
     if chosen:
         keys = {squashed(key): key for one in scans for key in one.channels if key}
         if unknown := [name for name in chosen if squashed(name) not in keys]:
@@ -313,12 +322,14 @@ def _with_same_channels(scans: list[Match], chosen: Sequence[str], listed: CaseL
     for one in scans:
         files = dict(one.images)
         others = [(key, file) for key, file in one.images if key not in wanted]
-        if lacking := [key for key in wanted if key not in files]:
+        lacking = [key for key in wanted if key not in files]
+        if lacking and not (listed.takes_absent and len(lacking) < len(wanted)):
             lack = f"has no file for the channel {some(lacking)} beside it. Add that, or move it"
             cause = lack if all(lacking) else "is named unlike the others"
             one.fault = f"{one.first.path} {cause}."
             continue
-        one.images = [(key, files[key]) for key in wanted]
+        one.images = [(key, files[key]) for key in wanted if key in files]
+        one.absent = {wanted.index(key): key for key in lacking}
         if _is_only_mask(one):
             one.labels += [file for key, file in others if _is_unknown(key, file)]
         left_out += [] if chosen else [file.path for _, file in others]
@@ -333,8 +344,11 @@ def _with_same_channels(scans: list[Match], chosen: Sequence[str], listed: CaseL
 
 def _is_unknown(channel: str, file: Candidate) -> bool:
     """Whether nothing shows that the file is a scan, and not a mask."""
-    is_named = not channel or names.is_modality(channel) or names.is_numbered(channel)
-    return not is_named and file.place != "images"
+    return bool(channel) and not _is_channel(channel) and file.place != "images"
+
+
+def _is_channel(key: str) -> bool:
+    return names.is_modality(key) or names.is_numbered(key)
 
 
 def _is_only_mask(one: Match) -> bool:
