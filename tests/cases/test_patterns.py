@@ -80,7 +80,7 @@ def test_a_field_that_only_some_patterns_have_must_agree_too(tmp_path):
 def test_no_other_scan_or_its_label_is_offered_as_the_label(tmp_path):
     lay_out(tmp_path, each("#L.jpg #L_1st.png #R.jpg #R_1st.png"))
     offers = [line for line in case_list(tmp_path).advice.splitlines() if "--images" in line]
-    assert offers == ['  --images "{id}L.jpg" --label "{id}L_1st.png"']
+    assert offers == ['  --images "{id}.jpg" --label "{id}_1st.png"']
 
 
 def test_a_missing_channel_or_label_can_be_allowed(tmp_path):
@@ -89,6 +89,26 @@ def test_a_missing_channel_or_label_can_be_allowed(tmp_path):
     _, second = case_list(tmp_path, **patterns, missing_channels="zero", unlabelled=True).cases
     assert (second.images, second.label) == ((tmp_path / "pet/2.nii",), None)
     assert details_of(second).absent == (0,)
+
+
+@pytest.mark.parametrize(
+    ("files", "absent", "channels"),
+    [
+        ("1/t1.nii 1/t2.nii 2/t1.nii 3/t2.nii " + each("#/seg.nii", "123"), [1, 0], ("t1", "t2")),
+        ("1/t1.nii 1/t2.nii 2/t1.nii 3/t1.nii " + each("#/seg.nii", "123"), [1, 1], ("t1", "t2")),
+        (
+            "imagesTr/a_0000.nii imagesTr/a_0001.nii imagesTr/b_0001.nii imagesTr/c_0000.nii "
+            + each("labelsTr/#.nii", "abc"),
+            [0, 1],
+            (),
+        ),
+    ],
+    ids=range(3),
+)
+def test_the_guess_allows_missing_channels_too(tmp_path, files, absent, channels):
+    cases = read_cases(lay_out(tmp_path, files), missing_channels="zero")
+    assert [details_of(case).absent for case in cases] == [(), *((n,) for n in absent)]
+    assert {details_of(case).channels for case in cases} == {channels}
 
 
 @pytest.mark.parametrize(
@@ -128,8 +148,20 @@ def test_a_missing_channel_or_label_can_be_allowed(tmp_path):
             each("$(x)/#.png it's/#_gt.png", ("anna", "ben")),
             """--images '$(x)/{id}.png' --label "it's/{id}_gt.png\"""",
         ),
+        (
+            "pt1/volume-0.nii pt1/volume-1.nii pt2/volume-2.nii " + each("seg/seg-#.nii", "012"),
+            '--images "pt*/volume-{id}.nii" --label "seg/seg-{id}.nii"',
+        ),
+        (
+            each("train/p#/p#_4d.nii train/p#/p#_f1.nii train/p#/p#_f1_gt.nii test/p1#/p1#_f1.nii"),
+            '--images "train/{id}/{id}_f1.nii" --label "train/{id}/{id}_f1_gt.nii"',
+        ),
+        (
+            each("#/pre/t1.nii #/pre/t2.nii #/wmh.nii", ("north/1", "north/2", "south/3")),
+            '--images "t1=*/{id}/pre/t1.nii" "t2=*/{id}/pre/t2.nii" --label "*/{id}/wmh.nii"',
+        ),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_refusal_offers_patterns_that_work(tmp_path, files, offer):
     with pytest.raises(DataError) as refusal:

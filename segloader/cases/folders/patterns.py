@@ -149,30 +149,49 @@ def _add_case(
 
 def offered_patterns(top: Path, *, or_list: bool = False) -> str:
     """Advice for a folder that is refused: the patterns that find cases in it, ready to paste."""
-    images, labels, lines = list[str](), list[str](), list[str]()
+    lines: dict[str, int] = {}
     with contextlib.suppress(DataError):
-        images, labels = _roles(_templates(names.Tree(top, takes_all=True).search()))
-    for label in labels or [""] * (len(images) > 1):
-        texts = [*images, label]
-        if "{part}" in "".join(images):  # several cases for each patient
-            texts = [text.replace("{id}", "{patient}") for text in texts]
-        with contextlib.suppress(DataError):
-            read_patterns(trial := CaseList(folder=top), texts[:-1], texts[-1] or None)
-            if trial.cases and len(lines) < _MOST_OFFERS:
-                words = ["--images", *map(_quoted, texts[:-1]), "--label", _quoted(texts[-1])]
-                lines.append(" ".join(words if label else words[:-2]))
+        tree = names.Tree(top, takes_all=True).search()
+        tried = [found for by_last in (False, True) if (found := _offers(tree, by_last))]
+        lines = min(tried, key=lambda found: min(found.values()), default={})
     offers = "\n  ".join(lines) or '--images "images/{id}.nii.gz" --label "labels/{id}.nii.gz"'
     advice = "Say which files pair with patterns (in Python, images= and label= of read_cases)"
     command = f"segloader check {_quoted(str(top))} --write-list cases.csv"
     return f"{advice}, such as\n  {offers}" + f"\nOr write a list to edit: {command}" * or_list
 
 
+def _offers(tree: names.Tree, by_last: bool) -> dict[str, int]:
+    """The flags that find cases, each with the number of bad rows that it leaves."""
+    images, labels = _roles(_templates(tree, by_last))
+    lines, count = dict[str, int](), len(images)
+    for label in labels or [""] * (len(images) > 1):
+        texts = list(filter(None, [*images, label]))
+        if len(ends := {e for t in texts for e in re.findall(r"\{id\}([^/_. -]*)", t)}) == 1:
+            texts = [text.replace(f"{{id}}{min(ends)}", "{id}") for text in texts]  # 01L, and 01R
+        if "{part}" in "".join(images):  # several cases for each patient
+            texts = [text.replace("{id}", "{patient}") for text in texts]
+        with contextlib.suppress(DataError):
+            read_patterns(trial := CaseList(folder=tree.top), texts[:count], texts[count:])
+            site = re.sub(r"^\w+=", "", texts[0]).partition("/")[0]
+            wide = [re.sub(rf"(^|=){re.escape(site)}/", r"\1*/", text, count=1) for text in texts]
+            if all(map(str.__ne__, wide, texts)) and not re.search(r"(?i)\{|train|test|val", site):
+                read_patterns(wider := CaseList(folder=tree.top), wide[:count], wide[count:])
+                if len(wider.cases) > len(trial.cases) and not wider.bad_rows:  # other sites too
+                    texts, trial = wide, wider
+            if trial.cases and len(lines) < _MOST_OFFERS:
+                words = ["--images", *map(_quoted, texts[:count]), "--label", _quoted(texts[-1])]
+                lines[" ".join(words if label else words[:-2])] = len(trial.bad_rows)
+    return lines
+
+
 def _roles(templates: list[str]) -> tuple[list[str], list[str]]:
     """The patterns of the channels, and those that may be their label, the likeliest first."""
     keys = {text: names.words_of(_FIELD.sub("", text).replace("/", " ")) for text in templates}
     masks = [t for t in templates if names.says_label(keys[t]) and names.says_only_mask(keys[t])]
-    labels = [text for text in templates if names.may_be_label(keys[text]) and text not in masks]
+    labels = [text for text in templates if names.may_be_label(keys[text]) or ".json" in text]
+    labels = [text for text in labels if text not in masks]
     others = [text for text in templates if text not in labels + masks]
+    others.sort(key=lambda text: not any(t.startswith(text.partition(".")[0]) for t in labels))
     others.sort(key=lambda text: (not names.says_image(keys[text]), "{part}" not in text))
     named = {names.modality_in(keys[text]): text for text in others[::-1]}
     named.pop("", None)
@@ -196,7 +215,7 @@ def _roles(templates: list[str]) -> tuple[list[str], list[str]]:
     return images, labels
 
 
-def _templates(tree: names.Tree) -> list[str]:
+def _templates(tree: names.Tree, by_last: bool) -> list[str]:
     """The files' paths, with fields in place of what differs among those of one form."""
     paths = [file.path.relative_to(tree.top).as_posix() for file in tree.files]
     paths = [path for path in paths if re.search(r"(?i)(^|/)train(ing)?/", path)] or paths
@@ -204,7 +223,7 @@ def _templates(tree: names.Tree) -> list[str]:
     for path in paths:  # texts at the even places, and numbers but that of t1 or t2 at the odd ones
         parts = re.split(r"((?<!\d)(?!(?<=[\W_][tT])[12](?!\d))(?!(?<=^[tT])[12](?!\d))\d+)", path)
         groups[tuple(parts[::2])].append(parts)
-    found = [text for group in groups.values() for text in _by_numbers(group)]
+    found = [text for group in groups.values() for text in _by_numbers(group, by_last)]
     if not found:  # ids without numbers name the top folders, or else the files
         tops = [path.partition("/")[0] for path in paths]
         stems = [names.shared_name(names.name_of(Path(path))) for path in paths]
@@ -226,8 +245,11 @@ def _whole_label(text: str) -> str:
     return folder if is_part and "{id}" in folder and "{id}" not in name else text
 
 
-def _by_numbers(group: list[list[str]]) -> list[str]:
-    """The first number that varies is the id. Another tells a few files apart, or else parts."""
+def _by_numbers(group: list[list[str]], by_last: bool) -> list[str]:
+    """The first number that varies is the id. Another tells a few files apart, or else parts.
+
+    With `by_last`, the last is the id and the others mean nothing, as in `part2/volume-11.nii`.
+    """
     columns = list(zip(*group, strict=True))
     if not (varying := [column for column in columns if len(set(column)) > 1]):
         return []
@@ -235,7 +257,8 @@ def _by_numbers(group: list[list[str]]) -> list[str]:
     kinds = set(zip(*others, strict=True))
     are_few = len(kinds) <= 4 and len(kinds) * len(set(ids)) == len(group)
     fields = {} if are_few else dict.fromkeys(others, "*") | dict.fromkeys(others[:1], "{part}")
-    fields[ids] = "{id}"
+    fields = dict.fromkeys(varying, "*") if by_last else fields
+    fields[varying[-1] if by_last else ids] = "{id}"
     marks = [fields.get(column) for column in columns]
     return sorted({"".join(m or t for m, t in zip(marks, row, strict=True)) for row in group})
 
