@@ -18,6 +18,7 @@ _FLAGS = {
     "resample=True": "--resample",
     "raise max_voxels": "raise --max-voxels",
     'missing_channels="zero"': "--missing-channels zero",
+    ", so that names decide": " (or --structures with all but the first), so that names decide",
 }
 
 

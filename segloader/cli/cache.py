@@ -19,7 +19,14 @@ from segloader.cache.entry import BadEntry, OtherVersion, read_entry
 from segloader.cache.eviction import format_size, names_in_use, own_files, remove, size_limit
 from segloader.cache.keys import version_of
 from segloader.cache.store import Store
-from segloader.cli._arguments import add_data_arguments, list_from, reading_from, shard, spec_from
+from segloader.cli._arguments import (
+    add_data_arguments,
+    list_from,
+    plain_warnings,
+    reading_from,
+    shard,
+    spec_from,
+)
 from segloader.errors import DataError
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import open_store
@@ -76,6 +83,7 @@ def run(args: argparse.Namespace) -> int:
         raise DataError(f"{error.filename}: {error.strerror}. Check the cache's folder.") from None
 
 
+@plain_warnings()
 def _fill(folder: Path, args: argparse.Namespace) -> int:
     if args.list is None:
         raise DataError("say what to fill the cache with, as in `segloader cache fill train.csv`.")

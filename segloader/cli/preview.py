@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--axis", choices="zyx", default="z", help="the axis to cut across (default: z)")
 
 
+@_arguments.plain_warnings()
 def run(args: argparse.Namespace) -> int:
     if args.output.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
         raise DataError(f"{args.output} must end in .png, .jpg, .pdf or .svg.")

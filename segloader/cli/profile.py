@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--verbose", action="store_true", help="print all tables, and the top functions")
 
 
+@_arguments.plain_warnings()
 def run(args: argparse.Namespace) -> int:
     try:
         make_engine(args.engine)

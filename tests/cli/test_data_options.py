@@ -45,6 +45,12 @@ def test_cache_fill_makes_the_entries_that_a_loader_of_the_patterns_uses(tmp_pat
     assert len(entries) == 3 and set((tmp_path / "cache").glob("*.safetensors")) == entries
 
 
+def test_cache_fill_warns_without_a_line_of_source(capsys):
+    masks = ["--label", "liver={id}/drawn.nii", "--label", "cyst={id}/drawn.nii"]
+    assert main(["cache", "fill", "data", *PATTERNS[:3], *masks, "--structures", "cyst"]) == 0
+    assert "warning: These segments" in capsys.readouterr().err
+
+
 def test_structures_choose_among_named_masks(capsys):
     masks = ["--label", "liver={id}/drawn.nii", "--label", "cyst={id}/drawn.nii"]
     assert main(["check", "data", *PATTERNS[:3], *masks, "--structures", "cyst"]) == 0

@@ -69,8 +69,9 @@ def read_scans(paths: Sequence[Path], expected: Expected) -> Scans:
         found += _in_tree(Tree(parent).search(_given(parent, given, listed)), expected, listed)
     if not any(one.images for one in found):
         if folder := next(filter(Path.is_dir, paths), None):
-            held = some([path.name for path in listed.others]) or "nothing that is read"
-            raise DataError(f"{folder} has no scans in it, only {held}. Pass the scans' folder.")
+            held = f", only {some(path.name for path in listed.others)}" if listed.others else ""
+            advice = "Pass the scans' folder, or a pattern for them with --images"
+            raise DataError(f"{folder} has no scans in it{held}. {advice}.")
         # Files that were given are scans, whatever their names say.
         found = [Match("", [("", Candidate(path, ()))], name=name_of(path)) for path in paths]
     if _are_channels(paths, found, expected):
