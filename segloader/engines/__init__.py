@@ -1,6 +1,7 @@
 """Engines turn a plan into arrays. All give the same patches, to rounding."""
 
 import re
+from importlib.util import find_spec
 
 from segloader.engines.base import Engine
 
@@ -20,12 +21,8 @@ def make_engine(name: str, gpu_memory: float | None = None) -> Engine:
         raise ValueError(
             f"engine must be 'numba', 'sitk', 'torch', 'cuda' or 'cuda:N', not {name!r}"
         )
-    try:
-        from segloader.engines.torch_engine import TorchEngine
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-        raise ImportError(
-            f"engine={name!r} needs torch: install segloader's torch extra"
-        ) from error
+    if find_spec("torch") is None:
+        raise ImportError(f"engine={name!r} needs torch: install segloader's torch extra")
+    from segloader.engines.torch_engine import TorchEngine
+
     return TorchEngine("cpu" if name == "torch" else name, gpu_memory)

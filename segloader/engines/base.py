@@ -75,38 +75,33 @@ class Engine(ABC):
         labels: Labels | None,
     ) -> None:
         """Fill `out`, (channels, z, y, x); in 2D, z runs over the slices round `middle`."""
-        if middle is None:
+        parts = [(volume, out, labels)]
+        if middle is not None:
+            parts = self._slices(middle, volume, out, labels)
+        for source, target, wanted in parts:
             for channel, curve in enumerate(curves):
-                self._channel(mapping, volume[channel], curve, cubic, out[channel], labels)
-                labels = None
-            return
-        context = out.shape[1] // 2
+                own = wanted if channel == 0 else None
+                if own is not None or not curve.nearest:
+                    self.resample(mapping, source[channel], curve, cubic, target[channel], own)
+                if curve.nearest:
+                    self.nearest(mapping, source[channel], target[channel])
+
+    def _slices(
+        self, middle: int, volume: Array, out: Array, labels: Labels | None
+    ) -> list[tuple[Array, Array, Labels | None]]:
+        """A 2D patch's slices, each as a volume and a patch. Those beyond the scan are cleared."""
         if labels is not None:
             codes, table, classes, box = labels
             box = box[0] - middle, box[1] - middle, *box[2:]
             labels = Labels(codes[middle : middle + 1], table, classes[None], box)
-        for channel, curve in enumerate(curves):
-            for k, z in enumerate(range(middle - context, middle + context + 1)):
-                if 0 <= z < volume.shape[1]:
-                    wanted = labels if channel == 0 and z == middle else None
-                    source = volume[channel, z : z + 1]
-                    self._channel(mapping, source, curve, cubic, out[channel, k : k + 1], wanted)
-                else:
-                    self.backend.clear(out[channel, k])  # after any work that still waits on it
-
-    def _channel(
-        self,
-        mapping: VoxelMap,
-        source: Array,
-        curve: Curve,
-        cubic: bool,
-        out: Array,
-        labels: Labels | None,
-    ) -> None:
-        if labels is not None or not curve.nearest:
-            self.resample(mapping, source, curve, cubic, out, labels)
-        if curve.nearest:
-            self.nearest(mapping, source, out)
+        parts, context = [], out.shape[1] // 2
+        for k, z in enumerate(range(middle - context, middle + context + 1)):
+            if 0 <= z < volume.shape[1]:
+                wanted = labels if z == middle else None
+                parts.append((volume[:, z : z + 1], out[:, k : k + 1], wanted))
+            else:
+                self.backend.clear(out[:, k])  # after any work that still waits on it
+        return parts
 
     def nearest(self, mapping: VoxelMap, source: Array, out: Array) -> None:
         """Take a channel's voxels by the very rule that labels are taken by."""

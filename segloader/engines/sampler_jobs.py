@@ -37,7 +37,11 @@ from segloader.sampling.field import Field
 from segloader.sampling.plan import VoxelMap
 from segloader.spec.normalisers import Curve
 
+NOTHING = 1e-13  # voxels of the scan for one of the patch: what a turn by 180° leaves of a sine
 _IN_ORDER = 0, 1, 2
+_REAL = np.dtype(np.float32)
+_EVERYWHERE = (0.0, 0.0, 1.0, -np.inf, np.inf) * 3
+_NO_LABEL, _NO_BOX = (0,) * 8, (0,) * 6
 
 
 def queue_patch(
@@ -130,11 +134,6 @@ def _along(extent: tuple[int, ...], axes: Sequence[int]) -> tuple[int, ...]:
     """A volume's sizes and strides in the order of `axes`."""
     strides, (z, y, x) = (extent[1] * extent[2], extent[2], 1), axes
     return extent[z], extent[y], extent[x], strides[z], strides[y], strides[x]
-
-
-_REAL = np.dtype(np.float32)
-_EVERYWHERE = (0.0, 0.0, 1.0, -np.inf, np.inf) * 3
-_NO_LABEL, _NO_BOX = (0,) * 8, (0,) * 6
 
 
 def queue_warp(
@@ -263,9 +262,6 @@ def _bend(queue: JobQueue, fields: tuple[Field, ...], shape: tuple[int, ...]) ->
     bend = rows[0] if len(rows) == 1 else np.concatenate(rows, axis=1)
     along_y = np.concatenate(weights, axis=1, dtype=np.float32)
     return queue.hold(bend), queue.hold(along_y), bend.shape[1]
-
-
-NOTHING = 1e-13  # voxels of the scan for one of the patch: what a turn by 180° leaves of a sine
 
 
 def curve_numbers(curve: Curve) -> tuple[float, ...]:

@@ -28,15 +28,13 @@ class SitkEngine(Engine):
         resampler = sitk.ResampleImageFilter()
         resampler.SetNumberOfThreads(1)
         resampler.SetSize(out.shape[::-1])
-
         resampler.SetTransform(_transform(mapping, out.shape))
 
         def resampled(part: np.ndarray, interpolator: int = sitk.sitkNearestNeighbor) -> np.ndarray:
-            image, spline = sitk.GetImageFromArray(part), interpolator == sitk.sitkBSpline
+            image = sitk.GetImageFromArray(part)
+            image = fit_for_spline(image) if interpolator == sitk.sitkBSpline else image
             resampler.SetInterpolator(interpolator)
-            return sitk.GetArrayFromImage(
-                resampler.Execute(fit_for_spline(image) if spline else image)
-            )
+            return sitk.GetArrayFromImage(resampler.Execute(image))
 
         values = curve(source[*box])
         if mapping.keeps_voxels_whole():

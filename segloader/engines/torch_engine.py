@@ -56,8 +56,7 @@ class TorchEngine(Engine):
     def volumes(self, voxels: Voxels, case: Hashable) -> _Volumes:
         if self._resident and case is not None:
             return self._resident.get(voxels, case)
-        image, label = _mapped(voxels)
-        return image.to(self._place), None if label is None else label.to(self._place)
+        return _on_device(voxels, self._place, copy=False)
 
     def resample(
         self,
@@ -125,7 +124,7 @@ class Resident:
 
     def __init__(self, place: torch.device, budget: float) -> None:
         self._place, self._budget = place, budget
-        self._kept: OrderedDict[Hashable, _Volumes] = OrderedDict()
+        self._kept: OrderedDict[Hashable, tuple[_Volumes, int]] = OrderedDict()  # with its bytes
         self._lock = threading.Lock()
         self.bytes = 0
 
@@ -137,17 +136,16 @@ class Resident:
     def get(self, voxels: Voxels, case: Hashable) -> _Volumes:
         with self._lock:
             if case not in self._kept:
-                image, label = mapped = _mapped(voxels)
-                while self._kept and self.bytes + _bytes(mapped) > self._budget:
-                    self.bytes -= _bytes(self._kept.popitem(last=False)[1])
+                size = sum(part.nbytes for part in (voxels.image, voxels.label) if part is not None)
+                while self._kept and self.bytes + size > self._budget:
+                    self.bytes -= self._kept.popitem(last=False)[1][1]
                 try:
-                    label = None if label is None else label.to(self._place, copy=True)
-                    self._kept[case] = image.to(self._place, copy=True), label
+                    self._kept[case] = _on_device(voxels, self._place, copy=True), size
                 except torch.cuda.OutOfMemoryError as error:
-                    raise torch.cuda.OutOfMemoryError(self._no_room(_bytes(mapped))) from error
-                self.bytes += _bytes(mapped)
+                    raise torch.cuda.OutOfMemoryError(self._no_room(size)) from error
+                self.bytes += size
             self._kept.move_to_end(case)
-            return self._kept[case]
+            return self._kept[case][0]
 
     def _no_room(self, size: int) -> str:
         text = (
@@ -159,13 +157,9 @@ class Resident:
         return f"{text} Lower gpu_memory, or use engine='numba'."
 
 
-def _bytes(volumes: _Volumes) -> int:
-    return sum(volume.nbytes for volume in volumes if volume is not None)
-
-
-def _mapped(voxels: Voxels) -> _Volumes:
-    label = None if voxels.label is None else torch.from_dlpack(voxels.label)
-    return torch.from_dlpack(voxels.image), label
+def _on_device(voxels: Voxels, place: torch.device, copy: bool) -> _Volumes:
+    label = None if voxels.label is None else torch.from_dlpack(voxels.label).to(place, copy=copy)
+    return torch.from_dlpack(voxels.image).to(place, copy=copy), label
 
 
 def _normalised(part: torch.Tensor, curve: Curve) -> torch.Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from segloader._kernels.noise import FEW_PHOTONS
 from segloader._kernels.simd import LANES
@@ -13,36 +14,34 @@ from segloader._kernels.taps import Taps, convolution, down_and_up
 from segloader.engines.base import SPLINE_MARGIN
 
 
-def like(x: torch.Tensor, values: np.ndarray) -> torch.Tensor:
+def like(x: Tensor, values: np.ndarray) -> Tensor:
     return torch.tensor(values, dtype=torch.float32, device=x.device)
 
 
-def clear(x: torch.Tensor) -> None:
+def clear(x: Tensor) -> None:
     x.zero_()
 
 
-def extremes(x: torch.Tensor) -> tuple[float, float]:
+def extremes(x: Tensor) -> tuple[float, float]:
     low, high = torch.stack(torch.aminmax(x)).tolist()
     return low, high
 
 
-def _moments(x: torch.Tensor) -> tuple[float, float]:
+def _moments(x: Tensor) -> tuple[float, float]:
     std, mean = torch.stack(torch.std_mean(x.double(), correction=0)).tolist()
     return mean, std
 
 
-def rescale(
-    x: torch.Tensor, origin: float, scale: float, shift: float, low: float, high: float
-) -> None:
+def rescale(x: Tensor, origin: float, scale: float, shift: float, low: float, high: float) -> None:
     x.sub_(origin).mul_(scale).add_(shift).clamp_(low, high)
 
 
-def stretch(x: torch.Tensor, factor: float) -> None:
+def stretch(x: Tensor, factor: float) -> None:
     mean = _moments(x)[0]
     rescale(x, mean, factor, mean, *extremes(x))
 
 
-def apply_gamma(x: torch.Tensor, gamma: float, invert: bool, keep_stats: bool) -> None:
+def apply_gamma(x: Tensor, gamma: float, invert: bool, keep_stats: bool) -> None:
     low, high = extremes(x)
     if not high - low > 1e-20:
         return
@@ -55,30 +54,30 @@ def apply_gamma(x: torch.Tensor, gamma: float, invert: bool, keep_stats: bool) -
             rescale(x, mean, before[1] / std, before[0], -math.inf, math.inf)
 
 
-def convolve(x: torch.Tensor, weights: Sequence[Sequence[float]]) -> None:
+def convolve(x: Tensor, weights: Sequence[Sequence[float]]) -> None:
     filters = (np.array([*half[:0:-1], *half]) for half in weights)
     x[...] = mix(x, *map(convolution, x.shape, filters))
 
 
-def coarsen(x: torch.Tensor, sizes: Sequence[int]) -> None:
+def coarsen(x: Tensor, sizes: Sequence[int]) -> None:
     x[...] = mix(x, *map(down_and_up, x.shape, sizes))
 
 
-def amplify(x: torch.Tensor, origin: float, log_gain: torch.Tensor) -> None:
+def amplify(x: Tensor, origin: float, log_gain: Tensor) -> None:
     x.sub_(origin).mul_(log_gain.exp()).add_(origin)
 
 
-def add_noise(x: torch.Tensor, sigma: float, seed: int) -> None:
+def add_noise(x: Tensor, sigma: float, seed: int) -> None:
     normals = _variates(-(-x.numel() // 2), seed, x.device)[1:]
     x.add_(_shaped(torch.stack(normals, dim=1), x), alpha=sigma)
 
 
-def add_rician_noise(x: torch.Tensor, origin: float, sigma: float, seed: int) -> None:
+def add_rician_noise(x: Tensor, origin: float, sigma: float, seed: int) -> None:
     _, first, second = (_shaped(part, x) for part in _variates(x.numel(), seed, x.device))
     torch.add(torch.hypot(x - origin + sigma * first, sigma * second), origin, out=x)
 
 
-def count_photons(x: torch.Tensor, origin: float, gain: float, seed: int) -> None:
+def count_photons(x: Tensor, origin: float, gain: float, seed: int) -> None:
     uniform, z, _ = (_shaped(part, x) for part in _variates(x.numel(), seed, x.device))
     mean = ((x - origin) * gain).clamp_(min=0)
     many = (mean + mean.sqrt() * z + (z * z - 1) / 6 + 0.5).floor_().clamp_(min=0)
@@ -94,7 +93,7 @@ def count_photons(x: torch.Tensor, origin: float, gain: float, seed: int) -> Non
     torch.add(torch.where(mean < FEW_PHOTONS, few, many) / gain, origin, out=x)
 
 
-def mix(x: torch.Tensor, *taps: Taps) -> torch.Tensor:
+def mix(x: Tensor, *taps: Taps) -> Tensor:
     # Not as matrix products, whose precision on a GPU depends on a process-wide setting.
     for axis, (index, weights) in enumerate(taps):
         rows = torch.tensor(index, device=x.device)
@@ -106,7 +105,7 @@ def mix(x: torch.Tensor, *taps: Taps) -> torch.Tensor:
     return x
 
 
-def _shaped(values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+def _shaped(values: Tensor, x: Tensor) -> Tensor:
     return values.reshape(-1)[: x.numel()].view(x.shape)
 
 
@@ -114,12 +113,12 @@ def _signed(value: int) -> int:
     return (value + 2**31) % 2**32 - 2**31
 
 
-def _shifted(x: torch.Tensor, bits: int) -> torch.Tensor:
+def _shifted(x: Tensor, bits: int) -> Tensor:
     """An unsigned right shift of int32."""
     return (x >> bits) & (2 ** (32 - bits) - 1)
 
 
-def _variates(pairs: int, seed: int, device: torch.device) -> tuple[torch.Tensor, ...]:
+def _variates(pairs: int, seed: int, device: torch.device) -> tuple[Tensor, ...]:
     """The compiled kernels' `uniforms` and `normal_pair`, each (vectors, LANES)."""
     x = torch.arange(-(-pairs // LANES) * 2 * LANES, dtype=torch.int32, device=device)
     x = x * _signed(STRIDE) + _signed(seed)
@@ -136,7 +135,7 @@ _OFFSETS = np.arange(2 - SPLINE_MARGIN, SPLINE_MARGIN - 1)
 _RESPONSE = (math.sqrt(3) - 2) ** np.abs(_OFFSETS)
 
 
-def coefficients(values: torch.Tensor) -> torch.Tensor:
+def coefficients(values: Tensor) -> Tensor:
     """Prefilter `values` and add a mirrored border of two voxels, but none to a single slice."""
     depth, height, width = values.shape
     return mix(values, _prefilter(depth, 2 * (depth > 1)), _prefilter(height), _prefilter(width))
