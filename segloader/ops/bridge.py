@@ -14,17 +14,15 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from segloader.ops import checks
 
 
-@dataclass(frozen=True)
-class Loan:
+class Loan(NamedTuple):
     owner: object  # keeps the memory alive
     borrowed: weakref.ref[torch.UntypedStorage]
     wait: Callable[[], object]  # returns when the borrower's queued work is done

@@ -52,11 +52,6 @@ def check_one_device(tensors: dict[str, Any]) -> None:
         raise ValueError(f"{places}. Move them to one device.")
 
 
-def check_mode(mode: str) -> None:
-    if mode not in MODES:
-        raise ValueError(f"mode must be 'linear' or 'nearest', not {mode!r}.")
-
-
 def dtype_name(tensor: Any) -> str:
     """The dtype of a tensor of either framework, as NumPy names it."""
     dtype = tensor.dtype

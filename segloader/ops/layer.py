@@ -4,7 +4,9 @@ from typing import Any
 
 import keras
 
+from segloader._core.checks import one_of
 from segloader.ops import checks
+from segloader.ops.checks import Shape
 from segloader.ops.sampling import torch_op
 
 
@@ -38,23 +40,19 @@ class GridSample3D(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs | {"autocast": False})  # half precision would move the points
-        checks.check_mode(mode)
-        if data_format not in (None, "channels_first", "channels_last"):
-            raise ValueError(
-                f"data_format must be 'channels_first' or 'channels_last', not {data_format!r}."
-            )
-        if padding not in ("zeros", "border"):
-            raise ValueError(f"padding must be 'zeros' or 'border', not {padding!r}.")
+        self.data_format = "channels_first" if data_format is None else data_format
+        one_of("mode", mode, checks.MODES)
+        one_of("data_format", self.data_format, ("channels_first", "channels_last"))
+        one_of("padding", padding, ("zeros", "border"))
         self.offset = _plain("offset", offset)
         self.inv_scale = _plain("inv_scale", inv_scale)
         self.mode = mode
-        self.data_format = data_format or "channels_first"
         self.padding = padding
         self.supports_jit = False
         self._format_stated = data_format is not None
         self._channels_last = data_format == "channels_last"
 
-    def build(self, volume_shape: checks.Shape, grid_shape: checks.Shape) -> None:
+    def build(self, volume_shape: Shape, grid_shape: Shape) -> None:
         checks.check_shapes(volume_shape, grid_shape, self._channels_last)
         if not self._format_stated and _looks_channels_last(volume_shape, grid_shape):
             raise ValueError(
@@ -95,9 +93,7 @@ class GridSample3D(keras.layers.Layer):
         # Not `clip`, which keeps a gradient on the edge itself. torch's sampler has none there.
         return ops.where(index <= 0, 0.0, ops.where(index >= last, last, index))
 
-    def compute_output_shape(
-        self, volume_shape: checks.Shape, grid_shape: checks.Shape
-    ) -> checks.Shape:
+    def compute_output_shape(self, volume_shape: Shape, grid_shape: Shape) -> Shape:
         checks.check_shapes(volume_shape, grid_shape, self._channels_last)
         return checks.sampled_shape(volume_shape, grid_shape, self._channels_last)
 
@@ -122,7 +118,7 @@ def _plain(name: str, value: Any) -> tuple[float, ...] | None:
     return tuple(numbers.expand(3).tolist())
 
 
-def _looks_channels_last(volume: checks.Shape, grid: checks.Shape) -> bool:
+def _looks_channels_last(volume: Shape, grid: Shape) -> bool:
     """Guess from the shapes. Either reading can be right, so the caller is asked to say."""
     first, *middle, last = volume[-4:]
     points = list(grid[-4:-1])

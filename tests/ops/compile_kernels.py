@@ -58,9 +58,11 @@ def launch(dtype, shape, points, frame, nearest):
     grid = torch.empty(1, 1, 1, points, 3, device="meta")
     frame = grid.new_empty(1, 6) if frame else None
     values = grid.new_empty(1, shape[1], 1, 1, points)
-    to_volume = grid.new_empty(shape) if dtype.is_floating_point else None
     cuda.forward(volume, grid, frame, nearest, values)
-    cuda.backward(values, volume, grid, frame, nearest, to_volume, None if nearest else grid)
+    if not nearest:
+        cuda.grid_gradient(values, volume, grid, frame, grid)
+    if dtype.is_floating_point:
+        cuda.volume_gradient(values, grid, frame, nearest, grid.new_empty(shape))
 
 
 LAUNCHES = [

@@ -2,10 +2,10 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,38 +15,29 @@ from segloader.ops.filters import arguments
 
 HALF_PRECISION = (torch.float16, torch.bfloat16)
 
+Passes = Sequence[tuple[int, "_Gaussian | _Spline"]]
+"""An axis, and a filter of the lines along it.
 
-class LineFilter(Protocol):
-    """A filter of the lines along one axis. `fill` is the value beyond a constant edge."""
-
-    def with_scipy(self, values: np.ndarray, axis: int, fill: float, out: np.ndarray) -> None: ...
-
-    def with_torch(self, values: torch.Tensor, axis: int, fill: float) -> torch.Tensor:
-        """The same on any device, from float64 to float64."""
-
-
-Passes = Sequence[tuple[int, LineFilter]]
+Its `with_torch` does on any device, from float64 to float64, what its `with_scipy` does. Their
+`fill` is the value beyond a constant edge.
+"""
 
 
 def apply(input: Any, passes: Passes, output: Any, fill: complex = 0.0) -> Any:
     """Run each (axis, filter) of `passes` in turn, with SciPy's meaning of `output`."""
     dtype = arguments.result_dtype(input, output)
-    function: Callable[[torch.Tensor], torch.Tensor]
     if arguments.result_dtype(input, None).is_complex:
         if arguments.is_tensor(output) and not dtype.is_complex:
             raise TypeError(f"output has dtype {dtype}, but must be complex, as the input is.")
         dtype = torch.promote_types(dtype, torch.complex64)
+    elif fill.imag:
+        raise ValueError(f"cval is {fill}, but must be real, as the input is.")
 
-        def function(values: torch.Tensor) -> torch.Tensor:
-            parts = (values.real, fill.real), (values.imag, fill.imag)
-            return torch.complex(*(_real(part, passes, dtype.to_real(), at) for part, at in parts))
-
-    else:
-        if fill.imag:
-            raise ValueError(f"cval is {fill}, but must be real, as the input is.")
-
-        def function(values: torch.Tensor) -> torch.Tensor:
+    def function(values: torch.Tensor) -> torch.Tensor:
+        if not values.is_complex():
             return _real(values, passes, dtype, fill.real)
+        parts = (values.real, fill.real), (values.imag, fill.imag)
+        return torch.complex(*(_real(part, passes, dtype.to_real(), at) for part, at in parts))
 
     return arguments.run(function, [input], dtype, output)
 
@@ -127,6 +118,8 @@ def gaussian_filter(
             raise ValueError(f"sigma must be finite, not {sigma}.")
         if width > 1e-15:
             reach = int(truncate * width + 0.5) if reach is None else operator.index(reach)
+            if derivative < 0 or reach < 0:
+                raise ValueError("radius, truncate and order must be 0 or more.")
             passes.append((axis, _Gaussian(float(width), operator.index(derivative), edge, reach)))
     return apply(input, passes, output, cval)
 
@@ -137,12 +130,6 @@ class _Gaussian:
     order: int
     mode: str
     radius: int
-
-    def __post_init__(self) -> None:
-        if self.order < 0:
-            raise ValueError(f"order must be 0 or more, not {self.order}.")
-        if self.radius < 0:
-            raise ValueError("radius and truncate must be 0 or more.")
 
     def with_scipy(self, values: np.ndarray, axis: int, fill: float, out: np.ndarray) -> None:
         ndimage.gaussian_filter1d(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from segloader._core.checks import one_of
 from segloader.ops import checks
 from segloader.ops.sampling import torch_op
 
@@ -35,7 +36,7 @@ def grid_sample_3d(
         >>> sl.ops.grid_sample_3d(volume, torch.full((1, 1, 1, 3), 0.5)).item()
         3.5
     """
-    checks.check_mode(mode)
+    one_of("mode", mode, checks.MODES)
     if checks.uses_tensorflow(
         {"volume": volume, "grid": grid}, {"offset": offset, "inv_scale": inv_scale}
     ):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from segloader._kernels import grid_sample as kernels
 
@@ -15,13 +16,7 @@ POINTS_PER_THREAD = 1 << 18  # fewer do not repay starting a thread
 IDENTITY = np.array([0, 0, 0, 1, 1, 1], np.float32)
 
 
-def forward(
-    volume: torch.Tensor,
-    grid: torch.Tensor,
-    frame: torch.Tensor | None,
-    nearest: bool,
-    out: torch.Tensor,
-) -> None:
+def forward(volume: Tensor, grid: Tensor, frame: Tensor | None, nearest: bool, out: Tensor) -> None:
     kernel = kernels.nearest if nearest else kernels.linear
     for n in range(len(volume)):
         rows = _rows(out[n])
@@ -29,27 +24,26 @@ def forward(
         _share_out(job, rows.shape[1])
 
 
-def backward(
-    upstream: torch.Tensor,
-    volume: torch.Tensor,
-    grid: torch.Tensor,
-    frame: torch.Tensor | None,
-    nearest: bool,
-    to_volume: torch.Tensor | None,
-    to_grid: torch.Tensor | None,
+def grid_gradient(
+    upstream: Tensor, volume: Tensor, grid: Tensor, frame: Tensor | None, out: Tensor
 ) -> None:
     for n in range(len(volume)):
-        rows, points = _rows(upstream[n]), _points(grid, frame, n)
-        if to_grid is not None:
-            out = to_grid[n].numpy().reshape(-1)
-            job = partial(kernels.grid_gradient, *_in_place(volume[n]), *points, rows, out)
-            _share_out(job, rows.shape[1])
-        if to_volume is not None:  # one thread, as points share voxels
-            flat, _, shape, strides = _in_place(to_volume[n])
-            kernels.volume_gradient(shape, strides, *points, rows, nearest, flat)
+        rows, flat = _rows(upstream[n]), out[n].numpy().reshape(-1)
+        inputs = *_in_place(volume[n]), *_points(grid, frame, n)
+        _share_out(partial(kernels.grid_gradient, *inputs, rows, flat), rows.shape[1])
 
 
-def _in_place(volume: torch.Tensor) -> tuple[np.ndarray, np.ndarray | None, Any, Any]:
+def volume_gradient(
+    upstream: Tensor, grid: Tensor, frame: Tensor | None, nearest: bool, out: Tensor
+) -> None:
+    """On one thread, as points share voxels."""
+    for n in range(len(out)):
+        flat, _, shape, strides = _in_place(out[n])
+        points = _points(grid, frame, n)
+        kernels.volume_gradient(shape, strides, *points, _rows(upstream[n]), nearest, flat)
+
+
+def _in_place(volume: Tensor) -> tuple[np.ndarray, np.ndarray | None, Any, Any]:
     """The memory that a (C, Z, Y, X) volume spans, the table for float16, shape and strides."""
     shape: Any = tuple(volume.shape)
     strides = volume.stride()
@@ -67,13 +61,11 @@ def _float16_values() -> np.ndarray:
     return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
-def _points(
-    grid: torch.Tensor, frame: torch.Tensor | None, n: int
-) -> tuple[np.ndarray, np.ndarray]:
+def _points(grid: Tensor, frame: Tensor | None, n: int) -> tuple[np.ndarray, np.ndarray]:
     return grid.detach().numpy()[n].reshape(-1), IDENTITY if frame is None else frame.numpy()[n]
 
 
-def _rows(values: torch.Tensor) -> np.ndarray:
+def _rows(values: Tensor) -> np.ndarray:
     return values.detach().numpy().reshape(len(values), -1)
 
 

@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 import torch
+from torch import Tensor
 
 try:
     import triton.language as tl
@@ -24,50 +25,32 @@ BLOCK = 256  # two points for each thread of four warps
 _launching = threading.Lock()
 
 
-def forward(
-    volume: torch.Tensor,
-    grid: torch.Tensor,
-    frame: torch.Tensor | None,
-    nearest: bool,
-    out: torch.Tensor,
-) -> None:
+def forward(volume: Tensor, grid: Tensor, frame: Tensor | None, nearest: bool, out: Tensor) -> None:
     _launch(kernels.forward, (volume, grid, frame, out), volume, grid, NEAREST=nearest)
 
 
-def backward(
-    upstream: torch.Tensor,
-    volume: torch.Tensor,
-    grid: torch.Tensor,
-    frame: torch.Tensor | None,
-    nearest: bool,
-    to_volume: torch.Tensor | None,
-    to_grid: torch.Tensor | None,
+def grid_gradient(
+    upstream: Tensor, volume: Tensor, grid: Tensor, frame: Tensor | None, out: Tensor
 ) -> None:
-    if to_grid is not None:
-        _launch(kernels.grid_gradient, (volume, grid, frame, upstream, to_grid), volume, grid)
-    if to_volume is not None:
-        if volume.is_cuda and torch.are_deterministic_algorithms_enabled():
-            _not_deterministic()
-        tensors = (grid, frame, upstream, to_volume)
-        _launch(kernels.volume_gradient, tensors, to_volume, grid, NEAREST=nearest)
+    _launch(kernels.grid_gradient, (volume, grid, frame, upstream, out), volume, grid)
 
 
-def _not_deterministic() -> None:
-    message = (
-        "grid_sample_3d sums the volume's gradient in no fixed order on a GPU, but "
-        "torch.use_deterministic_algorithms is on. Detach the volume, or sample on the CPU."
-    )
-    if not torch.is_deterministic_algorithms_warn_only_enabled():
-        raise RuntimeError(message)
-    warnings.warn(message, stacklevel=2)
+def volume_gradient(
+    upstream: Tensor, grid: Tensor, frame: Tensor | None, nearest: bool, out: Tensor
+) -> None:
+    if out.is_cuda and torch.are_deterministic_algorithms_enabled():
+        message = (
+            "grid_sample_3d sums the volume's gradient in no fixed order on a GPU, but "
+            "torch.use_deterministic_algorithms is on. Detach the volume, or sample on the CPU."
+        )
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise RuntimeError(message)
+        warnings.warn(message, stacklevel=1)
+    _launch(kernels.volume_gradient, (grid, frame, upstream, out), out, grid, NEAREST=nearest)
 
 
 def _launch(
-    kernel: Any,
-    tensors: tuple[torch.Tensor | None, ...],
-    volume: torch.Tensor,
-    grid: torch.Tensor,
-    **constants: bool,
+    kernel: Any, tensors: tuple[Tensor | None, ...], volume: Tensor, grid: Tensor, **constants: bool
 ) -> None:
     """Run `kernel` over the points of `grid`, addressing voxels as they lie in `volume`."""
     items, channels, nz, ny, nx = volume.shape

@@ -4,7 +4,7 @@ A graph that is being saved must run without Python, so it gets the sampler in p
 ops. That follows the kernels' rules for edges, rounding and coordinates that are not finite.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -80,28 +80,20 @@ def _triple(name: str, value: Any, grid: tf.Tensor) -> tf.Tensor:
     return value
 
 
-def _beside(grid: torch.Tensor, *values: torch.Tensor) -> list[torch.Tensor]:
+def _beside_grid(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """TensorFlow chooses the device of small tensors itself, so they follow the grid."""
-    return [value.to(grid.device) for value in values]
+    return [tensors[VOLUME], *(each.to(tensors[GRID].device) for each in tensors[GRID:])]
 
 
-def _forward(
-    mode: str, channels_last: bool, volume: torch.Tensor, grid: torch.Tensor, *frame: torch.Tensor
-) -> list[torch.Tensor]:
-    offset, inv_scale = _beside(grid, *frame)
+def _forward(mode: str, channels_last: bool, *inputs: torch.Tensor) -> list[torch.Tensor]:
+    volume, grid, offset, inv_scale = _beside_grid(inputs)
     return [torch_op.sample(volume, grid, offset, inv_scale, mode, channels_last)]
 
 
 def _gradient(
-    which: int,
-    mode: str,
-    channels_last: bool,
-    upstream: torch.Tensor,
-    volume: torch.Tensor,
-    grid: torch.Tensor,
-    *frame: torch.Tensor,
+    which: int, mode: str, channels_last: bool, upstream: torch.Tensor, *inputs: torch.Tensor
 ) -> torch.Tensor:
-    upstream, offset, inv_scale = _beside(grid, upstream, *frame)
+    volume, grid, offset, inv_scale, upstream = _beside_grid([*inputs, upstream])
     if channels_last:
         upstream, volume = upstream.movedim(-1, -4), volume.movedim(-1, -4)
     if which in (OFFSET, INV_SCALE):
@@ -110,13 +102,9 @@ def _gradient(
             out = torch_op.sample(volume, grid, offset, inv_scale, mode)
         return torch.autograd.grad(out, wanted, upstream)[0]
     tensors = [each if grid.ndim == 5 else each[None] for each in (upstream, volume, grid)]
-    gradients = torch_op.backward_op(
-        *tensors,
-        torch_op.make_frame(offset, inv_scale, grid),
-        mode == "nearest",
-        which == VOLUME,
-        which == GRID,
-    )
+    frame = torch_op.make_frame(offset, inv_scale, grid)
+    options = mode == "nearest", which == VOLUME, which == GRID
+    gradients = torch_op.backward_op(*tensors, frame, *options)
     gradient = gradients[which].view((volume, grid)[which].shape)
     return gradient.movedim(-4, -1) if channels_last and which == VOLUME else gradient
 

@@ -10,8 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from segloader.ops import checks
+
+_Gradients = tuple[Tensor, Tensor]  # of the volume and the grid
 
 _library = torch.library.Library("segloader", "DEF")
 _library.define(
@@ -28,13 +31,13 @@ backward_op = torch.ops.segloader.grid_sample_3d_backward.default
 
 
 def sample(
-    volume: torch.Tensor,
-    grid: torch.Tensor,
+    volume: Tensor,
+    grid: Tensor,
     offset: Any,
     inv_scale: Any,
     mode: str,
     channels_last: bool = False,
-) -> torch.Tensor:
+) -> Tensor:
     """`grid_sample_3d` on torch tensors."""
     checks.check_shapes(volume.shape, grid.shape, channels_last)
     if channels_last:  # a view: the kernels read any strides
@@ -56,13 +59,13 @@ def sample(
     return out if batched else out.squeeze(0)
 
 
-def make_frame(offset: Any, inv_scale: Any, grid: torch.Tensor) -> torch.Tensor | None:
+def make_frame(offset: Any, inv_scale: Any, grid: Tensor) -> Tensor | None:
     if offset is None and inv_scale is None:
         return None
     items = len(grid) if grid.ndim == 5 else 1
     halves = []
     for name, value, default in (("offset", offset, 0.0), ("inv_scale", inv_scale, 1.0)):
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, Tensor):
             value = constant(name, default if value is None else value)
             value = value.to(grid.device, non_blocking=True)
         checks.check_triple(name, value.shape, grid.shape)
@@ -70,7 +73,7 @@ def make_frame(offset: Any, inv_scale: Any, grid: torch.Tensor) -> torch.Tensor 
     return torch.cat(halves, dim=1)
 
 
-def constant(name: str, value: Any) -> torch.Tensor:
+def constant(name: str, value: Any) -> Tensor:
     try:
         value = value.tolist() if isinstance(value, np.ndarray) else value
         return torch.tensor(value, dtype=torch.float32, device="cpu")
@@ -78,7 +81,7 @@ def constant(name: str, value: Any) -> torch.Tensor:
         raise TypeError(f"{name} must be numbers or a tensor, not {value!r}.") from error
 
 
-def _backend(volume: torch.Tensor) -> ModuleType:
+def _backend(volume: Tensor) -> ModuleType:
     if volume.is_cuda or os.environ.get("TRITON_INTERPRET") == "1":
         from segloader.ops.sampling import cuda
 
@@ -90,9 +93,7 @@ def _backend(volume: torch.Tensor) -> ModuleType:
     return cpu
 
 
-def _result_shape(
-    volume: torch.Tensor, grid: torch.Tensor, frame: torch.Tensor | None
-) -> tuple[int, ...]:
+def _result_shape(volume: Tensor, grid: Tensor, frame: Tensor | None) -> tuple[int, ...]:
     """Check all that the kernels rely on, since the ops can be called without `sample`."""
     checks.check_dtypes(volume, grid)
     checks.check_shapes(volume.shape, grid.shape)
@@ -104,32 +105,31 @@ def _result_shape(
     return (*volume.shape[:2], *grid.shape[1:4])
 
 
-def _forward(
-    volume: torch.Tensor, grid: torch.Tensor, frame: torch.Tensor | None, nearest: bool
-) -> torch.Tensor:
+def _forward(volume: Tensor, grid: Tensor, frame: Tensor | None, nearest: bool) -> Tensor:
     out = _forward_fake(volume, grid, frame, nearest)
     if out.numel():
-        frame = None if frame is None else frame.detach().contiguous()
-        _backend(volume).forward(volume, grid.contiguous(), frame, nearest, out)
+        _backend(volume).forward(volume, *_contiguous(grid, frame), nearest, out)
     return out
 
 
-def _forward_fake(
-    volume: torch.Tensor, grid: torch.Tensor, frame: torch.Tensor | None, nearest: bool
-) -> torch.Tensor:
+def _contiguous(grid: Tensor, frame: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return grid.contiguous(), None if frame is None else frame.detach().contiguous()
+
+
+def _forward_fake(volume: Tensor, grid: Tensor, frame: Tensor | None, nearest: bool) -> Tensor:
     return grid.new_empty(_result_shape(volume, grid, frame))
 
 
 def _backward(
-    upstream: torch.Tensor,
-    volume: torch.Tensor,
-    grid: torch.Tensor,
-    frame: torch.Tensor | None,
+    upstream: Tensor,
+    volume: Tensor,
+    grid: Tensor,
+    frame: Tensor | None,
     nearest: bool,
     for_volume: bool,
     for_grid: bool,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradients of the volume and the grid. One that is not asked for is empty."""
+) -> _Gradients:
+    """A gradient that is not asked for is empty."""
     shape = _result_shape(volume, grid, frame)
     checks.check_one_device({"upstream": upstream, "volume": volume})
     if upstream.shape != shape or upstream.dtype != torch.float32:
@@ -137,40 +137,26 @@ def _backward(
     has_slope = for_grid and not nearest and upstream.numel() > 0
     to_volume = grid.new_zeros(volume.shape if for_volume else 0)
     to_grid = (grid.new_empty if has_slope else grid.new_zeros)(grid.shape if for_grid else 0)
-    if upstream.numel():
-        _backend(volume).backward(
-            upstream.contiguous(),
-            volume,
-            grid.contiguous(),
-            None if frame is None else frame.detach().contiguous(),
-            nearest,
-            to_volume if for_volume else None,
-            to_grid if has_slope else None,
-        )
+    upstream, points = upstream.contiguous(), _contiguous(grid, frame)
+    if has_slope:
+        _backend(volume).grid_gradient(upstream, volume, *points, to_grid)
+    if for_volume and upstream.numel():
+        _backend(volume).volume_gradient(upstream, *points, nearest, to_volume)
     return to_volume.to(volume.dtype), to_grid
 
 
-def _backward_fake(
-    upstream: torch.Tensor,
-    volume: torch.Tensor,
-    grid: torch.Tensor,
-    frame: torch.Tensor | None,
-    nearest: bool,
-    for_volume: bool,
-    for_grid: bool,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    return (
-        volume.new_empty(volume.shape if for_volume else 0),
-        grid.new_empty(grid.shape if for_grid else 0),
-    )
+def _backward_fake(upstream: Tensor, volume: Tensor, grid: Tensor, *options: Any) -> _Gradients:
+    for_volume, for_grid = options[-2:]
+    to_volume = volume.new_empty(volume.shape if for_volume else 0)
+    return to_volume, grid.new_empty(grid.shape if for_grid else 0)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     *tensors, ctx.nearest = inputs
     ctx.save_for_backward(*tensors)
 
 
-def _gradients(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+def _gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     for_volume, for_grid = ctx.needs_input_grad[:2]
     to_volume, to_grid = backward_op(
         upstream, *ctx.saved_tensors, ctx.nearest, for_volume, for_grid
@@ -178,7 +164,7 @@ def _gradients(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, .
     return to_volume if for_volume else None, to_grid if for_grid else None, None, None
 
 
-def _no_second_derivative(ctx: Any, *upstream: torch.Tensor) -> None:
+def _no_second_derivative(ctx: Any, *upstream: Tensor) -> None:
     raise NotImplementedError("grid_sample_3d has no second derivative.")
 
 

@@ -14,38 +14,43 @@ LAYOUT = ("nz", "ny", "nx", "sn", "sc", "sz", "sy")
 
 
 @triton.jit
-def _program(count, BLOCK: tl.constexpr):
-    """This program's batch item, its points, and which of those exist."""
-    blocks = (count - 1) // BLOCK + 1
-    program = tl.program_id(0).to(tl.int64)
-    point = program % blocks * BLOCK + tl.arange(0, BLOCK)
-    return program // blocks, point, point < count
+def _split(
+    xyz, frame, item, live, size, AXIS: tl.constexpr, NEAREST: tl.constexpr, INDEX: tl.constexpr
+):
+    """The voxel at or below a coordinate, the fraction past it, and whether it and the next exist.
 
-
-@triton.jit
-def _split(grid, frame, item, live, size, AXIS: tl.constexpr, INDEX: tl.constexpr):
-    """The voxel at or below a coordinate, and the fraction past it. NaN and far go to voxel -2."""
-    index = tl.load(grid + AXIS, mask=live, other=0.0)
+    With NEAREST it is the nearest voxel instead. NaN and far go to voxel -2.
+    """
+    index = tl.load(xyz + AXIS, mask=live, other=0.0)
     if frame is not None:
         index = (index - tl.load(frame + item * 6 + AXIS)) * tl.load(frame + item * 6 + 3 + AXIS)
     index = tl.where(live & (index >= -1.0) & (index <= size), index, -2.0)
     below = tl.floor(index)
-    return below.to(INDEX), index - below
+    voxel, fraction = below.to(INDEX), index - below
+    if NEAREST:
+        voxel += (fraction >= 0.5).to(INDEX)
+    return voxel, fraction, (voxel >= 0) & (voxel < size), (voxel >= -1) & (voxel + 1 < size)
 
 
 @triton.jit
-def _within(index, size):
-    return (index >= 0) & (index < size)
+def _locate(
+    grid, frame, count, nz, ny, nx, sz, sy, sx,
+    NEAREST: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """This program's item and points, which exist, their first corners, fractions and sides."""
+    blocks = (count - 1) // BLOCK + 1
+    program = tl.program_id(0).to(tl.int64)
+    item, point = program // blocks, program % blocks * BLOCK + tl.arange(0, BLOCK)
+    live, xyz = point < count, grid + (item * count + point) * 3
+    x, fx, x0, x1 = _split(xyz, frame, item, live, nx, 0, NEAREST, INDEX)
+    y, fy, y0, y1 = _split(xyz, frame, item, live, ny, 1, NEAREST, INDEX)
+    z, fz, z0, z1 = _split(xyz, frame, item, live, nz, 2, NEAREST, INDEX)
+    return item, point, live, z * sz + y * sy + x * sx, fx, fy, fz, x0, x1, y0, y1, z0, z1
 
 
 @triton.jit
 def _mix(low, high, fraction):
     return low * (1.0 - fraction) + high * fraction
-
-
-@triton.jit
-def _round(below, fraction):
-    return below + (fraction >= 0.5).to(below.dtype)
 
 
 @triton.jit
@@ -68,16 +73,10 @@ def forward(
     count, channels, nz, ny, nx, sn, sc, sz, sy, sx,
     NEAREST: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    item, point, live = _program(count, BLOCK)
-    grid += (item * count + point) * 3
-    x, fx = _split(grid, frame, item, live, nx, 0, INDEX)
-    y, fy = _split(grid, frame, item, live, ny, 1, INDEX)
-    z, fz = _split(grid, frame, item, live, nz, 2, INDEX)
-    if NEAREST:
-        x, y, z = _round(x, fx), _round(y, fy), _round(z, fz)
-    x0, y0, z0 = _within(x, nx), _within(y, ny), _within(z, nz)
-    x1, y1, z1 = _within(x + 1, nx), _within(y + 1, ny), _within(z + 1, nz)
-    at = volume + item * sn + (z * sz + y * sy + x * sx)
+    item, point, live, first, fx, fy, fz, x0, x1, y0, y1, z0, z1 = _locate(
+        grid, frame, count, nz, ny, nx, sz, sy, sx, NEAREST, INDEX, BLOCK
+    )
+    at = volume + item * sn + first
     to = out + item * channels * count + point
     for _ in range(channels):
         if NEAREST:
@@ -101,15 +100,11 @@ def grid_gradient(
     count, channels, nz, ny, nx, sn, sc, sz, sy, sx,
     INDEX: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    item, point, live = _program(count, BLOCK)
-    grid += (item * count + point) * 3
-    x, fx = _split(grid, frame, item, live, nx, 0, INDEX)
-    y, fy = _split(grid, frame, item, live, ny, 1, INDEX)
-    z, fz = _split(grid, frame, item, live, nz, 2, INDEX)
-    x0, y0, z0 = _within(x, nx), _within(y, ny), _within(z, nz)
-    x1, y1, z1 = _within(x + 1, nx), _within(y + 1, ny), _within(z + 1, nz)
+    item, point, live, first, fx, fy, fz, x0, x1, y0, y1, z0, z1 = _locate(
+        grid, frame, count, nz, ny, nx, sz, sy, sx, False, INDEX, BLOCK
+    )
     touches = (x0 | x1) & (y0 | y1) & (z0 | z1)
-    at = volume + item * sn + (z * sz + y * sy + x * sx)
+    at = volume + item * sn + first
     source = upstream + item * channels * count + point
     gx = tl.full([BLOCK], 0.0, tl.float32)
     gy = tl.full([BLOCK], 0.0, tl.float32)
@@ -144,16 +139,10 @@ def volume_gradient(
     count, channels, nz, ny, nx, sn, sc, sz, sy, sx,
     NEAREST: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    item, point, live = _program(count, BLOCK)
-    grid += (item * count + point) * 3
-    x, fx = _split(grid, frame, item, live, nx, 0, INDEX)
-    y, fy = _split(grid, frame, item, live, ny, 1, INDEX)
-    z, fz = _split(grid, frame, item, live, nz, 2, INDEX)
-    if NEAREST:
-        x, y, z = _round(x, fx), _round(y, fy), _round(z, fz)
-    x0, y0, z0 = _within(x, nx), _within(y, ny), _within(z, nz)
-    x1, y1, z1 = _within(x + 1, nx), _within(y + 1, ny), _within(z + 1, nz)
-    at = out + item * sn + (z * sz + y * sy + x * sx)
+    item, point, live, first, fx, fy, fz, x0, x1, y0, y1, z0, z1 = _locate(
+        grid, frame, count, nz, ny, nx, sz, sy, sx, NEAREST, INDEX, BLOCK
+    )
+    at = out + item * sn + first
     source = upstream + item * channels * count + point
     for _ in range(channels):
         weight = tl.load(source, mask=live, other=0.0)
