@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from segloader._core.checks import real, refusal, whole
-from segloader._core.files import StrPath
+from segloader._core.checks import refusal, whole
+from segloader._core.files import StrPath, user_path
 from segloader.cache.store import Store
 from segloader.cases.case import Case
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.preprocess import Preprocess
-from segloader.decoding.statistics import Summary
 from segloader.images.geometry import sizes
 from segloader.images.grid import Grid
 from segloader.images.scan import MAX_VOXELS, Reader
@@ -27,7 +26,7 @@ from segloader.inference.predict.models import (
     file_values,
     main_output,
 )
-from segloader.inference.predict.stitching import IN_MEMORY, Assembly, Layout, Windows
+from segloader.inference.predict.stitching import IN_MEMORY, Layout, Windows, checked_overlap
 from segloader.loaders.base import AUTOTUNE, Loader, LoaderOptions, check_spec, open_cases
 from segloader.loaders.batch_maker import BatchMaker, checked_shard
 from segloader.loaders.feeds.batches import Batches, Framework
@@ -35,7 +34,7 @@ from segloader.loaders.feeds.lookahead import process_pool
 from segloader.loaders.outputs import Slot
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import SlidingWindows
-from segloader.spec.lattice import Box, lattice_for
+from segloader.spec.lattice import lattice_for
 from segloader.spec.patch_spec import PatchSpec, per_axis
 from segloader.spec.stores import Reading, anchors
 
@@ -44,7 +43,6 @@ if TYPE_CHECKING:
     import SimpleITK as sitk
     import tensorflow as tf
 
-    from segloader.inference.predict.outputs import OutputFolder
     from segloader.inference.predict.pipeline import Prediction, Settings
     from segloader.loaders.feeds.workers.pool import ProcessPool
 
@@ -95,16 +93,12 @@ class TestLoader(Loader):
         roi_margin: float = 5.0,
         labelled: str | None = None,
     ) -> None:
-        share = real("overlap", overlap)
-        if not 0 <= share < 1:
-            raise ValueError(f"overlap must be at least 0 and below 1, not {overlap!r}")
+        overlap = checked_overlap(overlap)
         check_spec(spec)
         multiples = None
         if pad_to_multiple is not None:
             if spec.resize:
-                raise ValueError(
-                    "with resize each scan is one window already: drop pad_to_multiple"
-                )
+                raise ValueError("with resize each scan is one window: drop pad_to_multiple")
             each = pad_to_multiple if np.ndim(pad_to_multiple) else [pad_to_multiple] * spec.ndim
             each = per_axis(spec, "pad_to_multiple", each)
             multiples = [whole("pad_to_multiple", number) for number in each]
@@ -114,10 +108,14 @@ class TestLoader(Loader):
         listed = replace(self._listed, doubts=[*self._listed.doubts])
         store, made, boxes, self._labelled = open_cases(listed, spec, reading, options)
         _check_sizes(store, spec)
-        self._layouts = [
-            _layout(*case, spec, share, multiples)
-            for case in zip(store.summaries, anchors(store), boxes, strict=True)
-        ]
+        self._layouts = []
+        for summary, anchor, box in zip(store.summaries, anchors(store), boxes, strict=True):
+            lattice, shape = lattice_for(spec, summary.grid, box), spec.shape
+            if multiples:
+                sides = zip(lattice.shape[-spec.ndim :], multiples, strict=True)
+                shape = tuple(-(-side // multiple) * multiple for side, multiple in sides)
+            windows = Windows.covering(lattice.shape, (1, *shape)[-3:], overlap)
+            self._layouts.append(Layout(summary, lattice, windows, anchor))
         self._options = {"overlap": overlap, **reading._asdict(), **options._asdict()}
         self._coverage = roi, roi_margin if roi else None, multiples
         self._windows = SlidingWindows(store, self._layouts, spec.ndim)
@@ -170,29 +168,29 @@ class TestLoader(Loader):
         """
         number = self._number(case)
         layout, decoder = self._layouts[number], Decoder(self.spec, from_logits)
-        assembly = Assembly(layout, decoder, IN_MEMORY if probabilities else None)
-        count, given = len(layout.windows), 0
+        stitcher, count, given = None, len(layout.windows), 0
         for batch in _batches(outputs, count):
             shape = (len(batch) if batch.ndim else 0, *self._windows.shape(number))
             scores = decoder.scores(batch, shape)
             if (given := given + len(scores)) > count:
                 break
-            if len(scores):
-                assembly.add(scores)
-        if given != count:
+            stitcher = stitcher or layout.stitcher(decoder, IN_MEMORY if probabilities else None)
+            for window in scores:
+                stitcher.add(window)
+        if stitcher is None or given != count:
             raise ValueError(
                 f"{self.cases[number].id} has {count} windows, but outputs holds "
                 f"{'more' if given > count else given}. Pass one for each window of that case."
             )
-        voxels = assembly.probabilities
+        voxels = stitcher.probabilities
         if voxels is None:
-            voxels = file_values(assembly.classes, self.spec)
+            voxels = file_values(stitcher.classes, self.spec)
         return layout.summary.file_grid.to_image(voxels, layout.summary.file_ndim)
 
     def predict(
         self,
         model: "Model | Sequence[Model | tuple[PatchSpec | TestLoader, Model]]",
-        out_dir: "StrPath | OutputFolder | None",
+        out_dir: StrPath | None,
         *,
         batch_size: int = 2,
         mirror: bool | str = False,
@@ -251,29 +249,26 @@ class TestLoader(Loader):
                 scan cannot have that format. Nothing has been written then.
         """
         from segloader.inference.predict.outputs import OutputFolder
-        from segloader.inference.predict.pipeline import Destination, Settings
+        from segloader.inference.predict.pipeline import Settings
         from segloader.inference.predict.writing import PredictionWriter
 
         given: Any = mirror, largest_component, min_volume, from_logits, self._options["overlap"]
         settings, shard = Settings(*given).checked(self.spec), checked_shard(shard)
-        tolerance = None if tolerance is None else real("tolerance", tolerance, 0)
         groups, writer = self._by_loader(model), PredictionWriter(self.spec, format, probabilities)
         prediction = prediction_of(self, groups, settings, batch_size, progress, framework)
         if out_dir is None:
             if probabilities or skip_existing or format is not None:
                 raise ValueError("format, probabilities and skip_existing need an out_dir")
             return prediction.scored(None, tolerance, shard)
-        if not isinstance(out_dir, OutputFolder):
-            decoding = self._reader.store.options
-            deciding = settings.deciding(decoding.preprocess, decoding.reader)
-            identity = ModelIdentity.of(
-                [member.predictor for member in prediction.members],
-                [loader.image_shape[-1] for loader, _ in groups],
-                [*deciding, *(one._coverage for one, _ in groups if any(one._coverage))],
-            )
-            out_dir = OutputFolder(out_dir, identity, overwrite=overwrite)
-        with out_dir:
-            return prediction.scored(Destination(out_dir, writer, skip_existing), tolerance, shard)
+        decoding = self._reader.store.options
+        deciding = settings.deciding(decoding.preprocess, decoding.reader)
+        identity = ModelIdentity.of(
+            [member.predictor for member in prediction.members],
+            [loader.image_shape[-1] for loader, _ in groups],
+            [*deciding, *(one._coverage for one, _ in groups if any(one._coverage))],
+        )
+        with OutputFolder(user_path(out_dir), identity, writer, skip_existing, overwrite) as out:
+            return prediction.scored(out, tolerance, shard)
 
     def _by_loader(self, model: Any) -> list[tuple["TestLoader", Any]]:
         """The models of `predict`, grouped by the loader whose windows they take."""
@@ -307,9 +302,8 @@ class TestLoader(Loader):
         return [(name, self._layouts[n].summary.file_grid) for name, n in self._numbers.items()]
 
     def _batch(self, batch_size: int, case: int, step: int) -> np.ndarray:
-        return self._reader.engine.to_numpy(
-            self._maker(case, batch_size).make_from(step * batch_size)[0]
-        )
+        images = self._maker(case, batch_size).make_from(step * batch_size)[0]
+        return self._reader.engine.to_numpy(images)
 
     def _maker(self, case: int, batch_size: int, shard: tuple[int, int] = (0, 1)) -> BatchMaker:
         slot = Slot((*self._windows.shape(case), self.image_shape[-1]), np.dtype(np.float32), True)
@@ -380,29 +374,10 @@ def _check_sizes(store: Store, spec: PatchSpec) -> None:
         raise refusal(problems, len(store.cases))
 
 
-def _layout(
-    summary: Summary,
-    anchor: Grid,
-    box: Box | None,
-    spec: PatchSpec,
-    overlap: float,
-    multiples: list[int] | None,
-) -> Layout:
-    lattice, shape = lattice_for(spec, summary.grid, box), spec.shape
-    if multiples:
-        sizes = zip(lattice.shape[-len(shape) :], multiples, strict=True)
-        shape = tuple(-(-size // multiple) * multiple for size, multiple in sizes)
-    windows = Windows.covering(lattice.shape, (1, *shape)[-3:], overlap)
-    return Layout(summary, lattice, windows, anchor)
-
-
 def _batches(outputs: Any, count: int) -> Iterator[np.ndarray]:
     """The batches in `stitch`'s `outputs`, for a case of `count` windows."""
-    if (
-        isinstance(outputs, Mapping)
-        or hasattr(outputs, "shape")
-        or not isinstance(outputs, Iterable)
-    ):
+    is_one = isinstance(outputs, Mapping) or hasattr(outputs, "shape")
+    if is_one or not isinstance(outputs, Iterable):
         outputs = [outputs]
     elif isinstance(outputs, list | tuple) and len(outputs) > 1:
         first, second = (main_output(output).shape for output in outputs[:2])

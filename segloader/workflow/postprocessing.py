@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from segloader.inference.predict.pipeline import Prediction, Settings
-from segloader.inference.scores.metrics import Units, score_table
-from segloader.inference.scores.summary import dice_columns
+from segloader.inference.scores.metrics import Units, dice_columns, score_table
+from segloader.inference.scores.scoring import Scorer
 from segloader.loaders.base import reader_of
 from segloader.loaders.test import TestLoader, prediction_of
 from segloader.spec.classes import classes_of
@@ -62,7 +62,8 @@ def choose_postprocessing(
         rows: dict[str, dict[str, Any]] = defaultdict(dict)
 
         def score(prediction: Prediction, number: int, classes: np.ndarray, _: object) -> None:
-            row_of, name = prediction.scoring(number, None), prediction.store.cases[number].id
+            row_of = prediction.scoring(number, Scorer(spec, None))
+            name = prediction.store.cases[number].id
             for rule, settings in rules.items():
                 rows[rule][name] = row_of(prediction.cleaned(number, classes, settings))
 

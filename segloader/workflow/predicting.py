@@ -12,7 +12,7 @@ import pandas as pd
 import SimpleITK as sitk
 from tqdm import tqdm
 
-from segloader._core.checks import Finding, refusal, some, warn, warn_of_cases
+from segloader._core.checks import Finding, counted, refusal, some, warn, warn_of_cases
 from segloader._core.files import user_path
 from segloader.cases.case import (
     Case,
@@ -34,8 +34,7 @@ from segloader.images.reading import read_scan
 from segloader.images.scan import Reader
 from segloader.inference.predict.models import ModelIdentity, Predictor, ScoreError, file_values
 from segloader.inference.predict.outputs import TABLE, FolderRefused, OutputFolder
-from segloader.inference.predict.pipeline import Destination, Prediction
-from segloader.inference.predict.writing import PredictionWriter
+from segloader.inference.predict.pipeline import Prediction
 from segloader.inference.scores.metrics import score_table
 from segloader.inference.scores.reading import image_source
 from segloader.loaders.base import reader_of
@@ -71,7 +70,7 @@ class ScanPredictor:
         count = image.GetNumberOfComponentsPerPixel() * math.prod(image.GetSize()[3:])
         if count != self.model.channels and not self.preprocess:
             raise DataError(
-                f"The image has {count} channel{'s' * (count > 1)}, but the model takes "
+                f"The image has {counted(count, 'channel')}, but the model takes "
                 f"{takes(self.model)}. Pass a list with one image for each, of a single scan."
             )
         with tempfile.TemporaryDirectory() as folder:  # a case needs a file, though none is read
@@ -111,11 +110,8 @@ class ScanPredictor:
             raise DataError(f"{lists[0]} is no scan. Pass either one list, or scans alone.")
         listed: CaseList
         if has_patterns(images, label):
-            folder, given = (
-                paths[0] if len(paths) == 1 else scans,
-                {"images": images, "label": label},
-            )
-            listed = case_list(folder, **given, missing_channels="zero", unlabelled=True)
+            given: Any = {"images": images, "label": label, "missing_channels": "zero"}
+            listed = case_list(paths[0] if len(paths) == 1 else scans, **given, unlabelled=True)
         elif paths and not lists:
             if label:
                 raise DataError("A label is a list's column, or a pattern with {id}. Leave it out.")
@@ -133,22 +129,22 @@ class ScanPredictor:
 
     @tracing_in_silence()
     def files(
-        self, listed: CaseList, paths: list[Path], to: Destination, shard: tuple[int, int]
+        self, listed: CaseList, paths: list[Path], to: OutputFolder, shard: tuple[int, int]
     ) -> pd.DataFrame:
         """Predict, write and score a shard of what `listed` gave."""
-        self._check_inputs(listed, paths, to.writer, to.folder.path)
+        self._check_inputs(listed, paths, to)
         skipped = [] if shard[0] else list(listed.bad_rows)  # the first shard speaks for the list
         total = len(skipped) + len(listed.cases[shard[0] :: shard[1]])
         cases = self._arranged(listed, paths, shard, skipped)
-        to.folder.check([(case, self._paths(case, to.writer, to.folder)) for case in cases])
+        to.check(cases, has_reader=self.reader is not None)
         rows, unscored = {}, list[Finding]()
         # A lone scan's bar counts its windows.
         each = replace(self, progress=self.progress and len(cases) == 1)
         is_quiet = each.progress or not self.progress
-        with to.folder, tqdm(cases, "Predicting", unit="scan", delay=1, disable=is_quiet) as bar:
+        with to, tqdm(cases, "Predicting", unit="scan", delay=1, disable=is_quiet) as bar:
             for case in bar:
                 try:
-                    rows[case.id] = each._with_any_label(case, to, unscored)
+                    rows[case.id] = each._any_row(case, to, unscored)
                 except FolderRefused:
                     raise
                 except DataError as error:
@@ -164,16 +160,9 @@ class ScanPredictor:
             raise failure
         return score_table(rows)
 
-    def _paths(self, case: Case, writer: PredictionWriter, folder: OutputFolder) -> list[Path]:
-        """With a reader, the label's ending is not known until the scan is read."""
-        forms = (as_read(case, by_reader=by) for by in (False, self.reader is not None))
-        return [path for form in forms for path in writer.paths(form, folder.path)]
-
-    def _check_inputs(
-        self, listed: CaseList, paths: list[Path], writer: PredictionWriter, out: Path
-    ) -> None:
+    def _check_inputs(self, listed: CaseList, paths: list[Path], to: OutputFolder) -> None:
         """Against the whole list, as the loader of each scan sees only that one."""
-        real, cases = Path(os.path.realpath(out)), listed.cases
+        out, real, cases = to.path, Path(os.path.realpath(to.path)), listed.cases
         if model := next(filter(is_model_folder, (real, *real.parents)), None):
             raise DataError(
                 f"{out} would put patients' data in the model's folder, {model}. Choose an output "
@@ -189,7 +178,7 @@ class ScanPredictor:
         if cases and isinstance(listed, Scans):  # under an id that is taken, so it adds no output
             cases = [*cases, replace(cases[0], images=(*cases[0].images, *listed.others))]
         for by_reader in {False, self.reader is not None}:
-            writer.check_inputs([as_read(case, by_reader=by_reader) for case in cases], out)
+            to.writer.check_inputs([as_read(case, by_reader=by_reader) for case in cases], out)
         if is_an_input(out / TABLE, cases, paths):
             raise DataError(f"The scores would overwrite {out / TABLE}. Choose another folder.")
 
@@ -215,9 +204,7 @@ class ScanPredictor:
             warn(doubt)
         return cases
 
-    def _with_any_label(
-        self, case: Case, to: Destination, unscored: list[Finding]
-    ) -> dict[str, float]:
+    def _any_row(self, case: Case, to: OutputFolder, unscored: list[Finding]) -> dict[str, float]:
         """A fault that goes away without the label was the label's."""
         try:
             return self._row(case, to)
@@ -230,7 +217,7 @@ class ScanPredictor:
         unscored.append((case.id, f"is predicted, but not scored: {fault}"))
         return row
 
-    def _row(self, case: Case, to: Destination) -> dict[str, float]:
+    def _row(self, case: Case, to: OutputFolder) -> dict[str, float]:
         try:
             return self._prediction(case).scored(to, 1.0).iloc[0].to_dict()
         except MemoryError:

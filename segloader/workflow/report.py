@@ -16,8 +16,10 @@ from segloader.images.resampling import onto_grid
 from segloader.images.scan import Scan
 from segloader.inference.predict.models import looked_up, painting_order
 from segloader.inference.predict.outputs import find_prediction
+from segloader.inference.scores.metrics import dice_columns
+from segloader.inference.scores.reading import Truth
 from segloader.inference.scores.scoring import Scorer
-from segloader.inference.scores.summary import dice_columns, overview, summary
+from segloader.inference.scores.summary import overview, summary
 from segloader.loaders.base import Loader, reader_of
 from segloader.profiling.diagnosis.verdict import BOUND
 from segloader.profiling.report import html, patches
@@ -220,7 +222,7 @@ def _volumes(loader: Loader, number: int, predictions: Path) -> tuple[np.ndarray
         for channel, _ in painting_order(spec.regions):
             drawn_as[list(spec.regions[channel])] = channel + 1
     path = find_prediction(case, predictions)
-    found = Scorer(spec, None).read(path, case, facts.file_grid, facts.file_ndim, store.options)
+    found = Scorer(spec, None).read(path, Truth.of(store, number), store.options)
     moved = onto_grid(Scan(found.voxels, anchors(store)[number]), facts.grid, label=True)
     assert moved is not None and voxels.label is not None
     label = looked_up(voxels.label, classes_of(spec).table(facts))

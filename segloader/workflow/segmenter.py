@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from segloader._core.checks import whole
-from segloader._core.files import StrPath
+from segloader._core.files import StrPath, user_path
 from segloader.cache.store import Store
 from segloader.cases.case import details_of
 from segloader.cases.folders.patterns import Texts
@@ -15,7 +15,7 @@ from segloader.errors import DataError
 from segloader.images.reading import check_reader
 from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.inference.predict.outputs import OutputFolder
-from segloader.inference.predict.pipeline import Destination, Settings
+from segloader.inference.predict.pipeline import Settings
 from segloader.inference.predict.writing import PredictionWriter
 from segloader.loaders.base import Loader, reader_of
 from segloader.loaders.batch_maker import checked_shard
@@ -214,8 +214,9 @@ class Segmenter:
             raise ValueError('give a folder for the predictions, as in predict(scans, "out")')
         writer, shard = PredictionWriter(self.spec, format, probabilities), checked_shard(shard)
         listed, paths = predictor.listed(scans, images, label)
-        folder = OutputFolder(out, predictor.identity(), overwrite=overwrite, table=True)
-        return predictor.files(listed, paths, Destination(folder, writer, skip_existing), shard)
+        identity = predictor.identity()
+        to = OutputFolder(user_path(out), identity, writer, skip_existing, overwrite, table=True)
+        return predictor.files(listed, paths, to, shard)
 
 
 def _check_given(folder: StrPath, role: str, needed: Sequence[str], given: Sequence[Any]) -> None:

@@ -19,9 +19,11 @@ from segloader.decoding.labels.names import background_name
 from segloader.decoding.preprocess import name_of, steps_of
 from segloader.errors import DataError, DataWarning
 from segloader.inference import summary
-from segloader.inference.predict import writing
+from segloader.inference.predict.models import ModelIdentity
 from segloader.inference.predict.outputs import OutputFolder
-from segloader.loaders.test import TestLoader
+from segloader.inference.predict.pipeline import Settings
+from segloader.inference.predict.writing import PredictionWriter
+from segloader.loaders.test import TestLoader, prediction_of
 from segloader.loaders.train import TrainLoader, ValidationLoader
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
@@ -168,10 +170,9 @@ class _Study:
         return choices.proposed_patches(listed, self.reading, size, given, own_model=is_own)
 
     def _split(self, store: Store, spec: PatchSpec) -> None:
-        options, predictions = self.options, self.folder.predictions
+        options, self.writer = self.options, PredictionWriter(spec, None, False)
         self.cases = cases = sorted(store.cases, key=lambda case: case.id)
-        paths = [writing.label_path(case, predictions) for case in cases]
-        writing.check_destinations(cases, paths, predictions, False)
+        self.writer.check_inputs(cases, self.folder.predictions)
         self.holds, name = choices.classes_in(store, spec), classes_of(spec).name
         named = {case: set(map(name, numbers)) for case, numbers in self.holds.items()}
         self.split = split(cases, named, options.folds, options.patient, self.seed)
@@ -235,14 +236,13 @@ class _Study:
         if not (noted and has_model):
             self._save(models, own)
             folder.note(postprocessing=list(map(asdict, chosen)))
-        out = OutputFolder(folder.predictions, f"the training {folder.checksum}", overwrite=True)
-        scores = pd.concat(
-            loader.predict(model, out, from_logits=self.from_logits, **each[n].options).assign(
-                fold=n
-            )
-            for n, (loader, model) in enumerate(trials)
-        )
-        self._write_results(scores, states, own.reasons)
+        identity, scores = ModelIdentity(f"the training {folder.checksum}"), []
+        with OutputFolder(folder.predictions, identity, self.writer, overwrite=True) as out:
+            for n, (loader, model) in enumerate(trials):
+                settings = Settings(**each[n].options, from_logits=self.from_logits, overlap=0.5)
+                prediction = prediction_of(loader, [(loader, [model])], settings.checked(self.spec))
+                scores.append(prediction.scored(out, 1.0).assign(fold=n))
+        self._write_results(pd.concat(scores), states, own.reasons)
         folder.note_results()
 
     def _choices(self) -> list[str]:

@@ -61,14 +61,13 @@ class Predictor:
         runs, shape = list(itertools.product(self.calls, self._flips)), images.shape[:-1]
         if len(runs) == 1:
             return self.decoder.scores(self.calls[0](images), shape)
-        total = None
-        for call, axes in runs:
-            # Each run gets a copy, in case a model writes to its input.
-            scores = self.decoder.scores(call(np.flip(images, axes).copy()), shape)
-            if total is None:
-                total = np.zeros(scores.shape, np.float32)
-            total += np.flip(scores, axes)
-        assert total is not None
+        each = (  # each run gets a copy, in case a model writes to its input
+            np.flip(self.decoder.scores(call(np.flip(images, axes).copy()), shape), axes)
+            for call, axes in runs
+        )
+        total = next(each).astype(np.float32, order="C")
+        for scores in each:
+            total += scores
         total /= len(runs)
         return total
 
@@ -190,14 +189,14 @@ def _pickled(model: Model) -> bytes:
 def main_output(output: Any) -> np.ndarray:
     """The full-resolution segmentation among a model's outputs: the first, or that of "label"."""
     while isinstance(output, Mapping | list | tuple):
-        if isinstance(output, Mapping):
-            if "label" not in output and len(output) != 1:
-                raise ScoreError(
-                    f"The model's outputs are named {list(output)}. Name the segmentation 'label'."
-                )
-            output = output["label"] if "label" in output else next(iter(output.values()))
-        else:
+        if not isinstance(output, Mapping):
             output = output[0] if output else None
+        elif "label" in output or len(output) == 1:
+            output = output.get("label", next(iter(output.values())))
+        else:
+            raise ScoreError(
+                f"The model's outputs are named {list(output)}. Name the segmentation 'label'."
+            )
     if hasattr(output, "requires_grad"):  # NumPy refuses torch's gradients, GPUs and bfloat16
         output = output.detach().cpu().float()
     return np.asarray(output)
@@ -219,24 +218,23 @@ def mirror_axes(spec: PatchSpec, mirror: bool | str) -> str:
     return "".join(axis for axis in names if axis in mirror)
 
 
+@dataclass
 class Decoder:
-    """Checks a model's outputs against a spec."""
+    """Checks a model's outputs against a spec. All must have as many `channels` as the first."""
 
-    def __init__(self, spec: PatchSpec, from_logits: bool) -> None:
-        self._spec = spec
-        self._from_logits = from_logits
-        self._channels: int | None = None  # every output must have as many as the first
+    spec: PatchSpec
+    from_logits: bool
+    channels: int = 0
 
     def scores(self, output: Any, shape: tuple[int, ...]) -> np.ndarray:
         """A model's output for windows of `shape` (batch, *window), as an array of scores."""
-        scores, spec = main_output(output), self._spec
+        scores, spec = main_output(output), self.spec
         if spec.regions:
             allowed, meaning = [len(spec.regions)], "region"
         else:  # two classes may also be one sigmoid
             allowed, meaning = [spec.num_classes, *[1] * (spec.num_classes == 2)], "class"
-        allowed = [self._channels] if self._channels else allowed
+        allowed = [self.channels] if self.channels else allowed
         if scores.shape not in [(*shape, n) for n in allowed] or scores.dtype.kind in "OSUc":
-            expected = (*shape, allowed[0])
             advice = f"It must keep the window's size and give one channel per {meaning}, last."
             if scores.shape == (shape[0], allowed[0], *shape[1:]):
                 advice = "Its channels come first: move them last."
@@ -244,19 +242,20 @@ class Decoder:
                 advice = f"Return a score for each {meaning}, not their argmax."
             raise ScoreError(
                 f"The model's output has the shape {scores.shape} and type {scores.dtype}, but "
-                f"numbers of shape {expected} are needed. {advice}"
+                f"numbers of shape {(*shape, allowed[0])} are needed. {advice}"
             )
-        self._channels = scores.shape[-1]
-        if not self._from_logits:
+        self.channels = scores.shape[-1]
+        if not self.from_logits:
             return scores
         logits = scores.astype(np.float32, copy=False)
-        return special.expit(logits) if self.paint(self._channels) else special.softmax(logits, -1)
+        return special.expit(logits) if self.paint else special.softmax(logits, -1)
 
-    def paint(self, channels: int) -> list[tuple[int, int]]:
+    @property
+    def paint(self) -> list[tuple[int, int]]:
         """(channel, class) for sigmoid channels, in the order of painting; else empty."""
-        if self._spec.regions:
-            return painting_order(self._spec.regions)
-        return [(0, 1)] if channels == 1 and self._spec.num_classes == 2 else []
+        if self.spec.regions:
+            return painting_order(self.spec.regions)
+        return [(0, 1)] if self.channels == 1 and self.spec.num_classes == 2 else []
 
 
 def painting_order(regions: Sequence[Sequence[int]]) -> list[tuple[int, int]]:
@@ -292,10 +291,8 @@ def class_values(spec: PatchSpec) -> list[int]:
 def value_table(values: Sequence[int]) -> np.ndarray:
     """The values in the smallest integer type that holds them all."""
     types = (np.uint8, np.uint16, np.int16, np.int32, np.int64)
-    dtype = next(
-        t for t in types if np.iinfo(t).min <= min(values) <= max(values) <= np.iinfo(t).max
-    )
-    return np.array(values, dtype)
+    holding = (t for t in types if np.iinfo(t).min <= min(values) <= max(values) <= np.iinfo(t).max)
+    return np.array(values, next(holding))
 
 
 def file_values(classes: np.ndarray, spec: PatchSpec) -> np.ndarray:

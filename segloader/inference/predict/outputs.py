@@ -21,7 +21,7 @@ from filelock import FileLock
 from segloader._core import files
 from segloader._core.checks import refusal
 from segloader._core.tables import write_csv
-from segloader.cases.case import Case, files_of, is_an_input, label_files, squashed
+from segloader.cases.case import Case, as_read, files_of, is_an_input, label_files, squashed
 from segloader.cases.folders.contents import contents_of
 from segloader.errors import DataError
 from segloader.images.formats import DICOM, PREDICTED, READ, ending_of
@@ -51,48 +51,54 @@ class _CaseRecord:
     scores: dict[str, float] = field(default_factory=dict)
 
 
+@dataclass
 class OutputFolder:
     """Decides what a run may replace in a folder. As a context, it renews the table at its end.
 
-    Args:
-        model: Whose predictions these are: an identity, or any text that stands for one.
+    Attributes:
+        model: Whose predictions these are.
         overwrite: Replace anything but an input.
         table: Write `scores.csv`. Without it, only a table that is ours already is renewed.
     """
 
-    def __init__(
-        self,
-        path: files.StrPath,
-        model: ModelIdentity | str,
-        *,
-        overwrite: bool = False,
-        table: bool = False,
-    ) -> None:
-        self.path = files.user_path(path).absolute()
-        self._model = ModelIdentity(model) if isinstance(model, str) else model
-        self._overwrite, self._table = overwrite, table
+    path: Path
+    model: ModelIdentity
+    writer: writing.PredictionWriter
+    skip_existing: bool = False
+    overwrite: bool = False
+    table: bool = False
+
+    def __post_init__(self) -> None:
+        self.path, self._has_joined = self.path.absolute(), False
         self._cases: dict[str, Case] = {}  # that this run predicts
         self._sources: dict[str, str] = {}
-        self._has_joined = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._has_joined and self._table:
+        if self._has_joined and self.table:
             with self._lock():
                 self._write_table()
 
-    def check(self, planned: Sequence[tuple[Case, Sequence[Path]]]) -> None:
-        """Refuse, before anything is written, unless each case may write its paths."""
-        self._cases |= {case.id: case for case, _ in planned}
-        if self._table and not self._overwrite and self._is_foreign_table():
+    def check(self, cases: Sequence[Case], *, has_reader: bool = False) -> None:
+        """Refuse, before anything is written, unless each case may write its files.
+
+        With a user's reader, a label's ending is not known until its scan has been read.
+        """
+        self._cases |= {case.id: case for case in cases}
+        if self.table and not self.overwrite and self._is_foreign_table():
             raise FolderRefused(
                 f"{self.path / TABLE} was not written by predict, or has been edited. {_WAY_OUT}"
             )
-        problems = [(case.id, text) for case, paths in planned if (text := self._loss(case, paths))]
+        problems = []
+        for case in cases:
+            forms = [case, as_read(case, by_reader=True)] if has_reader else [case]
+            paths = [path for form in forms for path in self.writer.paths(form, self.path)]
+            if loss := self._loss(case, paths):
+                problems.append((case.id, loss))
         if problems:
-            raise refusal(problems, len(planned), verdict="would replace other files")
+            raise refusal(problems, len(cases), verdict="would replace other files")
         entries = {} if self._has_joined else _entries(self.path)  # first, as shards add to them
         if not self._is_owner():
             self._check_takeover(entries.values())
@@ -103,9 +109,9 @@ class OutputFolder:
                 f"{self.path} cannot be made ({error.strerror}). Choose another output folder."
             ) from None
 
-    def has(self, case: Case, paths: Iterable[Path]) -> bool:
-        """Whether these files are whole, and this model's for this scan."""
-        entry = _entry(_entry_path(case, self.path))
+    def has(self, case: Case) -> bool:
+        """Whether the case's files are whole, and this model's for this scan."""
+        entry, paths = _entry(_entry_path(case, self.path)), self.writer.paths(case, self.path)
         if not entry or entry.source != self._source(case) or not self._is_owner():
             return False
         return all(entry.files.get(self._name(path), "") == _digest(path) for path in paths)
@@ -123,11 +129,11 @@ class OutputFolder:
             with self._joined():
                 if loss := self._loss(case, [*moves.values()]):
                     raise DataError(loss)
-                entry = _entry(path := _entry_path(case, self.path))
-                if entry and entry.source != source:
+                fresh = _CaseRecord(case.id, case.images[0].name, source)
+                entry = _entry(path := _entry_path(case, self.path)) or fresh
+                if entry.source != source:
                     self._remove(entry)
-                if not entry or entry.source != source:
-                    entry = _CaseRecord(case.id, case.images[0].name, source)
+                    entry = fresh
                 for stale in writing.probability_paths(case, self.path):
                     if self._name(stale) not in entry.files:  # another's, with overwrite
                         stale.unlink(missing_ok=True)
@@ -146,19 +152,17 @@ class OutputFolder:
 
     def _loss(self, case: Case, paths: Sequence[Path]) -> str | None:
         """What writing these would destroy, if anything."""
-        entry = _entry(_entry_path(case, self.path))
-        held = [self.path / name for name in entry.files] if entry else []
-        probabilities = writing.probability_paths(case, self.path)  # none may stay from another
-        if self._overwrite:
+        if self.overwrite:
             return None
-        if entry and any(map(Path.exists, held)) and entry.source != self._source(case):
-            first = next(filter(Path.exists, held))
+        entry = _entry(_entry_path(case, self.path))
+        if entry and (held := self._held(entry)) and entry.source != self._source(case):
             return (
-                f"{first} was predicted from another scan, or before {entry.scan} changed. "
+                f"{held[0]} was predicted from another scan, or before {entry.scan} changed. "
                 f"{_WAY_OUT} Or give each scan an id of its own, in a list."
             )
+        probabilities = writing.probability_paths(case, self.path)  # none may stay from another
         for path in filter(os.path.lexists, (*paths, *probabilities)):
-            if not entry or path not in held:
+            if not entry or self._name(path) not in entry.files:
                 return f"{path} exists, and is no prediction on this folder's record. {_WAY_OUT}"
             if not self._is_ours(entry, path) and not _is_damaged(path):
                 return f"{path} has been edited since it was predicted. {_WAY_OUT}"
@@ -168,13 +172,12 @@ class OutputFolder:
         """Another model's files may go only if this run predicts all of their scans again."""
         inputs = {writing.file_identity(f) for case in self._cases.values() for f in files_of(case)}
         for entry in entries:
-            held = [path for name in entry.files if (path := self.path / name).exists()]
+            held, case = self._held(entry), self._cases.get(entry.id)
             if used := [path for path in held if writing.file_identity(path) in inputs]:
                 raise FolderRefused(
                     f"{used[0]} is an input, and another model's. Choose another output folder."
                 )
-            case = self._cases.get(entry.id)
-            if held and not self._overwrite and not (case and entry.source == self._source(case)):
+            if held and not self.overwrite and not (case and entry.source == self._source(case)):
                 raise FolderRefused(
                     f"{held[0]} comes from another model or other settings, and this run would "
                     f"not predict it again. {_WAY_OUT} That removes all of the other's predictions."
@@ -193,28 +196,27 @@ class OutputFolder:
             if not is_owner:
                 self._check_takeover(_entries(self.path).values())
             if (table := self.path / TABLE).exists() and not self._has_joined:
-                self._table |= self._overwrite or not self._is_foreign_table()
-                if self._table:
+                self.table |= self.overwrite or not self._is_foreign_table()
+                if self.table:
                     table.unlink()
             if not is_owner:
                 for path, entry in _entries(self.path).items():
                     self._remove(entry)
                     path.unlink()
-                _store(self.path / RECORD / "folder.json", {"model": asdict(self._model)})
+                _store(self.path / RECORD / "folder.json", {"model": asdict(self.model)})
             self._has_joined = True
             yield
 
     def _remove(self, entry: _CaseRecord) -> None:
         """A file that someone has edited is theirs, and stays."""
-        for path in (self.path / name for name in entry.files):
-            if path.exists() and (self._is_ours(entry, path) or _is_damaged(path)):
+        for path in self._held(entry):
+            if self._is_ours(entry, path) or _is_damaged(path):
                 path.unlink()
 
     def _write_table(self) -> None:
         rows = {}
         for entry in sorted(_entries(self.path).values(), key=lambda entry: entry.id):
-            labels = [self.path / name for name in entry.files if "/" not in name]
-            if labels := [path for path in labels if path.exists()]:
+            if labels := [path for path in self._held(entry) if path.parent == self.path]:
                 is_true = all(self._is_ours(entry, path) for path in labels)
                 rows[entry.id] = entry.scores if is_true else {}
         with files.drafted(table := self.path / TABLE) as draft:
@@ -222,11 +224,14 @@ class OutputFolder:
             digests = {"tables": [_digest(table), _digest(draft)]}
             _store(self.path / RECORD / "folder.json", self._about() | digests)
 
+    def _held(self, entry: _CaseRecord) -> list[Path]:
+        return [path for name in entry.files if (path := self.path / name).exists()]
+
     def _about(self) -> dict[str, Any]:
         return _stored(self.path / RECORD / "folder.json")
 
     def _is_owner(self) -> bool:
-        return self._model.matches(self._about().get("model", {}))
+        return self.model.matches(self._about().get("model", {}))
 
     def _is_foreign_table(self) -> bool:
         digest = _digest(self.path / TABLE)
@@ -277,9 +282,8 @@ def find_prediction(case: Case, folder: Path) -> Path:
 
 
 def _entry_path(case: Case, folder: Path) -> Path:
-    return (
-        folder / RECORD / f"{xxhash.xxh3_128_hexdigest(ascii(writing.folded(case)).encode())}.json"
-    )
+    name = xxhash.xxh3_128_hexdigest(ascii(writing.folded(case)).encode())
+    return folder / RECORD / f"{name}.json"
 
 
 def _entries(folder: Path) -> dict[Path, _CaseRecord]:

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from segloader._core.checks import one_of, real
+from segloader._core.checks import one_of
 from segloader._core.probe import PREDICT, observer, span
 from segloader.cache.store import Store
 from segloader.decoding.preprocess import Preprocess, name_of, steps_of
@@ -22,9 +22,18 @@ from segloader.images.scan import Reader, Scan
 from segloader.inference.predict.models import Predictor, ScoreError, mirror_axes
 from segloader.inference.predict.outputs import OutputFolder
 from segloader.inference.predict.postprocessing import cleaned, largest_classes, least_volumes
-from segloader.inference.predict.stitching import IN_MEMORY, Allocate, Assembly, Layout
-from segloader.inference.predict.writing import PredictionWriter, array_on_disk, write_probabilities
-from segloader.inference.scores.metrics import Units, score_table
+from segloader.inference.predict.stitching import (
+    IN_MEMORY,
+    Allocate,
+    Layout,
+    Stitcher,
+    add_to_mean,
+    checked_overlap,
+    decide,
+)
+from segloader.inference.predict.writing import array_on_disk
+from segloader.inference.scores.metrics import score_table
+from segloader.inference.scores.reading import Truth
 from segloader.inference.scores.scoring import Scorer
 from segloader.spec.patch_spec import PatchSpec
 
@@ -49,12 +58,10 @@ def read_ahead(jobs: Iterable[Callable[[], T]], depth: int = 2) -> Generator[T, 
         pool.shutdown(cancel_futures=True)
 
 
-class Background:
+class Background(ThreadPoolExecutor):
     """Runs one job at a time on another thread. Its error is raised by the next call."""
 
-    def __init__(self, name: str) -> None:
-        self._pool = ThreadPoolExecutor(1, f"segloader-{name}")
-        self._running: Future[Any] | None = None
+    _running: Future[Any] | None = None
 
     def start(self, job: Callable[..., Any], *args: Any) -> None:
         """Wait for the last job, then start this one."""
@@ -62,16 +69,12 @@ class Background:
         if observer.get():  # the profiler times each job on its own
             job(*args)
         else:
-            self._running = self._pool.submit(job, *args)
+            self._running = self.submit(job, *args)
 
     def wait(self) -> None:
         running, self._running = self._running, None
         if running is not None:
             running.result()
-
-    def close(self) -> None:
-        """Let the running job finish, so that a finished case is not lost to a later error."""
-        self._pool.shutdown()
 
 
 @dataclass(frozen=True)
@@ -88,8 +91,6 @@ class Settings:
 
     def checked(self, spec: PatchSpec) -> "Settings":
         """From the forms that users give, to letters and class numbers."""
-        if not 0 <= (overlap := real("overlap", self.overlap)) < 1:
-            raise ValueError(f"overlap must be at least 0 and below 1, not {self.overlap!r}")
         if self.missing_channels is not None:
             one_of("missing_channels", self.missing_channels, ("zero",))
         return Settings(
@@ -97,7 +98,7 @@ class Settings:
             largest_classes(spec, self.largest_component),
             dict(sorted(least_volumes(spec, self.min_volume).items())),
             bool(self.from_logits),
-            overlap,
+            checked_overlap(self.overlap),
             self.missing_channels,
             bool(self.resample),
         )
@@ -115,14 +116,6 @@ class Member(NamedTuple):
     layouts: Sequence[Layout]
     read: Callable[[int, int], np.ndarray]
     predictor: Predictor
-
-
-class Destination(NamedTuple):
-    """Where and how predictions are written."""
-
-    folder: OutputFolder
-    writer: PredictionWriter
-    skip_existing: bool
 
 
 Finish = Callable[[int, np.ndarray, np.ndarray | None], None]
@@ -146,53 +139,44 @@ class Prediction:
     progress: bool
 
     def scored(
-        self, to: Destination | None, tolerance: float | None, shard: tuple[int, int] = (0, 1)
+        self, to: OutputFolder | None, tolerance: float | None, shard: tuple[int, int] = (0, 1)
     ) -> pd.DataFrame:
         """Predict, write and score a shard's cases."""
         store, own = self.store, range(shard[0], len(self.store.cases), shard[1])
-        rows: dict[int, dict[str, float]] = {}
+        scorer, rows, allocate = Scorer(self.spec, tolerance), {}, None
 
         def score(number: int, classes: np.ndarray) -> None:
-            row = rows[number] = self.scoring(number, tolerance)(classes)
+            row = rows[number] = self.scoring(number, scorer)(classes)
             if to:  # the folder's table has one tolerance, the default
                 kept = {key: row[key] for key in row if tolerance == 1 or "nsd" not in key}
-                to.folder.record(store.cases[number], kept)
+                to.record(store.cases[number], kept)
 
         def finish(number: int, classes: np.ndarray, probabilities: np.ndarray | None) -> None:
-            case, summary = store.cases[number], store.summaries[number]
             if to:
-                with span(PREDICT, "writing"), to.folder.draft(case) as draft:
-                    if to.writer.probabilities and probabilities is not None:
-                        write_probabilities(probabilities, case, summary, draft)
-                    to.writer.write(classes, store, number, draft)
+                with span(PREDICT, "writing"), to.draft(store.cases[number]) as draft:
+                    to.writer.write(store, number, classes, probabilities, draft)
             with span(PREDICT, "scoring"):
                 score(number, classes)
 
-        allocate = None
         if to:
-            to.writer.check_inputs(store.cases, to.folder.path)  # of all shards
+            to.writer.check_inputs(store.cases, to.path)  # of all shards
             to.writer.check_scans(store)
-            cases = [store.cases[number] for number in own]
-            to.folder.check([(case, to.writer.paths(case, to.folder.path)) for case in cases])
+            to.check([store.cases[number] for number in own])
             if to.writer.probabilities or len(self.members) > 1:
-                allocate = partial(array_on_disk, to.folder.path)
+                allocate = partial(array_on_disk, to.path)
             if to.skip_existing:
                 for number in tqdm(own, "Scoring", delay=1, leave=False, disable=not self.progress):
-                    if classes := self._existing(number, to):
+                    if classes := self._existing(number, to, scorer):
                         score(number, classes.voxels[0])
         self.run([number for number in own if number not in rows], finish, allocate)
         return score_table({store.cases[number].id: rows[number] for number in own})
 
-    def scoring(self, number: int, tolerance: float | None) -> Callable[[np.ndarray], Any]:
+    def scoring(self, number: int, scorer: Scorer) -> Callable[[np.ndarray], dict[str, float]]:
         """A function from a case's classes, on its file's grid, to its row of scores."""
-        scorer, summary = Scorer(self.spec, tolerance), self.store.summaries[number]
-        truth = scorer.truth(self.store, number, self.layouts[number].anchor)
-
-        def row_of(classes: np.ndarray) -> dict[str, float]:
-            row = scorer.score(Scan(classes[None], summary.file_grid), truth, Units.of(summary))
-            return row if self.labelled is None else scorer.only(row, self.labelled[number])
-
-        return row_of
+        label = scorer.truth(self.store, number, self.layouts[number].anchor)
+        truth = Truth.of(self.store, number)._replace(label=label)
+        known = None if self.labelled is None else self.labelled[number]
+        return lambda classes: scorer.score(Scan(classes[None], truth.grid), truth, known)
 
     def cleaned(self, number: int, classes: np.ndarray, settings: Settings) -> np.ndarray:
         """A case's classes without the parts that these settings remove."""
@@ -209,43 +193,47 @@ class Prediction:
         allocate = allocate or (IN_MEMORY if members[1:] else None)
         counts = [(case, one, len(one.layouts[case].windows)) for case in cases for one in members]
         steps = [(case, one, n) for case, one, c in counts for n in range(-(-c // self.batch_size))]
+        begun: dict[int, Stitcher] = {}
         means: dict[int, np.ndarray] = {}
 
         def windows(case: int, member: Member, step: int) -> np.ndarray:
             with span(PREDICT, "windows"):
                 return member.read(case, step)
 
-        def stitch(case: int, member: Member, assembly: Assembly, scores: np.ndarray) -> None:
+        def stitch(case: int, member: Member, scores: np.ndarray) -> None:
+            decoder = member.predictor.decoder
             with self._naming(case), span(PREDICT, "stitching"):
-                assembly.add(scores)
-                if assembly.missing:
+                if case not in begun:
+                    begun[case] = member.layouts[case].stitcher(decoder, allocate)
+                for window in scores:
+                    begun[case].add(window)
+                if begun[case].missing:
                     return
-                if members[1:]:  # their windows differ, so they meet on the file's grid
+                # Its memory is free before the next case needs as much.
+                classes, probabilities = begun[case].classes, begun.pop(case).probabilities
+                if members[1:] and probabilities is not None:  # they meet on the file's grid
                     share = len(member.predictor.models) / models
-                    means[case] = assembly.added_to(means.get(case), share)
+                    means[case] = add_to_mean(means.get(case), probabilities, share)
                     if member is not members[-1]:
                         return
-                    assembly.decide(means.pop(case))
-            writer.start(clean, case, assembly)
+                    decide(classes, probabilities := means.pop(case), decoder.paint)
+            writer.start(clean, case, classes, probabilities)
 
-        def clean(case: int, assembly: Assembly) -> None:
-            classes = self.cleaned(case, assembly.classes, self.settings)
-            finish(case, classes, assembly.probabilities)
+        def clean(case: int, classes: np.ndarray, probabilities: np.ndarray | None) -> None:
+            finish(case, self.cleaned(case, classes, self.settings), probabilities)
 
         total, quiet = sum(count for *_, count in counts), not self.progress
         with (
             tqdm(desc="Predicting", total=total, unit="window", delay=1, disable=quiet) as bar,
-            closing(Background("write")) as writer,
-            closing(Background("stitch")) as stitcher,
+            Background(1, "segloader-write") as writer,  # which ends its case, also on an error
+            Background(1, "segloader-stitch") as stitcher,
             closing(read_ahead(partial(windows, *step) for step in steps)) as batches,
         ):
-            for (case, member, step), images in zip(steps, batches, strict=True):
-                if step == 0:
-                    assembly = Assembly(member.layouts[case], member.predictor.decoder, allocate)
-                    bar.set_postfix_str(self.store.cases[case].id, refresh=False)
+            for (case, member, _), images in zip(steps, batches, strict=True):
+                bar.set_postfix_str(self.store.cases[case].id, refresh=False)
                 with self._naming(case), span(PREDICT, "model"):
                     scores = member.predictor(images)
-                stitcher.start(stitch, case, member, assembly, scores)
+                stitcher.start(stitch, case, member, scores)
                 if not member.predictor.owns_scores:
                     stitcher.wait()
                 del scores
@@ -264,11 +252,10 @@ class Prediction:
             error.add_note(f"while predicting the case {name}")
             raise
 
-    def _existing(self, number: int, to: Destination) -> Scan | None:
+    def _existing(self, number: int, to: OutputFolder, scorer: Scorer) -> Scan | None:
         """The classes of a case's earlier prediction, if that is whole and this model's."""
-        case, summary = self.store.cases[number], self.store.summaries[number]
-        if to.folder.has(case, paths := to.writer.paths(case, to.folder.path)):
-            options, scorer = replace(self.store.options, resample=False), Scorer(self.spec, None)
+        truth, options = Truth.of(self.store, number), replace(self.store.options, resample=False)
+        if to.has(truth.case):
             with suppress(DataError):
-                return scorer.read(paths[0], case, summary.file_grid, summary.file_ndim, options)
+                return scorer.read(to.writer.paths(truth.case, to.path)[0], truth, options)
         return None

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from segloader._core.checks import real
 from segloader._kernels import stitching as kernels
 from segloader.decoding.statistics import Summary
 from segloader.images.grid import Grid
@@ -64,6 +65,12 @@ class Windows:
         return (bell / total[voxels]).astype(np.float32)
 
 
+def checked_overlap(overlap: float) -> float:
+    if not 0 <= real("overlap", overlap) < 1:
+        raise ValueError(f"overlap must be at least 0 and below 1, not {overlap!r}")
+    return float(overlap)
+
+
 def _starts(size: int, width: int, overlap: float) -> tuple[int, ...]:
     if size <= width:
         return (centred_corner(size, width),)
@@ -102,23 +109,25 @@ class Stitcher:
         paint: Sequence[tuple[int, int]] = (),
         probabilities: np.ndarray | None = None,
     ) -> None:
-        self._windows = windows
-        self._channels = channels
+        self._windows, self._channels, self.probabilities = windows, channels, probabilities
         self._paint = np.array(paint, np.int64).reshape(-1, 2)
         self._weights = [windows.weights(axis) for axis in range(3)]
         self._weights[2] = np.repeat(self._weights[2], channels, axis=1)
+        # Along z and y, no window after number i touches the voxels before edge i + 1.
+        self._edges = [(0, *windows.starts[axis][1:], windows.size[axis]) for axis in (0, 1)]
         self._added = 0
 
         top = max((number for _, number in paint), default=channels - 1)
         self.classes = np.zeros(tuple(shape), np.min_scalar_type(top))
-        self._bounded = bool(paint) or probabilities is not None
         if probabilities is None:
             probabilities = np.empty((0, 0, 0, 0), np.float32)
         elif not paint:
             probabilities[..., 0] = 1
+        # Without the rounding of a product of affines, equal grids are copied exactly.
+        snapped = np.where(np.abs(matrix - matrix.round()) < 1e-9, matrix.round(), matrix)
         # Views with the axes in the lattice's order, so that the inner loop runs along its rows.
         order = np.argsort(np.abs(matrix[:3, :3]).argmax(axis=0), kind="stable").tolist()
-        self._matrix = np.ascontiguousarray(_snapped(matrix)[:, [*order, 3]])
+        self._matrix = np.ascontiguousarray(snapped[:, [*order, 3]], np.float64)
         self._inverse = np.linalg.inv(self._matrix)
         self._classes = self.classes.transpose(order)
         self._probabilities = probabilities.transpose([*order, 3])
@@ -152,8 +161,7 @@ class Stitcher:
         )
         self._added += 1
         if ix == count_x - 1:
-            along_z, along_y = _final(self._windows, 0), _final(self._windows, 1)
-            self._finish(along_z[iz], along_z[iz + 1], along_y[iy], along_y[iy + 1])
+            self._finish(*self._edges[0][iz : iz + 2], *self._edges[1][iy : iy + 2])
 
     def _finish(self, z0: int, z1: int, y0: int, y1: int) -> None:
         rows = self._slots[z0:z1, y0:y1].ravel()
@@ -175,7 +183,8 @@ class Stitcher:
         )
 
     def _check(self, rows: np.ndarray) -> None:
-        low, high = (-_ROUNDING, 1 + _ROUNDING) if self._bounded else (-_LARGEST, _LARGEST)
+        is_bounded = len(self._paint) or self.probabilities is not None
+        low, high = (-_ROUNDING, 1 + _ROUNDING) if is_bounded else (-_LARGEST, _LARGEST)
         if not kernels.count_outside(self._flat_pool, rows, np.float32(low), np.float32(high)):
             return
         if kernels.count_outside(self._flat_pool, rows, -_LARGEST, _LARGEST):
@@ -184,17 +193,6 @@ class Stitcher:
             "The model's output is not between 0 and 1, and probabilities are needed here. "
             "If it gives logits, pass from_logits=True."
         )
-
-
-def _snapped(matrix: np.ndarray) -> np.ndarray:
-    """Remove the rounding of a product of affines, so that equal grids are copied exactly."""
-    whole = np.round(matrix)
-    return np.where(np.abs(matrix - whole) < 1e-9, whole, matrix).astype(np.float64)
-
-
-def _final(windows: Windows, axis: int) -> tuple[int, ...]:
-    """Edges such that no window after number i touches the voxels before edge i + 1."""
-    return (0, *windows.starts[axis][1:], windows.size[axis])
 
 
 def _assign_slots(windows: Windows) -> tuple[np.ndarray, list[np.ndarray], int]:
@@ -248,49 +246,27 @@ class Layout:
         to_lattice[:3, 3] = (0.5 - np.array(self.lattice.start)) / step - 0.5
         return to_lattice @ np.linalg.solve(self.summary.grid.affine, self.anchor.affine)
 
+    def stitcher(self, decoder: Decoder, allocate: Allocate | None) -> Stitcher:
+        """For scores like those that `decoder` has seen. `allocate` gives probabilities room."""
+        shape, channels, paint = self.summary.file_grid.shape, decoder.channels, decoder.paint
+        room = allocate((*shape, channels)) if allocate else None
+        return Stitcher(self.windows, channels, self.matrix, shape, paint=paint, probabilities=room)
 
-class Assembly:
-    """Takes a case's checked scores batch by batch. `allocate` makes room for probabilities."""
 
-    classes: np.ndarray
+def add_to_mean(total: np.ndarray | None, own: np.ndarray, share: float) -> np.ndarray:
+    """Add a member's probabilities to an ensemble's mean. Both arrays are used up."""
+    own *= share
+    if total is not None and total.shape != own.shape:
+        raise ScoreError(
+            f"One model gives {total.shape[-1]} channels and another {own.shape[-1]}. "
+            "End them all alike, with a softmax or with a sigmoid."
+        )
+    return own if total is None else np.add(total, own, out=total)
 
-    def __init__(self, layout: Layout, decoder: Decoder, allocate: Allocate | None) -> None:
-        self._layout, self._decoder, self._allocate = layout, decoder, allocate
-        self._stitcher: Stitcher | None = None
-        self.probabilities: np.ndarray | None = None
-        self.missing = len(layout.windows)
 
-    def add(self, scores: np.ndarray) -> None:
-        layout, channels = self._layout, scores.shape[-1]
-        if self._stitcher is None:  # only now is the number of channels known
-            shape, paint = layout.summary.file_grid.shape, self._decoder.paint(channels)
-            room = self._allocate((*shape, channels)) if self._allocate else None
-            self.probabilities = room
-            self._stitcher = Stitcher(
-                layout.windows, channels, layout.matrix, shape, paint=paint, probabilities=room
-            )
-        for window in scores:
-            self._stitcher.add(window)
-        self.missing -= len(scores)
-        if not self.missing:  # its memory is free before the next case needs as much
-            self.classes, self._stitcher = self._stitcher.classes, None
-
-    def added_to(self, total: np.ndarray | None, share: float) -> np.ndarray:
-        """Give up the probabilities to an ensemble's mean, of which they are this share."""
-        own, self.probabilities = self.probabilities, None
-        assert own is not None
-        own *= share
-        if total is not None and total.shape != own.shape:
-            raise ScoreError(
-                f"One model gives {total.shape[-1]} channels and another {own.shape[-1]}. "
-                "End them all alike, with a softmax or with a sigmoid."
-            )
-        return own if total is None else np.add(total, own, out=total)
-
-    def decide(self, mean: np.ndarray) -> None:
-        """Take an ensemble's mean probabilities, and the classes that follow from them."""
-        self.probabilities, paint = mean, self._decoder.paint(mean.shape[-1])
-        for plane, scores in zip(self.classes, mean, strict=True):
-            plane[...] = 0 if paint else scores.argmax(axis=-1)
-            for channel, number in paint:
-                plane[scores[..., channel] > 0.5] = number
+def decide(classes: np.ndarray, mean: np.ndarray, paint: Sequence[tuple[int, int]]) -> None:
+    """Fill `classes` from an ensemble's mean probabilities."""
+    for plane, scores in zip(classes, mean, strict=True):
+        plane[...] = 0 if paint else scores.argmax(axis=-1)
+        for channel, number in paint:
+            plane[scores[..., channel] > 0.5] = number

@@ -6,6 +6,7 @@ import re
 import tempfile
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,6 @@ from nibabel.nifti1 import Nifti1Image
 from segloader._core.checks import one_of, refusal, warn
 from segloader.cache.store import Store
 from segloader.cases.case import Case, files_of, is_by_reader
-from segloader.decoding.statistics import Summary
 from segloader.errors import DataError
 from segloader.images.formats import DETACHED, NIFTI_GZ, nifti, nrrd, prediction_ending, tiff
 from segloader.images.formats.dicom.files import is_dicom_file
@@ -67,39 +67,13 @@ def label_path(case: Case, folder: Path, format: str | None = None, dtype: str =
 
 
 def probability_paths(case: Case, folder: Path) -> list[Path]:
-    """The NIfTI file, and the NRRD that only some scans need."""
+    """The NIfTI file, and the NRRD for scans on which ITK would not lay that."""
     return [folder / "probabilities" / (stem(case) + ending) for ending in (NIFTI_GZ, ".nrrd")]
 
 
 def folded(case: Case) -> str:
     """What ids have in common if some file system gives them one name."""
     return unicodedata.normalize("NFC", stem(case)).casefold()
-
-
-def check_destinations(
-    cases: Sequence[Case], paths: Sequence[Path], folder: Path, probabilities: bool
-) -> None:
-    """Refuse a folder in which a prediction would replace an input, or another prediction."""
-    listed = [path for case in cases for path in files_of(case)]
-    inputs = {file_identity(file): file for path in listed for file in (path, *voxel_files(path))}
-    inputs.pop(None, None)
-    advice = "Choose another output folder."
-    for written in [folder, *[folder / "probabilities"] * probabilities]:
-        if file_identity(written) in inputs:
-            raise DataError(f"{written} is itself an input. {advice}")
-    taken: dict[str, str] = {}
-    for case, path in zip(cases, paths, strict=True):
-        raw = [path.with_suffix(".raw")] * (path.suffix in DETACHED)
-        for target in [path, *raw, *probability_paths(case, folder)]:
-            if source := inputs.get(file_identity(target)):
-                raise DataError(f"The prediction of {case.id} would overwrite {source}. {advice}")
-        if len(os.fsencode(stem(case))) > 240:
-            raise DataError(f"The id {case.id} is too long for a file name. Shorten it.")
-        if (other := taken.setdefault(folded(case), case.id)) != case.id:
-            raise DataError(
-                f"The ids {other!r} and {case.id!r} give one file name, on some systems or on "
-                "all. Change one of them."
-            )
 
 
 def write_label(values: np.ndarray, case: Case, grid: Grid, ndim: int, path: Path) -> None:
@@ -121,17 +95,6 @@ def array_on_disk(folder: Path, shape: tuple[int, ...]) -> np.ndarray:
             os.posix_fallocate(file.fileno(), 0, 4 * math.prod(shape))
         planes = np.memmap(file, np.float32, "w+", shape=(shape[-1], *shape[:-1]))
     return np.moveaxis(np.asarray(planes), 0, -1)
-
-
-def write_probabilities(
-    probabilities: np.ndarray, case: Case, summary: Summary, folder: Path
-) -> None:
-    """Write (z, y, x, channels) as 4D NIfTI, and as NRRD too if only that lies right in ITK."""
-    grid, ndim = summary.file_grid, summary.file_ndim
-    as_nifti, as_nrrd = probability_paths(case, folder)
-    if nifti_lies_off(case, grid):
-        nrrd.write_array(np.moveaxis(probabilities, -1, 0), grid, as_nrrd, like_of(case), ndim=ndim)
-    write_nifti(probabilities.transpose(2, 1, 0, 3), case, grid, as_nifti)
 
 
 def file_identity(path: Path) -> tuple[int, int | str] | None:
@@ -163,12 +126,18 @@ def write_nifti(voxels: np.ndarray, case: Case, grid: Grid, path: Path) -> None:
 
 def nifti_lies_off(case: Case, grid: Grid) -> bool:
     """Whether ITK shows the scan where no true NIfTI can be: sheared, or with its units ignored."""
-    path = like_of(case)
-    if path is not None and (header := nrrd.header_if_nrrd(path)) is not None:
-        units = [*header.get("space units", ()), *header.get("units", ())]
-        if any(_is_another_length(unit) for unit in units):
-            return True
-    return _is_sheared(grid) and not is_dicom(case) and not _is_nifti(path)
+    if (path := like_of(case)) is None:
+        return _is_sheared(grid)
+    header = nrrd.header_if_nrrd(path) or {}
+    for unit in (*header.get("space units", ()), *header.get("units", ())):
+        with suppress(DataError):  # the unit of an axis of time or channels
+            if nrrd.millimetres(Source(path), unit) != 1:
+                return True
+    if not _is_sheared(grid) or is_dicom(case):
+        return False
+    with suppress(DataError):
+        return nifti.read_header(Source(path)) is None
+    return True
 
 
 def _tilted(grid: Grid) -> Nifti1Image:
@@ -190,20 +159,6 @@ def _tilted(grid: Grid) -> Nifti1Image:
 def _is_sheared(grid: Grid) -> bool:
     direction = np.array(grid.direction)
     return not np.allclose(direction.T @ direction, np.eye(3), rtol=0, atol=1e-4)
-
-
-def _is_another_length(unit: str) -> bool:
-    try:
-        return nrrd.millimetres(Source(Path()), unit) != 1
-    except DataError:  # that of an axis of time or channels
-        return False
-
-
-def _is_nifti(path: Path | None) -> bool:
-    try:
-        return path is not None and nifti.read_header(Source(path)) is not None
-    except DataError:
-        return False
 
 
 class PredictionWriter:
@@ -228,9 +183,28 @@ class PredictionWriter:
         return [label, *probability_paths(case, folder)[: self.probabilities]]
 
     def check_inputs(self, cases: Sequence[Case], folder: Path) -> None:
-        """See `check_destinations`."""
-        labels = [self.paths(case, folder)[0] for case in cases]
-        check_destinations(cases, labels, folder, self.probabilities)
+        """Refuse a folder in which a prediction would replace an input, or another prediction."""
+        listed = [path for case in cases for path in files_of(case)]
+        inputs = {file_identity(f): f for path in listed for f in (path, *voxel_files(path))}
+        inputs.pop(None, None)
+        advice = "Choose another output folder."
+        for written in [folder, *[folder / "probabilities"] * self.probabilities]:
+            if file_identity(written) in inputs:
+                raise DataError(f"{written} is itself an input. {advice}")
+        taken: dict[str, str] = {}
+        for case in cases:
+            path, name = self.paths(case, folder)[0], case.id
+            raw = [path.with_suffix(".raw")] * (path.suffix in DETACHED)
+            for target in [path, *raw, *probability_paths(case, folder)]:
+                if source := inputs.get(file_identity(target)):
+                    raise DataError(f"The prediction of {name} would overwrite {source}. {advice}")
+            if len(os.fsencode(stem(case))) > 240:
+                raise DataError(f"The id {name} is too long for a file name. Shorten it.")
+            if (other := taken.setdefault(folded(case), name)) != name:
+                raise DataError(
+                    f"The ids {other!r} and {name!r} give one file name, on some systems or on "
+                    "all. Change one of them."
+                )
 
     def check_scans(self, store: Store) -> None:
         """Refuse the scans that cannot have the format, and warn of those that it suits badly."""
@@ -252,16 +226,24 @@ class PredictionWriter:
             verdict = f"cannot be written as {self._format}"
             raise refusal(problems, len(store.cases), verdict=verdict)
 
-    def write(self, classes: np.ndarray, store: Store, number: int, folder: Path) -> None:
-        """Write the (z, y, x) classes of case `number`, which lie on its file's grid."""
+    def write(
+        self, store: Store, number: int, classes: np.ndarray, scores: np.ndarray | None, to: Path
+    ) -> None:
+        """Write a case's (z, y, x) classes, and its probabilities, which lie on its file's grid."""
         case, summary = store.cases[number], store.summaries[number]
-        values, path = looked_up(classes, self._table), self.paths(case, folder)[0]
+        grid, ndim, like = summary.file_grid, summary.file_ndim, like_of(case)
+        if self.probabilities and scores is not None:
+            as_nifti, as_nrrd = probability_paths(case, to)
+            if nifti_lies_off(case, grid):
+                nrrd.write_array(np.moveaxis(scores, -1, 0), grid, as_nrrd, like, ndim=ndim)
+            write_nifti(scores.transpose(2, 1, 0, 3), case, grid, as_nifti)
+        values, path = looked_up(classes, self._table), self.paths(case, to)[0]
         if self._format in _DICOM:
             from segloader.images.formats.dicom.writing import write_rtstruct, write_seg
 
             write = write_seg if self._format == "dicom-seg" else write_rtstruct
             write(values, first_image(case, store.options), self._segments, path)
         elif self._format == "seg.nrrd":
-            nrrd.write_segmentation(values, summary.file_grid, self._segments, path, like_of(case))
+            nrrd.write_segmentation(values, grid, self._segments, path, like)
         else:
-            write_label(values, case, summary.file_grid, summary.file_ndim, path)
+            write_label(values, case, grid, ndim, path)

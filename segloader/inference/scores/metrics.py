@@ -11,7 +11,7 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 if TYPE_CHECKING:
-    from segloader.decoding.statistics import Summary
+    from segloader.spec.patch_spec import PatchSpec
 
 # In the table's order. Users pick columns by `filter(like="dice")` and the like, so a new measure
 # must not have an older one's name within its own.
@@ -36,7 +36,8 @@ class Units(NamedTuple):
     in_2d: bool = False
 
     @classmethod
-    def of(cls, summary: "Summary") -> "Units":
+    def of(cls, summary: Any) -> "Units":
+        """Of a decoded case, or its `Summary`."""
         return cls(not summary.has_spacing, summary.file_ndim == 2)
 
     @property
@@ -71,6 +72,13 @@ def judged_structures(
 def structure_name(classes: Sequence[int]) -> str:
     """How a column names a class ("2") or a region ("1+2")."""
     return "+".join(str(number) for number in sorted(classes))
+
+
+def dice_columns(scores: pd.DataFrame, spec: "PatchSpec") -> list[str]:
+    """Those that make up a mean Dice: the regions' if the spec has any, and else the classes'."""
+    structures = judged_structures(spec.num_classes, spec.regions)
+    names = dict.fromkeys(f"dice_{structure_name(classes)}" for classes in structures)
+    return [name for name in names if name in scores]
 
 
 def score_arrays(
@@ -180,8 +188,6 @@ def _distances(
     """
     if predicted.any() != true.any():
         return math.inf, 0.0, math.inf
-    if not true.any():
-        return math.nan, math.nan, math.nan
     surfaces = _surface(predicted, unknown), _surface(true, unknown)
     if not all(surface.any() for surface in surfaces):
         return math.nan, math.nan, math.nan

@@ -22,6 +22,7 @@ from segloader.cases.case import (
     files_of,
     is_an_input,
     label_files,
+    with_details,
 )
 from segloader.cases.folders.bids import tree_of
 from segloader.cases.folders.contents import contents_of, is_side_file, key_of, name_of
@@ -140,33 +141,22 @@ def _from_list(path: Path, images: Texts, label: Texts) -> CaseList:
         return case_list(path, images=images, label=label, missing_channels="zero")
     except DataError as error:
         described = path / "dataset.json" if path.is_dir() else path
-        if described.suffix.lower() == ".json":
-            with contextlib.suppress(ValueError, OSError):
-                return _from_labels_alone(described)
+        if described.suffix.lower() == ".json" and (described.parent / "labelsTr").is_dir():
+            with contextlib.suppress(ValueError, OSError):  # nnU-Net's, without its imagesTr
+                if isinstance(content := json.loads(described.read_bytes()), dict):
+                    listed = _from_folder(described.parent / "labelsTr")
+                    details = Details(declared=declared_in(content, listed))
+                    return replace(listed, cases=[with_details(c, details) for c in listed.cases])
         for name in label or _LABEL_COLUMNS:  # a list with no image column
             with contextlib.suppress(DataError):
                 return case_list(path, images=name, label=name)
         raise error from None
 
 
-def _from_labels_alone(path: Path) -> CaseList:
-    """An nnU-Net data set that came without its `imagesTr`."""
-    described, folder = json.loads(path.read_bytes()), path.parent / "labelsTr"
-    if not isinstance(described, dict) or not folder.is_dir():
-        raise ValueError(path)
-    listed = _from_folder(folder)
-    details = Details(declared=declared_in(described, listed))
-    listed.cases = [replace(case, _details=details) for case in listed.cases]
-    return listed
-
-
 def _from_folder(path: Path, any_format: bool = False) -> CaseList:
     """Where names tell labels from scans, it is a data set. Else all that it holds are labels."""
-    folder = path.absolute()
-    listed, (found, _) = (
-        CaseList(str(path), folder),
-        matches_in(tree_of(folder, any_format=any_format)),
-    )
+    listed = CaseList(str(path), folder := path.absolute())
+    found, _ = matches_in(tree_of(folder, any_format=any_format))
     if not any(one.labels for one in found):
         held = contents_of(folder)
         labels = [*held.files, *held.unread * any_format] or held.folders
@@ -217,13 +207,12 @@ def found_spec(
         {value for one in side for value in one.label_values} - {0, declared.ignore_label}
         for side in (labels, predicted)
     )
+    shades = {one.shades for one in (*labels, *predicted)}
     if not read:
         chosen: dict[str, Any] = {"num_classes": count}
     elif (chosen := proposed(*[1] * (not theirs))).get("binary_masks"):
         pass
-    elif (
-        count == 2 and ours - {1} and all(o.shades in (BINARY, SOFT) for o in (*labels, *predicted))
-    ):
+    elif count == 2 and ours - {1} and shades <= {BINARY, SOFT}:
         chosen |= {"num_classes": 2, "label_map": {255: 1}, "binary_masks": True}
     elif _goes_by_name(read, labels, chosen):
         nameless = [one for one in predicted if any(one.label_values) and not one.segments]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from segloader._core.checks import warn
+from segloader.cache.store import Store
 from segloader.cases.case import (
     Case,
     as_read,
@@ -38,7 +39,7 @@ _NO_VOXELS = np.zeros((1, 0, 0, 0), np.uint8)
 
 
 class Truth(NamedTuple):
-    """A case's label, with its file's values, and the grid on which its prediction should lie.
+    """A case's label, and the grid on which its prediction should lie.
 
     That grid is of `case`'s first image. Only with `resample` can the label have another.
     """
@@ -46,11 +47,17 @@ class Truth(NamedTuple):
     case: Case
     grid: Grid
     ndim: int
-    label: Scan | None
-    segments: tuple[LabelSegment, ...]
-    unresolved: str | None
-    shades: str
     units: Units
+    label: Scan | None = None
+    segments: tuple[LabelSegment, ...] = ()
+    unresolved: str | None = None
+    shades: str = ""
+
+    @classmethod
+    def of(cls, store: Store, number: int) -> "Truth":
+        """For a loader's case, as yet without its label."""
+        summary = store.summaries[number]
+        return cls(store.cases[number], summary.file_grid, summary.file_ndim, Units.of(summary))
 
 
 def truth_on_scan(case: Case, options: DecodeOptions) -> Truth:
@@ -58,11 +65,9 @@ def truth_on_scan(case: Case, options: DecodeOptions) -> Truth:
     grid, ndim = decoded.file_grid, decoded.file_ndim
     if decoded.label is not None:
         label = own_label(case, options, grid, ndim) or Scan(decoded.label[None], grid)
-    case = as_read(case, by_reader=decoded.by_reader)
-    units = Units(not decoded.has_spacing, ndim == 2)
-    return Truth(
-        case, grid, ndim, label, decoded.segments, decoded.unresolved, decoded.shades, units
-    )
+    case, units = as_read(case, by_reader=decoded.by_reader), Units.of(decoded)
+    found = decoded.segments, decoded.unresolved, decoded.shades
+    return Truth(case, grid, ndim, units, label, *found)
 
 
 def first_image(case: Case, options: DecodeOptions) -> Scan:
@@ -95,20 +100,13 @@ def for_prediction(path: Path, options: DecodeOptions) -> DecodeOptions:
     return replace(options, reader=None) if ending_of(path.name) else options
 
 
-def read_prediction(
-    path: Path,
-    case: Case,
-    spec: PatchSpec,
-    options: DecodeOptions,
-    grid: Grid,
-    ndim: int,
-    truth: Sequence[LabelSegment] = (),
-) -> Scan:
+def read_prediction(path: Path, truth: Truth, spec: PatchSpec, options: DecodeOptions) -> Scan:
     """A prediction's values, on its scan's grid; or with `resample`, on its own if that differs.
 
-    `truth` are the label's segments, which must not number a name otherwise.
+    It must not number a name otherwise than the label does.
     """
-    scan, ending = Scan(_NO_VOXELS, grid, ndim), ending_of(path.name)
+    case, grid, ending = truth.case, truth.grid, ending_of(path.name)
+    scan = Scan(_NO_VOXELS, grid, truth.ndim)
     has_scan = case.images[0] not in (path, *label_files(case))  # or one of those stands in
     if has_scan and ending and READ[ending] is DICOM:  # it refers to the scan's slices
         scan = first_image(case, options).holding(_NO_VOXELS)
@@ -121,13 +119,12 @@ def read_prediction(
     label = read_label(file, replace(options, naming=naming), scan, case.images[0], fit=False)
     if not options.naming.names and any(one.is_listed is False for one in label.found):
         label = read_label(file, options, scan, case.images[0], fit=False)
-        numbers = {plain(one.name): one.number for one in truth if one.name and not one.is_empty}
+        named = [one for one in truth.segments if one.name]
+        numbers = {plain(str(one.name)): one.number for one in named if not one.is_empty}
         for one in label.found:
-            if (
-                not one.is_empty
-                and (number := numbers.get(plain(one.name or ""), one.number)) != one.number
-            ):
-                advice = names_to_pass([each.name for each in truth if each.name])
+            number = numbers.get(plain(one.name or ""), one.number)
+            if number != one.number and not one.is_empty:
+                advice = names_to_pass([str(each.name) for each in named])
                 raise DataError(
                     f"{path} has {one.name} as {one.number}, but its label as {number}. {advice}."
                 )
@@ -213,11 +210,12 @@ def read_truth(
     has_scan = scan not in label_files(case) and scan.exists()
     is_simple = case.label is not None and not (path.is_dir() or _is_dicom(prediction))
     label = _alone(case, options) if is_simple or not has_scan else None
-    if has_scan and not (label and _is_whole(label, path)):
+    is_whole = label and label.scan.placed and not label.scan.cropped and not _is_dicom(path)
+    if has_scan and not is_whole:
         return truth_on_scan(case, options)
     case, onto = replace(case, images=(path,)), label.scan if label else None
     is_sized = label is None or label.scan.has_spacing
-    if not (label and _is_whole(label, path)):
+    if not is_whole:
         surveying = replace(for_prediction(prediction, options), surveying=True)
         other = _alone(Case(case.id, prediction, prediction), surveying)
         if other and other.scan.placed and (not label or _says_more(other.scan, label.scan)):
@@ -226,14 +224,12 @@ def read_truth(
         label = read_label(case, options, onto, case.images[0])
     # The prediction of a scan without a spacing may claim 1 mm, as its format needs some.
     is_sized |= onto is not None and onto.has_spacing and set(onto.grid.spacing) != {1}
-    units = Units(not is_sized, label.scan.ndim == 2)
     for doubt in label.source.doubts:
         warn(doubt)
     own = label_beside(case, options, label.scan) if options.resample else None
     grid, ndim = label.scan.grid, label.scan.ndim
-    return Truth(
-        case, grid, ndim, own or label.scan, label.found, label.unresolved, label.shades, units
-    )
+    found = label.found, label.unresolved, label.shades
+    return Truth(case, grid, ndim, Units(not is_sized, ndim == 2), own or label.scan, *found)
 
 
 def _alone(case: Case, options: DecodeOptions) -> Label | None:
@@ -241,10 +237,6 @@ def _alone(case: Case, options: DecodeOptions) -> Label | None:
     with contextlib.suppress(DataError):
         return read_label(case, options, None, None, fit=False)
     return None
-
-
-def _is_whole(label: Label, path: Path) -> bool:
-    return label.scan.placed and not label.scan.cropped and not _is_dicom(path)
 
 
 def _says_more(prediction: Scan, label: Scan) -> bool:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ from segloader.cases.case import Case, is_an_input, label_files
 from segloader.cases.reading import Cases
 from segloader.decoding.alignment import beside, carried, fitted
 from segloader.decoding.comparison import disagreements, unlisted
-from segloader.decoding.labels.names import LabelSegment
 from segloader.decoding.options import DecodeOptions
 from segloader.decoding.preprocess import Preprocess
 from segloader.errors import DataError
@@ -28,7 +26,7 @@ from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
 from segloader.inference.predict.models import class_values, looked_up
 from segloader.inference.predict.outputs import find_prediction
 from segloader.inference.scores import metrics, reading
-from segloader.inference.scores.metrics import MILLIMETRES, Units
+from segloader.inference.scores.metrics import MEASURES, Units, structure_name
 from segloader.inference.scores.reading import Truth
 from segloader.spec.classes import classes_of, labelled_classes
 from segloader.spec.patch_spec import PatchSpec
@@ -123,17 +121,16 @@ def score_cases(
             truth, path = read(case)
             if is_an_input(path, (), label_files(case)):
                 own.append((case.id, f"{path} is its label, and no prediction. Predict that case."))
-            seen[index] = SimpleNamespace(segments=truth.segments)
-            ours = scorer.read(path, truth.case, truth.grid, truth.ndim, options, truth.segments)
+            seen[index] = truth._replace(label=None)
+            ours = scorer.read(path, truth, options)
             if preprocess:
                 loaded = replace(options, preprocess=preprocess, orientation=spec.orientation)
                 store = Store(listed_for(spec, [case], "zero"), cache=False, **vars(loaded))
                 theirs = scorer.truth(store, 0, anchors(store)[0])
             else:
                 theirs = truth.label and scorer.classes(truth.label, label_files(case)[0])
-            rows[case.id] = scorer.score(ours, theirs, truth.units, path)
-            if known is not None:
-                rows[case.id] = scorer.only(rows[case.id], known[index])
+            has = None if known is None else known[index]
+            rows[case.id] = scorer.score(ours, truth._replace(label=theirs), has, path)
         except DataError as error:
             problems.append((case.id, str(error)))
     if len(own) < len(cases):  # among true predictions, a label would flatter the scores
@@ -154,41 +151,36 @@ class Scorer:
     def __init__(self, spec: PatchSpec, tolerance: float | None) -> None:
         self._spec, self._classes = spec, classes_of(spec)
         self._predicted = {value: number for number, value in enumerate(class_values(spec))}
-        self._ignores = spec.ignore_label is not None
         self._tolerance = None if tolerance is None else real("tolerance", tolerance, 0)
         structures: list[tuple[int, ...]] = [(number,) for number in range(1, spec.num_classes)]
         structures += [tuple(sorted(region)) for region in spec.regions or ()]
         self._structures = list(dict.fromkeys(structures))
 
     def score(
-        self,
-        prediction: Scan,
-        truth: Scan | None,
-        units: Units = MILLIMETRES,
-        name: object = "the prediction",
+        self, ours: Scan, truth: Truth, labelled: np.ndarray | None, name: object = "the prediction"
     ) -> dict[str, float]:
-        """Both hold classes. The predicted volumes are those on the prediction's own grid."""
-        if truth is None or truth.grid == prediction.grid:
-            return self._score(prediction, truth, units)
-        scores = self._score(*reading.on_one_grid(prediction, truth, name), units)
-        return scores | self._score(prediction, None, units)
-
-    def only(self, scores: dict[str, float], labelled: np.ndarray) -> dict[str, float]:
-        """With NaN for all that was measured against a class that the case's label lacks."""
-        unknown = [each for each in self._structures if not labelled[list(each)].all()]
-        measures = set(metrics.MEASURES) - {"volume"}
-        keys = {f"{m}_{metrics.structure_name(each)}" for each in unknown for m in measures}
-        return scores | dict.fromkeys(keys & scores.keys(), math.nan)
+        """Both hold classes. All that is measured against a class that is not `labelled` is NaN."""
+        if truth.label is None or truth.label.grid == ours.grid:
+            scores = self._score(ours, truth.label, truth.units)
+        else:  # the predicted volumes are those on the prediction's own grid
+            scores = self._score(*reading.on_one_grid(ours, truth.label, name), truth.units)
+            scores |= self._score(ours, None, truth.units)
+        for each in self._structures:
+            if labelled is not None and not labelled[list(each)].all():
+                keys = {f"{m}_{structure_name(each)}" for m in MEASURES if m != "volume"}
+                scores |= dict.fromkeys(keys & scores.keys(), math.nan)
+        return scores
 
     def _score(self, prediction: Scan, truth: Scan | None, units: Units) -> dict[str, float]:
         true = None if truth is None else truth.voxels[0]
+        ignores = true is not None and self._spec.ignore_label is not None
         return metrics.score_arrays(
             prediction.voxels[0],
             true,
             prediction.grid.spacing,
             self._structures,
             tolerance=self._tolerance,
-            ignored=true == self._classes.count if self._ignores and true is not None else None,
+            ignored=true == self._classes.count if ignores else None,
             units=units,
             direction=prediction.grid.direction,
         )
@@ -209,17 +201,9 @@ class Scorer:
         planes = [table[np.searchsorted(present, plane)] for plane in values]
         return label.holding(np.stack(planes)[None])
 
-    def read(
-        self,
-        path: Path,
-        case: Case,
-        grid: Grid,
-        ndim: int,
-        options: DecodeOptions,
-        truth: Sequence[LabelSegment] = (),
-    ) -> Scan:
+    def read(self, path: Path, truth: Truth, options: DecodeOptions) -> Scan:
         """A prediction file's classes: on the scan's grid, or with `resample` on its own."""
-        scan = reading.read_prediction(path, case, self._spec, options, grid, ndim, truth)
+        scan = reading.read_prediction(path, truth, self._spec, options)
         return self.classes(scan, path, self._predicted)
 
     def truth(self, store: Store, index: int, anchor: Grid) -> Scan | None:
@@ -243,8 +227,9 @@ class Scorer:
             onto = replace(own, grid=grid)
             source = Source(path, is_label=True)
             given = fitted(own, source, onto, case.images[0], resample=True, quiet=True).voxels[0]
-            if renumbering := _renumbering(given, true):
-                return self.classes(own, path, renumbering)
+            became = {value: pd.unique(true[given == value]) for value in _values(given).tolist()}
+            if all(len(numbers) == 1 for numbers in became.values()):  # it only renumbered
+                return self.classes(own, path, {value: int(n[0]) for value, n in became.items()})
         if own is None:  # preprocess cropped or resampled it, so the file's label is needed
             in_file = store.as_in_file(index).label
             assert in_file is not None
@@ -271,11 +256,3 @@ class Scorer:
 
 def _values(label: np.ndarray) -> np.ndarray:
     return np.unique(np.concatenate([pd.unique(plane.ravel()) for plane in label]))
-
-
-def _renumbering(given: np.ndarray, made: np.ndarray) -> dict[int, int] | None:
-    """What each value became, if that is all that was done."""
-    became = {value: pd.unique(made[given == value]) for value in _values(given).tolist()}
-    if all(len(numbers) == 1 for numbers in became.values()):
-        return {value: int(numbers[0]) for value, numbers in became.items()}
-    return None

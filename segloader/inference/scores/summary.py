@@ -3,14 +3,13 @@
 import re
 import textwrap
 from collections import defaultdict
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
 from segloader._core.checks import some
-from segloader.inference.scores.metrics import MEASURES, Units, judged_structures, structure_name
+from segloader.inference.scores.metrics import MEASURES, Units, dice_columns
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
 
@@ -99,19 +98,14 @@ def by_class(scores: pd.DataFrame, spec: PatchSpec) -> list[tuple[str, pd.DataFr
             "scores has no column such as dice_1 or volume_1. Pass the table that predict or "
             "score_folder gave."
         )
-    flags, units = _flags(scores), units_of(scores)
-    for measures in found.values():  # no mean may mix two units
-        for measure, array in measures.items():
+    flags, units, tables = _flags(scores), units_of(scores), []
+    for numbers in sorted(found, key=lambda each: (0, *each) if len(each) == 1 else (1,)):
+        table = pd.DataFrame({m: found[numbers][m] for m in MEASURES if m in found[numbers]})
+        for measure in map(str, table):  # no mean may mix two units
             is_alike = [_unit(measure, one) == _unit(measure, units) for one in flags]
-            measures[measure] = np.where(is_alike, array, np.nan)
-    name = classes_of(spec).name
-    return [
-        (
-            " + ".join(map(name, numbers)),
-            pd.DataFrame({m: found[numbers][m] for m in MEASURES if m in found[numbers]}),
-        )
-        for numbers in sorted(found, key=lambda each: (0, *each) if len(each) == 1 else (1,))
-    ]
+            table[measure] = np.where(is_alike, table[measure], np.nan)
+        tables.append((" + ".join(map(classes_of(spec).name, numbers)), table))
+    return tables
 
 
 def units_of(scores: pd.DataFrame) -> Units:
@@ -153,13 +147,6 @@ def _interval(values: pd.Series) -> tuple[float, float]:
     return stats.bootstrap([values], np.mean, method="percentile", **options).confidence_interval
 
 
-class Overview(NamedTuple):
-    """`cells` holds text, with a row for each class. `notes` are sentences on how to read it."""
-
-    cells: pd.DataFrame
-    notes: list[str]
-
-
 def summary_text(scores: pd.DataFrame, spec: PatchSpec) -> str:
     """A line for each class and region, and notes below, for a terminal 100 characters wide."""
     cells, notes = overview(scores, spec)
@@ -171,25 +158,25 @@ def summary_text(scores: pd.DataFrame, spec: PatchSpec) -> str:
     return table + "\n".join(textwrap.fill(note, _WIDTH) for note in notes)
 
 
-def overview(scores: pd.DataFrame, spec: PatchSpec) -> Overview:
-    """The main figures of `summary`. Classes that no case has are named in a note."""
+def overview(scores: pd.DataFrame, spec: PatchSpec) -> tuple[pd.DataFrame, list[str]]:
+    """The main figures of `summary` as text, in a row for each class, and notes on them."""
     figures, units = summary(scores, spec), units_of(scores)
     others = sum(one != units for one in _flags(scores))
     mixed = [f"Distances and volumes in other units are left out ({others:,} of the cases)."]
-    tables = by_class(scores, spec)
+    mixed, tables = mixed * bool(others), by_class(scores, spec)
     rows = {
         name: _row(figures.loc[name], table)
         for name, table in tables
         if "dice" in table and table["dice"].notna().any()
     }
     if not rows:
-        return _volumes(figures, units.volume, mixed * bool(others))
+        return _volumes(figures, units.volume, mixed)
     cells = pd.DataFrame.from_dict(rows, orient="index").fillna("-")
     unused = [count for count in ("missed", "spurious") if cells[count].isin(["0", "-"]).all()]
     cells = cells.drop(columns=unused)
     notes = ["Figures are means over the cases, and the interval is that of the mean Dice."]
     if "HD95" in cells:
-        notes += [f"Distances are in {units.length}.", *mixed * bool(others)]
+        notes += [f"Distances are in {units.length}.", *mixed]
     notes += [f"{title}: {text}" for title, text in _LEGEND.items() if title in cells]
     if "HD95" in cells and len(unused) < 2:
         notes.append("Those cases count as 0 in Dice, and are left out of the distances.")
@@ -198,14 +185,7 @@ def overview(scores: pd.DataFrame, spec: PatchSpec) -> Overview:
     if len(means := scores[dice_columns(scores, spec)].astype(float).mean().dropna()) > 1:
         kind = "regions" if spec.regions else "classes"
         notes.insert(0, f"Mean Dice of the {len(means)} {kind}: {means.mean():.3f}.")
-    return Overview(cells, notes)
-
-
-def dice_columns(scores: pd.DataFrame, spec: PatchSpec) -> list[str]:
-    """Those that make up a mean Dice: the regions' if the spec has any, and else the classes'."""
-    structures = judged_structures(spec.num_classes, spec.regions)
-    names = dict.fromkeys(f"dice_{structure_name(classes)}" for classes in structures)
-    return [name for name in names if name in scores]
+    return cells, notes
 
 
 def _row(figures: pd.DataFrame, table: pd.DataFrame) -> dict[str, str]:
@@ -226,7 +206,7 @@ def _row(figures: pd.DataFrame, table: pd.DataFrame) -> dict[str, str]:
     return row | {count: _number(dice[count], 0) for count in ("missed", "spurious")}
 
 
-def _volumes(figures: pd.DataFrame, unit: str, notes: list[str]) -> Overview:
+def _volumes(figures: pd.DataFrame, unit: str, notes: list[str]) -> tuple[pd.DataFrame, list[str]]:
     """What can be said of predictions that have no Dice."""
     volumes = figures[figures.index.get_level_values("measure") == "volume"].droplevel("measure")
     found = volumes[volumes["mean"] > 0]
@@ -237,7 +217,7 @@ def _volumes(figures: pd.DataFrame, unit: str, notes: list[str]) -> Overview:
     notes = [f"{why}, so there are only predicted volumes.", *notes]
     if absent := [str(name) for name in volumes.index if name not in found.index]:
         notes.append(f"Nothing is predicted as {some(absent, 8)}.")
-    return Overview(cells, notes)
+    return cells, notes
 
 
 def _number(value: float, decimals: int = 3) -> str:
