@@ -8,7 +8,7 @@ import keras
 from segloader._core.checks import whole
 from segloader.cases.case import label_files
 from segloader.errors import DataError
-from segloader.inference.scores.metrics import judged_structures, structure_name
+from segloader.inference.scores.metrics import dice_columns
 from segloader.loaders.test import TestLoader
 
 
@@ -46,11 +46,9 @@ class VolumeDice(keras.callbacks.Callback):
             )
         if not any(map(label_files, loader.cases)):
             raise DataError("VolumeDice needs labels, and no case has one. Add a label column.")
-        self._loader = loader
-        self._every = whole("every", every)
-        self._batch_size = whole("batch_size", batch_size)
-        self._from_logits = from_logits
-        self._name = name
+        self._loader, self._every, self._name = loader, whole("every", every), name
+        self._options: dict[str, Any] = {"batch_size": whole("batch_size", batch_size)}
+        self._options |= {"from_logits": from_logits, "tolerance": None, "progress": False}
         self._latest: dict[str, float] = {}
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
@@ -67,18 +65,8 @@ class VolumeDice(keras.callbacks.Callback):
             logs.update(self._latest)
 
     def _score(self) -> dict[str, float]:
-        table = self._loader.predict(
-            self.model,
-            None,
-            batch_size=self._batch_size,
-            from_logits=self._from_logits,
-            tolerance=None,
-            progress=False,
-        )
-        spec = self._loader.spec
-        structures = judged_structures(spec.num_classes, spec.regions)
-        names = dict.fromkeys(structure_name(classes) for classes in structures)
-        means = table[[f"dice_{name}" for name in names]].mean()
-        scores = {f"{self._name}_{name}": float(means[f"dice_{name}"]) for name in names}
+        table = self._loader.predict(self.model, None, **self._options)
+        means = table[dice_columns(table, self._loader.spec)].mean()
+        scores = {name.replace("dice", self._name): float(means[name]) for name in means.index}
         # NaN would stay a checkpoint's best score for good; it means nothing to find, none found.
         return {self._name: 1.0 if math.isnan(means.mean()) else float(means.mean()), **scores}

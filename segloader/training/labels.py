@@ -56,35 +56,20 @@ def flatten(
             unknown = _unknown(sample_weight, channels, regions)
             sample_weight = sample_weight[..., :1]
         weights = weights * sample_weight
-    batch = ops.shape(y_pred)[0]
-    return (
-        ops.reshape(ops.cast(y_true, "float32"), (batch, -1, channels)),
-        ops.reshape(y_pred, (batch, -1, channels)),
-        ops.reshape(weights, (batch, -1, 1)),
-        unknown,
-    )
+    batch, arrays = ops.shape(y_pred)[0], (ops.cast(y_true, "float32"), y_pred)
+    true, output = (ops.reshape(one, (batch, -1, channels)) for one in arrays)
+    return true, output, ops.reshape(weights, (batch, -1, 1)), unknown
 
 
 def _unknown(by_class: Any, channels: int, regions: Regions | None) -> Any:
     count = by_class.shape[-1]
     groups = regions or ([(n,) for n in range(channels)] if channels > 1 else [(1,)])
     if count <= max(map(max, groups)) or (regions is None and count != max(channels, 2)):
-        raise ValueError(
-            f"Weights for {count} classes do not fit an output of {channels} channels."
-        )
-    most = ops.max(
-        ops.reshape(by_class, (ops.shape(by_class)[0], -1, count)), axis=1, keepdims=True
-    )
-    lacking = ops.cast(ops.equal(most, 0), "float32")
-    return ops.stack(
-        [ops.max(ops.take(lacking, list(group), axis=-1), axis=-1) for group in groups], axis=-1
-    )
-
-
-def known_channels(true: Any, unknown: Any, sigmoid: bool) -> Any:
-    """1 where a channel's truth is known. An unlabelled class may lie in the background alone."""
-    background = 1 - ops.max(true, axis=-1, keepdims=True) if sigmoid else true[..., :1]
-    return 1 - unknown * background
+        raise ValueError(f"Weights for {count} classes do not fit {channels} output channels.")
+    flat = ops.reshape(by_class, (ops.shape(by_class)[0], -1, count))
+    lacking = ops.cast(ops.equal(ops.max(flat, axis=1, keepdims=True), 0), "float32")
+    by_group = [ops.max(ops.take(lacking, list(group), axis=-1), axis=-1) for group in groups]
+    return ops.stack(by_group, axis=-1)
 
 
 def _dense(classes: Any, channels: int, regions: Regions | None) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from segloader.training.labels import as_regions, flatten, known_channels
+from segloader.training.labels import as_regions, flatten
 
 _SMOOTH = 1e-5
 _NEVER = 1e10  # taken off a log-probability, it leaves none
@@ -68,20 +68,15 @@ class DiceCrossEntropy(keras.losses.Loss):
         # Keras would only multiply the result by the weights, but Dice needs them in its sums.
         # Its reduction still runs, as that is what scales a loss under tf.distribute.
         true, output, weights, unknown = flatten(y_true, y_pred, sample_weight, self.regions)
-        if _can_refuse(output):
-            self._check_values(true, output, weights)
+        self._check_values(true, output, weights)
         sigmoid = self._is_sigmoid(output)
         if self.from_logits:
             logs = logs_of_logits(output, sigmoid)
         else:
-            logits = logits_behind(y_pred, sigmoid)
-            if logits is not None:
-                logits = ops.reshape(logits, ops.shape(output))
+            logits = logits_behind(y_pred, sigmoid, ops.shape(output))
             half = ops.dtype(ops.convert_to_tensor(y_pred)) == "float16"
             logs = logs_of_probabilities(output, logits, sigmoid, half)
-        return super().__call__(
-            (true, weights) if unknown is None else (true, weights, unknown), logs
-        )
+        return super().__call__((true, weights, *([] if unknown is None else [unknown])), logs)
 
     def _is_sigmoid(self, channels_last: Any) -> bool:
         return self.regions is not None or channels_last.shape[-1] == 1
@@ -108,7 +103,8 @@ class DiceCrossEntropy(keras.losses.Loss):
         sigmoid, channels = self._is_sigmoid(true), true.shape[-1]
         predicted = ops.exp(y_pred[..., :channels])
         if sigmoid:
-            known = known_channels(true, partly[0], True) if partly else 1
+            # A class that nobody labelled may lie in the background alone.
+            known = 1 - partly[0] * (1 - ops.max(true, axis=-1, keepdims=True)) if partly else 1
             both = ops.concatenate([known * true, known * (1 - true)], axis=-1)
             entropy = -ops.sum(both * y_pred, axis=-1, keepdims=True) / channels
         else:
@@ -117,9 +113,7 @@ class DiceCrossEntropy(keras.losses.Loss):
                 background = ops.logsumexp(y_pred - (1 - merged) * _NEVER, axis=-1, keepdims=True)
                 y_pred = ops.concatenate([background, y_pred[..., 1:]], axis=-1)
             entropy = -ops.sum(true * y_pred, axis=-1, keepdims=True)
-        entropy = ops.divide_no_nan(
-            ops.mean(entropy * weights, axis=(1, 2)), ops.mean(weights, axis=None)
-        )
+        entropy = ops.divide_no_nan(ops.mean(entropy * weights, axis=(1, 2)), ops.mean(weights))
 
         if partly:
             weights = weights * (1 - partly[0])
@@ -142,26 +136,21 @@ class DiceCrossEntropy(keras.losses.Loss):
         }
 
 
-def _can_refuse(tensor: Any) -> bool:
-    """Not in JAX's or torch's compiled code, nor while Keras only works out shapes."""
-    if keras.backend.backend() == "torch":
-        import torch
-
-        return not (torch.compiler.is_compiling() or tensor.is_meta)
-    return bool(keras.backend.backend() == "tensorflow")
-
-
 def _refuse(wrong: Any, message: str) -> None:
+    """Not in JAX's or torch's compiled code, nor while Keras only works out shapes."""
     if keras.backend.backend() == "tensorflow":
         import tensorflow as tf
 
         tf.debugging.Assert(~ops.any(wrong), [message])
-    elif ops.any(wrong):
-        raise ValueError(message)
+    elif keras.backend.backend() == "torch":
+        import torch
+
+        if not (torch.compiler.is_compiling() or wrong.is_meta) and ops.any(wrong):
+            raise ValueError(message)
 
 
-def logits_behind(output: Any, sigmoid: bool) -> Any:
-    """What went into the activation that gave `output`, as float32 in its shape; else None.
+def logits_behind(output: Any, sigmoid: bool, shape: Any) -> Any:
+    """What went into the activation that gave `output`, as float32 of `shape`; else None.
 
     Keras's activations note their input on their result, where the backend lets them. In
     TensorFlow's graphs, as in `fit`, it is also found through the casts and reshapes that end many
@@ -176,7 +165,7 @@ def logits_behind(output: Any, sigmoid: bool) -> Any:
                 tensor = tensor.op.inputs[0]
             fits = tensor.op.type == ("Sigmoid" if sigmoid else "Softmax")
             logits = tensor.op.inputs[0] if fits else None
-    return None if logits is None else ops.reshape(ops.cast(logits, "float32"), ops.shape(output))
+    return None if logits is None else ops.reshape(ops.cast(logits, "float32"), shape)
 
 
 def logs_of_logits(logits: Any, sigmoid: bool) -> Any:

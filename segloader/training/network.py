@@ -73,25 +73,15 @@ class SlicedConv3D(keras.layers.Conv3D):
         if thickness == 1:
             return parts
         to_next, own, to_previous = ops.split(parts, 3, axis=-1)
-        return own + _padded(to_next[:, :-1], (1, 0)) + _padded(to_previous[:, 1:], (0, 1))
-
-
-def _padded(x: Any, slices: tuple[int, int]) -> Any:
-    return ops.pad(x, [(0, 0), slices, (0, 0), (0, 0), (0, 0)])
-
-
-class Size(NamedTuple):
-    """Features and residual blocks, from the patch's own level down."""
-
-    widths: tuple[int, ...]
-    blocks: tuple[int, ...]
-    for_gpu: bool
+        rest = [(0, 0)] * 3
+        own = own + ops.pad(to_next[:, :-1], [(0, 0), (1, 0), *rest])
+        return own + ops.pad(to_previous[:, 1:], [(0, 0), (0, 1), *rest])
 
 
 _FOREGROUND = 0.03  # the share that a new model expects
-SIZES = {
-    "small": Size((0, 16, 32, 64, 96, 128), (0, 1, 1, 1, 1, 1), False),
-    "large": Size((32, 64, 128, 256, 320, 320, 320, 320), (1, 2, 3, 3, 3, 3, 3, 3), True),
+SIZES = {  # features and residual blocks, from the patch's own level down
+    "small": ((0, 16, 32, 64, 96, 128), (0, 1, 1, 1, 1, 1)),
+    "large": ((32, 64, 128, 256, 320, 320, 320, 320), (1, 2, 3, 3, 3, 3, 3, 3)),
 }
 
 
@@ -119,7 +109,7 @@ def unet(
     if not isinstance(spec, PatchSpec):
         raise TypeError(f"unet's first argument is a PatchSpec, not {spec!r}")
     one_of("size", size, tuple(SIZES))
-    widths, counts, for_gpu = SIZES[size]
+    widths, counts, for_gpu = *SIZES[size], size == "large"
     levels = levels_of(spec, len(widths) - 1)
     if len(levels) == 1 and not widths[0]:  # too small a patch to halve
         widths, counts = widths[1:], counts[1:]
@@ -130,7 +120,8 @@ def unet(
         if width:
             x = layers.Dense(width)(_fold(x, level.stride))
             for _ in range(count):
-                x = _residual(x, level.kernel, for_gpu)
+                inner = layers.ReLU()(_convolve(x, level.kernel, for_gpu))
+                x = layers.ReLU()(layers.Add()([x, _convolve(inner, level.kernel, for_gpu)]))
             skips.append((level, x))
 
     decoded = [skips.pop()]
@@ -152,34 +143,24 @@ def _head(
     level, x = next(
         (one for one in decoded if not any(map(int.__mod__, factor, one[0].factor))), decoded[-1]
     )
-    common = list(map(math.gcd, factor, level.factor))
-    up, down, shape = (_divided(each, common) for each in (level.factor, factor, spec.shape))
+    common = np.gcd(factor, level.factor)
+    up, down, shape = (np.array([level.factor, factor, spec.shape]) // common).tolist()
     count = len(spec.regions) if spec.regions else spec.num_classes
     # Starting from mostly background saves the steps in which that would be learnt.
     odds = math.log(_FOREGROUND / (1 - _FOREGROUND))
-    prior = (
-        [odds] * count if spec.regions else [math.log(max(count - 1, 1)) - odds] + [0] * (count - 1)
-    )
+    softmax = [math.log(max(count - 1, 1)) - odds] + [0] * (count - 1)
+    activation, prior = ("sigmoid", [odds] * count) if spec.regions else ("softmax", softmax)
     if max(down) > 1:
         x = _fold(_unfold(x, up, shape, x.shape[-1]), down)
         up, shape = [1] * spec.ndim, x.shape[1:-1]
     x = _unfold(x, up, shape, count, prior)
     name = f"label_{number}" if number else "label"
-    return layers.Activation("sigmoid" if spec.regions else "softmax", dtype="float32", name=name)(
-        x
-    )
-
-
-def _residual(x: Any, kernel: Sequence[int], for_gpu: bool) -> Any:
-    inner = layers.ReLU()(_convolve(x, kernel, for_gpu))
-    return layers.ReLU()(layers.Add()([x, _convolve(inner, kernel, for_gpu)]))
+    return layers.Activation(activation, dtype="float32", name=name)(x)
 
 
 def _convolve(x: Any, kernel: Sequence[int], for_gpu: bool) -> Any:
-    convolution = layers.Conv2D if len(kernel) == 2 else layers.Conv3D if for_gpu else SlicedConv3D
-    x = convolution(
-        x.shape[-1], kernel, padding="same", use_bias=False, data_format="channels_last"
-    )(x)
+    kind = layers.Conv2D if len(kernel) == 2 else layers.Conv3D if for_gpu else SlicedConv3D
+    x = kind(x.shape[-1], kernel, padding="same", use_bias=False, data_format="channels_last")(x)
     if for_gpu:  # each patch alone, as nnU-Net does; on a CPU that slows a step by a tenth
         return layers.GroupNormalization(groups=-1, epsilon=1e-5)(x)
     return layers.BatchNormalization(momentum=0.95)(x)
@@ -197,7 +178,7 @@ def _fold(x: Any, block: Sequence[int]) -> Any:
     if any(extra := [-side % step for side, step in zip(sides, block, strict=True)]):
         pad = layers.ZeroPadding3D if n == 3 else layers.ZeroPadding2D
         x = pad([(0, more) for more in extra], data_format="channels_last")(x)
-    sides = _divided(x.shape[1:-1], block)
+    sides = np.floor_divide(x.shape[1:-1], block).tolist()
     *split, last = (part for pair in zip(sides, block, strict=True) for part in pair)
     x = layers.Reshape((*split, last * channels))(x)
     x = layers.Permute((*range(1, 2 * n, 2), *range(2, 2 * n + 1, 2)))(x)
@@ -221,7 +202,3 @@ def _unfold(
         crop = layers.Cropping3D if n == 3 else layers.Cropping2D
         x = crop([(0, more) for more in extra], data_format="channels_last")(x)
     return x
-
-
-def _divided(sides: Sequence[int], factors: Sequence[int]) -> list[int]:
-    return [side // factor for side, factor in zip(sides, factors, strict=True)]

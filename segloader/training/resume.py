@@ -65,10 +65,8 @@ class ResumeStream(keras.callbacks.Callback):
         self._begun = self._may_lose_best = False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        steps = self.params.get("steps")
-        length = (
-            int(self._dataset.cardinality()) if self._is_pipeline else self._positions[0].length
-        )
+        steps, first = self.params.get("steps"), self._positions[0]
+        length = int(self._dataset.cardinality()) if self._is_pipeline else first.length
         if self._is_pipeline and (steps is None or 0 <= length <= steps):
             # Each epoch is a new pass, which may take any number of batches from each loader.
             for position in self._positions:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from segloader._core.checks import some
+from segloader._core.checks import counted, some
 from segloader.cases.case import Case, details_of, image_columns, squashed, with_details
 from segloader.cases.folders.contents import is_modality, is_numbered, words_of
 from segloader.errors import DataError
@@ -44,11 +44,11 @@ def arranged(
     by_position = not own or not wanted or _say_nothing(own, wanted, is_typed)
     if not by_position and len(files) < model.channels:  # fewer files may give all of them
         by_position = bool(is_made) or holds(case) > len(files)
-    if not by_position:
+    if by_position:
+        left = []
+    else:
         by_name = dict(zip(map(squashed, own), files, strict=True))
         files = [by_name.get(squashed(name)) for name in wanted]
-    else:
-        left = []
     absent = tuple(place for place, path in enumerate(files) if path is None)
     if absent and (not model.settings.missing_channels or not any(files)):
         lacking = [titles[place] if place < len(titles) else str(place) for place in absent]
@@ -84,11 +84,11 @@ def miscount(scan: str, count: int, model: Description, files: int) -> DataError
         advice = f"Give a file for each, with a name that ends like _{ending}."
     elif files == 1:
         advice = "Save the channels that it takes as files of their own."
-    held = f"{count} channel{'s' * (count > 1)}"
+    held = counted(count, "channel")
     return DataError(f"{scan} has {held}, but the model takes {takes(model)}. {advice}")
 
 
 def takes(model: Description) -> str:
     """Such as "2 channels (t1, t2)"."""
     names = f" ({', '.join(model.channel_names)})" if model.channel_names else ""
-    return f"{model.channels} channel{'s' * (model.channels > 1)}{names}"
+    return counted(model.channels, "channel") + names

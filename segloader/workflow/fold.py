@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+from keras.callbacks import LambdaCallback
 from tqdm import tqdm
 
 from segloader.errors import DataError
@@ -61,7 +62,6 @@ class Fold:
     Attributes:
         build: Makes a new model.
         present: The classes that the validation cases hold.
-        save: Stores a state.
     """
 
     title: str
@@ -75,9 +75,8 @@ class Fold:
     batch_size: int
     length: FoldLength
     hardware: Hardware
-    save: Callable[[FoldState], None]
 
-    def run(self, state: FoldState) -> None:
+    def run(self, state: FoldState, save: Callable[[FoldState], None]) -> None:
         """Go on from `state` to the end. Where the stretches end never changes the weights."""
         clock = _Clock(state.seconds)
         with self.hardware.scope(), _seeded(self.seed):
@@ -99,21 +98,19 @@ class Fold:
                     state.finished = share == 1
                 state.arrays = list(map(np.array, model.weights if state.finished else variables))
                 state.seconds = clock.seconds
-                self.save(state)
+                save(state)
             _show(bar, 1, state)
 
     def _compiled(self) -> keras.Model:
         model, spec = self.build(), self.train.spec
         weights = 0.5 ** np.arange(1 + len(pyramid_of(spec)))
-        losses = [
-            DiceCrossEntropy(regions=spec.regions, from_logits=self.from_logits) for _ in weights
-        ]
+        loss = DiceCrossEntropy(regions=spec.regions, from_logits=self.from_logits)
         optimizer = keras.optimizers.AdamW(self.peak_rate, weight_decay=0.01, beta_2=0.99)
         is_mixed = model.dtype_policy.name == "mixed_float16"
         model.compile(
             self.hardware.loss_scaled(optimizer) if is_mixed else optimizer,
-            losses if len(losses) > 1 else losses[0],
-            loss_weights=(weights / weights.sum()).tolist() if len(losses) > 1 else None,
+            [loss] * len(weights) if len(weights) > 1 else loss,
+            loss_weights=(weights / weights.sum()).tolist() if len(weights) > 1 else None,
         )
         model.optimizer.build(model.trainable_variables)
         return model
@@ -139,14 +136,10 @@ class Fold:
             _show(bar, length.share(state.step, state.seconds), state)
             model.stop_training = state.seconds >= min(stop, due_seconds)
 
-        first = state.step
-        pacer = keras.callbacks.LambdaCallback(
-            on_train_batch_begin=before, on_train_batch_end=after
-        )
+        first, steps = state.step, due_step - state.step
+        pacer = LambdaCallback(on_train_batch_begin=before, on_train_batch_end=after)
         with self.hardware.scope():
-            batches, needed = self.hardware.feed(
-                self.train, self.batch_size, first, due_step - first
-            )
+            batches, needed = self.hardware.feed(self.train, self.batch_size, first, steps)
             callbacks = [WaitLogger(), *needed, pacer]
             logs = model.fit(batches, shuffle=False, callbacks=callbacks, verbose=0).history
         # The loss alone may overflow in mixed precision, in a step that is then skipped.
@@ -218,17 +211,17 @@ def set_variables(variables: list[Any], values: list[np.ndarray]) -> None:
         variable.assign(value)
 
 
+@dataclass
 class _Clock:
     """A fold's training time. It stands until a first step has compiled the model."""
 
-    def __init__(self, seconds: float) -> None:
-        self._before = seconds
-        self._since: float | None = None
+    before: float
+    since: float | None = None
 
     def start(self) -> None:
-        if self._since is None:
-            self._since = monotonic()
+        if self.since is None:
+            self.since = monotonic()
 
     @property
     def seconds(self) -> float:
-        return self._before + (0 if self._since is None else monotonic() - self._since)
+        return self.before + (0 if self.since is None else monotonic() - self.since)

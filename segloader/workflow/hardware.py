@@ -1,13 +1,13 @@
 """The devices that a training runs on, under each of Keras's backends."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import keras
 
+from segloader._core.checks import counted
 from segloader._core.process import usable_cores
 from segloader.loaders.train import TrainLoader
 from segloader.training import ResumeStream
@@ -35,8 +35,7 @@ class Hardware:
         return cls(tuple(name for name in keras.distribution.list_devices() if "gpu" in name))
 
     def __str__(self) -> str:
-        count = len(self.gpus)
-        devices = f"{count} GPU{'s' * (count > 1)} in mixed precision" if count else "the CPU"
+        devices = f"{counted(len(self.gpus), 'GPU')} in mixed precision" if self.gpus else "the CPU"
         return f"{devices}, with {keras.backend.backend()}"
 
     def for_batches_of(self, size: int) -> "Hardware":
@@ -47,16 +46,6 @@ class Hardware:
     @property
     def is_distributed(self) -> bool:
         return len(self.gpus) > 1
-
-    @contextlib.contextmanager
-    def precision(self) -> Iterator[None]:
-        """Build models in here. Keras has no other way to set a whole model's precision."""
-        before = keras.config.dtype_policy()
-        keras.config.set_dtype_policy("mixed_float16" if self.gpus else "float32")
-        try:
-            yield
-        finally:
-            keras.config.set_dtype_policy(before)
 
     def scope(self) -> Any:
         """Build, compile and fit the model that trains in here."""

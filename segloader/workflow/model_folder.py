@@ -8,7 +8,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -65,9 +65,7 @@ def check_replaceable(folder: StrPath) -> None:
         raise DataError(f"{folder if nearest == target else nearest} is a file. {advice}")
     if not os.access(nearest, os.W_OK | os.X_OK | (os.R_OK if nearest == target else 0)):
         raise DataError(f"{folder} cannot be written, as {nearest} is closed to you. {advice}")
-    if nearest != target:
-        return
-    held = sorted(path for path in target.iterdir() if not _LITTER.fullmatch(path.name))
+    held = sorted(path for path in target.glob("*") if not _LITTER.fullmatch(path.name))
     if is_model_folder(target):
         held = [path for path in held if not (_OURS.fullmatch(path.name) and path.is_file())]
     if held:
@@ -89,7 +87,9 @@ def write(
     target = Path(os.path.realpath(user_path(folder)))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        stays = target.exists() and not _can_be_renamed(target)
+        # A container's volume cannot be renamed, and a shell would be left in a removed folder.
+        is_fixed = os.path.ismount(target) or not os.access(target.parent, os.W_OK)
+        stays = target.exists() and (is_fixed or target.samefile(os.curdir))
         clear_abandoned(home := target if stays else target.parent)
         with folder_in(home) as scratch:
             (draft := scratch / "model").mkdir()
@@ -97,7 +97,7 @@ def write(
             if drafted is not None:
                 drafted(draft)
             check_replaceable(folder)
-            (_move_files if stays else _swap)(draft, target)
+            (_move_files if stays else _swap if target.exists() else os.rename)(draft, target)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         raise DataError(
@@ -176,17 +176,8 @@ def _fill(draft: Path, description: Description, models: Sequence[Any]) -> None:
     (draft / MANIFEST).write_bytes(f"{text}\n".encode())
 
 
-def _can_be_renamed(folder: Path) -> bool:
-    """A container's volume cannot, and a shell would be left in a folder that is gone."""
-    is_fixed = os.path.ismount(folder) or os.path.samefile(folder, os.curdir)
-    return not is_fixed and os.access(folder.parent, os.W_OK)
-
-
 def _swap(draft: Path, target: Path) -> None:
     """The earlier model is removed only once the new one has its place."""
-    if not target.exists():
-        draft.rename(target)
-        return
     earlier = target.with_name(f".{target.name[:100]}.earlier-{secrets.token_hex(4)}")
     shutil.copymode(target, draft)
     target.rename(earlier)
@@ -236,26 +227,15 @@ def _description(manifest: Mapping[str, Any], spec: PatchSpec) -> Description:
     seen = None if manifest["seen"] is None else SeenRanges.from_json(manifest["seen"])
     if any(each and len(each) != channels for each in (names, seen and seen.intensities)):
         raise ValueError(f"it has {channels} channels, but lists another number")
-    return Description(
-        spec,
-        _settings(manifest["settings"], spec),
-        channels,
-        names,
-        tuple(map(str, entries("preprocess", manifest["needs"]["preprocess"]))),
-        manifest["needs"]["reader"],
-        seen,
-    )
-
-
-def _settings(saved: Mapping[str, Any], spec: PatchSpec) -> Settings:
-    stored = Settings(**saved)
+    saved, needs = dict(manifest["settings"]), manifest["needs"]
     if isinstance(volumes := saved["min_volume"], dict):
-        numbered = {int(key) if key.isdecimal() else key: ml for key, ml in volumes.items()}
-        stored = replace(stored, min_volume=numbered)
-    if isinstance(stored.mirror, str):  # older folders may mirror across named sides
+        saved["min_volume"] = {int(k) if k.isdecimal() else k: ml for k, ml in volumes.items()}
+    if isinstance(saved["mirror"], str):  # older folders may mirror across named sides
         across = set("zyx"[-spec.ndim :]) - set(mirror_axes(spec, True))
-        stored = replace(stored, mirror="".join(a for a in stored.mirror if a not in across))
-    return stored.checked(spec)
+        saved["mirror"] = "".join(axis for axis in saved["mirror"] if axis not in across)
+    settings = Settings(**saved).checked(spec)
+    preprocess = tuple(map(str, entries("preprocess", needs["preprocess"])))
+    return Description(spec, settings, channels, names, preprocess, needs["reader"], seen)
 
 
 def digest(path: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -55,20 +56,6 @@ def refused_part(config: Any) -> str | None:
     return None
 
 
-def _own_parts(config: Any) -> dict[str, str]:
-    """The classes and functions that are not Keras's: for each registered name, the plain one."""
-    found = {}
-    for part in _parts(config):
-        kind, module = str(part["class_name"]), str(part.get("module"))
-        if kind == "function":
-            name = str(part["config"])
-            if not (name.isidentifier() and _OF_FUNCTIONS.fullmatch(module)):
-                found[name] = name.rpartition(">")[2]
-        elif kind not in _VALUES and not (kind.isidentifier() and _OF_CLASSES.fullmatch(module)):
-            found[str(part.get("registered_name"))] = kind
-    return found
-
-
 def for_prediction(config: Any) -> Any:
     """Without optimizer, loss and metrics, and with float32 in place of mixed precision.
 
@@ -82,10 +69,6 @@ def for_prediction(config: Any) -> Any:
     return "float32" if isinstance(config, str) and config in _MIXED else config
 
 
-def _is_mixed(config: Any) -> bool:
-    return any(name in str(config) for name in _MIXED)
-
-
 def _parts(config: Any) -> Iterator[dict[str, Any]]:
     """Every dict that Keras would turn into an object."""
     pending = [config]
@@ -93,7 +76,7 @@ def _parts(config: Any) -> Iterator[dict[str, Any]]:
         one = pending.pop()
         if isinstance(one, dict):
             if "class_name" in one:
-                yield {"config": None, **one}
+                yield one
             pending += one.values()
         elif isinstance(one, list):
             pending += one
@@ -136,7 +119,7 @@ def save(model: Any, spec: PatchSpec, channels: int, config_file: Path, weights:
         found = Decoder(spec, False).scores(_output(copy, noise), shape[:-1])
     except ScoreError as error:
         raise ValueError(f"the model {model.name} does not fit the spec. {error}") from None
-    rounding = _MIXED_ROUNDING if _is_mixed(original) else _ROUNDING
+    rounding = _MIXED_ROUNDING if any(name in str(original) for name in _MIXED) else _ROUNDING
     wanted = _output(model, noise)
     is_off = np.abs(found - wanted).mean() > rounding * max(np.abs(wanted).mean(), 0.25)
     if is_off and np.allclose(wanted, _output(model, noise), atol=1e-4):  # or it draws at random
@@ -152,11 +135,10 @@ def load(config: Any, config_file: Path, weights: Path, custom_objects: Mapping[
 
     own, lacking = _resolved(config, custom_objects)
     if lacking:
-        first = lacking[0]
         raise DataError(
             f"{config_file} needs {', '.join(lacking)}, which is no layer of Keras, and a model "
             f"folder holds no code. Get it from the model's author, and pass custom_objects={{\""
-            f'{first}": {first}}}, or --custom-object FILE.py:{first}.'
+            f'{lacking[0]}": {lacking[0]}}}, or --custom-object FILE.py:{lacking[0]}.'
         )
     file = config_file
     try:
@@ -172,37 +154,48 @@ def load(config: Any, config_file: Path, weights: Path, custom_objects: Mapping[
 
 
 def _resolved(config: Any, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The objects for building it, and the names of those that are neither given nor registered."""
+    """Its objects that are not Keras's, and the names of those neither given nor registered."""
     import keras
 
     import segloader.training  # noqa: F401 (it registers the U-Net's layers)
 
     own, lacking = dict(given), []
-    for registered, name in _own_parts(config).items():
-        own[registered] = (
-            given.get(registered)
-            or keras.saving.get_registered_object(registered)
-            or given.get(name)
-        )
-        lacking += [name] * (own[registered] is None)
-    return own, lacking
+    for part in _parts(config):
+        if (name := str(part["class_name"])) in _VALUES:
+            continue
+        key, modules = str(part.get("registered_name")), _OF_CLASSES
+        if name == "function":
+            name = key = str(part.get("config"))
+            modules = _OF_FUNCTIONS
+        if not (name.isidentifier() and modules.fullmatch(str(part.get("module")))):
+            name = name.rpartition(">")[2]
+            own[key] = given.get(key) or keras.saving.get_registered_object(key) or given.get(name)
+            lacking += [name] * (own[key] is None)
+    return own, list(dict.fromkeys(lacking))
 
 
 def _built(config: Any, own: Mapping[str, Any]) -> Any:
     """In float32, also where an own layer leaves the type of its inner layers to the program."""
     import keras
 
-    policy = keras.config.dtype_policy()
-    keras.config.set_dtype_policy("float32")
-    try:
-        model = keras.saving.deserialize_keras_object(
-            json.loads(json.dumps(config)), dict(own), safe_mode=True
-        )
-    finally:
-        keras.config.set_dtype_policy(policy)
+    with dtype_policy("float32"):
+        model = keras.saving.deserialize_keras_object(deepcopy(config), dict(own), safe_mode=True)
     if not isinstance(model, keras.Model):
         raise ValueError("it is no model.")
     return model
+
+
+@contextmanager
+def dtype_policy(name: str) -> Iterator[None]:
+    """Build models in here. Keras has no other way to set a whole model's precision."""
+    import keras
+
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(name)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
 
 
 def own_objects(model: Any) -> dict[str, Any]:
@@ -237,8 +230,7 @@ def _output(model: Any, batch: np.ndarray) -> np.ndarray:
 def _gist(error: BaseException) -> str:
     """Keras's messages quote whole configs, and end with the cause."""
     text = str(error).rpartition("Exception encountered: ")[2].partition("Full object config")[0]
-    text = " ".join(text.split())
-    return f"{text[:300].rstrip('.')}."
+    return " ".join(text.split())[:300].rstrip(".") + "."
 
 
 @contextmanager

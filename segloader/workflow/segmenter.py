@@ -78,20 +78,17 @@ class Segmenter:
         check_reader(reader)
         given: Any = mirror, largest_component, min_volume, from_logits, overlap, missing_channels
         settings = replace(Settings(*given), resample=resample).checked(spec)
-        store = None if trained_on is None else reader_of(trained_on).store
-        if store is not None:
+        store, names, seen = None, None, None
+        if trained_on is not None:
+            store = reader_of(trained_on).store
+            names, seen = _column_names(store), SeenRanges.of(store)
             preprocess = store.options.preprocess if preprocess is None else preprocess
             reader = store.options.reader if reader is None else reader
         self._preprocess, self._reader = steps_of(preprocess), reader
-        self._description = Description(
-            spec,
-            settings,
-            _channel_count(self._models, spec, store),
-            tuple(spec.channel_names) if spec.channel_names else _column_names(store),
-            tuple(map(name_of, self._preprocess)),
-            None if reader is None else name_of(reader),
-            None if store is None else SeenRanges.of(store),
-        )
+        channels = _channel_count(self._models, spec, store)
+        names = tuple(spec.channel_names) if spec.channel_names else names
+        needs = tuple(map(name_of, self._preprocess)), None if reader is None else name_of(reader)
+        self._description = Description(spec, settings, channels, names, *needs, seen)
 
     @property
     def models(self) -> tuple[Any, ...]:
@@ -188,11 +185,8 @@ class Segmenter:
                 `scores` are the table of the others.
         """
         own = self._description.settings
-        settings = replace(
-            own,
-            resample=own.resample or resample,
-            missing_channels=missing_channels or own.missing_channels,
-        )
+        missing = missing_channels or own.missing_channels
+        settings = replace(own, resample=own.resample or resample, missing_channels=missing)
         predictor = ScanPredictor(
             self._models,
             replace(self._description, settings=settings.checked(self.spec)),
@@ -253,10 +247,8 @@ def _channel_count(models: Sequence[Any], spec: PatchSpec, store: Store | None) 
     return int(max(counts.values()))
 
 
-def _column_names(store: Store | None) -> tuple[str, ...] | None:
+def _column_names(store: Store) -> tuple[str, ...] | None:
     """So that a spec without names still gets its channels in the order of the training."""
-    if store is None:
-        return None
     columns = {details_of(case).channels for case in store.cases}
     names = columns.pop() if len(columns) == 1 else ()
     return names if len(distinct(list(names))) == store.summaries[0].channels else None

@@ -29,7 +29,7 @@ from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading, open_store
 from segloader.training import unet
-from segloader.workflow import choices, model_folder, resume_check
+from segloader.workflow import choices, model_folder, networks, resume_check
 from segloader.workflow.fold import Fold, FoldLength, set_variables
 from segloader.workflow.hardware import Hardware
 from segloader.workflow.postprocessing import Postprocessing, Trials, choose_postprocessing
@@ -101,9 +101,8 @@ def train(
         study = _Study(listed, folder, options, reading, log)
         study.run()
         scores = pd.read_csv(folder.path / "scores.csv", converters={"id": unescaped})
-    return TrainingResult(
-        output, folder.path, study.spec, scores.set_index("id"), study.split.held_out
-    )
+    scores = scores.set_index("id")
+    return TrainingResult(output, folder.path, study.spec, scores, study.split.held_out)
 
 
 class _Study:
@@ -157,8 +156,15 @@ class _Study:
         self.plan = TrainingPlan(flags, digests, self._pieces(own_model), size, batch_size, reasons)
         if begun is None:
             folder.begin(self.plan, spec)
+        elif change := begun[0].change(self.plan):
+            raise DataError(
+                f"{change} since the training in {folder.path} began. Undo that to go on with it. "
+                f"{folder.way_out}"
+            )
         else:
-            self._resume(begun[0])
+            self.plan = replace(begun[0], pieces=self.plan.pieces)
+            if folder.checksum is None:
+                folder.upgrade(self.plan, len(self.split.folds))
         self.hardware = hardware.for_batches_of(self.plan.batch_size)
 
     def _proposal(self, listed: CaseList, size: str) -> tuple[PatchSpec, list[str]]:
@@ -181,31 +187,19 @@ class _Study:
 
     def _pieces(self, own_model: keras.Model | None) -> dict[str, str]:
         """Version 1 of the plan has only the first three."""
-        options = self.options
+        options, network = self.options, ""
         outline: tuple[Any, ...] = ()
         if own_model is not None:
             kinds = [type(layer).__name__ for layer in own_model.layers]
             outline = self.from_logits, kinds, [tuple(one.shape) for one in own_model.weights]
+            network = resume_check.network_digest(own_model, options.model)
         return {
             "split": digest([[case.id for case in held] for _, held in self.split.folds]),
             "recipe": digest(options.augment and resume_check.steps_text(self.recipe)),
             "model": digest(outline),
             "recipe or its code": resume_check.recipe_digest(self.recipe, options.augment),
-            "model or its code": resume_check.network_digest(own_model, options.model)
-            if options.model
-            else "",
+            "model or its code": network,
         }
-
-    def _resume(self, before: TrainingPlan) -> None:
-        folder = self.folder
-        if change := before.change(self.plan):
-            raise DataError(
-                f"{change} since the training in {folder.path} began. Undo that to go on with it. "
-                f"{folder.way_out}"
-            )
-        self.plan = replace(before, pieces=self.plan.pieces)
-        if folder.checksum is None:
-            folder.upgrade(self.plan, len(self.split.folds))
 
     def run(self) -> None:
         folder = self.folder
@@ -242,8 +236,8 @@ class _Study:
                 settings = Settings(**each[n].options, from_logits=self.from_logits, overlap=0.5)
                 prediction = prediction_of(loader, [(loader, [model])], settings.checked(self.spec))
                 scores.append(prediction.scored(out, 1.0).assign(fold=n))
-        self._write_results(pd.concat(scores), states, own.reasons)
-        folder.note_results()
+        self._report(pd.concat(scores), states, [*self._choices(), *own.reasons])
+        folder.note(files=folder.result_digests())
 
     def _choices(self) -> list[str]:
         own, folds = self.options.model, len(self.split.folds)
@@ -280,24 +274,22 @@ class _Study:
         held = sorted(held, key=lambda case: -len(self.holds[case.id]))
         held = held[:: -(-len(held) // patches)]
         loader = partial(self._loader, foreground_fraction=_FOREGROUND)
-        one_label = replace(self.spec, deep_supervision=0)
+        one_label, each = replace(self.spec, deep_supervision=0), patches // len(held)
+        fold = Fold(
+            title=title,
+            seed=seed,
+            build=self._build,
+            from_logits=self.from_logits,
+            peak_rate=_PEAK_RATE["large" if self.options.model else self.plan.size],
+            train=loader(TrainLoader, cases, augment=self.recipe, seed=seed),
+            validation=loader(ValidationLoader, held, one_label, samples_per_volume=each),
+            present={number for case in held for number in self.holds[case.id]},
+            batch_size=self.plan.batch_size,
+            length=length,
+            hardware=self.hardware,
+        )
         with self.folder.saving(number) as save:
-            Fold(
-                title=title,
-                seed=seed,
-                build=self._build,
-                from_logits=self.from_logits,
-                peak_rate=_PEAK_RATE["large" if self.options.model else self.plan.size],
-                train=loader(TrainLoader, cases, augment=self.recipe, seed=seed),
-                validation=loader(
-                    ValidationLoader, held, one_label, samples_per_volume=patches // len(held)
-                ),
-                present={number for case in held for number in self.holds[case.id]},
-                batch_size=self.plan.batch_size,
-                length=length,
-                hardware=self.hardware,
-                save=save,
-            ).run(state)
+            fold.run(state, save)
 
     def _postprocessing(self, trials: Trials) -> list[Postprocessing]:
         """The model's, and then one for each fold's held-out cases, chosen without them."""
@@ -328,25 +320,21 @@ class _Study:
             resample=self.reading.resample,
             **postprocessing.options,
         )
-        folder = self.folder
-        model_folder.write(folder.model, segmenter._description, models, folder.claim_model)
+        model_folder.write(self.folder.model, segmenter._description, models, self.folder.adopt)
 
-    def _write_results(
-        self, scores: pd.DataFrame, states: list[FoldState], reasons: list[str]
-    ) -> None:
+    def _report(self, scores: pd.DataFrame, states: list[FoldState], told: list[str]) -> None:
         path = self.folder.path
         rows = [{"fold": n, **row} for n, state in enumerate(states) for row in state.rows]
         curves = pd.DataFrame(rows).astype({"dice": float, "wait": float})
         write_csv(scores, path / "scores.csv")
         write_csv(summary(scores, self.spec), path / "summary.csv")
         write_csv(curves, path / "curves.csv", index=False)
-        told = [*self._choices(), *reasons]
         write_report(path / "report.html", self.all, told, curves, scores, self.folder.predictions)
 
     def _build(self) -> keras.Model:
         size: Any = self.plan.size
         function = self.options.model or partial(unet, size=size)
-        with self.hardware.precision():
+        with networks.dtype_policy("mixed_float16" if self.hardware.gpus else "float32"):
             return function(self.spec, self.channels)
 
     def _loader(

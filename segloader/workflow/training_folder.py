@@ -9,7 +9,6 @@ import json
 import os
 import zipfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ import numpy as np
 
 from segloader._core.files import drafted, lock
 from segloader.errors import DataError
+from segloader.inference.predict.pipeline import Background
 from segloader.spec.patch_spec import PatchSpec
 from segloader.workflow import model_folder
 from segloader.workflow.model_folder import checksum, reading
@@ -120,7 +120,10 @@ class TrainingFolder:
                 raise ValueError("the checksum is wrong")
             spec = PatchSpec.load(path)
         if self.checksum is None:
-            self._read_outputs_of_version_1()
+            with contextlib.suppress(FileNotFoundError):
+                self.written.models = [(self.path / "model.sha256").read_text("ascii", "replace")]
+            if (self.path / "report.html").exists():  # which version 1 wrote last
+                self.written.files = self.result_digests()
         elif (path := self.path / _OUTPUTS).exists():
             with reading(path, f"Remove it and {self.model}, and both are written again."):
                 _verified(saved := json.loads(path.read_bytes()))
@@ -144,12 +147,6 @@ class TrainingFolder:
         self.note()
         self._write_json(_PLAN, saved)
         (self.path / "model.sha256").unlink(missing_ok=True)
-
-    def _read_outputs_of_version_1(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self.written.models = [(self.path / "model.sha256").read_text("ascii", "replace")]
-        if (self.path / "report.html").exists():  # which was written last
-            self.written.files = self._result_digests()
 
     def _plan_json(self, plan: TrainingPlan) -> dict[str, Any]:
         spec = _digest(self.path / _SPEC)
@@ -182,18 +179,14 @@ class TrainingFolder:
 
         A state that comes while another is being written is dropped, unless it is the fold's last.
         """
-        writes: list[Future[None]] = []
 
         def save(state: FoldState) -> None:
-            if writes and (writes[0].done() or state.finished):
-                writes.pop().result()
-            if not writes:
-                writes.append(pool.submit(self._store, fold, replace(state, rows=[*state.rows])))
+            if state.finished or not saver.running or saver.running.done():
+                saver.start(self._store, fold, replace(state, rows=[*state.rows]))
 
-        with ThreadPoolExecutor(1) as pool:
+        with Background(1) as saver:
             yield save
-        for write in writes:
-            write.result()
+            saver.wait()
 
     def _store(self, fold: int, state: FoldState) -> None:
         facts = vars(state) | {"arrays": len(state.arrays), "training": self.checksum, "fold": fold}
@@ -218,7 +211,7 @@ class TrainingFolder:
         except DataError:
             return False
 
-    def claim_model(self, draft: Path) -> None:
+    def adopt(self, draft: Path) -> None:
         """Note a drafted model as this training's, just before it moves into place."""
         self.has_model()
         self.note(models=[*self.written.models, _digest(draft / model_folder.MANIFEST)])
@@ -234,15 +227,12 @@ class TrainingFolder:
                 )
         return len(present) == len(self.written.files) and set(_RESULTS) < set(present)
 
-    def note_results(self) -> None:
-        self.note(files=self._result_digests())
-
     def note(self, **changes: Any) -> None:
         """Change fields of `written`, and save it."""
         self.written = replace(self.written, **changes)
         self._write_json(_OUTPUTS, {"training": self.checksum, "written": asdict(self.written)})
 
-    def _result_digests(self) -> dict[str, str]:
+    def result_digests(self) -> dict[str, str]:
         paths = [*self.predictions.glob("[!.]*"), *(self.path / name for name in _RESULTS)]
         return {p.relative_to(self.path).as_posix(): _digest(p) for p in paths if p.is_file()}
 

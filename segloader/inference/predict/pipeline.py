@@ -61,7 +61,7 @@ def read_ahead(jobs: Iterable[Callable[[], T]], depth: int = 2) -> Generator[T, 
 class Background(ThreadPoolExecutor):
     """Runs one job at a time on another thread. Its error is raised by the next call."""
 
-    _running: Future[Any] | None = None
+    running: Future[Any] | None = None
 
     def start(self, job: Callable[..., Any], *args: Any) -> None:
         """Wait for the last job, then start this one."""
@@ -69,12 +69,11 @@ class Background(ThreadPoolExecutor):
         if observer.get():  # the profiler times each job on its own
             job(*args)
         else:
-            self._running = self.submit(job, *args)
+            self.running = self.submit(job, *args)
 
     def wait(self) -> None:
-        running, self._running = self._running, None
-        if running is not None:
-            running.result()
+        if self.running:
+            self.running.result()
 
 
 @dataclass(frozen=True)
