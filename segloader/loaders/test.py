@@ -16,7 +16,6 @@ from segloader.cases.case import Case
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.preprocess import Preprocess
 from segloader.images.geometry import sizes
-from segloader.images.grid import Grid
 from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.inference.predict.models import (
     Decoder,
@@ -272,10 +271,9 @@ class TestLoader(Loader):
 
     def _by_loader(self, model: Any) -> list[tuple["TestLoader", Any]]:
         """The models of `predict`, grouped by the loader whose windows they take."""
-        if not isinstance(model, list | tuple) or not model:
-            return [(self, [model])]
         groups: dict[PatchSpec | TestLoader, list[Any]] = {}
-        for one in [model] if _is_pair(model) else model:
+        is_list = isinstance(model, list | tuple) and model and not _is_pair(model)
+        for one in model if is_list else [model]:
             owner, one = one if _is_pair(one) else (self, one)
             groups.setdefault(self if owner == self.spec else owner, []).append(one)
         return [(self._beside(owner), models) for owner, models in groups.items()]
@@ -291,15 +289,13 @@ class TestLoader(Loader):
                 )
         if not isinstance(other, TestLoader):
             other = TestLoader(self._listed, spec, **self._options)
-        if other._file_grids() != self._file_grids():
+        grids = [[one.summary.file_grid for one in each._layouts] for each in (self, other)]
+        if other._numbers != self._numbers or grids[0] != grids[1]:
             raise ValueError(
                 "an ensemble's loaders must list the same cases, in the same order and with their "
                 "first images on the same grids"
             )
         return other
-
-    def _file_grids(self) -> list[tuple[str, Grid]]:
-        return [(name, self._layouts[n].summary.file_grid) for name, n in self._numbers.items()]
 
     def _batch(self, batch_size: int, case: int, step: int) -> np.ndarray:
         images = self._maker(case, batch_size).make_from(step * batch_size)[0]

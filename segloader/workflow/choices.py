@@ -54,9 +54,12 @@ def proposed_patches(
             "spacing: coarser than the files', so that a small patch shows enough and a CPU "
             "predicts a scan in seconds; --size large keeps the files'"
         ] * bool(changes)
-    if size == "small" and not shape and (inner := _within_the_scans(spec, store)) != spec.shape:
-        spec = replace(spec, shape=inner)
-        reasons.append("shape: then rounded down into the median scan, as padding slows a CPU")
+    if size == "small" and not shape:  # sides stay multiples of 8, which users' models may need
+        sides = zip(spec.shape, _median_scan(spec, store), strict=True)
+        inner = tuple(int(scan) // 8 * 8 if side > scan >= 16 else side for side, scan in sides)
+        if inner != spec.shape:
+            spec = replace(spec, shape=inner)
+            reasons.append("shape: then rounded down into the median scan, as padding slows a CPU")
     if not spec.regions:
         spec = replace(spec, labels="sparse")
     if size == "large" and not own_model:
@@ -74,14 +77,6 @@ def batch_size_for(spec: PatchSpec, size: str, devices: int) -> int:
 def _median_scan(spec: PatchSpec, store: Store) -> np.ndarray:
     sizes = [Lattice.of(s.grid, spec.spacing).shape[-spec.ndim :] for s in store.summaries]
     return np.median(sizes, axis=0)
-
-
-def _within_the_scans(spec: PatchSpec, store: Store) -> tuple[int, ...]:
-    """Sides stay multiples of 8, which models of the user's own may need."""
-    return tuple(
-        int(scan) // 8 * 8 if side > scan >= 16 else side
-        for side, scan in zip(spec.shape, _median_scan(spec, store), strict=True)
-    )
 
 
 def _coarser(spec: PatchSpec, store: Store) -> tuple[float, ...] | None:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from segloader import __version__
+from segloader.cache.store import Store
 from segloader.errors import DataError
 from segloader.images.geometry import oriented
 from segloader.images.resampling import onto_grid
@@ -169,7 +170,7 @@ def _cases(dice: pd.Series, loader: Loader, predictions: Path) -> Element:
 def _overlay(loader: Loader, number: int, predictions: Path) -> list[Element]:
     """The label above the prediction in three planes, or in 2D beside it; then bare channels."""
     spec, store = loader.spec, reader_of(loader).store
-    image, marks = _volumes(loader, number, predictions)
+    image, marks = _volumes(spec, store, number, predictions)
     label, prediction, grid = *marks.voxels, marks.grid
     interest = ((label > 0) | (prediction > 0)).astype(np.uint8) + (label != prediction)
     interest[label == patches.IGNORED] = 0
@@ -212,17 +213,15 @@ def _overlay(loader: Loader, number: int, predictions: Path) -> list[Element]:
     ]
 
 
-def _volumes(loader: Loader, number: int, predictions: Path) -> tuple[np.ndarray, Scan]:
+def _volumes(spec: PatchSpec, store: Store, number: int, folder: Path) -> tuple[np.ndarray, Scan]:
     """In LPS order: the image as the model got it, and label and prediction as in `legend_of`."""
-    spec, store = loader.spec, reader_of(loader).store
-    case, facts, voxels = store.cases[number], store.summaries[number], store.open(number)
+    truth, facts, voxels = Truth.of(store, number), store.summaries[number], store.open(number)
     drawn_as = np.array([*range(spec.num_classes), patches.IGNORED], np.int16)
     if spec.regions:
         drawn_as[:-1] = 0
         for channel, _ in painting_order(spec.regions):
             drawn_as[list(spec.regions[channel])] = channel + 1
-    path = find_prediction(case, predictions)
-    found = Scorer(spec, None).read(path, Truth.of(store, number), store.options)
+    found = Scorer(spec, None).read(find_prediction(truth.case, folder), truth, store.options)
     moved = onto_grid(Scan(found.voxels, anchors(store)[number]), facts.grid, label=True)
     assert moved is not None and voxels.label is not None
     label = looked_up(voxels.label, classes_of(spec).table(facts))

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -46,13 +47,11 @@ def read_ahead(jobs: Iterable[Callable[[], T]], depth: int = 2) -> Generator[T, 
         yield from (job() for job in jobs)
         return
     pool = ThreadPoolExecutor(depth, "segloader-read")
-    waiting: deque[Future[T]] = deque()
+    submitted = map(pool.submit, jobs)
     try:
-        for job in jobs:
-            waiting.append(pool.submit(job))
-            if len(waiting) > depth:
-                yield waiting.popleft().result()
+        waiting = deque(islice(submitted, depth))
         while waiting:
+            waiting.extend(islice(submitted, 1))
             yield waiting.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
@@ -95,7 +94,7 @@ class Settings:
         return Settings(
             mirror_axes(spec, self.mirror),
             largest_classes(spec, self.largest_component),
-            dict(sorted(least_volumes(spec, self.min_volume).items())),
+            least_volumes(spec, self.min_volume),
             bool(self.from_logits),
             checked_overlap(self.overlap),
             self.missing_channels,

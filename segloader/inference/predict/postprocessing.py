@@ -37,7 +37,8 @@ def cleaned(
     least = {number: ml / voxel_ml * (1 - 1e-6) for number, ml in min_volume.items()}
     small = {number: partial(np.greater, voxels) for number, voxels in least.items() if voxels > 1}
     _remove(classes, small, spec.regions)
-    _remove(classes, dict.fromkeys(largest, _is_lesser), spec.regions)
+    lesser = dict.fromkeys(largest, lambda sizes: np.arange(len(sizes)) != sizes.argmax())
+    _remove(classes, lesser, spec.regions)
     return classes
 
 
@@ -69,11 +70,7 @@ def least_volumes(spec: PatchSpec, min_volume: Any) -> dict[int, float]:
         if number in volumes:
             raise ValueError(f"min_volume has class {number} twice, once as {key!r}")
         volumes[number] = real(f"min_volume[{key!r}]", ml, 0)
-    return {number: ml for number, ml in volumes.items() if ml}
-
-
-def _is_lesser(sizes: np.ndarray) -> np.ndarray:
-    return np.arange(len(sizes)) != sizes.argmax()
+    return {number: ml for number, ml in sorted(volumes.items()) if ml}
 
 
 def _remove(

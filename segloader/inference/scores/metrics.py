@@ -210,13 +210,12 @@ def lesion_scores(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
     with the highest intersection over union are paired first.
     """
     both = predicted & true
-    (predicted_sizes, ours), (true_sizes, theirs) = (_parts(m, both) for m in (predicted, true))
-    found = _pairs(ours, theirs, predicted_sizes, true_sizes)
-    total = len(predicted_sizes) + len(true_sizes)
+    (our_sizes, ours), (their_sizes, theirs) = (_parts(m, both) for m in (predicted, true))
+    found, total = _pairs(ours, theirs, our_sizes, their_sizes), len(our_sizes) + len(their_sizes)
     return {
         "lesions_found": found,
-        "lesions_missed": len(true_sizes) - found,
-        "lesions_false": len(predicted_sizes) - found,
+        "lesions_missed": len(their_sizes) - found,
+        "lesions_false": len(our_sizes) - found,
         "lesion_f1": 2 * found / total if total else math.nan,
     }
 

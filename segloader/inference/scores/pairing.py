@@ -70,10 +70,9 @@ def labels_in(path: Path, images: Texts, label: Texts, *, any_format: bool) -> C
         listed.bad_rows.append((listed.cases.pop(index).id, text))
     unlabelled = [case.id for case in listed.cases if not label_files(case)]
     listed.cases = [case for case in listed.cases if label_files(case)]
-    if not listed.cases and listed.bad_rows:
-        raise listed.error(listed.bad_rows)
     if not listed.cases:
-        raise DataError(f"{path} has no labels. Pass label files, or a list with a label column.")
+        none = DataError(f"{path} has no labels. Pass label files, or a list with a label column.")
+        raise listed.error(listed.bad_rows) if listed.bad_rows else none
     if unlabelled:
         listed.doubts.append(f"{path} has no label for {some(unlabelled)}, so no score.")
     return listed

@@ -218,7 +218,8 @@ def read_truth(
     if not is_whole:
         surveying = replace(for_prediction(prediction, options), surveying=True)
         other = _alone(Case(case.id, prediction, prediction), surveying)
-        if other and other.scan.placed and (not label or _says_more(other.scan, label.scan)):
+        is_larger = other and onto and math.prod(other.scan.grid.shape) > math.prod(onto.grid.shape)
+        if other and other.scan.placed and (not onto or not onto.placed or is_larger):
             case, onto, label = replace(case, images=(prediction,)), other.scan, None
     if label is None:
         label = read_label(case, options, onto, case.images[0])
@@ -237,10 +238,6 @@ def _alone(case: Case, options: DecodeOptions) -> Label | None:
     with contextlib.suppress(DataError):
         return read_label(case, options, None, None, fit=False)
     return None
-
-
-def _says_more(prediction: Scan, label: Scan) -> bool:
-    return not label.placed or math.prod(prediction.grid.shape) > math.prod(label.grid.shape)
 
 
 def _is_dicom(path: Path) -> bool:
