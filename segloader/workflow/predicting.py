@@ -4,6 +4,7 @@ import math
 import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -242,10 +243,11 @@ class ScanPredictor:
                 max_voxels=self.max_voxels,
                 missing_channels=settings.missing_channels,
             )
-        except DataError as error:
-            # A loader's advice on the number of channels is to change the spec or the list.
-            is_counted = not error.findings and not self.preprocess
-            if is_counted and (count := self._holds(case)) != model.channels:
+        except DataError:  # a loader's advice on the number of channels is to change the spec
+            count = model.channels
+            with suppress(DataError):
+                count = count if self.preprocess else self._holds(case)
+            if count != model.channels:
                 raise miscount(scan, count, model, len(case.images)) from None
             raise
         store = reader_of(loader).store
