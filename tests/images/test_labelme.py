@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 from scipy import ndimage
 
-from segloader import DataError
+from segloader import DataError, DataWarning, PatchSpec
 from segloader.cache.store import Store
 from segloader.images.formats.labelme import foreign_labels, is_labelme
 from segloader.images.reading import read_scan
@@ -79,6 +79,31 @@ def test_names_overlaps_masks_and_the_eraser(tmp_path):
     cyst = (X - Y == 4) & (Y >= 8) & (Y <= 11)
     np.testing.assert_equal(masks_of(path), {"cyst": cyst, "liver": BOX})
     assert is_labelme(path) and foreign_labels(path) is None
+
+
+@pytest.mark.parametrize("names", ["ab", "ba"])
+def test_the_later_of_two_crossing_shapes_wins_and_an_inner_one_survives(tmp_path, names):
+    label = drawn(
+        tmp_path / "a.json",
+        ("c", "rectangle", [[12, 8], [14, 10]]),
+        (names[0], "rectangle", [[10, 5], [30, 20]]),
+        (names[1], "rectangle", [[25, 5], [50, 20]]),
+    )
+    truth = np.zeros((40, 60))
+    truth[5:21, 10:31], truth[5:21, 25:51] = (" ab".index(name) for name in names)
+    truth[8:11, 12:15] = 3
+    image = save(noise((40, 60), np.uint8), tmp_path / "a.png")
+    assert_array_equal(load_case(Case("a", image, label)).label[0], truth)
+
+
+def test_a_picture_without_shapes_does_not_stop_the_names_from_deciding(tmp_path):
+    for n, names in enumerate([["cat", "dog"], ["dog"], []]):
+        save(noise((40, 60), np.uint8, seed=n), tmp_path / f"{n}.png")
+        shapes = ((name, "point", [[9 + 20 * i, 20]]) for i, name in enumerate(names))
+        drawn(tmp_path / f"{n}.json", *shapes)
+    with pytest.warns(DataWarning, match="is empty"):
+        spec = PatchSpec.from_cases(tmp_path, cache=False)
+    assert sorted(spec.class_names) == ["background", "cat", "dog"]
 
 
 def test_it_is_the_label_of_its_picture(tmp_path):

@@ -82,21 +82,36 @@ def read(source: Source) -> Scan:
         size = source.onto.grid.shape[1:]
     if not all(type(n) is int and n > 0 for n in size):
         raise DamageError("it gives no imageHeight and imageWidth")
-    masks: dict[str, np.ndarray] = {}
     with parsing():
-        for shape in drawing["shapes"]:
-            source.check_size((len(masks) + 1) * math.prod(size))  # type: ignore[arg-type]
-            inside, name = _pixels(source, shape, size), shape["label"].strip()
-            name = "ignore" if name == "__ignore__" else name
-            if name == _ERASER:
-                masks = {other: mask & ~inside for other, mask in masks.items()}
-            else:
-                masks[name] = masks.get(name, False) | inside
+        masks = _masks(source, drawing["shapes"], size)
     segments = [Segment(number, name) for number, name in enumerate(sorted(masks), 1)]
     layers = Layers(source, Grid((1, *size)), segments)
     for segment, name in zip(segments, sorted(masks), strict=True):
         layers.add(segment, [((slice(None),), masks.pop(name)[None])])
     return replace(layers.scan(), ndim=2, placed=False, has_spacing=False)
+
+
+def _masks(source: Source, shapes: list[dict[str, Any]], size: Any) -> dict[str, np.ndarray]:
+    """A later shape covers an earlier one. Where one lies mostly within the other, both stay."""
+    source.check_size(math.prod(size))
+    masks: dict[str, np.ndarray] = {}
+    drawn: list[tuple[str, int]] = []  # each shape's name and area
+    topmost = np.full(size, -1, np.int32)
+    for shape in shapes:
+        source.check_size((len(masks) + 1) * math.prod(size))
+        inside, name = _pixels(source, shape, size), shape["label"].strip()
+        name = "ignore" if name == "__ignore__" else name
+        if name == _ERASER:
+            masks = {other: mask & ~inside for other, mask in masks.items()}
+            continue
+        under = topmost[inside]
+        for earlier, shared in zip(*np.unique(under[under >= 0], return_counts=True), strict=True):
+            other, area = drawn[earlier]
+            if 2 * shared <= area and masks[other][inside].mean() <= 0.5:
+                masks[other][inside & (topmost == earlier)] = False
+        masks[name], topmost[inside] = masks.get(name, False) | inside, len(drawn)
+        drawn.append((name, len(under)))
+    return masks
 
 
 def _pixels(source: Source, shape: dict[str, Any], size: Any) -> np.ndarray:

@@ -161,7 +161,8 @@ def _choose(source: Source, found: list[_Group]) -> tuple[_Group, bool]:
         cause = f"{len(found)} series: {_listed(found)}"
     raise source.error(
         f"holds {cause}. Put the description, number or UID of the one to read in a {column} of "
-        "the list, or list a folder that holds it alone."
+        "the list, or list a folder that holds it alone. In a pattern, name the channel after the "
+        'series\' modality or description, as in --images "ct={id}" "pet={id}".'
     )
 
 
