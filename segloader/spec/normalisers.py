@@ -18,6 +18,7 @@ from segloader.spec.classes import Classes
 __all__ = ["CT", "HistogramMatch", "Mask", "Quantiles", "Window", "ZScore"]
 
 AIR = -900  # Hounsfield units that only a CT reaches
+DENSEST = 800  # above the mean of any CT that shows air
 _FOREGROUND_VOXELS = 10**7  # over the whole data set
 
 
@@ -55,20 +56,22 @@ class Curve(NamedTuple):
 def unlike_ct(cases: Sequence[Case], summaries: Mapping[int, Summary], channel: int) -> list[int]:
     """The cases that cannot be in Hounsfield units, if others in the list clearly are.
 
-    A scan that DICOM or the list's `modality` column calls a CT is not judged by its values.
+    A scan that DICOM or the list's `modality` column calls a CT or MR is not judged by its values.
     """
-    present = {n: one for n, one in summaries.items() if channel not in one.absent}
-    if all(one.minimum[channel] > AIR for one in present.values()):
-        return []
 
     def is_unlike(case: Case, one: Summary) -> bool:
         stated = one.modalities[channel] if len(one.modalities) == one.channels else ""
+        if (kind := (stated or optional_cell(case, "modality")).upper()) in ("CT", "MR", "MRI"):
+            return kind != "CT"
         low, mean, std = one.minimum[channel], one.mean[channel], one.std[channel]
-        is_cropped_ct = low != 0 and abs(mean) < 500 and 5 < std < (500 if low < 0 else 100)
-        is_ct = is_cropped_ct or (stated or optional_cell(case, "modality")).upper() == "CT"
-        return low > AIR / 2 and std > 0 and not is_ct
+        # A crop that spreads widely has fat as well as bone. An MR dips only a little below 0.
+        is_cropped_ct = low != 0 and abs(mean) < 500 and 5 < std < max(100, -3 * low)
+        return std > 0 and not is_cropped_ct and (low > AIR / 2 or mean > DENSEST)
 
-    return [n for n, one in present.items() if is_unlike(cases[n], one)]
+    present = {n: one for n, one in summaries.items() if channel not in one.absent}
+    unlike = {n for n, one in present.items() if is_unlike(cases[n], one)}
+    has_ct = any(one.minimum[channel] <= AIR for n, one in present.items() if n not in unlike)
+    return sorted(unlike) if has_ct else []
 
 
 def _foreground_intensities(store: Store, channel: int, classes: Classes) -> np.ndarray:

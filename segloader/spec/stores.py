@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from segloader.cases.case import (
     details_of,
     image_columns,
     label_title,
+    stem,
     with_details,
 )
 from segloader.cases.reading import Cases, case_list
@@ -173,6 +175,8 @@ def list_problems(
             found[n] = f"{has} the spec has {len(names)}: {', '.join(names)}. {advice}"
         elif isinstance(spec.normalize, Sequence) and len(spec.normalize) != summary.channels:
             found[n] = f"{has} normalize lists {len(spec.normalize)} normalisers. Give one each."
+        elif misplaced := _misplaced(cases[n], names or ()):
+            found[n] = misplaced
     if found or len(counts := {summary.channels for summary in summaries.values()}) != 1:
         return found
     if spec.spacing:
@@ -185,6 +189,21 @@ def list_problems(
                 "it is a CT after all, say CT in a column named modality."
             )
     return found
+
+
+def _misplaced(case: Case, names: Sequence[str]) -> str | None:
+    """A file whose name ends in that of another channel, whose own file does not hold it."""
+    if len(files := image_columns(case)) != len(names):
+        return None
+    paths = {plain(name): path for name, path in zip(names, files, strict=True) if path}
+    for name, path in paths.items():
+        last = plain(re.split(r"[-_. ]", stem(path))[-1])
+        if last in paths and not last.isdigit() and last not in plain(paths[last].name):
+            return (
+                f"{path} stands in the place of the channel {name}. List the files of "
+                f"{', '.join(names)} in that order; or if it is {name}, rename it."
+            )
+    return None
 
 
 def _other_backgrounds(spec: PatchSpec, store: Store) -> tuple[float | None, ...]:

@@ -88,7 +88,16 @@ def test_a_normaliser_suits_every_case(tmp_path):
 
     cts = [case("a", -1000, 40), case("b", -1000, 40), case("cropped", -100, 40)]
     assert isinstance(propose(cts).normalize, normalize.CT)
-    for other in (case("mr", 0, 100), case("bright", -40, 9000, 50), case("scored", -2, 0, 0.1)):
+    signed = case("signed", -1200, 3000, 20)
+    assert propose([signed]).normalize == normalize.ZScore()
+    for other in (
+        case("mr", 0, 100),
+        case("bright", -40, 9000, 50),
+        case("scored", -2, 0, 0.1),
+        case("resampled", -20, 300, 3),
+        replace(case("stated", -100, 40), columns={"modality": "MR"}),
+        signed,
+    ):
         assert propose([*cts, other]).normalize == normalize.ZScore()
         for fixed in (normalize.CT(), normalize.Window(-200, 200)):
             with pytest.raises(sl.DataError, match=f"{other.id} .* not in Hounsfield"):
@@ -96,6 +105,19 @@ def test_a_normaliser_suits_every_case(tmp_path):
     bone = case("bone", -200, 900, 20)
     bone = replace(bone, columns={"Modality": "ct"})
     assert raw_spec(SHAPE, normalize=normalize.CT()).fit([*cts, bone]).normalize.high > 900
+
+
+def test_a_file_named_for_one_channel_is_not_taken_as_another(tmp_path):
+    def load(*names):
+        files = [write_case(tmp_path, name, NOISE, ORGAN).images[0] for name in names]
+        files = [file.rename(file.with_stem(n)) for file, n in zip(files, names, strict=True)]
+        return sl.TestLoader([sl.Case("a", files)], raw_spec(SHAPE, channel_names=("t1", "t2")))
+
+    for names in (("a_t1", "a_t2"), ("before", "after"), ("t1_visit_t2", "t2_visit_t2")):
+        assert len(load(*names).cases) == 1
+    for names in (("a_T2", "a_T1"), ("a_t2", "a_flair")):
+        with pytest.raises(sl.DataError, match=f"{names[0]}.* the place of the channel t1"):
+            load(*names)
 
 
 def series(folder, patient="anna", modality="CT", frame="1.2.3", spacing=1, voxels=None, **tags):

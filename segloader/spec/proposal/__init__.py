@@ -19,7 +19,7 @@ from segloader.decoding.decode import BQ_PER_ML, SUV
 from segloader.decoding.labels.names import distinct, plain
 from segloader.decoding.statistics import Summary
 from segloader.spec.lattice import Lattice
-from segloader.spec.normalisers import AIR, CT, Normaliser, ZScore, unlike_ct
+from segloader.spec.normalisers import AIR, CT, DENSEST, Normaliser, ZScore, unlike_ct
 from segloader.spec.proposal.classes import holds_id, proposed_classes
 from segloader.spec.sides import sided_classes
 from segloader.spec.stores import Reading, in_order, open_store
@@ -191,7 +191,8 @@ def _normaliser(store: Store, channel: int, declared: Declared) -> tuple[Normali
     summaries = [summary for summary in summaries if channel not in summary.absent] or summaries
     lowest = float(np.median([summary.minimum[channel] for summary in summaries]))
     is_low = _LOWEST <= lowest <= AIR or (lowest < _LOWEST and _is_padded_ct(store, channel))
-    if is_low and not _NOT_CT.fullmatch(modality):
+    mean = np.median([summary.mean[channel] for summary in summaries])
+    if is_low and mean < DENSEST and not _NOT_CT.fullmatch(modality):
         return CT(), f"the values go down to {lowest:.0f}, as air or padding does in a CT"
     zeros = float(np.median([_share_of_zeros(summary, channel) for summary in summaries]))
     if zeros > _MASKED:
