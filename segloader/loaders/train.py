@@ -1,6 +1,7 @@
 """The loaders of labelled patches: an endless stream for training, a fixed set for validation."""
 
 import operator
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -305,11 +306,12 @@ class TrainLoader(PatchLoader):
 
     def __getitem__(self, number: int) -> tuple[Any, ...]:
         """Patch `number` as NumPy arrays, in the structure of a batch without its first axis."""
-        if in_data_loader_worker():
+        caller = sys._getframe(1).f_globals.get("__name__", "")  # all that tells its wrappers
+        if caller.startswith("torch.utils.data.") or in_data_loader_worker():
             raise data_loader_error()
         if self._checked_number(number) < len(self):
             self._indexed += 1
-            if self._indexed == 2 * len(self):  # a wrapper's calls look like anyone's, until now
+            if self._indexed == 2 * len(self):  # a user's wrapper looks like anyone, until now
                 warnings.warn(_REPEATS, stacklevel=2)
         return super().__getitem__(number)
 

@@ -138,18 +138,24 @@ def test_torchs_data_loader_is_refused():
     assert len(list(data.DataLoader(sl.ValidationLoader(PHANTOMS, SPEC), 32))) == 2
 
 
-@pytest.mark.parametrize("form", ["concatenated", "unbatched", "subset", "plain loop"])
-def test_no_epoch_is_repeated_by_index_in_silence(form):
+@pytest.mark.parametrize("form", ["concatenated", "unbatched", "subset"])
+def test_torchs_wrappers_are_refused_unless_the_patches_are_fixed(form):
     data = pytest.importorskip("torch.utils.data")
     wrap = {
         "concatenated": lambda one: data.DataLoader(data.ConcatDataset([one]), 5, shuffle=True),
         "unbatched": lambda one: data.DataLoader(one, None),
         "subset": lambda one: data.DataLoader(data.Subset(one, range(len(one))), None),
-        "plain loop": lambda one: one,
     }[form]
     train, valid = wrap(make()), wrap(sl.ValidationLoader(PHANTOMS, SPEC, samples_per_volume=1))
+    with pytest.raises(TypeError, match=r"loader\.batches"):
+        next(iter(train))
+    assert [*valid, *valid]
+
+
+def test_no_epoch_is_repeated_by_index_in_silence():
+    train = make()
     with warnings.catch_warnings(action="error", category=UserWarning):
-        assert [*train, *valid, *valid, *valid]
+        assert [*train]
     with pytest.warns(UserWarning, match=r"repeated.*loader\.batches"):
         list(train)
 

@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 
 import segloader as sl
 from segloader.cli import main
-from tests.release import interface, stored
+from tests.release import stored
 
 
 @pytest.mark.parametrize("name", stored.SPECS)
@@ -51,7 +52,7 @@ def load_model(path, classes):
 
     def note(item):
         if str(item.get("module")).startswith("segloader"):
-            found[item["class_name"]] = interface.find(f"{item['module']}:{item['class_name']}")
+            found[item["class_name"]] = getattr(import_module(item["module"]), item["class_name"])
         return item
 
     with zipfile.ZipFile(path) as archive:
@@ -75,6 +76,28 @@ def test_a_model_with_a_grid_sampler_gives_the_same_samples(recorded, read):
     samples = model([stored.VOLUMES, stored.POINTS]).numpy()
     assert samples.shape == (1, 1, 2, 3, 3)
     np.testing.assert_allclose(samples.ravel(), read("results.json")["warp"], atol=1e-3)
+
+
+@pytest.fixture
+def second(recorded):
+    """What 463d712 stored of `stored.SPECS["full"]`, of a case, and of a U-Net."""
+    return recorded / "463d712"
+
+
+def test_the_second_releases_spec_and_pickles_open(second):
+    assert json.loads((second / "spec.json").read_text("utf-8"))["version"] == 2
+    case, spec = pickle.loads((second / "case_and_spec.pickle").read_bytes())
+    assert spec == sl.PatchSpec.load(second / "spec.json") == stored.SPECS["full"]
+    assert (case.id, case.label.name, case.columns["site"]) == ("a", "b.nii", "north")
+
+
+def test_the_second_releases_unet_predicts_the_same(second):
+    import keras
+
+    assert sl.training.unet  # which registers its layers
+    model = keras.saving.load_model(second / "unet.keras")
+    found = model.predict(np.tile(stored.PATCHES, (1, 2, 2, 2, 1)), verbose=0)
+    np.testing.assert_allclose(found[:, 3, 3], np.load(second / "unet.npy"), atol=1e-4)
 
 
 def test_a_pickled_case_and_spec_still_load():
