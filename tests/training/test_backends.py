@@ -20,7 +20,7 @@ def test_keras_trains_and_predicts_on_jax_without_tensorflow(tmp_path):
         "import sys; sys.modules['tensorflow'] = None",
         page.partition("```python")[2].partition("```")[0],
         "assert keras.backend.backend() == 'jax' and len(scores)",
-        "assert batches.state_dict()['start'] == int(model.optimizer.iterations.value) == 20",
+        "assert batches.state_dict()['patch'] == 2 * int(model.optimizer.iterations.value) == 40",
     ]
     done = subprocess.run(
         [sys.executable, "-c", "\n".join(lines)],
