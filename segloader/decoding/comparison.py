@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_high, median_low
 from typing import NamedTuple
 
+import numpy as np
+
 from segloader._core.checks import some
 from segloader.cases.case import Case, image_columns, label_title
 from segloader.decoding.labels.names import (
@@ -20,6 +22,7 @@ from segloader.decoding.statistics import Summary
 from segloader.images.geometry import sizes
 
 OTHER_UNIT = 50  # times the usual voxel size: more than between any two scanners of one study
+_CENTIMETRES = 7  # times, in both the voxel size and the length of a volume, which is some 200 mm
 
 
 class Remark(NamedTuple):
@@ -127,23 +130,28 @@ def _scales(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator
         for index, s in summaries.items()
         if s.has_spacing and max(s.grid.shape) > 1
     }
-    odd: dict[int, float] = {}
-    for pick in (min, max) if steps else ():  # the unit may be wrong along one axis alone
-        picked = {index: pick(own) for index, own in steps.items()}
-        # Of two equal halves, the one nearer to a millimetre is taken for right.
-        middles = median_low(picked.values()), median_high(picked.values())
-        usual = min(middles, key=lambda step: abs(math.log(step)))
-        odd |= {
-            n: usual for n, step in picked.items() if not 1 / OTHER_UNIT < step / usual < OTHER_UNIT
-        }
+    # The unit may be wrong along one axis alone.
+    odd = _far({n: min(own) for n, own in steps.items()}, OTHER_UNIT)
+    odd |= _far({n: max(own) for n, own in steps.items()}, OTHER_UNIT)
+    grids = {n: summaries[n].grid for n, own in steps.items() if len(own) == 3}
+    lengths = {n: max(np.multiply(grid.shape, grid.spacing)) / 200 for n, grid in grids.items()}
+    coarse = _far({n: min(steps[n]) for n in grids}, _CENTIMETRES)
+    odd |= {n: coarse[n] for n in _far(lengths, _CENTIMETRES) if n in coarse}
     for index, usual in sorted(odd.items()):
         yield Remark(
             index,
             f"{cases[index].images[0]} has a spacing of {sizes(summaries[index].grid.spacing)} mm, "
-            f"where others have {usual:.3g}. If its header is in metres or microns, correct the "
-            "spacing there, or in a preprocess function.",
+            f"where others have {usual:.3g}. If its header is in centimetres, metres or microns, "
+            "correct the spacing there, or in a preprocess function.",
             is_error=True,
         )
+
+
+def _far(values: Mapping[int, float], factor: float) -> dict[int, float]:
+    """The usual value, for each case that is so many times off it."""
+    middles = [middle(values.values()) for middle in (median_low, median_high) if values]
+    usual = min(middles, key=lambda one: abs(math.log(one)), default=1)  # of two equal halves
+    return {n: usual for n, value in values.items() if not 1 / factor < value / usual < factor}
 
 
 def _mixed(

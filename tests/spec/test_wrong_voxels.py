@@ -63,6 +63,17 @@ def test_a_resampled_channel_is_background_beyond_its_file(tmp_path):
     assert image[:2].min() > 0.4 and not image[2:].any()
 
 
+def test_a_volume_in_centimetres_is_told_from_a_fine_scan(tmp_path):
+    def case(name, side, step):
+        image = np.random.default_rng(side).random((side,) * 3, np.float32)
+        return write_case(tmp_path, name, image, (image > 0.5).astype(np.uint8), (step,) * 3)
+
+    usual = [case("a", 8, 1), case("b", 8, 1.2)]
+    assert train_loader([*usual, case("fine", 64, 0.1)], raw_spec((4, 4, 4)))
+    with pytest.raises(sl.DataError, match=r"1 of 3 .*\n.*odd_0.mha .* centimetres"):
+        train_loader([*usual, case("odd", 8, 0.1)], raw_spec((4, 4, 4)))
+
+
 @pytest.mark.parametrize("spacing", [(1e-3,) * 3, (1e3,) * 3, (1e3, 1, 1)])
 def test_a_scan_in_another_unit_is_refused(tmp_path, spacing):
     cases = [noise_case(tmp_path, n, spacing=s) for n, s in (("a", (1, 1, 1)), ("odd", spacing))]
