@@ -22,7 +22,7 @@ from segloader.decoding.alignment import fitted
 from segloader.decoding.decode import KEPT, Decoded, facts_of, final_label
 from segloader.decoding.labels.reading import read_label
 from segloader.decoding.options import DecodeOptions
-from segloader.decoding.statistics import summarize
+from segloader.decoding.summary import summarize
 from segloader.images.geometry import oriented
 from segloader.images.scan import Allocate, Scan, Source
 

@@ -25,7 +25,7 @@ import xxhash
 
 from segloader._core.files import Claim, stamp
 from segloader.decoding.labels.locations import Searched, location_type, stored
-from segloader.decoding.statistics import Summary, Voxels
+from segloader.decoding.summary import Summary, Voxels
 
 VERSION = 4
 _BLANK = b"0" * 32

@@ -37,7 +37,7 @@ from segloader.cases.case import Case, anchored, files_of
 from segloader.decoding.decode import decode
 from segloader.decoding.labels.locations import stored
 from segloader.decoding.options import DecodeOptions
-from segloader.decoding.statistics import Summary, Voxels, summarize
+from segloader.decoding.summary import Summary, Voxels, summarize
 from segloader.errors import DataError
 from segloader.images.scan import Allocate, fresh
 

@@ -18,10 +18,10 @@ from segloader.cache.eviction import cache_folder
 from segloader.cache.fill import Fetcher
 from segloader.cases.case import Case, CaseList, as_read, label_files
 from segloader.cases.reading import Cases, case_list
-from segloader.decoding.comparison import compared
+from segloader.decoding.consistency import compared
 from segloader.decoding.decode import Decoded, decode
 from segloader.decoding.options import DecodeOptions
-from segloader.decoding.statistics import Summary, Voxels
+from segloader.decoding.summary import Summary, Voxels
 from segloader.errors import DataError
 
 Check = Callable[[Case, Summary], str | None]

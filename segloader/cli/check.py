@@ -24,7 +24,7 @@ from segloader.cli._arguments import at_least
 from segloader.decoding.decode import decode
 from segloader.decoding.labels.names import distinct, plain
 from segloader.decoding.options import DecodeOptions
-from segloader.decoding.statistics import Summary
+from segloader.decoding.summary import Summary
 from segloader.errors import DataError
 from segloader.images.geometry import orientation_of
 from segloader.spec.classes import Classes, classes_of

@@ -58,7 +58,7 @@ def _train(args: argparse.Namespace) -> None:
     import keras
 
     from segloader.inference.scores.summary import summary_text
-    from segloader.workflow.networks import tracing_in_silence
+    from segloader.workflow.network_files import tracing_in_silence
     from segloader.workflow.study import TrainingOptions, train
 
     given = {name: getattr(args, name) for name in TrainingOptions.__annotations__}

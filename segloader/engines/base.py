@@ -12,7 +12,7 @@ from segloader._core.probe import Probe
 from segloader._kernels.array_operations import ArrayOperations
 from segloader._kernels.samplers import coefficients
 from segloader.augment.array_step import Operations
-from segloader.decoding.statistics import Voxels
+from segloader.decoding.summary import Voxels
 from segloader.sampling.plan import VoxelMap
 from segloader.spec.normalisers import Curve
 

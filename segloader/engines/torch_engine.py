@@ -12,7 +12,7 @@ import torch
 from numpy.typing import DTypeLike
 
 from segloader._core.checks import real
-from segloader.decoding.statistics import Voxels
+from segloader.decoding.summary import Voxels
 from segloader.engines import torch_operations
 from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
 from segloader.ops import bridge, grid_sample_3d

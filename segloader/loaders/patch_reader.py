@@ -18,7 +18,7 @@ from segloader.augment.running import margin_of, run_array_steps, run_sitk_steps
 from segloader.augment.step import step_failure
 from segloader.cache.store import BatchScope, Store, current_batch
 from segloader.decoding.decode import is_blended
-from segloader.decoding.statistics import Voxels
+from segloader.decoding.summary import Voxels
 from segloader.engines.base import SPLINE_MARGIN, Array, Engine, Labels
 from segloader.engines.numba_engine import NumbaEngine
 from segloader.images.grid import Grid

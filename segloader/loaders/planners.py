@@ -12,7 +12,7 @@ import numpy as np
 from segloader._core.probe import PLAN, Probe
 from segloader.augment.augmentation import Augmentation, augmented
 from segloader.cache.store import Store
-from segloader.decoding.statistics import Voxels
+from segloader.decoding.summary import Voxels
 from segloader.images.grid import Grid
 from segloader.inference.predict.stitching import Layout
 from segloader.sampling.order import Order

@@ -18,7 +18,7 @@ from segloader.cases.case import (
     with_details,
 )
 from segloader.decoding.alignment import NEARLY, corners_of
-from segloader.decoding.statistics import Summary
+from segloader.decoding.summary import Summary
 from segloader.images.formats import DICOM, READ, ending_of
 from segloader.images.geometry import sizes
 from segloader.images.grid import Grid

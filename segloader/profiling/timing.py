@@ -23,7 +23,7 @@ from segloader._core.checks import entries, whole
 from segloader._core.files import StrPath, writable
 from segloader.cache.store import Store
 from segloader.decoding.decode import decode
-from segloader.decoding.statistics import summarize
+from segloader.decoding.summary import summarize
 from segloader.errors import DataError
 from segloader.loaders.base import AUTOTUNE, Loader, reader_of
 from segloader.loaders.test import TestLoader

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from segloader._kernels.placement import closest_voxel, shown_alike
-from segloader.decoding.statistics import Summary, Voxels
+from segloader.decoding.summary import Summary, Voxels
 from segloader.sampling.plan import PatchPlan, VoxelMap, changed, moved, plan_on
 from segloader.sampling.seeding import below
 from segloader.spec.classes import Classes

@@ -13,7 +13,7 @@ from segloader._core.checks import Finding, refusal, some
 from segloader.cases.case import Case, cell_of, details_of, label_files, label_title
 from segloader.decoding.labels.names import Naming, Target, names_to_pass, plain
 from segloader.decoding.labels.values import SOFT
-from segloader.decoding.statistics import Summary
+from segloader.decoding.summary import Summary
 from segloader.images.scan import Colour
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import numpy as np
 from segloader._core.checks import entries, real
 from segloader.cache.store import Store
 from segloader.cases.case import Case, optional_cell
-from segloader.decoding.statistics import Summary
+from segloader.decoding.summary import Summary
 from segloader.errors import DataError
 from segloader.spec.classes import Classes
 

@@ -21,11 +21,11 @@ from segloader.cases.case import (
     with_details,
 )
 from segloader.cases.reading import Cases, case_list
-from segloader.decoding.comparison import OTHER_UNIT, print_sizes
+from segloader.decoding.consistency import OTHER_UNIT, print_sizes
 from segloader.decoding.labels.names import plain
 from segloader.decoding.options import Shrinking
 from segloader.decoding.preprocess import SPLIT_IT, Preprocess
-from segloader.decoding.statistics import Summary
+from segloader.decoding.summary import Summary
 from segloader.errors import DataError
 from segloader.images.geometry import sizes
 from segloader.images.grid import Grid

@@ -20,7 +20,7 @@ from segloader.errors import DataError
 from segloader.inference.predict.models import mirror_axes
 from segloader.inference.predict.pipeline import Settings
 from segloader.spec.patch_spec import PatchSpec
-from segloader.workflow import networks
+from segloader.workflow import network_files
 from segloader.workflow.seen_ranges import SeenRanges
 
 FORMAT, VERSION = "segloader.Segmenter", 1
@@ -124,12 +124,12 @@ def read(folder: StrPath) -> tuple[Description, list[Callable[[Mapping[str, Any]
         for number in range(whole("networks", manifest["networks"])):
             for file in (files := _network_files(folder, number)):
                 _check_file(file, manifest["files"])
-            if part := networks.refused_part(config := json.loads(files[0].read_bytes())):
+            if part := network_files.refused_part(config := json.loads(files[0].read_bytes())):
                 raise DataError(
                     f"{files[0]} has {part}. Segmenter.save writes no such file, and it is not "
                     "loaded. Ask for the model to be saved again."
                 )
-            loaders.append(partial(networks.load, config, *files))
+            loaders.append(partial(network_files.load, config, *files))
         return _description(manifest, PatchSpec.load(folder / SPEC)), loaders
 
 
@@ -158,7 +158,7 @@ def _fill(draft: Path, description: Description, models: Sequence[Any]) -> None:
     spec = description.spec
     spec.save(draft / SPEC)
     for number, model in enumerate(models):
-        networks.save(model, spec, description.channels, *_network_files(draft, number))
+        network_files.save(model, spec, description.channels, *_network_files(draft, number))
     volumes = {str(number): ml for number, ml in description.settings.min_volume.items()}
     manifest = {
         "format": FORMAT,

@@ -40,9 +40,9 @@ from segloader.inference.scores.metrics import score_table
 from segloader.inference.scores.reading import image_source
 from segloader.loaders.base import reader_of
 from segloader.loaders.test import TestLoader, prediction_of
-from segloader.workflow.channel_order import arranged, miscount, takes
+from segloader.workflow.channel_files import arranged, miscount, takes
 from segloader.workflow.model_folder import Description, is_model_folder
-from segloader.workflow.networks import tracing_in_silence
+from segloader.workflow.network_files import tracing_in_silence
 
 
 class SkippedScans(DataError):

@@ -20,7 +20,7 @@ from segloader.cache.store import Store
 from segloader.decoding.preprocess import name_of
 from segloader.spec.classes import labelled_classes
 from segloader.spec.patch_spec import PatchSpec
-from segloader.workflow import networks
+from segloader.workflow import network_files
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def recipe_digest(recipe: Augmentation, function: Any) -> str:
 
 def network_digest(model: Any, function: Any) -> str:
     """Of a user's model's config, with numbers for the names that Keras makes up, and its code."""
-    text = json.dumps(networks.for_prediction(json.loads(model.to_json())))
+    text = json.dumps(network_files.for_prediction(json.loads(model.to_json())))
     text = re.sub(r'"shared_object_id": \d+', "", text)
     names = dict.fromkeys(re.findall(r'"name": ("[^"]*")', text))
     numbers = {name: str(number) for number, name in enumerate(names)}
@@ -128,7 +128,7 @@ def network_digest(model: Any, function: Any) -> str:
         lambda found: found[1] + numbers.get(found[2], found[2]),
         text,
     )
-    return digest(text, _source(networks.own_objects(model).values(), function))
+    return digest(text, _source(network_files.own_objects(model).values(), function))
 
 
 def _source(own: Iterable[Any], function: Any) -> list[str]:

@@ -29,7 +29,7 @@ from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading, open_store
 from segloader.training import unet
-from segloader.workflow import choices, model_folder, networks, resume_check
+from segloader.workflow import model_folder, network_files, proposals, resume_check
 from segloader.workflow.fold import Fold, FoldLength, set_variables
 from segloader.workflow.hardware import Hardware
 from segloader.workflow.postprocessing import Postprocessing, Trials, choose_postprocessing
@@ -139,19 +139,19 @@ class _Study:
         known = self.split.folds[0][0] if len(self.split.folds) == 1 else self.cases
         self.spec = spec = spec if begun else self._quietly(spec.fit, known)
         if options.augment:
-            self.recipe = choices.tried_recipe(options.augment, spec)
+            self.recipe = proposals.tried_recipe(options.augment, spec)
         else:
-            sided = choices.sided_axes(spec, store, {case.id for case in known})
-            self.recipe = choices.proposed_recipe(spec, size, sided)
+            sided = proposals.sided_axes(spec, store, {case.id for case in known})
+            self.recipe = proposals.proposed_recipe(spec, size, sided)
         self.all = TrainLoader(
             listed, spec, augment=self.recipe, labelled=options.labelled, **reading._asdict()
         )
         self.channels = self.all.image_shape[-1]
         own_model, self.from_logits = None, False
         if options.model:
-            own_model, self.from_logits = choices.tried_model(options.model, spec, self.channels)
+            own_model, self.from_logits = proposals.tried_model(options.model, spec, self.channels)
 
-        batch_size = options.batch_size or choices.batch_size_for(spec, size, len(hardware.gpus))
+        batch_size = options.batch_size or proposals.batch_size_for(spec, size, len(hardware.gpus))
         digests = resume_check.case_digests(store, spec, options.labelled)
         self.plan = TrainingPlan(flags, digests, self._pieces(own_model), size, batch_size, reasons)
         if begun is None:
@@ -173,13 +173,13 @@ class _Study:
         if names := tuple(options.structures or ()):
             given["class_names"] = (background_name(names), *names)
         is_own = options.model is not None
-        return choices.proposed_patches(listed, self.reading, size, given, own_model=is_own)
+        return proposals.proposed_patches(listed, self.reading, size, given, own_model=is_own)
 
     def _split(self, store: Store, spec: PatchSpec) -> None:
         options, self.writer = self.options, PredictionWriter(spec, None, False)
         self.cases = cases = sorted(store.cases, key=lambda case: case.id)
         self.writer.check_inputs(cases, self.folder.predictions)
-        self.holds, name = choices.classes_in(store, spec), classes_of(spec).name
+        self.holds, name = proposals.classes_in(store, spec), classes_of(spec).name
         named = {case: set(map(name, numbers)) for case, numbers in self.holds.items()}
         self.split = split(cases, named, options.folds, options.patient, self.seed)
         if options.steps and options.steps < len(self.split.folds):
@@ -305,7 +305,7 @@ class _Study:
         if not self.split.held_out:
             return [Postprocessing(reasons=["Post-processing: none, as no case is held out."])] * 2
         ids = [[case.id for case in subset] for subset in subsets]
-        axes = choices.mirrored_axes(self.recipe, self.spec)
+        axes = proposals.mirrored_axes(self.recipe, self.spec)
         chosen = choose_postprocessing(trials, ids, axes, self.from_logits)
         chosen[0].reasons.insert(0, f"Mirroring and post-processing are chosen on {where}.")
         return chosen
@@ -334,7 +334,7 @@ class _Study:
     def _build(self) -> keras.Model:
         size: Any = self.plan.size
         function = self.options.model or partial(unet, size=size)
-        with networks.dtype_policy("mixed_float16" if self.hardware.gpus else "float32"):
+        with network_files.dtype_policy("mixed_float16" if self.hardware.gpus else "float32"):
             return function(self.spec, self.channels)
 
     def _loader(

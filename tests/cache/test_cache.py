@@ -14,7 +14,7 @@ from segloader import DataError, DataWarning, PatchSpec, ValidationLoader
 from segloader.cache import fill
 from segloader.cache import store as stores
 from segloader.cache.store import Store
-from segloader.decoding.statistics import Summary
+from segloader.decoding.summary import Summary
 from segloader.io import Case
 from tests.files import classes, flip_bit, make_case, noise, save, write_list, write_series
 from tests.scans import same_bits

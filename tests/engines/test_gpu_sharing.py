@@ -8,7 +8,7 @@ from types import SimpleNamespace as Fake
 import numpy as np
 import pytest
 
-from segloader.decoding.statistics import Voxels
+from segloader.decoding.summary import Voxels
 from segloader.engines import make_engine
 
 torch = pytest.importorskip("torch")

@@ -10,7 +10,7 @@ import numpy as np
 
 from segloader._core.checks import real
 from segloader._kernels import stitching as kernels
-from segloader.decoding.statistics import Summary
+from segloader.decoding.summary import Summary
 from segloader.images.grid import Grid
 from segloader.inference.predict.models import Decoder, ScoreError
 from segloader.spec.lattice import Lattice, centred_corner

@@ -16,7 +16,7 @@ from segloader.cache.store import Store
 from segloader.cases.case import Case, is_an_input, label_files
 from segloader.cases.reading import Cases
 from segloader.decoding.alignment import beside, carried, fitted
-from segloader.decoding.comparison import disagreements, unlisted
+from segloader.decoding.consistency import disagreements, unlisted
 from segloader.decoding.options import DecodeOptions
 from segloader.decoding.preprocess import Preprocess
 from segloader.errors import DataError

@@ -17,7 +17,7 @@ from segloader._core.probe import Probe
 from segloader.augment.augmentation import Augmentation, augmented
 from segloader.augment.flip import Flip
 from segloader.cache.store import Store
-from segloader.decoding.statistics import Voxels
+from segloader.decoding.summary import Voxels
 from segloader.engines.numba_engine import NumbaEngine
 from segloader.integrations.nnunet.preprocessed import OFFSET, RIM, rim_widths
 from segloader.loaders.outputs import Outputs

@@ -17,7 +17,7 @@ import SimpleITK as sitk
 
 from segloader.cache.store import Store
 from segloader.cases.case import Case
-from segloader.decoding.statistics import Summary
+from segloader.decoding.summary import Summary
 from segloader.errors import DataError
 
 RIM, OFFSET = 1, 3

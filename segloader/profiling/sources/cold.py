@@ -19,7 +19,7 @@ import numpy as np
 
 from segloader.cache.entry import BadEntry, Entry, map_file, read_entry
 from segloader.cache.store import Store, current_batch
-from segloader.decoding.statistics import Voxels
+from segloader.decoding.summary import Voxels
 from segloader.loaders.base import AnyLoader, Loader, reader_of, with_reader
 from segloader.loaders.planners import SlidingWindows
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from segloader._core.checks import counted, entries
 from segloader.cases.case import Case, Declared, label_title
-from segloader.decoding.comparison import disagreements
+from segloader.decoding.consistency import disagreements
 from segloader.decoding.labels.names import (
     BLACK,
     LabelSegment,
@@ -19,7 +19,7 @@ from segloader.decoding.labels.names import (
     plain,
 )
 from segloader.decoding.labels.values import BINARY, BLURRED, SOFT
-from segloader.decoding.statistics import Summary
+from segloader.decoding.summary import Summary
 from segloader.errors import DataError
 from segloader.images.formats import READ, ending_of
 from segloader.spec.classes import Classes

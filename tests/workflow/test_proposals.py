@@ -10,9 +10,9 @@ from segloader import PatchSpec, TestLoader, TrainLoader, augment
 from segloader.cases.reading import case_list
 from segloader.loaders.base import reader_of
 from segloader.spec.stores import Reading
-from segloader.workflow import choices as patches
-from segloader.workflow.choices import mirrored_axes
+from segloader.workflow import proposals as patches
 from segloader.workflow.postprocessing import choose_postprocessing, gain_of
+from segloader.workflow.proposals import mirrored_axes
 from tests.inference import scans
 from tests.inference.scans import plain_spec, write_case
 

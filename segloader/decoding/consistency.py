@@ -18,7 +18,7 @@ from segloader.decoding.labels.names import (
     plain,
 )
 from segloader.decoding.options import DecodeOptions
-from segloader.decoding.statistics import Summary
+from segloader.decoding.summary import Summary
 from segloader.images.geometry import sizes
 
 OTHER_UNIT = 50  # times the usual voxel size: more than between any two scanners of one study
