@@ -13,7 +13,7 @@ class DataError(ValueError):
 
 
 class DataWarning(UserWarning):
-    """A file is doubtful but usable.
+    """A file is unusual, but gives the right result.
 
     Attributes:
         findings: As for `DataError`.

@@ -62,7 +62,7 @@ def shared():
 
 
 @pytest.fixture
-def no_unexpected_doubts():
+def no_unexpected_warnings():
     with warnings.catch_warnings():
         warnings.simplefilter("error", DataWarning)
         yield

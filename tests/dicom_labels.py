@@ -49,14 +49,14 @@ class Study:
         return np.add(np.asarray(places) @ self.steps, (11, -20, 31))
 
     def read(self, path, *, onto=None, **options):
-        """The label and the doubts."""
+        """The label and the warnings."""
         source = Source(path, is_label=True, onto=onto or self.scan, **options)
-        return read_scan(source), source.doubts
+        return read_scan(source), source.warnings
 
     def masks(self, path, **options):
         """For each number, its mask. Nothing may be doubtful."""
-        label, doubts = self.read(path, **options)
-        assert doubts == []
+        label, warnings = self.read(path, **options)
+        assert warnings == []
         return {one.value: label.voxels[one.layer] == one.value for one in label.segments}
 
     def _save(self, header, edit, syntax=uid.ExplicitVRLittleEndian):

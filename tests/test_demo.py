@@ -23,7 +23,7 @@ from importlib.machinery import PathFinder
 class Finder(PathFinder):
     @classmethod
     def find_spec(cls, name, *args):
-        return None if name in ("torch", "matplotlib") else PathFinder.find_spec(name, *args)
+        return None if name == "torch" else PathFinder.find_spec(name, *args)
 
 sys.meta_path[sys.meta_path.index(PathFinder)] = Finder
 from segloader import *
@@ -32,7 +32,7 @@ sys.exit(main())
 """
 
 
-def test_demo_learns_the_phantoms_without_torch_or_matplotlib(tmp_path):
+def test_demo_learns_the_phantoms_without_torch(tmp_path):
     command = [sys.executable, "-c", WITHOUT_EXTRAS, "demo", "--steps", "120"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr

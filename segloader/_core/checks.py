@@ -78,7 +78,7 @@ def refusal(
 def warn_of_cases(
     findings: Sequence[Finding], total: int, name: str | None = None, folder: Path | None = None
 ) -> None:
-    """One warning for the doubtful ones among the `total` cases of the list `name`."""
+    """One warning for the unusual ones among the `total` cases of the list `name`."""
     title = headline(len(findings), total, name, "may need a look")
     warn(f"{title}\n{listing(findings, folder)}", findings)
 

@@ -97,7 +97,7 @@ class DirectFill:
         decoded = Decoded(blank, label, [], {}, grid=grid, **facts)
         summary, self._voxels = summarize(case, decoded, (), [(_WIDEST,) * 6] * len(scans))
         companions = {k: v for source in self._sources for k, v in source.companions.items()}
-        record = record_of(summary, self._voxels, self._doubts(), companions | stamps, "f" * 32)
+        record = record_of(summary, self._voxels, self._warnings(), companions | stamps, "f" * 32)
         self.planned = plan_entry(path, replace(record, decode_seconds=_WIDEST))[0]
 
     def write(self, file: BinaryIO) -> Entry:
@@ -115,7 +115,7 @@ class DirectFill:
         record = replace(
             planned.record,
             summary=replace(planned.record.summary, **moments),
-            doubts=self._doubts(),
+            warnings=self._warnings(),
             decode_seconds=time.perf_counter() - self._start,
             checksum=checksum_of(self._voxels, hasher),
         )
@@ -126,8 +126,8 @@ class DirectFill:
         file.write(header)
         return entry
 
-    def _doubts(self) -> list[str]:
-        return [doubt for source in self._sources for doubt in source.doubts]
+    def _warnings(self) -> list[str]:
+        return [warning for source in self._sources for warning in source.warnings]
 
 
 def _channel(source: Source) -> _Channel:

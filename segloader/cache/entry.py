@@ -54,7 +54,7 @@ class Record:
     """
 
     summary: Summary
-    doubts: list[str]
+    warnings: list[str]
     sources: dict[str, str]
     decode_seconds: float
     location_counts: list[int]
@@ -120,10 +120,10 @@ class Entry:
 
 
 def record_of(
-    summary: Summary, voxels: Voxels, doubts: list[str], sources: dict[str, str], checksum: str
+    summary: Summary, voxels: Voxels, warnings: list[str], sources: dict[str, str], checksum: str
 ) -> Record:
     """A record whose `decode_seconds` are yet to be set."""
-    return Record(summary, doubts, sources, 0, list(map(len, stored(voxels.locations))), checksum)
+    return Record(summary, warnings, sources, 0, list(map(len, stored(voxels.locations))), checksum)
 
 
 def checksum_of(voxels: Voxels, hasher: xxhash.xxh3_128 | None = None) -> str:

@@ -199,7 +199,7 @@ class Fetcher:
         decoded = decode(case, self.options, allocate)
         summary, voxels = summarize(case, decoded, self._levels)
         sources = decoded.companions | stamps
-        record = record_of(summary, voxels, decoded.doubts, sources, checksum_of(voxels))
+        record = record_of(summary, voxels, decoded.warnings, sources, checksum_of(voxels))
         if changed := record.changed_source():
             raise DataError(f"{changed} changed while it was read. Wait until it is written.")
         return replace(record, decode_seconds=working_seconds() - start), voxels

@@ -38,7 +38,7 @@ class Findings:
     listed: CaseList
     records: dict[int, Record]
     problems: dict[int, list[str]] = field(default_factory=dict)
-    remarks: dict[int, list[str]] = field(default_factory=dict)  # doubts from comparing cases
+    remarks: dict[int, list[str]] = field(default_factory=dict)  # warnings from comparing cases
     cause: BaseException | None = None
 
     def add(self, index: int, problem: str) -> None:
@@ -50,16 +50,16 @@ class Findings:
         found = [(cases[i].id, "\n".join(self.problems[i])) for i in sorted(self.problems)]
         return self.listed.bad_rows + found
 
-    def doubts(self) -> list[Finding]:
-        """One finding for each doubtful case."""
+    def warnings(self) -> list[Finding]:
+        """One finding for each case with a warning."""
         return [
-            (self.listed.cases[index].id, "\n".join(doubts))
+            (self.listed.cases[index].id, "\n".join(warnings))
             for index in sorted(self.records)
-            if (doubts := self.doubts_of(index))
+            if (warnings := self.warnings_of(index))
         ]
 
-    def doubts_of(self, index: int) -> list[str]:
-        return [*self.records[index].doubts, *self.remarks.get(index, ())]
+    def warnings_of(self, index: int) -> list[str]:
+        return [*self.records[index].warnings, *self.remarks.get(index, ())]
 
 
 def check_cases(
@@ -101,7 +101,7 @@ def check_cases(
     summaries = {index: found.records[index].summary for index in sorted(found.records)}
     for about, text, is_error in compared(listed.cases, summaries, fetcher.options):
         if about is None:
-            listed.doubts.append(text)
+            listed.warnings.append(text)
         else:
             (found.problems if is_error else found.remarks).setdefault(about, []).append(text)
     return found
@@ -172,10 +172,10 @@ class Store:
         if not listed.cases:
             raise DataError("there are no cases. Pass at least one.")
 
-        for doubt in () if options.surveying else listed.doubts:  # a spec may yet settle them
-            warn(doubt)
-        if not options.surveying and (doubts := found.doubts()):
-            warn_of_cases(doubts, len(listed.cases), listed.name, listed.folder)
+        for warning in () if options.surveying else listed.warnings:  # a spec may yet settle them
+            warn(warning)
+        if not options.surveying and (warnings := found.warnings()):
+            warn_of_cases(warnings, len(listed.cases), listed.name, listed.folder)
         if fetcher.trouble:
             warn(
                 f"the cache in {folder} cannot be written ({fetcher.trouble}). Cases that it "

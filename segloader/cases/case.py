@@ -227,7 +227,7 @@ class CaseList:
     folder: Path | None = None
     cases: list[Case] = field(default_factory=list)
     bad_rows: list[Finding] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     takes_absent: bool = False  # whether a row may lack some of its images
     takes_unlabelled: bool = True  # whether an image may lack the label that a pattern names
     advice: str = ""  # a way out, for an error about bad rows
@@ -256,7 +256,7 @@ class CaseList:
     def leave_out(self, files: Iterable[Path], why: str) -> None:
         """Note that these files play no part."""
         if shown := [shortened(str(file), self.folder) for file in sorted(files)]:
-            self.doubts.append(f"{self.name or 'The folder'}: {some(shown)} left out, {why}.")
+            self.warnings.append(f"{self.name or 'The folder'}: {some(shown)} left out, {why}.")
 
     def files_text(self) -> str:
         """Which files became the channels and the label, by the example of the first case."""

@@ -64,8 +64,8 @@ def read_cases(
     repeats = [(listed.cases[index].id, text) for index, text in listed.duplicates().items()]
     if problems := listed.bad_rows + repeats:
         raise listed.error(problems)
-    for doubt in listed.doubts:
-        warnings.warn(doubt, DataWarning, stacklevel=2)
+    for warning in listed.warnings:
+        warnings.warn(warning, DataWarning, stacklevel=2)
     return listed.cases
 
 

@@ -94,7 +94,7 @@ def _fill(folder: Path, args: argparse.Namespace) -> int:
     (rank, count), total = args.shard or (0, 1), len(listed.cases)
     own = replace(listed, cases=listed.cases[rank::count])
     if rank:  # the first shard reports what is wrong with the list itself
-        own.bad_rows, own.doubts = [], []
+        own.bad_rows, own.warnings = [], []
     if own.cases or not rank:
         if spec:
             store = open_store(spec, own, reading, require_labels=False)

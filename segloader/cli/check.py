@@ -105,8 +105,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"{listed.name}: {counted(len(own), 'case')}")
         if listed.cases:
             print(listed.files_text())
-        for doubt in listed.doubts:
-            print(f"Warning: {doubt}")
+        for warning in listed.warnings:
+            print(f"Warning: {warning}")
         for kind in ("errors", "warnings", "outliers"):
             if findings := [(row.id, text) for row in own for text in getattr(row, kind)]:
                 print(f"{kind.capitalize()}\n{with_flags(listing(findings, listed.folder, None))}")
@@ -117,7 +117,7 @@ def run(args: argparse.Namespace) -> int:
     if sound:
         _describe(sound, options.orientation, spec)
     errors += sum(len(row.errors) for row in rows)
-    warnings = sum(len(row.warnings) for row in rows) + sum(len(one.doubts) for one in lists)
+    warnings = sum(len(row.warnings) for row in rows) + sum(len(one.warnings) for one in lists)
     outliers = sum(bool(row.outliers) for row in rows)
     print(*map(counted, (errors, warnings, outliers), ("error", "warning", "outlier")), sep=", ")
     return 1 if errors else 0
@@ -204,12 +204,12 @@ def _checked(
         try:
             proposed_classes(cases, list(summaries.values()), {}, declared)
         except DataError as error:
-            listed.doubts.append(f"train needs a spec for this list, since {error}")
+            listed.warnings.append(f"train needs a spec for this list, since {error}")
     rows = [Row(listed, name, errors=[text]) for name, text in listed.bad_rows]
     for index, case in enumerate(cases):
         errors = "\n".join(found.problems.get(index, ())).splitlines()
-        doubts = found.doubts_of(index) if index in summaries else []
-        rows.append(Row(listed, case.id, case, summaries.get(index), errors, doubts))
+        warnings = found.warnings_of(index) if index in summaries else []
+        rows.append(Row(listed, case.id, case, summaries.get(index), errors, warnings))
     return rows
 
 
@@ -224,9 +224,9 @@ def _compare_channels(rows: list[Row]) -> None:
         ours, theirs = list(map(plain, usual)), list(map(plain, names))
         if count != expected:
             cause = f"has {counted(count, 'channel')}, but {first.name} has {expected}"
-            listed.doubts.append(f"{listed.name} {cause}. One model cannot take both.")
+            listed.warnings.append(f"{listed.name} {cause}. One model cannot take both.")
         elif any(ours.index(name) != theirs.index(name) for name in set(ours) & set(theirs)):
-            listed.doubts.append(
+            listed.warnings.append(
                 f"{listed.name} has the channels {some(names, 8)}, but {first.name} has "
                 f"{some(usual, 8)}. Order the columns alike, or give the spec channel_names."
             )

@@ -42,8 +42,8 @@ def run(args: argparse.Namespace) -> int:
     from segloader.inference.scores.summary import summary, summary_text
 
     listed = labels_in(args.labels, args.images, args.label, any_format=bool(args.reader))
-    for doubt in listed.doubts:
-        warn(doubt)
+    for warning in listed.warnings:
+        warn(warning)
     spec, scores, problems = _scored(args, listed)
     total = len(listed.cases) + len(listed.bad_rows)
     if len(scores):

@@ -22,7 +22,7 @@ def with_listed_spacing(scan: Scan, source: Source, case: Case) -> Scan:
         with suppress(DataError):  # the column may only describe the files, in any order
             own = np.array(scan.grid.spacing)
             if any(not np.isclose(own, step, rtol=0.02).any() for step in spacing_of(case) or ()):
-                source.doubt(f"states a spacing of {sizes(own)} mm, which stands over its list's.")
+                source.warn(f"states a spacing of {sizes(own)} mm, which stands over its list's.")
         return scan
     if (listed := spacing_of(case)) is None:
         return scan
@@ -50,7 +50,7 @@ def fitted(
     scan, target, apart = _brought_near(scan, source, onto)
     if apart <= (ROUNDING if resample else NEARLY):
         if apart > ROUNDING:
-            source.doubt(f"is up to {apart:.2f} voxels off the grid of {name}; that is ignored.")
+            source.warn(f"is up to {apart:.2f} voxels off the grid of {name}; that is ignored.")
         return replace(onto, voxels=scan.voxels)
     if ours and theirs and _differ(ours.frame_of_reference, theirs.frame_of_reference):
         raise source.error(
@@ -70,7 +70,7 @@ def fitted(
     if (voxels := onto_grid(scan, target, label=source.is_label)) is None:
         raise source.apart_from(name)
     if source.is_label and not quiet and (loss := _loss_of(scan, Scan(voxels, target))):
-        source.doubt(
+        source.warn(
             f"loses label on the grid of {name}: {loss}. If another channel covers the label "
             "and is as fine, list that first."
         )

@@ -85,8 +85,8 @@ def load_case(
     if not isinstance(case, Case):
         raise TypeError(f"load_case takes a Case, such as read_cases returns, not {case!r}")
     decoded = decode(case, DecodeOptions(orientation, preprocess, resample, max_voxels, reader))
-    for doubt in decoded.doubts:
-        warnings.warn(f"{case.id}: {doubt}", DataWarning, stacklevel=2)
+    for warning in decoded.warnings:
+        warnings.warn(f"{case.id}: {warning}", DataWarning, stacklevel=2)
     image = np.ascontiguousarray(np.moveaxis(decoded.image, 0, -1))
     geometry = {name: getattr(decoded.grid, name) for name in ("spacing", "origin", "direction")}
     return Volume(image=image, label=decoded.label, **geometry)
@@ -138,7 +138,7 @@ class Decoded(CaseFacts):
 
     image: np.ndarray
     label: np.ndarray | None
-    doubts: list[str]
+    warnings: list[str]
     companions: dict[str, str]
 
 
@@ -179,7 +179,7 @@ def decode(case: Case, options: DecodeOptions, allocate: Allocate = fresh) -> De
         facts |= {"anchor": anchor, "has_spacing": first.has_spacing or is_measured}
         if masks and (max(masks) >= len(image.voxels) or is_blended(before, image.voxels[masks])):
             raise after.error(_BLENDED)
-        is_news = not (absent or any(source.doubts for source in sources))
+        is_news = not (absent or any(source.warnings for source in sources))
         image = _usable(image, after, filler, 0, warn_if_constant=is_news)
         if absent:
             image = image.holding(image.voxels.copy())
@@ -191,7 +191,7 @@ def decode(case: Case, options: DecodeOptions, allocate: Allocate = fresh) -> De
     return Decoded(
         contiguous(image.voxels),
         None if label is None else final_label(label, sources[len(case.images)], options),
-        [doubt for source in sources for doubt in source.doubts],
+        [warning for source in sources for warning in source.warnings],
         {path: stamp for source in sources for path, stamp in source.companions.items()},
         grid=image.grid,
         by_reader=sources[0].read_by is not None,
@@ -204,7 +204,7 @@ def decode(case: Case, options: DecodeOptions, allocate: Allocate = fresh) -> De
 def final_label(label: Scan, source: Source, options: DecodeOptions) -> np.ndarray:
     voxels = contiguous(oriented(label, options.orientation).voxels)[0]
     if _is_constant(voxels) and voxels.flat[0] == 0:
-        source.doubt("is empty: every voxel is 0. Check that it should be.")
+        source.warn("is empty: every voxel is 0. Check that it should be.")
     return voxels
 
 
@@ -301,8 +301,8 @@ def _read_all(
             if not np.may_share_memory(scans[-1].voxels, scan.voxels):
                 filler.fill(scans[-1].voxels, number)
     if problems:
-        doubts = [doubt for source in sources for doubt in source.doubts]  # they may explain it
-        raise DataError("\n".join([*map(str, problems), *doubts])) from problems[0].__cause__
+        said = [warning for source in sources for warning in source.warnings]  # they may explain it
+        raise DataError("\n".join([*map(str, problems), *said])) from problems[0].__cause__
     series = [scan.series for _, scan, _ in read]
     facts = {
         "modalities": tuple(one.modality if one else "" for one in series),
@@ -328,7 +328,7 @@ def _in_suv(scan: Scan, source: Source) -> Scan:
 def _is_upright(case: Case, options: DecodeOptions, photograph: Scan, source: Source) -> bool:
     """Whether a photograph is to be turned as its EXIF orientation says. Its label's size tells."""
     if not label_files(case):
-        source.doubt("has an EXIF orientation, so viewers turn it. It is read as it is stored.")
+        source.warn("has an EXIF orientation, so viewers turn it. It is read as it is stored.")
         return False
     assert photograph.as_viewed is not None
     stored, viewed = photograph.grid.shape, photograph.as_viewed(photograph).grid.shape
@@ -357,7 +357,7 @@ def _usable(
     source.finite = None
     if scan.voxels.dtype.kind == "f" and not seen and not _is_finite(voxels):
         count = filler.fill(voxels := voxels.copy(), first)
-        source.doubt(
+        source.warn(
             f"holds {count:,} voxels that are NaN or infinite. NaN becomes background, and an "
             "infinity the channel's lowest or highest finite value."
         )
@@ -365,7 +365,7 @@ def _usable(
         if warn_if_constant and _is_constant(channel):
             where = f" in channel {index}" if len(voxels) > 1 else ""
             cause = f"is constant{where}: every voxel is {channel.flat[0]:g}"
-            source.doubt(f"{cause}. Check the export.")
+            source.warn(f"{cause}. Check the export.")
     return replace(scan, voxels=voxels)
 
 

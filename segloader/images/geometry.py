@@ -86,7 +86,7 @@ def placed(source: Source, voxels: np.ndarray, affine: np.ndarray, ndim: int = 3
     direction = steps / spacing
     shear = np.degrees(np.arcsin(np.abs(direction.T @ direction - np.eye(3)).max()))
     if shear > SQUARE:
-        source.doubt(
+        source.warn(
             f"has axes {shear:.1f}° from a right angle (a tilted gantry, or a sheared affine), "
             "so patches are slanted. Labels and predictions keep their true places."
         )

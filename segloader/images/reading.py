@@ -59,11 +59,11 @@ def read_image(
     source = Source(user_path(path), max_voxels)
     scan = read_scan(source, reader)
     if scan.voxels.dtype.kind == "f" and not np.isfinite(scan.voxels).all():
-        source.doubt("holds voxels that are NaN or infinite.")
+        source.warn("holds voxels that are NaN or infinite.")
     if scan.as_viewed is not None:
-        source.doubt("has an EXIF orientation, so viewers turn it. It is read as it is stored.")
-    for doubt in source.doubts:
-        warnings.warn(doubt, DataWarning, stacklevel=2)
+        source.warn("has an EXIF orientation, so viewers turn it. It is read as it is stored.")
+    for warning in source.warnings:
+        warnings.warn(warning, DataWarning, stacklevel=2)
     return scan.to_image()
 
 

@@ -179,7 +179,7 @@ class Source:
     path: Path
     max_voxels: int = MAX_VOXELS
     is_label: bool = False
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     companions: dict[str, str] = field(default_factory=dict)
     allocate: Allocate = field(default_factory=lambda: fresh)
     finite: np.ndarray | None = None
@@ -213,8 +213,8 @@ class Source:
         except DamageError as damage:
             raise self.error(damage.cause) from damage
 
-    def doubt(self, cause: str) -> None:
-        self.doubts.append(f"{self.title} {cause}")
+    def warn(self, cause: str) -> None:
+        self.warnings.append(f"{self.title} {cause}")
 
     def check_size(self, voxels: int) -> None:
         if voxels > self.max_voxels:
@@ -232,11 +232,11 @@ class Source:
         return path
 
 
-def doubt_time(source: Source, frames: int, *, stated: bool = True) -> None:
-    """Unless the header has `stated` that the axis is time, only many frames are doubted."""
+def warn_of_time(source: Source, frames: int, *, stated: bool = True) -> None:
+    """Unless the header has `stated` that the axis is time, only many frames give a warning."""
     if source.is_label or frames <= (1 if stated else _MANY):
         return
-    source.doubt(
+    source.warn(
         f"{'is' if stated else 'looks like'} a time series, whose {frames} frames become "
         f"{frames} channels. To segment each frame, save it as a file of its own. If they are "
         "meant as channels, save them as a vector image, or list a file for each."

@@ -104,7 +104,7 @@ class TestLoader(Loader):
         options = LoaderOptions(engine, gpu_memory, roi, roi_margin, labelled)
         reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
         self._listed = case_list(cases, missing_channels=missing_channels)
-        listed = replace(self._listed, doubts=[*self._listed.doubts])
+        listed = replace(self._listed, warnings=[*self._listed.warnings])
         store, made, boxes, self._labelled = open_cases(listed, spec, reading, options)
         _check_sizes(store, spec)
         self._layouts = []

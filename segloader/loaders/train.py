@@ -206,14 +206,14 @@ def _check_masks_have_no_sides(recipe: Augmentation, spec: PatchSpec, store: Sto
 def _check_labelled(store: Store, spec: PatchSpec, labelled: np.ndarray | None) -> None:
     if labelled is None:
         return
-    classes, doubts = classes_of(spec), []
+    classes, findings = classes_of(spec), []
     for case, summary, row in zip(store.cases, store.summaries, labelled, strict=True):
         present = {classes.of(value) for value in summary.label_values}
         if stray := [classes.name(n) for n in np.flatnonzero(~row).tolist() if n in present]:
             text = f"holds {', '.join(stray)}, which it is said to lack, so that is left out."
-            doubts.append((case.id, f"{label_title(case)} {text}"))
-    if doubts:
-        warn_of_cases(doubts, len(store.cases))
+            findings.append((case.id, f"{label_title(case)} {text}"))
+    if findings:
+        warn_of_cases(findings, len(store.cases))
 
 
 class TrainLoader(PatchLoader):

@@ -72,7 +72,7 @@ def time_loaders(
 
     Examples:
         >>> train = sl.TrainLoader("train.csv", sl.PatchSpec((8, 16, 16), num_classes=3))
-        >>> table = time_loaders(train, batch_size=2, batches=4)
+        >>> table = sl.profiling.time_loaders(train, batch_size=2, batches=4)
         >>> int(table.loc[("train", "3D"), "batches"])
         4
     """
@@ -108,7 +108,7 @@ def time_steps(
     Examples:
         >>> recipe = sl.augment.Augmentation(array=[sl.augment.Blur(0.7)])
         >>> train = sl.TrainLoader("train.csv", sl.PatchSpec((8, 16, 16), 3), augment=recipe)
-        >>> steps = time_steps(train, batch_size=2, batches=4)
+        >>> steps = sl.profiling.time_steps(train, batch_size=2, batches=4)
         >>> int(steps.loc[("train", "3D", "augment np", "Blur"), "batches"])
         4
     """

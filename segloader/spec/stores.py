@@ -268,7 +268,7 @@ def in_order(listed: CaseList, wanted: Sequence[str]) -> CaseList:
         DataError: A column of another name would have to stand in for one of them.
     """
     orders: dict[tuple[str, ...], list[int]] = {}
-    cases, doubts, bad_rows = [], list(listed.doubts), list(listed.bad_rows)
+    cases, warnings, bad_rows = [], list(listed.warnings), list(listed.bad_rows)
     title = listed.name or "The list"
     for case in listed.cases:
         details = details_of(case)
@@ -278,7 +278,7 @@ def in_order(listed: CaseList, wanted: Sequence[str]) -> CaseList:
                 orders[names] = _order(names, wanted, title)
                 if left := [name for n, name in enumerate(names) if n not in orders[names]]:
                     has = f"{title} has the channels {', '.join(left)}"
-                    doubts.append(f"{has}, which the spec lacks, so they are left out.")
+                    warnings.append(f"{has}, which the spec lacks, so they are left out.")
             if (order := orders[names]) != list(range(len(names))):
                 if not (present := tuple(path for n in order if (path := images[n]))):
                     bad_rows.append((case.id, "has none of the spec's channels. Remove its row."))
@@ -287,7 +287,7 @@ def in_order(listed: CaseList, wanted: Sequence[str]) -> CaseList:
                 details = replace(details, channels=tuple(names[n] for n in order), absent=absent)
                 case = with_details(replace(case, images=present), details)
         cases.append(case)
-    return replace(listed, cases=cases, doubts=doubts, bad_rows=bad_rows)
+    return replace(listed, cases=cases, warnings=warnings, bad_rows=bad_rows)
 
 
 def _order(names: Sequence[str], wanted: Sequence[str], title: str) -> list[int]:

@@ -186,8 +186,8 @@ class ScanPredictor:
     def _arranged(
         self, listed: CaseList, paths: list[Path], shard: tuple[int, int], skipped: list[Finding]
     ) -> list[Case]:
-        """This shard's cases. What is doubtful about them all is said before any is predicted."""
-        cases, doubts, repeats = [], list(listed.doubts), listed.duplicates()
+        """This shard's cases. What is unusual about them all is said before any is predicted."""
+        cases, warnings, repeats = [], list(listed.warnings), listed.duplicates()
         typed = set(map(Path.absolute, paths))
         for index in range(shard[0], len(listed.cases), shard[1]):
             case = listed.cases[index]
@@ -200,9 +200,11 @@ class ScanPredictor:
                 continue
             cases.append(case)
             if left:
-                doubts.append(f"The model takes {takes(self.model)}, and leaves out {some(left)}.")
-        for doubt in dict.fromkeys(doubts):
-            warn(doubt)
+                warnings.append(
+                    f"The model takes {takes(self.model)}, and leaves out {some(left)}."
+                )
+        for warning in dict.fromkeys(warnings):
+            warn(warning)
         return cases
 
     def _any_row(self, case: Case, to: OutputFolder, unscored: list[Finding]) -> dict[str, float]:

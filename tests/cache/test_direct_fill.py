@@ -27,13 +27,13 @@ def small_is_large(monkeypatch):
 
 
 def outcome(case, cache):
-    with warnings.catch_warnings(record=True) as doubts:
+    with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         try:
             store = Store([case], cache=cache, require_labels=False)
         except DataError as error:
             return str(error)
-    return store.summaries, store.open(0).image.tobytes(), [str(one.message) for one in doubts]
+    return store.summaries, store.open(0).image.tobytes(), [str(one.message) for one in heard]
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint16, np.float32])

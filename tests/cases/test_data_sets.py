@@ -127,8 +127,8 @@ def test_the_command_pairs_and_reads_the_download(name, tmp_path, monkeypatch):
     listed = list_from(args, args.data)
     assert {path for case in listed.cases for path in case.images} == scans
     assert len(set(patients_of(listed.cases, None)[0].values())) == 3
-    assert bool(listed.doubts) == (name in ("KiTS23", "ACDC"))
-    listed.doubts.clear()
+    assert bool(listed.warnings) == (name in ("KiTS23", "ACDC"))
+    listed.warnings.clear()
     given = {"class_names": names} if (names := class_names_from(args)) else {}
     spec = PatchSpec.from_cases(listed, cache=False, **given)
     assert spec.num_classes == len(names or "01")

@@ -240,7 +240,7 @@ VIEW, ZOOMED, M_MODE = (1, 3, 0.02, 0.03), (1, 3, 0.01, 0.01), (2, 4, 0.004, 0.0
 
 
 @pytest.mark.parametrize(
-    ("regions", "stated", "spacing", "doubt"),
+    ("regions", "stated", "spacing", "warning"),
     [
         ([VIEW], None, (0.3, 0.2), None),
         ([M_MODE, VIEW, VIEW], None, (0.3, 0.2), None),
@@ -251,12 +251,12 @@ VIEW, ZOOMED, M_MODE = (1, 3, 0.02, 0.03), (1, 3, 0.01, 0.01), (2, 4, 0.004, 0.0
         ([VIEW], [0.3, 0.2], (0.3, 0.2), None),
     ],
 )
-def test_ultrasound_regions(tmp_path, regions, stated, spacing, doubt):
+def test_ultrasound_regions(tmp_path, regions, stated, spacing, warning):
     source = Source(ultrasound(tmp_path, *regions, spacing=stated))
     scan = read_scan(source)
     assert scan.grid.spacing == pytest.approx((1, *spacing)) and not scan.placed
-    assert scan.has_spacing == (doubt is None)
-    assert doubt in source.doubts[-1] if doubt else not source.doubts
+    assert scan.has_spacing == (warning is None)
+    assert warning in source.warnings[-1] if warning else not source.warnings
 
 
 def test_an_ultrasound_picture_with_two_pixel_sizes_is_refused(tmp_path):

@@ -18,7 +18,7 @@ from segloader.io import read_image
 from tests.files import OBLIQUE, as_image, assert_same, noise, write_series
 from tests.images.test_fuzz import mutations
 
-pytestmark = pytest.mark.usefixtures("no_unexpected_doubts")
+pytestmark = pytest.mark.usefixtures("no_unexpected_warnings")
 ORDER = (3, 0, 4, 1, 2)
 SLOPES = (1, 2, 400, 0.5, 1)
 STORED = noise((5, 40, 36))  # GDCM's JPEG 2000 encoder overruns its buffer on tiny frames

@@ -13,7 +13,7 @@ from segloader.images.scan import Source
 from segloader.io import load_case, read_cases, read_image
 from tests.files import as_image, assert_same, noise, write_series
 
-pytestmark = pytest.mark.usefixtures("no_unexpected_doubts")
+pytestmark = pytest.mark.usefixtures("no_unexpected_warnings")
 UNPLACED = {"ImagePositionPatient": None, "ImageOrientationPatient": None}
 
 
@@ -42,7 +42,7 @@ def add_document(folder, sop_class, number=90):
 def chosen(folder, series=None):
     source = Source(folder, series=series)
     (number,) = np.unique(dicom.read(source).voxels[0] - noise())
-    assert not source.doubts
+    assert not source.warnings
     return number
 
 

@@ -138,8 +138,8 @@ def test_what_is_written_reads_back(tmp_path, write, geometry):
     study, values = Study(tmp_path, geometry), classes(SHAPE) * ~box(3)
     write(values, study.scan, SEGMENTS, path := tmp_path / "new" / "out.dcm")
     for onto in (study.scan, replace(study.scan, series=None)):
-        label, doubts = study.read(path, onto=onto)
-        assert doubts == []
+        label, warnings = study.read(path, onto=onto)
+        assert warnings == []
         assert_array_equal(label.voxels, values[None])
     assert label.segments[0] == SEGMENTS[0] and len({one.colour for one in label.segments}) == 3
     assert [one.name for one in label.segments[1:]] == ["class 2", "c" * 64]

@@ -71,16 +71,16 @@ def test_points_and_lines_are_left_out_and_empty_structures_stay(study):
             drawn.ContourSequence[0].ContourGeometricType = kind
 
     structures = {5: [OUTER], 2: [], 9: [INNER], 3: [OUTER], 4: [[(1.5, 2, 2)]]}
-    label, doubts = study.read(study.rtstruct(structures, edit=edit))
-    assert doubts == []
+    label, warnings = study.read(study.rtstruct(structures, edit=edit))
+    assert warnings == []
     assert label.segments == tuple(
         Segment(n, f"s{n}", (n, 20, 30), layer) for n, layer in [(5, 0), (2, 0), (9, 1)]
     )
 
 
 def test_a_structure_numbered_zero_is_not_lost(study):
-    label, doubts = study.read(study.rtstruct({0: [ISLAND], 1: []}))
-    assert "read as 2" in doubts[0]
+    label, warnings = study.read(study.rtstruct({0: [ISLAND], 1: []}))
+    assert "read as 2" in warnings[0]
     assert_array_equal(label.voxels[0], 2 * PIP)
 
 
@@ -124,7 +124,7 @@ def test_outlines_at_an_angle_to_the_slices_are_resampled(study):
         ({1: [OUTER], 2: [ring(1, 2.5, 3.5, 3, 9, 0.1)]}, '"s2" that enclose no voxel'),
     ],
 )
-def test_what_is_lost_or_missing_is_doubted(study, structures, doubt):
+def test_what_is_lost_or_missing_gives_a_warning(study, structures, doubt):
     [found] = study.read(study.rtstruct(structures))[1]
     assert doubt in found
 
@@ -146,8 +146,8 @@ def test_structures_of_another_frame_of_reference_are_left_out(study):
     path = study.rtstruct({1: [ISLAND], 2: [OUTER]}, edit=edit)
     with pytest.raises(DataError, match='"s2" on another scan'):
         study.read(path, wanted=lambda segment: segment.name == "s2")
-    label, doubts = study.read(path)
-    assert '"s2" on another scan' in doubts[0]
+    label, warnings = study.read(path)
+    assert '"s2" on another scan' in warnings[0]
     assert_array_equal(label.voxels, PIP[None])
 
 

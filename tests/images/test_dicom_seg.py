@@ -24,8 +24,8 @@ def study(tmp_path_factory):
 
 
 def assert_reads(study, path, values=VALUES, **options):
-    label, doubts = study.read(path, **options)
-    assert doubts == [] and label.grid == study.scan.grid
+    label, warnings = study.read(path, **options)
+    assert warnings == [] and label.grid == study.scan.grid
     assert_array_equal(label.voxels, values[None])
     return label
 
@@ -158,10 +158,10 @@ def test_thicker_slices_leave_no_stripes(study):
     assert_array_equal(load_case(case, resample=True).label, VALUES[[1, 1, 1, 4, 4, 4]] == 1)
 
 
-def test_what_lies_beyond_the_scan_is_doubted_or_refused(study):
+def test_what_lies_beyond_the_scan_gives_a_warning_or_refused(study):
     mask = VALUES[1] == 1
-    label, doubts = study.read(study.seg([(1, (5, 0, 0), mask), (1, (6, 0, 0), mask)]))
-    assert f"{mask.sum()} marked voxels beyond" in doubts[0]
+    label, warnings = study.read(study.seg([(1, (5, 0, 0), mask), (1, (6, 0, 0), mask)]))
+    assert f"{mask.sum()} marked voxels beyond" in warnings[0]
     assert_array_equal(label.voxels[0], box(5) & mask)
     with pytest.raises(DataError, match="does not overlap"):
         study.read(study.seg([(1, (6, 0, 0), mask)]))

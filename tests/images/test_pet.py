@@ -120,7 +120,7 @@ def test_why_there_is_no_factor(tmp_path, changes, tracer, problem):
 def chosen(folder, **how):
     source = Source(folder, **how)
     (number,) = np.unique(read_scan(source).voxels[0] - noise())
-    assert not source.doubts
+    assert not source.warnings
     return number
 
 

@@ -71,7 +71,7 @@ def test_a_photograph_can_be_had_as_viewers_turn_it(tmp_path, ending, orientatio
     exif[274] = orientation
     Image.fromarray(noise((7, 9, 3), np.uint8)).save(path := tmp_path / f"x{ending}", exif=exif)
     scan = read_scan(source := Source(path))
-    assert not source.doubts and (scan.as_viewed is None) == (orientation == 1)
+    assert not source.warnings and (scan.as_viewed is None) == (orientation == 1)
     viewed = scan.as_viewed(scan) if scan.as_viewed else scan
     stored = Image.fromarray(sitk.GetArrayFromImage(scan.to_image()))
     stored.info["exif"] = exif.tobytes()

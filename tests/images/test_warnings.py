@@ -31,7 +31,7 @@ def test_a_unit_sform_gives_way_to_pixdim(tmp_path, qform, origin):
     np.testing.assert_array_equal(nib.load(path).affine, nib.load(like).affine)
 
 
-def test_a_unit_sform_with_a_place_of_its_own_is_doubted(tmp_path):
+def test_a_unit_sform_with_a_place_of_its_own_gives_a_warning(tmp_path):
     path = patch_header(save(noise(), tmp_path / "x.nii"), **UNIT | {"srow_z": [0, 0, 1, 7]})
     with pytest.warns(DataWarning, match="steps of 1"):
         assert_same(read_image(path), as_image(noise(), origin=(0, 0, 7)))
@@ -53,7 +53,7 @@ def test_time_in_nifti(tmp_path, count, units, step, is_time):
     nifti(noise((count, *SHAPE))).to_filename(path := tmp_path / "x.nii")
     source = Source(patch_header(path, xyzt_units=units, pixdim=[1, 0.7, 0.9, 2, step, 1, 1, 1]))
     scan = read_scan(source)
-    assert ["time series" in doubt for doubt in source.doubts] == [True] * is_time
+    assert ["time series" in warning for warning in source.warnings] == [True] * is_time
     our_nifti.write_array(scan.voxels.T, scan.grid, path)  # as probabilities are written
     read_image(path)
     read_image(save(np.moveaxis(scan.voxels, 0, -1), path))  # as the warning advises
@@ -72,7 +72,7 @@ def test_time_in_nrrd(tmp_path, fields, is_time):
     header = {"space": "LPS", "space directions": np.vstack([np.eye(3), np.full(3, np.nan)])}
     nrrd.write(str(path := tmp_path / "x.nrrd"), noise((3, *SHAPE)).T, header | fields)
     read_scan(source := Source(path))
-    assert ["time series" in doubt for doubt in source.doubts] == [True] * is_time
+    assert ["time series" in warning for warning in source.warnings] == [True] * is_time
 
 
 NRRD = b"NRRD0004\ntype: uchar\ndimension: 2\nsizes: 10 10\nencoding: %s\nbyte skip: %d\n\n"

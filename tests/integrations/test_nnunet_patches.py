@@ -24,7 +24,7 @@ from segloader.integrations.nnunet.preprocessed import OFFSET, rim_widths
 from segloader.integrations.nnunet.trainer import nnUNetTrainerSegloader
 from segloader.sampling.plan import changed
 
-pytestmark = pytest.mark.usefixtures("no_unexpected_doubts")
+pytestmark = pytest.mark.usefixtures("no_unexpected_warnings")
 
 PLAIN = {"background": 0, "one": 1, "two": 2, "three": 3}
 IGNORING = {"background": 0, "one": 1, "two": 2, "ignore": 3}

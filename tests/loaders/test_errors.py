@@ -76,8 +76,8 @@ def test_every_odd_file_has_its_outcome_through_a_loader(shared):
                 and (label == classes).all()
             )
         else:
-            doubts = [str(w.message) for w in caught if w.category is sl.DataWarning]
-            said = refusal if expected["outcome"] == "refused" else "\n".join([refusal, *doubts])
+            heard = [str(w.message) for w in caught if w.category is sl.DataWarning]
+            said = refusal if expected["outcome"] == "refused" else "\n".join([refusal, *heard])
             right = all(name in said for name in expected["names"]) and any(
                 word in said.lower() for word in expected["any_of"]
             )

@@ -17,7 +17,7 @@ from segloader import normalize, targets
 from segloader.sampling.order import WeightedOrder
 from tests.scans import noise_case, raw_spec, same_bits, train_loader, write_case
 
-pytestmark = pytest.mark.usefixtures("no_unexpected_doubts")
+pytestmark = pytest.mark.usefixtures("no_unexpected_warnings")
 ENGINES = ["numba", "sitk", "torch"]
 SHAPE = (12, 20, 22)
 TURNED = [[0, 0, 1], [0, -1, 0], [1, 0, 0]]

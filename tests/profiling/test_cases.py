@@ -23,7 +23,7 @@ def test_each_part_of_decoding_and_predicting_has_its_row(tmp_path):
     calls = []
 
     def model(images):
-        calls.append(time.sleep(0.01))
+        calls.append(time.sleep(0.1))
         return np.full((*images.shape[:-1], 3), 1 / 3, np.float32)
 
     loader = sl.TestLoader(CASES, SPEC, preprocess=dawdle, cache=False)

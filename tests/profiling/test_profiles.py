@@ -1,4 +1,5 @@
 import cProfile
+import gc
 import marshal
 import pstats
 import sys
@@ -13,6 +14,7 @@ from tests.profiling.helpers import DATA, SPEC, nap, train_loader
 
 def test_the_profile_holds_the_workers_calls_and_no_others(tmp_path):
     loader = train_loader(nap, image=[augment.Rotate(30)])
+    gc.collect()  # or the finalisers of earlier tests' objects could run among the calls
     path = profiling.profile(loader, tmp_path / "new/train.prof", batch_size=2)
     table = profiling.read_profile(path)
     assert list(table) == ["function", "file", "line", "ncalls", "tottime", "cumtime"]

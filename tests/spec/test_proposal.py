@@ -11,7 +11,7 @@ import segloader as sl
 from segloader import augment, normalize
 from tests.scans import raw_spec, train_loader, write_case
 
-pytestmark = pytest.mark.usefixtures("no_unexpected_doubts")
+pytestmark = pytest.mark.usefixtures("no_unexpected_warnings")
 REGIONS = {"background": 0, "whole": [1, 2], "core": 2, "ignore": 3}
 SAGITTAL = [[0, 1, 0], [0, 0, 1], [1, 0, 0]]
 CORONAL = [[0, 1, 0], [1, 0, 0], [0, 0, 1]]

@@ -15,7 +15,7 @@ import segloader as sl
 from segloader import normalize
 from tests.scans import noise_case, raw_spec, train_loader, write_case
 
-pytestmark = pytest.mark.usefixtures("no_unexpected_doubts")
+pytestmark = pytest.mark.usefixtures("no_unexpected_warnings")
 SHAPE = (4, 12, 12)
 ORGAN = np.pad(np.ones((2, 4, 4), np.uint8), [(1, 1), (4, 4), (4, 4)])
 NOISE = np.random.default_rng(0).normal(0, 10, SHAPE).astype(np.float32)

@@ -13,7 +13,7 @@ import segloader as sl
 from segloader import DataError, DataWarning, Segmenter
 from segloader.workflow.predicting import ScanPredictor
 
-pytestmark = pytest.mark.usefixtures("no_unexpected_doubts")
+pytestmark = pytest.mark.usefixtures("no_unexpected_warnings")
 
 TRUTH = np.zeros((6, 9, 10), np.uint8)
 TRUTH[1:4, 1:5, 1:5], TRUTH[4:, 6:, 6:], TRUTH[0, 8, 9] = 1, 2, 1
@@ -182,9 +182,9 @@ def test_bad_scans_and_labels_stop_no_other(scans, out):
         segmenter().predict(scans, out)
     assert [(name, "p2.mha" in text) for name, text in caught.value.findings] == [("p2", True)]
     assert written(out) == dict.fromkeys(["p1", "p3", "p4", "p5", "p6"], True)
-    doubts = "\n".join(str(one.message) for one in said)
+    warnings = "\n".join(str(one.message) for one in said)
     for part in ("p3  is predicted, but not", "p5 is not scored", "p6  is predicted", "p7_seg"):
-        assert part in doubts
+        assert part in warnings
     table = pd.read_csv(out / "scores.csv", index_col="id")
     pd.testing.assert_frame_equal(table, caught.value.scores)
     assert table["dice_1"].dropna().to_dict() == {"p1": 1.0}
@@ -314,7 +314,7 @@ def mr(seed):
         ),
     ],
 )
-def test_only_a_scan_far_from_the_training_is_doubted(scans, kind, normaliser, scan, message):
+def test_only_a_scan_far_from_the_training_gives_a_warning(scans, kind, normaliser, scan, message):
     files = write(scans, {f"{n}.mha": kind(n) for n in range(3)})
     spec = sl.PatchSpec(TRUTH.shape, 3, normalize=normaliser)
     trained_on = sl.TestLoader([sl.Case(path.stem, path) for path in files], spec, cache=False)

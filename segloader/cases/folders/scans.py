@@ -124,7 +124,7 @@ def _given(folder: Path, files: list[Path], listed: Scans) -> Contents:
     """Files of one folder. Slices count as their series, if all of the folder's are given."""
     held, given = contents_of(folder) if folder.is_dir() else Contents(), set(files)
     if 0 < len(slices := given.intersection(held.slices)) < len(held.slices):
-        listed.doubts.append(
+        listed.warnings.append(
             f"{min(slices)} is predicted alone, though it is one of {len(held.slices):,} DICOM "
             f"slices. For the whole series, pass {folder}."
         )
@@ -171,10 +171,10 @@ def _claimed(path: Path, expected: Expected) -> str | None:
 
 def _add(one: Match, expected: Expected, listed: Scans, *, is_ordered: bool) -> None:
     if not one.images:
-        listed.doubts.append(f"{one.label} is left out, as a label with no scan of its name.")
+        listed.warnings.append(f"{one.label} is left out, as a label with no scan of its name.")
         return
     if len(one.labels) > 1:
-        listed.doubts.append(f"{one.name} is not scored: {one.problem}")
+        listed.warnings.append(f"{one.name} is not scored: {one.problem}")
         one.labels = []
     if is_numbered := all(map(names.is_numbered, one.channels)):
         one.images.sort(key=lambda image: image[0])

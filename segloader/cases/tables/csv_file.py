@@ -36,7 +36,7 @@ def read_text(path: Path, listed: CaseList) -> str:
         raise DataError(f"{path} is damaged, a workbook or no text. Save it as CSV in UTF-8.")
     if not encoding.lower().startswith(("utf-8", "utf-16", "utf-32")) and not text.isascii():
         listed.advice = f"The list was read as {encoding}. If letters look wrong, save it as UTF-8."
-        listed.doubts.append(f"{path} is not in UTF-8. {listed.advice}")
+        listed.warnings.append(f"{path} is not in UTF-8. {listed.advice}")
     return text
 
 

@@ -47,7 +47,7 @@ def read_dataset(text: str, listed: CaseList) -> None:
         listed.cases[index] = replace(case, _details=Details(channels=names, declared=declared))
     stated = described.get("numTraining")
     if isinstance(stated, int) and listed.cases and stated != len(listed.cases):
-        listed.doubts.append(
+        listed.warnings.append(
             f"{listed.name} says numTraining is {stated}, but there are {len(listed.cases)} "
             "cases. Check that the data set is whole."
         )
@@ -176,7 +176,7 @@ def _check_order(regions: Named, stated: Any, listed: CaseList) -> None:
     ]
     is_numbers = isinstance(stated, list) and all(map(_is_number, stated))
     if stated is not None and (not is_numbers or list(map(int, stated)) != painted):
-        listed.doubts.append(
+        listed.warnings.append(
             f"{listed.name} has the regions_class_order {stated}, which predictions will not "
             "follow: each region is painted as its lowest value that no smaller region within it "
             "has. List the regions from the outermost inwards, with those values as the order."

@@ -90,7 +90,7 @@ def read_label(
         elif onto is None and not label.scan.has_spacing:
             label = replace(label, scan=with_listed_spacing(label.scan, source, case))
     except DataError as error:
-        raise DataError("\n".join([str(error), *source.doubts])) from error.__cause__
+        raise DataError("\n".join([str(error), *source.warnings])) from error.__cause__
     return label
 
 

@@ -242,7 +242,7 @@ class MaskMerger:
     def warn_of_overlaps(self) -> None:
         """Of those in which neither structure lies within the other."""
         if self._overlaps:
-            self._source.doubt(
+            self._source.warn(
                 f"has masks that overlap, where the later class wins: {some(self._overlaps, 5)}. "
                 "The spec's class_names set their order."
             )

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from segloader.images.geometry import millimetres, placed
-from segloader.images.scan import DamageError, Scan, Source, doubt_time
+from segloader.images.scan import DamageError, Scan, Source, warn_of_time
 from segloader.images.voxel_blocks import GZIP, read_voxels, rescaled
 
 _HEADER_LIMIT = 1 << 20
@@ -53,7 +53,7 @@ def read(source: Source) -> Scan:
     [slope] = _numbers(fields, [1], "ElementToIntensityFunctionSlope")
     [offset] = _numbers(fields, [0], "ElementToIntensityFunctionOffset")
     voxels = rescaled(source, voxels, slope or 1.0, offset).reshape(frames, z, y, x, components)
-    doubt_time(source, frames, stated=False)
+    warn_of_time(source, frames, stated=False)
     voxels = np.moveaxis(voxels, -1, 1).reshape(-1, z, y, x)
     scan = placed(source, voxels, _affine(fields, ndim), ndim)
     return replace(scan, has_spacing="ElementSpacing" in fields or "ElementSize" in fields)

@@ -7,7 +7,7 @@ import numpy as np
 from nibabel.freesurfer.mghformat import DATA_OFFSET, MGHHeader
 
 from segloader.images.geometry import RAS_TO_LPS, placed, sizes
-from segloader.images.scan import Scan, Source, doubt_time
+from segloader.images.scan import Scan, Source, warn_of_time
 from segloader.images.voxel_blocks import encoding_of, head_of, read_voxels
 
 _TYPES = {0: "u1", 1: ">i4", 3: ">f4", 4: ">i2", 10: ">u2"}
@@ -29,5 +29,5 @@ def read(source: Source) -> Scan:
         )
     how: Any = {"skip": DATA_OFFSET, "encoding": encoding_of(source.path), "footer": True}
     voxels = read_voxels(source, source.path, math.prod(dims), np.dtype(_TYPES[code]), **how)
-    doubt_time(source, frames, stated=False)
+    warn_of_time(source, frames, stated=False)
     return placed(source, voxels.reshape(frames, z, y, x), RAS_TO_LPS @ header.get_affine())

@@ -22,7 +22,7 @@ from segloader._core.files import drafted
 from segloader.errors import DataError
 from segloader.images.geometry import RAS_TO_LPS, placed, sizes
 from segloader.images.grid import Grid
-from segloader.images.scan import DamageError, Scan, Source, doubt_time
+from segloader.images.scan import DamageError, Scan, Source, warn_of_time
 from segloader.images.voxel_blocks import encoding_of, gzipping, head_of, read_voxels, rescaled
 
 _GEOMETRY = (
@@ -57,7 +57,7 @@ def read(source: Source, reader: Callable[..., np.ndarray] = read_voxels) -> Sca
     fourth, interval = int(header["xyzt_units"]) & 56, header["pixdim"][4]
     is_timed = (fourth in _SECONDS and 0 < interval != 1) or header["intent_code"] == _TIME_SERIES
     if fourth not in _FREQUENCIES and header["intent_name"].item() != _CHANNELS:
-        doubt_time(source, others[0], stated=is_timed)
+        warn_of_time(source, others[0], stated=is_timed)
     flat = rank == 2 or (rank == 5 and z == others[0] == 1)
     affine = RAS_TO_LPS @ _affine(source, header, (x, y, z))
     affine[:3] *= (unit := _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0))
@@ -147,12 +147,12 @@ def _affine(source: Source, header: Any, size: tuple[int, int, int]) -> np.ndarr
                     "image.set_qform(None)."
                 )
             if apart := _apart(sform, qform, size):
-                source.doubt(
+                source.warn(
                     f"has a qform and an sform that disagree by up to {apart:.3g} mm. The sform "
                     "is used, but other programs may use the qform: make them equal."
                 )
         elif not np.allclose(lengths[matters], steps[matters], rtol=0.01, atol=0):
-            source.doubt(
+            source.warn(
                 f"has a spacing of {sizes(lengths[::-1])} by its sform, which is used, but "
                 f"{sizes(steps[::-1])} by its pixdim. Make them equal."
             )
@@ -164,7 +164,7 @@ def _affine(source: Source, header: Any, size: tuple[int, int, int]) -> np.ndarr
         )
     if qform is not None:
         return qform
-    source.doubt(
+    source.warn(
         "has neither a qform nor an sform, so its orientation is unknown. It is read as it is "
         "stored, like a NumPy array. If left and right matter, give it an affine."
     )
@@ -200,7 +200,7 @@ def _for_unit_sform(
         is_sure = not _apart(affine, qform, size)
     if not is_sure:
         used = "its qform" if affine is qform else "that spacing"
-        source.doubt(
+        source.warn(
             f"has an sform with steps of 1, but a spacing of {sizes(steps[::-1])} by its pixdim, "
             f"so {used} is used. Other programs may disagree: make them equal."
         )

@@ -23,7 +23,7 @@ from segloader._core.files import drafted
 from segloader._core.palette import completed
 from segloader.images.geometry import millimetres, placed, sizes
 from segloader.images.grid import Grid
-from segloader.images.scan import Colour, Scan, Segment, Source, doubt_time, parsing
+from segloader.images.scan import Colour, Scan, Segment, Source, parsing, warn_of_time
 from segloader.images.voxel_blocks import gzipping, read_voxels
 
 Header = dict[str, Any]
@@ -109,7 +109,7 @@ def affine_of(source: Source, header: Header, space: list[int]) -> np.ndarray:
                 node = entry(header, "centerings", axis) == "node"
                 affine[i, 3] = header["axis mins"][axis] * unit + (0 if node else affine[i, i] / 2)
         if n == 3:
-            source.doubt(
+            source.warn(
                 "has no space directions, so its orientation is unknown. It is read as it is "
                 "stored, like a NumPy array. If left and right matter, give it directions."
             )
@@ -179,7 +179,7 @@ def read(source: Source) -> Scan:
     voxels = voxels.transpose(*others, *space[::-1]).reshape(-1, *size[2::-1])
     scan = placed(source, voxels, affine, len(space))
     for axis in others:
-        _doubt_time(source, header, axis)
+        _warn_of_time(source, header, axis)
     by_slicer = any(key.startswith(("Segment0_", "Segmentation_")) for key in header)
     cropped = by_slicer or source.path.name.lower().endswith(".seg.nrrd")
     stated = "space directions" in header or np.isfinite(header.get("spacings", np.nan)).any()
@@ -189,7 +189,7 @@ def read(source: Source) -> Scan:
     return _with_segments(scan, header, source) if source.is_label else scan
 
 
-def _doubt_time(source: Source, header: Header, axis: int) -> None:
+def _warn_of_time(source: Source, header: Header, axis: int) -> None:
     kind, label, unit = (entry(header, f, axis).lower() for f in ("kinds", "labels", "units"))
     stated = (
         kind == "time"
@@ -200,7 +200,7 @@ def _doubt_time(source: Source, header: Header, axis: int) -> None:
     if kind in ("", "domain", "???", "none"):
         stated |= bool(re.search(r"-time$|^[rl][ap]st$", header.get("space", "").lower()))
     if stated or kind in ("", "domain", "list", "???", "none"):
-        doubt_time(source, int(header["sizes"][axis]), stated=stated)
+        warn_of_time(source, int(header["sizes"][axis]), stated=stated)
 
 
 def _voxels(source: Source, header: Header, start: int, count: int) -> np.ndarray:

@@ -27,7 +27,7 @@ from segloader.errors import DataError
 from segloader.images.formats import picture
 from segloader.images.geometry import is_length, millimetres, sizes
 from segloader.images.grid import Grid, Triple
-from segloader.images.scan import DamageError, Scan, Source, doubt_time, parsing
+from segloader.images.scan import DamageError, Scan, Source, parsing, warn_of_time
 from segloader.images.voxel_blocks import read_voxels
 
 if TYPE_CHECKING:
@@ -162,9 +162,9 @@ def _arranged(source: Source, scan: Scan, order: np.ndarray) -> Scan:
             "slices. Save each frame as a file of its own."
         )
     if slices > 1 or frames == 1:
-        doubt_time(source, frames)
+        warn_of_time(source, frames)
     elif not source.is_label:
-        source.doubt(
+        source.warn(
             f"is a time series, whose {frames} frames become slices. To segment each frame "
             "alone, use 2D patches. If they are slices, save it with them named so."
         )

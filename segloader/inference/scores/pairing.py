@@ -74,7 +74,7 @@ def labels_in(path: Path, images: Texts, label: Texts, *, any_format: bool) -> C
         none = DataError(f"{path} has no labels. Pass label files, or a list with a label column.")
         raise listed.error(listed.bad_rows) if listed.bad_rows else none
     if unlabelled:
-        listed.doubts.append(f"{path} has no label for {some(unlabelled)}, so no score.")
+        listed.warnings.append(f"{path} has no label for {some(unlabelled)}, so no score.")
     return listed
 
 

@@ -225,8 +225,8 @@ def read_truth(
         label = read_label(case, options, onto, case.images[0])
     # The prediction of a scan without a spacing may claim 1 mm, as its format needs some.
     is_sized |= onto is not None and onto.has_spacing and set(onto.grid.spacing) != {1}
-    for doubt in label.source.doubts:
-        warn(doubt)
+    for warning in label.source.warnings:
+        warn(warning)
     own = label_beside(case, options, label.scan) if options.resample else None
     grid, ndim = label.scan.grid, label.scan.ndim
     found = label.found, label.unresolved, label.shades

@@ -61,7 +61,7 @@ def diagnose(
 
     Examples:
         >>> train = sl.TrainLoader("train.csv", sl.PatchSpec((8, 16, 16), num_classes=3))
-        >>> diagnose(train, 0.01, batch_size=2, seconds=0.01).model_seconds
+        >>> sl.profiling.diagnose(train, 0.01, batch_size=2, seconds=0.01).model_seconds
         0.01
     """
     trainer, seconds = _trainer_of(model), real("seconds", seconds, positive=True)

@@ -118,7 +118,7 @@ def preview(
 
     Examples:
         >>> train = sl.TrainLoader("train.csv", sl.PatchSpec((8, 32, 32), num_classes=3))
-        >>> preview(train, count=4).savefig("preview.png")
+        >>> sl.preview(train, count=4).savefig("preview.png")
     """
     found = mosaic(loader, count, start, channel, axis)
     layout = [["patches", "intensities"], *[["patches", "classes"]] * bool(found.shares)]

@@ -73,7 +73,8 @@ class Pipeline:
 
     Examples:
         >>> train = sl.TrainLoader("train.csv", sl.PatchSpec((8, 16, 16), num_classes=3))
-        >>> pipeline = Pipeline(train.dataset(2)).map(lambda x, y: (-x, y), name="negate")
+        >>> pipeline = sl.profiling.Pipeline(train.dataset(2))
+        >>> pipeline = pipeline.map(lambda x, y: (-x, y), name="negate")
         >>> steps = sl.profiling.time_steps(pipeline, batches=2)
         >>> "negate" in steps.index.get_level_values("step")
         True

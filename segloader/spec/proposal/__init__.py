@@ -47,7 +47,7 @@ def proposed_spec(
     if ndim not in (2, 3):
         raise ValueError(f"ndim must be 2 or 3, not {ndim!r}")
     listed = case_list(cases, missing_channels=reading.missing_channels)
-    ordered = replace(listed, doubts=[])
+    ordered = replace(listed, warnings=[])
     if given.get("channel_names") is not None:
         ordered = in_order(ordered, entries("channel_names", given["channel_names"]))
     survey = partial(Store, ordered, surveying=True, **reading.for_store())

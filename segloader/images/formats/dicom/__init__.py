@@ -16,7 +16,7 @@ from segloader.images.scan import Scan, Source
 
 def read(source: Source) -> Scan:
     if source.is_label and source.path.is_dir() and (path := label_in(source)):
-        source = replace(source, path=path)  # which shares the doubts and the companions
+        source = replace(source, path=path)  # which shares the warnings and the companions
     if source.path.is_dir():
         return scan_of(source, series_in(source))
     if kind := label_kind(source.path):

@@ -233,4 +233,4 @@ def _note_left_out(source: Source, files: list[DicomFile], kept: list[DicomFile]
     if left:
         what = " and ".join(f"a {role} ({_some(source, paths)})" for role, paths in left.items())
         advice = "To silence this, keep the series in a folder of its own."
-        source.doubt(f"also holds {what}, left out of the scan. {advice}")
+        source.warn(f"also holds {what}, left out of the scan. {advice}")

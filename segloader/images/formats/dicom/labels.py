@@ -112,7 +112,7 @@ def renumbered(source: Source, segments: list[Segment]) -> list[Segment]:
     for segment in segments:
         if segment.value < 1:
             highest += 1
-            source.doubt(
+            source.warn(
                 f"gives {titles([segment])} the number {segment.value}, which is read as "
                 f"{highest} because 0 is the background. With class_names, its name decides."
             )

@@ -64,9 +64,9 @@ def read(source: Source) -> Scan:
     if stacks and not count and all(stack.leaves(shape, sideways=True) for stack in stacks):
         raise source.apart_from(source.onto_name)
     if lost:
-        source.doubt(f"has outlines of {titles(lost)} that enclose no voxel of {source.onto_name}.")
+        source.warn(f"has outlines of {titles(lost)} that enclose no voxel of {source.onto_name}.")
     if outside and not source.resample:
-        source.doubt(
+        source.warn(
             f"has outlines of {titles(outside)} beyond {source.onto_name}, which are cut off. "
             "Check that the scan is whole."
         )
@@ -150,7 +150,7 @@ def _in_frame(source: Source, structures: list[_Structure]) -> list[_Structure]:
             f"has {titles(wanted)} on another scan than {source.onto_name}, in other coordinates. "
             "List the series that it was drawn on."
         )
-    source.doubt(f"has {titles(others)} on another scan than {source.onto_name}: left out.")
+    source.warn(f"has {titles(others)} on another scan than {source.onto_name}: left out.")
     return kept
 
 

@@ -25,7 +25,7 @@ def read(source: Source) -> Scan:
     if painter.lost and not painter.kept:
         raise source.apart_from(source.onto_name)
     if painter.lost and not source.resample:
-        source.doubt(
+        source.warn(
             f"has {painter.lost:,} marked voxels beyond {source.onto_name}, which are cut off. "
             "Check that the scan is whole."
         )
@@ -146,7 +146,7 @@ def _place(source: Source, seg: _Segmentation) -> tuple[Grid, _Placing]:
         found = _placing_on(affine, seg.planes, seg.shape)
         if found and not _is_coarse(seg, found, np.abs(normal @ affine[:, :3]), drawn):
             if found.off > 2 * ROUNDING:
-                source.doubt(
+                source.warn(
                     f"is up to {found.off:.2f} voxels off the grid of {source.onto_name}; "
                     "each pixel goes to its nearest voxel."
                 )

@@ -34,7 +34,7 @@ def scan_of(source: Source, files: list[DicomFile]) -> Scan:
     if first.spacing is None and len(planes) > 1:
         raise source.error("gives its slices' positions, but no PixelSpacing. Export it again.")
     if first.spacing is None:
-        source.doubt("gives no single pixel spacing, so its lengths are in pixels.")
+        source.warn("gives no single pixel spacing, so its lengths are in pixels.")
     spacing = np.ones(2) if first.spacing is None else first.spacing
     affine, steps = np.diag([*spacing[::-1], 1.0, 1.0]), None
     if first.axes is not None and first.frame.position:  # a radiograph has no place
