@@ -156,7 +156,8 @@ def check_shape(args: argparse.Namespace) -> None:
 def spec_of(args: argparse.Namespace, cases: CaseList, ndim: int = 3) -> PatchSpec:
     """The spec of `--spec` or a proposed one, fitted to the cases."""
     check_shape(args)
-    given = {"shape": tuple(args.shape or ()), "class_names": class_names_from(args)}
+    given: dict[str, Any] = {"shape": tuple(args.shape or ())}
+    given["class_names"] = class_names_from(args)
     options = reading_from(args)._asdict() | {name: one for name, one in given.items() if one}
     if args.spec:
         return spec_in(args.spec).fit(cases, **options)

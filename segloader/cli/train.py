@@ -62,7 +62,8 @@ def _train(args: argparse.Namespace) -> None:
     from segloader.workflow.study import TrainingOptions, train
 
     given = {name: getattr(args, name) for name in TrainingOptions.__annotations__}
-    options = TrainingOptions(**given | {"spec": spec})
+    given["spec"] = spec
+    options = TrainingOptions(**given)
     keras.utils.set_random_seed((args.seed or 0) % 2**32)  # for users' code that has no seed
     with tracing_in_silence():
         result = train(listed, args.output, options, reading, partial(print, flush=True))

@@ -51,7 +51,7 @@ class Unpacked:
                 self._codec = _DECOMPRESSORS[self._encoding]()
             try:
                 chunk = self._codec.decompress(data, min(size, _PIECE))
-            except (OSError, igzip_lib.IsalError) as error:
+            except (OSError, igzip_lib.IsalError) as error:  # type: ignore[misc]
                 raise DamageError(f"its compressed data or checksum is wrong: {error}") from None
             if chunk or (is_hungry and not data):
                 return chunk

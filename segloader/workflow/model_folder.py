@@ -119,7 +119,8 @@ def read(folder: StrPath) -> tuple[Description, list[Callable[[Mapping[str, Any]
             "folder that `segloader train` or Segmenter.save wrote."
         )
     with reading(path, _AGAIN):
-        manifest, loaders = _manifest(path), []
+        manifest = _manifest(path)
+        loaders: list[Callable[[Mapping[str, Any]], Any]] = []
         _check_file(folder / SPEC, manifest["files"])
         for number in range(whole("networks", manifest["networks"])):
             for file in (files := _network_files(folder, number)):

@@ -190,8 +190,9 @@ def _overlay(loader: Loader, number: int, predictions: Path) -> list[Element]:
         own = np.zeros(pixels.shape[:2], int) if classes is None else cut(classes, axis)
         seen.update(np.unique(own).tolist())
         spacing = grid.spacing[:axis] + grid.spacing[axis + 1 :]
-        ends = (0, max(255, pixels.max())) if in_colour else _window(pixels, normalisers[channel])
-        return patches.tile(pixels, own, spacing, *ends, np.array([*colours.values()]), _SIDE)
+        brightest = max(255, pixels.max())
+        low, high = (0, brightest) if in_colour else _window(pixels, normalisers[channel])
+        return patches.tile(pixels, own, spacing, low, high, np.array([*colours.values()]), _SIDE)
 
     facts, is_flat = store.summaries[number], grid.shape[0] == 1
     planes = ("axial", "coronal", "sagittal") if facts.has_orientation else ("yx", "zx", "zy")

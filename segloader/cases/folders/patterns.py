@@ -102,8 +102,8 @@ def read_patterns(listed: CaseList, images: Texts, label: Texts) -> None:
         for key in sorted(by_key.keys() - keys.values()):
             problem = f"{by_key[key][0]} is a label with no image. Add that, or remove the label."
             listed.bad_rows.append(("_".join(key), problem))
-    for key, files in cells.items():
-        _add_case(listed, {"id": "_".join(key)} | rows[key], patterns, files, len(channels))
+    for key, cell in cells.items():
+        _add_case(listed, {"id": "_".join(key)} | rows[key], patterns, cell, len(channels))
 
 
 def _own_matches(patterns: list[Pattern], listed: CaseList) -> list[dict[Path, Fields]]:

@@ -313,7 +313,8 @@ def write_array(values: np.ndarray, grid: Grid, path: Path, like: Path | None = 
         how["description"] = "".join(c if c.isascii() else f"\\u{ord(c):04X}" for c in text)
     how["photometric"] = "rgb" if values.shape[3:] in ((3,), (4,)) else "minisblack"
     how["planarconfig"] = "contig" if values.ndim == 4 else None
-    tifffile.imwrite(encoded := io.BytesIO(), values, **{"metadata": None, "ome": False} | how)
+    how = {"metadata": None, "ome": False, **how}
+    tifffile.imwrite(encoded := io.BytesIO(), values, **how)
     with drafted(path) as draft:  # tifffile does not report every failed write
         draft.write_bytes(encoded.getbuffer())
 
@@ -425,5 +426,6 @@ def _verify_jpeg(page: TiffPage) -> None:
     def decode(index: int, data: bytes) -> np.ndarray:
         return np.asarray(page.decode(data, index, jpegtables=page.jpegtables)[0])
 
-    for data, index in page.parent.filehandle.read_segments(page.dataoffsets, page.databytecounts):
+    segments: Any = page.parent.filehandle.read_segments(page.dataoffsets, page.databytecounts)
+    for data, index in segments:
         picture.whole_jpeg(data or b"", partial(decode, index))

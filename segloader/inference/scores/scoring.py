@@ -180,7 +180,7 @@ class Scorer:
             prediction.grid.spacing,
             self._structures,
             tolerance=self._tolerance,
-            ignored=true == self._classes.count if ignores else None,
+            ignored=np.asarray(true == self._classes.count) if ignores else None,
             units=units,
             direction=prediction.grid.direction,
         )
