@@ -29,7 +29,7 @@ from segloader._kernels.taps import Taps
 _STRIDE = 4 * LANES  # floats that one turn of a loop makes
 
 
-class Blur(NamedTuple):
+class BlurJob(NamedTuple):
     """Its numbers are the weights for z, y and x, each from the centre out to the radius."""
 
     x: int
@@ -85,7 +85,7 @@ def _copy_row(source: Any, target: Any, width: int) -> None:
         store(target, x, load(source, x, width), width)
 
 
-@routine(Blur)
+@routine(BlurJob)
 def blur(given: Any, numbers: Any) -> None:
     job = given[0]
     depth, height, width, rz, ry, rx = job.depth, job.height, job.width, job.rz, job.ry, job.rx
@@ -129,14 +129,13 @@ def blur(given: Any, numbers: Any) -> None:
 
 def mix(x: np.ndarray, z: Taps, y: Taps, along_x: Taps) -> np.ndarray:
     """Apply a linear map along each axis, giving a new array."""
-    taps = [
-        np.ascontiguousarray(part, dtype)
-        for axis in (z, y, along_x)
-        for part, dtype in zip(axis, (np.int32, np.float32), strict=True)
-    ]
-    out = np.empty([index.shape[1] for index in taps[::2]], np.float32)
+    taps = tuple(
+        (np.ascontiguousarray(index, np.int32), np.ascontiguousarray(weight, np.float32))
+        for index, weight in (z, y, along_x)
+    )
+    out = np.empty([index.shape[1] for index, _ in taps], np.float32)
     plane, row = np.empty(x.shape[1:], np.float32), np.empty(x.shape[2], np.float32)
-    filter_separably(x, out, plane, row, np.empty(out.shape[2], np.bool_), *taps)
+    filter_separably(x, out, plane, row, np.empty(out.shape[2], np.bool_), taps)
     return out
 
 
@@ -158,20 +157,10 @@ def _blend(
 
 @kernel
 def filter_separably(
-    x: np.ndarray,
-    out: np.ndarray,
-    plane: np.ndarray,
-    row: np.ndarray,
-    in_step: np.ndarray,
-    iz: np.ndarray,
-    wz: np.ndarray,
-    iy: np.ndarray,
-    wy: np.ndarray,
-    ix: np.ndarray,
-    wx: np.ndarray,
+    x: np.ndarray, out: np.ndarray, plane: np.ndarray, row: np.ndarray, in_step: Any, maps: Any
 ) -> None:
     """One plane and then one row at a time, so that partial results stay in the CPU's caches."""
-    depth, height, width = out.shape
+    (depth, height, width), ((iz, wz), (iy, wy), (ix, wx)) = out.shape, maps
     taps, target, line, weights = ix.shape[0], pointer(out), pointer(row), pointer(wx)
     in_step[:] = True  # whether a vector's taps each read consecutive elements
     for t in range(taps):

@@ -2,7 +2,7 @@
 
 A volume arrives as the flat memory it spans, with its strides in elements, so any layout is read
 in place. numba has no float16: such a volume arrives as its bits, with a `table` of their values.
-`points` is a flat grid, and `frame` holds offset (x, y, z) and then inv_scale (x, y, z).
+Points are a flat grid and a `frame`, which holds offset (x, y, z) and then inv_scale (x, y, z).
 `shape` is in int32 if that is ample: only AVX-512 turns vectors of floats into int64.
 """
 
@@ -10,13 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from segloader._kernels.compiling import kernel
+from segloader._kernels.compiling import inlined, kernel
 
 BLOCK = 512  # points located at a time; their scratch rows stay in the L1 cache
 ZERO, HALF, ONE = np.float32(0), np.float32(0.5), np.float32(1)
 NOWHERE = np.float32(-2)
 
 Layout = tuple[int, int, int, int]  # (c, z, y, x)
+Volume = tuple[np.ndarray, np.ndarray | None, Layout, Layout]  # flat, table, shape, strides
+Points = tuple[np.ndarray, np.ndarray]
+Cells = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""A block's first corners, their sides that exist (2 bits an axis), and their fractions."""
 
 
 @kernel
@@ -52,18 +56,17 @@ def _sides(index: np.int64, size: int) -> np.int32:
 
 
 @kernel
-def _locate(
-    points: np.ndarray,
-    frame: np.ndarray,
-    shape: Layout,
-    strides: Layout,
-    first: np.ndarray,
-    sides: np.ndarray,
-    fractions: np.ndarray,
-) -> None:
-    """Find each point's first corner, the sides that exist (2 bits an axis) and the fractions."""
+def _cells() -> Cells:
+    return np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int32), np.empty(3 * BLOCK, np.float32)
+
+
+@kernel
+def _locate(given: Points, low: int, n: int, volume: Volume, cells: Cells) -> None:
+    """Fill `cells` for the n points from `low` on."""
+    (_, _, shape, strides), (first, sides, fractions) = volume, cells
+    points, frame = given[0][3 * low : 3 * (low + n)], given[1]
     ox, oy, oz, sx, sy, sz = frame[0], frame[1], frame[2], frame[3], frame[4], frame[5]
-    for i in range(len(points) // 3):
+    for i in range(n):
         x, fractions[i] = _split(points[3 * i], ox, sx, shape[3])
         y, fractions[BLOCK + i] = _split(points[3 * i + 1], oy, sy, shape[2])
         z, fractions[2 * BLOCK + i] = _split(points[3 * i + 2], oz, sz, shape[1])
@@ -89,15 +92,11 @@ def _slot(corner: int, i: int) -> int:
 
 
 @kernel
-def _gather(
-    flat: np.ndarray,
-    strides: Layout,
-    first: np.ndarray,
-    sides: np.ndarray,
-    corners: np.ndarray,
-) -> None:
+def _gather(volume: Volume, channel: int, n: int, cells: Cells, corners: np.ndarray) -> None:
     """Read the eight corners of each point, 0 where there is no voxel, into `corners`."""
-    for i in range(len(first)):
+    strides, (first, sides, _) = volume[3], cells
+    flat = volume[0][channel * strides[0] :]
+    for i in range(n):
         at, present = first[i], sides[i]
         if present == 63 and strides[3] == 1:
             for k in range(0, 8, 2):
@@ -126,41 +125,38 @@ def _slope_x(corners: np.ndarray, table: np.ndarray | None, k: int, i: int) -> n
     return _read(corners, _slot(k + 1, i), table) - _read(corners, _slot(k, i), table)
 
 
+@inlined
+def _rows(corners: np.ndarray, table: np.ndarray | None, fractions: np.ndarray, i: int) -> Any:
+    """Point i's four rows mixed along x, and its fractions along y and z."""
+    fx = fractions[i]
+    v00, v01 = _along_x(corners, table, 0, i, fx), _along_x(corners, table, 2, i, fx)
+    v10, v11 = _along_x(corners, table, 4, i, fx), _along_x(corners, table, 6, i, fx)
+    return v00, v01, v10, v11, fractions[BLOCK + i], fractions[2 * BLOCK + i]
+
+
 @kernel
-def linear(
-    flat: np.ndarray,
-    table: np.ndarray | None,
-    shape: Layout,
-    strides: Layout,
-    points: np.ndarray,
-    frame: np.ndarray,
-    out: np.ndarray,
-    start: int,
-    stop: int,
-) -> None:
+def linear(volume: Volume, points: Points, out: np.ndarray, start: int, stop: int) -> None:
     """Fill out[:, start:stop]. The arithmetic is apart from the reads, so it vectorises."""
-    first, sides = np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int32)
-    fractions, corners = np.empty(3 * BLOCK, np.float32), np.empty(8 * BLOCK, flat.dtype)
+    cells, corners = _cells(), np.empty(8 * BLOCK, volume[0].dtype)
+    table, fractions = volume[1], cells[2]
     for low in range(start, stop, BLOCK):
         n = min(BLOCK, stop - low)
-        _locate(points[3 * low : 3 * (low + n)], frame, shape, strides, first, sides, fractions)
-        for c in range(shape[0]):
-            _gather(flat[c * strides[0] :], strides, first[:n], sides, corners)
+        _locate(points, low, n, volume, cells)
+        for c in range(len(out)):
+            _gather(volume, c, n, cells, corners)
             row = out[c, low : low + n]
             for i in range(n):
-                fx, fy, fz = fractions[i], fractions[BLOCK + i], fractions[2 * BLOCK + i]
-                v00, v01 = _along_x(corners, table, 0, i, fx), _along_x(corners, table, 2, i, fx)
-                v10, v11 = _along_x(corners, table, 4, i, fx), _along_x(corners, table, 6, i, fx)
+                v00, v01, v10, v11, fy, fz = _rows(corners, table, fractions, i)
                 row[i] = _mix(_mix(v00, v01, fy), _mix(v10, v11, fy), fz)
 
 
 @kernel
-def _locate_nearest(
-    points: np.ndarray, frame: np.ndarray, shape: Layout, strides: Layout, at: np.ndarray
-) -> None:
+def _locate_nearest(given: Points, low: int, n: int, volume: Volume, at: np.ndarray) -> None:
     """Find each point's nearest voxel, or -1. floor(x + 0.5) would round 0.49999997 up."""
+    _, _, shape, strides = volume
+    points, frame = given[0][3 * low : 3 * (low + n)], given[1]
     ox, oy, oz, sx, sy, sz = frame[0], frame[1], frame[2], frame[3], frame[4], frame[5]
-    for i in range(len(points) // 3):
+    for i in range(n):
         x, fx = _split(points[3 * i], ox, sx, shape[3])
         y, fy = _split(points[3 * i + 1], oy, sy, shape[2])
         z, fz = _split(points[3 * i + 2], oz, sz, shape[1])
@@ -170,22 +166,12 @@ def _locate_nearest(
 
 
 @kernel
-def nearest(
-    flat: np.ndarray,
-    table: np.ndarray | None,
-    shape: Layout,
-    strides: Layout,
-    points: np.ndarray,
-    frame: np.ndarray,
-    out: np.ndarray,
-    start: int,
-    stop: int,
-) -> None:
+def nearest(volume: Volume, points: Points, out: np.ndarray, start: int, stop: int) -> None:
     """Fill out[:, start:stop]."""
-    at = np.empty(BLOCK, np.int64)
+    (flat, table, shape, strides), at = volume, np.empty(BLOCK, np.int64)
     for low in range(start, stop, BLOCK):
         n = min(BLOCK, stop - low)
-        _locate_nearest(points[3 * low : 3 * (low + n)], frame, shape, strides, at)
+        _locate_nearest(points, low, n, volume, at)
         for c in range(shape[0]):
             row = out[c, low : low + n]
             for i in range(n):
@@ -194,32 +180,21 @@ def nearest(
 
 @kernel
 def grid_gradient(
-    flat: np.ndarray,
-    table: np.ndarray | None,
-    shape: Layout,
-    strides: Layout,
-    points: np.ndarray,
-    frame: np.ndarray,
-    upstream: np.ndarray,
-    out: np.ndarray,
-    start: int,
-    stop: int,
+    volume: Volume, points: Points, upstream: np.ndarray, out: np.ndarray, start: int, stop: int
 ) -> None:
     """Write the gradient of the points start to stop into `out`, which is laid out as they are."""
-    first, sides = np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int32)
-    fractions, corners = np.empty(3 * BLOCK, np.float32), np.empty(8 * BLOCK, flat.dtype)
+    cells, corners = _cells(), np.empty(8 * BLOCK, volume[0].dtype)
+    table, frame, (_, sides, fractions) = volume[1], points[1], cells
     sums = np.empty(3 * BLOCK, np.float32)
     for low in range(start, stop, BLOCK):
         n = min(BLOCK, stop - low)
-        _locate(points[3 * low : 3 * (low + n)], frame, shape, strides, first, sides, fractions)
+        _locate(points, low, n, volume, cells)
         sums[:] = 0
-        for c in range(shape[0]):
-            _gather(flat[c * strides[0] :], strides, first[:n], sides, corners)
+        for c in range(len(upstream)):
+            _gather(volume, c, n, cells, corners)
             row = upstream[c, low : low + n]
             for i in range(n):
-                fx, fy, fz = fractions[i], fractions[BLOCK + i], fractions[2 * BLOCK + i]
-                v00, v01 = _along_x(corners, table, 0, i, fx), _along_x(corners, table, 2, i, fx)
-                v10, v11 = _along_x(corners, table, 4, i, fx), _along_x(corners, table, 6, i, fx)
+                v00, v01, v10, v11, fy, fz = _rows(corners, table, fractions, i)
                 near = _mix(_slope_x(corners, table, 0, i), _slope_x(corners, table, 2, i), fy)
                 far = _mix(_slope_x(corners, table, 4, i), _slope_x(corners, table, 6, i), fy)
                 sums[i] += row[i] * _mix(near, far, fz)
@@ -233,26 +208,16 @@ def grid_gradient(
 
 
 @kernel
-def volume_gradient(
-    shape: Layout,
-    strides: Layout,
-    points: np.ndarray,
-    frame: np.ndarray,
-    upstream: np.ndarray,
-    is_nearest: bool,
-    out: np.ndarray,
-) -> None:
-    """Add each point's share of `upstream` to the voxels of the flat `out` that it read."""
-    first, sides = np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int32)
-    fractions = np.empty(3 * BLOCK, np.float32)
-    count = len(points) // 3
+def volume_gradient(volume: Volume, points: Points, upstream: np.ndarray, is_nearest: bool) -> None:
+    """Add each point's share of `upstream` to the voxels of `volume` that it read."""
+    (out, _, shape, strides), count = volume, upstream.shape[1]
+    first, sides, fractions = cells = _cells()
     for low in range(0, count, BLOCK):
         n = min(BLOCK, count - low)
-        block = points[3 * low : 3 * (low + n)]
         if is_nearest:
-            _locate_nearest(block, frame, shape, strides, first)
+            _locate_nearest(points, low, n, volume, first)
         else:
-            _locate(block, frame, shape, strides, first, sides, fractions)
+            _locate(points, low, n, volume, cells)
         for c in range(shape[0]):
             row, channel = upstream[c, low : low + n], out[c * strides[0] :]
             for i in range(n):

@@ -43,7 +43,7 @@ _AHEAD = 2048
 _LOG2_E = 1 / math.log(2)
 
 
-class Rescale(NamedTuple):
+class RescaleJob(NamedTuple):
     x: int
     size: int
     origin: float
@@ -54,14 +54,14 @@ class Rescale(NamedTuple):
     line: int = 0
 
 
-class Contrast(NamedTuple):
+class ContrastJob(NamedTuple):
     x: int
     size: int
     factor: float
     line: int = 0
 
 
-class Gamma(NamedTuple):
+class GammaJob(NamedTuple):
     x: int
     size: int
     gamma: float
@@ -141,13 +141,13 @@ def extremes(x: np.ndarray) -> tuple[float, float]:
     return _measure(pointer(x), x.size, False)[:2]
 
 
-@routine(Rescale)
+@routine(RescaleJob)
 def rescale(given: Any, _: Any) -> None:
     job = given[0]
     _end_with(job, (job.origin, job.scale, job.shift, job.low, job.high))
 
 
-@routine(Contrast)
+@routine(ContrastJob)
 def stretch(given: Any, _: Any) -> None:
     job = given[0]
     data = pointer_at(job.x, np.float32)
@@ -155,7 +155,7 @@ def stretch(given: Any, _: Any) -> None:
     _end_with(job, (mean, job.factor, mean, np.float64(low), np.float64(high)))
 
 
-@routine(Gamma)
+@routine(GammaJob)
 def apply_gamma(given: Any, _: Any) -> None:
     """From the end backwards: that is the part which the pass before left in the CPU's cache.
 

@@ -32,20 +32,7 @@ from segloader._kernels.compiling import address, callback, intrinsic, kernel
 from segloader._kernels.simd import address_of, pointer
 
 _NUMBERS = np.dtype(np.float64)
-_I64, _ADDRESS = ir.IntType(64), ir.IntType(8).as_pointer()
-
-
-class _Packers(dict[int, Callable[..., bytes]]):
-    """For each count of further numbers, what turns a routine's fields and those into a job.
-
-    A job is 64-bit words: the routine's address, the two counts, the fields and the numbers.
-    """
-
-    def __init__(self, make: Callable[[int], Callable[..., bytes]]) -> None:
-        self._make = make
-
-    def __missing__(self, count: int) -> Callable[..., bytes]:
-        return self.setdefault(count, self._make(count))
+_I32, _I64, _ADDRESS = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
 
 
 class Routine:
@@ -53,7 +40,7 @@ class Routine:
         kinds = get_type_hints(arguments).values()
         self.py_func = function
         self._fields = "".join("d" if kind is float else "q" for kind in kinds)
-        self.packers = _Packers(self._packer)
+        self.packer = cache(self._packer)
         self._example = arguments(*(kind() for kind in kinds))
         self._compiled: dict[np.dtype, Any] = {}
 
@@ -66,6 +53,10 @@ class Routine:
         return found.address
 
     def _packer(self, count: int) -> Callable[..., bytes]:
+        """What turns the routine's fields and `count` further numbers into a job.
+
+        A job is 64-bit words: the routine's address, the two counts, the fields and the numbers.
+        """
         pack = struct.Struct(f"3q{self._fields}{count}d").pack
         return partial(pack, self.address(), len(self._fields), count)
 
@@ -94,7 +85,6 @@ def call_at(_: Any, routine: Any, given: Any, data: Any) -> Any:
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         _emit_call(builder, *args)
-        return context.get_dummy_value()
 
     return types.none(types.int64, types.int64, types.int64), lower
 
@@ -110,12 +100,10 @@ def call_with(_: Any, routine: Any, given: Any, data: Any) -> Any:
             room = builder.alloca(args[1].type)
         builder.store(args[1], room)
         _emit_call(builder, args[0], builder.ptrtoint(room, _I64), args[2])
-        return context.get_dummy_value()
 
     return types.none(types.int64, given, types.int64), lower
 
 
-_I32 = ir.IntType(32)
 _TIME_UTC = 1
 
 
@@ -148,7 +136,6 @@ ChannelSpan = tuple[int, int]
 """The address and size of one channel of a patch."""
 
 _LEAST_ROOM = 1 << 20
-
 
 Job = tuple[int, Routine, bytes]
 """Its number in the order of `add`, its routine, and its words."""
@@ -189,7 +176,7 @@ class JobQueue:
         plane: ChannelSpan | None = None,
     ) -> None:
         """A job with a `plane` writes to that alone, and to the room."""
-        job = self._count, routine, routine.packers[len(numbers)](*given, *numbers)
+        job = self._count, routine, routine.packer(len(numbers))(*given, *numbers)
         self._count += 1
         if plane is None:
             self._groups.append([job])
@@ -234,7 +221,7 @@ class JobQueue:
 def run_jobs(words: np.ndarray, clock: int, took: np.ndarray) -> None:
     """`clock` is `clock_address()` to find each job's seconds, and otherwise 0.
 
-    `words` are the jobs as `Routine.packers` give them.
+    `words` are the jobs as `Routine.packer` gives them.
     """
     data, at = pointer(words), 0
     for job in range(took.size):

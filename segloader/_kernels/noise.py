@@ -37,14 +37,14 @@ _AHEAD, _BLOCK = 1024, 512  # elements
 _LOG2_E = 1 / math.log(2)
 
 
-class Noise(NamedTuple):
+class NoiseJob(NamedTuple):
     x: int
     size: int
     sigma: float
     seed: int
 
 
-@routine(Noise)
+@routine(NoiseJob)
 def add_noise(given: Any, _: Any) -> None:
     """A block goes through three loops, since a CPU overlaps short chains of steps better."""
     job = given[0]

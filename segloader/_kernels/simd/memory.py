@@ -84,7 +84,6 @@ def fill_bytes(_: Any, address: Any, value: Any, count: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         target = builder.inttoptr(args[0], _I8.as_pointer())
         call(builder, "llvm.memset.p0.i64", ir.VoidType(), target, *args[1:], ir.IntType(1)(0))
-        return context.get_dummy_value()
 
     return types.none(types.int64, types.uint8, types.int64), lower
 
@@ -130,7 +129,6 @@ def store(_: Any, base: Any, index: Any, value: Any, count: Any) -> Any:
             with otherwise:
                 name = f"llvm.masked.store.{_name(vector)}.p0"
                 call(builder, name, ir.VoidType(), lanes, address, I32(1), _first(builder, args[3]))
-        return context.get_dummy_value()
 
     return types.none(base, types.int64, _kind(base.dtype), types.int64), lower
 
@@ -156,7 +154,6 @@ def put(_: Any, base: Any, index: Any, value: Any) -> Any:
         vector = wide(context.get_data_type(base.dtype))
         lanes = args[2] if base.dtype.bitwidth == 32 else builder.trunc(args[2], vector)
         builder.store(lanes, place(builder, args[0], args[1], vector), align=1)
-        return context.get_dummy_value()
 
     return types.none(base, types.int64, _kind(base.dtype)), lower
 
@@ -168,7 +165,6 @@ def stream(_: Any, base: Any, index: Any, value: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         written = builder.store(args[2], place(builder, args[0], args[1], LLVM[FLOATS]), align=64)
         written.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
-        return context.get_dummy_value()
 
     return types.none(types.CPointer(types.float32), types.int64, FLOATS), lower
 
@@ -177,7 +173,6 @@ def stream(_: Any, base: Any, index: Any, value: Any) -> Any:
 def end_streams(_: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         builder.fence("seq_cst")
-        return context.get_dummy_value()
 
     return types.none(), lower
 
@@ -189,7 +184,6 @@ def prefetch(_: Any, base: Any, index: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = place(builder, args[0], args[1], _I8)
         call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
-        return context.get_dummy_value()
 
     return types.none(base, types.int64), lower
 

@@ -56,7 +56,6 @@ def transpose(_: Any, source: Any, source_stride: Any, target: Any, target_strid
                             builder, args[2], args[3], column + 2 * pair + k, row, value.type
                         )
                         builder.store(value, into, align=1)
-        return context.get_dummy_value()
 
     return types.none(_REALS, types.int64, _REALS, types.int64), lower
 
@@ -112,7 +111,6 @@ def pick_bytes(_: Any, target: Any, source: Any, indices: Any) -> Any:
             found.append(picked)
         result = builder.select(builder.icmp_signed(">", wanted, last), found[1], found[0])
         builder.store(result, place(builder, args[0], _I64(0), vector), align=1)
-        return context.get_dummy_value()
 
     octets = types.CPointer(types.uint8)
     return types.none(octets, octets, octets), lower

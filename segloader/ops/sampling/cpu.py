@@ -20,7 +20,7 @@ def forward(volume: Tensor, grid: Tensor, frame: Tensor | None, nearest: bool, o
     kernel = kernels.nearest if nearest else kernels.linear
     for n in range(len(volume)):
         rows = _rows(out[n])
-        job = partial(kernel, *_in_place(volume[n]), *_points(grid, frame, n), rows)
+        job = partial(kernel, _in_place(volume[n]), _points(grid, frame, n), rows)
         _share_out(job, rows.shape[1])
 
 
@@ -29,7 +29,7 @@ def grid_gradient(
 ) -> None:
     for n in range(len(volume)):
         rows, flat = _rows(upstream[n]), out[n].numpy().reshape(-1)
-        inputs = *_in_place(volume[n]), *_points(grid, frame, n)
+        inputs = _in_place(volume[n]), _points(grid, frame, n)
         _share_out(partial(kernels.grid_gradient, *inputs, rows, flat), rows.shape[1])
 
 
@@ -38,15 +38,14 @@ def volume_gradient(
 ) -> None:
     """On one thread, as points share voxels."""
     for n in range(len(out)):
-        flat, _, shape, strides = _in_place(out[n])
         points = _points(grid, frame, n)
-        kernels.volume_gradient(shape, strides, *points, _rows(upstream[n]), nearest, flat)
+        kernels.volume_gradient(_in_place(out[n]), points, _rows(upstream[n]), nearest)
 
 
-def _in_place(volume: Tensor) -> tuple[np.ndarray, np.ndarray | None, Any, Any]:
+def _in_place(volume: Tensor) -> kernels.Volume:
     """The memory that a (C, Z, Y, X) volume spans, the table for float16, shape and strides."""
     shape: Any = tuple(volume.shape)
-    strides = volume.stride()
+    strides: Any = volume.stride()
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if max(shape) < 2**30:
         shape = tuple(map(np.int32, shape))
@@ -61,7 +60,7 @@ def _float16_values() -> np.ndarray:
     return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
-def _points(grid: Tensor, frame: Tensor | None, n: int) -> tuple[np.ndarray, np.ndarray]:
+def _points(grid: Tensor, frame: Tensor | None, n: int) -> kernels.Points:
     return grid.detach().numpy()[n].reshape(-1), IDENTITY if frame is None else frame.numpy()[n]
 
 
