@@ -79,7 +79,8 @@ def check_sides(steps: Sequence[Any], spec: PatchSpec) -> None:
     axis, present = left_right_axis(spec.orientation), set("zyx"[-spec.ndim :])
     sided = sided_classes(spec)
     for flip in (step for step in flattened(steps) if isinstance(step, Flip) and step.swap != ()):
-        mirrored, across = set(flip.axes) & present, (flip.swap and flip.swap_axis) or axis
+        mirrored = set(flip.axes) & present
+        across = flip.swap_axis if flip.swap and flip.swap_axis else axis
         swapped = {number for pair in flip.swap or () for number in pair}
         if max(swapped, default=0) >= spec.num_classes:
             raise ValueError(f"{flip!r} names a class past num_classes, {spec.num_classes}")
