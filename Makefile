@@ -10,7 +10,7 @@ QUICK_TESTS := \
 	"tests/test_examples.py::test_a_pages_examples_run[README.md]" tests/test_install.py \
 	tests/images tests/cases tests/decoding/test_volume.py tests/cache/test_cache.py \
 	tests/loaders/test_stream.py tests/loaders/test_batches.py \
-	tests/release/test_patches.py tests/training \
+	tests/engines/test_geometry.py tests/release tests/training \
 	--ignore tests/images/test_fuzz.py --ignore tests/images/test_tools.py
 
 .PHONY: demo test test-lowest lint bench docs gallery setup setup-lowest

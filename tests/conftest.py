@@ -19,7 +19,6 @@ FIRST = (
     "images/",
     "ops/",
     "cases/",
-    "release/test_patches.py",
     "test_demo.py",
     "augment/test_array_steps.py",
     "test_examples.py",
