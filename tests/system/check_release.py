@@ -41,7 +41,7 @@ def main():
     listed = git("ls-tree", "--name-only", args.commit, "README.md", "docs/").split()
     failures = {}
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(MPLBACKEND="Agg", SEGLOADER_CACHE=os.path.join(scratch, "cache"))
+        os.environ.update(MPLBACKEND="Agg", SEGLOADER_CACHE=os.path.join(scratch, "entries"))
         for page in args.pages or [name for name in listed if name.endswith(".md")]:
             text = git("show", f"{args.commit}:{page}")
             blocks = re.findall(r"(<!-- not run -->\s*)?```python\n(.*?)```", text, re.S)
