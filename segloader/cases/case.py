@@ -297,3 +297,8 @@ def stem(path: Path) -> str:
     """A file's name without the ending of its format."""
     ending = ending_of(path.name)
     return path.name[: -len(ending)] if ending else path.name
+
+
+def is_numbered(key: str) -> bool:
+    """Whether it is a channel's number, as nnU-Net writes those."""
+    return re.fullmatch(r"00[0-9]{2}", key) is not None

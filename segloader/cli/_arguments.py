@@ -17,7 +17,7 @@ from segloader._core.files import StrPath, user_path
 from segloader.augment import Augmentation, nnunet
 from segloader.cases.case import Case, CaseList, is_an_input
 from segloader.cases.reading import case_list
-from segloader.decoding.labels.names import background_name, plain
+from segloader.decoding.names import background_name, plain
 from segloader.decoding.preprocess import steps_of
 from segloader.errors import DataError, DataWarning
 from segloader.images.scan import MAX_VOXELS

@@ -22,7 +22,7 @@ from segloader.cases.tables.csv_file import write_list
 from segloader.cli import _arguments, with_flags
 from segloader.cli._arguments import at_least
 from segloader.decoding.decode import decode
-from segloader.decoding.labels.names import distinct, plain
+from segloader.decoding.names import distinct, plain
 from segloader.decoding.options import DecodeOptions
 from segloader.decoding.summary import Summary
 from segloader.errors import DataError

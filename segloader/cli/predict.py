@@ -6,7 +6,7 @@ import os
 from segloader._core.files import user_path
 from segloader.cli import _arguments
 from segloader.cli._arguments import at_least, named_function, shard
-from segloader.decoding.labels.names import plain
+from segloader.decoding.names import plain
 from segloader.decoding.preprocess import name_of
 from segloader.errors import DataError
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from segloader._core.checks import some
 from segloader.cases.case import Case, image_columns, label_title
-from segloader.decoding.labels.names import (
+from segloader.decoding.names import (
     LabelSegment,
     colours_to_pass,
     distinct,

@@ -12,9 +12,9 @@ import numpy as np
 from segloader._core.process import keeping_denormals
 from segloader.cases.case import Case, channel_of, image_columns, label_files, series_of, squashed
 from segloader.decoding.alignment import fitted, with_listed_spacing
-from segloader.decoding.labels.names import LabelSegment
 from segloader.decoding.labels.reading import read_label
 from segloader.decoding.labels.values import Label
+from segloader.decoding.names import LabelSegment
 from segloader.decoding.options import DecodeOptions, smoothed
 from segloader.decoding.preprocess import Preprocess, preprocessed, steps_of
 from segloader.errors import DataError, DataWarning

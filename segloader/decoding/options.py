@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from segloader.cases.case import Case, channel_of, details_of, label_files, optional_cell, series_of
-from segloader.decoding.labels.names import Naming
+from segloader.decoding.names import Naming
 from segloader.decoding.preprocess import Preprocess, steps_of
 from segloader.images.formats import READ, ending_of
 from segloader.images.geometry import axes_of

@@ -11,7 +11,7 @@ import numpy as np
 
 from segloader._core.probe import DECODE, holding, span
 from segloader.decoding.alignment import carried, fitted, same_box
-from segloader.decoding.labels.values import whole_numbers
+from segloader.decoding.integers import whole_numbers
 from segloader.errors import DataError
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Source

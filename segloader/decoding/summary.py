@@ -10,7 +10,7 @@ import numpy as np
 from segloader.cases.case import Case
 from segloader.decoding.decode import CaseFacts, Decoded
 from segloader.decoding.labels.locations import NO_BOX, NoLabel, as_kept, count_label, stored
-from segloader.decoding.labels.names import LabelSegment
+from segloader.decoding.names import LabelSegment
 from segloader.errors import DataError
 from segloader.images.grid import Grid
 

@@ -17,14 +17,7 @@ from segloader.cases.reading import Cases, case_list
 from segloader.decoding.preprocess import Preprocess
 from segloader.images.geometry import sizes
 from segloader.images.scan import MAX_VOXELS, Reader
-from segloader.inference.predict.models import (
-    Decoder,
-    Model,
-    ModelIdentity,
-    Predictor,
-    file_values,
-    main_output,
-)
+from segloader.inference.predict.models import Decoder, Model, ModelIdentity, Predictor, main_output
 from segloader.inference.predict.stitching import IN_MEMORY, Layout, Windows, checked_overlap
 from segloader.loaders.base import AUTOTUNE, Loader, LoaderOptions, check_spec, open_cases
 from segloader.loaders.batch_maker import BatchMaker, checked_shard
@@ -33,6 +26,7 @@ from segloader.loaders.feeds.lookahead import process_pool
 from segloader.loaders.outputs import Slot
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import SlidingWindows
+from segloader.spec.classes import file_values
 from segloader.spec.lattice import lattice_for
 from segloader.spec.patch_spec import PatchSpec, per_axis
 from segloader.spec.stores import Reading, anchors

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from segloader._core.checks import entries, one_of, real, whole
 from segloader._core.files import StrPath
 from segloader.cases.reading import Cases
-from segloader.decoding.labels.names import distinct, plain
+from segloader.decoding.names import distinct, plain
 from segloader.decoding.preprocess import Preprocess
 from segloader.images.geometry import axes_of
 from segloader.images.scan import MAX_VOXELS, Colour, Reader, Segment

@@ -22,7 +22,7 @@ from segloader.cases.case import (
 )
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.consistency import OTHER_UNIT, print_sizes
-from segloader.decoding.labels.names import plain
+from segloader.decoding.names import plain
 from segloader.decoding.options import Shrinking
 from segloader.decoding.preprocess import SPLIT_IT, Preprocess
 from segloader.decoding.summary import Summary

@@ -4,8 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from segloader._core.checks import counted, some
-from segloader.cases.case import Case, details_of, image_columns, squashed, with_details
-from segloader.cases.folders.contents import is_modality, is_numbered, words_of
+from segloader.cases.case import (
+    Case,
+    details_of,
+    image_columns,
+    is_numbered,
+    squashed,
+    with_details,
+)
+from segloader.cases.folders.contents import is_modality, words_of
 from segloader.errors import DataError
 from segloader.inference.scores.reading import is_study
 from segloader.workflow.model_folder import Description

@@ -33,13 +33,15 @@ from segloader.decoding.preprocess import Step
 from segloader.errors import DataError
 from segloader.images.reading import read_scan
 from segloader.images.scan import Reader
-from segloader.inference.predict.models import ModelIdentity, Predictor, ScoreError, file_values
-from segloader.inference.predict.outputs import TABLE, FolderRefused, OutputFolder
+from segloader.inference.predict.models import ModelIdentity, Predictor, ScoreError
+from segloader.inference.predict.outputs import OutputFolder
 from segloader.inference.predict.pipeline import Prediction
+from segloader.inference.prediction_files import TABLE, FolderRefused
 from segloader.inference.scores.metrics import score_table
 from segloader.inference.scores.reading import image_source
 from segloader.loaders.base import reader_of
 from segloader.loaders.test import TestLoader, prediction_of
+from segloader.spec.classes import file_values
 from segloader.workflow.channel_files import arranged, miscount, takes
 from segloader.workflow.model_folder import Description, is_model_folder
 from segloader.workflow.network_files import tracing_in_silence

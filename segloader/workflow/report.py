@@ -15,8 +15,8 @@ from segloader.errors import DataError
 from segloader.images.geometry import oriented
 from segloader.images.resampling import onto_grid
 from segloader.images.scan import Scan
-from segloader.inference.predict.models import looked_up, painting_order
-from segloader.inference.predict.outputs import find_prediction
+from segloader.inference.predict.models import painting_order
+from segloader.inference.prediction_files import find_prediction
 from segloader.inference.scores.metrics import dice_columns
 from segloader.inference.scores.reading import Truth
 from segloader.inference.scores.scoring import Scorer
@@ -26,7 +26,7 @@ from segloader.profiling.diagnosis.verdict import BOUND
 from segloader.profiling.report import html, patches
 from segloader.profiling.report.charts import Line, plot_lines
 from segloader.profiling.report.html import details, note, section, table, tag
-from segloader.spec.classes import classes_of
+from segloader.spec.classes import classes_of, looked_up
 from segloader.spec.normalisers import CT, Normaliser, Window
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import anchors, channel_normalisers

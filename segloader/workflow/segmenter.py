@@ -9,7 +9,7 @@ from segloader._core.files import StrPath, user_path
 from segloader.cache.store import Store
 from segloader.cases.case import details_of
 from segloader.cases.folders.patterns import Texts
-from segloader.decoding.labels.names import distinct
+from segloader.decoding.names import distinct
 from segloader.decoding.preprocess import Preprocess, name_of, steps_of
 from segloader.errors import DataError
 from segloader.images.reading import check_reader

@@ -15,7 +15,7 @@ from segloader.augment import Augmentation
 from segloader.cache.store import Store
 from segloader.cases.case import Case, CaseList
 from segloader.cases.splits import split
-from segloader.decoding.labels.names import background_name
+from segloader.decoding.names import background_name
 from segloader.decoding.preprocess import name_of, steps_of
 from segloader.errors import DataError, DataWarning
 from segloader.inference import summary

@@ -9,8 +9,8 @@ import pytest
 
 from segloader._core import files
 from segloader.cache.eviction import Lease
-from segloader.images import writing as image_writing
-from segloader.inference.predict import writing
+from segloader.images.formats import itk_writer
+from segloader.inference import prediction_files
 from segloader.io import Case, read_image, write_image
 from tests.files import as_image, assert_same, noise
 
@@ -59,13 +59,13 @@ def test_eviction_passes_over_a_mapped_entry(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("ending", [".nii.gz", ".mhd"])
 def test_names_beyond_ascii_need_no_links(tmp_path, monkeypatch, ending):
-    monkeypatch.setattr(image_writing, "WINDOWS", True)
+    monkeypatch.setattr(itk_writer, "WINDOWS", True)
     monkeypatch.setattr(os, "symlink", refuse)
     write_image(as_image(noise()), path := tmp_path / "Müller" / f"a{ending}")
     assert_same(read_image(path), as_image(noise()))
 
 
 def test_no_prediction_is_named_after_a_device(monkeypatch):
-    monkeypatch.setattr(writing, "WINDOWS", True)
-    names = [writing.stem(Case(name, "a.nii")) for name in ("con", "COM1.b", "control")]
+    monkeypatch.setattr(prediction_files, "WINDOWS", True)
+    names = [prediction_files.stem(Case(name, "a.nii")) for name in ("con", "COM1.b", "control")]
     assert names == ["%63on", "%43OM1.b", "control"]

@@ -12,6 +12,7 @@ from segloader.cache import direct_fill
 from segloader.cache import fill as fetching
 from segloader.cache.store import Store
 from segloader.inference.predict import writing
+from segloader.inference.prediction_files import label_path
 from segloader.inference.scores.scoring import score_folder
 from segloader.io import Case, load_case, read_cases, read_image
 from tests.files import OBLIQUE, as_image, assert_same, classes, make_case, noise, save
@@ -103,7 +104,7 @@ def test_predictions_lie_on_the_readers_grid(tmp_path, monkeypatch, ending):
     for _ in ("cold", "warm"):
         store = Store(cases, cache=tmp_path / "cache", reader=turn)
         assert store.cases == cases
-        path = writing.label_path(store.cases[0], out)
+        path = label_path(store.cases[0], out)
         assert path.name == "a.nii.gz"
         grid = store.summaries[0].file_grid
         writing.write_label(classes(), store.cases[0], grid, 3, path)
@@ -112,7 +113,7 @@ def test_predictions_lie_on_the_readers_grid(tmp_path, monkeypatch, ending):
     assert scores.dice_1["a"] == 1
     assert scores.volume_1["a"] == pytest.approx((classes() == 1).sum() * 6e-3)
     again = Store(store.cases, cache=False)
-    assert writing.label_path(again.cases[0], out).name == "a" + ending
+    assert label_path(again.cases[0], out).name == "a" + ending
 
 
 @pytest.mark.parametrize("mode", ["1", "L", "RGB", "RGBA"])

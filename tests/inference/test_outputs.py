@@ -10,8 +10,7 @@ import pytest
 import SimpleITK as sitk
 
 from segloader import Case, DataError, Segmenter, TestLoader
-from segloader.inference import score_folder
-from segloader.inference.predict import outputs
+from segloader.inference import prediction_files, score_folder
 from tests.inference.scans import names, oracle, plain_spec, random_label, voxels, write_case
 
 SPEC = plain_spec((7, 10, 13), channel_names=("t1",))
@@ -215,7 +214,7 @@ def test_a_takeover_never_removes_an_input(cases, out):
 
 def test_a_newer_record_is_refused(cases, out, monkeypatch):
     by_loader(nearest(0), cases[:1], out)
-    monkeypatch.setattr(outputs, "VERSION", 0)
+    monkeypatch.setattr(prediction_files, "VERSION", 0)
     with pytest.raises(DataError, match="Upgrade segloader"):
         by_loader(nearest(0), cases[:1], out, overwrite=True)
 

@@ -21,7 +21,8 @@ import segloader as sl
 from segloader import augment as a
 from segloader.loaders.base import reader_of, with_reader
 from segloader.loaders.batch_maker import BatchMaker
-from segloader.loaders.feeds.lookahead import BatchFormat, Lookahead
+from segloader.loaders.feeds.batch_format import BatchFormat
+from segloader.loaders.feeds.lookahead import Lookahead
 from segloader.loaders.feeds.workers import transport
 from segloader.loaders.feeds.workers.worker import BlockWriter
 from segloader.training import ResumeStream

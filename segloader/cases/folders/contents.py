@@ -101,11 +101,6 @@ def modality_in(key: str) -> str:
     return next((word for word in key.split("_")[::-1] if re.fullmatch(_SEQUENCE, word)), "")
 
 
-def is_numbered(key: str) -> bool:
-    """Whether it is a channel's number, as nnU-Net writes those."""
-    return re.fullmatch(r"00[0-9]{2}", key) is not None
-
-
 def is_side_file(path: Path) -> bool:
     """Whether its name is that of a table, a text or a script."""
     return _SIDE_FILE.search(path.name) is not None

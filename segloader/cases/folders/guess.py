@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from segloader._core.checks import some
-from segloader.cases.case import Case, CaseList, Details, squashed
+from segloader.cases.case import Case, CaseList, Details, is_numbered, squashed
 from segloader.cases.folders import contents as names
 from segloader.cases.folders.contents import Candidate, Tree
 from segloader.errors import DataError
@@ -121,13 +121,13 @@ def _scans(
 
     def by_label(key: str) -> tuple[str, str] | None:
         for start, rest in [(key, ""), *_cuts(key)[:-1]]:
-            if start in keys and (is_known(rest) or names.is_numbered(rest) or not _number(rest)):
+            if start in keys and (is_known(rest) or is_numbered(rest) or not _number(rest)):
                 return start, rest
         return None
 
     def by_name(file: Candidate) -> tuple[str, str]:
         for start, rest in reversed(_cuts(file.key)):
-            if is_known(rest) or (start and by_number and names.is_numbered(rest)):
+            if is_known(rest) or (start and by_number and is_numbered(rest)):
                 return start, rest
         folder = max((key for key in file.keys if key != file.key), key=len, default="")
         rest = _beyond(folder, file.key)
@@ -139,7 +139,7 @@ def _scans(
     keys = labels.keys() | (of_masks - of_cases - {""})
     places = [by_label(file.key) for file in images]
     loose = [file for file, place in zip(images, places, strict=True) if not place]
-    by_number = _are_numbered(loose, count, any(p and names.is_numbered(p[1]) for p in places))
+    by_number = _are_numbered(loose, count, any(p and is_numbered(p[1]) for p in places))
     scans: dict[str, Match] = {}
     for file, place in zip(images, places, strict=True):
         key, channel = place or by_name(file)
@@ -243,7 +243,7 @@ def _name(found: list[Match], top: Path) -> None:
     are_plain = all(len(one.images) == 1 and not one.labels for one in found)
     for one in found:
         file, channel = one.first, "".join(one.channels[:1])
-        keeps_name = not one.images or (are_plain and not names.is_numbered(channel))
+        keeps_name = not one.images or (are_plain and not is_numbered(channel))
         for depth, name in enumerate(file.names, 1):
             is_last = depth == len(file.names)
             if is_last and not keeps_name:
@@ -312,7 +312,7 @@ def _with_same_channels(scans: list[Match], chosen: Sequence[str], listed: CaseL
         if unknown := [name for name in chosen if squashed(name) not in keys]:
             raise DataError(f"{listed.name} has no channel {unknown[0]!r}; it has {sorted(keys)}.")
         wanted = tuple(keys[squashed(name)] for name in chosen)
-    elif all(map(names.is_numbered, wanted)):
+    elif all(map(is_numbered, wanted)):
         wanted = tuple(f"{number:04}" for number in range(int(max(wanted)) + 1))
     lone = [one for one in scans if len(one.images) == 1 and not _is_unknown(*one.images[0])]
     if not chosen and len(lone) == len(scans) and len({one.channels for one in lone}) > 1:
@@ -348,7 +348,7 @@ def _is_unknown(channel: str, file: Candidate) -> bool:
 
 
 def _is_channel(key: str) -> bool:
-    return names.is_modality(key) or names.is_numbered(key)
+    return names.is_modality(key) or is_numbered(key)
 
 
 def _is_only_mask(one: Match) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from segloader._core.checks import some
-from segloader.cases.case import CaseList, ids_from_paths, squashed
+from segloader.cases.case import CaseList, ids_from_paths, is_numbered, squashed
 from segloader.cases.folders import contents as names
 from segloader.cases.folders.bids import tree_of
 from segloader.cases.folders.contents import Candidate, Contents, Tree, contents_of, name_of
@@ -176,12 +176,12 @@ def _add(one: Match, expected: Expected, listed: Scans, *, is_ordered: bool) -> 
     if len(one.labels) > 1:
         listed.warnings.append(f"{one.name} is not scored: {one.problem}")
         one.labels = []
-    if is_numbered := all(map(names.is_numbered, one.channels)):
+    if by_number := all(map(is_numbered, one.channels)):
         one.images.sort(key=lambda image: image[0])
         if int(one.channels[-1]) < len(declared := channels_beside(one.first.path.parent)):
             one.images = [(declared[int(key)], file) for key, file in one.images]
     files = {squashed(key): file for key, file in one.images}
-    has_order = expected.names or is_numbered or is_ordered
+    has_order = expected.names or by_number or is_ordered
     if lacking := [name for name in expected.chosen if squashed(name) not in files]:
         one.fault = f"{one.first.path} has no file for {some(lacking)} beside it."
     elif expected.chosen and not one.problem:

@@ -5,8 +5,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from segloader.cases.case import Case, CaseList, Details, ids_from_paths, is_blank, squashed
-from segloader.cases.folders.contents import is_numbered
+from segloader.cases.case import (
+    Case,
+    CaseList,
+    Details,
+    ids_from_paths,
+    is_blank,
+    is_numbered,
+    squashed,
+)
 from segloader.errors import DataError
 from segloader.images.formats import ending_of
 

@@ -11,15 +11,15 @@ from segloader._core.buffers import BufferPool
 from segloader._core.files import settled_stamp
 from segloader.cases.case import Case, details_of, label_title, series_of
 from segloader.decoding.alignment import fitted, with_listed_spacing
-from segloader.decoding.labels.names import LabelSegment, Naming, is_similar, is_variant, plain
+from segloader.decoding.integers import whole_numbers
 from segloader.decoding.labels.values import (
     Label,
     MaskMerger,
     as_one_layer,
     black_and_white,
     is_coloured,
-    whole_numbers,
 )
+from segloader.decoding.names import LabelSegment, Naming, is_similar, is_variant, plain
 from segloader.decoding.options import DecodeOptions, naming_for
 from segloader.errors import DataError
 from segloader.images.formats import DICOM, READ, ending_of

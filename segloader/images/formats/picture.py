@@ -230,7 +230,7 @@ def _viewed(orientation: int, scan: Scan) -> Scan:
 def write(image: "sitk.Image", path: Path, ending: str) -> None:
     import SimpleITK as sitk
 
-    from segloader.images.writing import write_by_itk
+    from segloader.images.formats.itk_writer import write_by_itk
 
     if image.GetSize()[2:] == (1,):
         image = image[:, :, 0]

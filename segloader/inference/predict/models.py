@@ -14,7 +14,6 @@ import xxhash
 from scipy import special
 
 from segloader._core.checks import one_of
-from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.sides import left_right_axis, sided_classes
 
@@ -272,39 +271,3 @@ def painting_order(regions: Sequence[Sequence[int]]) -> list[tuple[int, int]]:
         if all(own):
             break
     return [(i, min(classes or regions[i])) for i, classes in zip(order, own, strict=True)]
-
-
-def class_values(spec: PatchSpec) -> list[int]:
-    """The value that stands for each class in a prediction: that of the label files, if it has one.
-
-    `label_map` can leave a class none. It then gets one that means no other class.
-    """
-    classes = classes_of(spec)
-    values = classes.file_values()
-    free = (v for v in itertools.count(classes.count) if classes.of(v) is None and v not in values)
-    return [
-        value if classes.of(value) in (number, None, classes.count) else next(free)
-        for number, value in enumerate(values)
-    ]
-
-
-def value_table(values: Sequence[int]) -> np.ndarray:
-    """The values in the smallest integer type that holds them all."""
-    types = (np.uint8, np.uint16, np.int16, np.int32, np.int64)
-    holding = (t for t in types if np.iinfo(t).min <= min(values) <= max(values) <= np.iinfo(t).max)
-    return np.array(values, next(holding))
-
-
-def file_values(classes: np.ndarray, spec: PatchSpec) -> np.ndarray:
-    """Undo `label_map`."""
-    return looked_up(classes, value_table(class_values(spec)))
-
-
-def looked_up(indices: np.ndarray, table: np.ndarray) -> np.ndarray:
-    """`table[indices]`, a slice at a time, as NumPy would first widen every index to 8 bytes."""
-    if indices.dtype == table.dtype and np.array_equal(table, np.arange(len(table))):
-        return indices
-    result = np.empty(indices.shape, table.dtype)
-    for source, target in zip(indices, result, strict=True):
-        np.take(table, source, out=target)
-    return result

@@ -6,12 +6,10 @@ are recorded before their files move into place, so a killed run leaves nothing 
 Runs change the folder under one lock, so shards can share it.
 """
 
-import hashlib
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,34 +19,30 @@ from filelock import FileLock
 from segloader._core import files
 from segloader._core.checks import refusal
 from segloader._core.tables import write_csv
-from segloader.cases.case import Case, as_read, files_of, is_an_input, label_files, squashed
+from segloader.cases.case import Case, as_read, files_of, squashed
 from segloader.cases.folders.contents import contents_of
 from segloader.errors import DataError
-from segloader.images.formats import DICOM, PREDICTED, READ, ending_of
+from segloader.images.formats import DICOM, READ, ending_of
 from segloader.images.reading import read_scan, voxel_files
 from segloader.images.scan import Source
 from segloader.inference.predict import writing
 from segloader.inference.predict.models import ModelIdentity
+from segloader.inference.prediction_files import (
+    RECORD,
+    TABLE,
+    CaseRecord,
+    FolderRefused,
+    file_digest,
+    probability_paths,
+    read_json,
+    read_record,
+    read_records,
+    record_path,
+    write_json,
+)
 from segloader.inference.scores.metrics import score_table
 
-RECORD, VERSION, TABLE = ".segloader", 1, "scores.csv"
 _WAY_OUT = "Choose another output folder, or pass overwrite=True (--overwrite)."
-
-
-class FolderRefused(DataError):
-    """The fault is the folder's, so no further scan should be tried."""
-
-
-@dataclass
-class _CaseRecord:
-    """`files` gives each file's digest. `replaced` are those that a killed run may have left."""
-
-    id: str
-    scan: str
-    source: str
-    files: dict[str, str] = field(default_factory=dict)
-    replaced: list[str] = field(default_factory=list)
-    scores: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -99,7 +93,9 @@ class OutputFolder:
                 problems.append((case.id, loss))
         if problems:
             raise refusal(problems, len(cases), verdict="would replace other files")
-        entries = {} if self._has_joined else _entries(self.path)  # first, as shards add to them
+        entries = (
+            {} if self._has_joined else read_records(self.path)
+        )  # first, as shards add to them
         if not self._is_owner():
             self._check_takeover(entries.values())
         try:
@@ -111,10 +107,10 @@ class OutputFolder:
 
     def has(self, case: Case) -> bool:
         """Whether the case's files are whole, and this model's for this scan."""
-        entry, paths = _entry(_entry_path(case, self.path)), self.writer.paths(case, self.path)
+        entry, paths = read_record(record_path(case, self.path)), self.writer.paths(case, self.path)
         if not entry or entry.source != self._source(case) or not self._is_owner():
             return False
-        return all(entry.files.get(self._name(path), "") == _digest(path) for path in paths)
+        return all(entry.files.get(self._name(path), "") == file_digest(path) for path in paths)
 
     @contextmanager
     def draft(self, case: Case) -> Iterator[Path]:
@@ -125,21 +121,21 @@ class OutputFolder:
             yield draft
             new = [path for path in draft.rglob("[!.]*") if path.is_file()]
             moves = {path: self.path / path.relative_to(draft) for path in new}
-            digests = {self._name(to): _digest(path) or "" for path, to in moves.items()}
+            digests = {self._name(to): file_digest(path) or "" for path, to in moves.items()}
             with self._joined():
                 if loss := self._loss(case, [*moves.values()]):
                     raise DataError(loss)
-                fresh = _CaseRecord(case.id, case.images[0].name, source)
-                entry = _entry(path := _entry_path(case, self.path)) or fresh
+                fresh = CaseRecord(case.id, case.images[0].name, source)
+                entry = read_record(path := record_path(case, self.path)) or fresh
                 if entry.source != source:
                     self._remove(entry)
                     entry = fresh
-                for stale in writing.probability_paths(case, self.path):
+                for stale in probability_paths(case, self.path):
                     if self._name(stale) not in entry.files:  # another's, with overwrite
                         stale.unlink(missing_ok=True)
-                entry.replaced = [d for n in digests if (d := _digest(self.path / n))]
+                entry.replaced = [d for n in digests if (d := file_digest(self.path / n))]
                 entry.files, entry.scores = entry.files | digests, {}
-                _store(path, asdict(entry))
+                write_json(path, asdict(entry))
                 for old, to in moves.items():
                     to.parent.mkdir(exist_ok=True)
                     os.replace(old, to)
@@ -147,20 +143,20 @@ class OutputFolder:
     def record(self, case: Case, scores: Mapping[str, float]) -> None:
         """Keep the case's row of the table."""
         with self._joined():
-            if entry := _entry(path := _entry_path(case, self.path)):
-                _store(path, asdict(entry) | {"scores": scores, "replaced": []})
+            if entry := read_record(path := record_path(case, self.path)):
+                write_json(path, asdict(entry) | {"scores": scores, "replaced": []})
 
     def _loss(self, case: Case, paths: Sequence[Path]) -> str | None:
         """What writing these would destroy, if anything."""
         if self.overwrite:
             return None
-        entry = _entry(_entry_path(case, self.path))
+        entry = read_record(record_path(case, self.path))
         if entry and (held := self._held(entry)) and entry.source != self._source(case):
             return (
                 f"{held[0]} was predicted from another scan, or before {entry.scan} changed. "
                 f"{_WAY_OUT} Or give each scan an id of its own, in a list."
             )
-        probabilities = writing.probability_paths(case, self.path)  # none may stay from another
+        probabilities = probability_paths(case, self.path)  # none may stay from another
         for path in filter(os.path.lexists, (*paths, *probabilities)):
             if not entry or self._name(path) not in entry.files:
                 return f"{path} exists, and is no prediction on this folder's record. {_WAY_OUT}"
@@ -168,7 +164,7 @@ class OutputFolder:
                 return f"{path} has been edited since it was predicted. {_WAY_OUT}"
         return None
 
-    def _check_takeover(self, entries: Iterable[_CaseRecord]) -> None:
+    def _check_takeover(self, entries: Iterable[CaseRecord]) -> None:
         """Another model's files may go only if this run predicts all of their scans again."""
         inputs = {writing.file_identity(f) for case in self._cases.values() for f in files_of(case)}
         for entry in entries:
@@ -194,20 +190,20 @@ class OutputFolder:
                     "an output folder of its own."
                 )
             if not is_owner:
-                self._check_takeover(_entries(self.path).values())
+                self._check_takeover(read_records(self.path).values())
             if (table := self.path / TABLE).exists() and not self._has_joined:
                 self.table |= self.overwrite or not self._is_foreign_table()
                 if self.table:
                     table.unlink()
             if not is_owner:
-                for path, entry in _entries(self.path).items():
+                for path, entry in read_records(self.path).items():
                     self._remove(entry)
                     path.unlink()
-                _store(self.path / RECORD / "folder.json", {"model": asdict(self.model)})
+                write_json(self.path / RECORD / "folder.json", {"model": asdict(self.model)})
             self._has_joined = True
             yield
 
-    def _remove(self, entry: _CaseRecord) -> None:
+    def _remove(self, entry: CaseRecord) -> None:
         """A file that someone has edited is theirs, and stays."""
         for path in self._held(entry):
             if self._is_ours(entry, path) or _is_damaged(path):
@@ -215,30 +211,30 @@ class OutputFolder:
 
     def _write_table(self) -> None:
         rows = {}
-        for entry in sorted(_entries(self.path).values(), key=lambda entry: entry.id):
+        for entry in sorted(read_records(self.path).values(), key=lambda entry: entry.id):
             if labels := [path for path in self._held(entry) if path.parent == self.path]:
                 is_true = all(self._is_ours(entry, path) for path in labels)
                 rows[entry.id] = entry.scores if is_true else {}
         with files.drafted(table := self.path / TABLE) as draft:
             write_csv(score_table(rows), draft)
-            digests = {"tables": [_digest(table), _digest(draft)]}
-            _store(self.path / RECORD / "folder.json", self._about() | digests)
+            digests = {"tables": [file_digest(table), file_digest(draft)]}
+            write_json(self.path / RECORD / "folder.json", self._about() | digests)
 
-    def _held(self, entry: _CaseRecord) -> list[Path]:
+    def _held(self, entry: CaseRecord) -> list[Path]:
         return [path for name in entry.files if (path := self.path / name).exists()]
 
     def _about(self) -> dict[str, Any]:
-        return _stored(self.path / RECORD / "folder.json")
+        return read_json(self.path / RECORD / "folder.json")
 
     def _is_owner(self) -> bool:
         return self.model.matches(self._about().get("model", {}))
 
     def _is_foreign_table(self) -> bool:
-        digest = _digest(self.path / TABLE)
+        digest = file_digest(self.path / TABLE)
         return digest is not None and digest not in self._about().get("tables", ())
 
-    def _is_ours(self, entry: _CaseRecord, path: Path) -> bool:
-        return _digest(path) in (entry.files[self._name(path)], *entry.replaced)
+    def _is_ours(self, entry: CaseRecord, path: Path) -> bool:
+        return file_digest(path) in (entry.files[self._name(path)], *entry.replaced)
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self.path).as_posix()
@@ -259,66 +255,9 @@ class OutputFolder:
                     held = {path for path in below if not path.is_relative_to(self.path)}
                     for folder in {path.parent for path in held}:  # a label may be added later
                         held -= set(contents_of(folder).drawn)
-                parts.append(sorted(filter(None, map(_digest, held))))
+                parts.append(sorted(filter(None, map(file_digest, held))))
             self._sources[case.id] = xxhash.xxh3_128_hexdigest(ascii(parts).encode())
         return self._sources[case.id]
-
-
-def find_prediction(case: Case, folder: Path) -> Path:
-    """A case's prediction, in any format. Its own scan is none, and its label the last resort."""
-    usual, endings = writing.label_path(case, folder), (*PREDICTED, *writing.ENDINGS.values())
-    others = (folder / (writing.stem(case) + ending) for ending in endings)
-    found = [path for path in dict.fromkeys([usual, *others]) if path.exists()]
-    for inputs in (label_files(case), case.images):
-        found = [path for path in found if not is_an_input(path, (), inputs)] or found
-    if not found:
-        raise DataError(
-            f"{usual} does not exist, in any format. Predict it, or take it off the list."
-        )
-    entry = _entry(_entry_path(case, folder)) if found[1:] else None
-    if found[1:] and not (entry and all(entry.files.get(p.name) == _digest(p) for p in found)):
-        raise DataError(f"{found[0]} and {found[1].name} could each be its prediction. Keep one.")
-    return found[0]
-
-
-def _entry_path(case: Case, folder: Path) -> Path:
-    name = xxhash.xxh3_128_hexdigest(ascii(writing.folded(case)).encode())
-    return folder / RECORD / f"{name}.json"
-
-
-def _entries(folder: Path) -> dict[Path, _CaseRecord]:
-    return {path: entry for path in (folder / RECORD).glob("*.json") if (entry := _entry(path))}
-
-
-def _entry(path: Path) -> _CaseRecord | None:
-    try:
-        entry = _CaseRecord(**_stored(path))
-    except TypeError:
-        return None
-    return None if any(".." in name.split("/") or name[0] == "/" for name in entry.files) else entry
-
-
-def _stored(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or damaged. What it vouched for then counts as another's."""
-    try:
-        stored = dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
-    if stored.pop("version", VERSION) != VERSION:
-        raise FolderRefused(f"{path} is of a newer format. Upgrade segloader.")
-    return stored
-
-
-def _store(path: Path, content: Mapping[str, Any]) -> None:
-    with files.drafted(path) as draft:
-        draft.write_text(json.dumps({"version": VERSION, **content}))
-
-
-def _digest(path: Path) -> str | None:
-    kind: Any = xxhash.xxh3_128
-    with suppress(OSError), open(path, "rb") as file:
-        return hashlib.file_digest(file, kind).hexdigest()
-    return None
 
 
 def _is_damaged(path: Path) -> bool:

@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from segloader._core.checks import entries, real
 from segloader.decoding.alignment import box_round
-from segloader.decoding.labels.names import plain
+from segloader.decoding.names import plain
 from segloader.inference.predict.models import painting_order
 from segloader.inference.scores.metrics import mask_of
 from segloader.spec.classes import classes_of

@@ -1,10 +1,8 @@
-"""The names of prediction files, and writing them on their scans' grids."""
+"""Writing predictions on their scans' grids."""
 
 import math
 import os
-import re
 import tempfile
-import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,63 +15,24 @@ from segloader._core.checks import one_of, refusal, warn
 from segloader.cache.store import Store
 from segloader.cases.case import Case, files_of, is_by_reader
 from segloader.errors import DataError
-from segloader.images.formats import DETACHED, NIFTI_GZ, nifti, nrrd, prediction_ending, tiff
+from segloader.images.formats import DETACHED, nifti, nrrd, tiff
 from segloader.images.formats.dicom.files import is_dicom_file
 from segloader.images.grid import Grid
 from segloader.images.reading import voxel_files
 from segloader.images.scan import Source
 from segloader.images.writing import write_image
-from segloader.inference.predict.models import class_values, looked_up, value_table
+from segloader.inference.prediction_files import (
+    ENDINGS,
+    folded,
+    label_path,
+    probability_paths,
+    stem,
+)
 from segloader.inference.scores.reading import first_image
+from segloader.spec.classes import class_values, looked_up, value_table
 from segloader.spec.patch_spec import PatchSpec, segments_of
 
-WINDOWS = os.name == "nt"
-_UNSAFE = re.compile(r'^\.|[/\\:*?"<>|\x00-\x1f]')
-_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|$)", re.IGNORECASE)  # no file on Windows
-# A header takes % for a pattern and LIST or LOCAL for a keyword, and drops what leads a name.
-# Bytes that are not UTF-8 cannot be passed to ITK.
-_NOT_IN_A_HEADER = re.compile(r"[%\ud800-\udfff]|^(\s|=|LIST|LOCAL)", re.IGNORECASE)
-_HELD = {
-    ".png": ("uint8", "uint16"),
-    **dict.fromkeys((".tif", ".tiff"), ("uint8", "uint16", "int16")),
-}
-ENDINGS = {
-    "nifti": NIFTI_GZ,
-    "seg.nrrd": ".seg.nrrd",
-    "dicom-seg": ".seg.dcm",
-    "rtstruct": ".rtstruct.dcm",
-}
-"""For each `format` that a user can ask for."""
 _DICOM = ("dicom-seg", "rtstruct")
-
-
-def stem(case: Case) -> str:
-    """The id as a file name: a leading dot, slashes and the like become %2E, %2F and so on."""
-    name = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", case.id)
-    return f"%{ord(name[0]):02X}{name[1:]}" if WINDOWS and _DEVICE.match(name) else name
-
-
-def label_path(case: Case, folder: Path, format: str | None = None, dtype: str = "uint8") -> Path:
-    """`<id>` with the ending of `format`, or else that for the first image, if it holds `dtype`."""
-    if format is not None:
-        return folder / (stem(case) + ENDINGS[format])
-    scan = case.images[0]
-    ending = NIFTI_GZ if is_by_reader(case) or scan.is_dir() else prediction_ending(scan.name)
-    if dtype not in _HELD.get(ending, (dtype,)):
-        ending = NIFTI_GZ
-    if _NOT_IN_A_HEADER.search(stem(case)):
-        ending = DETACHED.get(ending, ending)
-    return folder / (stem(case) + ending)
-
-
-def probability_paths(case: Case, folder: Path) -> list[Path]:
-    """The NIfTI file, and the NRRD for scans on which ITK would not lay that."""
-    return [folder / "probabilities" / (stem(case) + ending) for ending in (NIFTI_GZ, ".nrrd")]
-
-
-def folded(case: Case) -> str:
-    """What ids have in common if some file system gives them one name."""
-    return unicodedata.normalize("NFC", stem(case)).casefold()
 
 
 def write_label(values: np.ndarray, case: Case, grid: Grid, ndim: int, path: Path) -> None:

@@ -30,15 +30,14 @@ from segloader.cases.folders.guess import matches_in
 from segloader.cases.folders.patterns import Texts, has_patterns
 from segloader.cases.reading import case_list
 from segloader.cases.tables.dataset_json import declared_in
-from segloader.decoding.labels.names import LabelSegment, plain
 from segloader.decoding.labels.reading import read_label
 from segloader.decoding.labels.values import BINARY, SOFT, values_in
+from segloader.decoding.names import LabelSegment, plain
 from segloader.decoding.options import DecodeOptions
 from segloader.errors import DataError
 from segloader.images.formats import ending_of
 from segloader.images.scan import Scan
-from segloader.inference.predict import writing
-from segloader.inference.predict.outputs import find_prediction
+from segloader.inference.prediction_files import find_prediction, label_path
 from segloader.inference.scores.reading import for_prediction, read_truth
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
@@ -126,7 +125,7 @@ def predictions_for(
             found.pop(case.id, None)
             problems.append((case.id, f"{some(paths)} could each be its prediction. Keep one."))
         else:
-            usual = writing.label_path(case, place)
+            usual = label_path(case, place)
             problems.append((case.id, f"{usual} is missing, in any format. Predict that case."))
     if left := [path.name for paths in spare.values() for path in paths if not path.is_dir()]:
         warn(f"{place} also holds {some(left)}, with no label of that name.")

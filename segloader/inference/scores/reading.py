@@ -22,8 +22,8 @@ from segloader.cases.case import (
 )
 from segloader.decoding.alignment import beside, box_round, corners_of, fitted, overlap, part_of
 from segloader.decoding.decode import decode
-from segloader.decoding.labels.names import LabelSegment, Target, names_to_pass, plain
 from segloader.decoding.labels.reading import Label, masks_of, read_label
+from segloader.decoding.names import LabelSegment, Target, names_to_pass, plain
 from segloader.decoding.options import DecodeOptions
 from segloader.errors import DataError
 from segloader.images.formats import DICOM, READ, ending_of
@@ -31,8 +31,8 @@ from segloader.images.grid import Grid
 from segloader.images.reading import read_scan
 from segloader.images.resampling import onto_grid
 from segloader.images.scan import MAX_VOXELS, Scan, Source
-from segloader.inference.predict.models import class_values
 from segloader.inference.scores.metrics import Units
+from segloader.spec.classes import class_values
 from segloader.spec.patch_spec import PatchSpec, segments_of
 
 _NO_VOXELS = np.zeros((1, 0, 0, 0), np.uint8)

@@ -23,12 +23,11 @@ from segloader.errors import DataError
 from segloader.images.grid import Grid
 from segloader.images.resampling import onto_grid
 from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
-from segloader.inference.predict.models import class_values, looked_up
-from segloader.inference.predict.outputs import find_prediction
+from segloader.inference.prediction_files import find_prediction
 from segloader.inference.scores import metrics, reading
 from segloader.inference.scores.metrics import MEASURES, Units, structure_name
 from segloader.inference.scores.reading import Truth
-from segloader.spec.classes import classes_of, labelled_classes
+from segloader.spec.classes import class_values, classes_of, labelled_classes, looked_up
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import anchors, decoding_of, listed_for
 

@@ -16,7 +16,7 @@ from segloader.cache.store import Store
 from segloader.cases.case import Declared, details_of
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.decode import BQ_PER_ML, SUV
-from segloader.decoding.labels.names import distinct, plain
+from segloader.decoding.names import distinct, plain
 from segloader.decoding.summary import Summary
 from segloader.spec.lattice import Lattice
 from segloader.spec.normalisers import AIR, CT, DENSEST, Normaliser, ZScore, unlike_ct

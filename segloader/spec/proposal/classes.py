@@ -9,7 +9,8 @@ from typing import Any
 from segloader._core.checks import counted, entries
 from segloader.cases.case import Case, Declared, label_title
 from segloader.decoding.consistency import disagreements
-from segloader.decoding.labels.names import (
+from segloader.decoding.labels.values import BINARY, BLURRED, SOFT
+from segloader.decoding.names import (
     BLACK,
     LabelSegment,
     background_name,
@@ -18,7 +19,6 @@ from segloader.decoding.labels.names import (
     is_variant,
     plain,
 )
-from segloader.decoding.labels.values import BINARY, BLURRED, SOFT
 from segloader.decoding.summary import Summary
 from segloader.errors import DataError
 from segloader.images.formats import READ, ending_of

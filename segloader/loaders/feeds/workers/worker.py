@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 
 from segloader._core.buffers import BufferPool
 from segloader.engines.numba_engine import NumbaEngine
-from segloader.loaders.feeds.lookahead import BatchFormat
+from segloader.loaders.feeds.batch_format import BatchFormat
 from segloader.loaders.feeds.workers import transport
 from segloader.loaders.patch_reader import PatchReader
 
