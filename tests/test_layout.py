@@ -10,8 +10,6 @@ DOCUMENTED = {"_make", "_replace", "_asdict", "_fields", "_getframe", "_repr_png
 FOREIGN = {
     "_kernels/code_cache.py",
     "ops/graph.py",
-    "profiling/numba_monitoring.py",
-    "profiling/sources/tf_stages.py",
 }
 
 
