@@ -7,6 +7,7 @@ import numpy as np
 
 from segloader._core.checks import some
 from segloader.decoding.alignment import box_round
+from segloader.decoding.integers import smallest_type, whole_numbers
 from segloader.decoding.names import (
     BLACK,
     LabelSegment,
@@ -15,7 +16,6 @@ from segloader.decoding.names import (
     names_to_pass,
     plain,
 )
-from segloader.decoding.integers import smallest_type, whole_numbers
 from segloader.images.scan import Colour, Scan, Segment, Source
 
 _MOST_COLOURS = 64  # in a mask whose colours nobody has listed
