@@ -11,16 +11,18 @@ import shutil
 import socket
 import stat
 import sys
+import tempfile
 import threading
 import time
 import weakref
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import xxhash
 
+from segloader._core.urls import Downloads, Url, downloads, is_url
 from segloader.errors import DataError
 
 StrPath = str | os.PathLike[str]
@@ -32,10 +34,15 @@ _TOUCH, _LAPSE = 60, 3600  # seconds
 _TREE = os.sep + "**"
 _UNIX_EPOCH = 116_444_736 * 10**9  # in Windows' steps of 100 ns since 1601
 _crowded: dict[Path, float] = {}  # until when `drafted` does not list these folders again
+# The latest URL that was stamped under each name and on each server, since names lack credentials.
+_stamped: dict[str, Url] = {}
+url_stamps: dict[str, str] = {}  # the latest stamp of each
 
 
 def user_path(path: StrPath) -> Path:
-    """With a leading ~ expanded if it names a home, where `Path.expanduser` would insist."""
+    """A `Url`, or a path with a leading ~ expanded if it names a home."""
+    if is_url(path):
+        return cast(Path, Url.parse(path) if isinstance(path, str) else path)
     if os.fspath(path).startswith("~"):
         return Path(os.path.expanduser(path))
     return path if isinstance(path, Path) else Path(path)
@@ -46,6 +53,10 @@ def writable(path: StrPath) -> Path:
     path = user_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        if is_url(path):
+            (trial := path.with_name(f".writing-{secrets.token_hex(6)}")).write_bytes(b"")
+            trial.unlink()
+            return path
         existed = path.exists()
         path.open("ab").close()
         if not existed:
@@ -75,11 +86,13 @@ def settled_stamp(path: StrPath) -> str:
 
 def tree(folder: StrPath) -> str:
     """A name to take the stamp of, which stands for a folder's files at any depth."""
-    return os.fspath(folder) + _TREE
+    return f"{folder if is_url(folder) else os.fspath(folder)}{_TREE}"
 
 
 def _look(path: StrPath) -> tuple[str, int]:
     """The stamp, and the time of the last change."""
+    if is_url(path):
+        return _url_stamp(path), 0
     name = os.fspath(path)
     folder = name.removesuffix(_TREE)
     try:
@@ -92,6 +105,19 @@ def _look(path: StrPath) -> tuple[str, int]:
     listing = ascii([(file, files[file][0]) for file in sorted(files)])
     changed = max((changed for _, changed in files.values()), default=0)
     return xxhash.xxh3_128_hexdigest(listing.encode()), changed
+
+
+def _url_stamp(path: StrPath) -> str:
+    name = str(path).removesuffix(_TREE)
+    if isinstance(path, Url):
+        _stamped[name] = _stamped[path.root] = url = path
+    elif name in _stamped:
+        url = _stamped[name]
+    else:
+        url = Url.parse(name)
+        url = _stamped.get(url.root, url).at(url.path)
+    url_stamps[str(path)] = text = url.stamp(deep=name != str(path))
+    return text
 
 
 def _files(folder: str, *, deep: bool, seen: set[str]) -> Iterator[tuple[str, tuple[str, int]]]:
@@ -173,14 +199,53 @@ def _keep_touching(folder: Path, ended: threading.Event) -> None:
 
 @contextlib.contextmanager
 def folder_in(parent: Path) -> Iterator[Path]:
-    """A new folder, which is claimed during the block and removed after it."""
-    with contextlib.closing(Claim(parent)) as claim:
+    """A new folder, which is claimed during the block and removed after it. It is always local."""
+    with contextlib.closing(scratch_claim() if is_url(parent) else Claim(parent)) as claim:
         yield claim.folder
+
+
+def scratch_claim() -> Claim:
+    """A folder among the temporary files. Those that killed runs left there are removed."""
+    clear_abandoned(parent := Path(tempfile.gettempdir()))
+    (claim := Claim(parent, lasting=True)).folder.chmod(0o700)
+    return claim
+
+
+@contextlib.contextmanager
+def downloading() -> Iterator[None]:
+    """A block in which a `Url` is a local path too. Its copies are removed after the outermost.
+
+    A failed request fails the block, even if code in it took the error for something else.
+    """
+    if downloads.get() is not None:
+        yield
+        return
+    claims, turn = list[Claim](), threading.Lock()
+
+    def folder() -> Path:
+        with turn:
+            claims[:] = claims or [scratch_claim()]
+        return claims[0].folder
+
+    token = downloads.set(block := Downloads(folder))
+    try:
+        yield
+    except Exception:
+        if block.failure is None:
+            raise
+    finally:
+        downloads.reset(token)
+        for claim in claims:
+            claim.close()
+    if block.failure:
+        raise block.failure
 
 
 def clear_abandoned(parent: Path) -> list[Path]:
     """Remove the claimed folders whose owners are dead, and return the others. Raises nothing."""
-    live = []
+    live: list[Path] = []
+    if is_url(parent):
+        return live
     with contextlib.suppress(OSError):
         if len(names := os.listdir(parent)) > 1000:
             _crowded[parent] = time.monotonic() + 60
@@ -247,6 +312,9 @@ def drafted(path: Path, name: str = "draft") -> Iterator[Path]:
 
 def rename(draft: StrPath, path: StrPath) -> None:
     """Replace `path`. Windows refuses while either file is open, as in a virus scanner."""
+    if isinstance(path, Url):
+        path.upload(Path(draft))
+        return os.unlink(draft)
     for pause in (0.01, 0.05, 0.2, 0.5) if WINDOWS else ():
         with contextlib.suppress(PermissionError):
             return os.replace(draft, path)
