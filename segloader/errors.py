@@ -1,5 +1,10 @@
 """What segloader raises, or warns with, when the data is at fault."""
 
+import re
+
+LOGIN = r"[^/?:\s]*(?::(?!\d+/)[^@\s]*)?@"  # of a URL. A password may hold slashes.
+_SECRETS = re.compile(rf"(?<=\w://)(?:{LOGIN})?([^\s?]*)(?:\?[^\s'\"]*[^\s'\".,:])?")
+
 
 class DataError(ValueError):
     """A file or list cannot be used. The message names it, the cause and the way out.
@@ -10,6 +15,10 @@ class DataError(ValueError):
     """
 
     findings: tuple[tuple[str, str], ...] = ()
+
+    def __init__(self, *args: object) -> None:
+        """Whatever quotes a URL, its password and query are left out."""
+        super().__init__(*(_SECRETS.sub(r"\1", one) if type(one) is str else one for one in args))
 
 
 class DataWarning(UserWarning):

@@ -48,6 +48,16 @@ def user_path(path: StrPath) -> Path:
     return path if isinstance(path, Path) else Path(path)
 
 
+def exists(path: Path) -> bool:
+    """False also for a name that no file can have, where `Path.exists` would raise."""
+    return path.exists() if is_url(path) else os.path.exists(path)
+
+
+def real(path: Path) -> Path:
+    """The path without links. A loop of them raises nothing, unlike in `Path.resolve`."""
+    return path if is_url(path) else Path(os.path.realpath(path))
+
+
 def writable(path: StrPath) -> Path:
     """Make the folder of an output, and refuse now rather than after long work."""
     path = user_path(path)
@@ -280,6 +290,14 @@ def lock(file: BinaryIO) -> None:
     import fcntl
 
     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def lock_file(path: Path) -> Path:
+    """The file to lock. A bucket has no locks, so a local file stands in, for this machine only."""
+    if not is_url(path):
+        return path
+    name = xxhash.xxh3_128_hexdigest(ascii((path, os.path.expanduser("~"))).encode())
+    return Path(tempfile.gettempdir(), f"segloader-{name}.lock")
 
 
 def _machine() -> bytes:

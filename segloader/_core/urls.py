@@ -13,7 +13,7 @@ import os
 import posixpath
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -22,13 +22,13 @@ from urllib.parse import quote, unquote
 
 import xxhash
 
-from segloader.errors import DataError
+from segloader.errors import LOGIN, DataError
 
 T = TypeVar("T")
 
 REQUESTS = 32  # under way at once
 _URL = re.compile(
-    r"(?P<scheme>[A-Za-z][A-Za-z0-9+]+)://(?P<login>[^/?:]*(:(?!\d+/)[^@]*)?@)?"
+    rf"(?P<scheme>[A-Za-z][A-Za-z0-9+]+)://(?P<login>{LOGIN})?"
     r"(?P<host>[^/?]*)(?P<path>[^?]*)\??(?P<query>.*)",
     re.DOTALL,
 )
@@ -45,6 +45,10 @@ _systems: dict[tuple[int, str], Any] = {}
 
 class Unreachable(DataError):
     """The connection or the credentials failed, so nothing is known of the file."""
+
+
+class Refused(Unreachable):
+    """The server answers, but refuses the credentials."""
 
 
 def is_url(path: object) -> bool:
@@ -64,6 +68,14 @@ def concurrently(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         return [job.result() for job in jobs]
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def for_each(
+    function: Callable[[Any], T], items: Sequence[Any], paths: Iterable[object]
+) -> list[T]:
+    """`map`, which runs concurrently if any of the `paths` that it concerns is a URL."""
+    is_remote = any(isinstance(path, Url) for path in paths)
+    return concurrently(function, items) if is_remote else list(map(function, items))
 
 
 @dataclass
@@ -128,6 +140,13 @@ class Url:
 
     def __truediv__(self, name: str | os.PathLike[str]) -> "Url":
         return self.at(self.path / name)
+
+    def joined(self, text: str) -> "Url":
+        """What a relative link in this folder leads to. Over HTTP it may bring its own query."""
+        if not self.is_http or "?" not in text:
+            return self / text
+        link = Url.parse(f"{self.root}{quote(str(self.path))}/{text}")
+        return replace(link, login=self.login, spelt=quote(str(link.path)))
 
     is_http = property(lambda self: self.root.startswith(("http:", "https:")))
     name = property(lambda self: self.path.name)
@@ -195,7 +214,7 @@ class Url:
         cause = type(error).__name__ if self.login or self.query else str(error) or repr(error)
         cause = f"HTTP {status}" if status else " ".join(cause.split()).rstrip(".")[:200]
         if is_refused or "Credentials" in type(error).__name__:
-            return Unreachable(f"{self} is refused ({cause}). Check or renew the credentials.")
+            return Refused(f"{self} is refused ({cause}). Check or renew the credentials.")
         return Unreachable(f"{self} cannot be reached ({cause}). Check the URL and the connection.")
 
     def info(self) -> dict[str, Any]:
@@ -242,22 +261,25 @@ class Url:
         return iter(listings[self].values())
 
     def glob(self, pattern: str) -> list["Url"]:
+        """As in a shell, a wildcard matches no leading dot."""
         found = [self]
         for part in filter(None, pattern.split("/")):
             if part in (".", ".."):
                 found = [url / part for url in found]
             else:
-                held = (url for listing in concurrently(Url._held, found) for url in listing)
+                held = (url for listing in concurrently(Url.held, found) for url in listing)
+                held = (url for url in held if url.name[0] != "." or part[0] == ".")
                 found = [url for url in held if fnmatch.fnmatchcase(url.name, part)]
         return [url for url in found if not pattern.endswith("/") or url.is_dir()]
 
     def rglob(self, pattern: str) -> list["Url"]:
         found, level = [], [self]
-        while level := [url for held in concurrently(Url._held, level) for url in held]:
+        while level := [url for held in concurrently(Url.held, level) for url in held]:
             found += [url for url in level if fnmatch.fnmatchcase(url.name, pattern)]
         return found
 
-    def _held(self) -> list["Url"]:
+    def held(self) -> list["Url"]:
+        """What is directly in it. That is nothing, if it is no folder."""
         try:
             return [] if self.kind == "file" else list(self.iterdir())
         except FileNotFoundError:
@@ -283,14 +305,19 @@ class Url:
     def read_bytes(self) -> bytes:
         return self.request(lambda system, path: system.cat_file(path))
 
+    def read_text(self, encoding: str, errors: str = "strict") -> str:
+        return self.read_bytes().decode(encoding, errors)
+
     def read_range(self, start: int, end: int) -> bytes:
-        """Bytes `start` to `end`, or to the file's end. Any thread may call this."""
+        """Bytes `start` to `end`, which must lie in the file. Any thread may call this."""
         data = self.request(lambda system, path: system.cat_file(path, start=start, end=end))
         return data[start:end] if len(data) > end - start else data  # some servers send it all
 
     def open(self, mode: str = "rb", buffering: int = 1 << 16) -> BinaryIO:
         """A file to read and seek in, which fetches only what is read."""
         assert mode == "rb", "a URL is written by `files.drafted`"
+        if (block := downloads.get()) and self in block.copies:
+            return open(self, "rb")
         return io.BufferedReader(_Ranges(self), buffering or 1)
 
     def __fspath__(self) -> str:
@@ -308,6 +335,9 @@ class Url:
             block.copies[self] = str(copy)
         return block.copies[self]
 
+    def stat(self) -> os.stat_result:
+        return os.stat(self)
+
     def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
         """Folders come into being with their files."""
         if self.is_http:
@@ -323,6 +353,10 @@ class Url:
     def unlink(self, missing_ok: bool = False) -> None:
         if not missing_ok or self.exists():
             self._change(lambda system, path: system.rm_file(path))
+
+    def remove_tree(self) -> None:
+        """Remove a file, or a folder with all that it holds, if there is one."""
+        concurrently(Url.unlink, filter(Url.is_file, [self, *self.rglob("*")]))
 
     def _change(self, action: Callable[[Any, str], object]) -> None:
         self.mkdir()

@@ -16,8 +16,9 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
+from segloader._core.urls import is_url
 from segloader.cache.entry import Entry, checksum_of, plan_entry, record_of, write_arrays
-from segloader.cases.case import Case, details_of, label_files, spacing_of
+from segloader.cases.case import Case, details_of, files_of, label_files, spacing_of
 from segloader.decoding.alignment import fitted
 from segloader.decoding.decode import KEPT, Decoded, facts_of, final_label
 from segloader.decoding.labels.reading import read_label
@@ -53,6 +54,7 @@ def is_worth_trying(case: Case, options: DecodeOptions) -> bool:
             and not details_of(case).absent
             and spacing_of(case) is None
             and all(path.name.lower().endswith(".nii.gz") for path in case.images)
+            and not any(map(is_url, files_of(case)))
             and os.path.getsize(case.images[0]) >= _LARGE
         )
     except (OSError, ValueError):

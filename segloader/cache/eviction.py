@@ -17,7 +17,8 @@ from typing import Any
 
 import platformdirs
 
-from segloader._core.files import Claim, StrPath, clear_abandoned, user_path
+from segloader._core.files import Claim, StrPath, clear_abandoned, url_stamps, user_path
+from segloader._core.urls import is_url
 from segloader.cache.entry import BadEntry, OtherVersion, read_entry
 from segloader.errors import DataError
 
@@ -31,6 +32,8 @@ def cache_folder(cache: bool | StrPath = True) -> Path:
         cache = os.environ.get("SEGLOADER_CACHE") or platformdirs.user_cache_dir("segloader")
     if not isinstance(cache, str | os.PathLike):
         raise TypeError(f"cache must be True, False or a folder, not {cache!r}")
+    if is_url(cache):
+        raise DataError(f"The cache cannot lie in {cache}, as it is mapped. Choose a local folder.")
     return user_path(cache).absolute()
 
 
@@ -86,7 +89,10 @@ def remove_outdated(folder: Path) -> int:
         try:
             entry = read_entry(str(path))
             entry.touch(files[path.name].st_atime_ns)  # the system has taken the read for a use
-            if entry.record.changed_source() is None:
+            # No server is asked: a URL has changed only if this run has seen that for itself.
+            sources = entry.record.sources.items()
+            known = {name: url_stamps.get(name, old) for name, old in sources if is_url(name)}
+            if entry.record.changed_source(known) is None:
                 continue
         except (OSError, MemoryError):  # such as another user's
             continue

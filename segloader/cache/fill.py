@@ -20,6 +20,7 @@ from segloader._core.buffers import BufferPool
 from segloader._core.files import WINDOWS, rename, settled_stamp, stamp
 from segloader._core.probe import working_seconds
 from segloader._core.process import keeping_denormals, usable_cores, usable_memory
+from segloader._core.urls import Refused, Unreachable, for_each, is_url
 from segloader.cache.direct_fill import DirectFill, Unsuited, is_worth_trying
 from segloader.cache.entry import (
     BadEntry,
@@ -86,14 +87,14 @@ class Fetcher:
 
     def fetch(self, title: str, *, keep: bool = True) -> dict[int, DataError]:
         """Set `records`, decoding in parallel what the cache lacks. Returns the bad cases."""
-        for index in range(len(self._cases)):
-            with contextlib.suppress(DataError):  # decoding will report it
-                self._find(index)
+        urls = [path for case in self._cases for path in files_of(case) if is_url(path)]
+        for_each(self._look_up, range(len(self._cases)), urls)
         self._announce(*self.entries.values())
         if not (cold := [i for i in range(len(self._cases)) if i not in self.entries]):
             return {}
         errors, buffers = {}, BufferPool(spares=4, headroom=0.25, smallest=1 << 22)
-        pool = ThreadPoolExecutor(min(usable_cores(), MAX_THREADS), "segloader-decode")
+        threads = MAX_THREADS if urls else min(usable_cores(), MAX_THREADS)  # some will be waiting
+        pool = ThreadPoolExecutor(threads, "segloader-decode")
         try:
             jobs = {pool.submit(self._make, i, buffers.allocate, keep): i for i in cold}
             bar = tqdm(as_completed(jobs), title, len(jobs), leave=False, unit="case", delay=1)
@@ -101,6 +102,7 @@ class Fetcher:
                 try:
                     job.result()
                 except DataError as error:
+                    _raise_if_lost(error)
                     errors[jobs[job]] = error
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for the queue
@@ -170,10 +172,16 @@ class Fetcher:
         return entry
 
     def _find(self, index: int) -> Entry | None:
-        files = map(str, files_of(self._cases[index])) if self._folder else ()
-        if entry := self._entry_of(index, {path: stamp(path) for path in files}):
+        files = files_of(self._cases[index]) if self._folder else ()
+        if entry := self._entry_of(index, {str(path): stamp(path) for path in files}):
             self.records[index], self.entries[index] = entry.record, entry
         return entry
+
+    def _look_up(self, index: int) -> None:
+        try:
+            self._find(index)
+        except DataError as error:  # decoding will report it
+            _raise_if_lost(error)
 
     def _announce(self, *entries: Entry) -> None:
         if names := [os.path.basename(entry.path) for entry in entries if entry.offset is None]:
@@ -258,6 +266,12 @@ class Fetcher:
             while self._held_size > room and len(self.held) > 1:
                 dropped = self.held.popitem(last=False)[1]
                 self._held_size -= sum(array.nbytes for array in _arrays(dropped))
+
+
+def _raise_if_lost(error: DataError) -> None:
+    """Each further case would only wait for the same server."""
+    if isinstance(error, Unreachable) and not isinstance(error, Refused):
+        raise error
 
 
 def _sound_entry(path: str) -> Entry | None:

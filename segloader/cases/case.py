@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from segloader._core.checks import Finding, refusal, shortened, some
-from segloader._core.files import StrPath, user_path
+from segloader._core.files import StrPath, exists, user_path
+from segloader._core.urls import Url, is_url
 from segloader.errors import DataError
 from segloader.images.formats import ending_of
 
@@ -193,7 +194,9 @@ def is_an_input(path: Path, cases: Iterable[Case], others: Iterable[StrPath] = (
     if not path.exists():
         return False
     inputs = {*map(user_path, others), *(file for case in cases for file in files_of(case))}
-    return any(os.path.exists(file) and path.samefile(file) for file in inputs)
+    if is_url(path):
+        return path in inputs
+    return any(not is_url(file) and os.path.exists(file) and path.samefile(file) for file in inputs)
 
 
 def anchored(case: Case) -> Case:
@@ -202,8 +205,8 @@ def anchored(case: Case) -> Case:
         return case
     label = case.label and case.label.absolute()
     masks = tuple((name, path and path.absolute()) for name, path in case._details.masks)
-    images, details = tuple(map(Path.absolute, case.images)), replace(case._details, masks=masks)
-    return replace(case, images=images, label=label, _details=details)
+    images = tuple(path.absolute() for path in case.images)
+    return replace(case, images=images, label=label, _details=replace(case._details, masks=masks))
 
 
 def as_read(case: Case, *, by_reader: bool) -> Case:
@@ -269,8 +272,10 @@ class CaseList:
 
     def path(self, text: str) -> Path:
         """The file that a cell names, whichever system it was written on."""
+        if is_url(text):
+            return user_path(text)
         folder = self.folder or Path()
-        if "\\" in text and not os.path.exists(folder / text):
+        if "\\" in text and not exists(folder / text):
             text = text.replace("\\", "/")
         if re.match(r"[A-Za-z]:/", text):
             return Path(text)
@@ -278,7 +283,9 @@ class CaseList:
             text = os.path.expanduser(text)
         if not text.isascii():  # macOS spells accents as separate characters
             forms = (text, *(unicodedata.normalize(form, text) for form in ("NFC", "NFD")))
-            text = next((form for form in forms if os.path.exists(folder / form)), text)
+            text = next((form for form in forms if exists(folder / form)), text)
+        if isinstance(folder, Url):
+            return Path(text) if text.startswith("/") else folder.joined(text)
         return folder / text
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from segloader._core.checks import one_of, some
-from segloader._core.files import StrPath, user_path
+from segloader._core.files import StrPath, downloading, exists, user_path
 from segloader.cases.case import Case, CaseList, details_of, label_files
 from segloader.cases.folders.bids import tree_of
 from segloader.cases.folders.guess import read_folder
@@ -115,10 +115,11 @@ def _columns(source: object, images: Texts, label: Texts) -> tuple[list[str], st
     return channels, labels[0] if labels else None
 
 
+@downloading()
 def _read_path(path: Path, listed: CaseList, images: Texts, label: Texts) -> None:
-    if os.path.exists(path / "dataset.json") and not has_patterns(images, label):
-        path /= "dataset.json"
-    is_folder = os.path.isdir(path)
+    is_folder = exists(path) and path.is_dir()
+    if is_folder and exists(path / "dataset.json") and not has_patterns(images, label):
+        path, is_folder = path / "dataset.json", False
     listed.name, listed.folder = str(path), (path if is_folder else path.parent).absolute()
     try:
         if is_folder and has_patterns(images, label):

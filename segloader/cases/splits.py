@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from segloader._core.checks import counted, some, warn
+from segloader._core.files import downloading, real
+from segloader._core.urls import for_each, is_url
 from segloader.cases.case import Case, cell_of, files_of, is_blank, patient_key, series_of, squashed
 from segloader.cases.folders.contents import dicom_tags
 from segloader.cases.reading import Cases, read_cases
@@ -134,7 +136,7 @@ def patients_of(cases: Sequence[Case], column: str | None) -> tuple[dict[str, st
     """By each case's id, the least id among that patient's cases; and what told the patients."""
     clues = _clues(cases, column)
     for case in cases if column != "id" else ():
-        files = (f"{os.path.realpath(path)} {series_of(case)}" for path in files_of(case))
+        files = (f"{real(path)} {series_of(case)}" for path in files_of(case))
         clues[case.id] += [("files that they share", file) for file in files]
     patients, sources = _joined({case.id: case.id for case in cases}, clues)
     return patients, f"told by {some(sources)}" if sources else "as no column names the patients"
@@ -154,11 +156,13 @@ def _clues(cases: Sequence[Case], column: str | None) -> Clues:
         }
     clues, starts = {}, _starts([case.id for case in cases])
     are_two = len(set(starts.values())) == 2  # two patients, or two years or sources?
+    images = [case.images[0] for case in cases if not _IN_ID.search(case.id)]
+    patients = dict(zip(images, for_each(_dicom_patient, images, images), strict=True))
     for case in cases:
         if found := _IN_ID.search(case.id):
             clues[case.id] = [("the cases' ids", squashed(found[1]))]
             continue
-        patient, start = _dicom_patient(case.images[0]), starts.get(case.id)
+        patient, start = patients[case.images[0]], starts.get(case.id)
         if start and are_two and not patient:
             raise DataError(
                 f"the cases' ids start with {some(sorted(set(starts.values())))}, which may or may "
@@ -181,11 +185,15 @@ def _starts(ids: list[str]) -> dict[str, str]:
     return words if 1 < max(sizes.values(), default=0) < len(sizes) else {}
 
 
+@downloading()
 def _dicom_patient(image: Path) -> str:
     """The patient id of a DICOM image, or of the first one in a folder."""
     from segloader.images.formats.dicom.files import is_dicom_file
 
-    below = (Path(top, name) for top, _, names in os.walk(image) for name in sorted(names))
+    if is_url(image):
+        below: Iterable[Path] = image.rglob("*")
+    else:
+        below = (Path(top, name) for top, _, names in os.walk(image) for name in sorted(names))
     files = filter(is_dicom_file, below if image.is_dir() else [image])
     tags = (dicom_tags(path, "Rows", "PatientID") for path in files)
     return next((patient_key(patient) for rows, patient in tags if rows), "")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from segloader._core.files import downloading
 from segloader._core.process import keeping_denormals
 from segloader.cases.case import Case, channel_of, image_columns, label_files, series_of, squashed
 from segloader.decoding.alignment import fitted, with_listed_spacing
@@ -152,6 +153,7 @@ def facts_of(first: Scan, label: Label | None) -> dict[str, Any]:
 
 
 @keeping_denormals
+@downloading()
 def decode(case: Case, options: DecodeOptions, allocate: Allocate = fresh) -> Decoded:
     """Read a case. A DataError has one line for each of its bad files."""
     channels, filler = _ImageBlock(len(case.images), allocate), _Filler(options)

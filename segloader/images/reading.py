@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from segloader._core.files import StrPath, settled_stamp, tree, user_path
+from segloader._core.files import StrPath, downloading, settled_stamp, tree, user_path
+from segloader._core.urls import is_url
 from segloader.errors import DataError, DataWarning
 from segloader.images.formats import DETACHED, DICOM, FORMATS, LABELME, READ, Format, ending_of
 from segloader.images.geometry import placed, sizes
@@ -67,6 +68,7 @@ def read_image(
     return scan.to_image()
 
 
+@downloading()
 def read_scan(source: Source, reader: Reader | None = None) -> Scan:
     """Read a file. Whatever is wrong with the file, the error is a DataError that names it."""
     scan, onto = _read(source, reader), source.onto
@@ -80,7 +82,7 @@ def read_scan(source: Source, reader: Reader | None = None) -> Scan:
 
 def _read(source: Source, reader: Reader | None) -> Scan:
     try:
-        is_part = reader is not None and source.path.parent.is_file()  # as in table.csv/ID
+        is_part = reader is not None and _is_part(source.path)
         head = None if is_part else _head(source)
         if reader is not None and (scan := read_by(reader, source)) is not None:
             return scan
@@ -170,6 +172,8 @@ def _format(source: Source, head: bytes, *, asked: bool) -> Format:
 
 
 def _hint(path: Path) -> str:
+    if is_url(path):
+        return "Correct the URL; in a CSV file, it is relative to that file's folder."
     if os.path.islink(path):
         return f"It is a link to {os.readlink(path)}: fetch that file."
     if os.path.isfile(path.parent):
@@ -190,17 +194,19 @@ def check_reader(reader: object) -> None:
         )
 
 
+@downloading()
 def read_by(reader: Reader, source: Source) -> Scan | None:
     """The checked scan that the function makes of the file, or None if it leaves the file to us."""
     import SimpleITK as sitk
 
     name = getattr(getattr(reader, "func", reader), "__name__", type(reader).__name__)
     others = [tree(source.path)] if source.path.is_dir() else map(str, voxel_files(source.path))
-    others = [str(source.path.parent)] if source.path.parent.is_file() else others
+    others = [str(source.path.parent)] if _is_part(source.path) else others
     stamps = {other: settled_stamp(other) for other in others}
+    local = _local(source.path)
     with _one_at_a_time:
         try:
-            image = reader(source.path)
+            image = reader(local)
         except Exception as error:
             kind = "" if isinstance(error, DataError) else f"{type(error).__name__}: "
             cause = " ".join(str(error).split()).rstrip(".")
@@ -233,6 +239,22 @@ def read_by(reader: Reader, source: Source) -> Scan | None:
     return _as_a_file(source, placed(source, scan.voxels, scan.grid.affine_xyz, scan.ndim))
 
 
+def _is_part(path: Path) -> bool:
+    """Whether it names a part of a file, as `table.csv/ID` does."""
+    return not (is_url(path) and path.exists()) and path.parent.is_file()
+
+
+def _local(path: Path) -> Path:
+    """For a URL its download, beside its voxels' file, or within the file that it is a part of."""
+    if not is_url(path):
+        return path
+    if _is_part(path):
+        return Path(path.parent, path.name)
+    for other in voxel_files(path):
+        os.fspath(other)
+    return Path(path)
+
+
 def _as_a_file(source: Source, scan: Scan) -> Scan:
     """An image with no origin and no direction is a picture or an array, as its file would be."""
     grid, known = scan.grid, READ.get(ending_of(source.path.name) or "")
@@ -259,6 +281,6 @@ def voxel_files(path: Path) -> list[Path]:
         return [path.with_name(stem + other) for other in (".img", ".img.gz", ".IMG")]
     if path.suffix.lower() not in DETACHED or not path.is_file():
         return []
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         found = _DATA_FILE.search(file.read(1 << 20))
     return [path.parent / os.fsdecode(found[1].strip())] if found else []

@@ -83,14 +83,14 @@ def gzipping(file: BinaryIO) -> Any:
 
 def encoding_of(path: Path) -> str:
     """Whether a whole file is "gzip" or "raw". DICOM's first 128 bytes may be anything."""
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         head = file.read(132)
     return "gzip" if head.startswith(GZIP + b"\x08") and head[128:] != b"DICM" else "raw"
 
 
 def head_of(path: Path, size: int) -> bytes:
     """A file's first `size` bytes, from inside it if it is gzipped; fewer if it ends before."""
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         stream, head = Unpacked(file, 0, "gzip") if encoding_of(path) == "gzip" else file, b""
         while more := stream.read(size - len(head)):
             head += more

@@ -8,12 +8,14 @@ import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from segloader._core import files
+from segloader._core.urls import for_each
 from segloader.cases.case import Case, is_an_input, is_by_reader, label_files
 from segloader.errors import DataError
 from segloader.images.formats import DETACHED, NIFTI_GZ, PREDICTED, prediction_ending
@@ -88,7 +90,8 @@ def find_prediction(case: Case, folder: Path) -> Path:
     """A case's prediction, in any format. Its own scan is none, and its label the last resort."""
     usual, endings = label_path(case, folder), (*PREDICTED, *ENDINGS.values())
     others = (folder / (stem(case) + ending) for ending in endings)
-    found = [path for path in dict.fromkeys([usual, *others]) if path.exists()]
+    paths = list(dict.fromkeys([usual, *others]))
+    found = list(compress(paths, for_each(files.exists, paths, [folder])))
     for inputs in (label_files(case), case.images):
         found = [path for path in found if not is_an_input(path, (), inputs)] or found
     if not found:
@@ -107,9 +110,9 @@ def record_path(case: Case, folder: Path) -> Path:
 
 
 def read_records(folder: Path) -> dict[Path, CaseRecord]:
-    return {
-        path: entry for path in (folder / RECORD).glob("*.json") if (entry := read_record(path))
-    }
+    paths = list((folder / RECORD).glob("*.json"))
+    entries = zip(paths, for_each(read_record, paths, [folder]), strict=True)
+    return {path: entry for path, entry in entries if entry}
 
 
 def read_record(path: Path) -> CaseRecord | None:
@@ -120,6 +123,7 @@ def read_record(path: Path) -> CaseRecord | None:
     return None if any(".." in name.split("/") or name[0] == "/" for name in entry.files) else entry
 
 
+@files.downloading()
 def read_json(path: Path) -> dict[str, Any]:
     """Empty if the file is missing or damaged. What it vouched for then counts as another's."""
     try:
@@ -136,6 +140,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
         draft.write_text(json.dumps({"version": VERSION, **content}))
 
 
+@files.downloading()
 def file_digest(path: Path) -> str | None:
     kind: Any = xxhash.xxh3_128
     with suppress(OSError), open(path, "rb") as file:

@@ -21,7 +21,7 @@ def tree_of(top: Path, chosen: Sequence[str] = (), *, any_format: bool = False) 
     """
     subjects = sorted(top.glob("sub-*/")) or sorted(top.glob("rawdata/sub-*/"))
     marks = (top / "dataset_description.json", top / "derivatives")
-    if not subjects or not any(map(Path.exists, marks)):
+    if not subjects or not any(mark.exists() for mark in marks):
         return Tree(top, any_format).search()
     raw, derived = _files(subjects), _files(list(top.glob("derivatives/")))
     scans = [

@@ -8,10 +8,14 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from typing import Any
 
+from segloader._core.files import downloading
+from segloader._core.urls import Url, concurrently, for_each, is_url
 from segloader.cases.case import stem
 from segloader.errors import DataError
 from segloader.images.formats import DICOM, LABELME, READ, ending_of
@@ -128,11 +132,12 @@ class Contents:
     modality: str = ""  # of the slices
 
 
+@downloading()
 def contents_of(folder: Path) -> Contents:
     """What a folder holds. A model's or training's own folder counts as empty."""
     try:
-        with os.scandir(folder) as entries:
-            listed = {e.name: e.is_dir() for e in entries if not _HIDDEN.match(e.name)}
+        entries: Iterable[Any] = folder.iterdir() if is_url(folder) else os.scandir(folder)
+        listed = {e.name: e.is_dir() for e in entries if not _HIDDEN.match(e.name)}
     except OSError as error:
         raise DataError(f"{folder} cannot be read ({error.strerror}). Check the path.") from None
     held, others = Contents(), []
@@ -167,8 +172,7 @@ def _add_dicom(paths: list[Path], held: Contents) -> None:
     from segloader.images.formats.dicom.files import is_dicom_file, label_kind
 
     found = []
-    for path in paths:
-        is_plain = _is_plain_slice(path)
+    for path, is_plain in zip(paths, for_each(_is_plain_slice, paths, paths), strict=True):
         if not is_plain and label_kind(path):
             held.drawn.append(path)
         elif is_plain or ending_of(path.name) or is_dicom_file(path):
@@ -192,9 +196,9 @@ def _add_dicom(paths: list[Path], held: Contents) -> None:
 
 def _is_plain_slice(path: Path) -> bool:
     """A look at the storage class spares parsing nearly all of a data set's many headers."""
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+    if not is_url(path) and not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return False
-    with open(path, "rb") as file:
+    with path.open("rb", 256) as file:
         head = file.read(256)
     return head[128:132] == b"DICM" and _CT_MR_OR_PET.search(head, 132) is not None
 
@@ -278,6 +282,7 @@ class Tree:
     left_out: list[Path] = field(default_factory=list)
     empty: list[Path] = field(default_factory=list)
 
+    @downloading()
     def search(self, held: Contents | None = None) -> "Tree":
         """Fill it from the disk. With `held`, the top folder seems to hold just that."""
         self.files = self._below(self.top, (), "", held)
@@ -309,6 +314,8 @@ class Tree:
             held = Contents(folders=images + labels)
         self.unread += held.unread * (not self.any_format)
         roles = dict.fromkeys(images if labels else (), "images") | dict.fromkeys(labels, "labels")
+        if isinstance(folder, Url):  # the listings are remembered
+            concurrently(Url.held, held.folders)
         for inner in held.folders:
             role = roles.get(inner, place)
             within = self._below(inner, (*names, inner.name.strip()), role)

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import posixpath
 import re
 import shlex
 from collections import Counter, defaultdict
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from segloader._core.checks import some
+from segloader._core.files import user_path
+from segloader._core.urls import Url, is_url
 from segloader.cases.case import Case, CaseList, Details, squashed
 from segloader.cases.folders import contents as names
 from segloader.errors import DataError
@@ -35,6 +38,9 @@ class Pattern(NamedTuple):
 
     def matches(self, folder: Path) -> dict[Path, Fields]:
         """Each file or folder that fits, with its fields' texts. Hidden ones never do."""
+        if is_url(self.text):
+            url = user_path(self.text)
+            return Pattern(self.name, "/".join(url.parts[1:])).matches(url.parents[-1])
         wild, exact, seen = "", "", set()
         for part in re.split(r"(\{\w+\}|\*)", self.text):
             if field := _FIELD.fullmatch(part):
@@ -45,7 +51,11 @@ class Pattern(NamedTuple):
                 exact += "[^/]*" if part == "*" else re.escape(part)
             wild += "*" if field or part == "*" else glob.escape(part)
         found = {}
-        for text in sorted(glob.glob(wild, root_dir=folder)):
+        if isinstance(folder, Url):
+            texts = [posixpath.relpath(url.path, folder.path) for url in folder.glob(wild)]
+        else:
+            texts = glob.glob(wild, root_dir=folder)
+        for text in sorted(texts):
             is_wanted = not self.text.endswith(("}", "*")) or not names.is_clutter(folder / text)
             if is_wanted and (match := re.fullmatch(exact, text.replace(os.sep, "/"))):
                 found[folder / text] = dict(zip(self.fields, match.groups(), strict=True))

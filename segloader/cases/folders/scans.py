@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from segloader._core.checks import some
+from segloader._core.files import downloading
 from segloader.cases.case import CaseList, ids_from_paths, is_numbered, squashed
 from segloader.cases.folders import contents as names
 from segloader.cases.folders.bids import tree_of
@@ -52,6 +53,7 @@ class Scans(CaseList):
     others: list[Path] = field(default_factory=list)
 
 
+@downloading()
 def read_scans(paths: Sequence[Path], expected: Expected) -> Scans:
     """The cases in these files and folders."""
     listed = Scans(str(paths[0]) if len(paths) == 1 and paths[0].is_dir() else None)
@@ -68,7 +70,7 @@ def read_scans(paths: Sequence[Path], expected: Expected) -> Scans:
     for parent, given in files.items():
         found += _in_tree(Tree(parent).search(_given(parent, given, listed)), expected, listed)
     if not any(one.images for one in found):
-        if folder := next(filter(Path.is_dir, paths), None):
+        if folder := next((path for path in paths if path.is_dir()), None):
             held = f", only {some(path.name for path in listed.others)}" if listed.others else ""
             advice = "Pass the scans' folder, or a pattern for them with --images"
             raise DataError(f"{folder} has no scans in it{held}. {advice}.")
@@ -110,7 +112,7 @@ def _by_study(found: list[Match], channels: Sequence[str], top: Path | None) -> 
             kept.append(one)
     for parts in studies.values():
         if len({one.first.series.modality for one in parts if one.first.series}) > 1:
-            folder = Path(os.path.commonpath([one.first.path for one in parts]))
+            folder = _shared_folder([one.first.path for one in parts])
             name = "_".join(folder.relative_to(top or folder).parts) or folder.name
             labels = [label for one in parts for label in one.labels]
             parts = [Match("", [("", Candidate(folder, ()))], labels, name)]
@@ -118,6 +120,12 @@ def _by_study(found: list[Match], channels: Sequence[str], top: Path | None) -> 
             images = one.images if one.channels[0] else [(name, one.first) for name in channels]
             kept.append(replace(one, images=images))
     return sorted(kept, key=lambda one: (not one.images, one.name))
+
+
+def _shared_folder(paths: list[Path]) -> Path:
+    """The deepest that holds them all, or else the first one's top."""
+    above = paths[0], *paths[0].parents
+    return next((f for f in above if all(f in (p, *p.parents) for p in paths)), above[-1])
 
 
 def _given(folder: Path, files: list[Path], listed: Scans) -> Contents:
@@ -156,7 +164,7 @@ def _as_one_scan(paths: list[Path], expected: Expected) -> Match:
     shared = os.path.commonpath([name_of(path).replace("_", "/").strip("/") for path in paths])
     name = "_".join(Path(shared).parts)
     if not names.key_of(name) and all(_claimed(path, expected) for path in paths):
-        name = Path(os.path.commonpath(paths)).name  # anna for anna/ct/image and anna/pet/image
+        name = _shared_folder(paths).name  # anna for anna/ct/image and anna/pet/image
     images = [(_claimed(path, expected) or name_of(path), Candidate(path, ())) for path in paths]
     return Match("", images, name=name or name_of(paths[0]))
 

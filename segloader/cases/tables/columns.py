@@ -1,10 +1,11 @@
 """Which columns of a table hold the id, the images and the label."""
 
-import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from segloader._core.files import exists
+from segloader._core.urls import for_each, is_url
 from segloader.cases.case import (
     Case,
     CaseList,
@@ -148,7 +149,7 @@ class _Table:
 
     def masks(self) -> dict[int, str]:
         """The class of each column like `label_liver`. An empty one is a class left unlabelled."""
-        filled = [i for i in self._of("mask") if any(map(self._is_file, self._cells(i)))]
+        filled = [i for i in self._of("mask") if self._has(self._is_file, i)]
         found = [i for i in self._of("mask") if i in filled or (filled and not self._cells(i))]
         classes = {i: _bare(self.header[i], r"label[\s_-]+") for i in found}
         for name in classes.values():
@@ -169,19 +170,25 @@ class _Table:
         return [i for i in self.free if _role(self.names[i]) == role]
 
     def _of_paths(self, columns: list[int]) -> list[int]:
-        return [i for i in columns if any(map(self._is_path, self._cells(i)))]
+        return [i for i in columns if self._has(self._is_path, i)]
+
+    def _has(self, kind: Callable[[str], bool], column: int) -> bool:
+        cells = self._cells(column)
+        return any(map(kind, cells[:1])) or any(for_each(kind, cells, [self.listed.folder]))
 
     def _cells(self, column: int) -> list[str]:
         return [row[column] for _, row in self.rows if not is_blank(row[column])][:100]
 
     def _is_path(self, cell: str) -> bool:
         has_form = ending_of(cell) or re.search(r"[^\W\d].*[/\\]\w|[/\\][^\W\d]", cell)
-        return bool(has_form or (cell.strip(".") and os.path.exists(self.listed.path(cell))))
+        return bool(has_form or (cell.strip(".") and exists(self.listed.path(cell))))
 
     def _is_file(self, cell: str) -> bool:
         """Stricter than a path: a `label_source` of "manual/checked" is the user's own column."""
-        is_there = os.path.exists if re.search(r"\w[/\\]\w", cell) else os.path.isfile
-        return bool(ending_of(cell)) or is_there(self.listed.path(cell))
+        if ending_of(cell) or is_url(cell):
+            return True
+        path, may_be_folder = self.listed.path(cell), re.search(r"\w[/\\]\w", cell)
+        return exists(path) and bool(may_be_folder or path.is_file())
 
     def _single(self, found: list[int], advice: str = "Rename one.") -> list[int]:
         if len(found) > 1:

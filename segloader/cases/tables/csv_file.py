@@ -4,12 +4,11 @@ import contextlib
 import csv
 import io
 import itertools
-import os
 import re
 from pathlib import Path
 
 from segloader._core.checks import some
-from segloader._core.files import drafted
+from segloader._core.files import drafted, exists
 from segloader._core.tables import escaped, unescaped
 from segloader.cases.case import Case, CaseList, details_of, image_columns
 from segloader.cases.tables.columns import Row, header_score
@@ -28,7 +27,7 @@ def read_text(path: Path, listed: CaseList) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
-        cause = f"cannot be read ({error.strerror})" if os.path.exists(path) else "does not exist"
+        cause = f"cannot be read ({error.strerror})" if exists(path) else "does not exist"
         raise DataError(f"{path} {cause}. Check the path of the list.") from None
     encoding = chardet.detect(data, max_bytes=len(data) + 1)["encoding"] or "utf-8"
     text = data.decode(encoding, "replace").rstrip("\x1a\0").translate(_INVISIBLE)
@@ -149,7 +148,8 @@ def _row(case: Case, folder: Path) -> dict[str, str]:
 def _cell(path: Path | None, folder: Path) -> str:
     if path is None:
         return ""
-    text = (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
+    is_within = folder in (path, *path.parents)
+    text = (path.relative_to(folder) if is_within else path).as_posix()
     if not Path(text).is_absolute() and not (text[0].isalnum() and "." in text):
         text = f"./{text}"  # a folder may be called NA, and a spreadsheet runs what starts with =
     return f"{text}/" if text[-1].isspace() else text

@@ -1,12 +1,13 @@
 """The dataset.json of the Medical Segmentation Decathlon and of nnU-Net (versions 1 and 2)."""
 
 import json
-import os
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from segloader._core.files import exists
+from segloader._core.urls import for_each
 from segloader.cases.case import Case, CaseList, Declared, Details, ids_from_paths, stem
 from segloader.errors import DataError
 from segloader.images.formats import READ
@@ -74,14 +75,15 @@ def _files(images: Any, item: Any, listed: CaseList) -> tuple[list[Path], Path |
 
 def _decathlon(described: dict[str, Any], listed: CaseList) -> None:
     found = [_files(item["image"], item, listed) for item in described["training"]]
-    ids = ids_from_paths([images[0] for images, _ in found])
+    ids = ids_from_paths(firsts := [images[0] for images, _ in found])
     count = len(described.get("modality") or "?")
-    for name, (images, label) in zip(ids, found, strict=True):
+    are_there = for_each(exists, firsts, firsts)
+    for name, (images, label), is_there in zip(ids, found, are_there, strict=True):
         first = images[0]
-        if len(images) == 1 and not os.path.exists(first):  # nnU-Net 1 leaves out the _0000
+        if len(images) == 1 and not is_there:  # nnU-Net 1 leaves out the _0000
             ending = first.name[len(stem(first)) :]
             split = [first.parent / f"{stem(first)}_{n:04}{ending}" for n in range(count)]
-            images = split if os.path.exists(split[0]) else images
+            images = split if exists(split[0]) else images
         listed.cases.append(Case(name, images, label))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from segloader._core.buffers import BufferPool
-from segloader._core.files import settled_stamp
+from segloader._core.files import downloading, settled_stamp
 from segloader.cases.case import Case, details_of, label_title, series_of
 from segloader.decoding.alignment import fitted, with_listed_spacing
 from segloader.decoding.integers import whole_numbers
@@ -30,6 +30,7 @@ from segloader.images.slice_pictures import is_slice_stack
 Masks = list[tuple[str, Path | None]]
 
 
+@downloading()
 def read_label(
     case: Case,
     options: DecodeOptions,
@@ -49,7 +50,7 @@ def read_label(
         return plain(segment.name or "") in naming.names or segment.value in naming.values
 
     source = Source(
-        Path(label_title(case)),
+        case.label or Path(label_title(case)),
         options.max_voxels,
         is_label=True,
         allocate=allocate,

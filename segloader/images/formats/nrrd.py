@@ -46,7 +46,7 @@ _TO_LPS = {
 def read_header(source: Source) -> tuple[Header, int]:
     """The fields, and the byte at which they end."""
     lines = []
-    with open(source.path, "rb") as file:
+    with source.path.open("rb") as file:
         while file.tell() < _HEADER_LIMIT and (line := file.readline(_HEADER_LIMIT).strip()):
             lines.append(os.fsdecode(line))  # given bytes, pynrrd would make "µm" into "m"
         start = file.tell()
@@ -71,7 +71,7 @@ def read_header(source: Source) -> tuple[Header, int]:
 def header_if_nrrd(path: Path | None) -> Header | None:
     if path is None or not path.is_file():
         return None
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         return read_header(Source(path))[0] if file.read(7) == b"NRRD000" else None
 
 

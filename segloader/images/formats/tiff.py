@@ -57,7 +57,7 @@ def read(source: Source) -> Scan:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[TiffFile]:
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         with parsing():
             tiff = TiffFile(file, **_PLAINLY)
         with tiff:

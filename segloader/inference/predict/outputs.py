@@ -6,7 +6,6 @@ are recorded before their files move into place, so a killed run leaves nothing 
 Runs change the folder under one lock, so shards can share it.
 """
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -19,6 +18,7 @@ from filelock import FileLock
 from segloader._core import files
 from segloader._core.checks import refusal
 from segloader._core.tables import write_csv
+from segloader._core.urls import for_each, is_url
 from segloader.cases.case import Case, as_read, files_of, squashed
 from segloader.cases.folders.contents import contents_of
 from segloader.errors import DataError
@@ -85,13 +85,14 @@ class OutputFolder:
             raise FolderRefused(
                 f"{self.path / TABLE} was not written by predict, or has been edited. {_WAY_OUT}"
             )
-        problems = []
-        for case in cases:
+
+        def loss_of(case: Case) -> str | None:
             forms = [case, as_read(case, by_reader=True)] if has_reader else [case]
             paths = [path for form in forms for path in self.writer.paths(form, self.path)]
-            if loss := self._loss(case, paths):
-                problems.append((case.id, loss))
-        if problems:
+            return self._loss(case, paths)
+
+        losses = zip(cases, for_each(loss_of, cases, [self.path]), strict=True)
+        if problems := [(case.id, loss) for case, loss in losses if loss]:
             raise refusal(problems, len(cases), verdict="would replace other files")
         entries = (
             {} if self._has_joined else read_records(self.path)
@@ -138,7 +139,7 @@ class OutputFolder:
                 write_json(path, asdict(entry))
                 for old, to in moves.items():
                     to.parent.mkdir(exist_ok=True)
-                    os.replace(old, to)
+                    files.rename(old, to)
 
     def record(self, case: Case, scores: Mapping[str, float]) -> None:
         """Keep the case's row of the table."""
@@ -157,7 +158,7 @@ class OutputFolder:
                 f"{_WAY_OUT} Or give each scan an id of its own, in a list."
             )
         probabilities = probability_paths(case, self.path)  # none may stay from another
-        for path in filter(os.path.lexists, (*paths, *probabilities)):
+        for path in (p for p in (*paths, *probabilities) if files.exists(p) or p.is_symlink()):
             if not entry or self._name(path) not in entry.files:
                 return f"{path} exists, and is no prediction on this folder's record. {_WAY_OUT}"
             if not self._is_ours(entry, path) and not _is_damaged(path):
@@ -183,6 +184,7 @@ class OutputFolder:
     def _joined(self) -> Iterator[None]:
         """Hold the lock, with the folder this model's. The table is gone until the run's end."""
         with self._lock():
+            entries = {} if self._has_joined else read_records(self.path)  # first, as in `check`
             is_owner = self._is_owner()
             if self._has_joined and not is_owner:
                 raise FolderRefused(
@@ -190,13 +192,13 @@ class OutputFolder:
                     "an output folder of its own."
                 )
             if not is_owner:
-                self._check_takeover(read_records(self.path).values())
+                self._check_takeover(entries.values())
             if (table := self.path / TABLE).exists() and not self._has_joined:
                 self.table |= self.overwrite or not self._is_foreign_table()
                 if self.table:
-                    table.unlink()
+                    table.unlink(missing_ok=True)
             if not is_owner:
-                for path, entry in read_records(self.path).items():
+                for path, entry in entries.items():
                     self._remove(entry)
                     path.unlink()
                 write_json(self.path / RECORD / "folder.json", {"model": asdict(self.model)})
@@ -210,11 +212,13 @@ class OutputFolder:
                 path.unlink()
 
     def _write_table(self) -> None:
-        rows = {}
-        for entry in sorted(read_records(self.path).values(), key=lambda entry: entry.id):
-            if labels := [path for path in self._held(entry) if path.parent == self.path]:
-                is_true = all(self._is_ours(entry, path) for path in labels)
-                rows[entry.id] = entry.scores if is_true else {}
+        def row_of(entry: CaseRecord) -> dict[str, dict[str, float]]:
+            labels = [path for path in self._held(entry) if path.parent == self.path]
+            is_true = all(self._is_ours(entry, path) for path in labels)
+            return {entry.id: entry.scores if is_true else {}} if labels else {}
+
+        entries = sorted(read_records(self.path).values(), key=lambda entry: entry.id)
+        rows = {k: v for row in for_each(row_of, entries, [self.path]) for k, v in row.items()}
         with files.drafted(table := self.path / TABLE) as draft:
             write_csv(score_table(rows), draft)
             digests = {"tables": [file_digest(table), file_digest(draft)]}
@@ -241,8 +245,9 @@ class OutputFolder:
 
     def _lock(self) -> FileLock:
         (self.path / RECORD).mkdir(exist_ok=True)
-        return FileLock(self.path / RECORD / "lock")
+        return FileLock(files.lock_file(self.path / RECORD / "lock"))
 
+    @files.downloading()
     def _source(self, case: Case) -> str:
         """A digest of the scan's bytes, series and spacing, so that moving it changes nothing."""
         if case.id not in self._sources:
@@ -252,14 +257,21 @@ class OutputFolder:
                 held = {image, *voxel_files(image)}
                 if image.is_dir():  # rglob alone would not enter a link to a series
                     below = {*image.rglob("[!.]*"), *image.glob("[!.]*/[!.]*")}
-                    held = {path for path in below if not path.is_relative_to(self.path)}
+                    held = {path for path in below if self.path not in (path, *path.parents)}
                     for folder in {path.parent for path in held}:  # a label may be added later
                         held -= set(contents_of(folder).drawn)
-                parts.append(sorted(filter(None, map(file_digest, held))))
+                digests = for_each(_url_stamp if is_url(image) else file_digest, [*held], [image])
+                parts.append(sorted(filter(None, digests)))
             self._sources[case.id] = xxhash.xxh3_128_hexdigest(ascii(parts).encode())
         return self._sources[case.id]
 
 
+def _url_stamp(url: Path) -> str | None:
+    """What stands for a remote file's bytes, which would have to be downloaded."""
+    return files.stamp(url) if url.is_file() else None
+
+
+@files.downloading()
 def _is_damaged(path: Path) -> bool:
     """Whether a changed file holds nobody's work. DICOM labels cannot be read alone to tell."""
     if path.parent.name == "probabilities":

@@ -60,7 +60,7 @@ def open_dicom(path: Path, max_voxels: int = MAX_VOXELS) -> Iterator[Any]:
     `max_voxels` explains. Damage to it raises what `gzip` raises.
     """
     limit = 8 * max_voxels + _HEADER
-    with open(path, "rb") as raw:
+    with path.open("rb") as raw:
         file: Any = gzip.GzipFile(fileobj=raw) if encoding_of(path) == "gzip" else raw
         overlong = False
         if file is not raw and len(start := file.read(_IN_MEMORY)) < _IN_MEMORY:

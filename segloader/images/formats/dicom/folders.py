@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from segloader._core.checks import counted, some
-from segloader._core.files import settled_stamp, tree
+from segloader._core.files import downloading, settled_stamp, tree
 from segloader.images.formats.dicom.files import fault, is_dicom_file, label_kind, name_in
 from segloader.images.formats.dicom.headers import DicomFile, describe
 from segloader.images.scan import Source
@@ -119,6 +119,7 @@ def _grouped(source: Source, files: list[DicomFile], *, strict: bool = True) -> 
     return sorted(map(_Group, groups.values()), key=lambda one: _number(one.number) or 0)
 
 
+@downloading()
 def channels_in(folder: Path, names: Sequence[str]) -> bool:
     """Whether a study's folder holds another series for each channel with these names."""
     files = _described(source := Source(folder), [*_listing(folder), *_below(source)])
