@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from segloader._core.proxy import Volume
 from segloader.cases.case import Case
 from segloader.decoding.decode import CaseFacts, Decoded
 from segloader.decoding.labels.locations import NO_BOX, NoLabel, as_kept, count_label, stored
@@ -15,11 +16,12 @@ from segloader.errors import DataError
 from segloader.images.grid import Grid
 
 PerChannel = tuple[float, ...]
+_PLAIN = np.ndarray, type(None)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Voxels:
-    """Read-only, aligned, C-contiguous arrays.
+    """Read-only, aligned, C-contiguous arrays. Image and label may each be an `ArrayProxy`.
 
     Attributes:
         image: (c, z, y, x), finite, in uint8, int16, uint16 or float32.
@@ -29,9 +31,14 @@ class Voxels:
             over that value's voxels. Their type may be narrow and unsigned.
     """
 
-    image: np.ndarray
-    label: np.ndarray | None
+    image: Volume
+    label: Volume | None
     locations: Mapping[int, np.ndarray]
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether both are NumPy arrays, which may be mapped from a file."""
+        return isinstance(self.image, np.ndarray) and isinstance(self.label, _PLAIN)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from segloader.sampling.plan import VoxelMap
 from segloader.spec.normalisers import Curve
 
 Array = Any
-"""A NumPy array, or a tensor for the engines that use torch."""
+"""A NumPy array, or a tensor for the engines that use torch. A volume may be a `Part` of one."""
 
 SPLINE_MARGIN = coefficients.MARGIN
 """Voxels beyond which a value's weight in a cubic B-spline is below float32 rounding."""
@@ -63,6 +64,12 @@ class Engine(ABC):
     def release(self) -> None:
         """Let go of spare buffers, and of volumes on a device."""
         self._pool.release()
+        self.part_buffers.release()
+
+    @cached_property
+    def part_buffers(self) -> BufferPool:
+        """Room for the boxes that a batch reads of voxels that are not in memory."""
+        return BufferPool(spares=256, headroom=0.25)
 
     def sample(
         self,

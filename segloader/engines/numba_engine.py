@@ -35,7 +35,9 @@ class NumbaEngine(Engine):
         self.backend = self._operations = ArrayOperations(self._queue)
 
     def for_one_batch(self, probe: Probe | None) -> "NumbaEngine":
-        return type(self)(self._pool, self._rooms, probe)
+        engine = type(self)(self._pool, self._rooms, probe)
+        engine.part_buffers = self.part_buffers
+        return engine
 
     def release(self) -> None:
         super().release()
@@ -54,7 +56,7 @@ class NumbaEngine(Engine):
         out: np.ndarray,
         labels: Labels | None,
     ) -> None:
-        if volume.size // len(volume) > _INT32 or [c for c in curves if c.knots or c.nearest]:
+        if _is_huge(volume.size // len(volume)) or [c for c in curves if c.knots or c.nearest]:
             super().sample(mapping, middle, volume, curves, cubic, out, labels)
         else:
             queue_patch(self._queue, mapping, middle, volume, curves, cubic, out, labels)
@@ -68,7 +70,7 @@ class NumbaEngine(Engine):
         out: np.ndarray,
         labels: Labels | None,
     ) -> None:
-        if curve.knots or source.size > _INT32:
+        if curve.knots or _is_huge(source.size):
             # These work on a copy of just the part that the patch reads.
             box = mapping.box(out.shape, source.shape, SPLINE_MARGIN if cubic else 1)
             mapping, source = mapping.within(box), _normalised(source[*box], curve)
@@ -112,6 +114,11 @@ class NumbaEngine(Engine):
             encoding = source, classes.itemsize, classes.size, rows, width, target
             queue.add(batch_layout.encode_rows, batch_layout.Encoding(*encoding))
         return out
+
+
+def _is_huge(voxels: int) -> bool:
+    """Whether the samplers' int32 indices cannot reach them all."""
+    return voxels > _INT32
 
 
 @lru_cache(16)

@@ -10,6 +10,7 @@ from typing import cast
 
 import numpy as np
 
+from segloader._core.proxy import Part
 from segloader._kernels.filters import mix
 from segloader._kernels.jobs import JobQueue
 from segloader._kernels.samplers.aligned import (
@@ -72,7 +73,8 @@ def queue_patch(
         queue_warp(queue, rows, fields, is_flat, volume, curves, cubic, out, labels)
         return
 
-    sizes = _along(volume.shape[1:], axes)
+    source, (channel_stride, *strides) = layout_of(queue, volume)
+    sizes = _along(volume.shape[1:], strides, axes)
     if is_copy:
         routine, room, lines = copy_patch, room_for_copy(height), rounded
     elif cubic:
@@ -84,11 +86,23 @@ def queue_patch(
         own = (lines[0] + lines[1] * front, *lines[1:]) if front else lines
         _queue_nearest(queue, labels, sizes, shape, own, axes)
     reader, itemsize, room = read_rows.address(volume.dtype), volume.itemsize, queue.room(room)
-    source, target, size = queue.hold(volume), queue.hold(out), depth * height * width
+    target, size = queue.hold(out), depth * height * width
     for curve in curves:  # the last three numbers say that `separable` coarsens no axis
         job = reader, source, itemsize, *sizes, target, depth, height, width, room
         queue.add(routine, job, (*lines, *curve_numbers(curve), 0, 0, 0), (target, size))
-        source, target = source + volume.nbytes // len(volume), target + 4 * size
+        source, target = source + channel_stride * itemsize, target + 4 * size
+
+
+def layout_of(queue: JobQueue, volume: np.ndarray | Part) -> tuple[int, tuple[int, int, int]]:
+    """The address of a volume's first voxel, and the voxels from channel, slice and row to next.
+
+    For a `Part`, that is where the first voxel would lie.
+    """
+    if isinstance(volume, np.ndarray):
+        depth, height, width = volume.shape[-3:]
+        return queue.hold(volume), (depth * height * width, height * width, width)
+    (address, strides), (z, y, x) = layout_of(queue, volume.data), volume.corner[-3:]
+    return address - (z * strides[1] + y * strides[2] + x) * volume.itemsize, strides
 
 
 def queue_shrinking(
@@ -98,7 +112,8 @@ def queue_shrinking(
     extent, shape = ((math.prod(a.shape[:-2]), *a.shape[-2:]) for a in (classes, out))
     lines = [n for factor in (1, *factors)[-3:] for n in (factor // 2, factor)]
     labels = Labels(classes, None, out, (0, extent[0], 0, extent[1], 0, extent[2]))
-    _queue_nearest(queue, labels, _along(extent, _IN_ORDER), shape, lines, _IN_ORDER)
+    sizes = _along(extent, (extent[1] * extent[2], extent[2]), _IN_ORDER)
+    _queue_nearest(queue, labels, sizes, shape, lines, _IN_ORDER)
 
 
 def _queue_nearest(
@@ -112,7 +127,7 @@ def _queue_nearest(
     """`lines` has a start and a step for each of the label's axes, which lie along `axes`."""
     codes, table, out, box = labels
     reader, room = read_codes.address(codes.dtype), queue.room(room_for_nearest(shape[1], shape[2]))
-    job = reader, queue.hold(codes), codes.itemsize, *sizes, queue.hold(out), *shape, room
+    job = reader, layout_of(queue, codes)[0], codes.itemsize, *sizes, queue.hold(out), *shape, room
     z, y, at = 2 * axes[0], 2 * axes[1], table_address(queue, table)
     queue.add(take_nearest, job, (*lines, out.itemsize, at, box[z], box[z + 1], box[y], box[y + 1]))
 
@@ -130,9 +145,9 @@ def _axes(rows: list[list[float]]) -> tuple[int, ...] | None:
     return tuple(map(found.index, range(3)))
 
 
-def _along(extent: tuple[int, ...], axes: Sequence[int]) -> tuple[int, ...]:
+def _along(extent: tuple[int, ...], strides: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
     """A volume's sizes and strides in the order of `axes`."""
-    strides, (z, y, x) = (extent[1] * extent[2], extent[2], 1), axes
+    strides, (z, y, x) = (*strides, 1), axes
     return extent[z], extent[y], extent[x], strides[z], strides[y], strides[x]
 
 
@@ -174,13 +189,15 @@ def queue_warp(
     if labels is not None:
         codes, table, label, box = labels
         codes = codes if extent[2] > 1 else codes.repeat(2, axis=-1)
-        read = read_codes.address(codes.dtype), queue.hold(codes), codes.itemsize
+        coded = read_codes.address(codes.dtype), layout_of(queue, codes)[0], codes.itemsize
         slices = (shape[0] // 2, 1) if is_flat else (0, shape[0])
-        labelling = *read, table_address(queue, table), queue.hold(label), label.itemsize, *slices
+        labelling = *coded, table_address(queue, table), queue.hold(label), label.itemsize, *slices
     key = cast(Hashable, curves)  # as none has knots
-    blender, read, limits, numbers = _linear_channels(extent, volume.dtype, key, planar)
     volume = volume if extent[2] > 1 else volume.repeat(2, axis=-1)  # voxels are read in pairs
-    source, target = queue.hold(volume), queue.hold(out)
+    (source, strides), target = layout_of(queue, volume), queue.hold(out)
+    blender, limits, numbers = _linear_channels(extent, volume.dtype, key, planar)
+    steps = strides[1] * (extent[0] > 1), strides[2] * (extent[1] > 1)
+    read = volume.itemsize, len(curves), *strides, 0, *steps
     job = locate, blender, source, *read, *extent, target, *shape, planar, *bend, *labelling
     queue.add(warp, job, (*affine, *limits, *box, *numbers))
 
@@ -188,17 +205,14 @@ def queue_warp(
 @lru_cache(256)
 def _linear_channels(
     extent: tuple[int, ...], dtype: np.dtype, curves: tuple[Curve, ...], planar: bool
-) -> tuple[int, tuple[int, ...], list[float], tuple[float, ...]]:
-    """`Warp`'s blender, its fields from `itemsize` to `dy`, its limits and its curves."""
+) -> tuple[int, list[float], tuple[float, ...]]:
+    """`Warp`'s blender, its limits and its curves."""
     clips = any(curve.low > -np.inf or curve.high < np.inf for curve in curves)
     moves_zero = any(curve.keep_zero for curve in curves)
     blender = linear_blender(not planar, clips, moves_zero).address(dtype) if curves else 0
-    depth, height, width = extent[0], extent[1], max(extent[2], 2)
-    strides = depth * height * width, height * width, width, 0
-    steps = height * width * (depth > 1), width * (height > 1)
     limits = [float(n) for size in extent for n in (0, size - 1, max(size - 2, 0))]
     numbers = tuple(n for curve in curves for n in curve_numbers(curve))
-    return blender, (dtype.itemsize, len(curves), *strides, *steps), limits, numbers
+    return blender, limits, numbers
 
 
 def _cubic_channels(
@@ -223,8 +237,8 @@ def _cubic_channels(
         raise ValueError(f"a patch spans {tuple(sizes)} voxels of its scan: too many")
     room, itemsize = queue.room(size + more), volume.itemsize
     slabs = _EVERYWHERE if planar else _slabs(mapping, shape, (z, y, x))
-    strides = extent[1] * extent[2], extent[2]
-    first = queue.hold(volume) + (z * strides[0] + y * strides[1] + x) * itemsize
+    first, (channel_stride, *strides) = layout_of(queue, volume)
+    first += (z * strides[0] + y * strides[1] + x) * itemsize
     reader, made = read_rows.address(volume.dtype), (not planar, room, plane, pitch, room + size)
 
     origin = (BORDER - 1 - y) * pitch + BORDER - 1 - x + (0 if planar else (BORDER - 1 - z) * plane)
@@ -232,7 +246,7 @@ def _cubic_channels(
     read = blender, source, 4, 1, 0, plane, pitch, origin, 0 if planar else plane, pitch
     limits = [n for side in part for n in (side.start - 0.5, side.stop - 0.5, side.stop - 1)]
     for channel, curve in enumerate(curves):
-        box = reader, first + channel * volume[0].nbytes, itemsize, *strides, *sizes, *made
+        box = reader, first + channel * channel_stride * itemsize, itemsize, *strides, *sizes, *made
         queue.add(make_coefficients, box, (*curve_numbers(curve), *slabs))
         yield read, queue.hold(out[channel]), (*limits, *_NO_BOX)
 

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import DTypeLike
 
 from segloader._core.checks import real
+from segloader._core.proxy import Part
 from segloader.decoding.summary import Voxels
 from segloader.engines import torch_operations
 from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
@@ -158,8 +159,12 @@ class Resident:
 
 
 def _on_device(voxels: Voxels, place: torch.device, copy: bool) -> _Volumes:
-    label = None if voxels.label is None else torch.from_dlpack(voxels.label).to(place, copy=copy)
-    return torch.from_dlpack(voxels.image).to(place, copy=copy), label
+    def moved(volume: Any) -> Any:
+        if isinstance(volume, Part):
+            return Part(moved(volume.data), volume.corner, volume.shape)
+        return torch.from_dlpack(volume).to(place, copy=copy)
+
+    return moved(voxels.image), None if voxels.label is None else moved(voxels.label)
 
 
 def _normalised(part: torch.Tensor, curve: Curve) -> torch.Tensor:

@@ -12,7 +12,9 @@ import numpy as np
 from segloader.augment.running import checked_image
 from segloader.augment.step import step_failure
 from segloader.cache.store import Store
+from segloader.decoding.summary import Voxels
 from segloader.engines.base import Array, Engine
+from segloader.loaders.parts import Wanted, read_parts, region_of
 from segloader.loaders.side_files import SideFiles, map_files
 from segloader.loaders.targets import Column, FromLabel, Image, Map, SignedDistance, Target, View
 from segloader.sampling.plan import PatchPlan, VoxelMap, swaps_of
@@ -98,10 +100,19 @@ def _from_map(files: SideFiles, spec: PatchSpec, made: RenderedBatch) -> Array:
     engine, store, cubic = made.engine, files.store, spec.interpolation == "cubic"
     leading = len(made.cases), store.summaries[0].channels
     planes = engine.empty((*leading, *(1, *spec.shape)[-3:]), np.float32)
-    for case, plan, out in zip(made.cases, made.plans, planes, strict=True):
+    mappings, wanted = [], {}
+    for place, (case, plan) in enumerate(zip(made.cases, made.plans, strict=True)):
         middle = round(plan.centre[0]) if plan.ndim == 2 else None
-        mapping = VoxelMap.of(plan).through(files.matrices[case], middle)
-        volume = engine.volumes(store.open(case), (id(store), case))[0]
+        mappings.append(mapping := VoxelMap.of(plan).through(files.matrices[case], middle))
+        if not isinstance(image := store.open(case).image, np.ndarray):
+            region = region_of(mapping, None, tuple(planes.shape[2:]), image.shape[1:], cubic)
+            wanted[place] = Wanted(plan.case, region, image)
+    parts = dict(zip(wanted, read_parts(list(wanted.values()), engine), strict=True))
+    for place, (case, mapping, out) in enumerate(zip(made.cases, mappings, planes, strict=True)):
+        if place in parts:
+            volume = engine.volumes(Voxels(*parts[place], {}), None)[0]
+        else:
+            volume = engine.volumes(store.open(case), (id(store), case))[0]
         engine.sample(mapping, None, volume, curves_of(spec, store, case), cubic, out, None)
     maps = engine.channels_last(planes.reshape(*leading, *spec.shape))
     engine.finish()

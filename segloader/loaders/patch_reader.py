@@ -24,6 +24,7 @@ from segloader.engines.numba_engine import NumbaEngine
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan
 from segloader.loaders.outputs import Outputs, RenderedBatch
+from segloader.loaders.parts import Wanted, read_parts, region_of
 from segloader.loaders.planners import Planner, RandomPatches
 from segloader.sampling.plan import Draw, PatchPlan, VoxelMap, swaps_of
 from segloader.spec.classes import Classes, classes_of
@@ -121,7 +122,7 @@ class Pager:
         self._was_quick = not self.is_on and perf_counter() - began < _QUICK
 
     def ask(self, voxels: Voxels, plan: PatchPlan, spec: PatchSpec, boxed: bool) -> None:
-        if voxels.image.nbytes > _SMALL:
+        if voxels.in_memory and voxels.image.nbytes > _SMALL:
             will_need(pages_of(voxels, plan, spec, boxed))
 
 
@@ -244,9 +245,10 @@ class PatchReader:
                 clean = _ImageBatch(engine, count, planes, shape)
         if probe:
             probe.lap(CONVERT, "allocate")
+        parts = self._parts(patches, solid)
         for place, patch in enumerate(patches):
             image, label = images.planes(place), None if classes is None else classes[place]
-            self._sample(engine, patch, image, label)
+            self._sample(engine, patch, image, label, parts.get(place))
             if clean is not None:
                 engine.finish()
                 clean.planes(place)[...] = image
@@ -257,6 +259,25 @@ class PatchReader:
         if probe:
             probe.lap(CONVERT, "channels last")
         return made
+
+    def _parts(self, patches: list[Planned], shape: tuple[int, ...]) -> dict[int, Voxels]:
+        """By place in the batch, what the patches read of voxels that are not in memory."""
+        wanted, cubic = {}, self.spec.interpolation == "cubic"
+        for place, (case, voxels, plan) in enumerate(patches):
+            if not voxels.in_memory:
+                summary, steps = self.store.summaries[case], sitk_steps(plan)
+                margin = sum(margin_of(draw.step) for draw in steps) if steps else None
+                middle = round(plan.centre[0]) if plan.ndim == 2 else None
+                extent = summary.grid.shape
+                region = region_of(VoxelMap.of(plan), middle, shape, extent, cubic, margin)
+                label = voxels.label if self.outputs or steps else None
+                wanted[place] = Wanted(plan.case, region, voxels.image, label, summary.label_box)
+        if not wanted:
+            return {}
+        parts = read_parts(list(wanted.values()), self.engine)
+        if self.probe:
+            self.probe.lap(LOAD, "read boxes")
+        return {place: Voxels(*part, {}) for place, part in zip(wanted, parts, strict=True)}
 
     @cached_property
     def _classes(self) -> Classes:
@@ -278,9 +299,11 @@ class PatchReader:
             return table
         return table * np.append(self.outputs.labelled[case], True)[table]
 
-    def _sample(self, engine: Engine, patch: Planned, planes: Array, classes: Array) -> None:
+    def _sample(
+        self, engine: Engine, patch: Planned, planes: Array, classes: Array, part: Voxels | None
+    ) -> None:
         """Interpolate one patch into `planes`, and its label into `classes` unless that is None."""
-        case, voxels, plan = patch
+        case, voxels, plan = patch = patch._replace(voxels=part) if part else patch
         summary, curves = self.store.summaries[case], self.curves.get(case)
         if curves is None:
             curves = self.curves[case] = curves_of(self.spec, self.store, case)
@@ -299,7 +322,7 @@ class PatchReader:
         if table is not None:
             for a, b in swaps:
                 table = np.where(table == a, b, np.where(table == b, a, table))
-        image, codes = engine.volumes(voxels, None if steps else case)
+        image, codes = engine.volumes(voxels, None if steps or part else case)
         if self.probe:
             self.probe.lap(LOAD, "open case")
         labels = None if classes is None else Labels(codes, table, classes, box)

@@ -7,13 +7,17 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from segloader._core.proxy import Volume, read_round
 from segloader._kernels.placement import closest_voxel, shown_alike
 from segloader.decoding.summary import Summary, Voxels
 from segloader.sampling.plan import PatchPlan, VoxelMap, changed, moved, plan_on
 from segloader.sampling.seeding import below
 from segloader.spec.classes import Classes
 from segloader.spec.lattice import Box, Lattice, centred_corner
+
+_TRIES = 16  # places that are tried one by one, before all are
 
 
 class _Lottery(NamedTuple):
@@ -55,6 +59,7 @@ class Placement:
         self._coarser = max(lattice.step) > 1
         self._summary, self._classes, self._class_weights = summary, classes, class_weights
         self._labelled = None
+        self._all_shown: dict[int, np.ndarray] = {}  # by value, once single tries have failed
         if classes.count in map(classes.of, summary.label_values):
             # In a partly labelled scan, a patch from anywhere might have nothing to learn from.
             members = self._members().values()
@@ -113,14 +118,31 @@ class Placement:
         place = int(places[below(len(places), rng)])
         if self._coarser:
             assert voxels.label is not None
-            lattice = tuple(map(float, self._lattice.start)), tuple(map(float, self._lattice.step))
-            for tried in ([place], places):
-                shown = shown_alike(voxels.label, np.array(tried, np.int64), *lattice)
-                if len(shown):
-                    place = int(shown[below(len(shown), rng)])
+            for _ in range(_TRIES):
+                if len(shown := self._shown(voxels.label, value, [place])):
                     break
+                place = int(places[below(len(places), rng)])
+            else:
+                if value not in self._all_shown:
+                    self._all_shown[value] = self._shown(voxels.label, value, places).copy()
+                shown = self._all_shown[value]
+            if len(shown):
+                place = int(shown[below(len(shown), rng)])
         rest, x = divmod(place, self._extent[2])
         return *divmod(rest, self._extent[1]), x
+
+    def _shown(self, label: Volume, value: int, places: ArrayLike) -> np.ndarray:
+        """`shown_alike`, which needs its label in memory."""
+        start, step = tuple(map(float, self._lattice.start)), tuple(map(float, self._lattice.step))
+        if isinstance(label, np.ndarray):
+            return shown_alike(label, np.array(places, np.int64), start, step)
+        voxels = np.column_stack(np.unravel_index(np.array(places, np.int64), self._extent))
+        over = np.floor((voxels + 0.5 - start) / step)
+        voxels = np.floor((over + 0.5) * step + start + 1e-9).astype(np.int64)
+        shown = np.ravel_multi_index(tuple(voxels.T), self._extent, mode="clip")
+        summary = self._summary
+        code = summary.label_values.index(value) if summary.label_is_indexed else value
+        return shown[read_round(label, shown, (1, 1, 1)).ravel() == code]
 
 
 def holding_foreground(plan: PatchPlan) -> PatchPlan:

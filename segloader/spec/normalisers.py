@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from segloader._core.checks import entries, real
+from segloader._core.proxy import LARGE, sample_of
 from segloader.cache.store import Store
 from segloader.cases.case import Case, optional_cell
 from segloader.decoding.summary import Summary
@@ -83,7 +84,17 @@ def _foreground_intensities(store: Store, channel: int, classes: Classes) -> np.
         if voxels.label is None or channel in summary.absent:
             continue
         is_foreground = (table > 0) & (table < classes.count)
-        values = np.sort(voxels.image[channel][is_foreground[voxels.label]])
+        places = None
+        if voxels.label.size > LARGE:  # look round each value's places, as often as it is common
+            values = np.array(summary.label_values)
+            codes = np.arange(len(values)) if summary.label_is_indexed else values
+            if not (counts := is_foreground[codes] * summary.label_counts).any():
+                continue
+            rng = np.random.default_rng(0)
+            drawn = rng.choice(values, 256, p=counts / counts.sum()).tolist()
+            places = np.array([rng.choice(voxels.locations[value]) for value in drawn])
+        image, label = sample_of(voxels.image, places), sample_of(voxels.label, places)
+        values = np.sort(image[channel][is_foreground[label]])
         if len(values):
             samples.append(values[((np.arange(count) + 0.5) * len(values) / count).astype(int)])
     return np.concatenate(samples)

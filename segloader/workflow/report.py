@@ -225,9 +225,9 @@ def _volumes(spec: PatchSpec, store: Store, number: int, folder: Path) -> tuple[
     found = Scorer(spec, None).read(find_prediction(truth.case, folder), truth, store.options)
     moved = onto_grid(Scan(found.voxels, anchors(store)[number]), facts.grid, label=True)
     assert moved is not None and voxels.label is not None
-    label = looked_up(voxels.label, classes_of(spec).table(facts))
+    label = looked_up(voxels.label[...], classes_of(spec).table(facts))
     marks = np.stack([looked_up(classes, drawn_as) for classes in (label, moved[0])])
-    image = oriented(Scan(voxels.image, facts.grid), "LPS")
+    image = oriented(Scan(voxels.image[...], facts.grid), "LPS")
     return image.voxels, oriented(Scan(marks, facts.grid), "LPS")
 
 

@@ -90,7 +90,7 @@ def case_digests(store: Store, spec: PatchSpec, labelled: str | None) -> dict[st
         digests[case.id] = digest(
             ([f"{one:.5g}" for one in figures], s.grid.shape, s.label_values, s.label_counts),
             None if known is None else known[number],
-            voxels.image[:, s.grid.shape[0] // 3],
+            voxels.image[:, s.grid.shape[0] // 3, :4096, :4096],
             *voxels.locations.values(),
         )
     return digests

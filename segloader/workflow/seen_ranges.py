@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segloader._core.checks import warn
+from segloader._core.proxy import sample_of
 from segloader.cache.store import Store
 from segloader.errors import DataError
 from segloader.spec.normalisers import CT, Mask, Normaliser, Window, ZScore
@@ -59,7 +60,7 @@ class SeenRanges:
         spacings = zip(*(summary.grid.spacing for summary in summaries), strict=True)
         channels: list[list[Intensities]] = [[] for _ in range(summaries[0].channels)]
         for case in range(0, len(summaries), -(-len(summaries) // _CASES)):
-            for channel, voxels in enumerate(store.open(case).image):
+            for channel, voxels in enumerate(sample_of(store.open(case).image)):
                 if channel not in summaries[case].absent:
                     channels[channel].append(Intensities.of(voxels))
         ranges = (map(_range, zip(*found, strict=True)) for found in channels)
@@ -77,7 +78,7 @@ class SeenRanges:
 
         What a cut field of view, noise or a finer scanner could also cause is only warned of.
         """
-        summary, image = store.summaries[0], store.open(0).image
+        summary, image = store.summaries[0], sample_of(store.open(0).image)
         grid = summary.grid
         for axis in range(spec.ndim == 2 and not spec.context, 3):
             own, (low, high) = grid.spacing[axis], self.spacing[axis]

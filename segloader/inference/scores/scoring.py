@@ -217,7 +217,7 @@ class Scorer:
         own = reading.own_label(case, store.options, grid, summary.file_ndim)
         if own is not None and not store.options.preprocess:
             return self.classes(own, path)
-        cached = Scan(label[None], summary.grid)
+        cached = Scan(label[...][None], summary.grid)
         cached = beside(cached, Source(path), replace(cached, grid=anchor))
         if cached.grid == anchor:
             true = looked_up(np.ascontiguousarray(cached.voxels[0]), self._classes.table(summary))

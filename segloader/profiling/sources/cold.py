@@ -124,7 +124,7 @@ def _is_in_memory(path: str) -> bool:
 def _page_out(voxels: Voxels) -> None:
     """The system keeps a file's pages while any map holds them. This changes no value."""
     for array in (voxels.image, voxels.label, *voxels.locations.values()):
-        if array is not None:
+        if isinstance(array, np.ndarray):
             start = array.ctypes.data // mmap.PAGESIZE * mmap.PAGESIZE
             size = ctypes.c_size_t(array.ctypes.data + array.nbytes - start)
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, _MADV_PAGEOUT)

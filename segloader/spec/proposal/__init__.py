@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from segloader._core.checks import entries, whole
+from segloader._core.proxy import sample_of
 from segloader.cache.store import Store
 from segloader.cases.case import Declared, details_of
 from segloader.cases.reading import Cases, case_list
@@ -205,7 +206,7 @@ def _is_padded_ct(store: Store, channel: int) -> bool:
     low = [n for n, summary in enumerate(store.summaries) if summary.minimum[channel] < _LOWEST]
     votes = []
     for case in low[:_LOOKED_AT]:
-        voxels = store.open(case).image[channel].reshape(-1)
+        voxels = sample_of(store.open(case).image)[channel].reshape(-1)
         sample = voxels[np.random.default_rng(0).integers(voxels.size, size=100_000)]
         values, counts = np.unique(sample[sample < -1200], return_counts=True)
         rest = sample[~np.isin(sample, values[counts > len(sample) / 1000])]
