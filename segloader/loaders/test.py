@@ -161,23 +161,23 @@ class TestLoader(Loader):
         """
         number = self._number(case)
         layout, decoder = self._layouts[number], Decoder(self.spec, from_logits)
-        stitcher, count, given = None, len(layout.windows), 0
+        stitcher, count, given, blocks = None, len(layout.windows), 0, []
         for batch in _batches(outputs, count):
             shape = (len(batch) if batch.ndim else 0, *self._windows.shape(number))
             scores = decoder.scores(batch, shape)
             if (given := given + len(scores)) > count:
                 break
-            stitcher = stitcher or layout.stitcher(decoder, IN_MEMORY if probabilities else None)
-            for window in scores:
-                stitcher.add(window)
-        if stitcher is None or given != count:
+            allocate = IN_MEMORY if probabilities else None
+            stitcher = stitcher or layout.sweep().stitcher(decoder, allocate)
+            blocks += [block for window in scores for block in stitcher.add(window)]
+        if given != count:
             raise ValueError(
                 f"{self.cases[number].id} has {count} windows, but outputs holds "
                 f"{'more' if given > count else given}. Pass one for each window of that case."
             )
-        voxels = stitcher.probabilities
+        _, classes, voxels = blocks[0]
         if voxels is None:
-            voxels = file_values(stitcher.classes, self.spec)
+            voxels = file_values(classes, self.spec)
         return layout.summary.file_grid.to_image(voxels, layout.summary.file_ndim)
 
     def predict(
@@ -291,8 +291,9 @@ class TestLoader(Loader):
             )
         return other
 
-    def _batch(self, batch_size: int, case: int, step: int) -> np.ndarray:
-        images = self._maker(case, batch_size).make_from(step * batch_size)[0]
+    def _batch(self, case: int, windows: Sequence[int]) -> np.ndarray:
+        numbers = self._windows.numbers(case)
+        images = self._reader.read([numbers[window] for window in windows])[0]
         return self._reader.engine.to_numpy(images)
 
     def _maker(self, case: int, batch_size: int, shard: tuple[int, int] = (0, 1)) -> BatchMaker:
@@ -332,7 +333,7 @@ def prediction_of(
     members = [
         Member(
             own._layouts,
-            partial(own._batch, batch_size),
+            own._batch,
             Predictor(models, own.spec, settings.mirror, settings.from_logits, framework),
         )
         for own, models in groups

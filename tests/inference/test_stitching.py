@@ -43,12 +43,13 @@ def resampled(scores, matrix, shape):
     return result
 
 
-def stitched(windows, outputs, matrix, shape, **options):
-    stitcher = Stitcher(windows, outputs.shape[-1], matrix, shape, **options)
-    for output in outputs:
-        stitcher.add(output)
+def stitched(windows, outputs, matrix, shape, paint=(), probabilities=None):
+    allocate = None if probabilities is None else lambda _: probabilities
+    boxes = np.array([[(0, 0, 0), shape]])
+    stitcher = Stitcher(windows, outputs.shape[-1], matrix, boxes, paint, allocate)
+    (block,) = (block for output in outputs for block in stitcher.add(output))
     assert stitcher.missing == 0
-    return stitcher.classes
+    return block.classes
 
 
 @given(st.integers(1, 200), st.integers(1, 64), st.floats(0, 0.95))

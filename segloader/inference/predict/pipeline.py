@@ -26,8 +26,10 @@ from segloader.inference.predict.postprocessing import cleaned, largest_classes,
 from segloader.inference.predict.stitching import (
     IN_MEMORY,
     Allocate,
+    Block,
     Layout,
     Stitcher,
+    Sweep,
     add_to_mean,
     checked_overlap,
     decide,
@@ -109,10 +111,10 @@ class Settings:
 
 
 class Member(NamedTuple):
-    """The models that share one spec. `read(case, step)` gives that batch of a case's windows."""
+    """The models that share one spec. `read(case, numbers)` gives those of a case's windows."""
 
     layouts: Sequence[Layout]
-    read: Callable[[int, int], np.ndarray]
+    read: Callable[[int, Sequence[int]], np.ndarray]
     predictor: Predictor
 
 
@@ -187,51 +189,68 @@ class Prediction:
 
     def run(self, cases: Sequence[int], finish: Finish, allocate: Allocate | None = None) -> None:
         """Predict and post-process. `allocate` makes room for probabilities, if they are needed."""
+
+        def clean(case: int, block: Block) -> None:
+            finish(case, self.cleaned(case, block.classes, self.settings), block.probabilities)
+
+        self._sweep([(case, None) for case in cases], clean, allocate)
+
+    def _sweep(
+        self,
+        parts: Sequence[tuple[int, np.ndarray | None]],
+        finish: Callable[[int, Block], None],
+        allocate: Allocate | None = None,
+    ) -> None:
+        """Predict each part: some boxes of a case, or with None all of it as one box."""
         members, models = self.members, sum(len(one.predictor.models) for one in self.members)
-        allocate = allocate or (IN_MEMORY if members[1:] else None)
-        counts = [(case, one, len(one.layouts[case].windows)) for case in cases for one in members]
-        steps = [(case, one, n) for case, one, c in counts for n in range(-(-c // self.batch_size))]
+        allocate, size = allocate or (IN_MEMORY if members[1:] else None), self.batch_size
+        sweeps = [(n, one, one.layouts[n].sweep(boxes)) for n, boxes in parts for one in members]
+        steps = ((*one, first) for one in sweeps for first in range(0, len(one[2].windows), size))
         begun: dict[int, Stitcher] = {}
-        means: dict[int, np.ndarray] = {}
+        means: dict[bytes, np.ndarray] = {}
 
-        def windows(case: int, member: Member, step: int) -> np.ndarray:
+        def windows(case: int, member: Member, sweep: Sweep, first: int) -> tuple[Any, ...]:
             with span(PREDICT, "windows"):
-                return member.read(case, step)
+                return case, member, sweep, member.read(case, sweep.numbers(first, first + size))
 
-        def stitch(case: int, member: Member, scores: np.ndarray) -> None:
+        def stitch(case: int, member: Member, sweep: Sweep, scores: np.ndarray) -> None:
             decoder = member.predictor.decoder
             with self._naming(case), span(PREDICT, "stitching"):
                 if case not in begun:
-                    begun[case] = member.layouts[case].stitcher(decoder, allocate)
-                for window in scores:
-                    begun[case].add(window)
-                if begun[case].missing:
-                    return
-                # Its memory is free before the next case needs as much.
-                classes, probabilities = begun[case].classes, begun.pop(case).probabilities
-                if members[1:] and probabilities is not None:  # they meet on the file's grid
-                    share = len(member.predictor.models) / models
-                    means[case] = add_to_mean(means.get(case), probabilities, share)
-                    if member is not members[-1]:
-                        return
-                    decide(classes, probabilities := means.pop(case), decoder.paint)
-            writer.start(clean, case, classes, probabilities)
+                    begun[case] = sweep.stitcher(decoder, allocate)
+                blocks = [block for window in scores for block in begun[case].add(window)]
+                if not begun[case].missing:
+                    del begun[case]  # its memory is free before the next part needs as much
+                if members[1:]:  # they meet on the file's grid
+                    blocks = [mean for block in blocks if (mean := averaged(member, block))]
+            if blocks:
+                writer.start(finish_all, case, blocks)
 
-        def clean(case: int, classes: np.ndarray, probabilities: np.ndarray | None) -> None:
-            finish(case, self.cleaned(case, classes, self.settings), probabilities)
+        def finish_all(case: int, blocks: list[Block]) -> None:
+            for block in blocks:
+                finish(case, block)
 
-        total, quiet = sum(count for *_, count in counts), not self.progress
+        def averaged(member: Member, block: Block) -> Block | None:
+            assert block.probabilities is not None
+            key, share = block.box.tobytes(), len(member.predictor.models) / models
+            means[key] = add_to_mean(means.get(key), block.probabilities, share)
+            if member is not members[-1]:
+                return None
+            decide(block.classes, means[key], member.predictor.decoder.paint)
+            return block._replace(probabilities=means.pop(key))
+
+        total, quiet = sum(len(sweep.windows) for *_, sweep in sweeps), not self.progress
         with (
             tqdm(desc="Predicting", total=total, unit="window", delay=1, disable=quiet) as bar,
-            Background(1, "segloader-write") as writer,  # which ends its case, also on an error
+            Background(1, "segloader-write") as writer,  # which ends its job, also on an error
             Background(1, "segloader-stitch") as stitcher,
             closing(read_ahead(partial(windows, *step) for step in steps)) as batches,
         ):
-            for (case, member, _), images in zip(steps, batches, strict=True):
+            for case, member, sweep, images in batches:
                 bar.set_postfix_str(self.store.cases[case].id, refresh=False)
                 with self._naming(case), span(PREDICT, "model"):
                     scores = member.predictor(images)
-                stitcher.start(stitch, case, member, scores)
+                stitcher.start(stitch, case, member, sweep, scores)
                 if not member.predictor.owns_scores:
                     stitcher.wait()
                 del scores

@@ -2,9 +2,11 @@
 
 import itertools
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,9 @@ from segloader.inference.predict.models import Decoder, ScoreError
 from segloader.spec.lattice import Lattice, centred_corner
 
 _SIGMA = 1 / 8  # of the window's size
+
+Allocate = Callable[[tuple[int, ...]], np.ndarray]
+IN_MEMORY: Allocate = partial(np.zeros, dtype=np.float32)
 
 
 @dataclass(frozen=True)
@@ -83,20 +88,37 @@ _LARGEST = np.finfo(np.float32).max
 _ROUNDING = 0.01  # by which a half-precision model's probabilities may pass 0 or 1
 
 
-class Stitcher:
-    """Takes a volume's windows in order, and fills `classes` on the output grid as they come.
+class Block(NamedTuple):
+    """A finished box of the output. A box is an array (2, 3): its start and its stop, (z, y, x)."""
 
-    A band is the windows that differ in x alone. After each band a block of the lattice's rows is
-    final: it is resampled at once, and its memory goes to the rows of later bands. So the scores
-    held are those of the overlap between two layers of windows, and of one band.
+    box: np.ndarray
+    classes: np.ndarray
+    probabilities: np.ndarray | None
+
+
+def reach_of(boxes: np.ndarray, matrix: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """For each box of the output, the box of the lattice from which it is interpolated."""
+    start, last, linear = boxes[:, 0], boxes[:, 1] - 1, matrix[:3, :3].T
+    slack = 1e-6 * (matrix[:3] % 1).any(axis=1)  # where rounding may reach one voxel further
+    centre, half = (start + last) / 2 @ linear + matrix[:3, 3], (last - start) / 2 @ abs(linear)
+    ends = np.stack([np.floor(centre - half - slack), np.ceil(centre + half + slack)], axis=1)
+    return ends.clip(0, np.subtract(size, 1)).astype(np.int64) + np.array([[0], [1]])
+
+
+class Stitcher:
+    """Takes a lattice's windows in order, and gives each box of the output once it is final.
+
+    A band is the windows that differ in x alone. After each band some of the lattice's rows are
+    final: they are resampled at once, and their memory goes to the rows of later bands. So the
+    scores held are those of the overlap between two layers of windows, and of one band.
 
     Args:
         windows: The windows on the lattice.
         channels: The number of scores per voxel.
         matrix: 4×4, from an output voxel's index to its position on the lattice, both (z, y, x).
-        shape: The output's size, (z, y, x). Its voxels outside the lattice are background.
+        boxes: The parts of the output, (boxes, 2, 3). Voxels outside the lattice are background.
         paint: For sigmoid channels, (channel, class) in the order in which they are painted.
-        probabilities: A float32 array of zeros, (*shape, channels), to fill with the scores.
+        allocate: Gives zeros for a box's probabilities, (z, y, x, channels), if they are wanted.
     """
 
     def __init__(
@@ -104,46 +126,41 @@ class Stitcher:
         windows: Windows,
         channels: int,
         matrix: np.ndarray,
-        shape: Sequence[int],
-        *,
+        boxes: np.ndarray,
         paint: Sequence[tuple[int, int]] = (),
-        probabilities: np.ndarray | None = None,
+        allocate: Allocate | None = None,
     ) -> None:
-        self._windows, self._channels, self.probabilities = windows, channels, probabilities
+        self._windows, self._channels, self._allocate = windows, channels, allocate
         self._paint = np.array(paint, np.int64).reshape(-1, 2)
         self._weights = [windows.weights(axis) for axis in range(3)]
         self._weights[2] = np.repeat(self._weights[2], channels, axis=1)
         # Along z and y, no window after number i touches the voxels before edge i + 1.
-        self._edges = [(0, *windows.starts[axis][1:], windows.size[axis]) for axis in (0, 1)]
+        self._edges = [
+            (0, *(max(start, 0) for start in windows.starts[axis][1:]), windows.size[axis])
+            for axis in (0, 1)
+        ]
         self._added = 0
 
-        top = max((number for _, number in paint), default=channels - 1)
-        self.classes = np.zeros(tuple(shape), np.min_scalar_type(top))
-        if probabilities is None:
-            probabilities = np.empty((0, 0, 0, 0), np.float32)
-        elif not paint:
-            probabilities[..., 0] = 1
-        # Without the rounding of a product of affines, equal grids are copied exactly.
-        snapped = np.where(np.abs(matrix - matrix.round()) < 1e-9, matrix.round(), matrix)
-        # Views with the axes in the lattice's order, so that the inner loop runs along its rows.
-        order = np.argsort(np.abs(matrix[:3, :3]).argmax(axis=0), kind="stable").tolist()
-        self._matrix = np.ascontiguousarray(snapped[:, [*order, 3]], np.float64)
+        self._boxes, self._reach = boxes, reach_of(boxes, matrix, windows.size)
+        self._open: dict[int, Block] = {}
+        # The kernel gets the axes in the lattice's order, so that it runs along the pool's rows.
+        self._order = np.argsort(np.abs(matrix[:3, :3]).argmax(axis=0), kind="stable").tolist()
+        self._matrix = np.ascontiguousarray(matrix[:, [*self._order, 3]], np.float64)
         self._inverse = np.linalg.inv(self._matrix)
-        self._classes = self.classes.transpose(order)
-        self._probabilities = probabilities.transpose([*order, 3])
 
+        top = max((number for _, number in paint), default=channels - 1)
         self._slots, self._opened, count = _assign_slots(windows)
         self._pool = np.empty((count, windows.size[2], channels), np.float32)
         self._flat_pool = self._pool.reshape(count, -1)
-        self._winners = np.empty(self._pool.shape[:2], self.classes.dtype)
+        self._winners = np.empty(self._pool.shape[:2], np.min_scalar_type(top))
 
     @property
     def missing(self) -> int:
         """The number of windows still to come."""
         return len(self._windows) - self._added
 
-    def add(self, scores: np.ndarray) -> None:
-        """Take the next window's scores, (*window shape, channels)."""
+    def add(self, scores: np.ndarray) -> list[Block]:
+        """Take the next window's scores, (*window shape, channels). Returns what is now final."""
         _, count_y, count_x = self._windows.counts
         band, ix = divmod(self._added, count_x)
         iz, iy = divmod(band, count_y)
@@ -160,30 +177,50 @@ class Stitcher:
             weights[2][ix],
         )
         self._added += 1
-        if ix == count_x - 1:
-            self._finish(*self._edges[0][iz : iz + 2], *self._edges[1][iy : iy + 2])
+        if ix < count_x - 1:
+            return []
+        return self._finish(*self._edges[0][iz : iz + 2], *self._edges[1][iy : iy + 2])
 
-    def _finish(self, z0: int, z1: int, y0: int, y1: int) -> None:
-        rows = self._slots[z0:z1, y0:y1].ravel()
+    def _finish(self, z0: int, z1: int, y0: int, y1: int) -> list[Block]:
+        if not (rows := self._slots[z0:z1, y0:y1].ravel()).size:
+            return []
         self._check(rows)
         kernels.decide_rows(self._pool, rows, self._paint, self._winners)
         reach = itertools.product((z0 - 1, z1), (y0 - 1, y1), (-1, self._windows.size[2]), (1,))
         corners = np.array(list(reach)) @ self._inverse[:3].T
-        box = np.array([np.floor(corners.min(axis=0)), np.ceil(corners.max(axis=0)) + 1])
-        kernels.resample_block(
-            self._pool,
-            self._slots,
-            self._winners,
-            self._paint,
-            (z0, z1, y0, y1),
-            self._matrix,
-            np.clip(box, 0, self._classes.shape).astype(np.int64),
-            self._classes,
-            self._probabilities,
-        )
+        touched = np.array([np.floor(corners.min(axis=0)), np.ceil(corners.max(axis=0)) + 1])
+        low, high, order = self._reach[:, 0, :2], self._reach[:, 1, :2], self._order
+        met = np.flatnonzero(((low < (z1, y1)) & (high > (z0, y0))).all(axis=1))
+        for number in met.tolist():
+            box, classes, probabilities = self._open.get(number) or self._begin(number)
+            if probabilities is None:
+                probabilities = np.empty((0, 0, 0, 0), np.float32)
+            start, matrix = box[0, order], self._matrix.copy()
+            matrix[:, 3] = matrix @ [*start, 1]
+            kernels.resample_block(
+                self._pool,
+                self._slots,
+                self._winners,
+                self._paint,
+                (z0, z1, y0, y1),
+                matrix,
+                np.clip(touched - start, 0, box[1, order] - start).astype(np.int64),
+                classes.transpose(order),
+                probabilities.transpose([*order, 3]),
+            )
+        return [self._open.pop(number) for number in met[(high[met] <= (z1, y1)).all(axis=1)]]
+
+    def _begin(self, number: int) -> Block:
+        box = self._boxes[number]
+        classes, probabilities = np.zeros(box[1] - box[0], self._winners.dtype), None
+        if self._allocate:
+            probabilities = self._allocate((*classes.shape, self._channels))
+            if not len(self._paint):
+                probabilities[..., 0] = 1
+        return self._open.setdefault(number, Block(box, classes, probabilities))
 
     def _check(self, rows: np.ndarray) -> None:
-        is_bounded = len(self._paint) or self.probabilities is not None
+        is_bounded = len(self._paint) or self._allocate is not None
         low, high = (-_ROUNDING, 1 + _ROUNDING) if is_bounded else (-_LARGEST, _LARGEST)
         if not kernels.count_outside(self._flat_pool, rows, np.float32(low), np.float32(high)):
             return
@@ -225,8 +262,31 @@ def _assign_slots(windows: Windows) -> tuple[np.ndarray, list[np.ndarray], int]:
     return slots.reshape(windows.size[:2]), opened, count
 
 
-Allocate = Callable[[tuple[int, ...]], np.ndarray]
-IN_MEMORY: Allocate = partial(np.zeros, dtype=np.float32)
+@dataclass(frozen=True)
+class Sweep:
+    """Some boxes of a file's grid, and the part of the lattice and its windows that they need.
+
+    Attributes:
+        matrix: 4×4, from a voxel's index in the file to its position in that part.
+        first, counts: The first window's place among all the lattice's, and how many those are.
+    """
+
+    boxes: np.ndarray
+    windows: Windows
+    matrix: np.ndarray
+    first: tuple[int, ...]
+    counts: tuple[int, ...]
+
+    def numbers(self, start: int, stop: int) -> list[int]:
+        """What these of its windows are numbered among all the lattice's."""
+        own = np.unravel_index(range(start, min(stop, len(self.windows))), self.windows.counts)
+        places = tuple(np.array(own) + np.array(self.first)[:, None])
+        return np.ravel_multi_index(places, self.counts).tolist()
+
+    def stitcher(self, decoder: Decoder, allocate: Allocate | None) -> Stitcher:
+        """For scores like those that `decoder` has seen."""
+        channels, paint = decoder.channels, decoder.paint
+        return Stitcher(self.windows, channels, self.matrix, self.boxes, paint, allocate)
 
 
 @dataclass(frozen=True)
@@ -238,19 +298,34 @@ class Layout:
     windows: Windows
     anchor: Grid
 
-    @property
+    @cached_property
     def matrix(self) -> np.ndarray:
         """4×4, from a voxel's index in the file to its position on the lattice."""
         step = np.array(self.lattice.step)
         to_lattice = np.diag([*(1 / step), 1])
         to_lattice[:3, 3] = (0.5 - np.array(self.lattice.start)) / step - 0.5
-        return to_lattice @ np.linalg.solve(self.summary.grid.affine, self.anchor.affine)
+        matrix = to_lattice @ np.linalg.solve(self.summary.grid.affine, self.anchor.affine)
+        # Without the rounding of a product of affines, equal grids are copied exactly.
+        return np.where(np.abs(matrix - matrix.round()) < 1e-9, matrix.round(), matrix)
 
-    def stitcher(self, decoder: Decoder, allocate: Allocate | None) -> Stitcher:
-        """For scores like those that `decoder` has seen. `allocate` gives probabilities room."""
-        shape, channels, paint = self.summary.file_grid.shape, decoder.channels, decoder.paint
-        room = allocate((*shape, channels)) if allocate else None
-        return Stitcher(self.windows, channels, self.matrix, shape, paint=paint, probabilities=room)
+    def sweep(self, boxes: np.ndarray | None = None) -> Sweep:
+        """For these boxes; or for the whole file as one box, with every window.
+
+        A voxel gets all the windows that cover it, so its scores are the same in any sweep.
+        """
+        windows, matrix = self.windows, self.matrix.copy()
+        if boxes is None:
+            whole = np.array([[(0, 0, 0), self.summary.file_grid.shape]])
+            return Sweep(whole, windows, matrix, (0, 0, 0), windows.counts)
+        reach = reach_of(boxes, matrix, windows.size)
+        low, high = reach[:, 0].min(axis=0).tolist(), reach[:, 1].max(axis=0).tolist()
+        first, starts = [], []
+        for own, width, a, b in zip(windows.starts, windows.shape, low, high, strict=True):
+            first.append(bisect_right(own, a - width))
+            starts.append(tuple(start - a for start in own[first[-1] : bisect_left(own, b)]))
+        matrix[:3, 3] -= low
+        part = Windows(tuple(np.subtract(high, low).tolist()), windows.shape, tuple(starts))
+        return Sweep(boxes, part, matrix, tuple(first), windows.counts)
 
 
 def add_to_mean(total: np.ndarray | None, own: np.ndarray, share: float) -> np.ndarray:
