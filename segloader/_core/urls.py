@@ -350,6 +350,13 @@ class Url:
     def write_bytes(self, data: bytes) -> None:
         self._change(lambda system, path: system.pipe_file(path, data))
 
+    def write_text(self, text: str, encoding: str = "utf-8") -> None:
+        self.write_bytes(text.encode(encoding))
+
+    def touch(self) -> None:
+        if not self.exists():
+            self.write_bytes(b"")
+
     def unlink(self, missing_ok: bool = False) -> None:
         if not missing_ok or self.exists():
             self._change(lambda system, path: system.rm_file(path))
@@ -369,7 +376,7 @@ class Url:
 
 class _Ranges(io.RawIOBase):
     def __init__(self, url: Url) -> None:
-        self._url, self._at, self._size = url, 0, url.info()["size"]
+        self.name, self._url, self._at, self._size = str(url), url, 0, url.info()["size"]
         if self._size is None:
             self._size = len(url.read_bytes())
 
@@ -403,8 +410,8 @@ def _file_system(top: str, is_http: bool) -> Any:
 
         patience = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)  # no limit on the whole
         options = {"encoded": True, "client_kwargs": {"timeout": patience}}
-    elif scheme == "s3":
-        options = {"config_kwargs": {"max_pool_connections": 2 * REQUESTS}}
+    elif scheme == "s3":  # to read a file in parts, s3fs would first ask for its size
+        options = {"max_concurrency": 1, "config_kwargs": {"max_pool_connections": 2 * REQUESTS}}
     options |= fsspec.config.conf.get(scheme, {})
     options |= {"use_listings_cache": False, "skip_instance_cache": True}
     return fsspec.core.url_to_fs(top, **options)[0]

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from segloader._core.files import StrPath, user_path
+from segloader._core.urls import is_url
 from segloader.augment import Augmentation, nnunet
 from segloader.cases.case import Case, CaseList, is_an_input
 from segloader.cases.reading import case_list
@@ -53,6 +54,8 @@ def named_function(text: str) -> Callable[..., Any]:
     place, _, name = text.rpartition(":")
     if not place or not all(part.isidentifier() for part in name.split(".")):
         raise argparse.ArgumentTypeError(f"{text!r} is not module:function or file.py:function")
+    if is_url(place):
+        raise argparse.ArgumentTypeError("code is never run from a URL. Download the file first.")
     file = user_path(place).absolute() if place.endswith(".py") else None
     if file and not file.is_file():
         raise argparse.ArgumentTypeError(f"there is no file {place}")

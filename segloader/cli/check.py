@@ -1,7 +1,6 @@
 """Find every problem in lists of cases, and describe the data."""
 
 import argparse
-import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,7 +11,7 @@ import numpy as np
 import xxhash
 
 from segloader._core.checks import counted, listing, some
-from segloader._core.files import user_path, writable
+from segloader._core.files import real, user_path, writable
 from segloader._core.tables import write_csv
 from segloader.cache.eviction import cache_folder
 from segloader.cache.fill import Fetcher
@@ -70,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     if args.write_list and (len(args.lists) > 1 or not user_path(args.lists[0]).is_dir()):
         raise DataError("--write-list writes what is found in a folder. Pass a single folder.")
     lists, errors = [], 0
-    for name in {os.path.realpath(name): name for name in args.lists}.values():
+    for name in {real(user_path(name)): name for name in args.lists}.values():
         try:
             lists.append(_arguments.list_from(args, name))
         except DataError as error:

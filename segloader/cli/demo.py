@@ -8,7 +8,7 @@ import numpy as np
 
 import segloader as sl
 from segloader import augment
-from segloader._core.files import user_path
+from segloader._core.files import drafted, user_path
 from segloader._core.tables import write_csv
 from segloader.cli._arguments import at_least
 from segloader.errors import DataError
@@ -60,7 +60,8 @@ def run(args: argparse.Namespace) -> int:
     loaders = {path.stem: sl.TestLoader(path, spec, cache=cache) for path in lists}
 
     model = _train(train, loaders["validation"], args.steps)
-    _of_stock_layers(model).save(args.output / "model.keras")
+    with drafted(args.output / "model.keras", "model.keras") as draft:
+        _of_stock_layers(model).save(draft)
     spec.save(args.output / "spec.json")
     print(f"The model and its spec are in {args.output}")
     for name, loader in loaders.items():
@@ -125,7 +126,8 @@ def write_phantoms(folder: Path, *, train: int, validation: int, test: int, seed
             paths = f"images/{case}_t1.nii.gz", f"images/{case}_t2.nii.gz", f"labels/{case}.nii.gz"
             orientation = _ORIENTATIONS[number % len(_ORIENTATIONS)]
             for path, image in zip(paths, _phantom([seed, number]), strict=True):
-                sitk.WriteImage(sitk.DICOMOrient(image, orientation), folder / path)
+                with drafted(folder / path, "phantom.nii.gz") as draft:
+                    sitk.WriteImage(sitk.DICOMOrient(image, orientation), draft)
             rows.append(",".join([case, *paths]))
             number += 1
         (folder / f"{split}.csv").write_text("\n".join(rows) + "\n")

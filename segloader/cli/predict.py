@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from segloader._core.files import user_path
+from segloader._core.files import exists, user_path
 from segloader.cli import _arguments
 from segloader.cli._arguments import at_least, named_function, shard
 from segloader.decoding.names import plain
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @_arguments.plain_warnings()
 def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # its notes would bury the warnings
-    if lost := [path for path in args.scans if not os.path.exists(path)][:1]:
+    if lost := [path for path in args.scans if not exists(path)][:1]:
         raise DataError(f"{lost[0]} does not exist. Check the path.")
     if args.output.is_file():  # as when OUT is forgotten after several files
         raise DataError(f"{args.output} is a file. End the command with a folder for predictions.")

@@ -2,7 +2,7 @@
 
 import argparse
 
-from segloader._core.files import user_path, writable
+from segloader._core.files import drafted, user_path, writable
 from segloader.cli import _arguments
 from segloader.cli._arguments import at_least
 from segloader.errors import DataError
@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
         figure = preview(loader, **view)
     except ValueError as error:  # a channel or an axis that these patches lack
         raise DataError(f"{args.list}: {error}") from None
-    figure.savefig(writable(args.output), dpi=150)
+    with drafted(writable(args.output), f"draft{args.output.suffix}") as draft:
+        figure.savefig(draft, dpi=150)
     print(f"Wrote {args.output}")
     return 0

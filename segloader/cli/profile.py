@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from segloader._core.files import user_path
+from segloader._core.files import downloading, user_path
 from segloader.cli import _arguments
 from segloader.cli._arguments import at_least, positive
 from segloader.engines import make_engine
@@ -72,8 +72,8 @@ def run(args: argparse.Namespace) -> int:
         baseline=args.baseline,
         model=_model(args.model, loaders[0].image_shape) if args.model else None,
         verbose=args.verbose,
-        title=f"Profile of {args.list}",
-        inputs=[Path(args.list), *filter(None, [args.spec])],
+        title=f"Profile of {user_path(args.list)}",
+        inputs=[user_path(args.list), *filter(None, [args.spec])],
     )
     status = report(loaders, request)
     if args.verbose and reasons.getvalue():
@@ -81,11 +81,12 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
+@downloading()
 def _model(path: Path, shape: tuple[int, ...]) -> Any:
     import keras
 
     try:
-        model = keras.saving.load_model(path, compile=False)
+        model = keras.saving.load_model(Path(path), compile=False)
     except (OSError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise DataError(f"{path} cannot be loaded as a Keras model. {cause}") from None

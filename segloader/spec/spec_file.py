@@ -31,6 +31,8 @@ def read(path: str | os.PathLike[str], build: Callable[..., T]) -> T:
         document = json.loads(user_path(path).read_bytes())
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+    except DataError:  # of a server
+        raise
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is damaged, or is not JSON: {error}. Copy it again.") from error
     if not isinstance(document, dict) or document.get("format") != FORMAT:

@@ -15,7 +15,18 @@ from typing import Any
 
 from segloader import __version__
 from segloader._core.checks import entries, whole
-from segloader._core.files import StrPath, clear_abandoned, folder_in, user_path
+from segloader._core.files import (
+    StrPath,
+    clear_abandoned,
+    downloading,
+    exists,
+    folder_in,
+    real,
+    rename,
+    user_path,
+    writable,
+)
+from segloader._core.urls import is_url
 from segloader.errors import DataError
 from segloader.inference.predict.models import mirror_axes
 from segloader.inference.predict.pipeline import Settings
@@ -58,12 +69,13 @@ def is_model_folder(folder: Path) -> bool:
 def check_replaceable(folder: StrPath) -> None:
     """Raise a DataError unless the folder can be made, is empty, or holds just an earlier model."""
     folder = user_path(folder)
-    target = Path(os.path.realpath(folder))
-    advice = "Choose another folder for the model."
-    nearest = next(path for path in (target, *target.parents) if os.path.exists(path))
-    if not nearest.is_dir():
+    target, advice = real(folder), "Choose another folder for the model."
+    nearest = target if is_url(target) else next(filter(exists, (target, *target.parents)))
+    if nearest.exists() and not nearest.is_dir():
         raise DataError(f"{folder if nearest == target else nearest} is a file. {advice}")
-    if not os.access(nearest, os.W_OK | os.X_OK | (os.R_OK if nearest == target else 0)):
+    if is_url(target):
+        writable(target / MANIFEST)
+    elif not os.access(nearest, os.W_OK | os.X_OK | (os.R_OK if nearest == target else 0)):
         raise DataError(f"{folder} cannot be written, as {nearest} is closed to you. {advice}")
     held = sorted(path for path in target.glob("*") if not _LITTER.fullmatch(path.name))
     if is_model_folder(target):
@@ -84,12 +96,10 @@ def write(
 ) -> None:
     """Write the folder whole. `drafted` is shown the finished draft before that takes its place."""
     check_replaceable(folder)
-    target = Path(os.path.realpath(user_path(folder)))
+    target = real(user_path(folder))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        # A container's volume cannot be renamed, and a shell would be left in a removed folder.
-        is_fixed = os.path.ismount(target) or not os.access(target.parent, os.W_OK)
-        stays = target.exists() and (is_fixed or target.samefile(os.curdir))
+        stays = is_url(target) or (target.exists() and _is_fixed(target))
         clear_abandoned(home := target if stays else target.parent)
         with folder_in(home) as scratch:
             (draft := scratch / "model").mkdir()
@@ -112,10 +122,10 @@ def read(folder: StrPath) -> tuple[Description, list[Callable[[Mapping[str, Any]
         DataError: It names the file, unless the folder is whole and of a known version.
     """
     folder = user_path(folder)
-    if not os.path.exists(path := folder / MANIFEST):
+    if not exists(path := folder / MANIFEST):
         fault = f"{path} is missing, so {folder} is no model"
         raise DataError(
-            f"{fault if os.path.exists(folder) else f'{folder} does not exist'}. Pass the whole "
+            f"{fault if exists(folder) else f'{folder} does not exist'}. Pass the whole "
             "folder that `segloader train` or Segmenter.save wrote."
         )
     with reading(path, _AGAIN):
@@ -177,6 +187,12 @@ def _fill(draft: Path, description: Description, models: Sequence[Any]) -> None:
     (draft / MANIFEST).write_bytes(f"{text}\n".encode())
 
 
+def _is_fixed(folder: Path) -> bool:
+    """A container's volume cannot be renamed, and a shell would be left in a removed folder."""
+    is_held = os.path.ismount(folder) or not os.access(folder.parent, os.W_OK)
+    return is_held or folder.samefile(os.curdir)
+
+
 def _swap(draft: Path, target: Path) -> None:
     """The earlier model is removed only once the new one has its place."""
     earlier = target.with_name(f".{target.name[:100]}.earlier-{secrets.token_hex(4)}")
@@ -194,7 +210,7 @@ def _move_files(draft: Path, target: Path) -> None:
     """The manifest goes first, so that it refuses any mixture of two models."""
     names = sorted(os.listdir(draft), key=lambda name: name != MANIFEST)
     for name in names:
-        os.replace(draft / name, target / name)
+        rename(draft / name, target / name)
     for path in target.iterdir():
         if _OURS.fullmatch(path.name) and path.name not in names:
             with contextlib.suppress(OSError):
@@ -239,6 +255,7 @@ def _description(manifest: Mapping[str, Any], spec: PatchSpec) -> Description:
     return Description(spec, settings, channels, names, preprocess, needs["reader"], seen)
 
 
+@downloading()
 def digest(path: Path) -> dict[str, Any]:
     """Text counts with Unix line ends, as git on Windows changes them."""
     if path.suffix == ".json":

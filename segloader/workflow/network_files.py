@@ -144,7 +144,7 @@ def load(config: Any, config_file: Path, weights: Path, custom_objects: Mapping[
     try:
         model = _built(config, own)
         file = weights
-        model.load_weights(weights)
+        model.load_weights(Path(weights))
     except Exception as error:
         raise DataError(
             f"{file} cannot be loaded by Keras {keras.version()}: {_gist(error)} Install the "

@@ -14,7 +14,7 @@ import SimpleITK as sitk
 from tqdm import tqdm
 
 from segloader._core.checks import Finding, counted, refusal, some, warn, warn_of_cases
-from segloader._core.files import user_path
+from segloader._core.files import exists, real, user_path
 from segloader.cases.case import (
     Case,
     CaseList,
@@ -106,8 +106,8 @@ class ScanPredictor:
             )
         are_paths = isinstance(scans, list) and all(isinstance(s, str | os.PathLike) for s in scans)
         paths = list(map(user_path, scans)) if are_paths else []
-        lists = [path for path in paths if is_side_file(path) or (path / "dataset.json").is_file()]
-        if len(paths) == 1 and not os.path.exists(paths[0]):
+        lists = [path for path in paths if is_side_file(path) or _is_data_set(path)]
+        if len(paths) == 1 and not exists(paths[0]):
             raise DataError(f"{paths[0]} does not exist. Check the path.")
         if lists and len(paths) > 1:
             raise DataError(f"{lists[0]} is no scan. Pass either one list, or scans alone.")
@@ -165,15 +165,15 @@ class ScanPredictor:
 
     def _check_inputs(self, listed: CaseList, paths: list[Path], to: OutputFolder) -> None:
         """Against the whole list, as the loader of each scan sees only that one."""
-        out, real, cases = to.path, Path(os.path.realpath(to.path)), listed.cases
-        if model := next(filter(is_model_folder, (real, *real.parents)), None):
+        out, cases = to.path, listed.cases
+        above = real(out), *real(out).parents
+        if model := next(filter(is_model_folder, above), None):
             raise DataError(
                 f"{out} would put patients' data in the model's folder, {model}. Choose an output "
                 "folder outside it."
             )
         for path in paths:
-            is_searched = path.is_dir() and not (path / "dataset.json").is_file()
-            if is_searched and real.is_relative_to(os.path.realpath(path)):
+            if real(path) in above and path.is_dir() and not _is_data_set(path):
                 raise DataError(
                     f"Predictions in {out} would be taken for scans or labels whenever {path} is "
                     "read again. Choose an output folder outside it."
@@ -190,7 +190,7 @@ class ScanPredictor:
     ) -> list[Case]:
         """This shard's cases. What is unusual about them all is said before any is predicted."""
         cases, warnings, repeats = [], list(listed.warnings), listed.duplicates()
-        typed = set(map(Path.absolute, paths))
+        typed = {path.absolute() for path in paths}
         for index in range(shard[0], len(listed.cases), shard[1]):
             case = listed.cases[index]
             try:
@@ -267,6 +267,10 @@ class ScanPredictor:
         sources = (image_source(case, n, self.max_voxels) for n in range(len(case.images)))
         held = sum(len(read_scan(source, self.reader).voxels) for source in sources)
         return held + len(details_of(case).absent)
+
+
+def _is_data_set(path: Path) -> bool:
+    return path.is_dir() and (path / "dataset.json").is_file()
 
 
 def is_in_memory(scans: Any) -> bool:

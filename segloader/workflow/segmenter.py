@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from segloader._core.checks import whole
-from segloader._core.files import StrPath, user_path
+from segloader._core.files import StrPath, downloading, user_path
 from segloader.cache.store import Store
 from segloader.cases.case import details_of
 from segloader.cases.folders.patterns import Texts
@@ -111,6 +111,7 @@ class Segmenter:
         model_folder.write(folder, self._description, self._models)
 
     @classmethod
+    @downloading()
     def load(
         cls,
         folder: StrPath,

@@ -100,7 +100,8 @@ def train(
     with folder.claimed():
         study = _Study(listed, folder, options, reading, log)
         study.run()
-        scores = pd.read_csv(folder.path / "scores.csv", converters={"id": unescaped})
+        with (folder.path / "scores.csv").open("rb") as file:
+            scores = pd.read_csv(file, converters={"id": unescaped})
     scores = scores.set_index("id")
     return TrainingResult(output, folder.path, study.spec, scores, study.split.held_out)
 

@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from segloader._core.files import drafted, lock
+from segloader._core.files import downloading, drafted, lock, lock_file
+from segloader._core.urls import is_url
 from segloader.errors import DataError
 from segloader.inference.predict.pipeline import Background
 from segloader.spec.patch_spec import PatchSpec
@@ -83,10 +84,10 @@ class TrainingFolder:
         advice = "Choose another folder for the model."
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            held = [name for name in os.listdir(self.path) if not name.startswith(".")]
+            held = [path.name for path in self.path.glob("[!.]*")]
             if held and _PLAN not in held:
                 raise DataError(f"{self.path} holds {held[0]}, but no {_PLAN}. {advice}")
-            file = open(self.path / _LOCK, "ab")  # noqa: SIM115
+            file = open(lock_file(self.path / _LOCK), "ab")  # noqa: SIM115
         except OSError as error:
             raise DataError(f"{self.path} cannot be written ({error.strerror}). {advice}") from None
         with file:
@@ -100,7 +101,7 @@ class TrainingFolder:
                 yield
             finally:
                 with contextlib.suppress(OSError):
-                    if os.listdir(self.path) == [_LOCK]:
+                    if not is_url(self.path) and os.listdir(self.path) == [_LOCK]:
                         (self.path / _LOCK).unlink()
                         self.path.rmdir()
 
@@ -154,6 +155,7 @@ class TrainingFolder:
         self.checksum = checksum(saved)
         return saved
 
+    @downloading()
     def state(self, fold: int) -> FoldState:
         path, advice = self.path / f"fold_{fold}.npz", "Remove it to train that fold anew."
         if not path.exists():

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from segloader._core.checks import some
 from segloader._core.files import downloading
+from segloader._core.urls import is_url
 from segloader.cases.case import CaseList, ids_from_paths, is_numbered, squashed
 from segloader.cases.folders import contents as names
 from segloader.cases.folders.bids import tree_of
@@ -19,6 +20,7 @@ from segloader.cases.folders.contents import Candidate, Contents, Tree, contents
 from segloader.cases.folders.guess import Match, matches_in
 from segloader.cases.tables.dataset_json import channels_beside
 from segloader.errors import DataError
+from segloader.images.formats import DICOM, READ, ending_of
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,8 @@ def _shared_folder(paths: list[Path]) -> Path:
 
 def _given(folder: Path, files: list[Path], listed: Scans) -> Contents:
     """Files of one folder. Slices count as their series, if all of the folder's are given."""
+    if is_url(folder) and all(READ.get(ending_of(f.name) or "", DICOM) != DICOM for f in files):
+        return Contents(files=files)  # a server may give files, and yet refuse to list them
     held, given = contents_of(folder) if folder.is_dir() else Contents(), set(files)
     if 0 < len(slices := given.intersection(held.slices)) < len(held.slices):
         listed.warnings.append(

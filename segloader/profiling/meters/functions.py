@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
-from segloader._core.files import StrPath
+from segloader._core.files import StrPath, downloading, user_path
 from segloader._kernels.jobs import run_jobs
 from segloader.errors import DataError
 from segloader.profiling.meters.usage import synchronise
@@ -98,6 +98,7 @@ def check_no_other_profiler() -> None:
 _MEASURES = ["ncalls", "tottime", "cumtime"]
 
 
+@downloading()
 def read_profile(path: StrPath) -> pd.DataFrame:
     """Read any cProfile file as a table, sorted by cumulative time.
 
@@ -108,9 +109,9 @@ def read_profile(path: StrPath) -> pd.DataFrame:
     Raises:
         DataError: If the file is missing or is no profile.
     """
-    name = os.path.expanduser(path)
+    name = user_path(path)
     try:
-        stats = vars(pstats.Stats(name))["stats"]
+        stats = vars(pstats.Stats(os.fspath(name)))["stats"]
         rows = [
             (function, file, line, calls, own, cumulative)
             for (file, line, function), (_, calls, own, cumulative, _) in stats.items()

@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element
 import pandas as pd
 
 from segloader import __version__
-from segloader._core.files import writable
+from segloader._core.files import drafted, writable
 from segloader._core.probe import STAGES
 from segloader._core.process import usable_cores
 from segloader._core.tables import write_csv
@@ -90,8 +90,10 @@ def report(loaders: Sequence[Loader], options: ProfileOptions) -> int:
     profiles = {path: read_profile(path) for path in (folder / f"{stem}.prof" for stem in stems)}
     for stem, table in (tables | {path.stem: calls for path, calls in profiles.items()}).items():
         write_csv(table, folder / f"{stem}.csv", index=isinstance(table.index, pd.MultiIndex))
-    charts.plot_stages(stages).savefig(folder / "stages.png")
-    charts.plot_threads(threads).savefig(folder / "threads.png")
+    with drafted(folder / "stages.png", "stages.png") as draft:
+        charts.plot_stages(stages).savefig(draft)
+    with drafted(folder / "threads.png", "threads.png") as draft:
+        charts.plot_threads(threads).savefig(draft)
     if options.verbose:
         _show_details(tables, profiles)
     comparison, status = baseline.update(folder, named, size, options.seconds, before)

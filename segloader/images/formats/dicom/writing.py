@@ -20,7 +20,7 @@ from pydicom.valuerep import validate_value
 
 from segloader import __version__
 from segloader._core.checks import warn
-from segloader._core.files import drafted
+from segloader._core.files import drafted, user_path
 from segloader._core.palette import completed
 from segloader.errors import DataError
 from segloader.images.formats.dicom.files import header_of, items, text
@@ -259,7 +259,7 @@ def _slices_with(values: np.ndarray, wanted: list[int]) -> list[list[int]]:
 def _save(header: Dataset, syntax: uid.UID, path: Path) -> None:
     header.file_meta = FileMetaDataset()
     header.file_meta.TransferSyntaxUID = syntax
-    with drafted(Path(path)) as draft:
+    with drafted(user_path(path)) as draft:
         header.save_as(draft, enforce_file_format=True)
 
 
