@@ -9,6 +9,7 @@ DOCUMENTED = {"_make", "_replace", "_asdict", "_fields", "_getframe", "_repr_png
 # The modules that use other libraries' private names, each with a fallback or a clear error.
 FOREIGN = {
     "_kernels/code_cache.py",
+    "_kernels/pipeline.py",
     "ops/graph.py",
 }
 

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import logging
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,39 @@ from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 from numba.core.serialize import dumps
 
+import segloader
 from segloader._core.files import drafted
 
-# Numba watches only a kernel's own file, but a kernel also holds the code of those that it calls.
-_SOURCES = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-).hexdigest()
+_PACKAGE = Path(__file__).parent
+_SOURCES = {  # read now, since an upgrade may replace the files while this process runs
+    ".".join((__package__, *path.relative_to(_PACKAGE).with_suffix("").parts)).removesuffix(
+        ".__init__"
+    ): path.read_text("utf-8")
+    for path in _PACKAGE.rglob("*.py")
+}
+_IMPORT = re.compile(r"^ *(?:from|import) (segloader[\w.]*)(?: import (\([^)]*|.*))?", re.MULTILINE)
 _DIGEST = 32  # bytes
+
+
+@functools.cache
+def _imports(module: str) -> set[str]:
+    found = set()
+    for parent, names in _IMPORT.findall(_SOURCES.get(module, "")):
+        found |= {parent, *(f"{parent}.{name}" for name in re.findall(r"\w+", names))}
+    return found & _SOURCES.keys()
+
+
+@functools.cache
+def _source_digest(module: str) -> str:
+    """Of the module and all kernel modules that it imports, directly or not.
+
+    Numba watches only a kernel's own file, but a kernel also holds the code of those that it calls.
+    """
+    needed, new = set(), {module} if module in _SOURCES else set(_SOURCES)
+    while new:
+        needed |= new
+        new = set().union(*map(_imports, new)) - needed
+    return hashlib.sha256("".join(_SOURCES[name] for name in sorted(needed)).encode()).hexdigest()
 
 
 class _Files:
@@ -34,8 +61,8 @@ class _Files:
     of its contents and of what they were made for, which is tested before anything is unpickled.
     """
 
-    def __init__(self, folder: str, kernel: str) -> None:
-        self._folder, self._kernel = Path(folder), kernel
+    def __init__(self, folder: str, kernel: str, module: str) -> None:
+        self._folder, self._kernel, self._module = Path(folder), kernel, module
 
     def load(self, key: Any) -> Any:
         content = self._path(key).read_bytes()
@@ -58,7 +85,8 @@ class _Files:
         return self._folder / f"{self._kernel}.{name}.nbc"
 
     def _digest(self, key: Any, content: bytes) -> bytes:
-        purpose = self._kernel, key, _SOURCES, numba.__version__, llvmlite.__version__
+        versions = segloader.__version__, numba.__version__, llvmlite.__version__
+        purpose = self._kernel, key, _source_digest(self._module), versions
         return hashlib.sha256(repr(purpose).encode() + content).digest()
 
 
@@ -67,7 +95,9 @@ class CodeCache(FunctionCache):
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)
-        self._cache_file: Any = _Files(self.cache_path, self._impl.filename_base)
+        self._cache_file: Any = _Files(
+            self.cache_path, self._impl.filename_base, function.__module__
+        )
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         with contextlib.suppress(Exception):
@@ -102,8 +132,10 @@ def keep_on_disk(dispatcher: Any) -> None:
         dispatcher._cache = CodeCache(dispatcher.py_func)
 
 
-def kept_callback(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    compiled: Any = CFunc(function, (arguments, numba.void), {}, options)
+def kept_callback(
+    function: Any, arguments: tuple[Any, ...], options: dict[str, Any], compiler: type
+) -> Any:
+    compiled: Any = CFunc(function, (arguments, numba.void), {}, options, compiler)
     with contextlib.suppress(RuntimeError):
         compiled._cache = _AnnouncingCache(function)
     compiled.compile()

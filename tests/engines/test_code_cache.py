@@ -1,5 +1,6 @@
 """Machine code on disk is never stale, and trouble with it only costs a compilation."""
 
+import ast
 import importlib.util
 import sys
 
@@ -46,8 +47,26 @@ def test_compiling_a_routine_is_announced_once_and_loading_it_is_not(tmp_path, m
 
 
 def test_a_change_to_a_called_kernels_file_renews_the_code(fresh, monkeypatch):
-    monkeypatch.setattr(code_cache, "_SOURCES", "after an upgrade")
+    monkeypatch.setattr(code_cache, "_source_digest", lambda module: "after an edit")
     assert fresh() == (1.5, 0)
+
+
+def test_a_kernel_depends_on_the_modules_that_its_own_imports(monkeypatch):
+    def renews(module, edited):
+        before = code_cache._source_digest(module)
+        with monkeypatch.context() as patch:
+            patch.setitem(code_cache._SOURCES, edited, code_cache._SOURCES[edited] + "# edit")
+            return code_cache._source_digest.__wrapped__(module) != before
+
+    for module, text in code_cache._SOURCES.items():
+        for node in ast.walk(ast.parse(text)):
+            names = [alias.name for alias in getattr(node, "names", ()) if hasattr(alias, "name")]
+            if isinstance(node, ast.ImportFrom):
+                assert not node.level
+                names = [node.module, *(f"{node.module}.{name}" for name in names)]
+            assert all(renews(module, name) for name in names if name in code_cache._SOURCES)
+    warp, kernels = "segloader._kernels.samplers.warp", "segloader._kernels"
+    assert renews(warp, f"{kernels}.simd.vector") and not renews(warp, f"{kernels}.volumes")
 
 
 DAMAGE = {
