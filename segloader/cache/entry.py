@@ -29,6 +29,7 @@ from segloader.decoding.summary import Summary, Voxels
 
 VERSION = 4
 _BLANK = b"0" * 32
+_NONE = np.empty(0, np.uint8)  # the image in the entry of a case that is read in place
 _PREFIX = 128  # bytes at the start, which include the header's checksum
 _READ = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
@@ -111,7 +112,9 @@ class Entry:
         for name, dtype, shape in _layout(self.record):
             arrays[name] = array = np.ndarray(shape, dtype, data, at)
             at += array.nbytes
-        voxels = Voxels(arrays["image"], arrays.get("label"), _locations(self.record, arrays))
+        voxels = Voxels(
+            arrays.get("image", _NONE), arrays.get("label"), _locations(self.record, arrays)
+        )
         if (verify or not sealed) and checksum_of(voxels) != self.record.checksum:
             raise BadEntry("its voxels fail their checksum")
         if not sealed:  # it was only copied
@@ -128,9 +131,9 @@ def record_of(
 
 def checksum_of(voxels: Voxels, hasher: xxhash.xxh3_128 | None = None) -> str:
     """`hasher`, if given, has already seen the image."""
-    hasher = hasher or xxhash.xxh3_128(voxels.image.data)
-    if voxels.label is not None:
-        for array in (voxels.label, *stored(voxels.locations)):
+    hasher = hasher or xxhash.xxh3_128(getattr(voxels.image, "data", b""))
+    for array in (voxels.label, *stored(voxels.locations)):
+        if isinstance(array, np.ndarray):
             hasher.update(array.data)
     return hasher.hexdigest()
 
@@ -196,7 +199,7 @@ def read_entry(path: str) -> Entry:
         record = Record(**{**saved, "summary": Summary.from_json(saved["summary"])})
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise BadEntry("its header is damaged") from None
-    size = 8 + length + max(tensor["data_offsets"][1] for tensor in fields.values())
+    size = 8 + length + max((one["data_offsets"][1] for one in fields.values()), default=0)
     entry = Entry(record, path, size, int(metadata["seal"]), (lead + text)[:_PREFIX], 8 + length)
     if not entry.is_sealed(status):
         entry.map()
@@ -209,6 +212,8 @@ def _layout(record: Record) -> list[tuple[str, np.dtype, tuple[int, ...]]]:
     arrays: list[tuple[str, np.dtype, tuple[int, ...]]] = []
     if counts := record.location_counts:
         arrays.append(("locations", location_type(math.prod(shape)), (sum(counts),)))
+    if summary.in_place:
+        return arrays
     arrays.append(("image", summary.dtype, (summary.channels, *shape)))
     if summary.label_values:
         arrays.append(("label", np.dtype("u2" if summary.label_is_indexed else "u1"), shape))

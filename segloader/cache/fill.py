@@ -33,10 +33,12 @@ from segloader.cache.entry import (
     write_arrays,
 )
 from segloader.cache.eviction import Lease, names_in_use, remove, stated_limit
-from segloader.cache.keys import Keys
+from segloader.cache.keys import Keys, key_files
 from segloader.cases.case import Case, anchored, files_of
 from segloader.decoding.decode import decode
 from segloader.decoding.labels.locations import stored
+from segloader.decoding.large.in_place import InPlace, in_place
+from segloader.decoding.large.survey import survey, voxels_of
 from segloader.decoding.options import DecodeOptions
 from segloader.decoding.summary import Summary, Voxels, summarize
 from segloader.errors import DataError
@@ -52,6 +54,7 @@ class Fetcher:
     Attributes:
         records: What is known of each readable case, by its number.
         entries: Where its voxels are, unless they are `held` in memory or must be decoded again.
+        in_place: The voxels of cases that are read from their own files.
         trouble: Why an entry could not be written, if one could not.
     """
 
@@ -67,6 +70,8 @@ class Fetcher:
         self.records: dict[int, Record] = {}
         self.entries: dict[int, Entry] = {}
         self.held: OrderedDict[int, Voxels] = OrderedDict()
+        self.in_place: dict[int, Voxels] = {}
+        self._opened: dict[int, InPlace | None] = {}
         self.trouble: str | None = None
         self._held_size = 0
         self.__setstate__({})
@@ -157,7 +162,8 @@ class Fetcher:
             raise DataError("Its files look as they were, but give other voxels. Check their disk.")
 
     def _path(self, index: int, stamps: dict[str, str]) -> str:
-        return os.path.join(self._folder or "", self.keys.name(self._cases[index], stamps))
+        level = opened.level if (opened := self._opened.get(index)) else None
+        return os.path.join(self._folder or "", self.keys.name(self._cases[index], stamps, level))
 
     def _entry_of(self, index: int, stamps: dict[str, str]) -> Entry | None:
         """A sound entry of the case as it was when its files had those stamps."""
@@ -172,8 +178,19 @@ class Fetcher:
         return entry
 
     def _find(self, index: int) -> Entry | None:
-        files = files_of(self._cases[index]) if self._folder else ()
-        if entry := self._entry_of(index, {str(path): stamp(path) for path in files}):
+        files = key_files(self._cases[index]) if self._folder else ()
+        entry = self._entry_of(index, stamps := {str(path): stamp(path) for path in files})
+        if not entry and index not in self._opened:
+            self._opened[index] = opened = in_place(self._cases[index], self.options)
+            entry = opened and self._entry_of(index, stamps)
+        if entry and (opened := self._opened.get(index)):
+            try:
+                locations = entry.open(copy=True, verify=True)[0].locations
+            except (OSError, BadEntry):
+                remove(Path(entry.path))
+                return None
+            self.in_place[index] = voxels_of(opened, entry.record.summary, locations)
+        if entry:
             self.records[index], self.entries[index] = entry.record, entry
         return entry
 
@@ -195,19 +212,25 @@ class Fetcher:
         if not is_written or not (entry := self._fill_directly(index, allocate)):
             record, voxels = self._decode(index, fresh if keep and not is_written else allocate)
             self.records[index] = record
-            if keep and not (entry := self._keep(index, record, voxels)):
+            entry = self._keep(index, record, voxels) if keep else None
+            if record.summary.in_place:
+                self.in_place[index] = voxels
+            elif keep and not entry:
                 self._hold(index, voxels)
         if entry:
             self.records[index], self.entries[index] = entry.record, entry
 
     def _decode(self, index: int, allocate: Allocate) -> tuple[Record, Voxels]:
         case = self._cases[index]
-        stamps = {str(path): settled_stamp(path) for path in files_of(case)}
+        stamps = {str(path): settled_stamp(path) for path in key_files(case)}
         start = working_seconds()
-        decoded = decode(case, self.options, allocate)
-        summary, voxels = summarize(case, decoded, self._levels)
-        sources = decoded.companions | stamps
-        record = record_of(summary, voxels, decoded.warnings, sources, checksum_of(voxels))
+        if opened := self._opened.get(index):
+            summary, voxels, warnings, seen = survey(case, opened, self._levels)
+        else:
+            decoded = decode(case, self.options, allocate)
+            summary, voxels = summarize(case, decoded, self._levels)
+            warnings, seen = decoded.warnings, decoded.companions
+        record = record_of(summary, voxels, warnings, stamps | seen, checksum_of(voxels))
         if changed := record.changed_source():
             raise DataError(f"{changed} changed while it was read. Wait until it is written.")
         return replace(record, decode_seconds=working_seconds() - start), voxels
@@ -217,7 +240,7 @@ class Fetcher:
         case = self._cases[index]
         with contextlib.suppress(Unsuited, DataError, OSError, MemoryError):
             if not self._levels and is_worth_trying(case, self.options):
-                stamps = {str(path): settled_stamp(path) for path in files_of(case)}
+                stamps = {str(path): settled_stamp(path) for path in key_files(case)}
                 fill = DirectFill(case, self.options, self._path(index, stamps), stamps, allocate)
                 return self._write(fill.planned, fill.write)
         return None

@@ -16,6 +16,7 @@ from segloader.cache import entry
 from segloader.cases.case import Case, files_of
 from segloader.decoding.options import DecodeOptions, case_settings
 from segloader.decoding.preprocess import steps_of
+from segloader.images.large import is_container
 
 DECODER = 5  # raise it whenever the same files and settings would give another entry
 _MEMBERS = types.FunctionType, int, float, str, tuple  # those of a class that count
@@ -58,10 +59,11 @@ class Keys:
         settings = (options.orientation or "").upper(), bool(options.resample), levels
         self._salt = ascii((entry.VERSION, DECODER, *settings, len(steps), shared.digest))
 
-    def name(self, case: Case, stamps: Mapping[str, str]) -> str:
-        """`stamps` are those of the case's files."""
-        files = [(path, stamps[path]) for path in map(str, files_of(case))]
-        key = ascii((self._salt, len(case.images), files, case_settings(self._options, case)))
+    def name(self, case: Case, stamps: Mapping[str, str], level: int | None = None) -> str:
+        """`stamps` are those of the `key_files`. A case that is read in place has a `level`."""
+        files = [(path, stamps[path]) for path in map(str, key_files(case))]
+        settings = case_settings(self._options, case)
+        key = ascii((self._salt, len(case.images), files, settings, level))
         return f"segloader-{xxhash.xxh3_128_hexdigest(key.encode())}.safetensors"
 
     def after_decoding(self) -> None:
@@ -80,6 +82,14 @@ class Keys:
                 self.lasting, self.unpicklable = False, str(error)
             digest = secrets.token_hex()
         return self._folder, tuple(id(_layers(f)[-1]) for f in self._functions), digest
+
+
+def key_files(case: Case) -> list[Path]:
+    """The files whose stamps name an entry. A Zarr's own folder may hold all of its chunks."""
+    return [
+        path / ".zarray" if ".zarr/" in f"{path.as_posix()}/" and is_container(path) else path
+        for path in files_of(case)
+    ]
 
 
 def _layers(function: Any) -> list[Any]:

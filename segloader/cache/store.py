@@ -239,8 +239,9 @@ class Store:
                 pass
             return mapped.voxels
         self._maps.pop(index, None)
-        in_memory = self._copies.get(index) or self._fetcher.held.get(index)
-        return in_memory or self._map(index) or self._fetcher.restore(index)
+        fetcher = self._fetcher
+        at_hand = self._copies.get(index) or fetcher.held.get(index) or fetcher.in_place.get(index)
+        return at_hand or self._map(index) or fetcher.restore(index)
 
     def _map(self, index: int) -> Voxels | None:
         if (entry := self._fetcher.entries.get(index)) is None:

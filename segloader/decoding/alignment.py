@@ -100,10 +100,7 @@ def _brought_near(scan: Scan, source: Source, onto: Scan) -> tuple[Scan, Grid, f
     """The scan in the axis order of `onto`, the grid to compare it with, and `_apart` of both."""
     target = onto.grid
     if not (scan.placed and onto.placed):  # a picture covers whatever its partner covers
-        ratio = np.divide(target.shape, scan.grid.shape)
-        origin = target.affine @ [*((ratio - 1) / 2), 1]
-        grid = Grid(scan.grid.shape, ratio * target.spacing, origin[:3], target.direction)
-        scan = replace(scan, grid=grid)
+        scan = replace(scan, grid=covering(scan.grid.shape, target))
     elif scan.ndim != onto.ndim and scan.grid.shape[0] == target.shape[0] == 1:
         scan, target = flattened(scan), flattened(onto).grid
     if scan.grid == target:
@@ -112,6 +109,13 @@ def _brought_near(scan: Scan, source: Source, onto: Scan) -> tuple[Scan, Grid, f
     if scan.cropped and source.is_label:
         scan = _padded(scan, target)
     return scan, target, _apart(scan.grid, target) if scan.grid.shape == target.shape else np.inf
+
+
+def covering(shape: tuple[int, ...], target: Grid) -> Grid:
+    """The grid of that shape which fills the same box as `target`."""
+    ratio = np.divide(target.shape, shape)
+    origin = target.affine @ [*((ratio - 1) / 2), 1]
+    return Grid(shape, ratio * target.spacing, origin[:3], target.direction)
 
 
 def _padded(scan: Scan, target: Grid) -> Scan:

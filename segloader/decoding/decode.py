@@ -156,7 +156,7 @@ def facts_of(first: Scan, label: Label | None) -> dict[str, Any]:
 @downloading()
 def decode(case: Case, options: DecodeOptions, allocate: Allocate = fresh) -> Decoded:
     """Read a case. A DataError has one line for each of its bad files."""
-    channels, filler = _ImageBlock(len(case.images), allocate), _Filler(options)
+    channels, filler = _ImageBlock(len(case.images), allocate), Filler(options)
     source = partial(Source, max_voxels=options.max_voxels, allocate=channels.allocate)
     sources = [
         source(path, series=series_of(case, n), channel=channel_of(case, n))
@@ -182,7 +182,7 @@ def decode(case: Case, options: DecodeOptions, allocate: Allocate = fresh) -> De
         if masks and (max(masks) >= len(image.voxels) or is_blended(before, image.voxels[masks])):
             raise after.error(_BLENDED)
         is_news = not (absent or any(source.warnings for source in sources))
-        image = _usable(image, after, filler, 0, warn_if_constant=is_news)
+        image = usable(image, after, filler, 0, warn_if_constant=is_news)
         if absent:
             image = image.holding(image.voxels.copy())
             image.voxels[[n for n in absent if n < len(image.voxels)]] = 0
@@ -239,7 +239,7 @@ class _ImageBlock:
         return np.concatenate(parts, dtype=dtype if dtype in KEPT else np.float32)
 
 
-class _Filler:
+class Filler:
     """Makes undefined voxels background, and notes the value that each channel's got."""
 
     def __init__(self, options: DecodeOptions) -> None:
@@ -252,15 +252,19 @@ class _Filler:
         for number, channel in enumerate(voxels, first):
             if (finite := channel[np.isfinite(channel)]).size < channel.size:
                 count += channel.size - finite.size
-                low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
-                given = self._given.get(number)
-                self.used[number] = value = min(low, 0) if given is None else given
-                np.nan_to_num(channel, copy=False, nan=value, neginf=low, posinf=high)
+                self.used[number], low, high = self.stand_ins(finite, number)
+                np.nan_to_num(channel, copy=False, nan=self.used[number], neginf=low, posinf=high)
         return count
+
+    def stand_ins(self, finite: np.ndarray, channel: int) -> tuple[float, float, float]:
+        """What NaN, -inf and inf become in the channel that has these finite values."""
+        low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
+        given = self._given.get(channel)
+        return min(low, 0) if given is None else given, low, high
 
 
 def _read_all(
-    case: Case, sources: list[Source], options: DecodeOptions, filler: _Filler, allocate: Allocate
+    case: Case, sources: list[Source], options: DecodeOptions, filler: Filler, allocate: Allocate
 ) -> tuple[list[Scan], Label | None, dict[str, Any]]:
     """The images and the label, all on the first image's grid, and some `CaseFacts`."""
     read: list[tuple[int, Scan, Source]] = []  # each with the number of its first channel
@@ -271,7 +275,7 @@ def _read_all(
                 source = next(pending)
                 scan = with_listed_spacing(read_scan(source, options.reader), source, case)
                 scan = _in_suv(scan, source) if options.suv else scan
-                read.append((number, scan := _usable(scan, source, filler, number), source))
+                read.append((number, scan := usable(scan, source, filler, number), source))
                 number += len(scan.voxels) - 1
         except DataError as error:
             problems.append(error)
@@ -345,8 +349,8 @@ def _is_upright(case: Case, options: DecodeOptions, photograph: Scan, source: So
     return stored != viewed and (rows > columns) == (viewed[1] > viewed[2])
 
 
-def _usable(
-    scan: Scan, source: Source, filler: _Filler, first: int, *, warn_if_constant: bool = True
+def usable(
+    scan: Scan, source: Source, filler: Filler, first: int, *, warn_if_constant: bool = True
 ) -> Scan:
     """The image in a type that the engines read, and finite."""
     voxels = scan.voxels

@@ -70,6 +70,7 @@ class DecodeOptions:
         naming: The classes of segments' names and colours.
         surveying: Let labels through that need names or colours, to find out which there are.
         masks: For each channel, or with one entry for all, whether it holds classes.
+        shrinking: The spec's, which chooses the level of a pyramid.
         smoothing: The shrinking against whose aliasing scans are smoothed.
         backgrounds: For each channel, what its undefined voxels become. None means its lowest
             value, or 0 if that is lower.
@@ -84,6 +85,7 @@ class DecodeOptions:
     naming: Naming = NO_NAMING
     surveying: bool = False
     masks: tuple[bool, ...] = (False,)
+    shrinking: Shrinking | None = None
     smoothing: Shrinking | None = None
     backgrounds: tuple[float | None, ...] = ()
     suv: bool = False

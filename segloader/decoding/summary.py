@@ -48,6 +48,9 @@ class Summary(CaseFacts):
     Statistics are over the whole volume, with the population SD, and `quantiles[channel][level]`
     follows the levels that were asked for. `label_box` is a start and a stop for z, y and x,
     outside which `Voxels.label` is 0.
+
+    A case that is read `in_place` has its `grid` at one level of a pyramid, and statistics from a
+    sample. `stand_ins` then has, for each channel of floats, what NaN, -inf and inf become.
     """
 
     channels: int
@@ -63,6 +66,8 @@ class Summary(CaseFacts):
     label_counts: tuple[int, ...] = ()
     label_is_indexed: bool = False
     label_box: tuple[int, ...] = NO_BOX
+    in_place: bool = False
+    stand_ins: tuple[float, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         grids = {name: vars(grid) for name, grid in vars(self).items() if isinstance(grid, Grid)}
@@ -102,10 +107,7 @@ def summarize(
         try:
             found = count_label(label)
         except NoLabel as error:
-            raise DataError(
-                f"{case.label} holds {error}, so it looks like intensities rather than classes. "
-                "Are the image and label columns swapped?"
-            ) from None
+            raise not_a_label(case, error) from None
         values = found.values
         label = _indices(label, values) if found.indexed else label.astype(np.uint8, copy=False)
         locations = as_kept(label, dict(zip(values.tolist(), found.locations, strict=True)))
@@ -118,6 +120,13 @@ def summarize(
     facts.update(zip(names, zip(*(known or map(moments, image)), strict=True), strict=True))
     facts["quantiles"] = tuple(_quantiles(channel, levels) for channel in image)
     return Summary(len(image), image.dtype, **facts), Voxels(image, label, locations)
+
+
+def not_a_label(case: Case, cause: NoLabel) -> DataError:
+    return DataError(
+        f"{case.label} holds {cause}, so it looks like intensities rather than classes. "
+        "Are the image and label columns swapped?"
+    )
 
 
 def _indices(label: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from segloader.errors import DataError, DataWarning
 from segloader.images.formats import DETACHED, DICOM, FORMATS, LABELME, READ, Format, ending_of
 from segloader.images.geometry import placed, sizes
 from segloader.images.grid import Grid
+from segloader.images.large import is_container, open_pyramid, read_whole
 from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
 from segloader.images.slice_pictures import is_slice_stack, read_slices
 from segloader.images.voxel_blocks import GZIP, head_of
@@ -40,7 +41,8 @@ def read_image(
     """Read an image file or a folder of DICOM slices, with every check of the loaders.
 
     The image keeps the file's own axis order and values, with lengths in millimetres. Several
-    channels, such as the volumes of a 4D file, give a vector image.
+    channels, such as the volumes of a 4D file, give a vector image. Of a pyramid, the finest level
+    is read.
 
     Args:
         path: The file or folder.
@@ -82,13 +84,16 @@ def read_scan(source: Source, reader: Reader | None = None) -> Scan:
 
 def _read(source: Source, reader: Reader | None) -> Scan:
     try:
-        is_part = reader is not None and _is_part(source.path)
-        head = None if is_part else _head(source)
-        if reader is not None and (scan := read_by(reader, source)) is not None:
-            return scan
+        if reader is not None:
+            if not (is_container(source.path) or _is_part(source.path)):
+                _head(source)  # which refuses what is no image at all
+            if (scan := read_by(reader, source)) is not None:
+                return scan
+        if pyramid := open_pyramid(source):
+            return read_whole(source, pyramid)
+        head = _head(source)
         if head is None and source.is_label and is_slice_stack(source.path, source.onto):
             return read_slices(source, lambda one: read_scan(one, reader))
-        head = head or _head(source)
         with source.naming_damage(), np.errstate(all="ignore"):
             found = DICOM if head is None else _format(source, head, asked=reader is not None)
             return found.load().read(source)

@@ -23,6 +23,8 @@ from segloader._core.checks import entries, whole
 from segloader._core.files import StrPath, writable
 from segloader.cache.store import Store
 from segloader.decoding.decode import decode
+from segloader.decoding.large.in_place import InPlace, in_place
+from segloader.decoding.large.survey import survey
 from segloader.decoding.summary import summarize
 from segloader.errors import DataError
 from segloader.loaders.base import AUTOTUNE, Loader, reader_of
@@ -207,7 +209,7 @@ def step_table(runs: Mapping[Key, Recording]) -> pd.DataFrame:
 def _decode_seconds(loader: Loader) -> float:
     """Decode the case of median size again: the times in the cache may include compiling.
 
-    Those times are used if the files are gone, or if decoding would run the user's `preprocess`.
+    Those times are used if the files are gone or read in place, or for the user's `preprocess`.
     """
     store = reader_of(loader).store
     sizes = [math.prod(summary.grid.shape) for summary in store.summaries]
@@ -218,7 +220,7 @@ def _decode_seconds(loader: Loader) -> float:
         summarize(case, decode(case, store.options), store.settings["quantiles"])
         return perf_counter() - start
 
-    if not store.options.preprocess:
+    if not (store.options.preprocess or any(one.in_place for one in store.summaries)):
         with suppress(DataError, OSError):
             return undisturbed(run)[0]
     return median(store.decode_seconds)
@@ -350,11 +352,12 @@ def _timed(work: Callable[[Spans], None], count: int, profile: bool) -> tuple[An
 
 def _decode(store: Store, count: int, spans: Spans) -> None:
     probe.observer.set(spans.span)
+    levels = store.settings["quantiles"]
     for case in store.cases[:count]:
         with spans.span(probe.DECODE, "read files"):
-            decoded = decode(case, store.options)
+            found = in_place(case, store.options) or decode(case, store.options)
         with spans.span(probe.DECODE, "statistics"):
-            summarize(case, decoded, store.settings["quantiles"])
+            (survey if isinstance(found, InPlace) else summarize)(case, found, levels)  # type: ignore[arg-type]
         spans.finish()
 
 

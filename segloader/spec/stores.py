@@ -86,6 +86,7 @@ def decoding_of(spec: PatchSpec) -> dict[str, Any]:
     return {
         "naming": classes_of(spec).naming(),
         "masks": tuple(isinstance(normaliser, Mask) for normaliser in _for_channels(spec)),
+        "shrinking": Shrinking(spec.spacing and tuple(spec.spacing), spec.resize, spec.shape),
         "smoothing": smoothing_of(spec),
         "suv": spec.suv,
     }

@@ -18,7 +18,7 @@ from segloader._core.files import downloading
 from segloader._core.urls import Url, concurrently, for_each, is_url
 from segloader.cases.case import stem
 from segloader.errors import DataError
-from segloader.images.formats import DICOM, LABELME, READ, ending_of
+from segloader.images.formats import DICOM, LABELME, READ, ZARR, ending_of
 
 _LABEL = (
     r"seg(mentation)?s?|masks?|msk|label_?maps?|labels?|lbl|gt|(ground_?)?truth|annotations?"
@@ -39,7 +39,7 @@ _HIDDEN = re.compile(r"\.|~\$|(__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|lost\+
 _SIDE_FILE = re.compile(r"\.(json|txt|[ct]sv|md|xml|ya?ml|bval|bvec|py|pdf|xlsx?)$", re.IGNORECASE)
 _VOXELS = re.compile(r"\.(z?raw|img)(\.gz)?$", re.IGNORECASE)
 _HEADERS = (".hdr", ".hdr.gz", ".mhd", ".mha", ".nhdr", ".nrrd")
-_NOT_READ = r"(?i)\.(mnc|h5|hdf5|vt[ki]|gipl|mrc|czi|nd2|lsm|lif|svs|par|webp|jp2|nii\.\w+)(\.gz)?$"
+_NOT_READ = r"(?i)\.(mnc|vt[ki]|gipl|mrc|czi|nd2|lsm|lif|par|webp|jp2|nii\.\w+)(\.gz)?$"
 _OUR_FOLDERS = ({"spec.json", "model.json"}, {"spec.json", "training.json"})
 _NO_SCANS = {"RTDOSE", "RTPLAN", "RTRECORD", "REG", "SR", "PR", "KO", "DOC"}
 _CT_MR_OR_PET = re.compile(rb"1\.2\.840\.10008\.5\.1\.4\.1\.1\.(2|4|128)[^.0-9]")
@@ -145,7 +145,7 @@ def contents_of(folder: Path) -> Contents:
         return held
     has_header = any(ending_of(name, _HEADERS) for name in listed)
     for path in (folder / name for name in sorted(listed)):
-        if listed[path.name]:
+        if listed[path.name] and not ending_of(path.name, ZARR.endings):
             held.folders += [] if _leads_back(path) else [path]
         elif (ending := ending_of(path.name)) and READ[ending] is not DICOM:
             held.files.append(path)
@@ -287,6 +287,7 @@ class Tree:
         """Fill it from the disk. With `held`, the top folder seems to hold just that."""
         self.files = self._below(self.top, (), "", held)
         if not any(file.is_label for file in self.files):
+            self.files += [label for file in self.files for label in _labels_within(file)]
             self.files += [file for file in self.side_files if LABELME.load().is_labelme(file.path)]
         return self
 
@@ -324,6 +325,14 @@ class Tree:
             found += within
             self.empty += [] if within else [inner]
         return found
+
+
+def _labels_within(image: Candidate) -> list[Candidate]:
+    """Those that an OME-Zarr holds."""
+    if not (ending_of(image.path.name, ZARR.endings) and (image.path / "labels").is_dir()):
+        return []
+    inner = sorted(path for path in (image.path / "labels").iterdir() if path.is_dir())
+    return [Candidate(path, image.names, "labels") for path in inner]
 
 
 def _role_folders(folders: list[Path]) -> tuple[list[Path], list[Path]]:

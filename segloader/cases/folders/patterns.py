@@ -23,6 +23,7 @@ Fields = dict[str, str]
 
 _FIELD = re.compile(r"\{(\w+)\}")
 _NAMED = re.compile(r"([^=/\\{}*]+)=(.*\{.*)")
+_IN_HDF5 = re.compile(r"(?P<file>.*\.(h5|hdf5?))/(?P<name>[^{*]+)", re.IGNORECASE)
 _MOST_OFFERS = 4
 
 
@@ -41,6 +42,9 @@ class Pattern(NamedTuple):
         if is_url(self.text):
             url = user_path(self.text)
             return Pattern(self.name, "/".join(url.parts[1:])).matches(url.parents[-1])
+        if (inner := _IN_HDF5.fullmatch(self.text)) is not None:
+            files = Pattern(self.name, inner["file"]).matches(folder)
+            return {path / inner["name"]: fields for path, fields in files.items()}
         wild, exact, seen = "", "", set()
         for part in re.split(r"(\{\w+\}|\*)", self.text):
             if field := _FIELD.fullmatch(part):

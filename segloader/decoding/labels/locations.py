@@ -47,20 +47,20 @@ def count_label(label: np.ndarray) -> LabelCounts:
     lengths, starts = np.diff(starts, append=flat.size)[order], starts[order]
     own = flat[starts]
     firsts = np.flatnonzero(np.append(True, own[1:] != own[:-1]))
-    _check_count(len(firsts))
+    check_count(len(firsts))
     values, counts = own[firsts], np.add.reduceat(lengths, firsts).tolist()
     before = np.cumsum(lengths) - lengths  # each run's rank among voxels sorted by value
     locations = []
     for first, count in zip(firsts, counts, strict=True):
-        ranks = before[first] + _spread(count, len(values))
+        ranks = before[first] + spread(count, len(values))
         runs = np.searchsorted(before, ranks, side="right") - 1
         locations.append(starts[runs] + ranks - before[runs])
-    marked = own != (values[0] if (indexed := _is_indexed(values)) else 0)
+    marked = own != (values[0] if (indexed := is_indexed(values)) else 0)
     box = _box(starts[marked], lengths[marked], label.shape) if marked.any() else NO_BOX
     return LabelCounts(values, counts, locations, indexed, box)
 
 
-def _is_indexed(values: np.ndarray) -> bool:
+def is_indexed(values: np.ndarray) -> bool:
     return bool(values[0] < 0 or values[-1] > 255)
 
 
@@ -83,14 +83,14 @@ def _counted_in_pieces(label: np.ndarray) -> LabelCounts:
     for part in pieces.values():
         found, sizes = np.unique(part, return_counts=True)
         tally.update(dict(zip(found.tolist(), sizes.tolist(), strict=True)))
-        _check_count(len(tally))
+        check_count(len(tally))
         runs += int(np.count_nonzero(changes := part[1:] != part[:-1]))
         lone += int(np.count_nonzero(changes[1:] & changes[:-1]))
         if len(tally) > 256 and runs > _MANY_RUNS and lone > runs // 2:
             raise NoLabel("over 256 different values, which change from one voxel to the next")
     values = np.array(sorted(tally), flat.dtype)
     counts = [tally[value] for value in values.tolist()]
-    wanted = [_spread(count, len(values)) for count in counts]
+    wanted = [spread(count, len(values)) for count in counts]
     lengths = list(map(len, wanted))
     ranks, owners = np.concatenate(wanted), np.repeat(range(len(values)), lengths)
     places = np.empty_like(ranks)
@@ -103,10 +103,10 @@ def _counted_in_pieces(label: np.ndarray) -> LabelCounts:
         ranks -= sizes
     box = tuple(edge for size in label.shape for edge in (0, size))
     locations = np.split(places, np.cumsum(lengths)[:-1])
-    return LabelCounts(values, counts, locations, _is_indexed(values), box)
+    return LabelCounts(values, counts, locations, is_indexed(values), box)
 
 
-def _check_count(values: int) -> None:
+def check_count(values: int) -> None:
     if values > MOST_VALUES:
         raise NoLabel(f"more than {MOST_VALUES:,} different values")
 
@@ -133,7 +133,7 @@ def _fractions() -> np.ndarray:
 _FRACTIONS = _fractions()
 
 
-def _spread(count: int, values: int) -> np.ndarray:
+def spread(count: int, values: int) -> np.ndarray:
     """Which of a value's `count` voxels are kept: all, or one from each of many equal parts."""
     if count <= (most := min(LOCATIONS, max(_ALL_LOCATIONS // values, 16))):
         return np.arange(count)
@@ -163,7 +163,7 @@ class Searched(Mapping[int, np.ndarray]):
             raise KeyError(value)
         stored = value if label.itemsize == 1 else values.index(value)
         places = (label.ravel() == stored).nonzero()[0]
-        places = places[_spread(len(places), len(values))]
+        places = places[spread(len(places), len(values))]
         self._found[value] = places = places.astype(location_type(label.size))
         places.flags.writeable = False
         return places

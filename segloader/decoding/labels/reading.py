@@ -23,6 +23,7 @@ from segloader.decoding.names import LabelSegment, Naming, is_similar, is_varian
 from segloader.decoding.options import DecodeOptions, naming_for
 from segloader.errors import DataError
 from segloader.images.formats import DICOM, READ, ending_of
+from segloader.images.large import is_container
 from segloader.images.reading import read_by, read_scan
 from segloader.images.scan import Allocate, Scan, Segment, Source, fresh
 from segloader.images.slice_pictures import is_slice_stack
@@ -114,6 +115,8 @@ def masks_of(case: Case, source: Source) -> Masks:
     """Each mask's name and file; none if the label is one file, or a folder of its slices."""
     if case.label is None:
         return list(details_of(case).masks)
+    if is_container(case.label):
+        return []
     try:
         paths = sorted(case.label.iterdir()) if case.label.is_dir() else []
         if is_slice_stack(case.label, source.onto):

@@ -16,7 +16,7 @@ class Format:
 
     Attributes:
         name: What messages call it.
-        module: Its module in this package.
+        module: Its module in this package; "" for one that only `images.large` reads.
         endings: In lower case, each before any shorter one that it ends with.
         signature: A regular expression for the start of a file's first 512 bytes.
         writes: The endings that can be written.
@@ -39,6 +39,7 @@ class Format:
 
 
 _JPEG, _TIFF = (".jpg", ".jpeg"), (".tif", ".tiff")
+_NO_SIGNATURE = rb"(?!)"
 # The first signature that matches decides. DICOM leads, as its first 128 bytes may be anything.
 FORMATS = (
     DICOM := Format(
@@ -72,7 +73,11 @@ FORMATS = (
     Format(
         "BMP", "picture", (".bmp",), rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0{3}", picture=True
     ),
-    Format("TIFF", "tiff", _TIFF, rb"II[*+]\0|MM\0[*+]", writes=_TIFF, picture=True),
+    TIFF := Format(
+        "TIFF", "tiff", (*_TIFF, ".svs"), rb"II[*+]\0|MM\0[*+]", writes=_TIFF, picture=True
+    ),
+    ZARR := Format("Zarr", "", (".ome.zarr", ".zarr"), _NO_SIGNATURE),
+    HDF5 := Format("HDF5", "", (".h5", ".hdf5", ".hdf"), _NO_SIGNATURE),
     Format(
         "MGH",
         "mgh",

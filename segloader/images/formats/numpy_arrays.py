@@ -15,8 +15,8 @@ from segloader.images.geometry import sizes
 from segloader.images.grid import Grid
 from segloader.images.scan import DamageError, Scan, Source, parsing
 
-_IMAGES = ("image", "images", "img", "imgs", "scan", "volume", "voxels", "data")
-_LABELS = ("label", "labels", "mask", "masks", "seg", "segmentation", "gt", "gts")
+IMAGES = ("image", "images", "img", "imgs", "scan", "volume", "voxels", "data")
+LABELS = ("label", "labels", "mask", "masks", "seg", "segmentation", "gt", "gts")
 
 
 def read(source: Source) -> Scan:
@@ -84,7 +84,7 @@ def _read_archive(source: Source, archive: zipfile.ZipFile) -> Scan:
         return _array(source, archive.open(members[name]), members[name].file_size)
 
     names = [name for name, one in members.items() if len(_header(archive.open(one))[0]) > 1]
-    names, wanted = names or list(members), _LABELS if source.is_label else _IMAGES
+    names, wanted = names or list(members), LABELS if source.is_label else IMAGES
     found = names if len(names) == 1 else [name for name in names if name.lower() in wanted]
     if len(found) != 1:
         raise source.error(

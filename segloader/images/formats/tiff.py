@@ -38,25 +38,24 @@ _ONE_STACK = "Open it in Fiji, and save one image of it as a TIFF."
 _PLAINLY: dict[str, Any] = dict.fromkeys(
     ("is_lsm", "is_ndpi", "is_scanimage", "is_mmstack", "is_ndtiff"), False
 )
-_JPEG = (6, 7)  # compressions
+JPEG = (6, 7)  # compressions
 _MOST_PLANES = 1 << 24
 _SIDE_FILE_LIMIT = 1 << 20  # bytes; a larger file is about something else
 _RESOLUTION_UNITS = {2: 25.4, 3: 10.0}  # in mm
 
 
 def read(source: Source) -> Scan:
-    with _opened(source.path) as tiff:
+    with opened(source.path) as tiff:
         pages = _pages(source, tiff)
         order = _order(source, tiff, pages)
         scan = _coloured(source, tiff, pages, _pixels(source, pages, order.size))
-        scan = _arranged(source, picture.with_print_size(scan, *_pixel_size(pages[0])), order)
-        if not (source.is_label and source.onto):  # else it takes its image's spacing
-            scan = _calibrated(source, tiff, scan, has_z=order.shape[2] > 1)
+        scan = _arranged(source, scan, order)
+        scan = with_spacing(source, tiff, pages[0], scan, has_z=order.shape[2] > 1)
         return picture.with_orientation(source, scan, pages[0].tags.valueof("Orientation"))
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[TiffFile]:
+def opened(path: Path) -> Iterator[TiffFile]:
     with path.open("rb") as file:
         with parsing():
             tiff = TiffFile(file, **_PLAINLY)
@@ -65,7 +64,7 @@ def _opened(path: Path) -> Iterator[TiffFile]:
 
 
 def is_one_page(path: Path) -> bool:
-    with suppress(DamageError, OSError), _opened(path) as tiff, parsing():
+    with suppress(DamageError, OSError), opened(path) as tiff, parsing():
         return not tiff.pages.is_multipage and (tiff.imagej_metadata or {}).get("images", 1) == 1
     return False
 
@@ -130,7 +129,7 @@ def _offset_in(tiff: TiffFile, page: Any) -> int:
 def _coloured(source: Source, tiff: TiffFile, pages: list[TiffPage], voxels: np.ndarray) -> Scan:
     """The planes as slices, in grey or RGB."""
     first, kind = pages[0], pages[0].photometric
-    is_flat, is_jpeg = voxels.shape[1] == 1, any(page.compression in _JPEG for page in pages)
+    is_flat, is_jpeg = voxels.shape[1] == 1, any(page.compression in JPEG for page in pages)
     white = 2 ** int(np.max(first.bitspersample)) - 1 if voxels.dtype.kind == "u" else 0
     scan = picture.as_picture(voxels, has_alpha=len(voxels) in (2, 4) and bool(first.extrasamples))
     scan = replace(scan, lossy=is_jpeg, white=white if is_flat else 0)
@@ -180,8 +179,13 @@ def _arranged(source: Source, scan: Scan, order: np.ndarray) -> Scan:
     return replace(scan, voxels=voxels, grid=grid, ndim=ndim, calibrated=True)
 
 
-def _calibrated(source: Source, tiff: TiffFile, scan: Scan, *, has_z: bool) -> Scan:
-    """The scan with the voxel size of its side file, or else of its description, if any."""
+def with_spacing(
+    source: Source, tiff: TiffFile, page: TiffPage, scan: Scan, *, has_z: bool
+) -> Scan:
+    """The scan with the voxel size of its side file, its description, or else the page's tags."""
+    scan = picture.with_print_size(scan, *_pixel_size(page))
+    if source.is_label and source.onto:  # it takes its image's spacing
+        return scan
     side, fields = _side_spacing(source, scan.grid.shape[0]), _imagej_fields(tiff)
     spacing = side or _imagej_spacing(source, tiff, fields) or _ome_spacing(source, tiff)
     if spacing is None:
@@ -330,7 +334,7 @@ def _calibration(grid: Grid) -> dict[str, Any]:
 
 def _calibration_of(path: Path, grid: Grid) -> dict[str, Any] | None:
     """As `_calibration`, with a TIFF's own resolution tags. What they do not give, OME's do."""
-    with suppress(DamageError, DataError), _opened(path) as tiff:  # its ending may mislead
+    with suppress(DamageError, DataError), opened(path) as tiff:  # its ending may mislead
         first, how, fields = tiff.pages.first, dict[str, Any](), _imagej_fields(tiff)
         if "XResolution" in first.tags and min(_units_a_pixel(first)) > 0:
             resolution = first.tags.valueof("XResolution"), first.tags.valueof("YResolution")
@@ -415,7 +419,7 @@ def _pixels(source: Source, pages: list[TiffPage], count: int) -> np.ndarray:
     voxels = np.empty((first.samplesperpixel, *shape), wider)
     with parsing():
         for z, page in enumerate(pages):
-            if page.compression in _JPEG:
+            if page.compression in JPEG:
                 _verify_jpeg(page)
             planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (planes, y, x, samples)
             voxels[:, z] = np.moveaxis(planes, -1, 1).reshape(-1, *shape[1:])

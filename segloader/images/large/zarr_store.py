@@ -1,0 +1,56 @@
+"""The files of one Zarr array, as a store that zarr reads and that notices what zarr would not."""
+
+import asyncio
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
+
+from segloader._core.urls import Url
+from segloader.errors import DataError
+from segloader.images.large.chunked import CHANGED, read_range
+from segloader.images.scan import DamageError
+
+
+class ChunkFiles(Store):
+    """A chunk that was written after the time `since` is refused, and so is one cut short."""
+
+    supports_writes = supports_deletes = supports_listing = False
+
+    def __init__(self, folder: Path, since: float, *, is_blosc: bool) -> None:
+        super().__init__(read_only=True)
+        self._folder, self._since, self._is_blosc = folder, since, is_blosc
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        try:
+            return prototype.buffer.from_bytes(await asyncio.to_thread(self._get, key, byte_range))
+        except FileNotFoundError:
+            return None
+
+    def _get(self, key: str, part: Any) -> bytes:
+        path, length = self._folder / key, None
+        if isinstance(part, RangeByteRequest):
+            data, length = read_range(path, part.start, part.end), part.end - part.start
+        elif isinstance(part, SuffixByteRequest):  # a shard's index
+            end = path.info()["size"] if isinstance(path, Url) else path.stat().st_size
+            data, length = read_range(path, max(end - part.suffix, 0), end), part.suffix
+        else:
+            data = path.read_bytes()
+            if self._is_blosc:  # which would read on past the end
+                length = int.from_bytes(data[12:16], "little")
+        if not isinstance(path, Url) and self._since < path.stat().st_mtime <= time.time():
+            raise DataError(f"{path} {CHANGED}")
+        if not data or len(data) < (length or 0):  # zarr takes an empty shard for a missing one
+            raise DamageError(f"the file {key} ends early")
+        return data
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def _unused(self, *arguments: Any, **named: Any) -> NoReturn:
+        raise NotImplementedError
+
+    get_partial_values = exists = set = delete = list = list_prefix = list_dir = _unused
