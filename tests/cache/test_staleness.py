@@ -43,8 +43,8 @@ class CoarseDisk:
 
 
 def scan_of(value, path):
-    """Write a scan that holds this value everywhere, and return its bytes."""
-    sitk.WriteImage(sitk.GetImageFromArray(np.full((2, 4, 4), value, np.uint8)), path)
+    """Write a scan that holds 0 and this value, and return its bytes."""
+    sitk.WriteImage(sitk.GetImageFromArray(np.resize(np.uint8([0, value]), (2, 4, 4))), path)
     return path.read_bytes()
 
 
@@ -59,7 +59,6 @@ def served(case, cache):
     return sl.ValidationLoader([case], SPEC, cache=cache)[0][0].max()
 
 
-@pytest.mark.filterwarnings("ignore::segloader.DataWarning")  # the scans are constant
 @pytest.mark.parametrize("tick", [2 * SECOND, SECOND, SECOND // 100], ids=["2 s", "1 s", "10 ms"])
 def test_a_file_rewritten_within_a_tick_of_the_clock_is_read_again(
     tick, case, tmp_path, monkeypatch
@@ -74,7 +73,6 @@ def test_a_file_rewritten_within_a_tick_of_the_clock_is_read_again(
         assert served(case, tmp_path / "cache") == value
 
 
-@pytest.mark.filterwarnings("ignore::segloader.DataWarning")
 def test_another_decoder_makes_an_entry_of_its_own(case, tmp_path, monkeypatch):
     """So it takes no other version's voxels, and two versions can share a folder."""
     cache = tmp_path / "cache"

@@ -65,12 +65,13 @@ def test_a_cache_on_disk_is_read_in_every_pass_and_charged_to_loading(tmp_path):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     if cold.as_found(loader) is loader:
         pytest.skip("this file system keeps its files in memory")
-    assert profiling.time_loaders(loader, **options)["read MiB"].item() > 1.9
+    # A batch has 2 MiB. One of the four may find its case still mapped by a batch made ahead.
+    assert profiling.time_loaders(loader, **options)["read MiB"].item() > 1.4
 
     expected = next(iter(loader.dataset(1, case="b")))
     assert np.array_equal(next(iter(cold.as_found(loader, True).dataset(1, case="b"))), expected)
     steps = profiling.time_steps(loader, cold=True, **options).droplevel([0, 1])
-    assert steps.loc[("load file", "read from disk"), "batches"] == 4
+    assert steps.loc[("load file", "read from disk"), "batches"] >= 3
     assert steps.index[steps["disk"] > 0].tolist() == [("load file", "read from disk")]
     with pytest.raises(ValueError, match="cache on disk"):
         profiling.time_loaders(train_loader(cache=False), batch_size=1, cold=True)
