@@ -61,14 +61,8 @@ class Hardware:
         """Those batches of the stream for `fit`, and the callbacks that they need."""
         if keras.backend.backend() != "tensorflow":
             return loader.batches(size, start_step=first, steps=steps), []
-        import tensorflow as tf
-
-        # Dropping an iterator can wait up to a minute for the autotuner's thread to wake.
-        options = tf.data.Options()
-        options.autotune.enabled = False
         threads = max(min(usable_cores() - 1, _THREADS * len(self.gpus)), 1)
         dataset = loader.dataset(size, start_step=first, steps=steps, read_threads=threads)
-        dataset = dataset.with_options(options)
         return dataset, [ResumeStream(dataset, checkpoint=None)] if self.is_distributed else []
 
     @cached_property

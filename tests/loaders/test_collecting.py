@@ -7,6 +7,7 @@ import weakref
 import pytest
 import tensorflow as tf
 
+import segloader as sl
 from tests.scans import noise_case, raw_spec, train_loader
 
 
@@ -92,3 +93,13 @@ def test_a_collection_takes_no_hold_of_other_objects(tmp_path, monkeypatch):
     loader = train_loader(noise_case(tmp_path), raw_spec((4, 4, 4)), array=[collect])
     assert len(list(loader.dataset(1))) == len(loader)
     assert not listed
+
+
+def test_no_pipeline_over_a_loader_has_an_autotuner_to_wait_for(tmp_path):
+    loader, other = train_loader(noise_case(tmp_path), raw_spec((4, 4, 4))), tf.data.Options()
+    other.deterministic = False
+    fixed = sl.ValidationLoader(loader.cases, loader.spec)
+    for ours in (loader.dataset(1), fixed.dataset(1)):
+        mapped = ours.map(lambda x, y: x, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
+        zipped = tf.data.Dataset.zip(tf.data.Dataset.range(3), mapped).with_options(other)
+        assert zipped.options().autotune.enabled is False and len(list(zipped)) == 3

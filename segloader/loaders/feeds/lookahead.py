@@ -125,11 +125,15 @@ def workers_for(
         return ProcessWorkers(maker, form, pool)
     if maker.reader.engine.device is not None:
         return ThreadWorkers(maker, form, 1, framework == "torch")
-    if threads == AUTOTUNE:
-        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")  # torchrun's ranks share a machine's cores
-        cores = usable_cores() // max(int(ranks) if ranks.isdecimal() else 1, 1)
-        threads = min(max(cores, 1), _MOST_THREADS)
-    return ThreadWorkers(maker, form, threads, False)
+    return ThreadWorkers(maker, form, thread_count(threads), False)
+
+
+def thread_count(read_threads: int) -> int:
+    if checked_threads(read_threads) != AUTOTUNE:
+        return int(read_threads)
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")  # torchrun's ranks share a machine's cores
+    cores = usable_cores() // max(int(ranks) if ranks.isdecimal() else 1, 1)
+    return min(max(cores, 1), _MOST_THREADS)
 
 
 def process_pool(maker: BatchMaker, framework: str, count: int) -> "ProcessPool | None":

@@ -12,7 +12,7 @@ import tensorflow as tf
 from segloader._core.process import calls
 from segloader.engines.base import Array
 from segloader.loaders.batch_maker import BatchMaker, Position
-from segloader.loaders.feeds.lookahead import Lookahead, checked_threads, process_pool, workers_for
+from segloader.loaders.feeds.lookahead import Lookahead, process_pool, thread_count, workers_for
 from segloader.loaders.feeds.tensorflow.iterators import guarded, with_length
 
 if TYPE_CHECKING:
@@ -27,11 +27,11 @@ def dataset(
     maker: BatchMaker, read_threads: int, pool: "ProcessPool | None" = None
 ) -> tf.data.Dataset:
     """The maker's batches in order, made on that many of tf.data's threads, or by the pool."""
-    read_threads = checked_threads(read_threads)
+    read_threads = thread_count(read_threads)
     flat = [tf.TensorSpec((maker.fixed_size, *slot.shape), slot.dtype) for slot in maker.slots]
     firsts, make, engine = _firsts(maker), maker.make_from, maker.reader.engine
     if engine.device is not None:
-        batches = _with_tag(map_on_device(firsts, make, maker.pack(flat), engine.device), maker)
+        batches = _with_options(map_on_device(firsts, make, maker.pack(flat), engine.device), maker)
         return _marked(with_length(batches, len(maker)), maker, 0)
     if pool is not None:
         pool.start()  # here, because tf.data would wrap its errors in its own
@@ -51,7 +51,9 @@ def dataset(
         return maker.pack(tensors)
 
     batches = firsts.map(batch, num_parallel_calls=read_threads, deterministic=True)
-    return _marked(_with_tag(batches.prefetch(_PREFETCH), maker), maker, pool.count if pool else 0)
+    return _marked(
+        _with_options(batches.prefetch(_PREFETCH), maker), maker, pool.count if pool else 0
+    )
 
 
 def distributed(
@@ -90,12 +92,17 @@ def positions_of(batches: Any) -> list[Position]:
     return [_tagged[tag] for tag in dict.fromkeys(tags or ()) if tag in _tagged]
 
 
-def _with_tag(batches: tf.data.Dataset, maker: BatchMaker) -> tf.data.Dataset:
-    """Name the position in an option that tf.data hands on to every derived dataset."""
-    if maker.position is None:
-        return batches
-    options, tag = tf.data.Options(), f"segloader-{next(_numbers)}"
-    options.framework_type, _tagged[tag] = [tag], maker.position
+def _with_options(batches: tf.data.Dataset, maker: BatchMaker) -> tf.data.Dataset:
+    """Stop the autotuner, and name the position. tf.data hands both on to derived datasets.
+
+    A dying iterator wakes the autotuner's thread before it sets the flag that tells it to end. If
+    the thread is quick, it goes back to sleep for up to a minute, and the iterator waits for it.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    if maker.position is not None:
+        tag = f"segloader-{next(_numbers)}"
+        options.framework_type, _tagged[tag] = [tag], maker.position
     return batches.with_options(options)
 
 
