@@ -8,7 +8,7 @@ the loopback address behind a proxy that delays each request, and both share thi
 Batches of two 96³ patches, with nnU-Net's augmentation, are taken as fast as they come: a network
 would only hide the waiting. Each run is a process of its own, and the two places take turns.
 
-nifti: a list of .nii.gz scans. The time includes building the loader, with an empty cache or a full.
+nifti: a list of .nii.gz. The time includes building the loader, from an empty or full cache.
 zarr: an OME-Zarr volume that is read in place, and is over three times the chunks kept in memory.
     The time is that of the batches, and the start, with an empty cache, is shown beside it.
 
@@ -31,7 +31,6 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-import numpy as np
 import SimpleITK as sitk
 import workloads
 
