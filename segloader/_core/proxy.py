@@ -43,6 +43,7 @@ class ArrayProxy(ABC):
 
     shape: tuple[int, ...]
     dtype: np.dtype
+    is_remote = False  # whether its voxels come from a server
 
     @abstractmethod
     def read(self, box: Box, out: np.ndarray) -> None:
@@ -53,7 +54,11 @@ class ArrayProxy(ABC):
 
         All of a batch's regions are requested before any is waited for.
         """
+        self.expect(region.box)
         return partial(self.read, region.box, out)
+
+    def expect(self, box: Box) -> None:  # noqa: B027
+        """If it is remote, begin to fetch a box that will soon be read."""
 
     @property
     def ndim(self) -> int:

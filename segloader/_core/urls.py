@@ -13,6 +13,7 @@ import os
 import posixpath
 import re
 import secrets
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -40,6 +41,7 @@ _SIGNING = re.compile(
 )
 _VERSIONS = "ETag", "etag", "Last-Modified", "LastModified", "mtime", "updated", "created"
 _THIS_RUN = secrets.token_hex(8)  # the version of a file whose server states none
+_share = contextvars.ContextVar("share", default=REQUESTS)  # of them, for a nested call
 _systems: dict[tuple[int, str], Any] = {}
 
 
@@ -60,13 +62,15 @@ def is_url(path: object) -> bool:
 
 def concurrently(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
     """`map` for a function that waits on a server."""
-    if len(items := list(items)) < 2:
+    if (count := min(len(items := list(items)), _share.get())) < 2:
         return list(map(function, items))
-    pool = ThreadPoolExecutor(REQUESTS, "segloader-request")
+    pool = ThreadPoolExecutor(count, "segloader-request")
+    token = _share.set(_share.get() // count)
     try:
         jobs = [pool.submit(contextvars.copy_context().run, function, item) for item in items]
         return [job.result() for job in jobs]
     finally:
+        _share.reset(token)
         pool.shutdown(cancel_futures=True)
 
 
@@ -74,8 +78,7 @@ def for_each(
     function: Callable[[Any], T], items: Sequence[Any], paths: Iterable[object]
 ) -> list[T]:
     """`map`, which runs concurrently if any of the `paths` that it concerns is a URL."""
-    is_remote = any(isinstance(path, Url) for path in paths)
-    return concurrently(function, items) if is_remote else list(map(function, items))
+    return concurrently(function, items) if any(map(is_url, paths)) else list(map(function, items))
 
 
 @dataclass
@@ -379,6 +382,11 @@ class _Ranges(io.RawIOBase):
         self.name, self._url, self._at, self._size = str(url), url, 0, url.info()["size"]
         if self._size is None:
             self._size = len(url.read_bytes())
+        self._own = threading.local()
+
+    def hold(self, start: int, end: int) -> None:
+        """Fetch these bytes now, for this thread's next reads."""
+        self._own.held = start, self._url.read_range(start, end) if end > start else b""
 
     def readable(self) -> bool:
         return True
@@ -391,7 +399,10 @@ class _Ranges(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         end = min(self._at + len(buffer), self._size)
-        data = self._url.read_range(self._at, end) if end > self._at else b""
+        start, held = getattr(self._own, "held", (0, b""))
+        data = held[self._at - start : end - start] if start <= self._at else b""
+        if not data and end > self._at:
+            data = self._url.read_range(self._at, end)
         buffer[: len(data)] = data
         self._at += len(data)
         return len(data)

@@ -24,6 +24,7 @@ import numpy as np
 import xxhash
 
 from segloader._core.files import Claim, stamp
+from segloader._core.urls import for_each
 from segloader.decoding.labels.locations import Searched, location_type, stored
 from segloader.decoding.summary import Summary, Voxels
 
@@ -63,8 +64,9 @@ class Record:
 
     def changed_source(self, known: Mapping[str, str] = {}) -> str | None:
         """A file that has changed or gone since. `known` are stamps that were just taken."""
-        stamps = self.sources.items()
-        return next((p for p, seen in stamps if (known.get(p) or stamp(p)) != seen), None)
+        if others := [path for path in self.sources if path not in known]:
+            known = {**known, **dict(zip(others, for_each(stamp, others, others), strict=True))}
+        return next((path for path, seen in self.sources.items() if known[path] != seen), None)
 
 
 @dataclass(frozen=True, slots=True)

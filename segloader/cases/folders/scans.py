@@ -21,6 +21,7 @@ from segloader.cases.folders.guess import Match, matches_in
 from segloader.cases.tables.dataset_json import channels_beside
 from segloader.errors import DataError
 from segloader.images.formats import DICOM, READ, ending_of
+from segloader.images.large import is_container
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,13 @@ class Scans(CaseList):
 @downloading()
 def read_scans(paths: Sequence[Path], expected: Expected) -> Scans:
     """The cases in these files and folders."""
-    listed = Scans(str(paths[0]) if len(paths) == 1 and paths[0].is_dir() else None)
+    listed = Scans(str(paths[0]) if len(paths) == 1 and _is_folder(paths[0]) else None)
     paths = list(dict.fromkeys(path.absolute() for path in paths))
     if len(paths) == 1:
         listed.folder = paths[0] if listed.name else paths[0].parent
     found, files = [], defaultdict(list)
     for path in paths:
-        if path.is_dir():
+        if _is_folder(path):
             tree = tree_of(path, expected.chosen or expected.names, any_format=expected.any_format)
             found += _in_tree(tree, expected, listed)
         else:
@@ -72,7 +73,7 @@ def read_scans(paths: Sequence[Path], expected: Expected) -> Scans:
     for parent, given in files.items():
         found += _in_tree(Tree(parent).search(_given(parent, given, listed)), expected, listed)
     if not any(one.images for one in found):
-        if folder := next((path for path in paths if path.is_dir()), None):
+        if folder := next(filter(_is_folder, paths), None):
             held = f", only {some(path.name for path in listed.others)}" if listed.others else ""
             advice = "Pass the scans' folder, or a pattern for them with --images"
             raise DataError(f"{folder} has no scans in it{held}. {advice}.")
@@ -91,6 +92,11 @@ def read_scans(paths: Sequence[Path], expected: Expected) -> Scans:
         one.images.sort(key=lambda image: places.get(image[1].path, 0))
         _add(one, expected, listed, is_ordered=one.first.path in places)
     return listed
+
+
+def _is_folder(path: Path) -> bool:
+    """A Zarr is one scan, though it is stored as a folder."""
+    return path.is_dir() and not is_container(path)
 
 
 def _in_tree(tree: Tree, expected: Expected, listed: Scans) -> list[Match]:

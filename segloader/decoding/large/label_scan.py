@@ -32,12 +32,14 @@ _AT_ONCE = 2**25  # voxels of strips that a thread holds
 _MOST_TALLIES = 2**24  # pairs of a value and a strip
 
 
-def in_threads(function: Callable[[Any], Any], items: Sequence[Any], title: str) -> Iterator[Any]:
+def in_threads(
+    function: Callable[[Any], Any], items: Sequence[Any], title: str, threads: int = _THREADS
+) -> Iterator[Any]:
     """`map`, with a progress bar, and with few results waiting at a time."""
     bar = tqdm(desc=title, total=len(items), leave=False, delay=3)
-    with bar, ThreadPoolExecutor(_THREADS, "segloader-scan") as pool:
-        for first in range(0, len(items), 8 * _THREADS):
-            for result in pool.map(function, items[first : first + 8 * _THREADS]):
+    with bar, ThreadPoolExecutor(threads, "segloader-scan") as pool:
+        for first in range(0, len(items), 8 * threads):
+            for result in pool.map(function, items[first : first + 8 * threads]):
                 bar.update()
                 yield result
 
@@ -117,7 +119,8 @@ class _Scanner:
     def first_pass(self) -> tuple[np.ndarray, list[np.ndarray]]:
         """Sorted columns of a value, a strip's first index and a count; and boxes round them."""
         tallies, boxes, total = [np.zeros((3, 0), np.int64)], [], 0
-        for tally, own in in_threads(self._tally, self._rows(), self._title):
+        threads = self._file.aligned.array.readers
+        for tally, own in in_threads(self._tally, self._rows(), self._title, threads):
             tallies.append(tally)
             boxes += own
             if (total := total + tally.shape[1]) > _MOST_TALLIES:

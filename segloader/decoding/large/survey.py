@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from segloader._core.files import settled_stamp
+from segloader._core.urls import for_each
 from segloader.cases.case import Case
 from segloader.decoding.decode import Decoded, Filler, facts_of, usable
 from segloader.decoding.labels.locations import NoLabel, location_type
@@ -31,7 +32,7 @@ def survey(
     label, file, present = opened.label, opened.label_file, [one for one in opened.files if one]
     watched = [path for one in present for path in one.array.chunk_files(every=False)]
     watched += file.aligned.array.chunk_files(every=True) if file else []
-    stamps = {str(path): settled_stamp(path) for path in watched}
+    stamps = dict(zip(map(str, watched), for_each(settled_stamp, watched, watched), strict=True))
     source, filler = replace(opened.sources[0], warnings=[]), Filler(opened.options)
     sample = _sample(ImageView(source, opened.files), present[0])
     counts = [len(one.array) if one else 1 for one in opened.files]
@@ -112,5 +113,6 @@ def _sample(image: ImageView, first: Aligned) -> np.ndarray:
         rng = np.random.default_rng(number)
         return voxels[:, rng.integers(voxels.shape[1], size=math.ceil(voxels.shape[1] * share))]
 
-    parts = list(in_threads(drawn, numbers.tolist(), f"Sampling {first.array.path.name}"))
+    title = f"Sampling {first.array.path.name}"
+    parts = list(in_threads(drawn, numbers.tolist(), title, first.array.readers))
     return np.ascontiguousarray(np.concatenate(parts, axis=1))[:, None, None]

@@ -1,5 +1,6 @@
 """Arrays in their files, seen as a decoded case's image and label would be."""
 
+from abc import abstractmethod
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
@@ -62,7 +63,17 @@ def _check_region(source: Source, out: np.ndarray) -> None:
         )
 
 
-class ImageView(ArrayProxy):
+class _View(ArrayProxy):
+    @abstractmethod
+    def parts(self, box: Box) -> list[tuple[Chunked, tuple[slice, ...]]]:
+        """What `read` reads of each array."""
+
+    def expect(self, box: Box) -> None:
+        for array, part in self.parts(box) if self.is_remote else ():
+            array.fetch(array.indices(part))
+
+
+class ImageView(_View):
     """The channels of some files, with None for one that is absent.
 
     `stand_ins` has for each channel what NaN, -inf and inf become. Channels that are not `sharp`
@@ -81,6 +92,7 @@ class ImageView(ArrayProxy):
         self._source, self._files, self._factors = source, files, list(factors)
         self._stand_ins, self._sharp = np.reshape(stand_ins, (-1, 3)).tolist(), set(sharp)
         self.shape = sum(len(one.array) if one else 1 for one in files), *present[0].shape
+        self.is_remote = any(one.array.is_remote for one in present)
         types = [one.array.dtype for one in present]
         dtype = np.result_type(*types)
         dtype = dtype if all(one in KEPT for one in (dtype, *types)) else np.dtype(np.float32)
@@ -96,7 +108,6 @@ class ImageView(ArrayProxy):
         return [slice(max(side.start - n, 0), min(side.stop + n, size)) for side, n, size in sides]
 
     def parts(self, box: Box) -> list[tuple[Chunked, tuple[slice, ...]]]:
-        """What `read` reads of each array."""
         return [one.part(self._widened(box)) for one in self._files if one]
 
     def read(self, box: Box, out: np.ndarray) -> None:
@@ -140,15 +151,15 @@ class LabelFile:
         return whole_numbers(scan, self.source).voxels[0]
 
 
-class LabelView(ArrayProxy):
+class LabelView(_View):
     """A label with these `values`, which it holds as they are, or `indexed`."""
 
     def __init__(self, file: LabelFile, values: Sequence[int], *, indexed: bool) -> None:
         self._file, self._values = file, np.array(values)
+        self.is_remote = file.aligned.array.is_remote
         self.shape, self.dtype = file.aligned.shape, np.dtype(np.uint16 if indexed else np.uint8)
 
     def parts(self, box: Box) -> list[tuple[Chunked, tuple[slice, ...]]]:
-        """What `read` reads of the array."""
         return [self._file.aligned.part(box)]
 
     def read(self, box: Box, out: np.ndarray) -> None:

@@ -7,17 +7,19 @@ import threading
 import time
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from segloader._core.files import stamp
-from segloader._core.urls import Url
+from segloader._core.urls import REQUESTS, Url
 from segloader.errors import DataError
 from segloader.images.geometry import sizes
 from segloader.images.grid import Grid
+from segloader.images.large.ahead import ROOM, ahead
 from segloader.images.scan import DamageError, Scan, Source, parsing
 
 Index = tuple[int, ...]  # of a chunk, along c, z, y and x
@@ -64,6 +66,9 @@ class Chunked:
         self.fill, self.grid = self.dtype.type(fill or 0), Grid(self.shape[1:])
         self._watched, self._stamp = watched, source.companions[str(watched)]
         self._key, self._checked, self._handle = secrets.token_hex(8), time.time(), None
+        self.is_remote, self._chunk_bytes = isinstance(watched, Url), size + 500
+        # How many threads are worth setting to read it.
+        self.readers = max(min(ROOM // 4 // size, REQUESTS) * self.is_remote, 4)
 
     def _open(self) -> Any:
         """What `_read` needs that cannot be pickled."""
@@ -105,8 +110,12 @@ class Chunked:
     ) -> np.ndarray:
         """The voxels at these ascending indices of each axis. Chunks not in `only` are `fill`."""
         out = np.empty(tuple(map(len, picks)), self.dtype) if out is None else out
-        for pieces in itertools.product(*map(_pieces, picks, self.chunks)):
-            index, target, within = zip(*pieces, strict=True)
+        every = itertools.product(*map(_pieces, picks, self.chunks))
+        parts = [tuple(zip(*pieces, strict=True)) for pieces in every]
+        for n, (index, target, within) in enumerate(parts):
+            if self.is_remote and n % 8 == 0:
+                coming = (part[0] for part in parts[n : n + 2 * REQUESTS])
+                self.fetch((one for one in coming if only is None or one in only), ROOM)
             if only is not None and index not in only:
                 out[target] = self.fill
                 continue
@@ -114,13 +123,32 @@ class Chunked:
             for axis, chosen in enumerate(within):
                 part = part[(slice(None),) * axis + (chosen,)]
             out[target] = part
-        self._check()
+        self._check(time.time() - _REMOTE_CHECK)
         return out
 
     def chunk(self, index: Index) -> np.ndarray:
         """`read_chunk`, unless the chunk is among those that were last used."""
-        if (voxels := _recent.get((self._key, index))) is None:
-            _recent.put((self._key, index), voxels := self.read_chunk(index))
+        if (voxels := _recent.get(key := (self._key, index))) is not None:
+            return voxels
+        if not self.is_remote:
+            _recent.put(key, voxels := self.read_chunk(index))
+            return voxels
+        voxels = ahead().result(key)
+        _recent.put(key, voxels := self._fetched(index) if voxels is None else voxels)
+        ahead().drop(key)
+        return voxels
+
+    def fetch(self, indices: Iterable[Index], room: int = ROOM // 2) -> None:
+        """Begin on chunks that lie on a server, until that many bytes wait to be read."""
+        for index in indices if self.is_remote else ():
+            if _recent.get(key := (self._key, index)) is None:
+                ahead().begin(key, partial(self._fetched, index), self._chunk_bytes, room)
+
+    def _fetched(self, index: Index) -> np.ndarray:
+        """A chunk counts once the file is seen unchanged after it. One look serves many chunks."""
+        voxels, arrived = self.read_chunk(index), time.time()
+        with _turns[hash(self._key) % len(_turns)]:
+            self._check(arrived)
         return voxels
 
     def read_chunk(self, index: Index) -> np.ndarray:
@@ -133,7 +161,7 @@ class Chunked:
                 if voxels.shape != tuple(side.stop - side.start for side in box):
                     raise DamageError(f"it holds {sizes(voxels.shape)} voxels")
         except (DamageError, OSError, MemoryError) as error:
-            self._check()
+            self._check(time.time())
             place = ", ".join(f"{a} {s.start}:{s.stop}" for a, s in zip("czyx", box, strict=True))
             cause = " ".join(str(error).split())[:200].rstrip(".") or "it ends early"
             raise DataError(
@@ -143,19 +171,24 @@ class Chunked:
         return np.ascontiguousarray(voxels, self.dtype)
 
     def _opened(self) -> Any:
-        if (handle := self._handle) is None:
-            handle = self._handle = self._open()
-            _with_handles.append(weakref.ref(self))
-            if len(_with_handles) > _MOST_OPEN and (oldest := _with_handles.popleft()()):
-                oldest._handle = None
+        if (handle := self._handle) is not None:
+            return handle
+        with _turns[hash(self._key) % len(_turns)]:
+            if (handle := self._handle) is None:
+                handle = self._handle = self._open()
+                _with_handles.append(weakref.ref(self))
+                if len(_with_handles) > _MOST_OPEN and (oldest := _with_handles.popleft()()):
+                    oldest._handle = None
         return handle
 
-    def _check(self) -> None:
-        if isinstance(self._watched, Url) and time.time() < self._checked + _REMOTE_CHECK:
+    def _check(self, since: float) -> None:
+        """Refuse a changed file. A server is not asked again if it was after the time `since`."""
+        if self.is_remote and since < self._checked:
             return
+        now = time.time()
         if stamp(self._watched) != self._stamp:
             raise DataError(f"{self.path} {CHANGED}")
-        self._checked = time.time()
+        self._checked = now
 
 
 class Pyramid(NamedTuple):
@@ -211,5 +244,5 @@ class _Recent:
                 self._size -= self._chunks.popitem(last=False)[1].nbytes + 500
 
 
-_recent = _Recent()
+_recent, _turns = _Recent(), [threading.Lock() for _ in range(64)]
 _with_handles: deque[weakref.ref[Chunked]] = deque()

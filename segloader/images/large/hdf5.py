@@ -18,6 +18,7 @@ from segloader.images.large.chunked import Chunked, Index, Pyramid
 from segloader.images.scan import Source
 
 _WIDEST, _ROWS = 2048, 2**17  # voxels along x, and in all, of a piece of an array without chunks
+_MOST_HELD = 2**23  # bytes that are fetched in one request for such a piece
 
 
 def open_array(source: Source) -> Pyramid:
@@ -57,19 +58,36 @@ class _DataSet(Chunked):
             chunks = shape[0], 1, max(min(shape[2], _ROWS // width), 1), width
         super().__init__(source, path, shape, chunks, array.dtype, array.fillvalue)
 
-    def _open(self) -> h5py.Dataset:
+    def _open(self) -> tuple[h5py.Dataset, Any]:
         """As a Python file, which HDF5 neither locks nor shares with the user's own handles."""
         file = self._file.open("rb")
         root = h5py.File(file, "r", rdcc_nbytes=0)
         array = root[self._name]
         weakref.finalize(array, lambda: (root.close(), file.close()))
-        return array
+        return array, file
 
-    def _read(self, handle: h5py.Dataset, box: Sequence[slice]) -> np.ndarray:
-        return self._axes.read(handle, box)
+    def _read(self, handle: tuple[h5py.Dataset, Any], box: Sequence[slice]) -> np.ndarray:
+        array, file = handle
+        if hasattr(file.raw, "hold"):  # h5py reads under a lock, so requests would take turns
+            file.raw.hold(*self._bytes_of(array, box))
+        return self._axes.read(array, box)
+
+    def _bytes_of(self, array: h5py.Dataset, box: Sequence[slice]) -> tuple[int, int]:
+        """Where a chunk starts and ends in the file; 0 and 0 if that is not known."""
+        first = self._axes.own([side.start for side in box])
+        if array.chunks:
+            chunk = array.id.get_chunk_info_by_coord(first)
+            return (chunk.byte_offset, chunk.byte_offset + chunk.size) if chunk.size else (0, 0)
+        corners = first, self._axes.own([side.stop - 1 for side in box])
+        start, last = (
+            np.ravel_multi_index(one, array.shape) * array.dtype.itemsize for one in corners
+        )
+        if (offset := array.id.get_offset()) is None or last - start > _MOST_HELD:
+            return 0, 0
+        return int(offset + start), int(offset + last + array.dtype.itemsize)
 
     def stored(self) -> set[Index] | None:
-        array = self._opened()
+        array = self._opened()[0]
         if not array.chunks or array.id.get_num_chunks() == math.prod(self.counts):
             return None
         corners: list[Any] = []

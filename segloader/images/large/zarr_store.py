@@ -1,6 +1,7 @@
 """The files of one Zarr array, as a store that zarr reads and that notices what zarr would not."""
 
 import asyncio
+import functools
 import time
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,6 +10,7 @@ from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
 
 from segloader._core.urls import Url
 from segloader.errors import DataError
+from segloader.images.large.ahead import ahead
 from segloader.images.large.chunked import CHANGED, read_range
 from segloader.images.scan import DamageError
 
@@ -21,10 +23,13 @@ class ChunkFiles(Store):
     def __init__(self, folder: Path, since: float, *, is_blosc: bool) -> None:
         super().__init__(read_only=True)
         self._folder, self._since, self._is_blosc = folder, since, is_blosc
+        self._remote_end = functools.lru_cache(256)(_remote_end)
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        pool = ahead().requests if isinstance(self._folder, Url) else None  # zarr's own is small
         try:
-            return prototype.buffer.from_bytes(await asyncio.to_thread(self._get, key, byte_range))
+            job = asyncio.get_running_loop().run_in_executor(pool, self._get, key, byte_range)
+            return prototype.buffer.from_bytes(await job)
         except FileNotFoundError:
             return None
 
@@ -32,8 +37,10 @@ class ChunkFiles(Store):
         path, length = self._folder / key, None
         if isinstance(part, RangeByteRequest):
             data, length = read_range(path, part.start, part.end), part.end - part.start
+        elif isinstance(part, SuffixByteRequest) and isinstance(path, Url):
+            data, length = self._remote_end(path, part.suffix), part.suffix
         elif isinstance(part, SuffixByteRequest):  # a shard's index
-            end = path.info()["size"] if isinstance(path, Url) else path.stat().st_size
+            end = path.stat().st_size
             data, length = read_range(path, max(end - part.suffix, 0), end), part.suffix
         else:
             data = path.read_bytes()
@@ -54,3 +61,8 @@ class ChunkFiles(Store):
         raise NotImplementedError
 
     get_partial_values = exists = set = delete = list = list_prefix = list_dir = _unused
+
+
+def _remote_end(url: Url, length: int) -> bytes:
+    size = url.info()["size"]
+    return url.read_range(max(size - length, 0), size) if size else b""
