@@ -35,7 +35,7 @@ class BufferPool:
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size < self._smallest:
-            return _aligned(size).view(dtype).reshape(shape)
+            return aligned(size).view(dtype).reshape(shape)
         return self._lent(self._block(size), size, dtype).reshape(shape)
 
     def allocate(self, size: int) -> np.ndarray:
@@ -49,7 +49,7 @@ class BufferPool:
         except IndexError:
             block = None
         if block is None or block.size < size:
-            block = _aligned(size + int(size * self._headroom))
+            block = aligned(size + int(size * self._headroom))
         return self._lent(block, block.size, np.uint8)
 
     def release(self) -> None:
@@ -73,10 +73,10 @@ class BufferPool:
             if size <= block.size <= largest:
                 return block
             free.appendleft(block)
-        return _aligned(size + int(size * self._headroom))
+        return aligned(size + int(size * self._headroom))
 
 
-def _aligned(size: int) -> np.ndarray:
+def aligned(size: int) -> np.ndarray:
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
     return raw[start : start + size]

@@ -16,7 +16,8 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,6 +26,7 @@ import xxhash
 
 from segloader._core.files import Claim, stamp
 from segloader._core.urls import for_each
+from segloader.cache.bricks import Bricks, DamagedBrick, brick_counts
 from segloader.decoding.labels.locations import Searched, location_type, stored
 from segloader.decoding.summary import Summary, Voxels
 
@@ -33,6 +35,7 @@ _BLANK = b"0" * 32
 _NONE = np.empty(0, np.uint8)  # the image in the entry of a case that is read in place
 _PREFIX = 128  # bytes at the start, which include the header's checksum
 _READ = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+_Layout = list[tuple[str, np.dtype, tuple[int, ...]]]
 
 
 class BadEntry(Exception):
@@ -52,7 +55,8 @@ class Record:
     """What decoding a case found.
 
     `sources` has the stamp of each file that was read. `location_counts` has a count for each label
-    value, or none if the label is searched instead. `checksum` covers all arrays.
+    value, or none if the label is searched instead. `checksum` covers all arrays, uncompressed.
+    `brick_words` has the length of a compressed image, and of its label.
     """
 
     summary: Summary
@@ -61,6 +65,7 @@ class Record:
     decode_seconds: float
     location_counts: list[int]
     checksum: str
+    brick_words: Mapping[str, int] = field(default_factory=dict)
 
     def changed_source(self, known: Mapping[str, str] = {}) -> str | None:
         """A file that has changed or gone since. `known` are stamps that were just taken."""
@@ -95,8 +100,17 @@ class Entry:
         """The arrays, if the file is still this very entry."""
         return self.open()[0]
 
-    def open(self, *, copy: bool = False, verify: bool = False) -> tuple[Voxels, int]:
-        """The arrays, mapped or as a `copy`, and the file's inode. Raises BadEntry or OSError."""
+    def open(
+        self,
+        *,
+        copy: bool = False,
+        verify: bool = False,
+        restore: Callable[[], Voxels] | None = None,
+    ) -> tuple[Voxels, int]:
+        """The arrays, mapped or as a `copy`, and the file's inode. Raises BadEntry or OSError.
+
+        If a brick is later found damaged, `restore` gives the voxels that are read instead.
+        """
         descriptor = os.open(self.path, _READ)
         try:
             status = os.fstat(descriptor)
@@ -110,10 +124,16 @@ class Entry:
             os.close(descriptor)
         if len(data) != self.size or head[:_PREFIX] != self.prefix:
             raise BadEntry("it was replaced")
-        arrays, at = {}, self.start
+        arrays: dict[str, Any] = {}
+        at = self.start
         for name, dtype, shape in _layout(self.record):
             arrays[name] = array = np.ndarray(shape, dtype, data, at)
             at += array.nbytes
+        for name, dtype, shape in _volumes(self.record.summary) if self.record.brick_words else ():
+            own = restore and partial(_restored, restore, name)
+            arrays[name] = Bricks(
+                shape, dtype, arrays[f"{name}_starts"], arrays[f"{name}_words"], own
+            )
         voxels = Voxels(
             arrays.get("image", _NONE), arrays.get("label"), _locations(self.record, arrays)
         )
@@ -122,6 +142,26 @@ class Entry:
         if not sealed:  # it was only copied
             self.touch()
         return voxels, status.st_ino
+
+
+def _restored(restore: Callable[[], Voxels], name: str) -> Any:
+    return getattr(restore(), name)
+
+
+def named_arrays(voxels: Voxels) -> dict[str, np.ndarray]:
+    """Image and label as an entry holds them."""
+    arrays = {}
+    for name, volume in (("image", voxels.image), ("label", voxels.label)):
+        if isinstance(volume, Bricks):
+            arrays |= {f"{name}_starts": volume.starts, f"{name}_words": volume.words}
+        elif isinstance(volume, np.ndarray):
+            arrays[name] = volume
+    return arrays
+
+
+def brick_words(voxels: Voxels) -> dict[str, int]:
+    volumes = {"image": voxels.image, "label": voxels.label}
+    return {name: len(one.words) for name, one in volumes.items() if isinstance(one, Bricks)}
 
 
 def record_of(
@@ -133,10 +173,15 @@ def record_of(
 
 def checksum_of(voxels: Voxels, hasher: xxhash.xxh3_128 | None = None) -> str:
     """`hasher`, if given, has already seen the image."""
-    hasher = hasher or xxhash.xxh3_128(getattr(voxels.image, "data", b""))
-    for array in (voxels.label, *stored(voxels.locations)):
-        if isinstance(array, np.ndarray):
-            hasher.update(array.data)
+    arrays = [*([] if hasher else [voxels.image]), voxels.label, *stored(voxels.locations)]
+    hasher = hasher or xxhash.xxh3_128()
+    try:
+        for array in arrays:
+            for piece in array.layers() if isinstance(array, Bricks) else [array]:
+                if isinstance(piece, np.ndarray):
+                    hasher.update(piece.data)
+    except DamagedBrick:
+        raise BadEntry("a brick of its voxels fails its checksum") from None
     return hasher.hexdigest()
 
 
@@ -175,7 +220,7 @@ def write_arrays(
         elif name == "locations":
             file.writelines(array.data for array in voxels.locations.values())
         else:
-            file.write(getattr(voxels, name).data)
+            file.write(named_arrays(voxels)[name].data)
 
 
 def read_entry(path: str) -> Entry:
@@ -208,18 +253,26 @@ def read_entry(path: str) -> Entry:
     return entry
 
 
-def _layout(record: Record) -> list[tuple[str, np.dtype, tuple[int, ...]]]:
+def _layout(record: Record) -> _Layout:
     """The arrays in file order. With the widest type first, each is aligned without padding."""
     summary, shape = record.summary, record.summary.grid.shape
-    arrays: list[tuple[str, np.dtype, tuple[int, ...]]] = []
+    arrays: _Layout = []
     if counts := record.location_counts:
         arrays.append(("locations", location_type(math.prod(shape)), (sum(counts),)))
-    if summary.in_place:
-        return arrays
-    arrays.append(("image", summary.dtype, (summary.channels, *shape)))
-    if summary.label_values:
-        arrays.append(("label", np.dtype("u2" if summary.label_is_indexed else "u1"), shape))
+    for name, dtype, shape in _volumes(summary):
+        if words := record.brick_words.get(name):
+            count = math.prod(brick_counts(shape, dtype)) + 1
+            arrays.append((f"{name}_starts", np.dtype(np.int64), (count,)))
+            arrays.append((f"{name}_words", np.dtype(np.int32), (words,)))
+        else:
+            arrays.append((name, dtype, shape))
     return sorted(arrays, key=lambda array: -array[1].itemsize)
+
+
+def _volumes(summary: Summary) -> _Layout:
+    shape, codes = summary.grid.shape, np.dtype("u2" if summary.label_is_indexed else "u1")
+    both = [("image", summary.dtype, (summary.channels, *shape)), ("label", codes, shape)]
+    return [] if summary.in_place else both[: 1 + bool(summary.label_values)]
 
 
 def _locations(record: Record, arrays: dict[str, np.ndarray]) -> Mapping[int, np.ndarray]:

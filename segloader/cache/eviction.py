@@ -159,7 +159,7 @@ class Lease:
             if self._due is None or time.monotonic() > self._due:
                 self._count()
             growth = size - self._kept.get(name, 0)
-            if self._kept_size + growth > self._limit:
+            if growth >= 0 and self._kept_size + growth > self._limit:
                 whose = "the cases of all running loaders" if self.others else "the cases"
                 limit = f"{format_size(self._limit)}, which SEGLOADER_CACHE_LIMIT sets"
                 raise OSError(errno.ENOSPC, f"{whose} exceed its limit of {limit}")

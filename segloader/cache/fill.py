@@ -7,7 +7,7 @@ import secrets
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from pathlib import Path
@@ -21,12 +21,15 @@ from segloader._core.files import WINDOWS, rename, settled_stamp, stamp
 from segloader._core.probe import working_seconds
 from segloader._core.process import keeping_denormals, usable_cores, usable_memory
 from segloader._core.urls import Refused, Unreachable, for_each, is_url
+from segloader.cache.compression import Compression, compressed, plain
 from segloader.cache.direct_fill import DirectFill, Unsuited, is_worth_trying
 from segloader.cache.entry import (
     BadEntry,
     Entry,
     Record,
+    brick_words,
     checksum_of,
+    named_arrays,
     plan_entry,
     read_entry,
     record_of,
@@ -51,6 +54,8 @@ _MODE = 0o600 if WINDOWS else 0o400  # Windows removes no file that is read-only
 class Fetcher:
     """Brings a list of cases into the cache. `folder` is the cache, or None for memory alone.
 
+    `compress` is as for the loaders, and the list is one of so many equal `shards`.
+
     Attributes:
         records: What is known of each readable case, by its number.
         entries: Where its voxels are, unless they are `held` in memory or must be decoded again.
@@ -64,6 +69,8 @@ class Fetcher:
         folder: Path | None,
         options: DecodeOptions,
         levels: tuple[float, ...],
+        compress: bool | None = None,
+        shards: int = 1,
     ) -> None:
         self.options, self._folder, self._levels = options, folder, levels
         self._cases = [anchored(case) for case in cases]
@@ -74,10 +81,10 @@ class Fetcher:
         self._opened: dict[int, InPlace | None] = {}
         self.trouble: str | None = None
         self._held_size = 0
+        self._compression = Compression(compress, folder, len(cases) * shards)
         self.__setstate__({})
         if folder is not None:
             stated_limit()  # a misspelt limit is reported now, not on the first write
-            names_in_use(folder)  # clears away what killed runs have left
             self.keys, self.lease = Keys(folder, options, levels), Lease(folder)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -92,9 +99,12 @@ class Fetcher:
 
     def fetch(self, title: str, *, keep: bool = True) -> dict[int, DataError]:
         """Set `records`, decoding in parallel what the cache lacks. Returns the bad cases."""
+        theirs = names_in_use(self._folder) if self._folder else set()  # and clear up after kills
         urls = [path for case in self._cases for path in files_of(case) if is_url(path)]
         for_each(self._look_up, range(len(self._cases)), urls)
         self._announce(*self.entries.values())
+        if keep:
+            self._convert(theirs)
         if not (cold := [i for i in range(len(self._cases)) if i not in self.entries]):
             return {}
         errors, buffers = {}, BufferPool(spares=4, headroom=0.25, smallest=1 << 22)
@@ -113,9 +123,39 @@ class Fetcher:
             pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for the queue
         buffers.release()
         if self._folder is not None:
+            if keep and not errors:  # only now is the list's size known
+                self._convert(theirs | self.lease.others, cold)
             self.lease.settle()
             self.keys.after_decoding()
         return errors
+
+    def _convert(self, theirs: set[str], new: Collection[int] = ()) -> None:
+        """Write again the entries that are in the wrong form, unless other loaders use them.
+
+        Without `compress`, only entries that this run has made are uncompressed.
+        """
+        compression, new = self._compression, set(new)
+        compression.note(self.records, sum(entry.size for entry in self.entries.values()))
+        wrong = [
+            index
+            for index, entry in self.entries.items()
+            if compression.suits(entry.record.summary) != (was := bool(entry.record.brick_words))
+            and (not was or compression.compress is False or index in new)
+            and entry.offset is None
+            and os.path.basename(entry.path) not in theirs
+        ]
+        if wrong:
+            with ThreadPoolExecutor(min(usable_cores(), MAX_THREADS), "segloader-decode") as pool:
+                done = pool.map(self._rewrite, wrong)
+                list(tqdm(done, "Rewriting the cache", len(wrong), leave=False, delay=1))
+
+    def _rewrite(self, index: int) -> None:
+        old = self.entries[index]
+        with contextlib.suppress(OSError, BadEntry, MemoryError):  # it serves, or is restored
+            voxels = old.open(verify=True)[0]
+            voxels = plain(voxels) if old.record.brick_words else compressed(voxels)
+            self.entries[index] = entry = self._written(old.path, old.record, voxels, True)
+            self.records[index] = entry.record
 
     @keeping_denormals
     def restore(self, index: int) -> Voxels:
@@ -141,6 +181,7 @@ class Fetcher:
                     f"{error} Build the loader again."
                 ) from None
             self.records[index] = record = replace(record, summary=old.summary)
+            voxels = self._in_form(index, record, voxels)
             entry = self._keep(index, record, voxels) if is_mappable else None
             if entry and _is_same(entry.record, record):
                 self.entries[index] = entry
@@ -212,6 +253,7 @@ class Fetcher:
         if not is_written or not (entry := self._fill_directly(index, allocate)):
             record, voxels = self._decode(index, fresh if keep and not is_written else allocate)
             self.records[index] = record
+            voxels = self._in_form(index, record, voxels) if keep else voxels
             entry = self._keep(index, record, voxels) if keep else None
             if record.summary.in_place:
                 self.in_place[index] = voxels
@@ -239,30 +281,44 @@ class Fetcher:
         """Write the entry while decoding. On any failure, the ordinary way finds and names it."""
         case = self._cases[index]
         with contextlib.suppress(Unsuited, DataError, OSError, MemoryError):
-            if not self._levels and is_worth_trying(case, self.options):
+            if not (self._levels or self._compression.is_on) and is_worth_trying(
+                case, self.options
+            ):
                 stamps = {str(path): settled_stamp(path) for path in key_files(case)}
                 fill = DirectFill(case, self.options, self._path(index, stamps), stamps, allocate)
-                return self._write(fill.planned, fill.write)
+                self._compression.note({index: fill.planned.record})
+                if not self._compression.is_on:
+                    return self._write(fill.planned, fill.write)
         return None
+
+    def _in_form(self, index: int, record: Record, voxels: Voxels) -> Voxels:
+        self._compression.note({index: record})
+        return compressed(voxels) if self._compression.suits(record.summary) else voxels
 
     def _keep(self, index: int, record: Record, voxels: Voxels) -> Entry | None:
         if self._folder is None:
             return None
-        entry, header = plan_entry(self._path(index, record.sources), record)
+        try:
+            return self._written(self._path(index, record.sources), record, voxels)
+        except OSError as error:
+            self.trouble = error.strerror or str(error)
+            return None
+
+    def _written(self, path: str, record: Record, voxels: Voxels, replacing: bool = False) -> Entry:
+        record = replace(record, brick_words=brick_words(voxels))
+        entry, header = plan_entry(path, record)
 
         def write(file: BinaryIO) -> Entry:
             file.write(header)
             write_arrays(file, record, voxels)
             return entry
 
-        try:
-            return self._write(entry, write)
-        except OSError as error:
-            self.trouble = error.strerror or str(error)
-            return None
+        return self._write(entry, write, replacing)
 
-    def _write(self, planned: Entry, write: Callable[[BinaryIO], Entry]) -> Entry:
-        """Write an entry. One that another loader may have mapped is never replaced."""
+    def _write(
+        self, planned: Entry, write: Callable[[BinaryIO], Entry], replacing: bool = False
+    ) -> Entry:
+        """Write an entry. Unless `replacing`, one that another loader may have mapped is kept."""
         path, name = planned.path, os.path.basename(planned.path)
         self.lease.reserve(name, planned.size)
         old = _sound_entry(path) if name in self.lease.others else None
@@ -273,7 +329,8 @@ class Fetcher:
             with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, _MODE)) as file:
                 entry = write(file)
             os.utime(draft, ns=(time.time_ns(), entry.seal))
-            if (theirs := _sound_entry(path)) and not theirs.record.changed_source():
+            theirs = None if replacing else _sound_entry(path)
+            if theirs and not theirs.record.changed_source():
                 return theirs
             rename(draft, path)
             return entry
@@ -305,7 +362,7 @@ def _sound_entry(path: str) -> Entry | None:
 
 
 def _arrays(voxels: Voxels) -> list[np.ndarray]:
-    return [a for a in (voxels.image, voxels.label, *stored(voxels.locations)) if a is not None]
+    return [*named_arrays(voxels).values(), *stored(voxels.locations)]
 
 
 def _is_same(one: Record, two: Record) -> bool:

@@ -8,6 +8,7 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from segloader._core.checks import Finding, counted, warn, warn_of_cases
@@ -141,7 +142,8 @@ class Store:
     """Checks every case, decoding those that the cache lacks, and then serves their voxels.
 
     `quantiles` are the levels for `Summary.quantiles`. `check` may return a sentence on what
-    else is wrong with a case. `decoding` holds the fields of `DecodeOptions`.
+    else is wrong with a case. `compress` and `shards` are those of `Fetcher`, and
+    `decoding` holds the fields of `DecodeOptions`.
 
     Raises:
         DataError: One for all the cases that cannot be used.
@@ -152,6 +154,8 @@ class Store:
         cases: Cases,
         *,
         cache: bool | StrPath = True,
+        compress: bool | None = None,
+        shards: int = 1,
         quantiles: Iterable[float] = (),
         require_labels: bool = True,
         check: Check | None = None,
@@ -163,7 +167,7 @@ class Store:
         self.options = options = DecodeOptions(**decoding)
         folder = None if cache is False else cache_folder(cache)
         listed = case_list(cases)
-        self._fetcher = fetcher = Fetcher(listed.cases, folder, options, levels)
+        self._fetcher = fetcher = Fetcher(listed.cases, folder, options, levels, compress, shards)
         found = check_cases(listed, fetcher, require_labels=require_labels, check=check)
         if errors := found.errors():
             if folder:  # a notebook keeps the traceback, and with it the lease
@@ -196,7 +200,7 @@ class Store:
         ]
         self.summaries = [record.summary for record in records]
         self.decode_seconds = [record.decode_seconds for record in records]
-        self.settings: dict[str, Any] = {"cache": cache, "quantiles": levels}
+        self.settings: dict[str, Any] = {"cache": cache, "compress": compress, "quantiles": levels}
         self._is_long = len(self.cases) > MAX_MAPS  # then no map lasts an epoch
         self.__setstate__({})
         self._room_for_copies = usable_memory() * _SHARE_FOR_COPIES if self._is_long else 0
@@ -248,8 +252,9 @@ class Store:
             return None
         now, copy = time.time(), self._is_long and entry.size <= _SMALL
         stays = copy and self._room_for_copies > 2 * entry.size  # and is never checked again
+        restore = partial(self._fetcher.restore, index)
         try:
-            voxels, inode = entry.open(copy=copy, verify=stays)
+            voxels, inode = entry.open(copy=copy, verify=stays, restore=restore)
         except MemoryError:  # out of address space, or of maps
             self._maps.clear()
             return None

@@ -46,6 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("fill", "Give these as the loaders have them.").add_argument
     add("--spec", type=user_path, metavar="JSON", help="the saved spec (default: a plain one)")
     add("--shard", type=shard, metavar="I/N", help="only every Nth case, from number I (0 to N-1)")
+    compress = "store them compressed, or not (default: if the whole list is large)"
+    add("--compress", action=argparse.BooleanOptionalAction, help=compress)
     add("--roi", metavar="COLUMN", help="the column of masks that the loaders' roi names")
     maps = "a Map's column, and any normaliser, as in 'dose:Quantiles(0, 0.99)'; repeatable"
     add("--map", action="append", type=_map, metavar="COLUMN[:NORMALISER]", help=maps)
@@ -87,11 +89,12 @@ def run(args: argparse.Namespace) -> int:
 def _fill(folder: Path, args: argparse.Namespace) -> int:
     if args.list is None:
         raise DataError("say what to fill the cache with, as in `segloader cache fill train.csv`.")
-    spec, reading = spec_from(args), reading_from(args)._replace(cache=folder)
+    (rank, count), spec = args.shard or (0, 1), spec_from(args)
+    reading = reading_from(args)._replace(cache=folder, compress=args.compress, shards=count)
     if None in map(version_of, filter(None, [args.reader, *(args.preprocess or ())])):
         raise DataError("only a function with a `version` attribute has its results kept. Add one.")
     listed = list_from(args, args.list, unlabelled=True)
-    (rank, count), total = args.shard or (0, 1), len(listed.cases)
+    total = len(listed.cases)
     own = replace(listed, cases=listed.cases[rank::count])
     if rank:  # the first shard reports what is wrong with the list itself
         own.bad_rows, own.warnings = [], []

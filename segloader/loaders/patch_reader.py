@@ -3,7 +3,7 @@
 import math
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from time import perf_counter
@@ -13,9 +13,10 @@ import numpy as np
 
 from segloader._core.probe import CONVERT, LOAD, PLAN, SAMPLE, Probe
 from segloader._core.process import keeping_denormals
-from segloader._kernels.paging import page_runs, will_need
+from segloader._kernels.storage.paging import page_runs, will_need
 from segloader.augment.running import margin_of, run_array_steps, run_sitk_steps, sitk_steps
 from segloader.augment.step import step_failure
+from segloader.cache.bricks import Bricks
 from segloader.cache.store import BatchScope, Store, current_batch
 from segloader.decoding.decode import is_blended
 from segloader.decoding.summary import Voxels
@@ -124,6 +125,13 @@ class Pager:
     def ask(self, voxels: Voxels, plan: PatchPlan, spec: PatchSpec, boxed: bool) -> None:
         if voxels.in_memory and voxels.image.nbytes > _SMALL:
             will_need(pages_of(voxels, plan, spec, boxed))
+
+    def ask_for_bricks(self, wanted: Iterable[Wanted]) -> None:
+        both = [(volume, one.region) for one in wanted for volume in (one.image, one.label)]
+        pages = [volume.pages(region) for volume, region in both if isinstance(volume, Bricks)]
+        for _ in range(2):  # every index, and then the bricks that they point to
+            for runs in map(next, pages):
+                will_need(runs)
 
 
 def pages_of(
@@ -274,6 +282,8 @@ class PatchReader:
                 wanted[place] = Wanted(plan.case, region, voxels.image, label, summary.label_box)
         if not wanted:
             return {}
+        if self.pager.is_on:
+            self.pager.ask_for_bricks(wanted.values())
         parts = read_parts(list(wanted.values()), self.engine)
         if self.probe:
             self.probe.lap(LOAD, "read boxes")

@@ -47,6 +47,7 @@ def side_files(scans: Store, column: str, *, as_label: bool = False, **options: 
     store = Store(
         listed,
         cache=scans.settings["cache"],
+        compress=scans.settings["compress"],
         orientation=decoding.orientation,
         reader=decoding.reader,
         max_voxels=decoding.max_voxels,

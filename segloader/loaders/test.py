@@ -53,8 +53,8 @@ class TestLoader(Loader):
         overlap: The least share of a window that its neighbour covers too, from 0 to below 1.
         pad_to_multiple: Take each scan (in 2D, each slice) as one window, padded to a multiple of
             this many voxels: one number, or one per axis. For fully convolutional models.
-        cache: As for `TrainLoader`, and so are `engine`, `reader`, `resample`, `max_voxels`,
-            `gpu_memory`, `missing_channels` and `roi_margin`.
+        cache: As for `TrainLoader`, and so are `compress`, `engine`, `reader`, `resample`,
+            `max_voxels`, `gpu_memory`, `missing_channels` and `roi_margin`.
         preprocess: As for `TrainLoader`. Each function may crop, pad and resample, or else set a
             new spacing, origin or direction. One that does both is refused.
         roi: A column of masks. Windows cover the box round each, and all else is background.
@@ -75,6 +75,7 @@ class TestLoader(Loader):
         overlap: float = 0.5,
         pad_to_multiple: int | Sequence[int] | None = None,
         cache: bool | StrPath = True,
+        compress: bool | None = None,
         engine: str = "numba",
         reader: Reader | None = None,
         preprocess: Preprocess = None,
@@ -96,7 +97,9 @@ class TestLoader(Loader):
             each = per_axis(spec, "pad_to_multiple", each)
             multiples = [whole("pad_to_multiple", number) for number in each]
         options = LoaderOptions(engine, gpu_memory, roi, roi_margin, labelled)
-        reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
+        reading = Reading(
+            cache, reader, preprocess, resample, max_voxels, missing_channels, compress
+        )
         self._listed = case_list(cases, missing_channels=missing_channels)
         listed = replace(self._listed, warnings=[*self._listed.warnings])
         store, made, boxes, self._labelled = open_cases(listed, spec, reading, options)

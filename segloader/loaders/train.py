@@ -231,6 +231,8 @@ class TrainLoader(PatchLoader):
         seed: Any whole number.
         cache: True for the user's cache folder, or `SEGLOADER_CACHE` if set; another folder; or
             False to keep the decoded cases in memory.
+        compress: Whether the decoded cases are compressed, without loss. None compresses them if
+            they would exceed half of memory, or the cache's limit.
         engine: "numba", "sitk" (the slow reference), "torch", "cuda" or "cuda:1".
         class_weights: `{class: weight}`: how often each class is the one that a foreground patch
             is placed on. Unlisted classes weigh 1.
@@ -275,6 +277,7 @@ class TrainLoader(PatchLoader):
         augment: Augmentation | None = None,
         seed: int = 0,
         cache: bool | StrPath = True,
+        compress: bool | None = None,
         engine: str = "numba",
         class_weights: Mapping[int, float] | None = None,
         targets: Mapping[str, Target] | None = None,
@@ -300,7 +303,9 @@ class TrainLoader(PatchLoader):
             case_weights,
             missing_labels,
         )
-        reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
+        reading = Reading(
+            cache, reader, preprocess, resample, max_voxels, missing_channels, compress
+        )
         options = LoaderOptions(engine, gpu_memory, roi, roi_margin, labelled)
         super().__init__(cases, spec, sampling, reading, options)
 
@@ -445,6 +450,7 @@ class ValidationLoader(PatchLoader):
         foreground_fraction: float = 1 / 3,
         seed: int = 0,
         cache: bool | StrPath = True,
+        compress: bool | None = None,
         engine: str = "numba",
         class_weights: Mapping[int, float] | None = None,
         targets: Mapping[str, Target] | None = None,
@@ -459,7 +465,9 @@ class ValidationLoader(PatchLoader):
         labelled: str | None = None,
     ) -> None:
         sampling = Sampling(samples_per_volume, foreground_fraction, seed, class_weights, targets)
-        reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
+        reading = Reading(
+            cache, reader, preprocess, resample, max_voxels, missing_channels, compress
+        )
         options = LoaderOptions(engine, gpu_memory, roi, roi_margin, labelled)
         super().__init__(cases, spec, sampling, reading, options)
 

@@ -47,6 +47,8 @@ class Reading(NamedTuple):
     resample: bool
     max_voxels: int
     missing_channels: str | None = None
+    compress: bool | None = None
+    shards: int = 1  # how many lists of this size share the cache
 
     def for_store(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if name != "missing_channels"}

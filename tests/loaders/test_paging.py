@@ -14,7 +14,7 @@ from scipy.spatial.transform import Rotation
 
 import segloader as sl
 from segloader import augment
-from segloader._kernels import paging as kernels
+from segloader._kernels.storage import paging as kernels
 from segloader.loaders import patch_reader as paging
 from segloader.loaders.base import reader_of
 from tests.files import classes, make_case, noise

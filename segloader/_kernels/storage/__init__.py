@@ -1,0 +1,1 @@
+"""Kernels that fetch cached voxels: from disk, and out of bricks."""
