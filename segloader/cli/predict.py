@@ -9,11 +9,12 @@ from segloader.cli._arguments import at_least, named_function, shard
 from segloader.decoding.names import plain
 from segloader.decoding.preprocess import name_of
 from segloader.errors import DataError
+from segloader.images.large import hdf5_file
 
-_FORMATS = ("nifti", "seg.nrrd", "dicom-seg", "rtstruct")
+_FORMATS = ("nifti", "seg.nrrd", "ome.zarr", "dicom-seg", "rtstruct")
 _PASSED_ON = (
     *("format", "shard", "probabilities", "skip_existing", "overwrite", "allow_unusual"),
-    *("batch_size", "images", "label", "resample", "missing_channels"),
+    *("batch_size", "images", "label", "resample", "missing_channels", "postprocess"),
 )
 
 
@@ -24,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("scans", type=user_path, nargs="+", metavar="SCANS", help=kinds)
     add("output", type=user_path, metavar="OUT", help="the folder for the predictions")
     add("--format", choices=_FORMATS, help="what to write (default: each scan's own format)")
-    add("--shard", type=shard, default=(0, 1), metavar="I/N", help="every Nth scan, from I on")
+    share = "every Nth scan, from I on, and a part of each large array"
+    add("--shard", type=shard, default=(0, 1), metavar="I/N", help=share)
+    add("--no-postprocess", dest="postprocess", action="store_false", help="remove no parts")
     add("--probabilities", action="store_true", help="also write each class's probability")
     add("--skip-existing", action="store_true", help="keep this model's predictions in OUT")
     add("--overwrite", action="store_true", help="replace other files, and another model's")
@@ -38,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @_arguments.plain_warnings()
 def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # its notes would bury the warnings
-    if lost := [path for path in args.scans if not exists(path)][:1]:
+    if lost := [path for path in args.scans if not exists(hdf5_file(path) or path)][:1]:
         raise DataError(f"{lost[0]} does not exist. Check the path.")
     if args.output.is_file():  # as when OUT is forgotten after several files
         raise DataError(f"{args.output} is a file. End the command with a folder for predictions.")
@@ -67,6 +70,8 @@ def run(args: argparse.Namespace) -> int:
         print(summary_text(scores, model.spec), end="\n\n")
         count = f"{len(scores):,} prediction{'s are' if len(scores) != 1 else ' is'}"
         print(f"{count} in {args.output}, with the table scores.csv", flush=True)
+    elif not skipped:
+        print(f"This shard's part is in {args.output}. The last shard to end completes it.")
     if skipped:
         raise skipped
     return 0

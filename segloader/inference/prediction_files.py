@@ -21,6 +21,8 @@ from segloader.errors import DataError
 from segloader.images.formats import DETACHED, NIFTI_GZ, PREDICTED, prediction_ending
 
 RECORD, VERSION, TABLE = ".segloader", 1, "scores.csv"
+GROUP, MARKS = "zarr.json", ".blocks"  # in an OME-Zarr: its metadata, and its written blocks
+UNFINISHED = "unfinished"  # the digest of one that is still being written
 
 WINDOWS = os.name == "nt"
 _UNSAFE = re.compile(r'^\.|[/\\:*?"<>|\x00-\x1f]')
@@ -37,6 +39,7 @@ ENDINGS = {
     "seg.nrrd": ".seg.nrrd",
     "dicom-seg": ".seg.dcm",
     "rtstruct": ".rtstruct.dcm",
+    "ome.zarr": (OME_ZARR := ".ome.zarr"),
 }
 """For each `format` that a user can ask for."""
 
@@ -142,7 +145,23 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 @files.downloading()
 def file_digest(path: Path) -> str | None:
+    """Of a file's bytes, or those of all the files in an OME-Zarr. None if there is neither."""
+    if path.name.endswith(OME_ZARR) and path.is_dir():
+        is_group = (path / GROUP).exists() or (path / ".zgroup").exists()
+        return zarr_digest(path) if is_group and not (path / MARKS).exists() else UNFINISHED
     kind: Any = xxhash.xxh3_128
     with suppress(OSError), open(path, "rb") as file:
         return hashlib.file_digest(file, kind).hexdigest()
     return None
+
+
+def zarr_digest(folder: Path) -> str:
+    """Without hidden files, and those that zarr has yet to move into place."""
+    named = {path.relative_to(folder).as_posix(): path for path in folder.rglob("[!.]*")}
+    names = sorted(name for name in named if name[0] != "." and not name.endswith(".partial"))
+
+    def digest(name: str) -> str:
+        path = named[name]
+        return f"{name} {xxhash.xxh3_128_hexdigest(path.read_bytes())}" if path.is_file() else ""
+
+    return xxhash.xxh3_128_hexdigest("".join(for_each(digest, names, [folder])).encode())

@@ -15,6 +15,7 @@ from segloader.cache.store import Store
 from segloader.cases.case import Case
 from segloader.cases.reading import Cases, case_list
 from segloader.decoding.preprocess import Preprocess
+from segloader.errors import DataError
 from segloader.images.geometry import sizes
 from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.inference.predict.models import Decoder, Model, ModelIdentity, Predictor, main_output
@@ -162,8 +163,15 @@ class TestLoader(Loader):
                 channels, in place of the label file's values.
             from_logits: Whether the model ends without its softmax or sigmoid.
         """
+        from segloader.inference.predict.writing import must_stream
+
         number = self._number(case)
         layout, decoder = self._layouts[number], Decoder(self.spec, from_logits)
+        if must_stream(layout.summary, self._reader.store):
+            raise DataError(
+                f"{self.cases[number].images[0]} is a large array, so its labels cannot be one "
+                "image. Call predict, which writes them block by block."
+            )
         stitcher, count, given, blocks = None, len(layout.windows), 0, []
         for batch in _batches(outputs, count):
             shape = (len(batch) if batch.ndim else 0, *self._windows.shape(number))
@@ -221,12 +229,14 @@ class TestLoader(Loader):
             tolerance: The surface Dice's, in millimetres. None leaves out the slow measures, which
                 are those of surfaces and lesions.
             progress: Whether to show a progress bar.
-            format: "nifti", "seg.nrrd", or for DICOM scans "dicom-seg" or "rtstruct", in place of
-                the scan's own format.
+            format: "nifti", "seg.nrrd", "ome.zarr", or for DICOM scans "dicom-seg" or "rtstruct",
+                in place of the scan's own format. OME-Zarr is written block by block and goes on
+                after a kill. It is the only format for a large array, and has no probabilities.
             framework: What models other than Keras's take and give: "numpy" for arrays with their
                 channels last, "torch" for tensors with their channels first. By default a torch
                 module gets tensors, and other callables get arrays.
-            shard: `(rank, count)`: predict only every `count`th case, from number `rank` on.
+            shard: `(rank, count)`: predict only every `count`th case, from number `rank` on. All
+                shards share each large array, which only the last to end scores.
             min_volume: Remove connected parts below this many ml, before `largest_component`: one
                 number, or `{class: ml}` with classes by number or name.
             overwrite: Also replace files that were not predicted from the same scans, and remove

@@ -31,12 +31,14 @@ from segloader.cases.folders.scans import Expected, Scans, read_scans
 from segloader.cases.reading import case_list
 from segloader.decoding.preprocess import Step
 from segloader.errors import DataError
+from segloader.images.large import hdf5_file, open_pyramid
 from segloader.images.reading import read_scan
 from segloader.images.scan import Reader
 from segloader.inference.predict.models import ModelIdentity, Predictor, ScoreError
 from segloader.inference.predict.outputs import OutputFolder
 from segloader.inference.predict.pipeline import Prediction
 from segloader.inference.prediction_files import TABLE, FolderRefused
+from segloader.inference.scores.large import is_large
 from segloader.inference.scores.metrics import score_table
 from segloader.inference.scores.reading import image_source
 from segloader.loaders.base import reader_of
@@ -45,6 +47,8 @@ from segloader.spec.classes import file_values
 from segloader.workflow.channel_files import arranged, miscount, takes
 from segloader.workflow.model_folder import Description, is_model_folder
 from segloader.workflow.network_files import tracing_in_silence
+
+Rows = dict[Any, dict[Any, Any]]  # scores, by the case's id
 
 
 class SkippedScans(DataError):
@@ -107,7 +111,7 @@ class ScanPredictor:
         are_paths = isinstance(scans, list) and all(isinstance(s, str | os.PathLike) for s in scans)
         paths = list(map(user_path, scans)) if are_paths else []
         lists = [path for path in paths if is_side_file(path) or _is_data_set(path)]
-        if len(paths) == 1 and not exists(paths[0]):
+        if len(paths) == 1 and not exists(hdf5_file(paths[0]) or paths[0]):
             raise DataError(f"{paths[0]} does not exist. Check the path.")
         if lists and len(paths) > 1:
             raise DataError(f"{lists[0]} is no scan. Pass either one list, or scans alone.")
@@ -137,17 +141,19 @@ class ScanPredictor:
         """Predict, write and score a shard of what `listed` gave."""
         self._check_inputs(listed, paths, to)
         skipped = [] if shard[0] else list(listed.bad_rows)  # the first shard speaks for the list
-        total = len(skipped) + len(listed.cases[shard[0] :: shard[1]])
-        cases = self._arranged(listed, paths, shard, skipped)
+        shared = to.writer.shared(listed.cases, shard[1])
+        own = sorted({*range(shard[0], len(listed.cases), shard[1]), *shared})
+        shards, total = {listed.cases[n].id: shard for n in shared}, len(skipped) + len(own)
+        cases = self._arranged(listed, paths, own, skipped)
         to.check(cases, has_reader=self.reader is not None)
-        rows, unscored = {}, list[Finding]()
-        # A lone scan's bar counts its windows.
-        each = replace(self, progress=self.progress and len(cases) == 1)
+        rows, unscored = Rows(), list[Finding]()
+        counts_windows = len(cases) == 1 or any(map(to.writer.streams, cases))
+        each = replace(self, progress=self.progress and counts_windows)
         is_quiet = each.progress or not self.progress
         with to, tqdm(cases, "Predicting", unit="scan", delay=1, disable=is_quiet) as bar:
             for case in bar:
                 try:
-                    rows[case.id] = each._any_row(case, to, unscored)
+                    rows |= each._any_row(case, to, shards.get(case.id, (0, 1)), unscored)
                 except FolderRefused:
                     raise
                 except DataError as error:
@@ -186,12 +192,12 @@ class ScanPredictor:
             raise DataError(f"The scores would overwrite {out / TABLE}. Choose another folder.")
 
     def _arranged(
-        self, listed: CaseList, paths: list[Path], shard: tuple[int, int], skipped: list[Finding]
+        self, listed: CaseList, paths: list[Path], own: list[int], skipped: list[Finding]
     ) -> list[Case]:
         """This shard's cases. What is unusual about them all is said before any is predicted."""
         cases, warnings, repeats = [], list(listed.warnings), listed.duplicates()
         typed = {path.absolute() for path in paths}
-        for index in range(shard[0], len(listed.cases), shard[1]):
+        for index in own:
             case = listed.cases[index]
             try:
                 if index in repeats:
@@ -209,22 +215,25 @@ class ScanPredictor:
             warn(warning)
         return cases
 
-    def _any_row(self, case: Case, to: OutputFolder, unscored: list[Finding]) -> dict[str, float]:
+    def _any_row(
+        self, case: Case, to: OutputFolder, shard: tuple[int, int], unscored: list[Finding]
+    ) -> Rows:
         """A fault that goes away without the label was the label's."""
         try:
-            return self._row(case, to)
+            return self._row(case, to, shard)
         except DataError as error:
             if not label_files(case) or isinstance(error, FolderRefused):
                 raise
             fault = _cause(error)
         bare = with_details(replace(case, label=None), replace(details_of(case), masks=()))
-        row = self._row(bare, to)
+        row = self._row(bare, to, shard)
         unscored.append((case.id, f"is predicted, but not scored: {fault}"))
         return row
 
-    def _row(self, case: Case, to: OutputFolder) -> dict[str, float]:
+    def _row(self, case: Case, to: OutputFolder, shard: tuple[int, int]) -> Rows:
+        """The case's row; none while other shards have yet to write their blocks."""
         try:
-            return self._prediction(case).scored(to, 1.0).iloc[0].to_dict()
+            return self._prediction(case).scored(to, 1.0, shard).to_dict("index")
         except MemoryError:
             raise DataError(f"{case.images[0]} needs more memory than is free. Crop it.") from None
         except ScoreError as error:
@@ -264,9 +273,11 @@ class ScanPredictor:
 
     def _holds(self, case: Case) -> int:
         """The number of channels in a case's files, with one for each absent file."""
-        sources = (image_source(case, n, self.max_voxels) for n in range(len(case.images)))
-        held = sum(len(read_scan(source, self.reader).voxels) for source in sources)
-        return held + len(details_of(case).absent)
+        held = len(details_of(case).absent)
+        for source in (image_source(case, n, self.max_voxels) for n in range(len(case.images))):
+            pyramid = open_pyramid(source) if is_large(source.path) else None
+            held += len((pyramid.header if pyramid else read_scan(source, self.reader)).voxels)
+        return held
 
 
 def _is_data_set(path: Path) -> bool:

@@ -11,12 +11,17 @@ import pandas as pd
 
 from segloader import __version__
 from segloader.cache.store import Store
+from segloader.decoding.alignment import part_of
+from segloader.decoding.summary import Summary, Voxels
 from segloader.errors import DataError
 from segloader.images.geometry import oriented
+from segloader.images.grid import Grid
 from segloader.images.resampling import onto_grid
 from segloader.images.scan import Scan
+from segloader.inference.blocks import slices_of
 from segloader.inference.predict.models import painting_order
 from segloader.inference.prediction_files import find_prediction
+from segloader.inference.scores.large import prediction_file, values_of
 from segloader.inference.scores.metrics import dice_columns
 from segloader.inference.scores.reading import Truth
 from segloader.inference.scores.scoring import Scorer
@@ -36,6 +41,7 @@ _MOST_POINTS = 400  # in a curve
 _FEW_POINTS = 25
 _LISTED_CASES = 20
 _MOST_CHANNELS = 6
+_PART, _FLAT_PART = (128, 360, 360), (1, 2048, 2048)  # voxels that are shown of a large array
 
 
 def write_report(
@@ -160,7 +166,7 @@ def _cases(dice: pd.Series, loader: Loader, predictions: Path) -> Element:
         note(
             "A case's Dice is the mean of its classes'. Each slice is the one with the most "
             "foreground, where mistakes count twice. Axial and coronal slices have the "
-            "patient's left on the right."
+            "patient's left on the right. Of a large array, only a part is shown."
         ),
         *parts,
         details("The cases with the lowest Dice", table(lowest, {"Dice": "{:.3f}".format})),
@@ -222,13 +228,30 @@ def _volumes(spec: PatchSpec, store: Store, number: int, folder: Path) -> tuple[
         drawn_as[:-1] = 0
         for channel, _ in painting_order(spec.regions):
             drawn_as[list(spec.regions[channel])] = channel + 1
-    found = Scorer(spec, None).read(find_prediction(truth.case, folder), truth, store.options)
-    moved = onto_grid(Scan(found.voxels, anchors(store)[number]), facts.grid, label=True)
+    scorer, path, grid = Scorer(spec, None), find_prediction(truth.case, folder), facts.grid
+    box: Any = (slice(None),) * 3
+    if facts.in_place:
+        box, grid = _round_foreground(facts, voxels)
+        values = values_of(prediction_file(path, truth.case, store.options), box)
+        moved = scorer.predicted(Scan(values[None], grid), path).voxels
+    else:
+        found = scorer.read(path, truth, store.options)
+        moved = onto_grid(Scan(found.voxels, anchors(store)[number]), grid, label=True)
     assert moved is not None and voxels.label is not None
-    label = looked_up(voxels.label[...], classes_of(spec).table(facts))
+    label = looked_up(voxels.label[box], classes_of(spec).table(facts))
     marks = np.stack([looked_up(classes, drawn_as) for classes in (label, moved[0])])
-    image = oriented(Scan(voxels.image[...], facts.grid), "LPS")
-    return image.voxels, oriented(Scan(marks, facts.grid), "LPS")
+    image = oriented(Scan(voxels.image[:, *box], grid), "LPS")
+    return image.voxels, oriented(Scan(marks, grid), "LPS")
+
+
+def _round_foreground(facts: Summary, voxels: Voxels) -> tuple[tuple[slice, ...], Grid]:
+    """The part that is shown of an array that is read in place, and its grid."""
+    shape = facts.grid.shape
+    places = voxels.locations[max(voxels.locations)]
+    size = np.minimum(shape, _PART if shape[0] > 1 else _FLAT_PART)
+    middle = np.unravel_index(int(places[len(places) // 2]), shape)
+    start = np.clip(middle - size // 2, 0, shape - size)
+    return slices_of(np.array([start, start + size])), part_of(facts.grid, start, size)
 
 
 def _window(values: np.ndarray, normaliser: Normaliser | None) -> tuple[float, float]:

@@ -160,6 +160,7 @@ class Segmenter:
         progress: bool = True,
         overwrite: bool = False,
         allow_unusual: bool = False,
+        postprocess: bool = True,
     ) -> Any:
         """Predict scans one at a time, write each to `out`, and score those that have a label.
 
@@ -176,6 +177,8 @@ class Segmenter:
             resample, missing_channels: As for a loader, where the model does not allow it already.
             max_voxels: As for a loader.
             allow_unusual: Also predict scans whose values are far from the training scans'.
+            postprocess: False leaves out the model's `largest_component` and `min_volume`, which
+                a large array cannot have.
 
         Returns:
             `TestLoader.predict`'s table of scores; or for a SimpleITK image, its label image.
@@ -188,6 +191,8 @@ class Segmenter:
         own = self._description.settings
         missing = missing_channels or own.missing_channels
         settings = replace(own, resample=own.resample or resample, missing_channels=missing)
+        if not postprocess:
+            settings = replace(settings, largest_component=(), min_volume={})
         predictor = ScanPredictor(
             self._models,
             replace(self._description, settings=settings.checked(self.spec)),

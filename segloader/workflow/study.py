@@ -22,7 +22,7 @@ from segloader.inference import summary
 from segloader.inference.predict.models import ModelIdentity
 from segloader.inference.predict.outputs import OutputFolder
 from segloader.inference.predict.pipeline import Settings
-from segloader.inference.predict.writing import PredictionWriter
+from segloader.inference.predict.writing import PredictionWriter, must_stream
 from segloader.loaders.test import TestLoader, prediction_of
 from segloader.loaders.train import TrainLoader, ValidationLoader
 from segloader.spec.classes import classes_of
@@ -177,6 +177,7 @@ class _Study:
         return proposals.proposed_patches(listed, self.reading, size, given, own_model=is_own)
 
     def _split(self, store: Store, spec: PatchSpec) -> None:
+        self.has_large_arrays = any(must_stream(one, store) for one in store.summaries)
         options, self.writer = self.options, PredictionWriter(spec, None, False)
         self.cases = cases = sorted(store.cases, key=lambda case: case.id)
         self.writer.check_inputs(cases, self.folder.predictions)
@@ -231,8 +232,10 @@ class _Study:
         if not (noted and has_model):
             self._save(models, own)
             folder.note(postprocessing=list(map(asdict, chosen)))
-        identity, scores = ModelIdentity(f"the training {folder.checksum}"), []
-        with OutputFolder(folder.predictions, identity, self.writer, overwrite=True) as out:
+        weights = digest([one.options for one in each], *(a for s in states for a in s.arrays))
+        identity, scores = ModelIdentity(f"the training {folder.checksum} {weights}"), []
+        keeping = {"skip_existing": True, "overwrite": True}
+        with OutputFolder(folder.predictions, identity, self.writer, **keeping) as out:
             for n, (loader, model) in enumerate(trials):
                 settings = Settings(**each[n].options, from_logits=self.from_logits, overlap=0.5)
                 prediction = prediction_of(loader, [(loader, [model])], settings.checked(self.spec))
@@ -295,6 +298,9 @@ class _Study:
     def _postprocessing(self, trials: Trials) -> list[Postprocessing]:
         """The model's, and then one for each fold's held-out cases, chosen without them."""
         folds = self.split.folds
+        if self.has_large_arrays:
+            reasons = ["Mirroring and post-processing: none, as there are large arrays."]
+            return [Postprocessing(reasons=reasons)] * (1 + len(folds))
         if len(folds) > 1:
             subsets = [self.cases, *(cases for cases, _ in folds)]
             where = "all folds for the model, and on the other folds for each fold's scores"

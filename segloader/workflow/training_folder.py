@@ -236,6 +236,7 @@ class TrainingFolder:
 
     def result_digests(self) -> dict[str, str]:
         paths = [*self.predictions.glob("[!.]*"), *(self.path / name for name in _RESULTS)]
+        paths += self.predictions.glob("*/zarr.json")
         return {p.relative_to(self.path).as_posix(): _digest(p) for p in paths if p.is_file()}
 
     def _write_json(self, name: str, saved: dict[str, Any]) -> None:

@@ -3,11 +3,13 @@
 The record is the hidden folder `.segloader`. Its `folder.json` names the model, and each other file
 is one case's entry. A file counts as ours only while it has a digest that the record lists. Digests
 are recorded before their files move into place, so a killed run leaves nothing unaccounted for.
-Runs change the folder under one lock, so shards can share it.
+Runs change the folder under one lock, so shards can share it. An OME-Zarr is written in place, and
+has the digest `UNFINISHED` until it is whole.
 """
 
+import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -18,18 +20,23 @@ from filelock import FileLock
 from segloader._core import files
 from segloader._core.checks import refusal
 from segloader._core.tables import write_csv
-from segloader._core.urls import for_each, is_url
-from segloader.cases.case import Case, as_read, files_of, squashed
+from segloader._core.urls import Url, for_each, is_url
+from segloader.cases.case import Case, as_read, squashed
 from segloader.cases.folders.contents import contents_of
 from segloader.errors import DataError
 from segloader.images.formats import DICOM, READ, ending_of
+from segloader.images.large import hdf5_file, open_pyramid
 from segloader.images.reading import read_scan, voxel_files
 from segloader.images.scan import Source
 from segloader.inference.predict import writing
 from segloader.inference.predict.models import ModelIdentity
 from segloader.inference.prediction_files import (
+    GROUP,
+    MARKS,
+    OME_ZARR,
     RECORD,
     TABLE,
+    UNFINISHED,
     CaseRecord,
     FolderRefused,
     file_digest,
@@ -39,7 +46,9 @@ from segloader.inference.prediction_files import (
     read_records,
     record_path,
     write_json,
+    zarr_digest,
 )
+from segloader.inference.scores.large import is_large
 from segloader.inference.scores.metrics import score_table
 
 _WAY_OUT = "Choose another output folder, or pass overwrite=True (--overwrite)."
@@ -111,12 +120,14 @@ class OutputFolder:
         entry, paths = read_record(record_path(case, self.path)), self.writer.paths(case, self.path)
         if not entry or entry.source != self._source(case) or not self._is_owner():
             return False
-        return all(entry.files.get(self._name(path), "") == file_digest(path) for path in paths)
+        return all(
+            entry.files.get(self._name(p), "") == file_digest(p) != UNFINISHED for p in paths
+        )
 
     @contextmanager
     def draft(self, case: Case) -> Iterator[Path]:
         """A folder for the case's files, which move into place if the block succeeds."""
-        source = self._source(case)
+        self._source(case)  # which is slow, so not under the lock
         files.clear_abandoned(self.path)
         with files.folder_in(self.path) as draft:
             yield draft
@@ -124,28 +135,67 @@ class OutputFolder:
             moves = {path: self.path / path.relative_to(draft) for path in new}
             digests = {self._name(to): file_digest(path) or "" for path, to in moves.items()}
             with self._joined():
-                if loss := self._loss(case, [*moves.values()]):
-                    raise DataError(loss)
-                fresh = CaseRecord(case.id, case.images[0].name, source)
-                entry = read_record(path := record_path(case, self.path)) or fresh
-                if entry.source != source:
-                    self._remove(entry)
-                    entry = fresh
-                for stale in probability_paths(case, self.path):
-                    if self._name(stale) not in entry.files:  # another's, with overwrite
-                        stale.unlink(missing_ok=True)
+                entry = self._entry(case, [*moves.values()])
                 entry.replaced = [d for n in digests if (d := file_digest(self.path / n))]
                 entry.files, entry.scores = entry.files | digests, {}
-                write_json(path, asdict(entry))
+                write_json(record_path(case, self.path), asdict(entry))
                 for old, to in moves.items():
                     to.parent.mkdir(exist_ok=True)
                     files.rename(old, to)
+
+    @contextmanager
+    def begun(self, case: Case, *, replace_whole: bool) -> Iterator[str | None]:
+        """Hold the lock, with the case's OME-Zarr on record as unfinished. Its blocks so far stay.
+
+        Gives a text that stands for the model and the scan; or None if it is whole, and stays so.
+        """
+        source, path = self._source(case), self.writer.paths(case, self.path)[0]
+        with self._joined():
+            entry, name = self._entry(case, [path]), self._name(path)
+            if (self.skip_existing or not replace_whole) and self.has(case):
+                yield None
+                return
+            if name not in entry.files or file_digest(path) not in (None, UNFINISHED):
+                _delete(path)
+            entry.files[name], entry.scores = UNFINISHED, {}
+            write_json(record_path(case, self.path), asdict(entry))
+            yield ascii([self._about()["model"], source])
+
+    def finish(self, case: Case) -> None:
+        """Record that the case's OME-Zarr is whole."""
+        digest = zarr_digest(path := self.writer.paths(case, self.path)[0])
+        with self._joined():
+            if entry := read_record(record := record_path(case, self.path)):
+                entry.files[self._name(path)], entry.replaced = digest, [UNFINISHED]
+                write_json(record, asdict(entry))
+            _delete(path / MARKS)
+
+    def check_owner(self) -> None:
+        if not self._is_owner():
+            raise FolderRefused(
+                f"Another model has taken over {self.path} during this run. Give each model an "
+                "output folder of its own."
+            )
 
     def record(self, case: Case, scores: Mapping[str, float]) -> None:
         """Keep the case's row of the table."""
         with self._joined():
             if entry := read_record(path := record_path(case, self.path)):
                 write_json(path, asdict(entry) | {"scores": scores, "replaced": []})
+
+    def _entry(self, case: Case, paths: Sequence[Path]) -> CaseRecord:
+        """The case's record, once nothing of another scan's is in the way of these files."""
+        if loss := self._loss(case, paths):
+            raise DataError(loss)
+        fresh = CaseRecord(case.id, case.images[0].name, self._source(case))
+        entry = read_record(record_path(case, self.path)) or fresh
+        if entry.source != fresh.source:
+            self._remove(entry)
+            entry = fresh
+        for stale in probability_paths(case, self.path):
+            if self._name(stale) not in entry.files:  # another's, with overwrite
+                stale.unlink(missing_ok=True)
+        return entry
 
     def _loss(self, case: Case, paths: Sequence[Path]) -> str | None:
         """What writing these would destroy, if anything."""
@@ -167,7 +217,7 @@ class OutputFolder:
 
     def _check_takeover(self, entries: Iterable[CaseRecord]) -> None:
         """Another model's files may go only if this run predicts all of their scans again."""
-        inputs = {writing.file_identity(f) for case in self._cases.values() for f in files_of(case)}
+        inputs = writing.inputs_of(self._cases.values())
         for entry in entries:
             held, case = self._held(entry), self._cases.get(entry.id)
             if used := [path for path in held if writing.file_identity(path) in inputs]:
@@ -185,12 +235,9 @@ class OutputFolder:
         """Hold the lock, with the folder this model's. The table is gone until the run's end."""
         with self._lock():
             entries = {} if self._has_joined else read_records(self.path)  # first, as in `check`
-            is_owner = self._is_owner()
-            if self._has_joined and not is_owner:
-                raise FolderRefused(
-                    f"Another model has taken over {self.path} during this run. Give each model "
-                    "an output folder of its own."
-                )
+            if self._has_joined:
+                self.check_owner()
+            is_owner = self._has_joined or self._is_owner()
             if not is_owner:
                 self._check_takeover(entries.values())
             if (table := self.path / TABLE).exists() and not self._has_joined:
@@ -209,7 +256,7 @@ class OutputFolder:
         """A file that someone has edited is theirs, and stays."""
         for path in self._held(entry):
             if self._is_ours(entry, path) or _is_damaged(path):
-                path.unlink()
+                _delete(path)
 
     def _write_table(self) -> None:
         def row_of(entry: CaseRecord) -> dict[str, dict[str, float]]:
@@ -254,6 +301,9 @@ class OutputFolder:
             columns = ((squashed(name), text) for name, text in case.columns.items())
             parts: list[Any] = sorted(c for c in columns if c[0].startswith(("series", "spacing")))
             for image in case.images:
+                if stamps := _array_stamps(image):
+                    parts.append(stamps)
+                    continue
                 held = {image, *voxel_files(image)}
                 if image.is_dir():  # rglob alone would not enter a link to a series
                     below = {*image.rglob("[!.]*"), *image.glob("[!.]*/[!.]*")}
@@ -266,6 +316,24 @@ class OutputFolder:
         return self._sources[case.id]
 
 
+def _array_stamps(path: Path) -> list[Any]:
+    """What stands for the bytes of a scan that is read by region, as they may be terabytes."""
+    with suppress(DataError):
+        is_read = path.is_file() and not is_large(path)
+        if not is_read and (pyramid := open_pyramid(source := Source(path))):
+            held = [*source.companions, *pyramid.levels[0].chunk_files(every=True)]
+            return [path.relative_to(hdf5_file(path) or path).parts, *map(files.stamp, held)]
+    return []
+
+
+def _delete(path: Path) -> None:
+    """A folder first loses the metadata that shows an OME-Zarr to be whole."""
+    if path.is_symlink() or not path.is_dir():
+        return path.unlink(missing_ok=True)
+    (path / GROUP).unlink(missing_ok=True)
+    return path.remove_tree() if isinstance(path, Url) else shutil.rmtree(path)
+
+
 def _url_stamp(url: Path) -> str | None:
     """What stands for a remote file's bytes, which would have to be downloaded."""
     return files.stamp(url) if url.is_file() else None
@@ -276,6 +344,8 @@ def _is_damaged(path: Path) -> bool:
     """Whether a changed file holds nobody's work. DICOM labels cannot be read alone to tell."""
     if path.parent.name == "probabilities":
         return True
+    if path.name.endswith(OME_ZARR):
+        return file_digest(path) == UNFINISHED
     if (ending := ending_of(path.name)) and READ[ending] is not DICOM:
         try:
             read_scan(Source(path, is_label=True))

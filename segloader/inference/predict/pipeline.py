@@ -1,26 +1,29 @@
 """Predict a list of cases, with reading, the model, stitching and writing side by side."""
 
 import math
+import tempfile
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from segloader._core.checks import one_of
+from segloader._core.checks import one_of, refusal
 from segloader._core.probe import PREDICT, observer, span
 from segloader.cache.store import Store
 from segloader.decoding.preprocess import Preprocess, name_of, steps_of
 from segloader.errors import DataError
 from segloader.images.scan import Reader, Scan
-from segloader.inference.predict.models import Predictor, ScoreError, mirror_axes
+from segloader.inference.blocks import blocks_of, slices_of
+from segloader.inference.predict.models import ModelIdentity, Predictor, ScoreError, mirror_axes
 from segloader.inference.predict.outputs import OutputFolder
 from segloader.inference.predict.postprocessing import cleaned, largest_classes, least_volumes
 from segloader.inference.predict.stitching import (
@@ -34,13 +37,19 @@ from segloader.inference.predict.stitching import (
     checked_overlap,
     decide,
 )
-from segloader.inference.predict.writing import array_on_disk
+from segloader.inference.predict.sweeps import share_of, sweeps_of
+from segloader.inference.predict.writing import PredictionWriter, array_on_disk, must_stream
+from segloader.inference.scores.large import finest
 from segloader.inference.scores.metrics import score_table
 from segloader.inference.scores.reading import Truth
 from segloader.inference.scores.scoring import Scorer
 from segloader.spec.patch_spec import PatchSpec
 
 T = TypeVar("T")
+_WHOLE = (
+    "is a large array, but largest_component and min_volume need the whole volume at once. Leave "
+    "them out; for a saved model, pass postprocess=False (--no-postprocess)."
+)
 
 
 def read_ahead(jobs: Iterable[Callable[[], T]], depth: int = 2) -> Generator[T, None, None]:
@@ -103,6 +112,10 @@ class Settings:
             bool(self.resample),
         )
 
+    @property
+    def removes_parts(self) -> bool:
+        return bool(self.largest_component or self.min_volume)
+
     def deciding(self, preprocess: Preprocess, reader: Reader | None) -> list[Any]:
         """What decides a prediction beside the spec and the models, for `ModelIdentity`."""
         functions = [one for one in (*steps_of(preprocess), reader) if one is not None]
@@ -141,12 +154,17 @@ class Prediction:
     def scored(
         self, to: OutputFolder | None, tolerance: float | None, shard: tuple[int, int] = (0, 1)
     ) -> pd.DataFrame:
-        """Predict, write and score a shard's cases."""
-        store, own = self.store, range(shard[0], len(self.store.cases), shard[1])
+        """Predict, write and score a shard's cases. One that other shards still lack has no row."""
+        store, (rank, count) = self.store, shard
+        shared = to.writer.shared(store.cases, count) if to else set()
+        own = [n for n in range(len(store.cases)) if n % count == rank or n in shared]
+        large = [number for number in own if must_stream(store.summaries[number], store)]
+        streamed = [n for n in own if to.writer.streams(store.cases[n])] if to else large
+        whole = sorted({*own} - {*streamed})
         scorer, rows, allocate = Scorer(self.spec, tolerance), {}, None
 
-        def score(number: int, classes: np.ndarray) -> None:
-            row = rows[number] = self.scoring(number, scorer)(classes)
+        def record(number: int, row: dict[str, float]) -> None:
+            rows[number] = row
             if to:  # the folder's table has one tolerance, the default
                 kept = {key: row[key] for key in row if tolerance == 1 or "nsd" not in key}
                 to.record(store.cases[number], kept)
@@ -156,8 +174,11 @@ class Prediction:
                 with span(PREDICT, "writing"), to.draft(store.cases[number]) as draft:
                     to.writer.write(store, number, classes, probabilities, draft)
             with span(PREDICT, "scoring"):
-                score(number, classes)
+                record(number, self.scoring(number, scorer)(classes))
 
+        if large and self.settings.removes_parts:
+            problems = [(store.cases[n].id, f"{store.cases[n].images[0]} {_WHOLE}") for n in large]
+            raise refusal(problems, len(own))
         if to:
             to.writer.check_inputs(store.cases, to.path)  # of all shards
             to.writer.check_scans(store)
@@ -165,11 +186,16 @@ class Prediction:
             if to.writer.probabilities or len(self.members) > 1:
                 allocate = partial(array_on_disk, to.path)
             if to.skip_existing:
-                for number in tqdm(own, "Scoring", delay=1, leave=False, disable=not self.progress):
-                    if classes := self._existing(number, to, scorer):
-                        score(number, classes.voxels[0])
-        self.run([number for number in own if number not in rows], finish, allocate)
-        return score_table({store.cases[number].id: rows[number] for number in own})
+                for n in tqdm(whole, "Scoring", delay=1, leave=False, disable=not self.progress):
+                    if classes := self._existing(n, to, scorer):
+                        record(n, self.scoring(n, scorer)(classes.voxels[0]))
+        self.run([number for number in whole if number not in rows], finish, allocate)
+        for number in streamed:
+            with nullcontext(to) if to else self._scratch() as out:
+                if path := self._stream(number, out, shard if number in shared else (0, 1)):
+                    with span(PREDICT, "scoring"):
+                        record(number, self._row_of(number, path, scorer))
+        return score_table({store.cases[number].id: rows[number] for number in sorted(rows)})
 
     def scoring(self, number: int, scorer: Scorer) -> Callable[[np.ndarray], dict[str, float]]:
         """A function from a case's classes, on its file's grid, to its row of scores."""
@@ -180,9 +206,9 @@ class Prediction:
 
     def cleaned(self, number: int, classes: np.ndarray, settings: Settings) -> np.ndarray:
         """A case's classes without the parts that these settings remove."""
-        largest, least = settings.largest_component, settings.min_volume
-        if not largest and not least:
+        if not settings.removes_parts:
             return classes
+        largest, least = settings.largest_component, settings.min_volume
         ml = math.prod(self.store.summaries[number].file_grid.spacing) / 1000
         with span(PREDICT, "removing parts"):
             return cleaned(classes, self.spec, voxel_ml=ml, largest=largest, min_volume=least)
@@ -194,6 +220,42 @@ class Prediction:
             finish(case, self.cleaned(case, block.classes, self.settings), block.probabilities)
 
         self._sweep([(case, None) for case in cases], clean, allocate)
+
+    def _stream(self, number: int, to: OutputFolder, shard: tuple[int, int]) -> Path | None:
+        """Write a shard's missing blocks of an OME-Zarr. Returns its path, if it is then whole."""
+        case, summary = self.store.cases[number], self.store.summaries[number]
+        path, boxes = to.writer.paths(case, to.path)[0], blocks_of(summary.file_grid.shape)
+        layouts = [member.layouts[number] for member in self.members]
+        channels = len(self.spec.regions or range(self.spec.num_classes))
+        with to.begun(case, replace_whole=to.overwrite and shard[1] == 1) as owner:
+            if owner is None:
+                return path
+            pyramid = to.writer.pyramid(summary, path, owner)
+            missing = pyramid.missing(share_of(boxes, *shard))
+
+        def write(_: int, block: Block) -> None:
+            with span(PREDICT, "writing"):
+                to.check_owner()
+                pyramid.write(block.box, block.classes)
+
+        def predict(wanted: np.ndarray) -> None:
+            def cut(_: int, classes: np.ndarray, __: object) -> None:
+                for box in wanted:
+                    write(number, Block(box, classes[slices_of(box)], None))
+
+            if len(wanted) and self.settings.removes_parts:
+                self.run([number], cut)
+            elif len(wanted):
+                self._sweep([(number, one) for one in sweeps_of(wanted, layouts, channels)], write)
+
+        predict(missing)
+        if len(pyramid.missing(boxes)):
+            return None
+        predict(pyramid.damaged(boxes, self.progress))
+        with span(PREDICT, "writing"):
+            pyramid.complete(self.progress)
+            to.finish(case)
+        return path
 
     def _sweep(
         self,
@@ -257,6 +319,23 @@ class Prediction:
                 bar.update(len(images))
             stitcher.wait()
             writer.wait()
+
+    @contextmanager
+    def _scratch(self) -> Iterator[OutputFolder]:
+        """For a large array that is only to be scored."""
+        with tempfile.TemporaryDirectory() as folder:
+            writer = PredictionWriter(self.spec, "ome.zarr", False)
+            yield OutputFolder(Path(folder), ModelIdentity(""), writer)
+
+    def _row_of(self, number: int, path: Path, scorer: Scorer) -> dict[str, float]:
+        """The scores of a case's OME-Zarr."""
+        store, truth = self.store, Truth.of(self.store, number)
+        if not must_stream(store.summaries[number], store):
+            classes = scorer.read(path, truth, replace(store.options, resample=False))
+            return self.scoring(number, scorer)(classes.voxels[0])
+        truth = truth._replace(in_files=finest(truth.case, store.options))
+        known = None if self.labelled is None else self.labelled[number]
+        return scorer.score_large(path, truth, store.options, known, self.progress)
 
     @contextmanager
     def _naming(self, case: int) -> Iterator[None]:

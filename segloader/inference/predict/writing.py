@@ -3,17 +3,23 @@
 import math
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from nibabel.nifti1 import Nifti1Image
 
 from segloader._core.checks import one_of, refusal, warn
+from segloader._core.files import downloading, real
+from segloader._core.urls import is_url
 from segloader.cache.store import Store
 from segloader.cases.case import Case, files_of, is_by_reader
+from segloader.decoding.summary import Summary
 from segloader.errors import DataError
 from segloader.images.formats import DETACHED, nifti, nrrd, tiff
 from segloader.images.formats.dicom.files import is_dicom_file
@@ -28,11 +34,15 @@ from segloader.inference.prediction_files import (
     probability_paths,
     stem,
 )
+from segloader.inference.scores.large import is_large, is_too_large
 from segloader.inference.scores.reading import first_image
 from segloader.spec.classes import class_values, looked_up, value_table
 from segloader.spec.patch_spec import PatchSpec, segments_of
 
-_DICOM = ("dicom-seg", "rtstruct")
+if TYPE_CHECKING:
+    from segloader.inference.predict.ome_zarr import LabelPyramid
+
+_DICOM, _ZARR = ("dicom-seg", "rtstruct"), "ome.zarr"
 
 
 def write_label(values: np.ndarray, case: Case, grid: Grid, ndim: int, path: Path) -> None:
@@ -58,11 +68,27 @@ def array_on_disk(folder: Path, shape: tuple[int, ...]) -> np.ndarray:
 
 def file_identity(path: Path) -> tuple[int, int | str] | None:
     """What two names of one file share, through links and whatever the letters' case."""
+    if is_url(path):
+        return 0, str(path)
     try:
-        status = os.stat(real := os.path.realpath(path))
+        status = os.stat(name := real(path))
     except OSError:
         return None
-    return status.st_dev, status.st_ino or os.path.normcase(real)  # some drives number no files
+    return status.st_dev, status.st_ino or os.path.normcase(name)  # some drives number no files
+
+
+def inputs_of(cases: Iterable[Case]) -> dict[object, Path]:
+    """The cases' files by their `file_identity`, and any Zarr that one of them is a part of."""
+    listed = [
+        one for case in cases for path in files_of(case) for one in (path, *voxel_files(path))
+    ]
+    listed += [one for path in listed for one in real(path).parents if one.suffix == ".zarr"]
+    return {identity: path for path in listed if (identity := file_identity(path))}
+
+
+def must_stream(summary: Summary, store: Store) -> bool:
+    """Whether a case's labels are too many to be held in memory."""
+    return summary.in_place and is_too_large(summary.file_grid, store.options)
 
 
 def like_of(case: Case) -> Path | None:
@@ -127,6 +153,7 @@ class PredictionWriter:
         if format is not None:
             one_of("format", format, ENDINGS)
         self._format, self.probabilities = format, bool(probabilities)
+        self._is_large = cache(is_large)
         values = class_values(spec)
         if format in ("seg.nrrd", *_DICOM) and (values[0] or min(values) < 0):
             values = list(range(len(values)))  # segments are positive, on a background of 0
@@ -136,17 +163,32 @@ class PredictionWriter:
             for segment, value in zip(segments_of(spec), values[1:], strict=True)
         ]
 
+    def streams(self, case: Case) -> bool:
+        """Whether the case is written as OME-Zarr, block by block."""
+        if self._format is not None:
+            return self._format == _ZARR
+        is_zarr = case.images[0].suffix.lower() == ".zarr" and not self.probabilities
+        return is_zarr or self._is_large(case.images[0])
+
+    def shared(self, cases: Sequence[Case], shards: int) -> set[int]:
+        """The cases of which each shard takes a part: large ones, or all if they are too few."""
+        streamed = (n for n, case in enumerate(cases) if shards > 1 and self.streams(case))
+        return {n for n in streamed if len(cases) < shards or self._is_large(cases[n].images[0])}
+
+    def pyramid(self, summary: Summary, path: Path, owner: str) -> "LabelPyramid":
+        from segloader.inference.predict.ome_zarr import LabelPyramid
+
+        return LabelPyramid(path, summary, self._table, self._segments, owner)
+
     def paths(self, case: Case, folder: Path) -> list[Path]:
         """The label file, and then the probabilities if they are wanted."""
-        label = label_path(case, folder, self._format, self._table.dtype.name)
+        format = _ZARR if self.streams(case) else self._format
+        label = label_path(case, folder, format, self._table.dtype.name)
         return [label, *probability_paths(case, folder)[: self.probabilities]]
 
     def check_inputs(self, cases: Sequence[Case], folder: Path) -> None:
         """Refuse a folder in which a prediction would replace an input, or another prediction."""
-        listed = [path for case in cases for path in files_of(case)]
-        inputs = {file_identity(f): f for path in listed for f in (path, *voxel_files(path))}
-        inputs.pop(None, None)
-        advice = "Choose another output folder."
+        inputs, advice = inputs_of(cases), "Choose another output folder."
         for written in [folder, *[folder / "probabilities"] * self.probabilities]:
             if file_identity(written) in inputs:
                 raise DataError(f"{written} is itself an input. {advice}")
@@ -170,7 +212,15 @@ class PredictionWriter:
         problems = []
         for case, summary in zip(store.cases, store.summaries, strict=True):
             scan = case.images[0]
-            if self._format in _DICOM and not is_dicom(case):
+            if must_stream(summary, store) and not self.streams(case):
+                cause = f'{scan} is too large to be written whole. Pass format="ome.zarr".'
+                problems.append((case.id, cause))
+            elif self.streams(case) and not find_spec("zarr"):
+                problems.append((case.id, "needs zarr. Run: pip install 'segloader[large]'"))
+            elif self.probabilities and self.streams(case):
+                cause = f"{scan} gives OME-Zarr, which holds only labels. Leave out probabilities."
+                problems.append((case.id, cause))
+            elif self._format in _DICOM and not is_dicom(case):
                 cause = f'{scan} was not read as DICOM. List its series, or pass format="seg.nrrd".'
                 problems.append((case.id, cause))
             elif self._format == "rtstruct" and summary.file_ndim == 2:
@@ -182,9 +232,10 @@ class PredictionWriter:
                     "prediction on it, though its positions are right. Leave out format."
                 )
         if problems:
-            verdict = f"cannot be written as {self._format}"
+            verdict = f"cannot be written as {self._format or 'asked'}"
             raise refusal(problems, len(store.cases), verdict=verdict)
 
+    @downloading()
     def write(
         self, store: Store, number: int, classes: np.ndarray, scores: np.ndarray | None, to: Path
     ) -> None:

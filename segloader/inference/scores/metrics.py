@@ -91,6 +91,7 @@ def score_arrays(
     ignored: np.ndarray | None = None,
     units: Units = MILLIMETRES,
     direction: ArrayLike | None = None,
+    counts: np.ndarray | None = None,
 ) -> dict[str, float]:
     """Return `{"dice_1": ..., ...}` for each structure, which is one class or several.
 
@@ -103,7 +104,12 @@ def score_arrays(
             distances and lesion counts.
         ignored: True where the truth is unknown.
         direction: The grid's, whose axes need not be at right angles.
+        counts: How many voxels each element stands for, if not one. `tolerance` is then None.
     """
+
+    def size(mask: np.ndarray) -> int:
+        return int(np.count_nonzero(mask) if counts is None else counts[box][mask].sum())
+
     axes = np.eye(len(spacing)) if direction is None else np.asarray(direction)
     voxel = units.voxel(spacing) * round(abs(np.linalg.det(axes)), 5)
     steps = axes * (1 if units.in_pixels else np.asarray(spacing))
@@ -112,14 +118,14 @@ def score_arrays(
     for classes in structures:
         box = _box(found, classes, prediction.shape)
         predicted = mask_of(prediction[box], classes)
-        row: dict[str, Any] = {"volume": np.count_nonzero(predicted) * voxel}
+        row: dict[str, Any] = {"volume": size(predicted) * voxel}
         if truth is not None:
             true = mask_of(truth[box], classes)
             unknown = None if ignored is None else ignored[box]
             if unknown is not None:
                 predicted &= ~unknown
                 true &= ~unknown
-            ours, theirs, both = map(np.count_nonzero, (predicted, true, predicted & true))
+            ours, theirs, both = map(size, (predicted, true, predicted & true))
             row["label_volume"] = theirs * voxel
             row["dice"] = 2 * both / (ours + theirs) if ours or theirs else math.nan
             row["precision"] = both / ours if ours else math.nan

@@ -36,8 +36,10 @@ from segloader.decoding.names import LabelSegment, plain
 from segloader.decoding.options import DecodeOptions
 from segloader.errors import DataError
 from segloader.images.formats import ending_of
+from segloader.images.large import hdf5_file, is_container
 from segloader.images.scan import Scan
-from segloader.inference.prediction_files import find_prediction, label_path
+from segloader.inference.prediction_files import RECORD, find_prediction, label_path
+from segloader.inference.scores.large import tallied
 from segloader.inference.scores.reading import for_prediction, read_truth
 from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec
@@ -53,13 +55,15 @@ def labels_in(path: Path, images: Texts, label: Texts, *, any_format: bool) -> C
     A case that is known to have no scan has its label in the image's place. `any_format` says
     that there is a reader, for files that are not read otherwise.
     """
-    if not path.exists():
+    if not (hdf5_file(path) or path).exists():
         raise DataError(f"{path} does not exist. Correct the path of the labels.")
     if has_patterns(images, label):
         own = [text.rpartition("=")[2] for text in label or ()][:1]
         options: Any = {"images": images or own, "label": label, "missing_channels": "zero"}
         listed = case_list(path, unlabelled=True, **options)
-    elif path.is_file() and (ending_of(path.name) or (any_format and not is_side_file(path))):
+    elif is_container(path) or (
+        path.is_file() and (ending_of(path.name) or (any_format and not is_side_file(path)))
+    ):
         listed = CaseList(str(path), path.absolute().parent, [Case(name_of(path), path, path)])
     elif path.is_file() or (path / "dataset.json").exists():
         listed = _from_list(path, images, label)
@@ -84,9 +88,9 @@ def predictions_for(
 
     A prediction is called `<id>`. Failing that, endings such as `_seg` and `_pred` are overlooked.
     """
-    if not place.exists():
+    if not (hdf5_file(place) or place).exists():
         raise DataError(f"{place} does not exist. Correct the path of the predictions.")
-    if not place.is_dir():
+    if not place.is_dir() or (is_container(place) and not (place / RECORD).exists()):
         if len(cases) > 1:
             raise DataError(
                 f"{place} is one file, but there are {len(cases):,} labels. Pass the folder of "
@@ -255,7 +259,10 @@ def _surveyed(
     for case in tqdm(cases, "Finding classes", unit="case", delay=1, leave=False, disable=None):
         path = predictions[case.id]
         try:
-            truth = read_truth(case, path, options)
+            truth, pairs = read_truth(case, path, options), None
+            if truth.in_files:
+                pairs, label, _ = tallied(path, truth.case, truth.in_files, options, progress=False)
+                truth = truth._replace(label=label)
         except DataError:
             continue
         assert truth.label is not None
@@ -267,6 +274,9 @@ def _surveyed(
             )
         read.append(case)
         labels.append(_Survey(values, truth.segments, truth.unresolved, truth.shades))
+        if pairs:
+            predicted.append(_Survey(tuple(values_in(pairs.voxels)[:_MOST_VALUES])))
+            continue
         onto = Scan(truth.label.voxels[:, :0], truth.grid, truth.ndim)
         file = Case(case.id, case.images, path)
         with contextlib.suppress(DataError):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,14 +23,17 @@ from segloader.cases.case import (
 from segloader.decoding.alignment import beside, box_round, corners_of, fitted, overlap, part_of
 from segloader.decoding.decode import decode
 from segloader.decoding.labels.reading import Label, masks_of, read_label
+from segloader.decoding.large.in_place import InPlace
 from segloader.decoding.names import LabelSegment, Target, names_to_pass, plain
 from segloader.decoding.options import DecodeOptions
 from segloader.errors import DataError
-from segloader.images.formats import DICOM, READ, ending_of
+from segloader.images.formats import DICOM, HDF5, READ, ending_of
 from segloader.images.grid import Grid
+from segloader.images.large import hdf5_file
 from segloader.images.reading import read_scan
 from segloader.images.resampling import onto_grid
 from segloader.images.scan import MAX_VOXELS, Scan, Source
+from segloader.inference.scores import large
 from segloader.inference.scores.metrics import Units
 from segloader.spec.classes import class_values
 from segloader.spec.patch_spec import PatchSpec, segments_of
@@ -42,6 +45,7 @@ class Truth(NamedTuple):
     """A case's label, and the grid on which its prediction should lie.
 
     That grid is of `case`'s first image. Only with `resample` can the label have another.
+    A case that is too large for memory has `in_files` in place of its `label`.
     """
 
     case: Case
@@ -52,6 +56,7 @@ class Truth(NamedTuple):
     segments: tuple[LabelSegment, ...] = ()
     unresolved: str | None = None
     shades: str = ""
+    in_files: InPlace | None = None
 
     @classmethod
     def of(cls, store: Store, number: int) -> "Truth":
@@ -60,7 +65,22 @@ class Truth(NamedTuple):
         return cls(store.cases[number], summary.file_grid, summary.file_ndim, Units.of(summary))
 
 
+def truth_in_place(case: Case, options: DecodeOptions) -> Truth | None:
+    """None unless the case is read by region."""
+    if (opened := large.finest(case, options)) is None:
+        return None
+    grid, ndim, own = opened.grid, opened.header.ndim, opened.label
+    found: Any = (own.found, own.unresolved, own.shades) if own else ()
+    truth = Truth(case, grid, ndim, Units(not opened.header.has_spacing, ndim == 2), None, *found)
+    if large.is_too_large(grid, options):
+        return truth._replace(in_files=opened)
+    file, whole = opened.label_file, tuple(slice(0, size) for size in grid.shape)
+    return truth._replace(label=Scan(large.values_of(file, whole)[None], grid) if file else None)
+
+
 def truth_on_scan(case: Case, options: DecodeOptions) -> Truth:
+    if truth := truth_in_place(case, options):
+        return truth
     decoded, label = decode(case, options), None
     grid, ndim = decoded.file_grid, decoded.file_ndim
     if decoded.label is not None:
@@ -97,7 +117,8 @@ def label_beside(case: Case, options: DecodeOptions, scan: Scan) -> Scan | None:
 
 def for_prediction(path: Path, options: DecodeOptions) -> DecodeOptions:
     """A user's reader gets only the predictions that we could not have written."""
-    return replace(options, reader=None) if ending_of(path.name) else options
+    is_theirs = ending_of(path.name) in (None, *HDF5.endings, ".zarr", ".svs")
+    return options if is_theirs else replace(options, reader=None)
 
 
 def read_prediction(path: Path, truth: Truth, spec: PatchSpec, options: DecodeOptions) -> Scan:
@@ -207,7 +228,10 @@ def read_truth(
     name = channels[0] if channels and is_study(case, channels) else name
     first = replace(details_of(case), absent=(), channels=(name,) if name else ())
     case = with_details(replace(case, images=(scan,)), first)
-    has_scan = scan not in label_files(case) and scan.exists()
+    has_scan = scan not in label_files(case) and (hdf5_file(scan) or scan).exists()
+    for own in [scan] if has_scan else [prediction, path] * large.is_large(path):
+        if truth := truth_in_place(replace(case, images=(own,)), options):
+            return truth
     is_simple = case.label is not None and not (path.is_dir() or _is_dicom(prediction))
     label = _alone(case, options) if is_simple or not has_scan else None
     is_whole = label and label.scan.placed and not label.scan.cropped and not _is_dicom(path)

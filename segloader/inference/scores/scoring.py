@@ -24,7 +24,7 @@ from segloader.images.grid import Grid
 from segloader.images.resampling import onto_grid
 from segloader.images.scan import MAX_VOXELS, Reader, Scan, Source
 from segloader.inference.prediction_files import find_prediction
-from segloader.inference.scores import metrics, reading
+from segloader.inference.scores import large, metrics, reading
 from segloader.inference.scores.metrics import MEASURES, Units, structure_name
 from segloader.inference.scores.reading import Truth
 from segloader.spec.classes import class_values, classes_of, labelled_classes, looked_up
@@ -120,7 +120,11 @@ def score_cases(
             truth, path = read(case)
             if is_an_input(path, (), label_files(case)):
                 own.append((case.id, f"{path} is its label, and no prediction. Predict that case."))
-            seen[index] = truth._replace(label=None)
+            seen[index] = truth._replace(label=None, in_files=None)
+            has = None if known is None else known[index]
+            if truth.in_files and not preprocess:
+                rows[case.id] = scorer.score_large(path, truth, options, has, progress)
+                continue
             ours = scorer.read(path, truth, options)
             if preprocess:
                 loaded = replace(options, preprocess=preprocess, orientation=spec.orientation)
@@ -128,7 +132,6 @@ def score_cases(
                 theirs = scorer.truth(store, 0, anchors(store)[0])
             else:
                 theirs = truth.label and scorer.classes(truth.label, label_files(case)[0])
-            has = None if known is None else known[index]
             rows[case.id] = scorer.score(ours, truth._replace(label=theirs), has, path)
         except DataError as error:
             problems.append((case.id, str(error)))
@@ -156,11 +159,16 @@ class Scorer:
         self._structures = list(dict.fromkeys(structures))
 
     def score(
-        self, ours: Scan, truth: Truth, labelled: np.ndarray | None, name: object = "the prediction"
+        self,
+        ours: Scan,
+        truth: Truth,
+        labelled: np.ndarray | None,
+        name: object = "the prediction",
+        counts: np.ndarray | None = None,
     ) -> dict[str, float]:
         """Both hold classes. All that is measured against a class that is not `labelled` is NaN."""
         if truth.label is None or truth.label.grid == ours.grid:
-            scores = self._score(ours, truth.label, truth.units)
+            scores = self._score(ours, truth.label, truth.units, counts)
         else:  # the predicted volumes are those on the prediction's own grid
             scores = self._score(*reading.on_one_grid(ours, truth.label, name), truth.units)
             scores |= self._score(ours, None, truth.units)
@@ -170,7 +178,25 @@ class Scorer:
                 scores |= dict.fromkeys(keys & scores.keys(), math.nan)
         return scores
 
-    def _score(self, prediction: Scan, truth: Scan | None, units: Units) -> dict[str, float]:
+    def score_large(
+        self,
+        path: Path,
+        truth: Truth,
+        options: DecodeOptions,
+        labelled: np.ndarray | None,
+        progress: bool,
+    ) -> dict[str, float]:
+        """The overlaps and volumes of a prediction file, for a `truth` that stays in its files."""
+        assert truth.in_files is not None
+        ours, theirs, counts = large.tallied(path, truth.case, truth.in_files, options, progress)
+        if theirs and self._tolerance is not None:
+            warn("Large arrays get no surface distances or lesion counts, which need them whole.")
+        truth = truth._replace(label=theirs and self.classes(theirs, label_files(truth.case)[0]))
+        return self.score(self.predicted(ours, path), truth, labelled, path, counts)
+
+    def _score(
+        self, prediction: Scan, truth: Scan | None, units: Units, counts: np.ndarray | None = None
+    ) -> dict[str, float]:
         true = None if truth is None else truth.voxels[0]
         ignores = true is not None and self._spec.ignore_label is not None
         return metrics.score_arrays(
@@ -178,10 +204,11 @@ class Scorer:
             true,
             prediction.grid.spacing,
             self._structures,
-            tolerance=self._tolerance,
+            tolerance=self._tolerance if counts is None else None,
             ignored=np.asarray(true == self._classes.count) if ignores else None,
             units=units,
             direction=prediction.grid.direction,
+            counts=counts,
         )
 
     def classes(self, label: Scan, path: Path, known: Mapping[int, int] | None = None) -> Scan:
@@ -202,8 +229,11 @@ class Scorer:
 
     def read(self, path: Path, truth: Truth, options: DecodeOptions) -> Scan:
         """A prediction file's classes: on the scan's grid, or with `resample` on its own."""
-        scan = reading.read_prediction(path, truth, self._spec, options)
-        return self.classes(scan, path, self._predicted)
+        return self.predicted(reading.read_prediction(path, truth, self._spec, options), path)
+
+    def predicted(self, values: Scan, path: Path) -> Scan:
+        """The classes that a prediction file's values stand for."""
+        return self.classes(values, path, self._predicted)
 
     def truth(self, store: Store, index: int, anchor: Grid) -> Scan | None:
         """A case's true classes: on its scan file's grid, or on the label's own if that differs.
@@ -214,6 +244,8 @@ class Scorer:
         if label is None:
             return None
         grid, path = summary.file_grid, label_files(case)[0]
+        if summary.in_place and (whole := reading.truth_in_place(case, store.options)):
+            return whole.label and self.classes(whole.label, path)
         own = reading.own_label(case, store.options, grid, summary.file_ndim)
         if own is not None and not store.options.preprocess:
             return self.classes(own, path)
