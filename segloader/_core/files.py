@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import functools
+import glob
 import os
 import re
 import secrets
@@ -99,6 +100,14 @@ def tree(folder: StrPath) -> str:
     return f"{folder if is_url(folder) else os.fspath(folder)}{_TREE}"
 
 
+def folders(top: Path, depth: int) -> str:
+    """A name to take the stamp of, which stands for the local folders at that depth below `top`.
+
+    It changes when a file in one is added, removed or replaced, and takes no look at the files.
+    """
+    return f"{top}{_TREE}{depth}"
+
+
 def _look(path: StrPath) -> tuple[str, int]:
     """The stamp, and the time of the last change."""
     if is_url(path):
@@ -106,10 +115,14 @@ def _look(path: StrPath) -> tuple[str, int]:
     name = os.fspath(path)
     folder = name.removesuffix(_TREE)
     try:
-        status = os.stat(folder)
-        if not stat.S_ISDIR(status.st_mode):
+        if name[:-1].endswith(_TREE):
+            top = name[:-1].removesuffix(_TREE)
+            found = glob.glob(os.path.join(glob.escape(top), *"*" * int(name[-1]), ""))
+            files = {one: _describe(one, os.stat(one)) for one in found}
+        elif stat.S_ISDIR((status := os.stat(folder)).st_mode):
+            files = dict(_files(folder, deep=folder != name, seen=set()))
+        else:
             return _describe(folder, status)
-        files = dict(_files(folder, deep=folder != name, seen=set()))
     except (OSError, ValueError):
         return "missing", 0
     listing = ascii([(file, files[file][0]) for file in sorted(files)])

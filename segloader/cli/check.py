@@ -290,7 +290,10 @@ def _mark_copies(rows: list[Row], options: DecodeOptions) -> None:
     first: dict[tuple[object, ...], Row] = {}
     for row, case, channel in (one for group in alike.values() if group[1:] for one in group):
         scan = replace(case, label=None, _details=replace(details_of(case), masks=()))
-        voxels = decode(scan, options).image[channel] + np.float32(0)  # whatever the file's type
+        if row.summary and row.summary.in_place:  # too large to compare, so its sample decides
+            voxels = np.array(row.summary.mean[channel : channel + 1])
+        else:
+            voxels = decode(scan, options).image[channel] + np.float32(0)  # whatever its type
         other = first.setdefault((voxels.shape, xxhash.xxh3_128_digest(voxels.data)), row)
         notes, text = row.warnings, f"is the same scan as {other.id}"
         if other.listed is not row.listed:

@@ -15,12 +15,15 @@ from PIL import Image
 import segloader as sl
 from segloader import augment, normalize
 from segloader.cache.store import Store
+from segloader.cli import main
 from segloader.decoding.labels.locations import count_label
 from segloader.decoding.large import in_place, label_scan, survey, views
 from segloader.images.large.chunked import Chunked
 from segloader.loaders.base import reader_of
 from tests.large import blobs, write_hdf5, write_ome, write_pyramid, write_svs, write_zarr, zarr
 from tests.scans import raw_spec, same_bits, train_loader
+
+zarr_arrays = pytest.importorskip("segloader.images.large.zarr_arrays")
 
 SHAPE, CHUNKS = (20, 36, 44), (8, 16, 16)
 IMAGE, LABEL = np.random.default_rng(0).integers(0, 999, SHAPE).astype(np.int16), blobs(SHAPE)
@@ -195,8 +198,13 @@ def test_a_label_of_another_box_is_refused(tmp_path, label):
         train_loader(sl.Case("a", image, path), raw_spec((4, 4, 4)), max_voxels=10_000)
 
 
-def test_the_cache_holds_the_scan_alone_until_the_label_changes(tmp_path, monkeypatch):
-    case, spec, cache = zarr_case(tmp_path), raw_spec((4, 8, 8), 4), tmp_path / "cache"
+@pytest.mark.parametrize(("listed", "version"), [(256, 3), (0, 3), (0, 2)])
+def test_the_cache_holds_the_scan_alone_until_the_label_changes(
+    tmp_path, monkeypatch, listed, version
+):
+    monkeypatch.setattr(zarr_arrays, "_LISTED", listed)
+    monkeypatch.setattr(zarr_arrays, "_WATCHED", 1)
+    case, spec, cache = zarr_case(tmp_path, zarr_format=version), raw_spec((4, 8, 8), 4), tmp_path / "cache"
     expected = patches(train_loader(case, spec, cache=cache))
     (entry,) = cache.glob("*.safetensors")
     assert entry.stat().st_size < LABEL.nbytes
@@ -240,6 +248,16 @@ def test_worker_processes_give_the_same_batches(tmp_path):
     loader = sl.TrainLoader([case], sl.PatchSpec((4, 8, 8), 3, normalize=normalize.ZScore()))
     found, expected = (list(loader.batches(4, processes=n, start_step=0)) for n in (1, 0))
     assert same_bits(found, expected)
+
+
+def test_check_and_the_profiler_read_nothing_whole(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("segloader.images.reading.read_whole", None)
+    case = zarr_case(tmp_path)
+    (tmp_path / "list.csv").write_text("id,image,label\na,a.zarr,a_seg.zarr\nb,a.zarr,a_seg.zarr")
+    assert main(["check", str(tmp_path / "list.csv")]) == 0
+    assert "is the same scan as a" in capsys.readouterr().out
+    table = sl.profiling.time_cases(train_loader(case, raw_spec((4, 4, 4))))
+    assert "statistics" in table.to_string()
 
 
 def test_folders_and_patterns_take_each_as_one_scan(tmp_path):

@@ -3,7 +3,8 @@
 from importlib import import_module
 from pathlib import Path
 
-from segloader._core.files import settled_stamp
+from segloader._core.files import settled_stamp, tree
+from segloader._core.urls import Url
 from segloader.images.formats import HDF5, TIFF, ZARR, ending_of
 from segloader.images.large.chunked import LARGE, MISSING, Pyramid
 from segloader.images.scan import Scan, Source, parsing
@@ -29,6 +30,11 @@ def is_container(path: Path) -> bool:
         return is_zarr(path) or hdf5_file(path) is not None
     except OSError:  # reading it will say why
         return False
+
+
+def is_unlisted(path: Path) -> bool:
+    """Whether it lies on a web server, which need not list its folders."""
+    return isinstance(path, Url) and path.is_http
 
 
 def open_pyramid(source: Source, *, partner: bool = False) -> Pyramid | None:
@@ -59,5 +65,8 @@ def read_whole(source: Source, pyramid: Pyramid) -> Scan:
     """The finest level, in memory."""
     level = pyramid.levels[0]
     source.check_size(level.size)
-    source.companions |= {str(one): settled_stamp(one) for one in level.chunk_files(every=True)}
+    if is_zarr(source.path):
+        is_listed = not is_unlisted(source.path)
+        watched = [tree(source.path)] if is_listed else level.chunk_files(every=True)
+        source.companions |= {str(one): settled_stamp(one) for one in watched}
     return pyramid.header.holding(level[:])

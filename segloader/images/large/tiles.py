@@ -97,10 +97,10 @@ class _Level(Chunked):
         chunks = 1 if self._is_planar else self._samples, 1, *tile
         super().__init__(source, source.path, shape, chunks, np.dtype(page.dtype), page.nodata)
         for one in series:
-            starts, lengths = np.array(one.dataoffsets), np.array(one.databytecounts)
-            if not len(starts) == len(lengths) >= math.prod(page.chunked) or not lengths.any():
+            starts, lengths = one.dataoffsets, one.databytecounts
+            if not len(starts) == len(lengths) >= math.prod(page.chunked) or not any(lengths):
                 raise DamageError("a page does not say where all its pixels are")
-            if (starts + lengths).max() > one.parent.filehandle.size:
+            if (last := max(starts)) + lengths[starts.index(last)] > one.parent.filehandle.size:
                 raise DamageError
 
     def _open(self) -> Any:

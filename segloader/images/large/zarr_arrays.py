@@ -15,16 +15,18 @@ import zarr
 from zarr.storage import StorePath
 
 from segloader._core.checks import some
-from segloader._core.files import settled_stamp, tree
+from segloader._core.files import folders, settled_stamp, tree
 from segloader._core.urls import Url
 from segloader.images.geometry import is_length, millimetres, sizes
 from segloader.images.grid import IDENTITY, Grid
+from segloader.images.large import is_unlisted
 from segloader.images.large.axes import Axes, plain_pyramid
 from segloader.images.large.chunked import MISSING, Chunked, Index, Pyramid, header_of
 from segloader.images.large.zarr_store import ChunkFiles
 from segloader.images.scan import DamageError, Source
 
 _WATCHED = 16  # chunks whose files show whether an image was written again
+_LISTED = 256  # chunks up to which all of a label's files are looked at
 _MOST_IN_A_SHARD = 2**22
 
 
@@ -139,7 +141,7 @@ class _Array(Chunked):
         return self._opened().metadata.encode_chunk_key(numbers)
 
     def stored(self) -> set[Index] | None:
-        if isinstance(self._folder, Url) and self._folder.is_http:  # which need not list folders
+        if is_unlisted(self._folder):
             return None
         first, found = self._file(np.zeros(4, int)), set[Index]()
         form = re.compile(re.escape(first).replace("0", r"(\d+)"))
@@ -151,7 +153,11 @@ class _Array(Chunked):
         return found
 
     def chunk_files(self, *, every: bool) -> list[Any]:
-        if every and not isinstance(self._folder, Url):  # a server is slow to list them all
-            return [tree(self._folder)]
         spread = np.random.default_rng(0).integers(self.counts, size=(_WATCHED, 4))
-        return [self._folder / key for key in sorted(set(map(self._file, spread)))]
+        keys = sorted(set(map(self._file, spread)))
+        watched: list[Any] = [self._folder / key for key in keys]
+        if not every or is_unlisted(self._folder):
+            return watched
+        if isinstance(self._folder, Url) or math.prod(self.counts) <= _LISTED:
+            return [tree(self._folder)]
+        return [*watched, folders(self._folder, keys[0].count("/"))]  # zarr replaces a chunk's file
