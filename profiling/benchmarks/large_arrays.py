@@ -132,7 +132,7 @@ def main():
         return print(json.dumps(globals()[job](kind, Path(folder))))
     for kind in args.kinds:
         make, size, less = (
-            (make_volume, args.gigabytes, args.gigabytes / 16)
+            (make_volume, args.gigabytes, max(args.gigabytes / 16, 0.3))  # a smaller one is cached
             if kind == "volume"
             else (make_slide, args.side, args.side // 4)
         )

@@ -114,7 +114,8 @@ def test_the_scan_finds_what_counting_the_whole_label_does(
     folder, label = tmp_path_factory.mktemp("scan"), blobs(shape, values, seed, np.int16)
     image = write_hdf5(folder / "a.h5", label, None)
     case = sl.Case("a", image, write_zarr(folder / "b.zarr", label, chunks, fill_value=fill))
-    with warnings.catch_warnings(action="ignore"):  # of an empty label
+    with warnings.catch_warnings(action="ignore"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(label_scan, "_BLOCK", seed % 3 * np.prod(chunks))
         store = Store([case], cache=False, orientation=orientation)
         whole = sl.load_case(case, orientation=orientation).label
     summary, voxels, expected = store.summaries[0], store.open(0), count_label(whole)
@@ -204,7 +205,11 @@ def test_the_cache_holds_the_scan_alone_until_the_label_changes(
 ):
     monkeypatch.setattr(zarr_arrays, "_LISTED", listed)
     monkeypatch.setattr(zarr_arrays, "_WATCHED", 1)
-    case, spec, cache = zarr_case(tmp_path, zarr_format=version), raw_spec((4, 8, 8), 4), tmp_path / "cache"
+    case, spec, cache = (
+        zarr_case(tmp_path, zarr_format=version),
+        raw_spec((4, 8, 8), 4),
+        tmp_path / "cache",
+    )
     expected = patches(train_loader(case, spec, cache=cache))
     (entry,) = cache.glob("*.safetensors")
     assert entry.stat().st_size < LABEL.nbytes

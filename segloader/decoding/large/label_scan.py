@@ -28,6 +28,7 @@ from segloader.decoding.labels.locations import (
 from segloader.decoding.large.views import LabelFile, edges_of
 
 _THREADS = 4
+_BLOCK = 2**21  # voxels up to which neighbouring chunks along x are counted as one
 _AT_ONCE = 2**25  # voxels of strips that a thread holds
 _MOST_TALLIES = 2**24  # pairs of a value and a strip
 
@@ -36,7 +37,7 @@ def in_threads(
     function: Callable[[Any], Any], items: Sequence[Any], title: str, threads: int = _THREADS
 ) -> Iterator[Any]:
     """`map`, with a progress bar, and with few results waiting at a time."""
-    bar = tqdm(desc=title, total=len(items), leave=False, delay=3)
+    bar = tqdm(desc=title, total=len(items), leave=False, delay=3, disable=None)
     with bar, ThreadPoolExecutor(threads, "segloader-scan") as pool:
         for first in range(0, len(items), 8 * threads):
             for result in pool.map(function, items[first : first + 8 * threads]):
@@ -90,7 +91,8 @@ class _Scanner:
         ]
         self.middles = [(bounds[:-1] + bounds[1:]) // 2 for bounds in self.bounds]
         self.shape = tuple(map(len, self.middles))
-        self._chunks = [view.chunk_numbers(n, at) for n, at in enumerate(self.middles)]
+        self._joined = 1, 1, max(_BLOCK // math.prod(view.array.chunks), 1)
+        self._chunks = [view.chunk_numbers(n, self.middles[n]) // self._joined[n] for n in range(3)]
         self._edges = list(map(edges_of, self._chunks))
         self._stored, self.fill = view.array.stored() if np.isfinite(view.array.fill) else None, 0
         if self._stored is not None:
@@ -107,14 +109,15 @@ class _Scanner:
             return [(row, x) for row in itertools.product(z, y)]
         pairs = zip(self._chunks, self._edges, strict=True)
         blocks = [{n: i for i, n in enumerate(own[edges[:-1]].tolist())} for own, edges in pairs]
-        rows = defaultdict[Any, list[int]](list)
+        rows = defaultdict[Any, set[int]](set)
         for index in self._stored:
             at = [
-                blocks[n].get(index[1 + old], -1) for n, old in enumerate(self._file.aligned.order)
+                blocks[n].get(index[1 + old] // self._joined[n], -1)
+                for n, old in enumerate(self._file.aligned.order)
             ]
             if min(at) >= 0:
-                rows[at[0], at[1]].append(at[2])
-        return sorted(rows.items())
+                rows[at[0], at[1]].add(at[2])
+        return [(row, sorted(rows[row])) for row in sorted(rows)]
 
     def first_pass(self) -> tuple[np.ndarray, list[np.ndarray]]:
         """Sorted columns of a value, a strip's first index and a count; and boxes round them."""
