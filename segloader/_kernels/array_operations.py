@@ -1,10 +1,12 @@
 """The array steps' operations on NumPy arrays."""
 
 from collections.abc import Sequence
+from itertools import chain, zip_longest
 
 import numpy as np
 
 from segloader._core.buffers import BufferPool
+from segloader._core.columns import greatest
 from segloader._kernels import filters, intensities, noise
 from segloader._kernels.batch_layout import Planes, interleave_channels
 from segloader._kernels.filters import blur, room_for_blur
@@ -41,10 +43,10 @@ class ArrayOperations:
         self._add(x, intensities.rescale, given)
 
     def convolve(self, x: np.ndarray, weights: Sequence[Sequence[float]]) -> None:
-        queue, (z, y, along_x) = self._open(), weights
-        sizes = *x.shape, len(z) - 1, len(y) - 1, len(along_x) - 1
-        at, room = queue.hold(x), queue.room(room_for_blur(*sizes))
-        queue.add(blur, (at, *sizes, room), (*z, *y, *along_x), (at, x.size))
+        queue, radii = self._open(), [sum(w != 0 for w in half[1:]) for half in weights]
+        at, room = queue.hold(x), queue.room(room_for_blur(*x.shape, *map(greatest, radii)))
+        numbers = list(chain.from_iterable(zip_longest(*weights, fillvalue=0.0)))
+        queue.add(blur, (at, *x.shape, *radii, room), numbers, (at, x.size))
         self._close(queue)
 
     def coarsen(self, x: np.ndarray, sizes: Sequence[int]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from segloader._kernels.compiling import inlined, kernel
+from segloader._kernels.compiling import inlined
 from segloader._kernels.intensities import along
 from segloader._kernels.jobs import routine
 from segloader._kernels.simd import (
@@ -16,7 +16,6 @@ from segloader._kernels.simd import (
     floats,
     interleaved,
     minimum,
-    pointer,
     pointer_at,
     prefetch,
     put,
@@ -45,6 +44,15 @@ class Encoding(NamedTuple):
     table: int  # float32 rows of `width`, with a vector to spare after them
     width: int
     out: int
+
+
+class Values(NamedTuple):
+    classes: int
+    itemsize: int
+    size: int
+    table: int  # int32 or float32
+    out: int
+    out_size: int
 
 
 class Memberships(NamedTuple):
@@ -146,8 +154,14 @@ def encode_memberships(given: Any, _: Any) -> None:
             target[i * width + j] = (members[j] >> min(source[i], MOST_MEMBERS - 1)) & 1
 
 
-@kernel
-def look_up_values(classes: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
-    numbers, values, target = pointer(classes), pointer(table), pointer(out)
-    for i in range(classes.size):
-        target[i] = values[numbers[i]]
+@routine(Values)
+def look_up_values(given: Any, _: Any) -> None:
+    job = given[0]
+    narrow, broad = pointer_at(job.classes, np.uint8), pointer_at(job.classes, np.int32)
+    table = pointer_at(job.table, np.int32)
+    for i in range(job.size):
+        value = table[narrow[i] if job.itemsize == 1 else broad[i]]
+        if job.out_size == 1:
+            pointer_at(job.out, np.uint8)[i] = value
+        else:
+            pointer_at(job.out, np.int32)[i] = value

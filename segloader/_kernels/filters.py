@@ -30,7 +30,7 @@ _STRIDE = 4 * LANES  # floats that one turn of a loop makes
 
 
 class BlurJob(NamedTuple):
-    """Its numbers are the weights for z, y and x, each from the centre out to the radius."""
+    """Its numbers are weights from the centre out: for each distance, those of z, y and x."""
 
     x: int
     depth: int
@@ -60,7 +60,7 @@ def _filter(source: Any, taps: Any, numbers: Any, radius: int, target: Any, coun
     """Weight k goes with the offsets `taps[0][2 * k]` and the next. It overruns by a stride."""
     offsets, weights = taps
     for k in range(radius + 1):
-        weights[k] = numbers[k]
+        weights[k] = numbers[3 * k]
     for i in range(0, count, _STRIDE):
         p, weight = shifted(source, i + offsets[0]), weights[0]
         a, b = whole(p, 0) * weight, whole(p, LANES) * weight
@@ -110,11 +110,11 @@ def blur(given: Any, numbers: Any) -> None:
                     target[width + k] = row[_reflected(width - 1 - k, width)]
             for k in range(rx + 1):
                 offsets[2 * k], offsets[2 * k + 1] = rx - k, rx + k
-            _filter(framed, taps, shifted(numbers, rz + ry + 2), rx, halfway, lines * pitch)
+            _filter(framed, taps, shifted(numbers, 2), rx, halfway, lines * pitch)
             for k in range(ry + 1):
                 offsets[2 * k], offsets[2 * k + 1] = (ry - k) * pitch, (ry + k) * pitch
             slot = shifted(ring, n % slots * plane)
-            _filter(halfway, taps, shifted(numbers, rz + 1), ry, slot, height * pitch)
+            _filter(halfway, taps, shifted(numbers, 1), ry, slot, height * pitch)
         if n >= rz:
             z = n - rz
             if rz:

@@ -15,7 +15,7 @@ import ctypes
 import os
 import struct
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache, partial
 from itertools import chain
 from operator import itemgetter
@@ -39,7 +39,7 @@ class Routine:
     def __init__(self, arguments: Any, function: Callable[..., None]) -> None:
         kinds = get_type_hints(arguments).values()
         self.py_func = function
-        self._fields = "".join("d" if kind is float else "q" for kind in kinds)
+        self.fields = "".join("d" if kind is float else "q" for kind in kinds)
         self.packer = cache(self._packer)
         self._example = arguments(*(kind() for kind in kinds))
         self._compiled: dict[np.dtype, Any] = {}
@@ -57,8 +57,8 @@ class Routine:
 
         A job is 64-bit words: the routine's address, the two counts, the fields and the numbers.
         """
-        pack = struct.Struct(f"3q{self._fields}{count}d").pack
-        return partial(pack, self.address(), len(self._fields), count)
+        pack = struct.Struct(f"3q{self.fields}{count}d").pack
+        return partial(pack, self.address(), len(self.fields), count)
 
 
 def routine(arguments: Any) -> Callable[[Callable[..., None]], Routine]:
@@ -167,6 +167,14 @@ class JobQueue:
             block = self._rooms.allocate_at_least(self._room_size)
             self._room, self._room_size = self.hold(block), block.size
         return self._room
+
+    def each(self, *keys: Any) -> Iterable[tuple[Any, ...]]:
+        """The values to branch on. For a column of patches, a `Recorder` gives each that occurs."""
+        return (keys,)
+
+    def leaves_out(self) -> bool:
+        """Whether the patches at hand are to be made one by one. Only a `Recorder` says so."""
+        return False
 
     def add(
         self,

@@ -9,7 +9,7 @@ import numpy as np
 from segloader._core.checks import entries, real, whole
 from segloader._kernels.array_operations import ArrayOperations
 from segloader._kernels.taps import Taps
-from segloader.augment.step import Step, happens, name_of
+from segloader.augment.step import Step, happens, name_of, takes_columns
 
 
 class Operations(Protocol):
@@ -37,7 +37,10 @@ class Operations(Protocol):
         """Scale about the mean, within the extremes."""
 
     def convolve(self, x: Any, weights: Sequence[Sequence[float]], /) -> None:
-        """Filter each axis symmetrically, with weights from the centre out. Edges reflect."""
+        """Filter each axis symmetrically, with weights from the centre out. Edges reflect.
+
+        Zeros may follow an axis's weights.
+        """
 
     def coarsen(self, x: Any, sizes: Sequence[int], /) -> None:
         """`taps.down_and_up` along each axis."""
@@ -111,15 +114,21 @@ class ArrayStep(Step):
                 "numbered from 0"
             )
 
-    def _draw_channels(self, rng: np.random.Generator, shape: Shape, channels: int) -> Draws:
-        if channels == 1 and self.p_channel == 1:
-            return ((0, self.draw(rng, shape)),)
+    def _draw_channels(self, rng: Any, shape: Shape, channels: int) -> Draws:
+        return tuple(
+            [(n, drawn) for n, acts, drawn in self._draw_each(rng, shape, channels) if acts]
+        )
+
+    def _draw_each(self, rng: Any, shape: Shape, channels: int) -> list[tuple[int, Any, Any]]:
+        """Channels, each with where the step acts on it and its parameters."""
         allowed = range(channels) if self.channels is None else self.channels
-        chosen = [channel for channel in allowed if happens(self.p_channel, rng)]
+        chosen = [(channel, happens(self.p_channel, rng)) for channel in allowed]
+        if not takes_columns(self):
+            chosen = [(channel, acts) for channel, acts in chosen if acts]
         if self._same_for_all_channels:
             parameters = self.draw(rng, shape)
-            return tuple([(channel, parameters) for channel in chosen])
-        return tuple([(channel, self.draw(rng, shape)) for channel in chosen])
+            return [(channel, acts, parameters) for channel, acts in chosen]
+        return [(channel, acts, self.draw(rng, shape)) for channel, acts in chosen]
 
 
 class BuiltInStep(ArrayStep):

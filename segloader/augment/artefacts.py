@@ -1,14 +1,16 @@
 """Array steps that imitate a worse scan: noise, blur, low resolution and ghosts."""
 
-import math
 from dataclasses import KW_ONLY, dataclass
+from functools import reduce
+from operator import add
 from typing import Any, ClassVar
 
 import numpy as np
 
+from segloader._core.columns import greatest, larger, rounded, through, truncated, where
 from segloader._kernels.taps import unchanged
-from segloader.augment.array_step import BuiltInStep, Draws, Operations, Shape, floor_of
-from segloader.augment.step import Range, axis_numbers, count, counts, letters, ranged, uniform
+from segloader.augment.array_step import BuiltInStep, Operations, Shape, floor_of
+from segloader.augment.step import Range, amount, axis_numbers, count, counts, letters, ranged
 from segloader.sampling.seeding import below, new_seed
 
 
@@ -21,13 +23,13 @@ class _Noise(BuiltInStep):
     _checks: ClassVar = {"sigma": ranged(0)}
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, int]:
-        return float(uniform(self.sigma, rng)), new_seed(rng)
+        return amount(self.sigma, rng), new_seed(rng)
 
-    def _draw_channels(self, rng: np.random.Generator, shape: Shape, channels: int) -> Draws:
-        draws = super()._draw_channels(rng, shape, channels)
+    def _draw_each(self, rng: Any, shape: Shape, channels: int) -> list[tuple[int, Any, Any]]:
+        draws = super()._draw_each(rng, shape, channels)
         if self.same_sigma and draws:
-            sigma = draws[0][1][0]
-            return tuple([(channel, (sigma, seed)) for channel, (_, seed) in draws])
+            sigma = draws[0][2][0]
+            return [(channel, acts, (sigma, seed)) for channel, acts, (_, seed) in draws]
         return draws
 
 
@@ -37,6 +39,8 @@ class GaussianNoise(_Noise):
 
     With `same_sigma`, one level is drawn for all channels. Each still gets noise of its own.
     """
+
+    _takes_columns = True
 
     def _run(self, x: Any, parameters: tuple[float, int], backend: Operations) -> None:
         backend.add_noise(x, *parameters)
@@ -68,7 +72,7 @@ class PoissonNoise(BuiltInStep):
     _checks: ClassVar = {"counts": ranged(high=1e9, positive=True)}
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, int]:
-        return uniform(self.counts, rng), new_seed(rng)
+        return amount(self.counts, rng), new_seed(rng)
 
     def _run(self, x: Any, parameters: tuple[float, int], backend: Operations) -> None:
         photons, seed = parameters
@@ -90,21 +94,24 @@ class Blur(BuiltInStep):
     axes: str = "zyx"
 
     _checks: ClassVar = {"sigma": ranged(0), "axes": letters}
+    _takes_columns = True
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, ...]:
         present = "zyx"[-len(shape) :]
         return tuple(
-            uniform(self.sigma, rng) if a in self.axes and a in present else 0.0 for a in "zyx"
+            amount(self.sigma, rng) if a in self.axes and a in present else 0.0 for a in "zyx"
         )
 
     def _run(self, x: Any, sigmas: tuple[float, ...], backend: Operations) -> None:
         backend.convolve(x, [_gaussian(sigma) for sigma in sigmas])
 
 
-def _gaussian(sigma: float) -> list[float]:
+def _gaussian(sigma: Any) -> list[Any]:
     """From the centre out."""
-    sides = [math.exp(-0.5 * (k / sigma) ** 2) for k in range(1, int(4 * sigma + 0.5) + 1)]
-    total = 1 + 2 * sum(sides)
+    radius, sides = truncated(4 * sigma + 0.5), []
+    for k in range(1, greatest(radius) + 1):
+        sides.append(where(k <= radius, through(np.exp, -0.5 * k * k / (sigma * sigma)), 0.0))
+    total = 1 + 2 * reduce(add, sides, 0.0)
     return [weight / total for weight in (1, *sides)]
 
 
@@ -117,14 +124,15 @@ class LowResolution(BuiltInStep):
     axes: str = "zyx"
 
     _checks: ClassVar = {"factor": ranged(high=1, positive=True), "axes": letters}
+    _takes_columns = True
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, ...]:
-        factor, present = uniform(self.factor, rng), "zyx"[-len(shape) :]
+        factor, present = amount(self.factor, rng), "zyx"[-len(shape) :]
         return tuple(factor if a in self.axes and a in present else 1.0 for a in "zyx")
 
     def _run(self, x: Any, factors: tuple[float, ...], backend: Operations) -> None:
         pairs = zip(x.shape, factors, strict=True)
-        backend.coarsen(x, [max(round(size * factor), 1) for size, factor in pairs])
+        backend.coarsen(x, [larger(rounded(size * factor), 1) for size, factor in pairs])
 
 
 @dataclass(frozen=True, repr=False)
@@ -145,7 +153,7 @@ class Ghosting(BuiltInStep):
     def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, int, int]:
         axes = axis_numbers(self.axes, len(shape))
         axis = axes[below(len(axes), rng)] + 3 - len(shape)
-        return uniform(self.intensity, rng), count(self.ghosts, rng), axis
+        return amount(self.intensity, rng), count(self.ghosts, rng), axis
 
     def _run(self, x: Any, parameters: tuple[float, int, int], backend: Operations) -> None:
         intensity, ghosts, axis = parameters

@@ -6,19 +6,29 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from segloader._core.checks import entries
 from segloader._core.probe import ARRAY, SAMPLE, Probe
-from segloader.augment.array_step import ArrayStep, is_function
+from segloader._kernels.job_table import Recorder
+from segloader.augment.array_step import ArrayStep, Operations, is_function
 from segloader.augment.flip import Flip, check_sides, oriented
 from segloader.augment.intensity import ChannelDropout
 from segloader.augment.running import margin_of
 from segloader.augment.spatial import Elastic, ImageStep, PerAxis, QuarterTurn
-from segloader.augment.step import OneOf, Step, acting, flattened, name_of, step_failure
-from segloader.sampling.plan import Draw, PatchPlan, changed
-from segloader.sampling.seeding import below, new_seed
+from segloader.augment.step import (
+    OneOf,
+    Step,
+    acting,
+    flattened,
+    generator_for,
+    name_of,
+    step_failure,
+    takes_columns,
+)
+from segloader.sampling.plan import Draw, PatchPlan, changed, either
+from segloader.sampling.seeding import Uniforms, below, new_seed
 from segloader.spec.patch_spec import PatchSpec
+
+_IMAGE, _ARRAY = 0, 1  # branches of a patch's generator
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,7 +143,7 @@ def augmented(
     plan: PatchPlan,
     recipe: Augmentation,
     channels: int,
-    rng: np.random.Generator,
+    rng: Uniforms,
     probe: Probe | None,
     fixed: Collection[int] = (),
 ) -> PatchPlan:
@@ -141,39 +151,80 @@ def augmented(
 
     No `ArrayStep` acts on the `fixed` channels.
     """
-    case, image_steps, array_steps = plan.case, [], []
-    step = None
+    case, image_steps, step = plan.case, [], None
+    array_steps: list[Draw] = []
     try:
-        for step in acting(recipe.image, rng):
+        for step, _, own in acting(recipe.image, rng.branch(_IMAGE)):
             if ImageStep in type(step).__mro__ or isinstance(step, ImageStep):  # which is slow
-                parameters = step.draw(rng)
+                parameters = step.draw(generator_for(step, own))
                 plan = step.apply(plan, parameters)
                 if type(plan) is not PatchPlan:
                     raise TypeError(f"apply must return a PatchPlan, not {plan!r}")
             else:
-                parameters = new_seed(rng)
+                parameters = new_seed(own)
             image_steps.append(Draw(step, parameters))
             if probe:
                 probe.lap(SAMPLE, name_of(step))
-        for step in acting(recipe.array, rng):
-            if not is_function(step):
-                draws = step._draw_channels(rng, plan.shape, channels)
-                if fixed:
-                    draws = tuple([draw for draw in draws if draw[0] not in fixed])
-                    if isinstance(step, ChannelDropout) and 0 < len(draws) == channels - len(fixed):
-                        stays = below(len(draws), rng)
-                        draws = draws[:stays] + draws[stays + 1 :]
-                array_steps.append(Draw(step, draws))
-            else:
-                if isinstance(step, ArrayStep):  # its own __call__ must not draw for p again
-                    step = copy.copy(step)
-                    allowed = tuple(n for n in step.channels or range(channels) if n not in fixed)
-                    step.__dict__.update(p=1.0, channels=allowed)
-                    if not allowed:
-                        continue
-                array_steps.append(Draw(step, new_seed(rng)))
+        for step, _, own in acting(recipe.array, rng.branch(_ARRAY)):
+            array_steps += drawn(step, own, plan.shape, channels, fixed)
             if probe:
                 probe.lap(ARRAY, name_of(step))
     except Exception as error:
         raise step_failure(step, case, error) from error
     return changed(plan, image_steps=tuple(image_steps), array_steps=tuple(array_steps))
+
+
+def drawn(
+    step: Any, rng: Uniforms, shape: tuple[int, ...], channels: int, fixed: Collection[int] = ()
+) -> list[Draw]:
+    """One patch's draw of an array step, unless that has no channel to act on."""
+    if not is_function(step):
+        draws = step._draw_channels(generator_for(step, rng), shape, channels)
+        if fixed:
+            draws = tuple([draw for draw in draws if draw[0] not in fixed])
+            if isinstance(step, ChannelDropout) and 0 < len(draws) == channels - len(fixed):
+                stays = below(len(draws), rng)
+                draws = draws[:stays] + draws[stays + 1 :]
+        return [Draw(step, draws)]
+    if isinstance(step, ArrayStep):  # its own __call__ must not draw for p again
+        step = copy.copy(step)
+        allowed = tuple(n for n in step.channels or range(channels) if n not in fixed)
+        step.__dict__.update(p=1.0, channels=allowed)
+        if not allowed:
+            return []
+    return [Draw(step, new_seed(rng))]
+
+
+def moved_together(
+    plan: PatchPlan, recipe: Augmentation, rng: Uniforms, probe: Probe | None
+) -> tuple[PatchPlan, Any]:
+    """A plan of columns after its image steps, and where one of them needs `augmented` instead."""
+    is_left = False
+    for step, acts, own in acting(recipe.image, rng.branch(_IMAGE)):
+        if not takes_columns(step):
+            is_left = is_left | acts
+            continue
+        plan = either(acts, step.apply(plan, step.draw(own)), plan)
+        if probe:
+            probe.lap(SAMPLE, name_of(step))
+    return plan, is_left
+
+
+def record_array_steps(
+    recipe: Augmentation,
+    rng: Uniforms,
+    shape: tuple[int, ...],
+    planes: Any,
+    backend: Operations,
+    recorder: Recorder,
+) -> None:
+    """For a column of patches. A step that takes no columns is a pause: `(step, its generator)`."""
+    for step, acts, own in acting(recipe.array, rng.branch(_ARRAY)):
+        recorder.owner = ARRAY, name_of(step)
+        for _ in recorder.only(acts):
+            if not takes_columns(step):
+                recorder.add((step, own), ())
+                continue
+            for channel, chosen, parameters in step._draw_each(own, shape, len(planes)):
+                for _ in recorder.only(chosen):
+                    step._run(planes[channel], parameters, backend)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from segloader._core.checks import entries, whole
+from segloader._core.columns import is_column, where
 from segloader.augment.spatial import ImageStep, QuarterTurn, Rotate
 from segloader.augment.step import OneOf, flattened, letters
 from segloader.sampling.plan import PatchPlan, stretched, swapping
@@ -40,6 +41,7 @@ class Flip(ImageStep):
     p: float = 1.0
 
     _checks: ClassVar = {"axes": letters}
+    _takes_columns = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,14 +56,18 @@ class Flip(ImageStep):
             raise ValueError(f"Flip's swap_axis {axis!r} is none of its axes {self.axes!r}")
         self.__dict__["swap"] = pairs
 
-    def draw(self, rng: np.random.Generator) -> str:
-        """The axes to mirror."""
-        return "".join([axis for axis in self.axes if rng.random() < 0.5])
+    def draw(self, rng: np.random.Generator) -> Any:
+        """The axes to mirror, as a string."""
+        mirrored = {axis: rng.random() < 0.5 for axis in self.axes}
+        if is_column(mirrored[self.axes[0]]):
+            return mirrored
+        return "".join([axis for axis in self.axes if mirrored[axis]])
 
-    def apply(self, plan: PatchPlan, axes: str) -> PatchPlan:
-        plan = stretched(plan, 1 - 2 * ("z" in axes), 1 - 2 * ("y" in axes), 1 - 2 * ("x" in axes))
+    def apply(self, plan: PatchPlan, axes: Any) -> PatchPlan:
+        mirrored = axes if isinstance(axes, dict) else dict.fromkeys(axes, True)
+        plan = stretched(plan, *[where(mirrored.get(axis), -1.0, 1.0) for axis in "zyx"])
         if self.swap and (axis := self.swap_axis or "x") in axes and axis in "zyx"[-plan.ndim :]:
-            return swapping(plan, self.swap)
+            return swapping(plan, self.swap, mirrored[axis])
         return plan
 
 

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from segloader._core.columns import where
 from segloader.augment.array_step import BuiltInStep, Draws, Operations, Shape, floor_of
-from segloader.augment.step import Range, count, counts, ranged, uniform
+from segloader.augment.step import Range, amount, count, counts, ranged, uniform
 from segloader.sampling.field import Field
 from segloader.sampling.seeding import below
 
@@ -21,9 +22,10 @@ class Brightness(BuiltInStep):
     shift: Range = 0.0
 
     _checks: ClassVar = {"factor": ranged(positive=True), "shift": ranged()}
+    _takes_columns = True
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> tuple[float, float]:
-        return float(uniform(self.factor, rng)), float(uniform(self.shift, rng))
+        return amount(self.factor, rng), amount(self.shift, rng)
 
     def _run(self, x: Any, parameters: tuple[float, float], backend: Operations) -> None:
         backend.rescale(x, 0.0, *parameters, -math.inf, math.inf)
@@ -36,9 +38,10 @@ class Contrast(BuiltInStep):
     factor: Range
 
     _checks: ClassVar = {"factor": ranged(0)}
+    _takes_columns = True
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> float:
-        return float(uniform(self.factor, rng))
+        return amount(self.factor, rng)
 
     def _run(self, x: Any, factor: float, backend: Operations) -> None:
         backend.stretch(x, factor)
@@ -60,6 +63,7 @@ class Gamma(BuiltInStep):
     balanced: bool = False
 
     _checks: ClassVar = {"gamma": ranged(positive=True)}
+    _takes_columns = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,8 +75,9 @@ class Gamma(BuiltInStep):
     def draw(self, rng: np.random.Generator, shape: Shape) -> float:
         gamma = self.gamma
         if self.balanced and isinstance(gamma, tuple):
-            gamma = (gamma[0], 1.0) if rng.random() < 0.5 else (1.0, gamma[1])
-        return float(uniform(gamma, rng))
+            end = where(rng.random() < 0.5, float(gamma[0]), float(gamma[1]))
+            return 1 + (end - 1) * rng.random()
+        return amount(gamma, rng)
 
     def _run(self, x: Any, gamma: float, backend: Operations) -> None:
         backend.apply_gamma(x, gamma, bool(self.invert), bool(self.keep_stats))

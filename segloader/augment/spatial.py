@@ -1,6 +1,5 @@
 """Image steps, which change where a patch's voxels come from and compose into one interpolation."""
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
@@ -8,9 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from segloader._core.checks import real
-from segloader.augment.step import Range, Step, axis_numbers, letters, name_of, ranged, uniform
+from segloader._core.columns import through
+from segloader.augment.step import Range, Step, amount, axis_numbers, letters, name_of, ranged
 from segloader.sampling.field import Field
-from segloader.sampling.plan import PatchPlan, bent, stretched, times
+from segloader.sampling.plan import PatchPlan, bent, shifted_by, stretched, times
 from segloader.sampling.seeding import below, generator, new_seed
 
 
@@ -76,20 +76,23 @@ class Rotate(PerAxis):
     inverse: bool = False
 
     _main, _in_plane = "degrees", "z"
+    _takes_columns = True
 
     def draw(self, rng: np.random.Generator) -> tuple[float, ...]:
         """Degrees about z, y and x."""
-        return tuple([_angle(amount, rng) for amount in self._amounts(self.degrees)])
+        return tuple([_angle(given, rng) for given in self._amounts(self.degrees)])
 
     def apply(self, plan: PatchPlan, degrees: tuple[float, ...]) -> PatchPlan:
         rows = _matrix(degrees, plan.ndim)
         return times(plan, tuple(zip(*rows, strict=True)) if self.inverse else rows)
 
 
-def _angle(amount: Range | None, rng: np.random.Generator) -> float:
-    if isinstance(amount, tuple):
-        return uniform(amount, rng)
-    return 0.0 if amount is None else amount * (2 * rng.random() - 1)
+def _angle(given: Range | None, rng: np.random.Generator) -> float:
+    return (
+        0.0
+        if given is None
+        else amount(given if isinstance(given, tuple) else (-float(given), given), rng)
+    )
 
 
 def _matrix(degrees: tuple[float, ...], ndim: int) -> tuple[tuple[float, ...], ...]:
@@ -105,8 +108,8 @@ def _matrix(degrees: tuple[float, ...], ndim: int) -> tuple[tuple[float, ...], .
 
 
 def _cos_sin(degrees: float) -> tuple[float, float]:
-    angle = math.radians(degrees)
-    return math.cos(angle), math.sin(angle)
+    angle = degrees * (np.pi / 180)
+    return through(np.cos, angle), through(np.sin, angle)
 
 
 @dataclass(frozen=True, repr=False)
@@ -123,11 +126,12 @@ class Scale(PerAxis):
 
     _main, _in_plane = "factor", "yx"
     _bounds: ClassVar = {"positive": True}
+    _takes_columns = True
 
     def draw(self, rng: np.random.Generator) -> tuple[float, ...]:
         """Factors along z, y and x."""
-        shared = 1.0 if self.factor is None else uniform(self.factor, rng)
-        return tuple([shared if a is None else uniform(a, rng) for a in (self.z, self.y, self.x)])
+        shared = 1.0 if self.factor is None else amount(self.factor, rng)
+        return tuple([shared if a is None else amount(a, rng) for a in (self.z, self.y, self.x)])
 
     def apply(self, plan: PatchPlan, factors: tuple[float, ...]) -> PatchPlan:
         if self.inverse:
@@ -146,13 +150,14 @@ class Translate(PerAxis):
     distance: Range | None = None
 
     _main, _in_plane = "distance", "yx"
+    _takes_columns = True
 
     def draw(self, rng: np.random.Generator) -> tuple[float, ...]:
         """Millimetres along z, y and x."""
-        return tuple(0.0 if a is None else uniform(a, rng) for a in self._amounts(self.distance))
+        return tuple(0.0 if a is None else amount(a, rng) for a in self._amounts(self.distance))
 
     def apply(self, plan: PatchPlan, distances: tuple[float, ...]) -> PatchPlan:
-        return plan.shifted([-distance for distance in distances[-plan.ndim :]])
+        return shifted_by(plan, [-distance for distance in distances[-plan.ndim :]])
 
 
 @dataclass(frozen=True, repr=False)
@@ -168,15 +173,17 @@ class Shear(PerAxis):
 
     _main, _in_plane = "degrees", "z"
     _bounds: ClassVar = {"low": -80, "high": 80}
+    _takes_columns = True
 
     def draw(self, rng: np.random.Generator) -> tuple[float, ...]:
         """Degrees in the planes across z, y and x."""
-        return tuple(0.0 if a is None else uniform(a, rng) for a in self._amounts(self.degrees))
+        return tuple(0.0 if a is None else amount(a, rng) for a in self._amounts(self.degrees))
 
     def apply(self, plan: PatchPlan, degrees: tuple[float, ...]) -> PatchPlan:
-        z, y, x = (-math.tan(math.radians(angle)) for angle in degrees)
-        matrix = np.array(((1, 0, 0), (x, 1, 0), (y, z, 1)))
-        return plan.transformed(matrix[-plan.ndim :, -plan.ndim :])
+        z, y, x = (-sin / cos for cos, sin in map(_cos_sin, degrees))
+        return times(
+            plan, ((1, 0, 0), (x, 1, 0), (y, z, 1)) if plan.ndim == 3 else ((1, 0), (z, 1))
+        )
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -190,6 +197,7 @@ class QuarterTurn(ImageStep):
     p: float = 1.0
 
     _checks: ClassVar = {"axes": letters}
+    _takes_columns = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -206,13 +214,15 @@ class QuarterTurn(ImageStep):
 
     def apply(self, plan: PatchPlan, turns: int) -> PatchPlan:
         a, b = axis_numbers(self.axes, plan.ndim)
-        cos, sin = ((1, 0), (0, 1), (-1, 0), (0, -1))[turns]
-        matrix = np.eye(plan.ndim)
-        matrix[[a, a, b, b], [a, b, a, b]] = cos, sin, -sin, cos
-        if sin and (plan.shape[a] - plan.shape[b]) % 2:
+        odd = turns % 2
+        cos, sin = (1 - turns) * (1 - odd), (2 - turns) * odd
+        rows: list[list[float]] = np.eye(plan.ndim).tolist()
+        rows[a][a], rows[a][b], rows[b][a], rows[b][b] = cos, sin, -sin, cos
+        if (plan.shape[a] - plan.shape[b]) % 2:
             # The centre is on a voxel along one axis and between two along the other.
-            plan = plan.shifted([size / 2 * (n in (a, b)) for n, size in enumerate(plan.spacing)])
-        return plan.transformed(matrix)
+            halves = [size / 2 * odd * (n in (a, b)) for n, size in enumerate(plan.spacing)]
+            plan = shifted_by(plan, halves)
+        return times(plan, rows)
 
 
 # A cubic B-spline cannot fold while its control points move less than 1 / 2.48 of their distance
@@ -248,7 +258,7 @@ class Elastic(ImageStep):
 
     def draw(self, rng: np.random.Generator) -> tuple[float, int]:
         """The magnitude, and the seed of the control points."""
-        return uniform(self.magnitude, rng), new_seed(rng)
+        return amount(self.magnitude, rng), new_seed(rng)
 
     def apply(self, plan: PatchPlan, parameters: tuple[float, int]) -> PatchPlan:
         magnitude, seed = parameters

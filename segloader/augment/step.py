@@ -2,16 +2,15 @@
 
 import math
 import numbers
-from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, fields, is_dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 
 from segloader._core.checks import entries, real, whole
-from segloader.sampling.seeding import below
+from segloader.sampling.seeding import Random, Uniforms, below, generator, new_seed
 
 Range = float | tuple[float, float]
 """A fixed value, or the ends of a uniform range."""
@@ -19,9 +18,14 @@ Range = float | tuple[float, float]
 
 def uniform(value: Range, rng: np.random.Generator) -> float:
     """The number itself, or a uniform draw from the range `(low, high)`."""
+    return amount(value, rng) if isinstance(value, (tuple, list)) else value
+
+
+def amount(value: Range, rng: Random) -> Any:
+    """The same as a float, or as a column of them."""
     if isinstance(value, (tuple, list)):
-        return value[0] + (value[1] - value[0]) * rng.random()
-    return value
+        return float(value[0]) + float(value[1] - value[0]) * rng.random()
+    return float(value)
 
 
 def count(value: int | tuple[int, int], rng: np.random.Generator) -> int:
@@ -29,8 +33,8 @@ def count(value: int | tuple[int, int], rng: np.random.Generator) -> int:
     return value[0] + below(value[1] - value[0] + 1, rng) if isinstance(value, tuple) else value
 
 
-def happens(p: float, rng: np.random.Generator) -> bool:
-    return p >= 1 or rng.random() < p
+def happens(p: float, rng: Random) -> Any:
+    return True if p >= 1 else rng.random() < float(p)
 
 
 def name_of(step: Any) -> str:
@@ -107,6 +111,19 @@ class Step:
             raise ValueError(f"{self!r} acts along z, but 2D patches have only y and x")
 
 
+def takes_columns(step: Any) -> bool:
+    """Whether a step's draw and its work hold for a column of patches. No subclass inherits that.
+
+    Such a step calls only `rng.random()`, always equally often, and never branches on the result.
+    """
+    return "_takes_columns" in vars(type(step))
+
+
+def generator_for(step: Any, rng: Uniforms) -> Any:
+    """What the step's `draw` gets."""
+    return rng if takes_columns(step) else generator(new_seed(rng), b"draw")
+
+
 def step_failure(step: Any, case: str, error: BaseException) -> RuntimeError:
     """An error that still says what happened after tf.data has reduced it to text."""
     return RuntimeError(
@@ -142,15 +159,22 @@ class OneOf(Step):
             self.__dict__["weights"] = weights
 
 
-def acting(steps: Sequence[Any], rng: np.random.Generator) -> Iterator[Any]:
-    """The steps that act this time, each drawn as it is asked for. A function always acts."""
-    for step in steps:
-        while not (isinstance(step, Step) and step.p < 1 and rng.random() >= step.p):
-            if not isinstance(step, OneOf):
-                yield step
-                break
-            totals = list(accumulate(step.weights or [1.0] * len(step.steps)))
-            step = step.steps[bisect(totals, rng.random() * totals[-1])]
+def acting(
+    steps: Sequence[Any], rng: Uniforms, picked: Sequence[Any] = ()
+) -> Iterator[tuple[Any, Any, Uniforms]]:
+    """The steps that act, each with where it does and its generator. A function always acts."""
+    for place, step in enumerate(steps):
+        own = rng.branch(place)
+        acts = happens(step.p, own) if isinstance(step, Step) else True
+        if (acts := acts & picked[place] if picked else acts) is False:
+            continue
+        if not isinstance(step, OneOf):
+            yield step, acts, own
+            continue
+        totals = [0.0, *accumulate(map(float, step.weights or [1] * len(step.steps)))]
+        mark = own.random() * totals[-1]
+        choices = [acts & (low <= mark) & (mark < high) for low, high in pairwise(totals)]
+        yield from acting(step.steps, own, choices)
 
 
 def flattened(steps: Sequence[Any]) -> Iterator[Any]:

@@ -201,6 +201,7 @@ class Store:
         self.summaries = [record.summary for record in records]
         self.decode_seconds = [record.decode_seconds for record in records]
         self.settings: dict[str, Any] = {"cache": cache, "compress": compress, "quantiles": levels}
+        self.decodes_again = bool(fetcher.trouble)  # some cases, whenever they are opened
         self._is_long = len(self.cases) > MAX_MAPS  # then no map lasts an epoch
         self.__setstate__({})
         self._room_for_copies = usable_memory() * _SHARE_FOR_COPIES if self._is_long else 0

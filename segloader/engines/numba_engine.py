@@ -27,15 +27,15 @@ class NumbaEngine(Engine):
         self,
         pool: BufferPool | None = None,
         rooms: BufferPool | None = None,
-        probe: Probe | None = None,
+        queue: JobQueue | None = None,
     ) -> None:
         super().__init__(pool)
         self._rooms = rooms or BufferPool(spares=_MOST_THREADS, headroom=0.25)
-        self._queue = JobQueue(self._rooms, probe)
-        self.backend = self._operations = ArrayOperations(self._queue)
+        self.queue = queue or JobQueue(self._rooms)
+        self.backend = self._operations = ArrayOperations(self.queue)
 
     def for_one_batch(self, probe: Probe | None) -> "NumbaEngine":
-        engine = type(self)(self._pool, self._rooms, probe)
+        engine = type(self)(self._pool, self._rooms, JobQueue(self._rooms, probe))
         engine.part_buffers = self.part_buffers
         return engine
 
@@ -44,7 +44,7 @@ class NumbaEngine(Engine):
         self._rooms.release()
 
     def finish(self) -> None:
-        self._queue.run()
+        self.queue.run()
 
     def sample(
         self,
@@ -56,10 +56,10 @@ class NumbaEngine(Engine):
         out: np.ndarray,
         labels: Labels | None,
     ) -> None:
-        if _is_huge(volume.size // len(volume)) or [c for c in curves if c.knots or c.nearest]:
+        if is_huge(volume.size // len(volume)) or [c for c in curves if c.knots or c.nearest]:
             super().sample(mapping, middle, volume, curves, cubic, out, labels)
         else:
-            queue_patch(self._queue, mapping, middle, volume, curves, cubic, out, labels)
+            queue_patch(self.queue, mapping, middle, volume, curves, cubic, out, labels)
 
     def resample(
         self,
@@ -70,7 +70,7 @@ class NumbaEngine(Engine):
         out: np.ndarray,
         labels: Labels | None,
     ) -> None:
-        if curve.knots or _is_huge(source.size):
+        if curve.knots or is_huge(source.size):
             # These work on a copy of just the part that the patch reads.
             box = mapping.box(out.shape, source.shape, SPLINE_MARGIN if cubic else 1)
             mapping, source = mapping.within(box), _normalised(source[*box], curve)
@@ -78,7 +78,7 @@ class NumbaEngine(Engine):
             curve = Curve()
             if source.size > _INT32 // 2:
                 raise ValueError(f"a patch spans {source.shape} voxels of its scan: too many")
-        queue_patch(self._queue, mapping, None, source[None], (curve,), cubic, out[None], labels)
+        queue_patch(self.queue, mapping, None, source[None], (curve,), cubic, out[None], labels)
 
     def nearest(self, mapping: VoxelMap, source: np.ndarray, out: np.ndarray) -> None:
         """The samplers fetch labels as integers, so floats go through them as their bits."""
@@ -96,16 +96,18 @@ class NumbaEngine(Engine):
     def shrunk(self, classes: np.ndarray, factors: tuple[int, ...]) -> np.ndarray:
         small = [size // factor for size, factor in zip(classes.shape[1:], factors, strict=True)]
         level = self.empty((len(classes), *small), classes.dtype)
-        queue_shrinking(self._queue, classes, factors, level)
+        queue_shrinking(self.queue, classes, factors, level)
         return level
 
     def look_up(self, classes: np.ndarray, table: np.ndarray) -> np.ndarray:
-        queue, out = self._queue, self.empty((*classes.shape, *table.shape[1:]), table.dtype)
+        queue, out = self.queue, self.empty((*classes.shape, *table.shape[1:]), table.dtype)
+        source, target = queue.hold(classes), queue.hold(out)
         if table.ndim == 1:
-            queue.run()
-            batch_layout.look_up_values(classes.reshape(-1), table, out.reshape(-1))
+            words = queue.hold(table if table.itemsize == 4 else table.astype(np.int32))
+            values = source, classes.itemsize, classes.size, words, target, out.itemsize
+            queue.add(batch_layout.look_up_values, values)
             return out
-        width, source, target = table.shape[1], queue.hold(classes), queue.hold(out)
+        width = table.shape[1]
         if classes.itemsize == 1 and width <= 4 and (members := _members(table.tobytes(), width)):
             job = batch_layout.Memberships._make((source, classes.size, width, *members, target))
             queue.add(batch_layout.encode_memberships, job)
@@ -116,7 +118,7 @@ class NumbaEngine(Engine):
         return out
 
 
-def _is_huge(voxels: int) -> bool:
+def is_huge(voxels: int) -> bool:
     """Whether the samplers' int32 indices cannot reach them all."""
     return voxels > _INT32
 

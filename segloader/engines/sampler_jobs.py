@@ -1,15 +1,19 @@
 """Choosing the quickest sampler for a patch, and queueing its jobs.
 
-The commonest jobs are given as plain tuples, in the order of the routines' named ones.
+The commonest jobs are given as plain tuples, in the order of the routines' named ones. Apart from
+fields and cubic warps, any number of a patch or its scan may be a column.
 """
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from functools import lru_cache
-from typing import cast
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import permutations
+from operator import add
+from typing import Any
 
 import numpy as np
 
+from segloader._core.columns import greatest, larger, rounded, smaller, where
 from segloader._core.proxy import Part
 from segloader._kernels.filters import mix
 from segloader._kernels.jobs import JobQueue
@@ -40,6 +44,9 @@ from segloader.spec.normalisers import Curve
 
 NOTHING = 1e-13  # voxels of the scan for one of the patch: what a turn by 180° leaves of a sine
 _IN_ORDER = 0, 1, 2
+_ORDERS = [None, *permutations(range(3))]  # the scan's axis that each of the patch's lies along
+_ORDER_NUMBERS = np.zeros(2**9, np.int64)  # by the bits of a matrix's entries that are not 0
+_ORDER_NUMBERS[[8**z + 2 * 8**y + 4 * 8**x for z, y, x in permutations(range(3))]] = range(1, 7)
 _REAL = np.dtype(np.float32)
 _EVERYWHERE = (0.0, 0.0, 1.0, -np.inf, np.inf) * 3
 _NO_LABEL, _NO_BOX = (0,) * 8, (0,) * 6
@@ -56,33 +63,73 @@ def queue_patch(
     labels: Labels | None,
 ) -> None:
     """As `Engine.sample`, for curves that the samplers can apply."""
-    rows, fields, front = mapping.affine.tolist(), mapping.fields, 0
-    _, depth, height, width = out.shape
+    is_flat = middle is None and out.shape[1] == 1 and not mapping.leaves_slice()
+    rows, fields = mapping.affine.tolist(), mapping.fields
+    queue_rows(queue, rows, fields, middle, volume, curves, cubic, out, labels, is_flat)
+
+
+def queue_rows(
+    queue: JobQueue,
+    rows: list[list[Any]],
+    fields: tuple[Field, ...],
+    middle: Any,
+    volume: Any,
+    curves: tuple[Curve, ...],
+    cubic: bool,
+    out: np.ndarray,
+    labels: Labels | None,
+    is_flat: bool = False,
+) -> None:
+    """The same for a `VoxelMap`'s `rows` and `fields`.
+
+    If the patch `is_flat`, all slices are bent alike and in plane, and only the middle has a label.
+    """
+    rows, depth = list(map(list, rows)), out.shape[1]
     if middle is not None:
-        front = depth // 2
-        rows[0][0], rows[0][3] = 1.0, middle - front
+        rows[0][0], rows[0][3], is_flat = 1.0, middle - depth // 2, True
     elif depth == 1:
         rows[0][0], rows[1][0], rows[2][0] = 1.0, 0.0, 0.0
-    if axes := None if fields else _axes(rows):
+    bits = sum([(abs(rows[k // 3][k % 3]) >= NOTHING) * 2**k for k in range(9)])
+    for (order,) in queue.each(0 if fields else _ORDER_NUMBERS[bits]):
+        if (axes := _ORDERS[order]) is None:
+            queue_warp(queue, rows, fields, is_flat, volume, curves, cubic, out, labels)
+            continue
         z, y, x = axes
         lines = [rows[z][3], rows[z][0], rows[y][3], rows[y][1], rows[x][3], rows[x][2]]
-        rounded = list(map(round, lines))
-        is_copy = math.dist(lines, rounded) < NUDGE / 4 and abs(rounded[5]) == 1
-    if not axes or not (is_copy or axes == _IN_ORDER):
-        is_flat = middle is not None or (depth == 1 and not mapping.leaves_slice())
-        queue_warp(queue, rows, fields, is_flat, volume, curves, cubic, out, labels)
-        return
+        whole = list(map(rounded, lines))
+        error = reduce(add, [abs(a - b) for a, b in zip(lines, whole, strict=True)])
+        for (is_copy,) in queue.each((error < NUDGE / 4) & (abs(whole[5]) == 1)):
+            if is_copy or axes == _IN_ORDER:
+                way = whole if is_copy else lines, axes, is_copy, is_flat
+                _queue_aligned(queue, *way, volume, curves, cubic, out, labels)
+            else:
+                queue_warp(queue, rows, fields, is_flat, volume, curves, cubic, out, labels)
 
+
+def _queue_aligned(
+    queue: JobQueue,
+    lines: list[Any],
+    axes: tuple[int, ...],
+    is_copy: bool,
+    is_flat: bool,
+    volume: Any,
+    curves: tuple[Curve, ...],
+    cubic: bool,
+    out: np.ndarray,
+    labels: Labels | None,
+) -> None:
+    _, depth, height, width = out.shape
     source, (channel_stride, *strides) = layout_of(queue, volume)
     sizes = _along(volume.shape[1:], strides, axes)
     if is_copy:
-        routine, room, lines = copy_patch, room_for_copy(height), rounded
+        routine, room = copy_patch, room_for_copy(height)
     elif cubic:
-        routine, room = interpolate_spline, room_for_spline(out.shape[1:], sizes[:3], lines[1::2])
+        most = tuple(map(greatest, sizes[:3])), [greatest(abs(step)) for step in lines[1::2]]
+        routine, room = interpolate_spline, room_for_spline(out.shape[1:], *most)
     else:
         routine, room = interpolate_separably, room_for_separable(depth, height, width, sizes[2])
     if labels is not None:
-        shape = depth if middle is None else 1, height, width
+        shape, front = (1 if is_flat else depth, height, width), depth // 2 * is_flat
         own = (lines[0] + lines[1] * front, *lines[1:]) if front else lines
         _queue_nearest(queue, labels, sizes, shape, own, axes)
     reader, itemsize, room = read_rows.address(volume.dtype), volume.itemsize, queue.room(room)
@@ -98,7 +145,7 @@ def layout_of(queue: JobQueue, volume: np.ndarray | Part) -> tuple[int, tuple[in
 
     For a `Part`, that is where the first voxel would lie.
     """
-    if isinstance(volume, np.ndarray):
+    if not isinstance(volume, Part):
         depth, height, width = volume.shape[-3:]
         return queue.hold(volume), (depth * height * width, height * width, width)
     (address, strides), (z, y, x) = layout_of(queue, volume.data), volume.corner[-3:]
@@ -132,19 +179,6 @@ def _queue_nearest(
     queue.add(take_nearest, job, (*lines, out.itemsize, at, box[z], box[z + 1], box[y], box[y + 1]))
 
 
-def _axes(rows: list[list[float]]) -> tuple[int, ...] | None:
-    """The scan's axis that each of the patch's lies along, if they do."""
-    (a, b, c, _), (d, e, f, _), (g, h, i, _) = rows
-    if not (b or c or d or f or g or h):
-        return _IN_ORDER if a and e and i else None
-    if (abs(e) >= NOTHING and abs(f) >= NOTHING) or (abs(h) >= NOTHING and abs(i) >= NOTHING):
-        return None  # as most turns do
-    found = [j for row in rows for j in range(3) if abs(row[j]) >= NOTHING]
-    if sorted(found) != [0, 1, 2] or any(abs(rows[i][j]) < NOTHING for i, j in enumerate(found)):
-        return None
-    return tuple(map(found.index, range(3)))
-
-
 def _along(extent: tuple[int, ...], strides: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
     """A volume's sizes and strides in the order of `axes`."""
     strides, (z, y, x) = (*strides, 1), axes
@@ -162,19 +196,31 @@ def queue_warp(
     out: np.ndarray,
     labels: Labels | None,
 ) -> None:
-    """`rows` and `fields` are a `VoxelMap`'s.
-
-    If the patch `is_flat`, all slices are bent alike and in plane, and only the middle has a label.
-    """
+    if cubic and queue.leaves_out():
+        return
     (step, a, b, start), along_y, along_x = rows
+    is_level = abs(a) + abs(b) + abs(along_y[0]) + abs(along_x[0]) < NOTHING
+    is_on_slices = abs(start - rounded(start)) + abs(step - rounded(step)) < NUDGE / 4
+    for (planar,) in queue.each(is_level & is_on_slices & (is_flat or not fields)):
+        _queue_warp(queue, rows, fields, is_flat, planar, volume, curves, cubic, out, labels)
+
+
+def _queue_warp(
+    queue: JobQueue,
+    rows: list[list[float]],
+    fields: tuple[Field, ...],
+    is_flat: bool,
+    planar: bool,
+    volume: Any,
+    curves: tuple[Curve, ...],
+    cubic: bool,
+    out: np.ndarray,
+    labels: Labels | None,
+) -> None:
     extent, shape = volume.shape[1:], out.shape[1:]
-    planar = (
-        abs(a) + abs(b) + abs(along_y[0]) + abs(along_x[0]) < NOTHING
-        and abs(start - round(start)) + abs(step - round(step)) < NUDGE / 4
-        and (is_flat or not fields)
-    )
+    is_narrow = greatest(extent[2]) == 1  # voxels are read in pairs
     bend = _bend(queue, fields, (1, *shape[1:]) if planar else shape) if fields else (0, 0, 0)
-    locate, affine = locator(not planar, bool(fields)).address(), rows[0] + along_y + along_x
+    locate, affine = locator(not planar, bool(fields)).address(), rows[0] + rows[1] + rows[2]
     mapping = VoxelMap(np.array(rows, np.float64), fields) if cubic else None
     if mapping is not None and not mapping.keeps_voxels_whole():
         for read, target, numbers in _cubic_channels(queue, mapping, planar, volume, curves, out):
@@ -188,29 +234,27 @@ def queue_warp(
     box: tuple[int, ...] = _NO_BOX
     if labels is not None:
         codes, table, label, box = labels
-        codes = codes if extent[2] > 1 else codes.repeat(2, axis=-1)
+        codes = codes.repeat(2, axis=-1) if is_narrow else codes
         coded = read_codes.address(codes.dtype), layout_of(queue, codes)[0], codes.itemsize
         slices = (shape[0] // 2, 1) if is_flat else (0, shape[0])
         labelling = *coded, table_address(queue, table), queue.hold(label), label.itemsize, *slices
-    key = cast(Hashable, curves)  # as none has knots
-    volume = volume if extent[2] > 1 else volume.repeat(2, axis=-1)  # voxels are read in pairs
+    volume = volume.repeat(2, axis=-1) if is_narrow else volume
     (source, strides), target = layout_of(queue, volume), queue.hold(out)
-    blender, limits, numbers = _linear_channels(extent, volume.dtype, key, planar)
+    blender, limits, numbers = _linear_channels(extent, volume.dtype, curves, planar)
     steps = strides[1] * (extent[0] > 1), strides[2] * (extent[1] > 1)
     read = volume.itemsize, len(curves), *strides, 0, *steps
     job = locate, blender, source, *read, *extent, target, *shape, planar, *bend, *labelling
     queue.add(warp, job, (*affine, *limits, *box, *numbers))
 
 
-@lru_cache(256)
 def _linear_channels(
     extent: tuple[int, ...], dtype: np.dtype, curves: tuple[Curve, ...], planar: bool
 ) -> tuple[int, list[float], tuple[float, ...]]:
     """`Warp`'s blender, its limits and its curves."""
-    clips = any(curve.low > -np.inf or curve.high < np.inf for curve in curves)
-    moves_zero = any(curve.keep_zero for curve in curves)
+    clips = any(greatest((curve.low > -np.inf) | (curve.high < np.inf)) for curve in curves)
+    moves_zero = any(greatest(curve.keep_zero) for curve in curves)
     blender = linear_blender(not planar, clips, moves_zero).address(dtype) if curves else 0
-    limits = [float(n) for size in extent for n in (0, size - 1, max(size - 2, 0))]
+    limits = [n for size in extent for n in (0, size - 1, larger(size - 2, 0))]
     numbers = tuple(n for curve in curves for n in curve_numbers(curve))
     return blender, limits, numbers
 
@@ -280,7 +324,7 @@ def _bend(queue: JobQueue, fields: tuple[Field, ...], shape: tuple[int, ...]) ->
 
 def curve_numbers(curve: Curve) -> tuple[float, ...]:
     shift, scale, low, high, keep_zero = curve[:5]
-    return shift, scale, low, high, shift if keep_zero else min(max(0.0, low), high)
+    return shift, scale, low, high, where(keep_zero, shift, smaller(larger(0.0, low), high))
 
 
 def table_address(queue: JobQueue, table: np.ndarray | None) -> int:

@@ -186,7 +186,10 @@ class BatchMaker:
 
     def make_from(self, first: int) -> list[Array]:
         """A batch's arrays in the order of `slots`. Any thread may call this, in any order."""
-        return self.reader.read(self.patches_from(first), self.began)
+        patches = self.patches_from(first)
+        return self.reader.read(
+            patches, self.began, self.stride * (len(patches) == self.batch_size)
+        )
 
 
 def checked_shard(shard: Any) -> Shard:

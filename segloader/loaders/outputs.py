@@ -38,7 +38,7 @@ class RenderedBatch(NamedTuple):
     """A batch so far. `view(name, aligned)` makes its images again, augmented anew."""
 
     cases: list[int]
-    plans: list[PatchPlan]
+    plans: Callable[[], list[PatchPlan]]
     image: Array
     clean: Array
     classes: Array
@@ -101,7 +101,7 @@ def _from_map(files: SideFiles, spec: PatchSpec, made: RenderedBatch) -> Array:
     leading = len(made.cases), store.summaries[0].channels
     planes = engine.empty((*leading, *(1, *spec.shape)[-3:]), np.float32)
     mappings, wanted = [], {}
-    for place, (case, plan) in enumerate(zip(made.cases, made.plans, strict=True)):
+    for place, (case, plan) in enumerate(zip(made.cases, made.plans(), strict=True)):
         middle = round(plan.centre[0]) if plan.ndim == 2 else None
         mappings.append(mapping := VoxelMap.of(plan).through(files.matrices[case], middle))
         if not isinstance(image := store.open(case).image, np.ndarray):
@@ -139,7 +139,7 @@ def _function_head(function: Callable[..., Any], spec: PatchSpec) -> Head:
 def _from_label(function: Callable[..., Any], count: int, shape: Any, made: RenderedBatch) -> Array:
     results = [
         _call(function, (label.copy(), plan.spacing)[:count], plan.case, shape)
-        for label, plan in zip(made.engine.to_numpy(made.classes), made.plans, strict=True)
+        for label, plan in zip(made.engine.to_numpy(made.classes), made.plans(), strict=True)
     ]
     return made.engine.from_numpy(np.stack(results))
 
@@ -235,18 +235,24 @@ class Outputs:
         self._weight_slots = weights
         self.slots = self._flat(image, y, weights)
 
-    def arrays(self, made: RenderedBatch) -> list[Array]:
-        """The batch's arrays, in the order of `slots`."""
-        y, weights, engine = {}, {}, made.engine
-        flags = None if self.labelled is None else engine.from_numpy(self._flags(made))
-        for name, factors in zip(self._names, self._factors, strict=True):
-            level = made.classes if name == "label" else engine.shrunk(made.classes, factors)
-            y[name] = level if self._table is None else engine.look_up(level, self._table)
-            weights[name] = flags
+    def labels(self, classes: Array, engine: Engine) -> list[Array]:
+        """For each level its label, and then its known voxels if any are ignored."""
+        made = []
+        for number, factors in enumerate(self._factors):
+            level = engine.shrunk(classes, factors) if number else classes
+            made.append(level if self._table is None else engine.look_up(level, self._table))
             if self.ignores:
-                known = engine.look_up(level, self._weights)
-                weights[name] = known if flags is None else known[..., None] * flags
-        engine.finish()
+                made.append(engine.look_up(level, self._weights))
+        return made
+
+    def arrays(self, made: RenderedBatch, labels: list[Array]) -> list[Array]:
+        """The batch's arrays, in the order of `slots`."""
+        made.engine.finish()
+        flags = None if self.labelled is None else made.engine.from_numpy(self._flags(made))
+        y = dict(zip(self._names, labels[:: 1 + self.ignores], strict=True))
+        weights = dict.fromkeys(self._names, flags)
+        for name, known in zip(self._names, labels[1::2], strict=True) if self.ignores else ():
+            weights[name] = known if flags is None else known[..., None] * flags
         for name, head in self._heads.items():
             y[name] = head.make(made)
             if self._has_weights:
@@ -257,7 +263,7 @@ class Outputs:
         """1 for each class that a patch has, shaped to go with its voxels."""
         assert self.labelled is not None
         flags = self.labelled[made.cases].astype(np.float32)
-        for row, plan in zip(flags, made.plans, strict=True):
+        for row, plan in zip(flags, made.plans(), strict=True):
             for a, b in swaps_of(plan):
                 row[a], row[b] = row[b], row[a]
         return flags.reshape(len(flags), *[1] * len(self._factors[0]), -1)

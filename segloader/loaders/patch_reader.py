@@ -56,6 +56,7 @@ class _ImageBatch:
         self._planes = engine.empty((1 if self._reuses_planes else count, *planes), np.float32)
         if self._reuses_planes:
             self._out = engine.empty((count, *shape, channels), np.float32)
+        self.arrays = [self._planes, self._out] if self._reuses_planes else [self._planes]
 
     def planes(self, place: int) -> Array:
         return self._planes[0 if self._reuses_planes else place]
@@ -70,6 +71,12 @@ class _ImageBatch:
         if self._reuses_planes:
             return self._out
         return self._engine.channels_last(self._planes.reshape(self._shape))
+
+
+def _swapped(table: np.ndarray, swaps: Sequence[tuple[int, int]]) -> np.ndarray:
+    for a, b in swaps:
+        table = np.where(table == a, b, np.where(table == b, a, table))
+    return table
 
 
 ASK = "ask for pages"  # the step's name in a profile
@@ -187,37 +194,59 @@ class PatchReader:
         return self._paged(patch) if self.pager.is_on else patch
 
     @keeping_denormals
-    def read(self, numbers: Sequence[int], since: float = math.inf) -> list[Array]:
+    def read(self, numbers: Sequence[int], since: float = math.inf, stride: int = 0) -> list[Array]:
         """A batch's arrays, as the engine holds them, in the order of the outputs' slots.
 
         A stream passes the time at which it began, so that it checks each cache entry only once.
+        If its numbers are consecutive, it also passes the `stride` from one batch to its next.
         """
-        before = self.pager.before_batch()
+        before, probe = self.pager.before_batch(), self.probe
         with BatchScope(since):
-            arrays = self.probe.batch(self._read, numbers) if self.probe else self._read(numbers)
+            arrays = (
+                probe.batch(self._read, numbers, stride) if probe else self._read(numbers, stride)
+            )
         self.pager.after_batch(before)
         return arrays
 
-    def _read(self, numbers: Sequence[int]) -> list[Array]:
+    def _read(self, numbers: Sequence[int], stride: int) -> list[Array]:
         engine = self.engine.for_one_batch(self.probe)
         patches = [self.planned(number) for number in numbers]
-        image, clean, classes = self._render(patches, engine)
+        made = self._rendered(patches, engine)
         if self.outputs is None:
             engine.finish()
-            return [image]
+            return [made[0]]
+        cases, plans = [patch.case for patch in patches], [patch.plan for patch in patches]
+        return self._completed(
+            numbers, cases, plans, made, self.outputs.labels(made[2], engine), engine
+        )
+
+    def _completed(
+        self,
+        numbers: Sequence[int],
+        cases: list[int],
+        plans: list[PatchPlan] | None,
+        made: tuple[Array, Array, Array],
+        labels: list[Array],
+        engine: Engine,
+    ) -> list[Array]:
+        """All of a labelled batch's arrays. Without `plans`, they are made if a target asks."""
+
+        def all_plans() -> list[PatchPlan]:
+            nonlocal plans
+            return (plans := plans or [self.planned(number).plan for number in numbers])
 
         def view(name: str, aligned: bool) -> Array:
             assert isinstance(self.planner, RandomPatches)
             again = [
                 Planned(case, voxels, self.planner.view(number, case, voxels, name, aligned))
-                for number, (case, voxels, _) in zip(numbers, patches, strict=True)
+                for number, case, voxels in zip(
+                    numbers, cases, map(self.store.open, cases), strict=True
+                )
             ]
-            return self._render(list(map(self._paged, again)), engine)[0]
+            return self._rendered(list(map(self._paged, again)), engine)[0]
 
-        cases, plans = [patch.case for patch in patches], [patch.plan for patch in patches]
-        arrays = self.outputs.arrays(
-            RenderedBatch(cases, plans, image, clean, classes, engine, view)
-        )
+        assert self.outputs is not None
+        arrays = self.outputs.arrays(RenderedBatch(cases, all_plans, *made, engine, view), labels)
         engine.finish()
         if self.probe:
             self.probe.lap(CONVERT, "encode labels")
@@ -236,25 +265,44 @@ class PatchReader:
                 self.probe.lap(LOAD, ASK)
         return patch
 
-    def _render(self, patches: list[Planned], engine: Engine) -> tuple[Array, Array, Array]:
+    def _rendered(self, patches: list[Planned], engine: Engine) -> tuple[Array, Array, Array]:
         """The images, those before the array steps, and the classes; None if not wanted.
 
         They are whole after the engine's `finish`.
         """
-        outputs, probe = self.outputs, self.probe
-        count, shape = len(patches), patches[0].plan.shape
-        solid = (2 * self.spec.context + 1, *shape)[-3:]  # in 2D, z holds the context
-        planes = len(patches[0].voxels.image), *solid
-        images = _ImageBatch(engine, count, planes, shape)
-        classes = clean = None
-        if outputs is not None:
-            classes = engine.empty((count, *shape), self._classes.dtype)
-            if outputs.needs_clean_image:
-                clean = _ImageBatch(engine, count, planes, shape)
+        count, shape, probe = len(patches), patches[0].plan.shape, self.probe
+        (images, classes), clean = self._allocate(engine, count, shape), None
+        if self.outputs and self.outputs.needs_clean_image:
+            clean = _ImageBatch(engine, count, self._planes(shape), shape)
         if probe:
             probe.lap(CONVERT, "allocate")
-        parts = self._parts(patches, solid)
-        for place, patch in enumerate(patches):
+        self._render(dict(enumerate(patches)), engine, images, classes, clean)
+        made = images.batch(), clean and clean.batch(), classes
+        if probe:
+            probe.lap(CONVERT, "channels last")
+        return made
+
+    def _planes(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A patch's channels, z, y and x. In 2D, z holds the context."""
+        return self.store.summaries[0].channels, *(2 * self.spec.context + 1, *shape)[-3:]
+
+    def _allocate(
+        self, engine: Engine, count: int, shape: tuple[int, ...]
+    ) -> tuple[_ImageBatch, Array]:
+        images = _ImageBatch(engine, count, self._planes(shape), shape)
+        return images, self.outputs and engine.empty((count, *shape), self._classes.dtype)
+
+    def _render(
+        self,
+        patches: dict[int, Planned],
+        engine: Engine,
+        images: _ImageBatch,
+        classes: Array,
+        clean: _ImageBatch | None = None,
+    ) -> None:
+        """Each patch into its place in the batch."""
+        parts, probe = self._parts(patches, tuple(images.planes(0).shape[1:])), self.probe
+        for place, patch in patches.items():
             image, label = images.planes(place), None if classes is None else classes[place]
             self._sample(engine, patch, image, label, parts.get(place))
             if clean is not None:
@@ -263,15 +311,11 @@ class PatchReader:
                 clean.close(place, probe)
             run_array_steps(patch.plan, image, label, self._highest, engine, probe)
             images.close(place, probe)
-        made = images.batch(), clean and clean.batch(), classes
-        if probe:
-            probe.lap(CONVERT, "channels last")
-        return made
 
-    def _parts(self, patches: list[Planned], shape: tuple[int, ...]) -> dict[int, Voxels]:
+    def _parts(self, patches: dict[int, Planned], shape: tuple[int, ...]) -> dict[int, Voxels]:
         """By place in the batch, what the patches read of voxels that are not in memory."""
         wanted, cubic = {}, self.spec.interpolation == "cubic"
-        for place, (case, voxels, plan) in enumerate(patches):
+        for place, (case, voxels, plan) in patches.items():
             if not voxels.in_memory:
                 summary, steps = self.store.summaries[case], sitk_steps(plan)
                 margin = sum(margin_of(draw.step) for draw in steps) if steps else None
@@ -309,14 +353,24 @@ class PatchReader:
             return table
         return table * np.append(self.outputs.labelled[case], True)[table]
 
+    def _label_table(self, case: int, swaps: Sequence[tuple[int, int]]) -> np.ndarray | None:
+        """`_table` with a patch's swaps; None if the numbers are the classes."""
+        is_indexed = self.store.summaries[case].label_is_indexed
+        if swaps or self._classes.renumbers or is_indexed or self._is_partial:
+            return _swapped(self._table(case), swaps)
+        return None
+
+    def _curves(self, case: int) -> tuple[Curve, ...]:
+        if (curves := self.curves.get(case)) is None:
+            curves = self.curves[case] = curves_of(self.spec, self.store, case)
+        return curves
+
     def _sample(
         self, engine: Engine, patch: Planned, planes: Array, classes: Array, part: Voxels | None
     ) -> None:
         """Interpolate one patch into `planes`, and its label into `classes` unless that is None."""
         case, voxels, plan = patch = patch._replace(voxels=part) if part else patch
-        summary, curves = self.store.summaries[case], self.curves.get(case)
-        if curves is None:
-            curves = self.curves[case] = curves_of(self.spec, self.store, case)
+        summary, curves = self.store.summaries[case], self._curves(case)
         mapping = VoxelMap.of(plan)
         middle = round(plan.centre[0]) if len(plan.shape) == 2 else None
         swaps, box, table = swaps_of(plan), summary.label_box, None
@@ -327,11 +381,9 @@ class PatchReader:
             box = tuple(edge for size in voxels.image.shape[1:] for edge in (0, size))
             if swaps or not self._classes.fits_a_byte:
                 table = np.arange(max(self._classes.count + 1, 256), dtype=self._classes.dtype)
-        elif swaps or self._classes.renumbers or summary.label_is_indexed or self._is_partial:
-            table = None if classes is None else self._table(case)
-        if table is not None:
-            for a, b in swaps:
-                table = np.where(table == a, b, np.where(table == b, a, table))
+                table = _swapped(table, swaps)
+        elif classes is not None:
+            table = self._label_table(case, swaps)
         image, codes = engine.volumes(voxels, None if steps or part else case)
         if self.probe:
             self.probe.lap(LOAD, "open case")

@@ -9,16 +9,17 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from segloader._core.columns import columns_of
 from segloader._core.probe import PLAN, Probe
-from segloader.augment.augmentation import Augmentation, augmented
+from segloader.augment.augmentation import Augmentation, augmented, moved_together
 from segloader.cache.store import Store
 from segloader.decoding.summary import Voxels
 from segloader.images.grid import Grid
 from segloader.inference.predict.stitching import Layout
 from segloader.sampling.order import Order
-from segloader.sampling.placement import Placement, holding_foreground
+from segloader.sampling.placement import Placement, holding_foreground, placed
 from segloader.sampling.plan import PatchPlan, changed, plan_on
-from segloader.sampling.seeding import generator
+from segloader.sampling.seeding import Uniforms
 from segloader.spec.classes import Classes, classes_of
 from segloader.spec.lattice import Box, Lattice, lattice_for
 from segloader.spec.normalisers import Mask
@@ -27,6 +28,7 @@ from segloader.spec.stores import channel_normalisers
 
 T = TypeVar("T")
 _REMEMBERED = 2**16  # cases' placements, and lattices, of a kilobyte or two each
+_VOXEL, _CORNER, _STEPS = range(3)  # branches of a patch's generator
 
 
 class Planner(Protocol):
@@ -55,43 +57,86 @@ class RandomPatches:
         return self.order.case(number)
 
     def plan(self, number: int, case: int, voxels: Voxels, probe: Probe | None) -> PatchPlan:
-        rng = generator(self.seed, b"patch", number)
+        rng = Uniforms.of(self.seed, b"patch", number)
         plan = self._placed(number, case, voxels, rng)
         if probe:
             probe.lap(PLAN, "place patch")
-        plan = holding_foreground(self._augmented(plan, case, rng, probe))
+        plan = holding_foreground(self._augmented(plan, case, rng.branch(_STEPS), probe))
         if probe:
             probe.lap(PLAN, "keep foreground")
         return plan
 
+    def plan_together(
+        self,
+        numbers: np.ndarray,
+        opened: Mapping[int, Voxels],
+        index: np.ndarray,
+        probe: Probe | None,
+    ) -> tuple[PatchPlan, Uniforms, np.ndarray]:
+        """`plan` for a column of numbers, up to the array steps. `index` counts in `opened`.
+
+        Also returns the generator for those, and the patches that must be planned one by one,
+        apart from those whose voxels are not in memory.
+        """
+        rng = Uniforms.of(self.seed, b"patch", numbers.astype(np.uint64))
+        placements, volumes = list(map(self._placement, opened)), list(opened.values())
+        *flat, is_partial = columns_of((one.numbers for one in placements), index)
+        lattice = Lattice(*(tuple(flat[k : k + 3]) for k in range(0, 12, 3)))
+        is_foreground, is_left = self.order.is_foreground(numbers), np.zeros(len(numbers), bool)
+        found, own = np.zeros((5, len(numbers)), np.int64), rng.branch(_VOXEL)
+        rows = np.flatnonzero(is_foreground | is_partial)
+        for row, n, on_class in zip(
+            *(a.tolist() for a in (rows, index[rows], is_foreground[rows])), strict=True
+        ):
+            if volumes[n].in_memory and (
+                drawn := placements[n].voxel(volumes[n], on_class, own.row(row))
+            ):
+                found[:, row] = *drawn[0], drawn[1], True
+        voxel, is_held, is_found = tuple(found[:3]), found[3] > 0, found[4] > 0
+        plan = placed(lattice, "", self.spec.shape, voxel, is_found, rng.branch(_CORNER))
+        if probe:
+            probe.lap(PLAN, "place patch")
+        if self.recipe is not None:
+            plan, is_foreign = moved_together(plan, self.recipe, rng.branch(_STEPS), probe)
+            is_left |= is_foreign
+        if is_held.any():
+            plan = holding_foreground(changed(plan, foreground=voxel), is_held)
+        if probe:
+            probe.lap(PLAN, "keep foreground")
+        return plan, rng.branch(_STEPS), is_left
+
     def view(self, number: int, case: int, voxels: Voxels, name: str, aligned: bool) -> PatchPlan:
         """The plan of another view of that patch, whose draws go by its name."""
-        plan = self._placed(number, case, voxels, generator(self.seed, b"patch", number))
-        rng = generator(self.seed, b"view " + name.encode(errors="replace"), number)
+        plan = self._placed(number, case, voxels, Uniforms.of(self.seed, b"patch", number))
+        rng = Uniforms.of(self.seed, b"view " + name.encode(errors="replace"), number)
         plan = self._augmented(plan, case, rng, None)
         if aligned:
             return changed(self.plan(number, case, voxels, None), array_steps=plan.array_steps)
         return holding_foreground(plan)
 
-    def _placed(
-        self, number: int, case: int, voxels: Voxels, rng: np.random.Generator
-    ) -> PatchPlan:
-        placement = self.placements.get(case) or _remember(
-            self.placements, case, self._placement(case)
+    def _placed(self, number: int, case: int, voxels: Voxels, rng: Uniforms) -> PatchPlan:
+        placement, name = self._placement(case), self.store.cases[case].id
+        drawn = placement.voxel(voxels, self.order.is_foreground(number), rng.branch(_VOXEL))
+        voxel, is_held = drawn or ((0, 0, 0), False)
+        plan = placed(
+            placement.lattice, name, self.spec.shape, voxel, bool(drawn), rng.branch(_CORNER)
         )
-        return placement.draw(voxels, self.order.is_foreground(number), rng)
+        return changed(plan, foreground=voxel) if is_held else plan
 
     def _placement(self, case: int) -> Placement:
+        return self.placements.get(case) or remember(
+            self.placements, case, self._new_placement(case)
+        )
+
+    def _new_placement(self, case: int) -> Placement:
         summary, box = self.store.summaries[case], self.boxes[case] if self.boxes else None
         weights = self.class_weights
         if self.labelled is not None:
             lacking = np.flatnonzero(~self.labelled[case]).tolist()
             weights = {**weights, **dict.fromkeys(lacking, 0.0)}
         return Placement(
-            self.store.cases[case].id,
             summary,
             lattice_for(self.spec, summary.grid, box) if box else self._lattice(summary.grid),
-            self.spec.shape,
             self._classes,
             weights,
             box=box,
@@ -101,14 +146,14 @@ class RandomPatches:
     def _lattice(self, grid: Grid) -> Lattice:
         """Pictures mostly share one."""
         key = grid.shape, grid.spacing
-        return self.lattices.get(key) or _remember(self.lattices, key, lattice_for(self.spec, grid))
+        return self.lattices.get(key) or remember(self.lattices, key, lattice_for(self.spec, grid))
 
     @cached_property
     def _classes(self) -> Classes:
         return classes_of(self.spec)
 
     def _augmented(
-        self, plan: PatchPlan, case: int, rng: np.random.Generator, probe: Probe | None
+        self, plan: PatchPlan, case: int, rng: Uniforms, probe: Probe | None
     ) -> PatchPlan:
         if self.recipe is None:
             return plan
@@ -122,7 +167,7 @@ class RandomPatches:
         return [n for n, normaliser in enumerate(normalisers) if isinstance(normaliser, Mask)]
 
 
-def _remember(memory: dict[Any, T], key: object, value: T) -> T:
+def remember(memory: dict[Any, T], key: object, value: T) -> T:
     if len(memory) >= _REMEMBERED:
         memory.clear()
     memory[key] = value

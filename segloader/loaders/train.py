@@ -41,6 +41,7 @@ from segloader.loaders.batch_maker import (
     job_shard,
     keras_shard,
 )
+from segloader.loaders.block_reader import BlockReader
 from segloader.loaders.feeds.batches import (
     Batches,
     Framework,
@@ -49,7 +50,6 @@ from segloader.loaders.feeds.batches import (
 )
 from segloader.loaders.feeds.lookahead import process_pool
 from segloader.loaders.outputs import Outputs
-from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import RandomPatches
 from segloader.loaders.targets import Column, Map, Target
 from segloader.sampling.order import Order, WeightedOrder
@@ -118,7 +118,7 @@ class PatchLoader(Loader):
             spec, shape, store, sampling.targets, labelled=known, unlabelled_cases=unlabelled
         )
         planner = RandomPatches(store, spec, self._order, seed, weights, recipe, boxes, known)
-        super().__init__(PatchReader(store, spec, engine, planner, self._outputs))
+        super().__init__(BlockReader(store, spec, engine, planner, self._outputs))
 
     def __len__(self) -> int:
         """The number of patches in an epoch."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -23,17 +24,30 @@ class Order:
         self._groups = -(-cases // CASES_IN_USE)
         share = Fraction(foreground_fraction).limit_denominator(10**6)
         self._hits, self._period = share.numerator, share.denominator
-        self._recent: dict[tuple[int, int, int], list[int]] = {}
+        self._recent: dict[tuple[int, int, int], np.ndarray] = {}
         self._shuffled = -1, np.empty(0, np.int64)
 
     def __len__(self) -> int:
         return self._cases * self._samples
 
-    def is_foreground(self, number: int) -> bool:
+    def is_foreground(self, number: Any) -> Any:
         """True at even intervals, so that any run of patches has its share to within one."""
-        return number * self._hits % self._period < self._hits
+        return number % self._period * self._hits % self._period < self._hits
 
     def case(self, number: int) -> int:
+        cases, seat = self._run(number)
+        return int(cases[seat])
+
+    def cases(self, numbers: range) -> list[int]:
+        """For consecutive numbers."""
+        found: list[int] = []
+        while missing := len(numbers) - len(found):
+            cases, seat = self._run(numbers[len(found)])
+            found += cases[seat : seat + missing].tolist()
+        return found
+
+    def _run(self, number: int) -> tuple[np.ndarray, int]:
+        """The cases of a run of patches, and that patch's place in it."""
         epoch, place = divmod(number, self._cases * self._samples)
         group = place // self._samples * self._groups // self._cases
         first = self._first(group)
@@ -44,12 +58,12 @@ class Order:
             if len(self._recent) >= 64:
                 self._recent = {}
             cases = self._recent[epoch, group, block] = self._block(epoch, group, block)
-        return cases[seat]
+        return cases, seat
 
     def _first(self, group: int) -> int:
         return -(-group * self._cases // self._groups)
 
-    def _block(self, epoch: int, group: int, block: int) -> list[int]:
+    def _block(self, epoch: int, group: int, block: int) -> np.ndarray:
         """The cases of a group's patches, for up to `_TURNS` turns."""
         shuffled = self._shuffled
         if shuffled[0] != epoch:
@@ -58,7 +72,7 @@ class Order:
         members = shuffled[1][self._first(group) : self._first(group + 1)]
         turns = min(self._samples, _TURNS)
         rng = generator(self._seed, b"epoch %d group %d" % (epoch, group), block)
-        return rng.permuted(np.tile(members, (turns, 1)), axis=1).ravel().tolist()
+        return rng.permuted(np.tile(members, (turns, 1)), axis=1).ravel()
 
 
 class WeightedOrder(Order):
@@ -74,14 +88,14 @@ class WeightedOrder(Order):
         self._shares = np.divide(weights, sum(weights))
         self._epochs: dict[int, np.ndarray] = {}
 
-    def case(self, number: int) -> int:
+    def _run(self, number: int) -> tuple[np.ndarray, int]:
         epoch, place = divmod(number, len(self))
         cases = self._epochs.get(epoch)
         if cases is None:
             if len(self._epochs) >= 4:
                 self._epochs = {}
             cases = self._epochs[epoch] = self._epoch(epoch)
-        return int(cases[place])
+        return cases, place
 
     def _epoch(self, epoch: int) -> np.ndarray:
         rng = generator(self._seed, b"weighted epoch", epoch)

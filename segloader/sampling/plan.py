@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import add, mul
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from segloader._core.columns import where
 from segloader.sampling.field import Field
 from segloader.spec.lattice import Lattice
 
@@ -63,8 +66,7 @@ class PatchPlan:
 
     def shifted(self, offset: ArrayLike) -> "PatchPlan":
         """The plan whose point `p` shows what this one shows at `p + offset`, in millimetres."""
-        millimetres = (_numbers("offset", offset, (self.ndim,)) * self.matrix).sum(axis=1)
-        return moved(self, (millimetres / self._voxel_size).tolist())
+        return shifted_by(self, _numbers("offset", offset, (self.ndim,)).tolist())
 
 
 _BLANK = PatchPlan(case="", shape=(), spacing=(), centre=(), matrix=(), _voxel_size=())
@@ -100,8 +102,7 @@ def plan_on(
     )
 
 
-# The functions below run under the GIL for every patch, so they work on plain floats. NumPy
-# would take several times as long, and its matrix product gives the GIL away.
+# The functions below work on plain floats, or on a plan for many patches whose numbers are columns.
 
 
 def times(plan: PatchPlan, rows: Sequence[Sequence[float]]) -> PatchPlan:
@@ -142,18 +143,55 @@ def moved(plan: PatchPlan, voxels: Sequence[float]) -> PatchPlan:
     return changed(plan, centre=tuple(c + m for c, m in zip(plan.centre, move, strict=True)))
 
 
+def shifted_by(plan: PatchPlan, offset: Sequence[float]) -> PatchPlan:
+    sides = zip(plan.matrix, plan._voxel_size, strict=True)
+    return moved(plan, [reduce(add, map(mul, row, offset)) / size for row, size in sides])
+
+
+def either(condition: Any, plan: PatchPlan, before: PatchPlan) -> PatchPlan:
+    """For columns: what a step made of `before` where the condition holds, and else that."""
+
+    def pick(values: Sequence[Any], others: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple([where(condition, *pair) for pair in zip(values, others, strict=True)])
+
+    centre, matrix = pick(plan.centre, before.centre), tuple(map(pick, plan.matrix, before.matrix))
+    added = plan._swaps[len(before._swaps) :]
+    return swapping(changed(before, centre=centre, matrix=matrix), added, condition)
+
+
 def bent(plan: PatchPlan, field: Field) -> PatchPlan:
     """With a further displacement, in the patch's millimetres."""
     return changed(plan, _fields=(*plan._fields, field))
 
 
-def swapping(plan: PatchPlan, pairs: Sequence[tuple[int, int]]) -> PatchPlan:
-    """With these further pairs of classes exchanged."""
-    return changed(plan, _swaps=(*plan._swaps, *pairs))
+def swapping(plan: PatchPlan, pairs: Sequence[tuple[int, int]], condition: Any) -> PatchPlan:
+    """With these further pairs of classes exchanged, where the condition holds."""
+    added = [(a, where(condition, b, a)) for a, b in pairs]
+    return changed(plan, _swaps=(*plan._swaps, *added))
+
+
+def has_fields(plan: PatchPlan) -> bool:
+    return bool(plan._fields)
 
 
 def swaps_of(plan: PatchPlan) -> tuple[tuple[int, int], ...]:
     return plan._swaps
+
+
+def affine_of(plan: PatchPlan) -> list[list[Any]]:
+    """The rows of `VoxelMap.affine`."""
+    if len(plan.shape) == 2:
+        sy, sx = plan.spacing
+        hy, hx = (plan.shape[0] - 1) / 2, (plan.shape[1] - 1) / 2
+        ((a, b), (c, d)), (vy, vx), (_, y, x) = plan.matrix, plan._voxel_size, plan.centre
+        a, b, c, d = a * sy / vy, b * sx / vy, c * sy / vx, d * sx / vx
+        return [[0.0] * 4, [0.0, a, b, y - a * hy - b * hx], [0.0, c, d, x - c * hy - d * hx]]
+    (sz, sy, sx), (depth, height, width), rows = plan.spacing, plan.shape, []
+    hz, hy, hx = (depth - 1) / 2, (height - 1) / 2, (width - 1) / 2
+    for (a, b, c), size, centre in zip(plan.matrix, plan._voxel_size, plan.centre, strict=True):
+        a, b, c = a * sz / size, b * sy / size, c * sx / size
+        rows.append([a, b, c, centre - a * hz - b * hy - c * hx])
+    return rows
 
 
 class VoxelMap(NamedTuple):
@@ -167,27 +205,11 @@ class VoxelMap(NamedTuple):
 
     @classmethod
     def of(cls, plan: PatchPlan) -> "VoxelMap":
-        # Plain floats: NumPy's overhead on arrays this small would be most of a plan's cost.
-        if len(plan.shape) == 3:
-            (sz, sy, sx), (vz, vy, vx), (z, y, x) = plan.spacing, plan._voxel_size, plan.centre
-            (a, b, c), (d, e, f), (g, h, i) = plan.matrix
-            a, b, c = a * sz / vz, b * sy / vz, c * sx / vz
-            d, e, f = d * sz / vy, e * sy / vy, f * sx / vy
-            g, h, i = g * sz / vx, h * sy / vx, i * sx / vx
-            depth, height, width = plan.shape
-            hz, hy, hx = (depth - 1) / 2, (height - 1) / 2, (width - 1) / 2
-            z, y = z - a * hz - b * hy - c * hx, y - d * hz - e * hy - f * hx
-            numbers = [a, b, c, z, d, e, f, y, g, h, i, x - g * hz - h * hy - i * hx]
-        else:
-            sy, sx = plan.spacing
-            hy, hx = (plan.shape[0] - 1) / 2, (plan.shape[1] - 1) / 2
-            ((a, b), (c, d)), (vy, vx), (_, y, x) = plan.matrix, plan._voxel_size, plan.centre
-            a, b, c, d = a * sy / vy, b * sx / vy, c * sy / vx, d * sx / vx
-            numbers = [0.0] * 5 + [a, b, y - a * hy - b * hx, 0.0, c, d, x - c * hy - d * hx]
-        if not math.isfinite(sum(numbers)):
+        rows = affine_of(plan)
+        if not math.isfinite(sum(map(sum, rows))):
             raise ValueError("an image step gave a matrix or offset that is not finite")
         fields = tuple(_in_voxels(field, plan) for field in plan._fields) if plan._fields else ()
-        return cls(np.array(numbers).reshape(3, 4), fields)
+        return cls(np.array(rows), fields)
 
     def keeps_voxels_whole(self) -> bool:
         """Whether the patch is a plain crop, perhaps flipped or turned by quarters."""

@@ -123,7 +123,7 @@ def test_patches_have_the_same_bits(
     chosen = [step for name, step in STEPS.items() if name in steps]
     with pytest.MonkeyPatch.context() as patch:
         if is_huge:  # as scans of over 2³¹ voxels are sampled, from a copy of a box
-            patch.setattr(numba_engine, "_is_huge", lambda voxels: voxels > 100)
+            patch.setattr(numba_engine, "is_huge", lambda voxels: voxels > 100)
         assert_same_patches(
             lambda: train_loader(cases[case], spec, chosen, seed=seed, foreground_fraction=0.5)
         )

@@ -7,7 +7,6 @@ import pytest
 
 import segloader as sl
 from segloader._kernels.jobs import JobQueue, Routine
-from segloader.engines import sampler_jobs
 from segloader.loaders import base
 from tests.scans import noise_case
 
@@ -27,7 +26,6 @@ def test_patches_need_no_routine_that_was_not_warmed_up(tmp_path, monkeypatch, s
     def slow_reader(path):
         assert finished.wait(300)
 
-    sampler_jobs._linear_channels.cache_clear()  # or another test's addresses would serve
     monkeypatch.setattr(Routine, "address", lambda *given: note(*given) or address(*given))
     monkeypatch.setattr(JobQueue, "add", lambda queue, *job: note(job[0]) or add(queue, *job))
     monkeypatch.setattr(base, "_pieces", all_pieces)

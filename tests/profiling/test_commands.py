@@ -71,8 +71,8 @@ def test_a_slowdown_is_named_and_the_report_holds_only_text(tmp_path, capsys, mo
     assert text.startswith("This machine can feed a GPU whose step takes")
     assert text.count("the top 15 functions") == 4
 
-    first, draw = (tmp_path / "baseline.json").read_bytes(), Placement.draw
-    monkeypatch.setattr(Placement, "draw", lambda *given: (spin(0.0005), draw(*given))[1])
+    first, draw = (tmp_path / "baseline.json").read_bytes(), Placement.voxel
+    monkeypatch.setattr(Placement, "voxel", lambda *given: (spin(0.0015), draw(*given))[1])
     assert run(profile, *arguments, "--baseline", tmp_path) == 1
     assert "of which place patch (get sample) adds" in " ".join(capsys.readouterr().out.split())
     assert (tmp_path / "baseline.json").read_bytes() == first

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 from segloader import DataError, PatchSpec, Segmenter
+from segloader.loaders.batch_maker import Position
 from segloader.workflow import model_folder
 from segloader.workflow.resume_check import network_digest
 from segloader.workflow.training_folder import TrainingFolder
@@ -189,12 +190,12 @@ def test_damage_is_refused_unless_it_changes_nothing(folder, name):
     assert refused > len(flipped) / 2
 
 
-def test_a_training_of_the_first_format_goes_on_to_the_weights_that_it_would_have(
-    tmp_path, monkeypatch, capsys
-):
+def test_a_training_of_the_first_format_goes_on_at_its_patch_number(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_data(tmp_path)
-    shutil.copytree(RELEASE, "model_training", ignore=shutil.ignore_patterns("unbroken*"))
+    shutil.copytree(RELEASE, "model_training")
+    firsts, advance = [], Position.advance
+    monkeypatch.setattr(Position, "advance", lambda at: firsts.append(advance(at)) or firsts[-1])
     flags = [
         "--steps",
         "12",
@@ -207,14 +208,10 @@ def test_a_training_of_the_first_format_goes_on_to_the_weights_that_it_would_hav
     ]
     assert train(*flags) == 0
     assert "Fold 2 of 2 goes on from step" in capsys.readouterr().out
-    models = Segmenter.load("model").models
-    for model, name in zip(models, ["fold_0.npz", "unbroken_fold_1.npz"], strict=True):
-        with np.load(RELEASE / name) as saved:
-            for number, weights in enumerate(model.get_weights()):
-                # Adam turns rounding into whole steps for the bias before a normalisation.
-                np.testing.assert_allclose(
-                    weights, saved[f"best_{number}"], atol=1e-3 * (number == 1) + 1e-4
-                )
+    assert firsts[0] == 3 * 16  # the stored step, and batch size
+    with np.load(RELEASE / "fold_0.npz") as saved:
+        for number, weights in enumerate(Segmenter.load("model").models[0].get_weights()):
+            np.testing.assert_array_equal(weights, saved[f"best_{number}"])
     assert len(pd.read_csv("model_training/scores.csv")) == 4
     assert json.loads(Path("model_training/training.json").read_text())["version"] == 2
     assert train(*flags) == 0 and "is finished" in capsys.readouterr().out

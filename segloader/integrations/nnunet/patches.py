@@ -23,7 +23,7 @@ from segloader.integrations.nnunet.preprocessed import OFFSET, RIM, rim_widths
 from segloader.loaders.outputs import Outputs
 from segloader.loaders.patch_reader import PatchReader, Planned
 from segloader.sampling.plan import PatchPlan, moved, plan_on
-from segloader.sampling.seeding import below, generator
+from segloader.sampling.seeding import Uniforms, below
 from segloader.spec.lattice import Lattice
 from segloader.spec.patch_spec import PatchSpec
 
@@ -38,7 +38,7 @@ class Oversampling(NamedTuple):
     share: float
     by_chance: bool = False
 
-    def picks(self, number: int, rng: np.random.Generator) -> bool:
+    def picks(self, number: int, rng: Uniforms) -> bool:
         if self.by_chance:
             return rng.random() < self.share
         return number % self.batch_size >= round(self.batch_size * (1 - self.share))
@@ -78,11 +78,11 @@ class WindowPlanner:
     sites: dict[int, _Site] = field(default_factory=dict)
 
     def case(self, number: int) -> int:
-        return below(len(self.store.cases), generator(self.seed, self.stream + b" case", number))
+        return below(len(self.store.cases), Uniforms.of(self.seed, self.stream + b" case", number))
 
     def plan(self, number: int, case: int, voxels: Voxels, probe: Probe | None) -> PatchPlan:
         site = self.sites.get(case) or self.sites.setdefault(case, self._site(case))
-        rng = generator(self.seed, self.stream + b" patch", number)
+        rng = Uniforms.of(self.seed, self.stream + b" patch", number)
         sizes = list(zip((1, *self.window)[-3:], (1, *self.shape)[-3:], strict=True))
         start = self._window_corner(site, voxels, self.oversampling.picks(number, rng), rng)
         corner = [at + w // 2 - n // 2 for at, (w, n) in zip(start, sizes, strict=True)]
@@ -94,7 +94,7 @@ class WindowPlanner:
         return plan
 
     def _window_corner(
-        self, site: _Site, voxels: Voxels, on_foreground: bool, rng: np.random.Generator
+        self, site: _Site, voxels: Voxels, on_foreground: bool, rng: Uniforms
     ) -> list[int]:
         counts = site.annotated
         if on_foreground and site.foreground:
@@ -134,7 +134,7 @@ def is_interpolated(plan: PatchPlan) -> bool:
     return any(not isinstance(draw.step, Flip) for draw in plan.image_steps)
 
 
-def _code_by_count(counts: Counts, rng: np.random.Generator) -> int:
+def _code_by_count(counts: Counts, rng: Uniforms) -> int:
     ends = list(accumulate(counts.values()))
     return list(counts)[bisect_right(ends, below(ends[-1], rng))]
 

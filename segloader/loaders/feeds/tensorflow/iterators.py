@@ -61,10 +61,35 @@ class _Dataset:
             gc.callbacks.append(_on_collection)
         iterator = _extended(iterator, _Iterator)
         _alive[id(iterator)] = iterator
+        maker = getattr(self, "segloader_maker", None)
+        is_plain = isinstance(iterator, tf.data.Iterator)
+        if maker is not None and is_plain and tf.config.experimental.get_synchronous_execution():
+            specs = tf.nest.flatten(iterator.element_spec)
+            iterator._pack, iterator._take = (
+                maker.pack,
+                functools.partial(
+                    tf.raw_ops.IteratorGetNext,
+                    iterator=tf.nest.flatten(iterator, expand_composites=True)[0],
+                    output_types=[spec.dtype.as_datatype_enum for spec in specs],
+                    output_shapes=[spec.shape.as_list() for spec in specs],
+                ),
+            )
         return iterator
 
 
 class _Iterator:
+    _take: Any = None
+    _pack: Any = None
+
+    def __next__(self) -> Any:
+        """For a loader's own dataset, without TensorFlow's walk through the batch's structure."""
+        if self._take is None or not tf.executing_eagerly():
+            return super().__next__()  # type: ignore[misc]
+        try:
+            return self._pack(self._take())
+        except tf.errors.OutOfRangeError:
+            raise StopIteration from None
+
     def __del__(self) -> None:
         if not sys.is_finalizing() and not _may_free():
             _set_aside.append(self)
