@@ -19,13 +19,14 @@ import io
 import json
 import os
 import resource
-import statistics
 import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import SimpleITK as sitk
 from field_rows import ROWS, make_loader, write_cases
 
@@ -100,6 +101,14 @@ def cpu_of(loader, numbers):
     return (time.process_time() - start) * 1e3 / len(numbers)
 
 
+def median_cpu(loaders, batches, rounds):
+    times = [
+        [[cpu_of(loader, numbers) for loader in loaders] for numbers in batches]
+        for _ in range(rounds + 1)  # the first one compiles
+    ]
+    return np.median(np.mean(times[1:], axis=1), axis=0)
+
+
 def cold_bytes(make, cache, batches):
     """Megabytes read for each patch, when no batch finds anything in memory."""
     read = 0
@@ -124,21 +133,9 @@ def check_patches(args, folder):
     for name in ("totalsegmentator", "brats"):
         row = ROWS[name]._replace(cases=args.cases)
         cases, caches = write_cases(row, folder / name), [folder / f"{name} {n}" for n in "01"]
-        makers = [
-            lambda n=n, row=row, cases=cases, caches=caches: make_loader(
-                row, cases, caches[n], compress=bool(n)
-            )
-            for n in (0, 1)
-        ]
+        makers = [partial(make_loader, row, cases, caches[n], compress=bool(n)) for n in (0, 1)]
         batches = [range(n * row.batch, (n + 1) * row.batch) for n in range(args.batches)]
-        loaders = [make() for make in makers]
-        rounds = [
-            [statistics.mean(times) for times in zip(*timed, strict=True)]
-            for _ in range(args.rounds + 1)  # the first one compiles
-            for timed in [[[cpu_of(one, numbers) for one in loaders] for numbers in batches]]
-        ][1:]
-        del loaders
-        cpu = [statistics.median(times) for times in zip(*rounds, strict=True)]
+        cpu = median_cpu([make() for make in makers], batches, args.rounds)
         read = [cold_bytes(*each, batches[:8]) for each in zip(makers, caches, strict=True)]
         for title, (plain, bricks), limit in [("CPU ms", cpu, 2), ("MB read", read, 0.5)]:
             met &= (ratio := bricks / plain) <= limit

@@ -88,7 +88,7 @@ def write_cases(row: Row, folder: Path) -> list[sl.Case]:
     return cases
 
 
-def make_loader(row: Row, cases, cache, **options) -> sl.TrainLoader:
+def make_loader(row: Row, cases, cache, compress=None, **options) -> sl.TrainLoader:
     """An epoch is one round's patches."""
     options |= {"regions": row.regions} if row.regions else {"labels": "sparse"}
     if row.is_ct:
@@ -100,4 +100,5 @@ def make_loader(row: Row, cases, cache, **options) -> sl.TrainLoader:
         samples_per_volume=row.batches[0] * row.batch // row.cases,
         augment=sl.augment.nnunet(spec),
         cache=cache,
+        **({} if compress is None else {"compress": compress}),
     )
