@@ -313,6 +313,8 @@ class Url:
 
     def read_range(self, start: int, end: int) -> bytes:
         """Bytes `start` to `end`, which must lie in the file. Any thread may call this."""
+        if end <= start:
+            return b""
         data = self.request(lambda system, path: system.cat_file(path, start=start, end=end))
         return data[start:end] if len(data) > end - start else data  # some servers send it all
 
@@ -386,7 +388,7 @@ class _Ranges(io.RawIOBase):
 
     def hold(self, start: int, end: int) -> None:
         """Fetch these bytes now, for this thread's next reads."""
-        self._own.held = start, self._url.read_range(start, end) if end > start else b""
+        self._own.held = start, self._url.read_range(start, end)
 
     def readable(self) -> bool:
         return True
@@ -401,8 +403,7 @@ class _Ranges(io.RawIOBase):
         end = min(self._at + len(buffer), self._size)
         start, held = getattr(self._own, "held", (0, b""))
         data = held[self._at - start : end - start] if start <= self._at else b""
-        if not data and end > self._at:
-            data = self._url.read_range(self._at, end)
+        data = data or self._url.read_range(self._at, end)
         buffer[: len(data)] = data
         self._at += len(data)
         return len(data)

@@ -187,6 +187,8 @@ class BatchMaker:
     def make_from(self, first: int) -> list[Array]:
         """A batch's arrays in the order of `slots`. Any thread may call this, in any order."""
         patches = self.patches_from(first)
+        if self.reader.reads_remotely:
+            self.reader.expect([*patches, *self.patches_from(first + self.stride)])
         return self.reader.read(
             patches, self.began, self.stride * (len(patches) == self.batch_size)
         )

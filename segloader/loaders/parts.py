@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from segloader._core.proxy import Part, Region, Volume, request, sizes_of
+from segloader._core.proxy import ArrayProxy, Part, Region, Volume, request, sizes_of
 from segloader._kernels.simd import LANES
 from segloader.engines.base import SPLINE_MARGIN, Engine
 from segloader.errors import DataError
@@ -25,6 +25,16 @@ class Wanted(NamedTuple):
     image: Volume
     label: Volume | None = None
     label_box: tuple[int, ...] = ()
+
+    @property
+    def misses_label(self) -> bool:
+        edges = zip(self.region.box, self.label_box[::2], self.label_box[1::2], strict=False)
+        return any(side.stop <= low or high <= side.start for side, low, high in edges)
+
+    def expect(self) -> None:
+        for volume in self.image, None if self.misses_label else self.label:
+            if isinstance(volume, ArrayProxy):
+                volume.expect(self.region.box)
 
 
 def region_of(
@@ -93,13 +103,12 @@ def read_parts(wanted: Sequence[Wanted], engine: Engine) -> list[tuple[Any, Any]
     outs = (np.ndarray(s, t, block, at) for s, t, at in zip(shapes, types, starts, strict=False))
     parts: list[Any] = []
     waits = []
-    for (_, region, image, _, label_box), volume in volumes:
+    for one, volume in volumes:
         if volume is None:
             parts.append(None)
             continue
-        out, is_label = next(outs), volume is not image
-        edges = zip(region.box, label_box[::2], label_box[1::2], strict=False)
-        is_blank = is_label and any(s.stop <= low or high <= s.start for s, low, high in edges)
+        out, region, is_label = next(outs), one.region, volume is not one.image
+        is_blank = is_label and one.misses_label
         # What is left out must still be a valid index into a table, or a finite number.
         if is_blank or (region.slabs is not None and (is_label or out.dtype.kind == "f")):
             out.fill(0)

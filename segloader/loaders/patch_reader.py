@@ -4,6 +4,7 @@ import math
 import mmap
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from time import perf_counter
@@ -13,11 +14,13 @@ import numpy as np
 
 from segloader._core.probe import CONVERT, LOAD, PLAN, SAMPLE, Probe
 from segloader._core.process import keeping_denormals
+from segloader._core.urls import is_url
 from segloader._kernels.storage.paging import page_runs, will_need
 from segloader.augment.running import margin_of, run_array_steps, run_sitk_steps, sitk_steps
 from segloader.augment.step import step_failure
 from segloader.cache.bricks import Bricks
 from segloader.cache.store import BatchScope, Store, current_batch
+from segloader.cases.case import files_of
 from segloader.decoding.decode import is_blended
 from segloader.decoding.summary import Voxels
 from segloader.engines.base import SPLINE_MARGIN, Array, Engine, Labels
@@ -314,16 +317,8 @@ class PatchReader:
 
     def _parts(self, patches: dict[int, Planned], shape: tuple[int, ...]) -> dict[int, Voxels]:
         """By place in the batch, what the patches read of voxels that are not in memory."""
-        wanted, cubic = {}, self.spec.interpolation == "cubic"
-        for place, (case, voxels, plan) in patches.items():
-            if not voxels.in_memory:
-                summary, steps = self.store.summaries[case], sitk_steps(plan)
-                margin = sum(margin_of(draw.step) for draw in steps) if steps else None
-                middle = round(plan.centre[0]) if plan.ndim == 2 else None
-                extent = summary.grid.shape
-                region = region_of(VoxelMap.of(plan), middle, shape, extent, cubic, margin)
-                label = voxels.label if self.outputs or steps else None
-                wanted[place] = Wanted(plan.case, region, voxels.image, label, summary.label_box)
+        items = patches.items()
+        wanted = {n: self._wanted(one, shape) for n, one in items if not one.voxels.in_memory}
         if not wanted:
             return {}
         if self.pager.is_on:
@@ -332,6 +327,29 @@ class PatchReader:
         if self.probe:
             self.probe.lap(LOAD, "read boxes")
         return {place: Voxels(*part, {}) for place, part in zip(wanted, parts, strict=True)}
+
+    def _wanted(self, patch: Planned, shape: tuple[int, ...]) -> Wanted:
+        (case, voxels, plan), cubic = patch, self.spec.interpolation == "cubic"
+        summary, steps = self.store.summaries[case], sitk_steps(plan)
+        margin = sum(margin_of(draw.step) for draw in steps) if steps else None
+        middle = round(plan.centre[0]) if plan.ndim == 2 else None
+        region = region_of(VoxelMap.of(plan), middle, shape, summary.grid.shape, cubic, margin)
+        label = voxels.label if self.outputs or steps else None
+        return Wanted(plan.case, region, voxels.image, label, summary.label_box)
+
+    @cached_property
+    def reads_remotely(self) -> bool:
+        pairs = zip(self.store.cases, self.store.summaries, strict=True)
+        return any(one.in_place and any(map(is_url, files_of(case))) for case, one in pairs)
+
+    def expect(self, numbers: Sequence[int]) -> None:
+        """Have servers begin on these patches. What fails here does so again when they are made."""
+        with suppress(Exception):
+            for number in numbers:
+                if self.store.summaries[case := self.planner.case(number)].in_place:
+                    voxels = self.store.open(case)
+                    plan = self.planner.plan(number, case, voxels, None)
+                    self._wanted(Planned(case, voxels, plan), self._planes(plan.shape)[1:]).expect()
 
     @cached_property
     def _classes(self) -> Classes:

@@ -12,8 +12,13 @@ import segloader as sl
 from segloader.decoding.large import in_place
 from segloader.images import large
 from segloader.images.large import chunked
+from segloader.images.large.ahead import ahead
+from segloader.loaders.base import reader_of
+from segloader.loaders.batch_maker import BatchMaker
 from tests.files import noise
-from tests.large import blobs, write_hdf5, write_ome, write_zarr
+from tests.large import blobs, write_hdf5, write_ome, write_zarr, zarr
+
+zarr_store = pytest.importorskip("segloader.images.large.zarr_store")
 
 SHAPE = (16, 32, 48)
 IMAGE, LABEL = noise(SHAPE, np.uint16), blobs(SHAPE)
@@ -28,7 +33,8 @@ def all_are_large(monkeypatch):
 
 
 def forget_chunks(monkeypatch):
-    monkeypatch.setattr(chunked, "_recent", chunked._Recent())
+    monkeypatch.setattr(chunked, "_recent", chunked.Recent())
+    monkeypatch.setattr(zarr_store, "_kept", chunked.Recent())
 
 
 def write_tiles(path, array):
@@ -93,6 +99,36 @@ def test_a_patchs_chunks_are_fetched_concurrently(kind, web, tmp_path, monkeypat
     web.fault = wait_for_others
     np.testing.assert_array_equal(np.squeeze(next(iter(loader.batches(1, case="a")))), IMAGE)
     assert len(met) == 8
+
+
+def test_the_next_batchs_chunks_are_fetched_ahead(web, tmp_path, monkeypatch):
+    names = [
+        write_zarr(tmp_path / f"{n}.zarr", a, (4, 8, 8)).relative_to(tmp_path)
+        for n, a in enumerate((IMAGE, LABEL))
+    ]
+    remote, local = (loader_of(names, top) for top in (web.url, tmp_path))
+    forget_chunks(monkeypatch)
+    reader = reader_of(remote)
+    maker = BatchMaker(reader, 1, range(2), (), list)
+    maker.make_from(0)
+    for key in list(ahead()._jobs):
+        ahead().result(key)
+    web.fault = lambda request: request.command == "GET" and 503
+    np.testing.assert_equal(remote[1], local[1])
+    with pytest.raises(sl.DataError, match="503"):  # as they were not all fetched
+        [remote[number] for number in range(2, 6)]
+
+
+def test_a_prediction_streams_from_a_bucket_to_a_bucket(bucket, tmp_path):
+    image = write_ome(tmp_path / "a.ome.zarr", [LABEL], chunk=32)
+    loader = sl.TestLoader([sl.Case("a", f"{bucket.publish(tmp_path)}/{image.name}")], SPEC)
+    classes = np.eye(3, dtype=np.float32)
+    loader.predict(lambda x: classes[x[..., 0].astype(int)], f"{bucket.url}/out", format="ome.zarr")
+    for key in bucket.keys():  # noqa: SIM118
+        (path := tmp_path / key).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(bucket.get(key))
+    found = zarr.open_array(tmp_path / "out/a.ome.zarr/0")
+    np.testing.assert_array_equal(np.squeeze(found[...]), LABEL)
 
 
 @pytest.mark.parametrize("fault", [403, 503, "gone"])

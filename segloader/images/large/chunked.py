@@ -146,10 +146,15 @@ class Chunked:
 
     def _fetched(self, index: Index) -> np.ndarray:
         """A chunk counts once the file is seen unchanged after it. One look serves many chunks."""
-        voxels, arrived = self.read_chunk(index), time.time()
-        with _turns[hash(self._key) % len(_turns)]:
-            self._check(arrived)
+        voxels, since = self.read_chunk(index), self._doubtful_since()
+        if self._checked <= since:
+            with _turns[hash(self._key) % len(_turns)]:
+                self._check(since)
         return voxels
+
+    def _doubtful_since(self) -> float:
+        """When a server last sent what a changed file would make wrong, as any part of one is."""
+        return time.time()
 
     def read_chunk(self, index: Index) -> np.ndarray:
         """Read and decode one chunk, cut to the array's shape."""
@@ -223,10 +228,11 @@ def _pieces(picks: np.ndarray, length: int) -> Iterator[tuple[int, slice, Any]]:
         yield number, slice(start, stop), within
 
 
-class _Recent:
-    """Decoded chunks, of which the least recently used are dropped."""
+class Recent:
+    """Chunks, of which the least recently used are dropped. They fill a `share` of the limit."""
 
-    def __init__(self) -> None:
+    def __init__(self, share: float = 1) -> None:
+        self._share = share
         self._chunks: OrderedDict[object, np.ndarray] = OrderedDict()
         self._size, self._lock = 0, threading.Lock()
 
@@ -240,9 +246,9 @@ class _Recent:
         with self._lock:
             if self._chunks.setdefault(key, voxels) is voxels:
                 self._size += voxels.nbytes + 500  # with Python's objects
-            while self._size > _KEPT_BYTES and len(self._chunks) > 1:
+            while self._size > _KEPT_BYTES * self._share and len(self._chunks) > 1:
                 self._size -= self._chunks.popitem(last=False)[1].nbytes + 500
 
 
-_recent, _turns = _Recent(), [threading.Lock() for _ in range(64)]
+_recent, _turns = Recent(), [threading.Lock() for _ in range(64)]
 _with_handles: deque[weakref.ref[Chunked]] = deque()

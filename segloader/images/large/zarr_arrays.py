@@ -114,6 +114,7 @@ class _Array(Chunked):
 
     def __init__(self, source: Source, node: _Node, names: Sequence[str] | None) -> None:
         self._folder, self._since = node.file.parent, time.time()
+        self._missed = [0.0]
         self._metadata = {**node.metadata, "attributes": {}}
         if "pickle" in json.dumps(self._metadata):
             raise source.error("has a pickle codec, which could run code. Save it without that.")
@@ -130,11 +131,15 @@ class _Array(Chunked):
     def _open(self) -> Any:
         last = self._metadata.get("compressor") or self._metadata.get("codecs", [{}])[-1]
         is_blosc = str(last.get("id") or last.get("name")).endswith("blosc")
-        store = ChunkFiles(self._folder, self._since, is_blosc=is_blosc)
+        store = ChunkFiles(self._folder, self._since, self._missed, is_blosc=is_blosc)
         return zarr.Array.from_dict(StorePath(store), self._metadata)
 
     def _read(self, handle: Any, box: Sequence[slice]) -> np.ndarray:
         return self.axes.read(handle, box)
+
+    def _doubtful_since(self) -> float:
+        """A chunk's own file is whole. But one that is missing may have gone with its array."""
+        return self._missed[0]
 
     def _file(self, index: Any) -> str:
         numbers = self.axes.own((index // self._in_a_file).tolist())

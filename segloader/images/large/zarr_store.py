@@ -1,46 +1,60 @@
 """The files of one Zarr array, as a store that zarr reads and that notices what zarr would not."""
 
 import asyncio
-import functools
+import builtins
 import time
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
 
 from segloader._core.urls import Url
 from segloader.errors import DataError
 from segloader.images.large.ahead import ahead
-from segloader.images.large.chunked import CHANGED, read_range
+from segloader.images.large.chunked import CHANGED, Recent, read_range
 from segloader.images.scan import DamageError
+
+# A request costs milliseconds of CPU whatever its size, so short answers are kept: most of a
+# label's chunks, the news that one is missing, and shards' indexes.
+_SMALL, _kept = 2**14, Recent(share=1 / 4)
 
 
 class ChunkFiles(Store):
-    """A chunk that was written after the time `since` is refused, and so is one cut short."""
+    """A chunk that was written after the time `since` is refused, and so is one cut short.
+
+    `missed` holds the time at which a server last lacked a chunk.
+    """
 
     supports_writes = supports_deletes = supports_listing = False
 
-    def __init__(self, folder: Path, since: float, *, is_blosc: bool) -> None:
+    def __init__(
+        self, folder: Path, since: float, missed: "builtins.list[float]", *, is_blosc: bool
+    ) -> None:
         super().__init__(read_only=True)
         self._folder, self._since, self._is_blosc = folder, since, is_blosc
-        self._remote_end = functools.lru_cache(256)(_remote_end)
+        self._missed = missed
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        pool = ahead().requests if isinstance(self._folder, Url) else None  # zarr's own is small
-        try:
-            job = asyncio.get_running_loop().run_in_executor(pool, self._get, key, byte_range)
-            return prototype.buffer.from_bytes(await job)
-        except FileNotFoundError:
-            return None
+        is_remote = isinstance(self._folder, Url)
+        name = self._folder, self._since, key, str(byte_range)
+        if not is_remote or (data := _kept.get(name)) is None:
+            pool = ahead().requests if is_remote else None  # zarr's own is small
+            try:
+                job = asyncio.get_running_loop().run_in_executor(pool, self._get, key, byte_range)
+                data = np.frombuffer(await job, np.uint8)
+            except FileNotFoundError:
+                data, self._missed[0] = np.empty(0, np.uint8), time.time()
+            if is_remote and (data.size <= _SMALL or isinstance(byte_range, SuffixByteRequest)):
+                _kept.put(name, data)
+        return prototype.buffer.from_bytes(data.data) if data.size else None
 
     def _get(self, key: str, part: Any) -> bytes:
         path, length = self._folder / key, None
         if isinstance(part, RangeByteRequest):
             data, length = read_range(path, part.start, part.end), part.end - part.start
-        elif isinstance(part, SuffixByteRequest) and isinstance(path, Url):
-            data, length = self._remote_end(path, part.suffix), part.suffix
         elif isinstance(part, SuffixByteRequest):  # a shard's index
-            end = path.stat().st_size
+            end = path.info()["size"] if isinstance(path, Url) else path.stat().st_size
             data, length = read_range(path, max(end - part.suffix, 0), end), part.suffix
         else:
             data = path.read_bytes()
@@ -61,8 +75,3 @@ class ChunkFiles(Store):
         raise NotImplementedError
 
     get_partial_values = exists = set = delete = list = list_prefix = list_dir = _unused
-
-
-def _remote_end(url: Url, length: int) -> bytes:
-    size = url.info()["size"]
-    return url.read_range(max(size - length, 0), size) if size else b""
