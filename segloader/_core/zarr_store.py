@@ -1,13 +1,10 @@
-"""Zarr's store for a folder or a `Url`. Import it only where zarr is needed."""
+"""Zarr's store for writing an array to a folder or a `Url`. Import it only where zarr is needed."""
 
 import asyncio
-import builtins
-from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from zarr.abc.store import ByteRequest, RangeByteRequest, Store, SuffixByteRequest
-from zarr.core.buffer import Buffer, BufferPrototype
+from zarr.abc.store import Store
 from zarr.storage import LocalStore
 
 from segloader._core.urls import Url
@@ -21,8 +18,8 @@ def zarr_store(path: Path, *, read_only: bool = True) -> Store:
 class UrlStore(Store):
     """Unlike zarr's own for fsspec, it keeps a URL's query and never takes a failure for a gap."""
 
-    supports_writes = supports_deletes = supports_listing = True
-    supports_partial_writes = False
+    supports_writes = supports_deletes = True
+    supports_listing = False
 
     def __init__(self, root: Url, *, read_only: bool = True) -> None:
         super().__init__(read_only=read_only)
@@ -34,54 +31,24 @@ class UrlStore(Store):
     def __repr__(self) -> str:
         return str(self.root)
 
-    def with_read_only(self, read_only: bool = False) -> "UrlStore":
-        return UrlStore(self.root, read_only=read_only)
-
-    async def get(
-        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
-    ) -> Buffer | None:
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        assert byte_range is None, "only a shard is read in parts"
         try:
-            data = await asyncio.to_thread(_read, self.root / key, byte_range)
+            data = await asyncio.to_thread((self.root / key).read_bytes)
         except FileNotFoundError:
             return None
         return prototype.buffer.from_bytes(data)
 
-    async def get_partial_values(
-        self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]
-    ) -> builtins.list[Buffer | None]:
-        return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
-
     async def exists(self, key: str) -> bool:
         return await asyncio.to_thread((self.root / key).is_file)
 
-    async def set(self, key: str, value: Buffer) -> None:
-        self._check_writable()
+    async def set(self, key: str, value: Any) -> None:
         await asyncio.to_thread((self.root / key).write_bytes, value.to_bytes())
 
     async def delete(self, key: str) -> None:
-        self._check_writable()
-        await asyncio.to_thread((self.root / key).remove_tree)
+        await asyncio.to_thread((self.root / key).unlink, missing_ok=True)
 
-    delete_dir = delete  # type: ignore[assignment]
+    def _unused(self, *arguments: Any, **named: Any) -> NoReturn:
+        raise NotImplementedError
 
-    def list(self) -> AsyncIterator[str]:
-        return self.list_prefix("")
-
-    async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
-        for url in await asyncio.to_thread((self.root / prefix).rglob, "*"):
-            if url.is_file():
-                yield url.relative_to(self.root).as_posix()
-
-    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        for url in await asyncio.to_thread((self.root / prefix).held):
-            yield url.name
-
-
-def _read(url: Url, part: ByteRequest | None) -> bytes:
-    if part is None:
-        return url.read_bytes()
-    if isinstance(part, RangeByteRequest):
-        return url.read_range(part.start, part.end)
-    size = url.info()["size"]
-    start = max(size - part.suffix, 0) if isinstance(part, SuffixByteRequest) else part.offset
-    return url.read_range(start, size)
+    get_partial_values = list = list_prefix = list_dir = _unused
