@@ -16,6 +16,7 @@ import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, TypeVar
@@ -28,6 +29,7 @@ from segloader.errors import LOGIN, DataError
 T = TypeVar("T")
 
 REQUESTS = 32  # under way at once
+_MOST_RESENT = 2**28  # bytes of a file that a server may send whole, when asked for a part
 _URL = re.compile(
     rf"(?P<scheme>[A-Za-z][A-Za-z0-9+]+)://(?P<login>{LOGIN})?"
     r"(?P<host>[^/?]*)(?P<path>[^?]*)\??(?P<query>.*)",
@@ -208,7 +210,8 @@ class Url:
         status = getattr(error, "status", None)
         is_refused = status in (401, 403) or isinstance(error, PermissionError)
         # A presigned link opens one file, so nothing beside it can be seen.
-        is_beside = self.is_http and not self.spelt and "Signature=" in self.query
+        is_for_one = self.is_http and "Signature=" in self.query and "Policy=" not in self.query
+        is_beside = is_for_one and not self.spelt
         if isinstance(error, FileNotFoundError) or status in (404, 410) or is_refused * is_beside:
             return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
         if isinstance(error, ImportError):
@@ -384,7 +387,15 @@ class _Ranges(io.RawIOBase):
         self.name, self._url, self._at, self._size = str(url), url, 0, url.info()["size"]
         if self._size is None:
             self._size = len(url.read_bytes())
+        if url.is_http and self._size > _MOST_RESENT and not url.request(self._has_ranges):
+            raise DataError(f"{url} is large, and its server sends no parts of files. Download it.")
         self._own = threading.local()
+
+    def _has_ranges(self, system: Any, path: str) -> bool:
+        """fsspec's file tells by the headers, before the whole of it arrives."""
+        with suppress(ValueError), system.open(path, size=self._size, cache_type="none") as file:
+            return file.seek(1) == len(file.read(1))
+        return False
 
     def hold(self, start: int, end: int) -> None:
         """Fetch these bytes now, for this thread's next reads."""
@@ -421,7 +432,8 @@ def _file_system(top: str, is_http: bool) -> Any:
         import aiohttp
 
         patience = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)  # no limit on the whole
-        options = {"encoded": True, "client_kwargs": {"timeout": patience}}
+        session = {"timeout": patience, "requote_redirect_url": False}  # which breaks signatures
+        options = {"encoded": True, "client_kwargs": session}
     elif scheme == "s3":  # to read a file in parts, s3fs would first ask for its size
         options = {"max_concurrency": 1, "config_kwargs": {"max_pool_connections": 2 * REQUESTS}}
     options |= fsspec.config.conf.get(scheme, {})

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from segloader._core.checks import one_of, some
 from segloader._core.files import StrPath, downloading, exists, user_path
+from segloader._core.urls import is_url
 from segloader.cases.case import Case, CaseList, details_of, label_files
 from segloader.cases.folders.bids import tree_of
 from segloader.cases.folders.guess import read_folder
@@ -96,6 +97,7 @@ def case_list(
         return listed
     for case in [cases] if isinstance(cases, Case) else cast(Iterable[Any], cases):
         if not isinstance(case, Case):
+            case = user_path(case) if is_url(case) else case  # which hides its secrets
             raise TypeError(
                 f"cases must be a CSV path, a folder, a DataFrame or Cases, but it holds {case!r}"
             )

@@ -102,6 +102,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
             return super().send_head()
         data = Path(path).read_bytes()[int(part[1]) : int(part[2]) + 1]
         self.send_response(206)
+        self.send_header("Content-Range", f"bytes {part[1]}-{part[2]}/*")
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -198,13 +199,16 @@ def test_a_scan_that_changes_during_a_run_is_refused(bucket, table, tmp_path):
 
 
 @pytest.mark.parametrize("has_ranges", [True, False])
-def test_a_file_is_read_by_ranges(has_ranges, web, tmp_path):
+def test_a_file_is_read_by_ranges(has_ranges, web, tmp_path, monkeypatch):
     (tmp_path / "bytes").write_bytes(data := np.random.default_rng(0).bytes(5000))
     web.has_ranges = has_ranges
     with user_path(f"{web.url}/bytes").open("rb", 100) as file:
         for start, count in (10, 20), (4990, 100), (5000, 1), (1000, 3000), (4000, -1):
             file.seek(start)
             assert file.read(count) == data[start:][: None if count < 0 else count]
+    monkeypatch.setattr("segloader._core.urls._MOST_RESENT", 4999)
+    with nullcontext() if has_ranges else pytest.raises(sl.DataError, match="sends no parts"):
+        assert user_path(f"{web.url}/bytes").open().read() == data
 
 
 @given(st.text("abc/:+%=-", min_size=1), st.sampled_from(["s3", "https"]))
