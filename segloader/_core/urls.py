@@ -215,8 +215,9 @@ class Url:
         if isinstance(error, FileNotFoundError) or status in (404, 410) or is_refused * is_beside:
             return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
         if isinstance(error, ImportError):
-            extra = "pip install 'segloader[s3]'" if self.root.startswith("s3") else error
-            return Unreachable(f"{self} needs a package that is not installed: {extra}")
+            scheme = "http" if self.is_http else self.root.partition(":")[0]
+            extra = "segloader[s3]" if scheme == "s3" else f"fsspec[{scheme}]"
+            return Unreachable(f"{self} needs a further package. Run: pip install '{extra}'")
         cause = type(error).__name__ if self.login or self.query else str(error) or repr(error)
         cause = f"HTTP {status}" if status else " ".join(cause.split()).rstrip(".")[:200]
         if is_refused or "Credentials" in type(error).__name__:
