@@ -145,7 +145,7 @@ def request(volume: Volume, region: Region, out: np.ndarray) -> Wait:
     """`ArrayProxy.request`, for an array in memory too."""
     if isinstance(volume, ArrayProxy):
         return volume.request(region, out)
-    return partial(np.copyto, out, volume[..., *region.box])
+    return partial(np.copyto, out, volume[(slice(None),) * (volume.ndim - 3) + region.box])
 
 
 def read_round(volume: Volume, places: np.ndarray, shape: Sequence[int]) -> np.ndarray:

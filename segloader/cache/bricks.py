@@ -62,13 +62,12 @@ class Bricks(ArrayProxy):
 
         depth, height, _ = brick_shape(volume.shape, volume.dtype)
         channels, layers, rows, columns = brick_counts(volume.shape, volume.dtype)
-        sizes = np.empty((channels * layers, rows * columns), np.int64)
-        room, pieces = np.empty(rows * columns * MOST_WORDS + SPARE_WORDS, np.int32), []
+        sizes = np.empty((layers, rows * columns * channels), np.int64)
+        room, pieces = np.empty(sizes.shape[1] * MOST_WORDS + SPARE_WORDS, np.int32), []
         for number, own in enumerate(sizes):
-            channel, z = number // layers, number % layers * depth
-            layer = volume.reshape(-1, *volume.shape[-3:])[channel, z : z + depth]
-            given = layer.ctypes.data, layer.itemsize, layer.shape, height, number * len(own)
-            pieces.append(room[: pack(*given, _KEYS, room, own)].copy())
+            layer = volume.reshape(-1, *volume.shape[-3:])[:, number * depth : (number + 1) * depth]
+            given = layer.ctypes.data, layer.itemsize, layer.shape, layer.strides[0], height
+            pieces.append(room[: pack(*given, number * len(own), _KEYS, room, own)].copy())
         starts = np.append(0, sizes.cumsum())
         words = np.concatenate([*pieces, np.zeros(SPARE_WORDS, np.int32)])
         starts.flags.writeable = words.flags.writeable = False  # as when they are mapped
@@ -98,8 +97,8 @@ class Bricks(ArrayProxy):
 
         Those in `starts` come first, since they must be read to find the others.
         """
-        first, count = self._bands(region).reshape(-1, 6).T[:2]
-        ends = np.column_stack([first, first + count])
+        first, count = self._bands(region)[0].T[:2]
+        ends = np.column_stack([first, first + count * self._counts[0]])
         yield _pages(self.starts, np.add(ends, (0, 1)))
         yield _pages(self.words, np.add(self.starts[ends], (0, _ROW_BYTES // 2)))
 
@@ -117,14 +116,14 @@ class Bricks(ArrayProxy):
 
     def _bands(self, region: Region) -> np.ndarray:
         """The rows of bricks that a region touches, as `unpack` takes them, for each channel."""
-        needed, (channels, nz, ny, nx) = region.touches(self._brick), self._counts
+        needed, (channels, _, ny, nx) = region.touches(self._brick), self._counts
         corner = np.array([side.start for side in region.box])
         z, y = needed.any(axis=2).nonzero()
         rows = needed[z, y]
         x = rows.argmax(axis=1)
         places = np.column_stack([z, y, x]) + corner // self._brick
         bands, channel = np.empty((channels, len(z), 6), np.int64), np.arange(channels)[:, None]
-        bands[..., 0] = places @ (ny * nx, nx, 1) + channel * (nz * ny * nx)
+        bands[..., 0] = places @ (ny * nx, nx, 1) * channels + channel
         bands[..., 1] = rows.shape[1] - rows[:, ::-1].argmax(axis=1) - x
         bands[..., 2], bands[..., 3:] = channel, places * self._brick - corner
         return bands
@@ -135,7 +134,8 @@ class Bricks(ArrayProxy):
         vectors = (out.shape[-1] // self._brick[2] + 3) | 1  # so rows do not share the cache's sets
         room = aligned(_ROWS * vectors * _ROW_BYTES).view(np.int32).reshape(_ROWS, -1)
         box = out.ctypes.data, out.itemsize, out.shape[-3:], room
-        return bool(unpack(self.words, self.starts, _KEYS, bands, self._brick[1], *box))
+        layout = self._counts[0], self._brick[1]
+        return bool(unpack(self.words, self.starts, _KEYS, bands, *layout, *box))
 
 
 def _pages(array: np.ndarray, spans: np.ndarray) -> np.ndarray:

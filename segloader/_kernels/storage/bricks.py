@@ -143,20 +143,25 @@ def _as_runs(voxels: Any, brick: Any, size: int) -> int:
 def pack(
     source: int,
     itemsize: int,
-    shape: tuple[int, int, int],
+    shape: tuple[int, int, int, int],
+    channel_stride: int,
     height: int,
     number: int,
     keys: np.ndarray,
     words: np.ndarray,
     sizes: np.ndarray,
 ) -> int:
-    """Pack one layer of bricks, the first of which has that `number`. Returns the words used."""
+    """Pack one layer of bricks, the first of which has that `number`. Returns the words used.
+
+    They go by y, x and channel, so that a patch reads long runs from the disk.
+    """
     values, spare = scratch(np.int32, _WORDS), scratch(np.int32, _WORDS)
-    nz, ny, line, used, count = shape[0], shape[1], shape[2] * itemsize, 0, 0
+    (channels, nz, ny, _), line, used, count = shape, shape[3] * itemsize, 0, 0
     tables = _masks(scratch(np.int32, 66), 8 * itemsize)
     for top in range(0, ny, height):
-        for left in range(0, line, ROW_BYTES):
-            brick, corner = shifted(pointer(words), used), source + top * line + left
+        for place in range((line + ROW_BYTES - 1) // ROW_BYTES * channels):
+            brick, left = shifted(pointer(words), used), place // channels * ROW_BYTES
+            corner = source + place % channels * channel_stride + top * line + left
             for k in range(4):
                 _as(brick, np.uint8)[4 * _FIRST + k] = pointer_at(corner, np.uint8)[k % itemsize]
             for r in range(ROWS):  # beyond the volume, rows repeat and columns hold the first voxel
@@ -201,6 +206,7 @@ def unpack(
     starts: np.ndarray,
     keys: np.ndarray,
     bands: np.ndarray,
+    channels: int,
     height: int,
     out: int,
     itemsize: int,
@@ -218,12 +224,13 @@ def unpack(
         places[r] = _row(r, height) * pitch
     for first, count, channel, front, top, left in bands:
         for k in range(count):
-            start, stop = starts[first + k], starts[first + k + 1]
+            number = first + k * channels
+            start, stop = starts[number], starts[number + 1]
             size, brick = stop - start, shifted(pointer(words), start)
             is_inside = 0 <= start < stop <= len(words) - SPARE_WORDS
             if not (is_inside and _KIND <= size <= MOST_WORDS):
                 return False
-            if (brick[0], brick[1]) != _checksum(brick, size, first + k, pointer(keys)):
+            if (brick[0], brick[1]) != _checksum(brick, size, number, pointer(keys)):
                 return False
             target = shifted(pointer(room), k * LANES)
             if size == _KIND:
