@@ -8,17 +8,15 @@ import numpy as np
 from segloader._core.buffers import BufferPool
 from segloader._core.columns import greatest
 from segloader._kernels import filters, intensities, noise
-from segloader._kernels.batch_layout import Planes, interleave_channels
+from segloader._kernels.batch_layout import MOST_TONES, Planes, finish_channels
 from segloader._kernels.filters import blur, room_for_blur
 from segloader._kernels.jobs import JobQueue, Routine
 from segloader._kernels.samplers.aligned import Aligned, interpolate_separably, room_for_separable
 from segloader._kernels.samplers.common import read_rows
-from segloader._kernels.simd import LANES
 from segloader._kernels.taps import Taps
 
 _UNCHANGED = 0.0, 1.0, -np.inf, np.inf, 0.0  # as a sampler's curve
-_STRAIGHT = np.array([0, 1, 0, -np.inf, np.inf] * 4, np.float32)
-_END_WITH_LINES = intensities.apply_gamma, intensities.stretch, intensities.rescale
+_WRITE_TONES = intensities.apply_gamma, intensities.stretch, intensities.rescale
 
 
 class ArrayOperations:
@@ -31,15 +29,16 @@ class ArrayOperations:
         self._add(x, noise.add_noise, (sigma, seed))
 
     def apply_gamma(self, x: np.ndarray, gamma: float, invert: bool, keep_stats: bool) -> None:
-        self._add(x, intensities.apply_gamma, (gamma, invert, keep_stats, 0))
+        given = finish_channels.address(), gamma, invert, keep_stats, 0
+        self._add(x, intensities.apply_gamma, given)
 
     def stretch(self, x: np.ndarray, factor: float) -> None:
-        self._add(x, intensities.stretch, (factor, 0))
+        self._add(x, intensities.stretch, (finish_channels.address(), factor, 0))
 
     def rescale(
         self, x: np.ndarray, origin: float, scale: float, shift: float, low: float, high: float
     ) -> None:
-        given = origin, scale, shift, low, high, 0
+        given = finish_channels.address(), origin, scale, shift, low, high, 0
         self._add(x, intensities.rescale, given)
 
     def convolve(self, x: np.ndarray, weights: Sequence[Sequence[float]]) -> None:
@@ -61,15 +60,15 @@ class ArrayOperations:
         self._close(queue)
 
     def interleave(self, planes: np.ndarray, out: np.ndarray) -> None:
-        """Channels last, into `out`. That pass takes over any channel's last rescaling."""
+        """Channels last, into `out`. That pass applies each one's last tone."""
         queue, channels = self._open(), out.shape[-1]
-        at, size, lines = queue.hold(planes), out.size // channels, 0
-        if 2 <= channels <= 4 and size % LANES == 0:
-            first = queue.hold(_STRAIGHT.copy())
+        at, size, tones = queue.hold(planes), out.size // channels, 0
+        if 2 <= channels <= MOST_TONES:
+            tones = queue.hold(np.zeros((channels, intensities.TONE), np.float32))
             for n in range(channels):
-                if queue.amend_last((at + 4 * size * n, size), _END_WITH_LINES, first + 20 * n):
-                    lines = first
-        queue.add(interleave_channels, Planes(at, channels, size, lines, queue.hold(out)))
+                tone = tones + 4 * intensities.TONE * n
+                queue.amend_last((at + 4 * size * n, size), _WRITE_TONES, tone)
+        queue.add(finish_channels, Planes(at, channels, size, tones, queue.hold(out)))
         self._close(queue)
 
     def like(self, x: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -8,17 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segloader._kernels.compiling import inlined
-from segloader._kernels.intensities import along
+from segloader._kernels.intensities import PIECE, SPAN, TABLE, TONE, apply_tone, is_pending, tabulate
 from segloader._kernels.jobs import routine
 from segloader._kernels.simd import (
     LANES,
+    address_of,
     end_streams,
+    fill_bytes,
     floats,
     interleaved,
     minimum,
     pointer_at,
     prefetch,
     put,
+    scratch,
+    shifted,
     store,
     stream,
     whole,
@@ -27,13 +31,15 @@ from segloader._kernels.simd import (
 MOST_MEMBERS = 32
 _LARGE = 1 << 18  # floats
 _AHEAD = 512
+MOST_TONES = 4
+_TABLES, _PIECES = MOST_TONES * TABLE, MOST_TONES * PIECE
 
 
 class Planes(NamedTuple):
     planes: int
     channels: int
     size: int  # of each
-    lines: int  # for up to four channels of whole vectors, `intensities`' lines to apply; or 0
+    tones: int  # for up to `MOST_TONES` channels; or the address 0
     out: int
 
 
@@ -81,34 +87,57 @@ def _put_all(target: Any, at: int, vectors: Any, streams: bool) -> None:
 
 
 @inlined
-def _voxels(job: Any, channel: int, i: int) -> Any:
-    value = whole(pointer_at(job.planes, np.float32), channel * job.size + i)
-    return along(value, pointer_at(job.lines + 20 * channel, np.float32)) if job.lines else value
-
-
-@routine(Planes)
-def interleave_channels(given: Any, _: Any) -> None:
-    job = given[0]
-    channels, size = job.channels, job.size
-    source, target = pointer_at(job.planes, np.float32), pointer_at(job.out, np.float32)
-    streams = job.out % 64 == 0 and channels * size >= _LARGE
-    done = size & -LANES if 2 <= channels <= 4 else 0
-    for i in range(0, done, LANES):
-        for c in range(channels):
-            prefetch(source, c * size + i + _AHEAD)
-        a, b = _voxels(job, 0, i), _voxels(job, 1, i)
+def _interleave(pieces: Any, channels: int, count: int, target: Any, streams: bool) -> None:
+    """`count` voxels from each of these addresses."""
+    one, two = pointer_at(pieces[0], np.float32), pointer_at(pieces[1], np.float32)
+    three, four = pointer_at(pieces[2], np.float32), pointer_at(pieces[3], np.float32)
+    for i in range(0, count & -LANES, LANES):
+        a, b = whole(one, i), whole(two, i)
         if channels == 2:
             _put_all(target, 2 * i, interleaved((a, b)), streams)
         elif channels == 3:
-            _put_all(target, 3 * i, interleaved((a, b, _voxels(job, 2, i))), streams)
+            _put_all(target, 3 * i, interleaved((a, b, whole(three, i))), streams)
         else:
-            four = a, b, _voxels(job, 2, i), _voxels(job, 3, i)
-            _put_all(target, 4 * i, interleaved(four), streams)
-    end_streams()
-    for start in range(done, size, 512):  # a block whose output stays in the first-level cache
+            _put_all(target, 4 * i, interleaved((a, b, whole(three, i), whole(four, i))), streams)
+    for n in range((count & -LANES) * channels, count * channels):
+        target[n] = pointer_at(pieces[n % channels], np.float32)[n // channels]
+
+
+@routine(Planes)
+def finish_channels(given: Any, _: Any) -> None:
+    """Apply their tones, and put them last. Pieces stay in the first-level cache."""
+    job = given[0]
+    channels, size = job.channels, job.size
+    source, target = pointer_at(job.planes, np.float32), pointer_at(job.out, np.float32)
+    if not job.tones:
+        for start in range(0, size, 512):  # a block whose output stays in the first-level cache
+            for c in range(channels):
+                for i in range(start, min(start + 512, size)):
+                    target[i * channels + c] = source[c * size + i]
+        return
+    tones, tables = pointer_at(job.tones, np.float32), scratch(np.float32, _TABLES)
+    toned, pieces = scratch(np.float32, _PIECES), scratch(np.int64, MOST_TONES)
+    for c in range(channels):
+        if tones[c * TONE + SPAN]:
+            tabulate(shifted(tones, c * TONE), shifted(tables, c * TABLE))
+    streams = job.out % 64 == 0 and channels * size >= _LARGE
+    step = PIECE if channels > 1 or tones[SPAN] else size
+    for start in range(0, size, step):
+        count, out = min(size - start, step), shifted(target, start * channels)
         for c in range(channels):
-            for i in range(start, min(start + 512, size)):
-                target[i * channels + c] = source[c * size + i]
+            piece, tone = shifted(source, c * size + start), shifted(tones, c * TONE)
+            if is_pending(tone):
+                into = shifted(toned, c * PIECE) if channels > 1 else out
+                apply_tone(tone, shifted(tables, c * TABLE), piece, into, count)
+                piece = into
+            else:
+                for i in range(0, PIECE, LANES):
+                    prefetch(piece, i + _AHEAD)
+            pieces[c] = address_of(piece, 0)
+        if channels > 1:
+            _interleave(pieces, channels, count, out, streams)
+    end_streams()
+    fill_bytes(job.tones, 0, 4 * TONE * channels)
 
 
 @routine(Encoding)

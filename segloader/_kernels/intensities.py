@@ -1,7 +1,11 @@
 """Maps of a patch's intensities, and the statistics that they go by.
 
-Each routine ends with a clipped straight line: (x - origin) * scale + shift, from low to high. If
-its `line` is an address, it writes those five numbers there, as float32, for a later pass to apply.
+The routines change no voxel themselves. They write a channel's *tone*: a clipped straight line,
+(x - origin) * scale + shift from low to high, and then a power. `batch_layout.finish_channels`
+applies it and clears it. A job whose `tone` is an address leaves that to the patch's last pass, so
+several steps can share it. The bits are the same either way.
+
+A power is looked up in a table of 128 chords for each octave, which is good to 2e-5 of the range.
 """
 
 import math
@@ -10,14 +14,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segloader._kernels.compiling import inlined, kernel
-from segloader._kernels.jobs import routine
+from segloader._kernels.jobs import call_with, routine
 from segloader._kernels.simd import (
     LANES,
-    LEAST_POWER,
+    QUAD,
+    address_of,
+    chord_quad,
     exp2,
+    fill_bytes,
     floats,
     fma,
     greatest,
+    interleaved,
+    lane_numbers,
     least,
     load,
     log2_factors,
@@ -32,7 +41,6 @@ from segloader._kernels.simd import (
     scratch,
     select,
     shifted,
-    small_exp2,
     store,
     total,
     whole,
@@ -42,32 +50,45 @@ _BLOCK = 512  # elements
 _AHEAD = 2048
 _LOG2_E = 1 / math.log(2)
 
+TONE = 16
+"""float32 numbers, of which the first five are the line. All are 0 if there is nothing to apply."""
+_HAS_LINE, _ORIGIN, SPAN, _POWER, _SQUARINGS = range(5, 10)
+_STRAIGHT = 0.0, 1.0, 0.0, -math.inf, math.inf
+_CHORDS, _OCTAVES = 128, 32  # the first are a float32's seven highest bits
+_LEAST, _FIRST_CHORD = 2.0**-_OCTAVES, (127 - _OCTAVES) * _CHORDS
+_NODES = _CHORDS + LANES
+TABLE = 2 * _CHORDS * _OCTAVES + LANES  # floats
+PIECE = 16 * LANES
+
 
 class RescaleJob(NamedTuple):
     x: int
     size: int
+    finisher: int  # the address of `finish_channels`
     origin: float
     scale: float
     shift: float
     low: float
     high: float
-    line: int = 0
+    tone: int = 0
 
 
 class ContrastJob(NamedTuple):
     x: int
     size: int
+    finisher: int
     factor: float
-    line: int = 0
+    tone: int = 0
 
 
 class GammaJob(NamedTuple):
     x: int
     size: int
+    finisher: int
     gamma: float
     invert: int
     keep_stats: int
-    line: int = 0
+    tone: int = 0
 
 
 @inlined
@@ -120,20 +141,83 @@ def _measure(data: Any, size: int, with_moments: bool) -> Any:
 
 
 @inlined
-def along(value: Any, line: Any) -> Any:
+def _line_of(tone: Any) -> Any:
+    return floats(tone[0]), floats(tone[1]), floats(tone[2]), floats(tone[3]), floats(tone[4])
+
+
+@inlined
+def _along(value: Any, line: Any) -> Any:
     return minimum(maximum(fma(value - line[0], line[1], line[2]), line[3]), line[4])
 
 
 @inlined
-def _end_with(job: Any, line: Any) -> None:
-    data, size = pointer_at(job.x, np.float32), job.size
-    if job.line:
-        for k in range(5):
-            pointer_at(job.line, np.float32)[k] = line[k]
+def _set_line(tone: Any, line: Any) -> None:
+    for k in range(5):
+        tone[k] = line[k]
+    tone[_HAS_LINE] = 1
+
+
+@inlined
+def is_pending(tone: Any) -> bool:
+    return tone[_HAS_LINE] != 0
+
+
+@inlined
+def tabulate(tone: Any, table: Any) -> None:
+    """An intercept and a slope for each chord of the tone's power, from `_LEAST` up to 1."""
+    nodes, factors = scratch(np.float32, _NODES), log2_factors(tone[_POWER])
+    top = shifted(table, 2 * _CHORDS * (_OCTAVES - 1))
+    for k in range(0, _NODES, LANES):
+        x = floats(lane_numbers() + (k + _CHORDS)) * (0.5 / _CHORDS)
+        put(nodes, k, exp2(scaled_log2(*log2_parts(x), factors)))
+    for k in range(0, _CHORDS, LANES):
+        rise = whole(nodes, k + 1) - whole(nodes, k)
+        intercept = whole(nodes, k) - rise * floats(lane_numbers() + (k + _CHORDS))
+        first, second = interleaved((intercept, rise * (2 * _CHORDS)))
+        put(top, 2 * k, first)
+        put(top, 2 * k + LANES, second)
+    lower = select((lane_numbers() & 1) == 0, floats(nodes[0]), 2 * nodes[0])  # by an octave
+    for k in range(2 * _CHORDS * (_OCTAVES - 1) - LANES, -1, -LANES):
+        put(table, k, whole(table, k + 2 * _CHORDS) * lower)
+    table[0] = table[1] = top[2 * _CHORDS + 1] = 0
+    top[2 * _CHORDS] = 1
+
+
+@inlined
+def apply_tone(tone: Any, table: Any, source: Any, target: Any, count: int) -> None:
+    """With a power, to at most a `PIECE` of voxels."""
+    line, origin, span = _line_of(tone), tone[_ORIGIN], tone[SPAN]
+    if span == 0:
+        for i in range(0, count, LANES):
+            prefetch(source, i + _AHEAD)
+            store(target, i, _along(load(source, i, count - i), line), count - i)
         return
-    for i in range(0, size, LANES):
-        prefetch(data, i + _AHEAD)
-        store(data, i, along(load(data, i, size - i), line), size - i)
+    shares, inverse = scratch(np.float32, PIECE), np.float32(1) / span
+    for i in range(0, count, LANES):
+        prefetch(source, i + _AHEAD)
+        share = (fma(load(source, i, count - i), line[1], line[2]) - origin) * inverse
+        put(shares, i, minimum(maximum(share, _LEAST), 1))
+    for _ in range(int(tone[_SQUARINGS])):
+        for i in range(0, count, LANES):
+            put(shares, i, maximum(whole(shares, i) * whole(shares, i), _LEAST))
+    chords, into = shifted(table, -2 * _FIRST_CHORD), shares if count % QUAD else target
+    for i in range(0, count, QUAD):
+        chord_quad(chords, shifted(shares, i), shifted(into, i), span, origin)
+    for i in range(count if count % QUAD else 0):
+        target[i] = shares[i]
+
+
+@inlined
+def _tone_of(job: Any) -> Any:
+    own = scratch(np.float32, TONE)
+    fill_bytes(address_of(own, 0), 0, 4 * TONE)
+    return pointer_at(job.tone, np.float32) if job.tone else own
+
+
+@inlined
+def _finish(job: Any, tone: Any, now: bool) -> None:
+    if now and is_pending(tone):
+        call_with(job.finisher, (job.x, 1, job.size, address_of(tone, 0), job.x), 0)
 
 
 @kernel
@@ -143,52 +227,48 @@ def extremes(x: np.ndarray) -> tuple[float, float]:
 
 @routine(RescaleJob)
 def rescale(given: Any, _: Any) -> None:
-    job = given[0]
-    _end_with(job, (job.origin, job.scale, job.shift, job.low, job.high))
+    job, tone = given[0], _tone_of(given[0])
+    _finish(job, tone, True)
+    _set_line(tone, (job.origin, job.scale, job.shift, job.low, job.high))
+    _finish(job, tone, not job.tone)
 
 
 @routine(ContrastJob)
 def stretch(given: Any, _: Any) -> None:
-    job = given[0]
-    data = pointer_at(job.x, np.float32)
-    low, high, (mean, _) = _measure(data, job.size, True)
-    _end_with(job, (mean, job.factor, mean, np.float64(low), np.float64(high)))
+    job, tone = given[0], _tone_of(given[0])
+    _finish(job, tone, True)
+    low, high, (mean, _) = _measure(pointer_at(job.x, np.float32), job.size, True)
+    _set_line(tone, (mean, job.factor, mean, np.float64(low), np.float64(high)))
+    _finish(job, tone, not job.tone)
 
 
 @routine(GammaJob)
 def apply_gamma(given: Any, _: Any) -> None:
-    """From the end backwards: that is the part which the pass before left in the CPU's cache.
-
-    A block goes through three loops, since a CPU overlaps short chains of steps better.
-    """
-    job = given[0]
-    data, size = pointer_at(job.x, np.float32), job.size
-    low, high, (mean, std) = _measure(data, size, job.keep_stats != 0)
-    if not high - low > 1e-20:
-        return
-    origin, span = (high, low - high) if job.invert else (low, high - low)
-    logs, spare, sums = scratch(np.float32, _BLOCK), scratch(np.float32, _BLOCK), (0, 0.0, 0.0, 0.0)
-    exponents, factors = scratch(np.float32, _BLOCK), log2_factors(job.gamma)
-    for start in range((size - 1) // _BLOCK * _BLOCK, -1, -_BLOCK):
-        block, count = _block(data, start, size, spare)
-        for i in range(0, _BLOCK, LANES):
-            exponent, rest = log2_parts((whole(block, i) - origin) * (1 / span))
-            put(exponents, i, exponent)
-            put(logs, i, rest)
-        for i in range(0, _BLOCK, LANES):
-            log = scaled_log2(whole(exponents, i), whole(logs, i), factors)
-            put(logs, i, maximum(log, LEAST_POWER))
-        for i in range(0, _BLOCK, LANES):
-            prefetch(block, i - _AHEAD)
-            powered = select(whole(block, i) == origin, 0, small_exp2(whole(logs, i)))
-            put(block, i, fma(powered, span, origin))
-        if job.keep_stats:
-            sums = _tally(sums, block, count)
-        for i in range(count if count < _BLOCK else 0):
-            data[start + i] = block[i]
-    new_mean, new_std = _moments(sums)
-    if new_std > 0:
-        _end_with(job, (new_mean, std / new_std, mean, -np.inf, np.inf))
+    """A scale and shift can go on waiting, since they take the extremes to the new ones."""
+    job, tone = given[0], _tone_of(given[0])
+    keeps_stats, before = job.keep_stats != 0, (0.0, 0.0)
+    is_plain = tone[0] == 0 and tone[3] == -np.inf and tone[4] == np.inf
+    _finish(job, tone, keeps_stats or tone[SPAN] != 0 or not is_plain)
+    for is_after in range(1 + keeps_stats):
+        low, high, (mean, std) = _measure(pointer_at(job.x, np.float32), job.size, keeps_stats)
+        if is_after:
+            if std > 0:
+                _set_line(tone, (mean, before[1] / std, before[0], -np.inf, np.inf))
+            break
+        if not is_pending(tone):
+            _set_line(tone, _STRAIGHT)
+        ends = _along(select(lane_numbers() == 0, floats(low), high), _line_of(tone))
+        low, high, before = least(ends), greatest(ends), (mean, std)
+        if not high - low > 1e-20:
+            break
+        tone[_ORIGIN], tone[SPAN] = (high, low - high) if job.invert else (low, high - low)
+        power = job.gamma
+        while power > 2:  # chords follow a steeper curve less well
+            power /= 2
+            tone[_SQUARINGS] += 1
+        tone[_POWER] = power
+        _finish(job, tone, keeps_stats)
+    _finish(job, tone, not job.tone)
 
 
 @kernel

@@ -66,7 +66,7 @@ def routine(arguments: Any) -> Callable[[Callable[..., None]], Routine]:
     return partial(Routine, arguments)
 
 
-def variant(arguments: Any, function: Callable[..., None], *flags: bool) -> Routine:
+def variant(arguments: Any, function: Callable[..., None], *flags: int) -> Routine:
     """A routine that is defined inside another function, whose `flags` are constants in it."""
     function.__qualname__ = function.__name__ + "".join(f"_{int(flag)}" for flag in flags)
     return Routine(arguments, function)  # numba names machine code and its file by that name
@@ -196,14 +196,14 @@ class JobQueue:
         if self._probe:
             self._probe.queued()
 
-    def amend_last(self, plane: ChannelSpan, routines: Collection[Routine], value: int) -> bool:
-        """If the plane's last job is one of these, put this value in its last word."""
-        group = self._planes.get(plane)
-        if group is None or group[-1][1] not in routines:
-            return False
-        number, routine, words = group[-1]
-        group[-1] = number, routine, words[:-8] + value.to_bytes(8, sys.byteorder)
-        return True
+    def amend_last(self, plane: ChannelSpan, routines: Collection[Routine], value: int) -> None:
+        """Put this value in the last word of the plane's last jobs, while they are of these."""
+        group = self._planes.get(plane, [])
+        at = len(group)
+        while at and group[at - 1][1] in routines:
+            at -= 1
+            number, routine, words = group[at]
+            group[at] = number, routine, words[:-8] + value.to_bytes(8, sys.byteorder)
 
     def run(self) -> None:
         if not self._count:

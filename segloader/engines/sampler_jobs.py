@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import permutations
-from operator import add
+from operator import add, or_
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from segloader._kernels.samplers.aligned import (
     room_for_separable,
     room_for_spline,
 )
-from segloader._kernels.samplers.blend import blend_cubic, linear_blender
+from segloader._kernels.samplers.blend import blend_cubic, blender_for
 from segloader._kernels.samplers.coefficients import (
     BORDER,
     layout_of_coefficients,
@@ -240,23 +240,16 @@ def _queue_warp(
         labelling = *coded, table_address(queue, table), queue.hold(label), label.itemsize, *slices
     volume = volume.repeat(2, axis=-1) if is_narrow else volume
     (source, strides), target = layout_of(queue, volume), queue.hold(out)
-    blender, limits, numbers = _linear_channels(extent, volume.dtype, curves, planar)
     steps = strides[1] * (extent[0] > 1), strides[2] * (extent[1] > 1)
-    read = volume.itemsize, len(curves), *strides, 0, *steps
-    job = locate, blender, source, *read, *extent, target, *shape, planar, *bend, *labelling
-    queue.add(warp, job, (*affine, *limits, *box, *numbers))
-
-
-def _linear_channels(
-    extent: tuple[int, ...], dtype: np.dtype, curves: tuple[Curve, ...], planar: bool
-) -> tuple[int, list[float], tuple[float, ...]]:
-    """`Warp`'s blender, its limits and its curves."""
-    clips = any(greatest((curve.low > -np.inf) | (curve.high < np.inf)) for curve in curves)
-    moves_zero = any(greatest(curve.keep_zero) for curve in curves)
-    blender = linear_blender(not planar, clips, moves_zero).address(dtype) if curves else 0
+    read = source, volume.itemsize, len(curves), *strides, 0, *steps
     limits = [n for size in extent for n in (0, size - 1, larger(size - 2, 0))]
-    numbers = tuple(n for curve in curves for n in curve_numbers(curve))
-    return blender, limits, numbers
+    numbers = *affine, *limits, *box, *(n for curve in curves for n in curve_numbers(curve))
+    low, high = (0, 255) if volume.dtype == np.uint8 else (-np.inf, np.inf)
+    clips = reduce(or_, [(curve.low > low) | (curve.high < high) for curve in curves], False)
+    for kind in queue.each(clips, reduce(or_, [curve.keep_zero for curve in curves], False)):
+        blender = blender_for(volume.dtype, len(curves), shape[2], planar, *kind)
+        job = locate, *blender, *read, *extent, target, *shape, planar, *bend, *labelling
+        queue.add(warp, job, numbers)
 
 
 def _cubic_channels(
@@ -287,7 +280,7 @@ def _cubic_channels(
 
     origin = (BORDER - 1 - y) * pitch + BORDER - 1 - x + (0 if planar else (BORDER - 1 - z) * plane)
     blender, source = blend_cubic.address(_REAL), room - 4 * z * plane if planar else room
-    read = blender, source, 4, 1, 0, plane, pitch, origin, 0 if planar else plane, pitch
+    read = blender, False, source, 4, 1, 0, plane, pitch, origin, 0 if planar else plane, pitch
     limits = [n for side in part for n in (side.start - 0.5, side.stop - 0.5, side.stop - 1)]
     for channel, curve in enumerate(curves):
         box = reader, first + channel * channel_stride * itemsize, itemsize, *strides, *sizes, *made

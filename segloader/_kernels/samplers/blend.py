@@ -20,6 +20,10 @@ from segloader._kernels.samplers.common import between, curve_at, limited, scale
 from segloader._kernels.samplers.sheet import SPACING, Sheet
 from segloader._kernels.simd import (
     LANES,
+    QUAD,
+    UNIT,
+    address_of,
+    blend_quad,
     floats,
     fma,
     gather_pairs,
@@ -74,6 +78,58 @@ def linear_blender(solid: bool, clips: bool, moves_zero: bool) -> Routine:
         _interpolate(given[0], source, solid, clips, moves_zero)
 
     return variant(Sheet, blend_linear, solid, clips, moves_zero)
+
+
+_MOST_AT_ONCE = 4
+_QUADS = 2 * QUAD * (1 + _MOST_AT_ONCE)
+
+
+@cache
+def byte_blender(channels: int) -> Routine:
+    """In plane, for uint8, straight curves and whole vectors: all channels at once, and the label."""
+    with_label = channels + 1
+
+    def blend_bytes(given: Any, source: Any) -> None:
+        job = given[0]
+        corners, shares = pointer_at(job.corners, np.int32), pointer_at(job.shares, np.float32)
+        numbers, halves = scratch(np.float32, _QUADS), pointer_at(job.halves, np.float32)
+        for lane in range(QUAD):
+            numbers[lane], numbers[QUAD + lane] = halves[0], halves[1]
+            for c in range(channels):
+                curve, at = pointer_at(job.curve + 40 * c, np.float64), 2 * QUAD * (c + 1) + lane
+                numbers[at], numbers[at + QUAD] = curve[1] / UNIT, 0 - curve[0] * curve[1]
+        first, step, apart = address_of(source, 0), job.channel_stride, 4 * job.out_stride
+        codes, unwanted = job.codes if job.label else first, scratch(np.uint8, LANES)
+        planes = (codes, first, first + step, first + 2 * step, first + 3 * step)[:with_label]
+        for k in range(0, job.voxels, LANES):
+            place = pointer_at(job.places, np.int64)[k // LANES]
+            out = job.out + 4 * place
+            label = pointer_at(job.label + place, np.uint8) if job.label else unwanted
+            later = corners[k + k // LANES * 7 % LANES] + job.ahead  # of a lane that varies
+            for plane in planes:
+                prefetch(pointer_at(plane, np.uint8), later)
+            for c in range(channels):
+                prefetch(pointer_at(out + c * apart, np.float32), job.next_out)
+            prefetch(label, job.next_out)
+            for i in range(0, min(job.width, LANES), QUAD):  # to a constant, it would be unrolled
+                own, at, four = shifted(shares, k + i), out + 4 * i, shifted(corners, k + i)
+                lists = own, shifted(own, SPACING), shifted(own, 2 * SPACING)
+                targets = (at, at + apart, at + 2 * apart, at + 3 * apart)[:channels]
+                blend_quad(planes, four, job.dy, lists, numbers, targets, shifted(label, i))
+
+    return variant(Sheet, blend_bytes, channels)
+
+
+def blender_for(
+    dtype: np.dtype, channels: int, width: int, planar: bool, clips: bool, moves_zero: bool
+) -> tuple[int, bool]:
+    """`Warp`'s `blender` and `at_once`, for linear interpolation."""
+    if not channels:
+        return 0, False
+    is_picture = dtype == np.uint8 and planar and width >= LANES and channels <= _MOST_AT_ONCE
+    if is_picture and not (clips or moves_zero):
+        return byte_blender(channels).address(dtype), True
+    return linear_blender(not planar, clips, moves_zero).address(dtype), False
 
 
 _FOUR_VECTORS = 4 * LANES

@@ -49,6 +49,12 @@ class Sheet(NamedTuple):
     curve: int
     ahead: int  # how many voxels on lie those that will be read soon
     next_out: int  # and those that will be written
+    # The rest is for `byte_blender`.
+    channel_stride: int
+    out_stride: int
+    codes: int
+    label: int  # or the address 0
+    halves: int  # float32: the shares along y and x from which a label's next voxel is nearer
 
 
 class Area(NamedTuple):
@@ -200,20 +206,23 @@ def _locate_at_edge(job: Any, numbers: Any, step: Any, solid: bool, bent: bool) 
 
 
 @inlined
+def halfway(job: Any, numbers: Any, axis: int) -> Any:
+    """The share from which a label's next voxel is the nearer."""
+    size = (job.nz, job.ny, job.nx)[axis]
+    return np.float32(1 - rounding_up(size, numbers[4 * axis + 2] * job.width))
+
+
+@inlined
 def _find_nearest(job: Any, numbers: Any, count: int, solid: bool) -> None:
     """Among the neighbours of linear interpolation. The label has the strides of the image."""
     corners, shares = pointer_at(job.corners, np.int32), pointer_at(job.shares, np.float32)
     nearest = pointer_at(job.nearest, np.int32)
-    hz, hy = (
-        rounding_up(job.nz, numbers[2] * job.width),
-        rounding_up(job.ny, numbers[6] * job.width),
-    )
-    hx = rounding_up(job.nx, numbers[10] * job.width)
+    hz, hy, hx = halfway(job, numbers, 0), halfway(job, numbers, 1), halfway(job, numbers, 2)
     for k in range(0, count, LANES):
-        index = whole(corners, k) + select(whole(shares, k + 2 * SPACING) >= 1 - hx, ints(1), 0)
-        index += select(whole(shares, k + SPACING) >= 1 - hy, ints(job.row_stride), 0)
+        index = whole(corners, k) + select(whole(shares, k + 2 * SPACING) >= hx, ints(1), 0)
+        index += select(whole(shares, k + SPACING) >= hy, ints(job.row_stride), 0)
         if solid:
-            index += select(whole(shares, k) >= 1 - hz, ints(job.slice_stride), 0)
+            index += select(whole(shares, k) >= hz, ints(job.slice_stride), 0)
         put(nearest, k, index)
 
 

@@ -21,6 +21,7 @@ from segloader._kernels.samplers.sheet import (
     VOXELS,
     Area,
     Sheet,
+    halfway,
 )
 from segloader._kernels.simd import (
     LANES,
@@ -38,6 +39,7 @@ from segloader._kernels.simd import (
 _PLACES, _THREE_LISTS = VECTORS + 2, 3 * SPACING
 _AHEAD = 4  # how many slices ahead the scan is prefetched
 _MOST_ROWS = 16  # of a sheet
+_PICTURE_SHEET = 64, 32  # columns and rows, whose bytes in all channels fit the first-level cache
 _SLICES = 16  # of a planar patch, that share their places
 _BOX, _CURVES = LIMITS + 9, LIMITS + 15  # among the numbers
 
@@ -56,6 +58,7 @@ class Warp(NamedTuple):
 
     locator: int
     blender: int
+    at_once: int  # whether that is a `byte_blender`
     source: int
     itemsize: int
     channels: int
@@ -123,11 +126,15 @@ def warp(given: Any, numbers: Any) -> None:
     lead = min(1 if job.planar else _AHEAD, depth)
     onward = _move(job, numbers, lead, 0, 0)
     background = pointer_at(job.table, np.int32)[0] if job.table else 0
-    group, across = _SLICES if job.planar else depth, (width + COLUMNS - 1) // COLUMNS
+    columns, rows = _PICTURE_SHEET if job.at_once else (COLUMNS, _MOST_ROWS)
+    group, across = _SLICES if job.planar else depth, (width + columns - 1) // columns
     strides, labels = (job.slice_stride, job.row_stride, job.origin), address_of(nearest, 0)
     scan = width, job.nz, job.ny, job.nx, *strides, job.bend, job.weights, job.points
-    rows = min(VOXELS // padded(min(width, COLUMNS)), _MOST_ROWS)
+    rows = min(VOXELS // padded(min(width, columns)), rows)
     count, blanks, is_clear, is_near = 0, 0, False, False
+    blends_label = job.at_once and job.code_size == job.label_size == 1 and not job.table
+    halves = scratch(np.float32, 2)
+    halves[0], halves[1] = halfway(job, numbers, 1), halfway(job, numbers, 2)
 
     for z0 in range(0, depth, group):
         z1, has_labels = min(z0 + group, depth), False
@@ -135,10 +142,10 @@ def warp(given: Any, numbers: Any) -> None:
             layer = numbers[0] * z + numbers[3]
             has_labels |= not job.planar or numbers[_BOX] - 0.5 < layer < numbers[_BOX + 1] - 0.5
         for tile in range((height + rows - 1) // rows * across):
-            y0, x0 = tile // across * rows, tile % across * COLUMNS
-            y1, x1 = min(y0 + rows, height), min(x0 + COLUMNS, width)
+            y0, x0 = tile // across * rows, tile % across * columns
+            y1, x1 = min(y0 + rows, height), min(x0 + columns, width)
             turns = x1 == width
-            across_to = _move(job, numbers, lead - z1 + z0, rows * turns, -x0 if turns else COLUMNS)
+            across_to = _move(job, numbers, lead - z1 + z0, rows * turns, -x0 if turns else columns)
             for z in range(z0, z1):
                 ahead, next_out = onward if z + lead < z1 else across_to
                 if z == z0 or not job.planar:
@@ -147,7 +154,7 @@ def warp(given: Any, numbers: Any) -> None:
                         left = flush_with_end(x0, width)
                         is_clear, is_near = _survey(numbers, job, level, y0, y1, left, x1)
                     is_near &= has_labels
-                    wanted = labels if is_near else 0
+                    wanted = labels if is_near and not blends_label else 0
                     area = Area(level, y0, y1, x0, x1, int(is_clear), *lists, wanted, *scan)
                     call_with(job.locator, area, address_of(numbers, 0))
                     count, blanks = places[VECTORS], places[VECTORS + 1]
@@ -155,24 +162,29 @@ def warp(given: Any, numbers: Any) -> None:
                 used = count if -0.5 < layer < job.nz - 0.5 else 0
                 along_z = round(layer) if used else 0
 
+                has_label = 0 <= z - job.label_front < job.label_depth
+                label = job.label + (z - job.label_front) * plane * job.label_size
+                codes = job.codes + along_z * job.slice_stride * job.code_size
+                is_blended = blends_label and has_label and is_near
+                rest = job.channel_stride, depth * plane, codes, label * is_blended
                 for channel in range(job.channels):
                     out = job.out + 4 * (channel * depth + z) * plane
                     curve = address_of(numbers, _CURVES + 5 * channel)
-                    sheet = Sheet(*lists, used, out, width, job.dz, job.dy, curve, ahead, next_out)
+                    own = used, out, width, job.dz, job.dy, curve, ahead, next_out
+                    sheet = Sheet(*lists, *own, *rest, address_of(halves, 0))
                     first = channel * job.channel_stride + along_z * job.slice_stride
-                    call_with(job.blender, sheet, job.source + first * job.itemsize)
+                    if channel == 0 or not job.at_once:
+                        call_with(job.blender, sheet, job.source + first * job.itemsize)
                     for n in range(-blanks, (count - used) // LANES):
                         place = places[n & (VECTORS - 1)]
                         store(pointer_at(out, np.float32), place, floats(0), width)
 
-                if not 0 <= z - job.label_front < job.label_depth:
+                if not has_label:
                     continue
-                label = job.label + (z - job.label_front) * plane * job.label_size
-                if is_near and used:
+                if is_near and used and not is_blended:
                     taken = Codes(labels, address_of(found, 0), used, job.table, ahead)
-                    first = along_z * job.slice_stride
-                    call_with(job.code_reader, taken, job.codes + first * job.code_size)
-                for k in range(0, used, LANES):
+                    call_with(job.code_reader, taken, codes)
+                for k in range(0, 0 if is_blended else used, LANES):
                     classes = whole(found, k) if is_near else ints(background)
                     if not is_clear:
                         classes = select(whole(shares, k) >= 0, classes, 0)

@@ -36,6 +36,7 @@ from segloader._kernels.simd.memory import (
     stream,
     whole,
 )
+from segloader._kernels.simd.quads import QUAD, UNIT, blend_quad, chord_quad
 from segloader._kernels.simd.shuffles import (
     interleaved,
     load_quads,

@@ -217,6 +217,16 @@ def gather(_: Any, base: Any, indices: Any) -> Any:
     return INTS(base, types.CPointer(types.int32)), lower
 
 
+# Pairs of floats are put in this order, from which no shuffle crosses a 256-bit register's halves.
+_PAIR_PLACES = [start + k for start in range(0, LANES, 8) for k in (0, 1, 4, 5, 2, 3, 6, 7)]
+
+
+def _float_halves(builder: Any, pairs: Any) -> list[Any]:
+    both = builder.bitcast(pairs, wide(ir.FloatType(), 2 * LANES))
+    picks = [ir.Constant(LLVM[INTS], [2 * at + k for at in _PAIR_PLACES]) for k in (0, 1)]
+    return [builder.shuffle_vector(both, both, pick) for pick in picks]
+
+
 @intrinsic
 def gather_pairs(_: Any, base: Any, indices: Any, offsets: Any) -> Any:
     """For each offset, the elements that far on from `LANES` indices in memory, and the next ones.
@@ -224,13 +234,11 @@ def gather_pairs(_: Any, base: Any, indices: Any, offsets: Any) -> Any:
     The result has two vectors of floats for each offset. A pair takes one plain load.
     """
     dtype, bits = base.dtype, base.dtype.bitwidth
-    word = ir.IntType(2 * bits)
+    word, places = ir.IntType(2 * bits), _PAIR_PLACES if bits == 32 else range(LANES)
 
     def halves(builder: Any, both: Any) -> list[Any]:
         if bits == 32:
-            both = builder.bitcast(both, wide(ir.FloatType(), 2 * LANES))
-            picks = [ir.Constant(LLVM[INTS], list(range(k, 2 * LANES, 2))) for k in (0, 1)]
-            return [builder.shuffle_vector(both, both, pick) for pick in picks]
+            return _float_halves(builder, both)
         both = builder.zext(both, LLVM[INTS])  # little-endian halves of a word
         down = builder.ashr if dtype.signed else builder.lshr
         tops = [builder.shl(both, repeat(builder, I32(32 - bits * k))) for k in (1, 2)]
@@ -245,7 +253,7 @@ def gather_pairs(_: Any, base: Any, indices: Any, offsets: Any) -> Any:
             index = builder.sext(builder.load(builder.gep(args[1], [_I64(lane)])), _I64)
             for n, start in enumerate(starts):
                 pair = builder.load(place(builder, start, index, word), align=1)
-                found[n] = builder.insert_element(found[n], pair, I32(lane))
+                found[n] = builder.insert_element(found[n], pair, I32(places[lane]))
         vectors = [half for both in found for half in halves(builder, both)]
         return context.make_tuple(builder, signature.return_type, vectors)
 
