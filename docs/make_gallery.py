@@ -1,4 +1,4 @@
-"""Draw images/gallery.png: each augmentation step on one slice of a generated phantom."""
+"""Draw images/gallery.png: the steps for grey scans, on one slice of a generated phantom."""
 
 import tempfile
 from pathlib import Path

@@ -145,7 +145,9 @@ def serve(who: str, folder: Path) -> None:
         for (images, labels), _ in zip(batches(), made, strict=False):  # noqa: B007
             pass
         taken = (time.process_time() - start) * 1e3 / (next(made) * row.batch)
-        assert images.shape == (row.batch, *row.patch, row.channels) == (*labels.shape, row.channels)
+        assert (
+            images.shape == (row.batch, *row.patch, row.channels) == (*labels.shape, row.channels)
+        )
         assert images.dtype == np.float32 and 0.3 < images.std() < 3 and labels.max() == 1
         print("ms", taken, flush=True)
 

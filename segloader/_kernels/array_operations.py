@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from itertools import chain, zip_longest
+from typing import Any
 
 import numpy as np
 
 from segloader._core.buffers import BufferPool
 from segloader._core.columns import greatest
-from segloader._kernels import filters, intensities, noise
+from segloader._kernels import filters, noise
 from segloader._kernels.batch_layout import MOST_TONES, Planes, finish_channels
 from segloader._kernels.filters import blur, room_for_blur
 from segloader._kernels.jobs import JobQueue, Routine
+from segloader._kernels.pointwise import intensities
+from segloader._kernels.pointwise.colours import recolourer
 from segloader._kernels.samplers.aligned import Aligned, interpolate_separably, room_for_separable
 from segloader._kernels.samplers.common import read_rows
 from segloader._kernels.taps import Taps
@@ -41,6 +44,14 @@ class ArrayOperations:
         given = finish_channels.address(), origin, scale, shift, low, high, 0
         self._add(x, intensities.rescale, given)
 
+    def turn_hue(
+        self, rgb: Sequence[np.ndarray], curves: Any, degrees: float, factor: float
+    ) -> None:
+        self._recolour(recolourer(False), rgb, (*chain(*curves), degrees, factor))
+
+    def restain(self, rgb: Sequence[np.ndarray], curves: Any, white: float, changes: Any) -> None:
+        self._recolour(recolourer(True), rgb, (*chain(*curves), white, *changes))
+
     def convolve(self, x: np.ndarray, weights: Sequence[Sequence[float]]) -> None:
         queue, radii = self._open(), [sum(w != 0 for w in half[1:]) for half in weights]
         at, room = queue.hold(x), queue.room(room_for_blur(*x.shape, *map(greatest, radii)))
@@ -64,7 +75,7 @@ class ArrayOperations:
         queue, channels = self._open(), out.shape[-1]
         at, size, tones = queue.hold(planes), out.size // channels, 0
         if 2 <= channels <= MOST_TONES:
-            tones = queue.hold(np.zeros((channels, intensities.TONE), np.float32))
+            tones = queue.zeros(4 * intensities.TONE * channels)
             for n in range(channels):
                 tone = tones + 4 * intensities.TONE * n
                 queue.amend_last((at + 4 * size * n, size), _WRITE_TONES, tone)
@@ -108,6 +119,11 @@ class ArrayOperations:
         queue.add(routine, plane + rest, (), plane)
         if not self._queue:
             queue.run()
+
+    def _recolour(self, routine: Routine, rgb: Sequence[np.ndarray], numbers: Any) -> None:
+        queue = self._open()
+        queue.add(routine, (*map(queue.hold, rgb), rgb[0].size), numbers)
+        self._close(queue)
 
     def _close(self, queue: JobQueue) -> None:
         if queue is not self._queue:

@@ -8,8 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segloader._kernels.compiling import inlined
-from segloader._kernels.intensities import PIECE, SPAN, TABLE, TONE, apply_tone, is_pending, tabulate
 from segloader._kernels.jobs import routine
+from segloader._kernels.pointwise.intensities import (
+    PIECE,
+    SPAN,
+    TABLE,
+    TONE,
+    apply_tone,
+    is_pending,
+    tabulate,
+)
 from segloader._kernels.simd import (
     LANES,
     address_of,

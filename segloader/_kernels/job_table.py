@@ -175,8 +175,13 @@ class Recorder(JobQueue, BufferPool):
             self._ahead, self._waiting = self._ahead + waiting, {}
         self._ahead.append(entry)
 
-    def amend_last(self, plane: ChannelSpan, routines: Collection[Routine], value: int) -> bool:
-        return False
+    def amend_last(self, plane: ChannelSpan, routines: Collection[Routine], value: int) -> None:
+        is_last = self._acts
+        for entry in reversed(self._waiting.get(plane, ())):
+            if entry.work in routines:
+                entry.fields[-1] = where(is_last, value, 0)
+            else:
+                is_last = is_last & ~entry.acts
 
     def run(self) -> None:
         raise RuntimeError("a step that takes columns may only queue its work")

@@ -168,6 +168,10 @@ class JobQueue:
             self._room, self._room_size = self.hold(block), block.size
         return self._room
 
+    def zeros(self, size: int) -> int:
+        """The address of that many bytes of 0. Jobs must leave them so."""
+        return self.hold(np.zeros(size, np.uint8))
+
     def each(self, *keys: Any) -> Iterable[tuple[Any, ...]]:
         """The values to branch on. For a column of patches, a `Recorder` gives each that occurs."""
         return (keys,)

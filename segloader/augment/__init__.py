@@ -10,6 +10,7 @@ from segloader.augment.artefacts import (
     RicianNoise,
 )
 from segloader.augment.augmentation import Augmentation
+from segloader.augment.colour import HueSaturation, Stain
 from segloader.augment.flip import Flip
 from segloader.augment.intensity import (
     BiasField,
@@ -45,6 +46,7 @@ __all__ = [
     "Gamma",
     "GaussianNoise",
     "Ghosting",
+    "HueSaturation",
     "ImageStep",
     "LowResolution",
     "OneOf",
@@ -55,6 +57,7 @@ __all__ = [
     "Rotate",
     "Scale",
     "Shear",
+    "Stain",
     "Translate",
     "nnunet",
     "uniform",

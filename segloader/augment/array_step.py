@@ -36,6 +36,12 @@ class Operations(Protocol):
     def stretch(self, x: Any, factor: float, /) -> None:
         """Scale about the mean, within the extremes."""
 
+    def turn_hue(self, rgb: Sequence[Any], curves: Any, degrees: float, factor: float, /) -> None:
+        """Of three channels, each with its normaliser's shift, scale, low and high."""
+
+    def restain(self, rgb: Sequence[Any], curves: Any, white: float, changes: Any, /) -> None:
+        """Likewise, by the factors of haematoxylin and eosin and then their shifts."""
+
     def convolve(self, x: Any, weights: Sequence[Sequence[float]], /) -> None:
         """Filter each axis symmetrically, with weights from the centre out. Edges reflect.
 
@@ -103,9 +109,12 @@ class ArrayStep(Step):
         planes = np.array(np.moveaxis(image, -1, 0), np.float32, order="C")
         self._check_channels(len(planes))
         if happens(self.p, rng):
-            for channel, parameters in self._draw_channels(rng, planes.shape[1:], len(planes)):
-                planes[channel] = self.apply(planes[channel], parameters)
+            self._apply_each(planes, self._draw_channels(rng, planes.shape[1:], len(planes)))
         return np.ascontiguousarray(np.moveaxis(planes, 0, -1)), label
+
+    def _apply_each(self, planes: np.ndarray, draws: Draws) -> None:
+        for channel, parameters in draws:
+            planes[channel] = self.apply(planes[channel], parameters)
 
     def _check_channels(self, channels: int) -> None:
         if self.channels is not None and max(self.channels) >= channels:

@@ -10,6 +10,7 @@ from segloader._core.checks import entries
 from segloader._core.probe import ARRAY, SAMPLE, Probe
 from segloader._kernels.job_table import Recorder
 from segloader.augment.array_step import ArrayStep, Operations, is_function
+from segloader.augment.colour import ColourStep
 from segloader.augment.flip import Flip, check_sides, oriented
 from segloader.augment.intensity import ChannelDropout
 from segloader.augment.running import margin_of
@@ -26,6 +27,7 @@ from segloader.augment.step import (
 )
 from segloader.sampling.plan import Draw, PatchPlan, changed, either
 from segloader.sampling.seeding import Uniforms, below, new_seed
+from segloader.spec.normalisers import Curve
 from segloader.spec.patch_spec import PatchSpec
 
 _IMAGE, _ARRAY = 0, 1  # branches of a patch's generator
@@ -215,6 +217,7 @@ def record_array_steps(
     rng: Uniforms,
     shape: tuple[int, ...],
     planes: Any,
+    curves: Sequence[Curve],
     backend: Operations,
     recorder: Recorder,
 ) -> None:
@@ -224,6 +227,9 @@ def record_array_steps(
         for _ in recorder.only(acts):
             if not takes_columns(step):
                 recorder.add((step, own), ())
+                continue
+            if isinstance(step, ColourStep):
+                step._run_together(planes, step.draw(own, shape), curves, backend)
                 continue
             for channel, chosen, parameters in step._draw_each(own, shape, len(planes)):
                 for _ in recorder.only(chosen):

@@ -11,12 +11,14 @@ import numpy as np
 from segloader._core.checks import whole
 from segloader._core.probe import ARRAY, SAMPLE, Probe
 from segloader.augment.array_step import ArrayStep, BuiltInStep, is_function
+from segloader.augment.colour import ColourStep
 from segloader.augment.spatial import ImageStep
 from segloader.augment.step import name_of, step_failure
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan
 from segloader.sampling.plan import Draw, PatchPlan
 from segloader.sampling.seeding import generator
+from segloader.spec.normalisers import Curve
 
 if TYPE_CHECKING:
     from segloader.engines.base import Engine
@@ -95,13 +97,22 @@ def _voxels(name: str, image: Any, grid: Grid, channels: int) -> np.ndarray:
 
 
 def run_array_steps(
-    plan: PatchPlan, planes: Any, classes: Any, highest: int, engine: Engine, probe: Probe | None
+    plan: PatchPlan,
+    planes: Any,
+    curves: Sequence[Curve],
+    classes: Any,
+    highest: int,
+    engine: Engine,
+    probe: Probe | None,
 ) -> None:
     """Change `planes` (channels, z, y, x) and `classes`, which go up to `highest`, in place."""
     for step, parameters in plan.array_steps:
         try:
             if is_function(step):
                 _call(step, parameters, planes, classes, highest, engine)
+            elif isinstance(step, ColourStep):
+                if len(parameters) == 3:  # none of its channels is absent
+                    step._run_together(planes, parameters[0][1], curves, engine.backend)
             elif type(step).apply is BuiltInStep.apply:
                 for channel, drawn in parameters:
                     step._run(planes[channel], drawn, engine.backend)

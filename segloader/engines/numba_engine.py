@@ -8,8 +8,8 @@ from segloader._core.buffers import BufferPool
 from segloader._core.probe import Probe
 from segloader._kernels import batch_layout
 from segloader._kernels.array_operations import ArrayOperations
-from segloader._kernels.intensities import map_histogram
 from segloader._kernels.jobs import JobQueue
+from segloader._kernels.pointwise.intensities import map_histogram
 from segloader._kernels.simd import LANES
 from segloader.engines.base import SPLINE_MARGIN, Engine, Labels
 from segloader.engines.sampler_jobs import queue_patch, queue_shrinking

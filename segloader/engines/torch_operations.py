@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from segloader._kernels.noise import FEW_PHOTONS
+from segloader._kernels.pointwise.colours import DARKEST, STAINS, UNMIX
 from segloader._kernels.simd import LANES
 from segloader._kernels.simd.maths import MIX_1, MIX_2, STRIDE
 from segloader._kernels.taps import Taps, convolution, down_and_up
@@ -52,6 +54,35 @@ def apply_gamma(x: Tensor, gamma: float, invert: bool, keep_stats: bool) -> None
         mean, std = _moments(x)
         if std > 0:
             rescale(x, mean, before[1] / std, before[0], -math.inf, math.inf)
+
+
+def turn_hue(rgb: Sequence[Tensor], curves: Any, degrees: float, factor: float) -> None:
+    r, g, b = colours = _colours(rgb, curves)
+    top = colours.amax(0)
+    chroma = top - colours.amin(0)
+    others = torch.where(top == g, 2 * chroma + b - r, 4 * chroma + r - g)
+    hue = torch.where(top == r, g - b, others) / chroma.clamp(min=1e-30) + degrees / 60
+    chroma = torch.minimum(chroma * factor, torch.maximum(top, chroma))
+    apart = [((hue - own + 3) % 6 - 3).abs() for own in (0, 2, 4)]
+    _normalise(rgb, curves, [top - chroma * (sixths - 1).clamp(0, 1) for sixths in apart])
+
+
+def restain(rgb: Sequence[Tensor], curves: Any, white: float, changes: Any) -> None:
+    light = (_colours(rgb, curves).clamp(min=0) / white + DARKEST) / (1 + DARKEST)
+    matrix, shifts = STAINS.T * np.subtract(changes[:2], 1) @ UNMIX, STAINS.T @ changes[2:]
+    added = (like(light, matrix)[..., None] * -light.log10().flatten(1)).sum(1)
+    light *= 10 ** -(added + like(light, shifts)[:, None]).view(light.shape)
+    _normalise(rgb, curves, ((light * (1 + DARKEST) - DARKEST) * white).clamp(0, white))
+
+
+def _colours(rgb: Sequence[Tensor], curves: Any) -> Tensor:
+    return torch.stack([x / curve[1] + curve[0] for x, curve in zip(rgb, curves, strict=True)])
+
+
+def _normalise(rgb: Sequence[Tensor], curves: Any, colours: Any) -> None:
+    is_blank = (rgb[0] == 0) & (rgb[1] == 0) & (rgb[2] == 0)
+    for x, colour, (shift, scale, low, high) in zip(rgb, colours, curves, strict=True):
+        x[...] = torch.where(is_blank, 0, (colour.clamp(low, high) - shift) * scale)
 
 
 def convolve(x: Tensor, weights: Sequence[Sequence[float]]) -> None:

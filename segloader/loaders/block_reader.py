@@ -143,7 +143,8 @@ class BlockReader(PatchReader):
             except Exception as error:
                 raise step_failure(step, plan.case, error) from error
             plan, planes = changed(plan, array_steps=draws), images.planes(place)
-            run_array_steps(plan, planes, classes[place], self._highest, engine, probe)
+            curves = self._curves(cases[place])
+            run_array_steps(plan, planes, curves, classes[place], self._highest, engine, probe)
         made = images.batch(), None, classes
         return self._completed(
             numbers, cases, None, made, [arrays[n] for n in block.labels], engine
@@ -223,7 +224,7 @@ class BlockReader(PatchReader):
         for _ in recorder.only(~recorder.is_left):
             if self.planner.recipe is not None:
                 record_array_steps(
-                    self.planner.recipe, rng, plan.shape, planes, engine.backend, recorder
+                    self.planner.recipe, rng, plan.shape, planes, curves, engine.backend, recorder
                 )
             recorder.owner = CONVERT, "channels last"
             images.close(0, None)

@@ -312,7 +312,8 @@ class PatchReader:
                 engine.finish()
                 clean.planes(place)[...] = image
                 clean.close(place, probe)
-            run_array_steps(patch.plan, image, label, self._highest, engine, probe)
+            curves = self._curves(patch.case)
+            run_array_steps(patch.plan, image, curves, label, self._highest, engine, probe)
             images.close(place, probe)
 
     def _parts(self, patches: dict[int, Planned], shape: tuple[int, ...]) -> dict[int, Voxels]:

@@ -17,6 +17,7 @@ from segloader.augment.augmentation import (
     fitted_to,
     swaps_classes,
 )
+from segloader.augment.colour import check_colours
 from segloader.augment.spatial import ImageStep
 from segloader.augment.step import flattened, name_of
 from segloader.cache.store import Store
@@ -108,6 +109,7 @@ class PatchLoader(Loader):
         )
         if recipe is not None:
             check_fits_channels(recipe, store.summaries[0].channels)
+            check_colours(recipe.array, spec, store)
             _check_masks_have_no_sides(recipe, spec, store)
         self._order = Order(len(store.cases), samples, share, seed)
         if (column := sampling.case_weights) is not None:

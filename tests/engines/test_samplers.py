@@ -176,6 +176,20 @@ def test_patches_agree_with_scipy(kind, cubic, rng):
     check_patch(mapping, middle, volume, curves, cubic, shape, *random_label(rng, extent))
 
 
+@pytest.mark.parametrize("kind", ["planar", "bent"])
+@given(rng=seeds, channels=st.sampled_from([1, 3, 4]))
+def test_pictures_agree_with_scipy(kind, rng, channels):
+    """Bytes have a blender of their own, which also takes the label."""
+    shape, extent = shape_of(rng, (3, 16, 17, 33, 70)), shape_of(rng, most=60_000)
+    middle = int(rng.integers(extent[0])) if kind == "bent" or rng.random() < 0.7 else None
+    shape = shape if middle is None else (int(rng.choice([1, 1, 3])), *shape[1:])
+    mapping = random_map(rng, kind, shape, extent, middle is not None)
+    straight = *CURVES[:2], Curve(0, 1 / 255, 0, 255)
+    curves = tuple(straight[n] for n in rng.integers(3, size=channels))
+    volume = rng.integers(0, 256, (channels, *extent), np.uint8)
+    check_patch(mapping, middle, volume, curves, False, shape, *random_label(rng, extent))
+
+
 @pytest.mark.parametrize("kind", ["aligned", "general", "bent"])
 @settings(max_examples=4)
 @given(rng=seeds)
@@ -229,12 +243,41 @@ def test_gamma_and_contrast_agree_with_their_formulas(rng, invert, keep_stats):
         if keep_stats:
             expected = (expected - expected.mean()) * exact.std() / expected.std() + mean
     found = changed(x, "apply_gamma", power, invert, keep_stats)
-    np.testing.assert_allclose(found, expected, rtol=0, atol=2e-5)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * (high - low) + 1e-6)
+
+
+@pytest.mark.parametrize("power", [0.01, 0.3, 1, 2, 2.01, 7, 100])
+@pytest.mark.parametrize("span", [1e-12, 1, 1e35])
+def test_gamma_holds_over_many_octaves_and_keeps_the_extremes(power, span):
+    x = (np.append(0, np.geomspace(1e-9, 1, 5002)) * span).astype(np.float32)[None, None]
+    found, exact = changed(x, "apply_gamma", power, False, False), x / np.float64(x.max())
+    np.testing.assert_allclose(found / x.max(), exact**power, rtol=0, atol=2e-5)
+    assert found.min() == 0 and found.max() == pytest.approx(x.max(), rel=2e-7 * max(power, 1))
+
+
+@pytest.mark.parametrize("stray", [np.nan, np.inf, -np.inf])
+def test_gamma_stays_within_its_table_whatever_a_patch_holds(stray):
+    x = np.random.default_rng(0).random((1, 1, 600), np.float32)
+    x[..., 40], x[..., 56] = 1e30, stray
+    changed(x, "apply_gamma", 0.7, False, False)
+
+
+@given(rng=seeds)
+def test_colour_steps_stay_within_their_planes(rng):
+    rgb, curves = rng.random((3, *shape_of(rng)), np.float32), [Curve()[:4]] * 3
+
+    def work(engine, memory):
+        planes = list(map(memory.copy, rgb))
+        engine.backend.turn_hue(planes, curves, 120, 1)
+        engine.backend.restain(planes, curves, 1, (1, 1, 0, 0))
+        return planes
+
+    np.testing.assert_allclose(guarded(work), np.roll(rgb, 1, axis=0), rtol=0, atol=1e-5)
 
 
 @given(rng=seeds, channels=st.integers(1, 6))
 def test_waiting_in_the_queue_changes_no_result(rng, channels):
-    """The queue reorders jobs by channel, and leaves a last rescaling to `interleave`."""
+    """The queue reorders jobs by channel, and leaves their last maps to `interleave`."""
     shape = shape_of(rng, (1, 3, 8, 16, 17))
     patches = rng.random((2, channels, *shape), np.float32)
     steps = [
@@ -243,10 +286,12 @@ def test_waiting_in_the_queue_changes_no_result(rng, channels):
         ("apply_gamma", 1.3, True, False),
         ("stretch", 1.2),
         ("rescale", 0.2, 1.5, 0.1, 0.0, 1.0),
+        ("rescale", 0.0, 0.7, -0.1, -np.inf, np.inf),
+        ("apply_gamma", 2.5, False, False),
         ("convolve", [[0.5, 0.25]] * 3),
         ("coarsen", [(n + 1) // 2 for n in shape]),
     ]
-    drawn = rng.integers(0, (channels, len(steps)), (2, 2 * channels, 2))
+    drawn = rng.integers(0, (channels, len(steps)), (2, 3 * channels, 2))
 
     def work(engine, memory):
         out = memory.empty((2, *shape, channels), np.float32)

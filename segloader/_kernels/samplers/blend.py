@@ -86,7 +86,7 @@ _QUADS = 2 * QUAD * (1 + _MOST_AT_ONCE)
 
 @cache
 def byte_blender(channels: int) -> Routine:
-    """In plane, for uint8, straight curves and whole vectors: all channels at once, and the label."""
+    """In plane, for uint8, straight curves and whole vectors: all channels and the label."""
     with_label = channels + 1
 
     def blend_bytes(given: Any, source: Any) -> None:
@@ -129,7 +129,7 @@ def blender_for(
     is_picture = dtype == np.uint8 and planar and width >= LANES and channels <= _MOST_AT_ONCE
     if is_picture and not (clips or moves_zero):
         return byte_blender(channels).address(dtype), True
-    return linear_blender(not planar, clips, moves_zero).address(dtype), False
+    return linear_blender(not planar, bool(clips), bool(moves_zero)).address(dtype), False
 
 
 _FOUR_VECTORS = 4 * LANES

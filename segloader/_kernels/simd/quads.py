@@ -43,11 +43,11 @@ def chord_quad(_: Any, table: Any, x: Any, target: Any, scale: Any, shift: Any) 
     """Write (intercept + slope * x) * scale + shift, with the pair that x's upper 16 bits name."""
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pair, halves = ir.DoubleType(), []
+        pair, halves, shorts = ir.DoubleType(), [], builder.bitcast(args[1], _I16.as_pointer())
         for first in (0, 2):
             two = wide(pair, 2)(None)
             for k in (0, 1):
-                upper = builder.gep(builder.bitcast(args[1], _I16.as_pointer()), [_I64(2 * (first + k) + 1)])
+                upper = builder.gep(shorts, [_I64(2 * (first + k) + 1)])
                 at = builder.shl(builder.zext(builder.load(upper), _I64), _I64(1))
                 found = builder.load(place(builder, args[0], at, pair), align=4)
                 two = builder.insert_element(two, found, I32(k))

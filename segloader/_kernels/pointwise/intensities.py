@@ -208,8 +208,7 @@ def apply_tone(tone: Any, table: Any, source: Any, target: Any, count: int) -> N
 
 
 @inlined
-def _tone_of(job: Any) -> Any:
-    own = scratch(np.float32, TONE)
+def _tone_of(job: Any, own: Any) -> Any:
     fill_bytes(address_of(own, 0), 0, 4 * TONE)
     return pointer_at(job.tone, np.float32) if job.tone else own
 
@@ -227,7 +226,7 @@ def extremes(x: np.ndarray) -> tuple[float, float]:
 
 @routine(RescaleJob)
 def rescale(given: Any, _: Any) -> None:
-    job, tone = given[0], _tone_of(given[0])
+    job, tone = given[0], _tone_of(given[0], scratch(np.float32, TONE))
     _finish(job, tone, True)
     _set_line(tone, (job.origin, job.scale, job.shift, job.low, job.high))
     _finish(job, tone, not job.tone)
@@ -235,7 +234,7 @@ def rescale(given: Any, _: Any) -> None:
 
 @routine(ContrastJob)
 def stretch(given: Any, _: Any) -> None:
-    job, tone = given[0], _tone_of(given[0])
+    job, tone = given[0], _tone_of(given[0], scratch(np.float32, TONE))
     _finish(job, tone, True)
     low, high, (mean, _) = _measure(pointer_at(job.x, np.float32), job.size, True)
     _set_line(tone, (mean, job.factor, mean, np.float64(low), np.float64(high)))
@@ -245,7 +244,7 @@ def stretch(given: Any, _: Any) -> None:
 @routine(GammaJob)
 def apply_gamma(given: Any, _: Any) -> None:
     """A scale and shift can go on waiting, since they take the extremes to the new ones."""
-    job, tone = given[0], _tone_of(given[0])
+    job, tone = given[0], _tone_of(given[0], scratch(np.float32, TONE))
     keeps_stats, before = job.keep_stats != 0, (0.0, 0.0)
     is_plain = tone[0] == 0 and tone[3] == -np.inf and tone[4] == np.inf
     _finish(job, tone, keeps_stats or tone[SPAN] != 0 or not is_plain)

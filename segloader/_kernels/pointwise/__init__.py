@@ -1,0 +1,1 @@
+"""Kernels that map each voxel of a patch by its value: intensities, and colours."""
