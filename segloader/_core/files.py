@@ -42,11 +42,11 @@ url_stamps: dict[str, str] = {}  # the latest stamp of each
 
 def user_path(path: StrPath) -> Path:
     """A `Url`, or a path with a leading ~ expanded if it names a home."""
+    if isinstance(path, Path) and not str(path).startswith("~"):
+        return path
     if is_url(path):
         return cast(Path, Url.parse(path) if isinstance(path, str) else path)
-    if os.fspath(path).startswith("~"):
-        return Path(os.path.expanduser(path))
-    return path if isinstance(path, Path) else Path(path)
+    return Path(os.path.expanduser(path))
 
 
 def exists(path: Path) -> bool:

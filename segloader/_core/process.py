@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -194,3 +194,15 @@ def _end_with(parent: int) -> None:
         time.sleep(0.5)
     time.sleep(1)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For a short block that makes many lasting objects, which the collector would search again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -20,6 +20,7 @@ import platformdirs
 from segloader._core.files import Claim, StrPath, clear_abandoned, url_stamps, user_path
 from segloader._core.urls import is_url
 from segloader.cache.entry import BadEntry, OtherVersion, read_entry
+from segloader.cache.list_index import remove_indexes
 from segloader.errors import DataError
 
 _OURS = re.compile(r"segloader-[0-9a-f]{32}\.safetensors(\.[0-9a-f]{16}\.part)?")
@@ -107,6 +108,7 @@ def remove(path: Path) -> bool:
     """Whether the file is gone. Windows removes none that a process has mapped."""
     with contextlib.suppress(OSError):
         path.unlink(missing_ok=True)
+    remove_indexes(path.parent)
     return not path.exists()
 
 

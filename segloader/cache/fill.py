@@ -37,6 +37,7 @@ from segloader.cache.entry import (
 )
 from segloader.cache.eviction import Lease, names_in_use, remove, stated_limit
 from segloader.cache.keys import Keys, key_files
+from segloader.cache.list_index import LONG_LIST, read_index, write_index
 from segloader.cases.case import Case, anchored, files_of
 from segloader.decoding.decode import decode
 from segloader.decoding.labels.locations import stored
@@ -99,9 +100,22 @@ class Fetcher:
 
     def fetch(self, title: str, *, keep: bool = True) -> dict[int, DataError]:
         """Set `records`, decoding in parallel what the cache lacks. Returns the bad cases."""
-        theirs = names_in_use(self._folder) if self._folder else set()  # and clear up after kills
         urls = [path for case in self._cases for path in files_of(case) if is_url(path)]
-        for_each(self._look_up, range(len(self._cases)), urls)
+        if self._folder is None or urls or len(self._cases) < LONG_LIST or not self.keys.lasting:
+            return self._fetch(title, keep, urls)
+        indexed = read_index(self._folder, name := self.keys.list_name(self._cases))
+        self.entries |= indexed
+        self.records |= {index: entry.record for index, entry in indexed.items()}
+        errors = self._fetch(title, keep, urls)
+        entries = self.entries.items()
+        lasting = {i: e for i, e in entries if e.offset is None and i not in self.in_place}
+        if any(entry is not indexed.get(index) for index, entry in lasting.items()):
+            write_index(self._folder, name, lasting)
+        return errors
+
+    def _fetch(self, title: str, keep: bool, urls: list[Path]) -> dict[int, DataError]:
+        theirs = names_in_use(self._folder) if self._folder else set()  # and clear up after kills
+        for_each(self._look_up, [i for i in range(len(self._cases)) if i not in self.entries], urls)
         self._announce(*self.entries.values())
         if keep:
             self._convert(theirs)

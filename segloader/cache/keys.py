@@ -5,15 +5,15 @@ import pickle
 import secrets
 import types
 import weakref
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from segloader.cache import entry
-from segloader.cases.case import Case, files_of
+from segloader.cases.case import Case, details_of, files_of
 from segloader.decoding.options import DecodeOptions, case_settings
 from segloader.decoding.preprocess import steps_of
 from segloader.images.large import is_container
@@ -65,6 +65,17 @@ class Keys:
         settings = case_settings(self._options, case)
         key = ascii((self._salt, len(case.images), files, settings, level))
         return f"segloader-{xxhash.xxh3_128_hexdigest(key.encode())}.safetensors"
+
+    def list_name(self, cases: Sequence[Case]) -> str:
+        """That of a list's index: a digest of all that `name` takes in, but for the stamps."""
+        options = replace(self._options, preprocess=None, reader=None, shrinking=None)
+        hasher = xxhash.xxh3_128(ascii((self._salt, self._folder, options)).encode())
+        for case in cases:
+            details = details_of(case)
+            files = *map(str, case.images), case.label and str(case.label), details.masks
+            own = case.id, files, case.columns, details.channels, details.absent
+            hasher.update(ascii(own).encode())
+        return f"{hasher.hexdigest()}.index"
 
     def after_decoding(self) -> None:
         """What a function changes as it runs, such as a counter, does not make it another one."""

@@ -89,11 +89,13 @@ class Case:
         paths = [images] if isinstance(images, str | os.PathLike) else list(images)
         if not paths:
             raise ValueError(f"case {id} needs at least one image")
-        object.__setattr__(self, "id", str(id))
-        object.__setattr__(self, "images", tuple(map(user_path, paths)))
-        object.__setattr__(self, "label", None if label is None else user_path(label))
-        object.__setattr__(self, "columns", {str(k): str(v) for k, v in (columns or {}).items()})
-        object.__setattr__(self, "_details", _details)
+        vars(self).update(  # it is frozen
+            id=str(id),
+            images=tuple(map(user_path, paths)),
+            label=None if label is None else user_path(label),
+            columns={str(k): str(v) for k, v in columns.items()} if columns else {},
+            _details=_details,
+        )
 
 
 def details_of(case: Case) -> Details:
@@ -277,7 +279,7 @@ class CaseList:
         folder = self.folder or Path()
         if "\\" in text and not exists(folder / text):
             text = text.replace("\\", "/")
-        if re.match(r"[A-Za-z]:/", text):
+        if text[1:3] == ":/" and re.match("[A-Za-z]", text):
             return Path(text)
         if text.startswith("~/"):
             text = os.path.expanduser(text)
@@ -291,13 +293,15 @@ class CaseList:
 
 def ids_from_paths(paths: list[Path]) -> list[str]:
     """The files' names; if those repeat, their folders' names, or as much as tells them apart."""
-    parts = [(*path.parent.parts, stem(path)) for path in paths]
+    if len(set(stems := list(map(stem, paths)))) == len(paths):
+        return stems
+    parts = [(*path.parent.parts, name) for path, name in zip(paths, stems, strict=True)]
     spans = [slice(-1, None), slice(-2, -1), *(slice(-n, None) for n in range(2, 6))]
     for span in spans:
         ids = ["_".join(part[span]) for part in parts]
         if len(set(ids)) == len(set(paths)):
             return ids
-    return [stem(path) for path in paths]
+    return stems
 
 
 def stem(path: Path) -> str:

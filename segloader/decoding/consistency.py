@@ -3,10 +3,9 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from operator import mul
 from statistics import median_high, median_low
 from typing import NamedTuple
-
-import numpy as np
 
 from segloader._core.checks import some
 from segloader.cases.case import Case, image_columns, label_title
@@ -134,7 +133,7 @@ def _scales(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator
     odd = _far({n: min(own) for n, own in steps.items()}, OTHER_UNIT)
     odd |= _far({n: max(own) for n, own in steps.items()}, OTHER_UNIT)
     grids = {n: summaries[n].grid for n, own in steps.items() if len(own) == 3}
-    lengths = {n: max(np.multiply(grid.shape, grid.spacing)) / 200 for n, grid in grids.items()}
+    lengths = {n: max(map(mul, grid.shape, grid.spacing)) / 200 for n, grid in grids.items()}
     coarse = _far({n: min(steps[n]) for n in grids}, _CENTIMETRES)
     odd |= {n: coarse[n] for n in _far(lengths, _CENTIMETRES) if n in coarse}
     for index, usual in sorted(odd.items()):

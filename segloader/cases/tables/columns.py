@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import cache, partial
+from itertools import islice
 
 from segloader._core.files import exists
+from segloader._core.process import collector_paused
 from segloader._core.urls import for_each, is_url
 from segloader.cases.case import (
     Case,
@@ -67,6 +69,7 @@ def header_score(cells: list[str], images: Sequence[str]) -> int:
     return score + 2 * has_id + 2 * bool(roles & {"label", "other label"})
 
 
+@collector_paused()
 def cases_of(
     header: list[str], rows: list[Row], listed: CaseList, named: Sequence[str], label: str | None
 ) -> None:
@@ -77,7 +80,8 @@ def cases_of(
     labels = labels or table.take(table.label())
     channels, masks, key = table.channel_names(images), {} if labels else table.masks(), table.id()
     others = [i for i in table.free if not re.fullmatch(r"(unnamed:_\d+)?", table.names[i])]
-    of_files = [*images, *labels, *masks]
+    of_files, found = [*images, *labels, *masks], []
+    shared_details = cache(partial(Details, channels=channels, folder=listed.folder))
     for where, cells in rows:
         name = where if key is None else cells[key]
         files = {i: listed.path(cells[i]) for i in of_files if not is_blank(cells[i])}
@@ -93,13 +97,12 @@ def cases_of(
             listed.bad_rows.append(("?", f"{where} has no id. Fill it in or remove it."))
         else:
             of_classes = tuple((organ, files.get(i)) for i, organ in masks.items())
-            details = Details(of_classes, channels, absent=absent, folder=listed.folder)
             own = files.get(labels[0]) if labels else None
             columns = {header[i]: cells[i] for i in others}
-            listed.cases.append(Case(name, scans, own, columns=columns, _details=details))
-    if key is None:
-        ids = ids_from_paths([case.images[0] for case in listed.cases])
-        listed.cases = [replace(one, id=name) for name, one in zip(ids, listed.cases, strict=True)]
+            found.append((name, scans, own, columns, shared_details(of_classes, absent=absent)))
+    ids = ids_from_paths([row[1][0] for row in found]) if key is None else [row[0] for row in found]
+    for name, (_, scans, own, columns, details) in zip(ids, found, strict=True):
+        listed.cases.append(Case(name, scans, own, columns=columns, _details=details))
 
 
 class _Table:
@@ -177,7 +180,7 @@ class _Table:
         return any(map(kind, cells[:1])) or any(for_each(kind, cells, [self.listed.folder]))
 
     def _cells(self, column: int) -> list[str]:
-        return [row[column] for _, row in self.rows if not is_blank(row[column])][:100]
+        return list(islice((row[column] for _, row in self.rows if not is_blank(row[column])), 100))
 
     def _is_path(self, cell: str) -> bool:
         has_form = ending_of(cell) or re.search(r"[^\W\d].*[/\\]\w|[/\\][^\W\d]", cell)

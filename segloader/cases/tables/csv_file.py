@@ -17,18 +17,21 @@ from segloader.images.formats import ending_of
 
 _SEPARATORS = ",;\t| "
 _TITLE_ROWS = 50
+_PLAIN = b"\t\n\r" + bytes(range(32, 127))
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u202a\u202c\u2060"))
 
 
 def read_text(path: Path, listed: CaseList) -> str:
     """A list's text, in whatever encoding it was saved."""
-    import chardet
-
     try:
         data = path.read_bytes()
     except OSError as error:
         cause = f"cannot be read ({error.strerror})" if exists(path) else "does not exist"
         raise DataError(f"{path} {cause}. Check the path of the list.") from None
+    if not data.translate(None, _PLAIN):
+        return data.decode()
+    import chardet
+
     encoding = chardet.detect(data, max_bytes=len(data) + 1)["encoding"] or "utf-8"
     text = data.decode(encoding, "replace").rstrip("\x1a\0").translate(_INVISIBLE)
     if re.search(r"[\0-\x08\x0e-\x1f\ufffd]", text):
@@ -45,13 +48,13 @@ def read_table(text: str, listed: CaseList, images: list[str]) -> tuple[list[str
     separator, position = _find_header(lines, listed, images)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     header = list(map(_clean, next(itertools.islice(reader, position, None))))
-    rows, done = list[Row](), reader.line_num
+    rows, done, folded = list[Row](), reader.line_num, list(map(str.casefold, header))
     try:
         for raw in reader:
             if reader.line_num > done + 1 and _runs_on(lines[done : reader.line_num], separator):
                 raise csv.Error("a quote opens and runs on over the rows below")
             cells = list(map(_clean, raw))
-            is_header = list(map(str.casefold, cells)) == list(map(str.casefold, header))
+            is_header = list(map(str.casefold, cells)) == folded
             if any(cells) and not is_header and (any(cells[1:]) or not cells[0].startswith("#")):
                 rows.append((f"line {done + 1}", cells))
             done = reader.line_num
@@ -105,6 +108,8 @@ def _find_header(lines: list[str], listed: CaseList, images: list[str]) -> tuple
 
 def _clean(cell: str) -> str:
     cell = cell.strip()
+    if not cell.startswith(("=", "'")):
+        return cell
     if len(cell) > 2 and cell.startswith('="') and cell.endswith('"'):  # a spreadsheet's ="007"
         return cell[2:-1]
     return unescaped(cell)

@@ -99,7 +99,7 @@ DETACHED = {".mhd": ".mha", ".nhdr": ".nrrd"}  # a header beside its voxels, and
 def ending_of(name: str, endings: Iterable[str] = READ) -> str | None:
     """The first of `endings` that a file's name has, in any case of letters."""
     lower = name.lower()
-    return next((ending for ending in endings if lower.endswith(ending)), None)
+    return next(filter(lower.endswith, endings), None)
 
 
 def prediction_ending(name: str) -> str:

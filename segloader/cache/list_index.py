@@ -1,0 +1,79 @@
+"""The headers of a long list's entries in one file, which is far quicker to read than theirs.
+
+An index is only a copy. Each entry in it is used only if the case's files have their old stamps,
+and the entry's own file is still sealed. Any other case is looked up as if there were no index.
+"""
+
+import contextlib
+import io
+import os
+import pickle
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from segloader._core.files import drafted, stamp
+from segloader._core.process import collector_paused
+from segloader.cache.entry import Entry, Record
+from segloader.decoding.names import LabelSegment
+from segloader.decoding.summary import Summary
+from segloader.images.grid import Grid
+
+LONG_LIST = 500  # cases
+_FOLDER = "segloader-lists"
+_KEPT = 32  # the latest indexes
+_DIGEST = 16  # bytes
+_CLASSES = {(c.__module__, c.__name__): c for c in (Record, Summary, Grid, LabelSegment, np.dtype)}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        """No other code can be named, so a file in a shared cache cannot run any."""
+        return _CLASSES[module, name]
+
+
+@collector_paused()
+def read_index(cache: Path, name: str) -> dict[int, Entry]:
+    """The entries that are still sound, by their case's number. They are marked as just used."""
+    try:
+        data = (cache / _FOLDER / name).read_bytes()
+        if data[:_DIGEST] != xxhash.xxh3_128_digest(name.encode() + data[_DIGEST:]):
+            return {}
+        rows = _Unpickler(io.BytesIO(data[_DIGEST:])).load()
+    except (OSError, KeyError):
+        return {}
+    entries = {number: Entry(*fields) for number, fields in rows.items()}
+    return {number: entry for number, entry in entries.items() if _is_current(entry)}
+
+
+def _is_current(entry: Entry) -> bool:
+    for path, seen in entry.record.sources.items():
+        if stamp(path) != seen:
+            return False
+    try:
+        if is_sealed := entry.is_sealed(os.stat(entry.path)):
+            entry.touch()
+    except OSError:
+        return False
+    return is_sealed
+
+
+def write_index(cache: Path, name: str, entries: Mapping[int, Entry]) -> None:
+    """If it cannot be written, the next start reads the entries' own headers."""
+    rows = {n: (e.record, e.path, e.size, e.seal, e.prefix, e.start) for n, e in entries.items()}
+    data, folder = pickle.dumps(rows, protocol=5), cache / _FOLDER
+    with contextlib.suppress(OSError):
+        with drafted(folder / name) as draft:
+            draft.touch(0o600)  # it holds file paths
+            draft.write_bytes(xxhash.xxh3_128_digest(name.encode() + data) + data)
+        for old in sorted(folder.glob("*.index"), key=os.path.getmtime)[:-_KEPT]:
+            old.unlink()
+
+
+def remove_indexes(cache: Path) -> None:
+    """So that nothing is left of a case whose entry is removed."""
+    shutil.rmtree(cache / _FOLDER, ignore_errors=True)
