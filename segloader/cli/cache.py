@@ -90,7 +90,8 @@ def _fill(folder: Path, args: argparse.Namespace) -> int:
     if args.list is None:
         raise DataError("say what to fill the cache with, as in `segloader cache fill train.csv`.")
     (rank, count), spec = args.shard or (0, 1), spec_from(args)
-    reading = reading_from(args)._replace(cache=folder, compress=args.compress, shards=count)
+    reading = reading_from(args)._replace(cache=folder)
+    storing = {"require_labels": False, "compress": args.compress, "shards": count}
     if None in map(version_of, filter(None, [args.reader, *(args.preprocess or ())])):
         raise DataError("only a function with a `version` attribute has its results kept. Add one.")
     listed = list_from(args, args.list, unlabelled=True)
@@ -100,9 +101,9 @@ def _fill(folder: Path, args: argparse.Namespace) -> int:
         own.bad_rows, own.warnings = [], []
     if own.cases or not rank:
         if spec:
-            store = open_store(spec, own, reading, require_labels=False)
+            store = open_store(spec, own, reading, **storing)
         else:
-            store = Store(own, require_labels=False, **reading.for_store())
+            store = Store(own, **storing, **reading.for_store())
         stores = [store, *_side_stores(store, spec, args)]
         if any(len(each.paths()) < len(each.cases) for each in stores):  # a loader could go on
             raise DataError(f"not all cases could be kept in {folder}. See the warning above.")

@@ -43,6 +43,7 @@ class LoaderOptions(NamedTuple):
     roi: str | None
     roi_margin: float
     labelled: str | None
+    compress: bool | None
 
 
 class Loader:
@@ -103,7 +104,9 @@ def open_cases(
     """Check and cache the cases. Also returns each one's `roi` box, and its labelled classes."""
     engine = make_engine(options.engine, options.gpu_memory)
     with warming_up(engine, spec, recipe):
-        store = open_store(spec, cases, reading, require_labels=require_labels)
+        store = open_store(
+            spec, cases, reading, require_labels=require_labels, compress=options.compress
+        )
     flat = all(summary.grid.shape[0] == 1 for summary in store.summaries)
     if flat and spec.ndim == 3 and spec.shape[0] > 1:
         warn(

@@ -97,10 +97,8 @@ class TestLoader(Loader):
             each = pad_to_multiple if np.ndim(pad_to_multiple) else [pad_to_multiple] * spec.ndim
             each = per_axis(spec, "pad_to_multiple", each)
             multiples = [whole("pad_to_multiple", number) for number in each]
-        options = LoaderOptions(engine, gpu_memory, roi, roi_margin, labelled)
-        reading = Reading(
-            cache, reader, preprocess, resample, max_voxels, missing_channels, compress
-        )
+        options = LoaderOptions(engine, gpu_memory, roi, roi_margin, labelled, compress)
+        reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
         self._listed = case_list(cases, missing_channels=missing_channels)
         listed = replace(self._listed, warnings=[*self._listed.warnings])
         store, made, boxes, self._labelled = open_cases(listed, spec, reading, options)

@@ -305,10 +305,8 @@ class TrainLoader(PatchLoader):
             case_weights,
             missing_labels,
         )
-        reading = Reading(
-            cache, reader, preprocess, resample, max_voxels, missing_channels, compress
-        )
-        options = LoaderOptions(engine, gpu_memory, roi, roi_margin, labelled)
+        reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
+        options = LoaderOptions(engine, gpu_memory, roi, roi_margin, labelled, compress)
         super().__init__(cases, spec, sampling, reading, options)
 
     def __getitem__(self, number: int) -> tuple[Any, ...]:
@@ -467,10 +465,8 @@ class ValidationLoader(PatchLoader):
         labelled: str | None = None,
     ) -> None:
         sampling = Sampling(samples_per_volume, foreground_fraction, seed, class_weights, targets)
-        reading = Reading(
-            cache, reader, preprocess, resample, max_voxels, missing_channels, compress
-        )
-        options = LoaderOptions(engine, gpu_memory, roi, roi_margin, labelled)
+        reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
+        options = LoaderOptions(engine, gpu_memory, roi, roi_margin, labelled, compress)
         super().__init__(cases, spec, sampling, reading, options)
 
     def dataset(

@@ -47,17 +47,15 @@ class Reading(NamedTuple):
     resample: bool
     max_voxels: int
     missing_channels: str | None = None
-    compress: bool | None = None
-    shards: int = 1  # how many lists of this size share the cache
 
     def for_store(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if name != "missing_channels"}
 
 
 def open_store(
-    spec: PatchSpec, cases: Cases, reading: Reading, *, require_labels: bool = True
+    spec: PatchSpec, cases: Cases, reading: Reading, *, require_labels: bool = True, **storing: Any
 ) -> Store:
-    """The cases, checked and decoded as the spec needs them."""
+    """The cases, checked and decoded as the spec needs them. `storing` goes to `Store`."""
     opened = partial(
         Store,
         listed := listed_for(spec, cases, reading.missing_channels),
@@ -66,6 +64,7 @@ def open_store(
         check=partial(case_problem, spec, classes_of(spec)),
         require_labels=require_labels,
         **reading.for_store(),
+        **storing,
         **decoding_of(spec),
     )
     store = opened()
