@@ -45,16 +45,18 @@ def loader_for(workload, folder, cases=4, **options):
     return make_loader(files, workload.patch, folder / "cache", **options)
 
 
-def gil_share(loader, batch, patches):
-    """The share of time that one working thread holds the GIL, sampled from a second thread.
+def gil_share(task):
+    """The share of time that the GIL is held during a task, sampled from a second thread.
 
     The sampler sleeps outside Python. On waking it has the GIL at once only if that was free.
     """
     usleep, waits, done = ctypes.CDLL(None).usleep, [], threading.Event()
 
     def work():
-        time_loader(loader, batch, patches)
-        done.set()
+        try:
+            task()
+        finally:
+            done.set()
 
     def sleeps():
         return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
@@ -79,7 +81,7 @@ def threads(folder):
         print(f"{name}: {one:.3f} ms a patch on one thread, {two:.3f} on two")
         print(f"{name}: {ratio:.2f}× within a round, with quartiles {low:.2f} and {high:.2f}")
         if sys.platform == "linux":
-            share = gil_share(loader, workload.batch, 8 * patches)
+            share = gil_share(partial(time_loader, loader, workload.batch, 8 * patches))
             print(f"{name}: the GIL is held {share:.1%} of the time: at most {1 / share:.0f} cores")
 
 
