@@ -5,6 +5,8 @@ that it writes to are placeholders. An address in one has that array's tag in it
 `run_table` replaces by where the patch's own array lies.
 """
 
+import math
+import mmap
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -113,8 +115,9 @@ class Recorder(JobQueue, BufferPool):
         self._alive, self._room_size, self._zeros = [], 0, 0
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        """A placeholder, for a batch of one."""
-        self.arrays.append(np.empty(shape, dtype))
+        """A placeholder, for a batch of one. It takes addresses, but no memory."""
+        addresses = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize)
+        self.arrays.append(np.ndarray(shape, dtype, addresses))
         return self.arrays[-1]
 
     def hold(self, data: Any) -> Any:
@@ -234,8 +237,10 @@ class Table:
 
         `arrays` take the placeholders' places. All patches share one whose length is 1.
         """
-        zeros, jobs, bases = np.zeros(self._zeros, np.uint8), len(self._works), []
-        for array in (zeros[None], *arrays):
+        jobs, bases = len(self._works), [0, 0]
+        if self._zeros:
+            bases[0] = address(zeros := np.zeros(self._zeros, np.uint8))
+        for array in arrays:
             bases += address(array), array.strides[0] * (len(array) > 1)
         first, stop, pauses = rows.start * jobs, rows.stop * jobs, self._pauses
         for end in (*pauses[bisect_left(pauses, first) : bisect_left(pauses, stop)], stop):
@@ -244,7 +249,8 @@ class Table:
             words = queue.room(self._longest + self._room)
             given = np.array([words + self._longest, 0, *bases], np.int64)
             job = *self._head, rows.start, queue.hold(given), words, first, end
-            queue.hold(zeros)
+            if self._zeros:
+                queue.hold(zeros)
             if probe:
                 self._run_timed(job, first, end, probe)
             else:
@@ -265,7 +271,7 @@ class Table:
             queue = JobQueue(BufferPool(spares=0))
             queue.add(run_table, (*job, clock_address(), address(took)))
             queue.run()
-            return [(self._works[n][0], took[n] * 1e-9) for n in acting]
+            return [(self._works[n][0], int(took[n]) * 1e-9) for n in acting]
 
         if acting:
             probe.run_queued(timed)

@@ -27,6 +27,7 @@ from segloader.decoding.summary import Voxels
 from segloader.engines.base import Array, Labels
 from segloader.engines.numba_engine import NumbaEngine, is_huge
 from segloader.engines.sampler_jobs import queue_rows
+from segloader.loaders.feeds.batch_format import BatchFormat, Span
 from segloader.loaders.outputs import Outputs
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import RandomPatches, remember
@@ -58,7 +59,7 @@ class _Block(NamedTuple):
     is_left: list[bool]
     table: Table | None = None
     plan: Any = None
-    layouts: Sequence[tuple[tuple[int, ...], np.dtype]] = ()
+    spans: Sequence[Span] = ()  # of the arrays that encoding the labels takes
     labels: Sequence[int] = ()
     opened: Sequence[Voxels] = ()
 
@@ -129,9 +130,13 @@ class BlockReader(PatchReader):
         engine = self.engine.for_one_batch(probe)
         images, classes = self._allocate(engine, count, self.spec.shape)
         arrays = [*images.arrays, classes]
-        arrays += [engine.empty((count, *shape), dtype) for shape, dtype in block.layouts]
         if probe:
             probe.lap(CONVERT, "allocate")
+        if block.spans:
+            memory = engine.empty((block.spans[-1].stop,), np.uint8)
+            arrays += [span.within(memory) for span in block.spans]
+        if probe:
+            probe.lap(CONVERT, "encode labels")
         if any(is_left):
             left = {place: self.planned(numbers[place]) for place in range(count) if is_left[place]}
             self._render(left, engine, images, classes)
@@ -169,7 +174,7 @@ class BlockReader(PatchReader):
         facts = [_addresses(voxels) + self._facts(case) for case, voxels in opened.items()]
         with np.errstate(all="ignore"):  # what goes wrong for a patch is raised when it is made
             planned = self.planner.plan_together(numbers, opened, index, probe)
-            block = self._recorded(cases, *planned, columns_of(facts, index))
+            block = self._recorded(cases, count, *planned, columns_of(facts, index))
         block = block._replace(opened=list(opened.values()))
         if probe:
             probe.lap(PLAN, "list jobs")
@@ -195,7 +200,13 @@ class BlockReader(PatchReader):
         return remember(self._memory.facts, case, (is_left, summary.dtype.char, like, *numbers))
 
     def _recorded(
-        self, cases: list[int], plan: PatchPlan, rng: Uniforms, is_left: Any, facts: list[Any]
+        self,
+        cases: list[int],
+        count: int,
+        plan: PatchPlan,
+        rng: Uniforms,
+        is_left: Any,
+        facts: list[Any],
     ) -> _Block:
         image, label, is_odd, kind, like, *numbers = facts
         extent, box = tuple(numbers[:3]), tuple(numbers[3:9])
@@ -232,5 +243,7 @@ class BlockReader(PatchReader):
         recorder.include_all()
         made = self.outputs.labels(classes, engine)
         places = [list(map(id, recorder.arrays)).index(id(array)) for array in made]
-        layouts = [(array.shape[1:], array.dtype) for array in recorder.arrays[given:]]
-        return _Block(cases, recorder.is_left.tolist(), recorder.table(), plan, layouts, places)
+        rest = recorder.arrays[given:]
+        form = BatchFormat((False,) * len(rest), tuple(array.dtype for array in rest))
+        spans = form.spans((count, *array.shape[1:]) for array in rest)
+        return _Block(cases, recorder.is_left.tolist(), recorder.table(), plan, spans, places)
