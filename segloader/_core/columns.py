@@ -8,46 +8,47 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 
 def is_column(value: Any) -> bool:
-    return type(value) is np.ndarray
+    return type(value) is ndarray
 
 
 def where(condition: Any, value: Any, otherwise: Any) -> Any:
-    if type(condition) is np.ndarray:
+    if type(condition) is ndarray:
         return value if value is otherwise else np.where(condition, value, otherwise)
     return value if condition else otherwise
 
 
 def larger(a: Any, b: Any) -> Any:
-    return np.maximum(a, b) if np.ndarray in (type(a), type(b)) else max(a, b)
+    return np.maximum(a, b) if type(a) is ndarray or type(b) is ndarray else b if b > a else a
 
 
 def smaller(a: Any, b: Any) -> Any:
-    return np.minimum(a, b) if np.ndarray in (type(a), type(b)) else min(a, b)
+    return np.minimum(a, b) if type(a) is ndarray or type(b) is ndarray else b if b < a else a
 
 
 def truncated(value: Any) -> Any:
     """As `int`."""
-    return value.astype(np.int64) if type(value) is np.ndarray else int(value)
+    return value.astype(np.int64) if type(value) is ndarray else int(value)
 
 
 def rounded(value: Any) -> Any:
     """As `round`, but a column keeps its type."""
-    return np.rint(value) if type(value) is np.ndarray else round(value)
+    return np.rint(value) if type(value) is ndarray else round(value)
 
 
 def greatest(value: Any) -> Any:
     """Over all patches."""
-    return value.max().item() if type(value) is np.ndarray else value
+    return value.max().item() if type(value) is ndarray else value
 
 
 def through(function: np.ufunc, value: Any) -> Any:
-    return function(value) if type(value) is np.ndarray else float(function(value))
+    return function(value) if type(value) is ndarray else float(function(value))
 
 
-def columns_of(rows: Iterable[Sequence[Any]], index: np.ndarray) -> list[Any]:
+def columns_of(rows: Iterable[Sequence[Any]], index: ndarray) -> list[Any]:
     """Each column of the rows, taken at `index`. One that never varies is just its value."""
     return [
         values[0] if values.count(values[0]) == len(values) else np.array(values)[index]

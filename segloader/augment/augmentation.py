@@ -4,7 +4,10 @@ import copy
 import inspect
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from segloader._core.checks import entries
 from segloader._core.probe import ARRAY, SAMPLE, Probe
@@ -25,7 +28,7 @@ from segloader.augment.step import (
     step_failure,
     takes_columns,
 )
-from segloader.sampling.plan import Draw, PatchPlan, changed, either
+from segloader.sampling.plan import Draw, PatchPlan, changed, either, row_by_row
 from segloader.sampling.seeding import Uniforms, below, new_seed
 from segloader.spec.normalisers import Curve
 from segloader.spec.patch_spec import PatchSpec
@@ -199,17 +202,27 @@ def drawn(
 
 def moved_together(
     plan: PatchPlan, recipe: Augmentation, rng: Uniforms, probe: Probe | None
-) -> tuple[PatchPlan, Any]:
+) -> tuple[PatchPlan, np.ndarray]:
     """A plan of columns after its image steps, and where one of them needs `augmented` instead."""
-    is_left = False
+    is_left = np.zeros(len(plan.case), bool)
     for step, acts, own in acting(recipe.image, rng.branch(_IMAGE)):
-        if not takes_columns(step):
-            is_left = is_left | acts
-            continue
-        plan = either(acts, step.apply(plan, step.draw(own)), plan)
-        if probe:
-            probe.lap(SAMPLE, name_of(step))
+        if takes_columns(step):
+            plan = either(acts, step.apply(plan, step.draw(own)), plan)
+            if probe:
+                probe.lap(SAMPLE, name_of(step))
+        elif isinstance(step, ImageStep) and not isinstance(step, Elastic) and not probe:
+            plan, failed = row_by_row(plan, acts & ~is_left, partial(_moved_alone, step, own))
+            is_left |= failed
+        else:  # the profiler charges a user's step to the batch that it acts on
+            is_left |= acts
     return plan, is_left
+
+
+def _moved_alone(step: ImageStep, rng: Uniforms, row: int, plan: PatchPlan) -> PatchPlan | None:
+    try:
+        return step.apply(plan, step.draw(generator_for(step, rng.row(row))))
+    except Exception:  # it is raised again when that patch is made
+        return None
 
 
 def record_array_steps(

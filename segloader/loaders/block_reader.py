@@ -142,7 +142,7 @@ class BlockReader(PatchReader):
             self._render(left, engine, images, classes)
         for row, (step, rng) in block.table.queued(engine.queue, rows, arrays, probe):
             place = row - rows.start
-            plan = changed(block.plan, case=store.cases[cases[place]].id)
+            plan = changed(block.plan, case=block.plan.case[row])
             try:
                 draws = drawn(step, rng.row(row), plan.shape, store.summaries[0].channels)
             except Exception as error:
@@ -219,10 +219,8 @@ class BlockReader(PatchReader):
         images, classes = self._allocate(engine, 1, plan.shape)
         planes, given = images.planes(0), len(recorder.arrays)
         middle = rounded(plan.centre[0]) if plan.ndim == 2 else None
-        codes, cubic = (
-            Scanned(label, extent, np.dtype(np.uint8)),
-            self.spec.interpolation == "cubic",
-        )
+        codes = Scanned(label, extent, np.dtype(np.uint8))
+        cubic = self.spec.interpolation == "cubic"
 
         recorder.owner = SAMPLE, "interpolate"
         for char, case, *swapped in recorder.each(kind, like, *chain(*pairs)):

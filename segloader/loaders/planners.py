@@ -84,21 +84,23 @@ class RandomPatches:
         lattice = Lattice(*(tuple(flat[k : k + 3]) for k in range(0, 12, 3)))
         is_foreground, is_left = self.order.is_foreground(numbers), np.zeros(len(numbers), bool)
         found, own = np.zeros((5, len(numbers)), np.int64), rng.branch(_VOXEL)
-        rows = np.flatnonzero(is_foreground | is_partial)
-        for row, n, on_class in zip(
-            *(a.tolist() for a in (rows, index[rows], is_foreground[rows])), strict=True
-        ):
-            if volumes[n].in_memory and (
-                drawn := placements[n].voxel(volumes[n], on_class, own.row(row))
-            ):
-                found[:, row] = *drawn[0], drawn[1], True
+        held: list[tuple[int, ...] | None] = [None] * len(numbers)
+        places, on_class = index.tolist(), is_foreground.tolist()
+        for row in np.flatnonzero(is_foreground | is_partial).tolist():
+            placement, voxels = placements[places[row]], volumes[places[row]]
+            if drawn := voxels.in_memory and placement.voxel(voxels, on_class[row], own.row(row)):
+                found[:, row], held[row] = (
+                    (*drawn[0], drawn[1], True),
+                    drawn[0] if drawn[1] else None,
+                )
         voxel, is_held, is_found = tuple(found[:3]), found[3] > 0, found[4] > 0
         plan = placed(lattice, "", self.spec.shape, voxel, is_found, rng.branch(_CORNER))
+        names = [self.store.cases[case].id for case in opened]
+        plan = changed(plan, case=list(map(names.__getitem__, places)), foreground=held)
         if probe:
             probe.lap(PLAN, "place patch")
         if self.recipe is not None:
-            plan, is_foreign = moved_together(plan, self.recipe, rng.branch(_STEPS), probe)
-            is_left |= is_foreign
+            plan, is_left = moved_together(plan, self.recipe, rng.branch(_STEPS), probe)
         if is_held.any():
             plan = holding_foreground(changed(plan, foreground=voxel), is_held)
         if probe:

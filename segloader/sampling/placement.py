@@ -140,9 +140,12 @@ def placed(
     """The unaugmented patch round a voxel, or else from anywhere. Numbers may be columns."""
     corner, axes = [], (voxel, lattice.shape, (1, *shape)[-3:], lattice.start, lattice.step)
     for index, size, window, start, step in zip(*axes, strict=True):
-        centred = truncated((index + 0.5 - start) / step) - window // 2
-        anywhere = below(size - window + 1, rng)
-        within = where(has_voxel, smaller(larger(centred, 0), size - window), anywhere)
+        within = 0
+        if has_voxel is not False:
+            centred = truncated((index + 0.5 - start) / step) - window // 2
+            within = smaller(larger(centred, 0), size - window)
+        if has_voxel is not True:
+            within = where(has_voxel, within, below(size - window + 1, rng))
         corner.append(where(size >= window, within, centred_corner(size, window)))
     return plan_on(lattice, case, corner, shape)
 

@@ -1,9 +1,10 @@
 """The map from a patch's voxels to its scan's: in millimetres, and in voxel indices."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import chain
 from operator import add, mul
 from typing import Any, NamedTuple
 
@@ -103,6 +104,7 @@ def plan_on(
 
 
 # The functions below work on plain floats, or on a plan for many patches whose numbers are columns.
+# That has lists for its `case` and `foreground`.
 
 
 def times(plan: PatchPlan, rows: Sequence[Sequence[float]]) -> PatchPlan:
@@ -157,6 +159,33 @@ def either(condition: Any, plan: PatchPlan, before: PatchPlan) -> PatchPlan:
     centre, matrix = pick(plan.centre, before.centre), tuple(map(pick, plan.matrix, before.matrix))
     added = plan._swaps[len(before._swaps) :]
     return swapping(changed(before, centre=centre, matrix=matrix), added, condition)
+
+
+def row_by_row(
+    plan: Any, acts: np.ndarray, change: Callable[[int, PatchPlan], Any]
+) -> tuple[PatchPlan, np.ndarray]:
+    """A plan of columns, changed where `acts` holds by a function of a row and its single plan.
+
+    Also returns where that function did anything but move the plan, which is then unchanged.
+    """
+    columns = acts, *plan.centre, *chain(*plan.matrix), *plan.spacing, *plan._voxel_size
+    table, n = np.array(np.broadcast_arrays(*columns)[1:], np.float64), plan.ndim
+    starts, end, is_left = range(3, 3 + n * n, n), 3 + n * n, np.zeros_like(acts)
+    for row, one in zip(
+        np.flatnonzero(acts).tolist(), map(tuple, table.T[acts].tolist()), strict=True
+    ):
+        moves = {"centre": one[:3], "matrix": tuple([one[k : k + n] for k in starts])}
+        facts = {"spacing": one[end : end + n], "_voxel_size": one[end + n :], "_swaps": ()}
+        before = changed(
+            plan, case=plan.case[row], foreground=plan.foreground[row], **moves, **facts
+        )
+        after = change(row, before)
+        if type(after) is PatchPlan and vars(after) | moves == vars(before):
+            table[:end, row] = *after.centre, *chain(*after.matrix)
+        else:
+            is_left[row] = True
+    matrix = tuple(tuple(table[k : k + n]) for k in starts)
+    return changed(plan, centre=tuple(table[:3]), matrix=matrix), is_left
 
 
 def bent(plan: PatchPlan, field: Field) -> PatchPlan:

@@ -27,10 +27,10 @@ class Uniforms:
     branch of its own, whose draws do not depend on what other steps drew.
     """
 
-    __slots__ = ("_branch", "_count", "_state")
+    __slots__ = ("_branch", "_counter", "_state")
 
-    def __init__(self, state: Any, branch: int = 0, count: int = 0) -> None:
-        self._state, self._branch, self._count = state, branch, count
+    def __init__(self, state: Any, branch: int = 0) -> None:
+        self._state, self._branch, self._counter = state, branch, branch
 
     @classmethod
     def of(cls, seed: int, purpose: bytes, number: Any) -> "Uniforms":
@@ -39,16 +39,22 @@ class Uniforms:
 
     def random(self) -> Any:
         """From 0 up to, not including, 1."""
-        self._count += 1
-        offset = self._branch + self._count * _STRIDE & _BITS
-        return (_mixed(self._state + offset & _BITS) >> 11) * 2.0**-53
+        self._counter = counter = self._counter + _STRIDE & _BITS
+        return (_mixed(self._state + counter & _BITS) >> 11) * 2.0**-53
 
     def branch(self, number: int) -> "Uniforms":
-        return Uniforms(self._state, (self._branch + number + 1) * _BRANCHING & _BITS)
+        return Uniforms(self._state, _branch(self._branch, number))
 
     def row(self, row: int) -> "Uniforms":
         """The generator of one of a column's patches, as it stands."""
-        return Uniforms(int(self._state[row]), self._branch, self._count)
+        single = Uniforms(self._state.item(row), self._branch)
+        single._counter = self._counter
+        return single
+
+
+@lru_cache(1024)
+def _branch(parent: int, number: int) -> int:
+    return (parent + number + 1) * _BRANCHING & _BITS
 
 
 @lru_cache(64)

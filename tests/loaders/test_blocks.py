@@ -41,6 +41,23 @@ class Lift(a.ArrayStep):
         return x + level
 
 
+class Nudge(a.ImageStep):
+    p = 0.7
+
+    def draw(self, rng):
+        return rng.normal(size=3)
+
+    def apply(self, plan, offset):
+        factor = 1 + int(plan.case) / 9 + sum(plan.foreground or plan.centre) / 99
+        return plan.shifted(offset[: plan.ndim] * plan.spacing).transformed(
+            np.eye(plan.ndim) * factor
+        )
+
+
+class Mirror(a.Flip):
+    pass
+
+
 def relabel(image, label, rng):
     return image * rng.uniform(), label[::-1]
 
@@ -107,9 +124,12 @@ def test_batch_size_shard_and_position_change_no_patch(cases, one_by_one, option
     assert streamed(loader, one_by_one, **options) == 0
 
 
-def test_a_users_array_step_leaves_the_rest_in_the_table(cases, one_by_one):
+@pytest.mark.parametrize("shape", [(4, 12, 16), (12, 16)])
+def test_users_steps_leave_the_rest_in_the_table(cases, one_by_one, shape):
     steps = [SHADES[2], Lift(p=0.5), SHADES[5], relabel, a.CutOut(0.3, p=0.3), *SHADES]
-    loader = train_loader(cases, raw_spec((4, 12, 16), deep_supervision=1), MOVES, steps)
+    loader = train_loader(
+        cases, raw_spec(shape, deep_supervision=1), [*MOVES, Nudge(), *MOVES], steps
+    )
     assert streamed(loader, one_by_one) == 0
 
 
@@ -117,6 +137,7 @@ def test_a_users_array_step_leaves_the_rest_in_the_table(cases, one_by_one):
     ("step", "options"),
     [
         (a.Elastic(3, p=0.3), {"deep_supervision": 1}),
+        (Mirror(axes="x", swap=[(1, 2)], p=0.6), {}),
         (a.Rotate(9, p=0.3), {"interpolation": "cubic"}),
     ],
 )
