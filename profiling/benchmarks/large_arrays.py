@@ -24,7 +24,6 @@ from pathlib import Path
 import imagecodecs
 import numpy as np
 import tifffile
-import zarr
 from scipy import ndimage
 
 import segloader as sl
@@ -43,6 +42,8 @@ def texture(shape, seed):
 
 
 def make_volume(folder, gigabytes):
+    import zarr  # not before the framework's own memory is measured
+
     count = max(round((gigabytes * 1e9 / 2) ** (1 / 3) / CHUNK), 2)
     counts = max(int(np.ceil(gigabytes * 1e9 / 2 / CHUNK**3 / count**2)), 1), count, count
     fields, labels = zip(*(texture((CHUNK,) * 3, seed) for seed in range(KINDS)), strict=True)
@@ -91,6 +92,7 @@ def train(kind, folder):
     model = sl.training.unet(blank, channels := 3 if kind == "slide" else 1)
     model.compile("adam", sl.training.DiceCrossEntropy())
     batch = [np.zeros((2, *blank.shape, n), np.float32) for n in (channels, 3)]
+    batch[1][..., 0] = 1
     model.fit(*batch, epochs=2, verbose=0)
     own, start = peak(), time.perf_counter()
     spec = sl.PatchSpec.from_cases(folder / "cases.csv", shape=blank.shape)
