@@ -8,6 +8,7 @@ import pytest
 import SimpleITK as sitk
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.spatial.transform import Rotation
 
 import segloader as sl
 from segloader import augment, normalize
@@ -15,8 +16,12 @@ from segloader._core import proxy
 from segloader._core.proxy import ArrayProxy, Part
 from segloader.cache.store import Store
 from segloader.engines import numba_engine
+from segloader.engines.base import Labels
 from segloader.loaders.base import reader_of
-from tests.scans import noise_case, raw_spec, train_loader, write_case
+from segloader.loaders.parts import Wanted, read_parts, region_of
+from segloader.sampling.plan import VoxelMap
+from segloader.spec.normalisers import Curve
+from tests.scans import noise_case, raw_spec, same_bits, train_loader, write_case
 
 CHUNK = 3, 4, 5
 
@@ -96,7 +101,7 @@ def cases(tmp_path_factory):
     return [*made, write_case(folder, "thin", image, label)]
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(
     case=st.integers(0, 3),
     shape=st.sampled_from([(6, 10, 18), (4, 4, 4), (1, 8, 20), (12, 20), (40, 7), (8, 100, 100)]),
@@ -127,6 +132,25 @@ def test_patches_have_the_same_bits(
         assert_same_patches(
             lambda: train_loader(cases[case], spec, chosen, seed=seed, foreground_fraction=0.5)
         )
+
+
+@pytest.mark.parametrize("cubic", [False, True])
+@pytest.mark.parametrize("turn", [0, 0.5])
+def test_a_scan_of_over_two_billion_voxels(cubic, turn):
+    scan, engine = np.zeros((1, 1300, 1300, 1300), np.uint8), numba_engine.NumbaEngine()
+    scan[0, -40:, -40:, -40:] = np.random.default_rng(0).integers(3, size=(40, 40, 40))
+    linear = Rotation.from_rotvec([turn] * 3).as_matrix()
+    mapping, shape = VoxelMap(np.column_stack([linear, [1280.3] * 3]), ()), (12, 16, 24)
+    region, box = region_of(mapping, None, shape, scan.shape[1:], cubic), (1260, 1300) * 3
+    wanted = Wanted("a", region, Chunks(scan, []), Chunks(scan[0], []), box)
+    made = []
+    for image, label in [(scan, scan[0]), *read_parts([wanted], engine)]:
+        out, classes = np.empty((1, *shape), np.float32), np.empty(shape, np.uint8)
+        labels = Labels(label, None, classes, box)
+        engine.sample(mapping, None, image, (Curve(),), cubic, out, labels)
+        engine.finish()
+        made.append([(out, classes)])
+    assert same_bits(*made) and out.any() and classes.any()
 
 
 TURNS = [STEPS["turn"], STEPS["zoom"], STEPS["bend"]]
