@@ -19,5 +19,6 @@ from .profiling import preview as preview
 from .sampling.plan import PatchPlan as PatchPlan
 from .spec.patch_spec import PatchSpec as PatchSpec
 from .workflow.segmenter import Segmenter as Segmenter
+from .workflow.study import train as train
 
 __version__: str

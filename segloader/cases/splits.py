@@ -26,7 +26,7 @@ _COLUMN = re.compile(
 _IN_ID = re.compile(r"(?<![a-z])(sub-[a-z0-9]+|(patient|subject)[-_ ]?\d+)", re.IGNORECASE)
 _NUMBERED_START = re.compile(r"(\D*\d+)([-_ /].+|[a-zA-Z])")  # P007 in P007_followup or P007b
 _FIRST_WORD = re.compile(r"([^\W\d_]+)[-_ /].+")  # anna in anna_followup
-_APART = 'If each case is a patient of its own, pass --patient id, or group="id" to k_fold.'
+_APART = 'If each case is a patient of its own, pass patient="id", or group="id" to k_fold.'
 
 
 def k_fold(
@@ -101,7 +101,7 @@ def split(
     patients, told = patients_of(cases, column)
     count = len(set(patients.values()))
     whose = f"{counted(len(cases), 'case')} of {counted(count, 'patient')}, {told}"
-    way_out = " If the cases are of different patients, pass --patient id." * (count < len(cases))
+    way_out = ' If the cases are of different patients, pass patient="id".' * (count < len(cases))
     if count < (2 if folds else 3):
         warn(
             f"with {whose}, none can be held out. One model is trained, and validated on its own "
@@ -110,7 +110,7 @@ def split(
         text = f"Validation: on the training cases themselves ({whose}), which flatters the scores."
         return Split([(list(cases), list(cases))], False, text)
     if folds and count < folds:
-        raise DataError(f"{whose}, cannot fill {folds} folds. Pass --folds {count}.{way_out}")
+        raise DataError(f"{whose}, cannot fill {folds} folds. Pass folds={count}.{way_out}")
     counts = Counter(name for names in holds.values() for name in names)
     by_rarity = sorted(counts, key=lambda name: (counts[name], name))
     rarest = {case: min(names, key=by_rarity.index, default="") for case, names in holds.items()}

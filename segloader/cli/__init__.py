@@ -20,6 +20,11 @@ _FLAGS = {
     'missing_channels="zero"': "--missing-channels zero",
     ", so that names decide": " (or --structures with all but the first), so that names decide",
 }
+_OPTION = re.compile(  # of `train`
+    r"\b(with|without|another|[Pp]ass|leave out) (folds|steps|minutes|seed|patient|size|batch_size"
+    r"|shape|spec|structures|labelled|reader|preprocess|model|augment|init|loss|learning_rate)"
+    r'=(?:"(\w+)"|(\w*))'
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,7 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def with_flags(message: object) -> str:
     """A message, with the command's flags in place of the arguments of Python that it advises."""
-    return re.sub("|".join(_FLAGS), lambda found: _FLAGS[found[0]], str(message))
+
+    def flag(found: re.Match[str]) -> str:
+        return f"{found[1]} --{found[2].replace('_', '-')} {found[3] or found[4]}".rstrip()
+
+    return _OPTION.sub(flag, re.sub("|".join(_FLAGS), lambda one: _FLAGS[one[0]], str(message)))
 
 
 def _has_no_reader(stream: TextIO) -> bool:

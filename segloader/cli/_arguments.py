@@ -18,6 +18,7 @@ from segloader._core.urls import is_url
 from segloader.augment import Augmentation, nnunet
 from segloader.cases.case import Case, CaseList, is_an_input
 from segloader.cases.reading import case_list
+from segloader.cli import with_flags
 from segloader.decoding.names import background_name, plain
 from segloader.decoding.preprocess import steps_of
 from segloader.errors import DataError, DataWarning
@@ -184,7 +185,7 @@ def plain_warnings() -> Iterator[None]:
     def show(message: Any, *_: Any, **__: Any) -> None:
         if (text := str(message)) not in shown:
             shown.add(text)
-            print(f"warning: {text}", file=sys.stderr)
+            print(f"warning: {with_flags(text)}", file=sys.stderr)
 
     with warnings.catch_warnings(action="always", category=DataWarning):
         warnings.showwarning = show

@@ -25,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--patient", metavar="COLUMN", help="the column that says whose scan a case is")
     add("--size", choices=("small", "large"), help="of the U-Net (default: large on a GPU)")
     add("--batch-size", type=at_least(1), metavar="N", help="patches a step, over all GPUs")
+    add("--learning-rate", type=positive, metavar="RATE", help="at its peak")
+    add("--init", type=user_path, metavar="OTHER_MODEL", help="start from this model's folder")
 
     own = parser.add_argument_group("your own pieces", "FUNCTION is file.py:name or module:name.")
     either = own.add_mutually_exclusive_group().add_argument
@@ -33,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     function: dict[str, Any] = {"type": named_function, "metavar": "FUNCTION"}
     own.add_argument("--model", help="(spec, channels) -> keras.Model", **function)
     own.add_argument("--augment", help="(spec) -> Augmentation", **function)
+    own.add_argument("--loss", help="(labels, output) -> loss", **function)
 
     _arguments.add_data_arguments(parser)
     add("--labelled", metavar="COLUMN", help="the column that lists each label's classes")
@@ -52,22 +55,20 @@ def run(args: argparse.Namespace) -> int:
 def _train(args: argparse.Namespace) -> None:
     _arguments.check_shape(args)
     _arguments.class_names_from(args)  # which checks them
+    # What needs no TensorFlow is read first, so that its faults show at once.
     spec = args.spec and _arguments.spec_in(args.spec)
     listed, reading = _arguments.list_from(args, args.data), _arguments.reading_from(args)
 
     import keras
 
     from segloader.inference.scores.summary import summary_text
-    from segloader.workflow.network_files import tracing_in_silence
     from segloader.workflow.study import TrainingOptions, train
 
     given = {name: getattr(args, name) for name in TrainingOptions.__annotations__}
-    given["spec"] = spec
-    options = TrainingOptions(**given)
+    given |= {"spec": spec, "log": partial(print, flush=True), **reading._asdict()}
     keras.utils.set_random_seed((args.seed or 0) % 2**32)  # for users' code that has no seed
-    with tracing_in_silence():
-        result = train(listed, args.output, options, reading, partial(print, flush=True))
+    result = train(listed, args.output, **given)
     whose = "held-out" if result.held_out else "training"
-    print(f"\nScores of the {whose} cases:\n{summary_text(result.scores, result.spec)}\n")
-    print(f"The model is in {result.model}. It holds no scan, id or path, so hand it on.")
+    print(f"\nScores of the {whose} cases:\n{summary_text(result.scores, result.segmenter.spec)}\n")
+    print(f"The model is in {args.output}. It holds no scan, id or path, so hand it on.")
     print(f"The scores, the predictions and report.html are in {result.folder}.")

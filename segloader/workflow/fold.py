@@ -4,16 +4,17 @@ import contextlib
 import math
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-from keras.callbacks import LambdaCallback
+from keras.callbacks import CallbackList, LambdaCallback
 from tqdm import tqdm
 
+from segloader._core.checks import entries
 from segloader.errors import DataError
 from segloader.inference.predict.models import main_output
 from segloader.inference.scores.metrics import judged_structures, structure_name
@@ -62,6 +63,9 @@ class Fold:
     Attributes:
         build: Makes a new model.
         present: The classes that the validation cases hold.
+        loss: The user's, or None.
+        callbacks: The user's. They see the fold as one `fit`, whose epochs end with the
+            validations and are counted from `first_epoch`.
     """
 
     title: str
@@ -75,6 +79,9 @@ class Fold:
     batch_size: int
     length: FoldLength
     hardware: Hardware
+    loss: Any
+    callbacks: Sequence[keras.callbacks.Callback]
+    first_epoch: int
 
     def run(self, state: FoldState, save: Callable[[FoldState], None]) -> None:
         """Go on from `state` to the end. Where the stretches end never changes the weights."""
@@ -87,24 +94,54 @@ class Fold:
         share = self.length.share(state.step, state.seconds)
         interval = 0.5 if sys.stderr.isatty() else 30  # a log file needs few lines
         style: dict[str, Any] = {"bar_format": _BAR, "mininterval": interval, "miniters": 0}
+        epochs = self.first_epoch + self.length.validations
+        hooks = CallbackList([*self.callbacks], model=model, epochs=epochs, steps=None, verbose=0)
+
+        def keep() -> None:
+            state.arrays = list(map(np.array, model.weights if state.finished else variables))
+            state.seconds = clock.seconds
+            save(state)
+
         with tqdm(desc=self.title, total=1, initial=share, **style) as bar:
-            while not state.finished:
-                if self._stretch(model, state, clock, bar):
-                    scored.set_weights(model.get_weights())
-                    state.rows[-1]["dice"] = self._dice(scored)
-                    share = self.length.share(state.step, state.rows[-1]["seconds"])
-                    done = int(share * self.length.validations)
-                    state.validations = max(state.validations + 1, done)
-                    state.finished = share == 1
-                state.arrays = list(map(np.array, model.weights if state.finished else variables))
-                state.seconds = clock.seconds
-                save(state)
+            hooks.on_train_begin()
+            try:
+                while not state.finished:
+                    self._epoch(model, scored, state, clock, bar, hooks, keep)
+            finally:  # a callback closes its files here, or restores the best weights
+                hooks.on_train_end()
+            keep()
             _show(bar, 1, state)
+
+    def _epoch(
+        self,
+        model: keras.Model,
+        scored: keras.Model,
+        state: FoldState,
+        clock: "_Clock",
+        bar: tqdm,
+        hooks: CallbackList,
+        keep: Callable[[], None],
+    ) -> None:
+        """Train up to the next validation. The fold's last state is left for the caller to keep."""
+        epoch, first, row = self.first_epoch + state.validations, state.step, len(state.rows)
+        hooks.on_epoch_begin(epoch)
+        while not self._stretch(model, state, clock, bar, hooks, first):
+            keep()
+        scored.set_weights(model.get_weights())
+        state.rows[-1]["dice"] = dice = self._dice(scored)
+        steps = np.diff([first, *(one["step"] for one in state.rows[row:])])
+        logs = {"loss": np.average([one["loss"] for one in state.rows[row:]], weights=steps)}
+        hooks.on_epoch_end(epoch, logs if dice is None else logs | {"val_dice": dice})
+        share = self.length.share(state.step, state.rows[-1]["seconds"])
+        state.validations = max(state.validations + 1, int(share * self.length.validations))
+        state.finished = bool(share == 1 or model.stop_training)
+        if not state.finished:
+            keep()
 
     def _compiled(self) -> keras.Model:
         model, spec = self.build(), self.train.spec
         weights = 0.5 ** np.arange(1 + len(pyramid_of(spec)))
-        loss = DiceCrossEntropy(regions=spec.regions, from_logits=self.from_logits)
+        loss = self.loss or DiceCrossEntropy(regions=spec.regions, from_logits=self.from_logits)
         optimizer = keras.optimizers.AdamW(self.peak_rate, weight_decay=0.01, beta_2=0.99)
         is_mixed = model.dtype_policy.name == "mixed_float16"
         model.compile(
@@ -115,9 +152,20 @@ class Fold:
         model.optimizer.build(model.trainable_variables)
         return model
 
-    def _stretch(self, model: keras.Model, state: FoldState, clock: "_Clock", bar: tqdm) -> bool:
-        """Train until the state is to be saved, and say whether a validation is due then."""
-        length, part = self.length, state.validations + 1
+    def _stretch(
+        self,
+        model: keras.Model,
+        state: FoldState,
+        clock: "_Clock",
+        bar: tqdm,
+        hooks: CallbackList,
+        epoch_start: int,
+    ) -> bool:
+        """Train until the state is to be saved, and say whether a validation is due then.
+
+        Afterwards, the model's `stop_training` says whether a callback of the user's has set it.
+        """
+        length, part, is_stopped = self.length, state.validations + 1, False
         stop = clock.seconds + min(max(state.seconds / 20, _STRETCH[0]), _STRETCH[1])
         if length.steps:
             due_step, due_seconds = -(-length.steps * part // length.validations), math.inf
@@ -129,12 +177,16 @@ class Fold:
             # Under JAX, only a callback's `model` holds the variables that `fit` is using.
             rate = length.rate(state.step, clock.seconds)
             pacer.model.optimizer.learning_rate = self.peak_rate * rate
+            hooks.on_train_batch_begin(state.step - epoch_start)
 
         def after(batch: int, logs: Any = None) -> None:
+            nonlocal is_stopped
             clock.start()
+            hooks.on_train_batch_end(state.step - epoch_start, logs)
             state.step, state.seconds = state.step + 1, clock.seconds
             _show(bar, length.share(state.step, state.seconds), state)
-            model.stop_training = state.seconds >= min(stop, due_seconds)
+            is_stopped = model.stop_training
+            model.stop_training = is_stopped or state.seconds >= min(stop, due_seconds)
 
         first, steps = state.step, due_step - state.step
         pacer = LambdaCallback(on_train_batch_begin=before, on_train_batch_end=after)
@@ -142,6 +194,7 @@ class Fold:
             batches, needed = self.hardware.feed(self.train, self.batch_size, first, steps)
             callbacks = [WaitLogger(), *needed, pacer]
             logs = model.fit(batches, shuffle=False, callbacks=callbacks, verbose=0).history
+        model.stop_training = is_stopped
         # The loss alone may overflow in mixed precision, in a step that is then skipped.
         loss = float(logs["loss"][0])
         if not math.isfinite(loss) and not all(np.isfinite(w).all() for w in model.get_weights()):
@@ -152,7 +205,7 @@ class Fold:
         waited = logs.get("wait_fraction", [None])[0]
         row = {"step": state.step, "seconds": state.seconds, "loss": loss, "wait": waited}
         state.rows.append(row | {"dice": None})
-        return state.step >= due_step or state.seconds >= due_seconds
+        return is_stopped or state.step >= due_step or state.seconds >= due_seconds
 
     def _dice(self, model: keras.Model) -> float | None:
         """The mean over the classes that are there to find, of all validation patches together."""
@@ -166,6 +219,18 @@ class Fold:
         scores = dice.result()
         found = [score for name in names if not math.isnan(score := float(scores[name]))]
         return sum(found) / len(found) if found else None
+
+
+def checked_callbacks(callbacks: Any) -> tuple[keras.callbacks.Callback, ...]:
+    kinds = keras.callbacks
+    for one in (callbacks := entries("callbacks", callbacks)):
+        if not isinstance(one, kinds.Callback):
+            raise TypeError(f"callbacks must be Keras's callbacks, not {one!r}")
+        if isinstance(one, kinds.LearningRateScheduler | kinds.ReduceLROnPlateau):
+            raise ValueError(f"train sets each step's rate, so leave out {type(one).__name__}.")
+        if isinstance(one, kinds.BackupAndRestore):
+            raise ValueError("train resumes by itself, so leave out BackupAndRestore.")
+    return tuple(callbacks)
 
 
 @contextlib.contextmanager

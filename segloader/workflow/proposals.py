@@ -26,6 +26,7 @@ from segloader.spec.proposal import proposed_spec
 from segloader.spec.sides import left_right_axis, sided_classes
 from segloader.spec.stores import Reading
 from segloader.training.network import levels_of
+from segloader.workflow.resume_check import digest
 from segloader.workflow.segmenter import Segmenter
 
 _PATCH = {"small": {2: 256**2, 3: 64**3}, "large": {2: 512**2, 3: 128**3}}  # voxels at most
@@ -52,7 +53,7 @@ def proposed_patches(
         spec, store, reasons = proposal(spec.ndim, orientation=spec.orientation, **changes)
         reasons += turned + [
             "spacing: coarser than the files', so that a small patch shows enough and a CPU "
-            "predicts a scan in seconds; --size large keeps the files'"
+            "predicts a scan in seconds; the large network keeps the files'"
         ] * bool(changes)
     if size == "small" and not shape:  # sides stay multiples of 8, which users' models may need
         sides = zip(spec.shape, _median_scan(spec, store), strict=True)
@@ -197,6 +198,33 @@ def tried_model(function: Callable[..., Any], spec: PatchSpec, channels: int) ->
             "channel for each class, end it with a softmax or with no activation."
         )
     return model, from_logits
+
+
+def labels_for(loss: Any, spec: PatchSpec) -> PatchSpec:
+    """As Keras's own, a user's loss takes one-hot labels unless its name says sparse."""
+    is_sparse = "sparse" in name_of(keras.losses.get(loss)).lower() and not spec.regions
+    return replace(spec, labels="sparse" if is_sparse else "one_hot")
+
+
+def tried_loss(loss: Any, spec: PatchSpec, from_logits: bool) -> str:
+    """Check a user's loss, and return a digest of its settings and its value on fixed scores.
+
+    The value changes with whatever the loss depends on, also in a notebook, which has no file.
+    """
+    name = f"the loss {name_of(function := keras.losses.get(loss))}"
+    if getattr(function, "from_logits", from_logits) != from_logits:
+        gives = "logits" if from_logits else "probabilities"
+        raise DataError(f"the network gives {gives}, so give {name} from_logits={from_logits}.")
+    count, rng = len(spec.regions or ()) or spec.num_classes, np.random.default_rng(0)
+    shape = (2, *(min(side, 32) for side in spec.shape))
+    scores = rng.dirichlet([0.5] * max(count, 2), shape)[..., :count].astype(np.float32)
+    labels = rng.integers(count, size=shape) * (rng.random(shape) < 0.3)
+    if labels_for(loss, spec).labels != "sparse":
+        labels = np.eye(count, dtype=np.float32)[labels]
+    value = _called(name, function, *map(keras.ops.convert_to_tensor, (labels, scores)))
+    settings = getattr(function, "keywords", None) or getattr(function, "__dict__", {})
+    numbers = {key: one for key, one in settings.items() if isinstance(one, int | float)}
+    return digest(f"{np.mean(keras.ops.convert_to_numpy(value)):.4g}", numbers)
 
 
 def _called(name: str, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -70,11 +70,7 @@ def write_report(
         _waiting(curves),
         _curves(curves, scores, spec),
         _cases(scores[dice_columns(scores, spec)].mean(axis=1), loader, predictions),
-        section(
-            "What the training chose",
-            tag("ul", *(tag("li", sentence) for sentence in choices)),
-            details("The spec", tag("p", tag("code", repr(spec)))),
-        ),
+        section("What the training chose", tag("ul", *(tag("li", one) for one in choices))),
     )
 
 
@@ -189,6 +185,9 @@ def _overlay(loader: Loader, number: int, predictions: Path) -> list[Element]:
         """A slice of (z, y, x, ...) with the head up, or else the front."""
         up = -1 if grid.direction[0][0 if axis else 1] > 0.7 else 1
         return np.moveaxis(voxels, axis, 0)[places[axis], ::up]
+
+    picture = np.moveaxis(image, 0, -1) / max(255, image.max()) if in_colour else None
+    colours = patches.showing_on(picture, colours)
 
     def drawn(channel: int, axis: int, classes: np.ndarray | None) -> np.ndarray:
         shown = image if in_colour else image[channel : channel + 1]

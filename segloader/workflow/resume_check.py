@@ -47,11 +47,12 @@ class TrainingPlan:
         return cls(**{field.name: saved[field.name] for field in fields(cls)})
 
     def other_option(self, options: Mapping[str, Any]) -> str | None:
-        """How the training was started, such as "with --steps 12", if `options` differ."""
+        """How the training was started, such as "with steps=12", if `options` differ."""
         for flag, value in options.items():
             if (before := self.options.get(flag)) != value:
-                how = f"without {flag}" if before is None else f"with {flag} {before}"
-                return f"with another {flag}" if len(how) > 60 else how
+                name = flag.removeprefix("--").replace("-", "_")
+                how = f"without {name}=" if before is None else f"with {name}={before}"
+                return f"with another {name}=" if len(how) > 60 else how
         return None
 
     def change(self, now: "TrainingPlan") -> str | None:
@@ -94,6 +95,22 @@ def case_digests(store: Store, spec: PatchSpec, labelled: str | None) -> dict[st
             *voxels.locations.values(),
         )
     return digests
+
+
+def scan_digests(store: Store) -> dict[str, set[str]]:
+    """A digest of each channel of each case, by which it is known under another id or label."""
+    digests = {}
+    for case, s in zip(store.cases, store.summaries, strict=True):
+        channels = zip(s.minimum, s.maximum, s.mean, s.std, strict=True)
+        figures = ([f"{one:.6g}" for one in channel] for channel in channels if channel[-1])
+        digests[case.id] = {digest(sorted(s.grid.shape), one) for one in figures}
+    return digests
+
+
+def outline(model: Any) -> tuple[list[str], list[tuple[int, ...]]]:
+    """The kinds of a network's layers, and the shapes of its weights."""
+    kinds = [type(layer).__name__ for layer in model.layers]
+    return kinds, [tuple(one.shape) for one in model.weights]
 
 
 def digest(*parts: Any) -> str:

@@ -24,7 +24,7 @@ from segloader.workflow import model_folder
 from segloader.workflow.model_folder import checksum, reading
 from segloader.workflow.resume_check import TrainingPlan
 
-FORMAT, VERSION = "segloader.training", 2
+FORMAT, VERSION = "segloader.training", 3
 _PLAN, _SPEC, _OUTPUTS, _LOCK = "training.json", "spec.json", "outputs.json", ".lock"
 _RESULTS = ("scores.csv", "summary.csv", "curves.csv", "report.html")
 
@@ -55,11 +55,14 @@ class Written:
         models: The digest of each `model.json` that it wrote, noted before the model appears.
         postprocessing: The model's, and then each fold's. Empty until the model has it.
         files: The digest of each result, by its name. Empty until all are there.
+        trained_on: For each fold, digests of the scans that its network has seen, also before this
+            training. Version 2 lacks it.
     """
 
     models: list[str] = field(default_factory=list)
     postprocessing: list[dict[str, Any]] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
+    trained_on: list[list[str]] = field(default_factory=list)
 
 
 class TrainingFolder:

@@ -160,7 +160,7 @@ def test_no_patient_is_on_both_sides(folds, held):
 
 def test_too_few_patients_are_warned_of_or_refused():
     cases = named("a", "b", "c", patient=["x"] * 3)
-    with pytest.warns(DataWarning, match="none can be held out.*--patient id"):
+    with pytest.warns(DataWarning, match='none can be held out.*patient="id"'):
         assert split(cases, 5, None, 0).folds == [(cases, cases)]
-    with pytest.raises(DataError, match="Pass --folds 3"):
+    with pytest.raises(DataError, match="Pass folds=3"):
         split(cases, 5, "id", 0)

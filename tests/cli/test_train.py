@@ -25,7 +25,7 @@ def data(tmp_path, monkeypatch):
 def test_two_commands_lead_from_a_folder_to_predictions(data, tmp_path, capsys):
     assert train("--steps", "80") == 0
     said = capsys.readouterr().out
-    assert "PatchSpec((16, 16)" in said and "1 held out of 4" in said
+    assert "Patches: 16×16 pixels" in said and "1 held out of 4" in said
     assert main(["predict", "model", "data/images", "out"]) == 0
     for number in range(4):
         found, true = (voxels(f"{kind}/case{number}.png") for kind in ("out", "data/labels"))

@@ -1,16 +1,13 @@
 """A reported case's prediction does not depend on its own label."""
 
 import json
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 
-from segloader import PatchSpec, normalize
+from segloader import PatchSpec, normalize, train
 from segloader.cases.reading import case_list
-from segloader.spec.stores import Reading
-from segloader.workflow.study import TrainingOptions, train
 from tests.inference.scans import write_case
 
 BLOB = np.zeros((16, 16), np.uint8)
@@ -41,13 +38,11 @@ def run(folder, without_speck, **options):
         )
         for number, name in enumerate(IDS)
     ]
-    reading = Reading(False, None, None, False, 2**31, None)
-    options = TrainingOptions(steps=2, model=threshold, **options)
-    return train(case_list(cases), folder / "model", options, reading)
+    return train(cases, folder / "model", steps=2, model=threshold, cache=False, **options)
 
 
 def removes_parts(result):
-    settings = json.loads(Path(result.model, "model.json").read_text())["settings"]
+    settings = json.loads((result.folder.parent / "model/model.json").read_text())["settings"]
     return bool(settings["min_volume"] or settings["largest_component"])
 
 
@@ -70,4 +65,4 @@ def test_a_single_models_normaliser_is_fitted_to_its_training_cases(tmp_path):
     result = run(tmp_path / "a", (), spec=spec)
     cases = case_list(tmp_path / "a").cases
     seen = [case for case in cases if case.id not in result.scores.index]
-    assert result.spec == spec.fit(seen, cache=False) != spec.fit(cases, cache=False)
+    assert result.segmenter.spec == spec.fit(seen, cache=False) != spec.fit(cases, cache=False)

@@ -1,6 +1,7 @@
 import base64
 import io
 import re
+from dataclasses import replace
 from html import unescape
 
 import numpy as np
@@ -9,10 +10,11 @@ import pytest
 import SimpleITK as sitk
 from PIL import Image
 
-from segloader import Case, TestLoader
+from segloader import Case, TestLoader, augment, normalize
 from segloader._core.palette import class_colour
 from segloader.profiling.report import html, patches
 from segloader.profiling.report.html import chart
+from segloader.workflow.choices import recipe_sentence, spec_sentences
 from segloader.workflow.report import write_report
 from tests.inference.scans import oracle, plain_spec, write_case
 
@@ -122,6 +124,28 @@ def test_a_colour_picture_keeps_its_colours(tmp_path):
     assert list(tiles) == ["label", "prediction", "scan"]
     assert tiles["scan"][200, 180].tolist() == [200, 40, 90]
     assert len(outline(tiles["label"])) and not len(outline(tiles["prediction"]))
+
+
+@pytest.mark.parametrize(("shade", "mask"), [((220, 130, 30), 1), (200, (255, 255, 255))])
+def test_a_label_is_drawn_in_a_colour_that_shows(tmp_path, shade, mask):
+    """Orange is class 1's colour, and a retina's."""
+    Image.fromarray(np.full((16, 12, *np.shape(shade)), shade, np.uint8)).save(tmp_path / "a.png")
+    Image.fromarray(np.uint8(np.multiply.outer(block()[5], mask))).save(tmp_path / "b.png")
+    case, spec = Case("a", tmp_path / "a.png", tmp_path / "b.png"), plain_spec((16, 12))
+    tiles, _ = drawn(tmp_path, case, replace(spec, label_map={mask: 1}), lambda x: oracle(0 * x))
+    marked = tiles["label"][(tiles["label"] != tiles["scan"]).any(axis=-1)].astype(int)
+    assert np.ptp(marked, axis=1).max() > 100
+    assert np.linalg.norm(marked - shade, axis=1).max() > 150
+
+
+def test_the_choices_are_words():
+    normalisers = [normalize.Window(-100, 300), normalize.ZScore()]
+    spec = replace(SPEC, spacing=(3, 1, 1), channel_names=("ct", "pet"))
+    text = " ".join(spec_sentences(replace(spec, normalize=normalisers)))
+    assert "8×16×12 voxels of 3×1×1 mm" in text and "ct is clipped from -100 to 300" in text
+    text = recipe_sentence(augment.nnunet(spec))
+    assert "turns of up to 30° in 20% of patches; scale of 0.7 to 1.4 in" in text
+    assert "mirroring along z, y and x" in text and not re.search("[(=]", text)
 
 
 def test_channels_regions_and_the_ignore_label(tmp_path):

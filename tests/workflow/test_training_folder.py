@@ -213,5 +213,5 @@ def test_a_training_of_the_first_format_goes_on_at_its_patch_number(tmp_path, mo
         for number, weights in enumerate(Segmenter.load("model").models[0].get_weights()):
             np.testing.assert_array_equal(weights, saved[f"best_{number}"])
     assert len(pd.read_csv("model_training/scores.csv")) == 4
-    assert json.loads(Path("model_training/training.json").read_text())["version"] == 2
+    assert json.loads(Path("model_training/training.json").read_text())["version"] == 3
     assert train(*flags) == 0 and "is finished" in capsys.readouterr().out

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from segloader._core.checks import one_of, whole
-from segloader._core.palette import Colour, completed
+from segloader._core.palette import Colour, class_colour, completed
 from segloader.loaders.base import Loader, reader_of
 from segloader.loaders.planners import SlidingWindows
 from segloader.profiling.sources.loaders import kind_of
@@ -86,6 +86,8 @@ def mosaic(
         low, high = intensities[:, channel].min(), intensities[:, channel].max()
     if in_colour:
         low, high = 0, 1
+    pictures = np.concatenate([view[0].reshape(-1, 3) for view in views]) if in_colour else None
+    colours = showing_on(pictures, colours)
     palette = np.array(list(colours.values()))
     tiles = [tile(*view, float(low), float(high), palette) for view in views]
     pixels, captions = arranged(tiles, cases, columns or math.ceil(math.sqrt(len(tiles))))
@@ -119,6 +121,22 @@ def legend_of(spec: PatchSpec) -> tuple[dict[int, str], dict[int, Colour]]:
         own = [None] * len(spec.regions)
     colours = dict(enumerate([_IGNORED_COLOUR, _BACKGROUND_COLOUR, *completed(own)], IGNORED))
     return dict(enumerate(["ignored", *names], IGNORED)), colours
+
+
+def showing_on(picture: np.ndarray | None, colours: dict[int, Colour]) -> dict[int, Colour]:
+    """The classes' colours, with others for those that are near a tenth of the picture's.
+
+    `picture` has red, green and blue from 0 to 1, and None stands for any grey one.
+    """
+    pixels = np.linspace((0, 0, 0), (1, 1, 1)) if picture is None else picture.reshape(-1, 3)
+    pixels, least = 255 * pixels[:: -(-len(pixels) // 2000)], 55 if picture is None else 110
+
+    def distance(colour: Colour) -> float:
+        return float(np.percentile(np.linalg.norm(pixels - colour, axis=1), 10))
+
+    hidden = [number for number, one in colours.items() if number > 0 and distance(one) < least]
+    free = {*map(class_colour, range(1, len(colours) + len(hidden) + 5))} - {*colours.values()}
+    return colours | dict(zip(hidden, sorted(free, key=distance, reverse=True), strict=False))
 
 
 def is_colour(loader: Loader) -> bool:

@@ -1,0 +1,95 @@
+"""`segloader.train`: its arguments, a loss of one's own, and callbacks."""
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+import segloader as sl
+from segloader.cli import with_flags
+from segloader.workflow import fold
+from tests.workflow.trainings import write_data
+
+pytestmark = pytest.mark.usefixtures("data")
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_data(tmp_path)
+
+
+def linear(spec, channels):
+    layer = keras.layers.Dense(2, "softmax", kernel_initializer="zeros")
+    return keras.Sequential([keras.Input((*spec.shape, channels)), layer])
+
+
+def train(**options):
+    return sl.train("data", "model", **{"model": linear, "batch_size": 2, **options})
+
+
+def test_a_loss_and_a_rate_count_and_cannot_change(capsys):
+    def weighted(factor):
+        return lambda labels, scores: factor * keras.ops.mean(labels * scores[..., ::-1] ** 2)
+
+    options = {"steps": 1, "loss": weighted(1), "learning_rate": 0.25}
+    result = train(**options)
+    # Adam's first step moves a weight by the rate, and both classes start at a half.
+    np.testing.assert_allclose(abs(result.segmenter.models[0].get_weights()[0]), 0.25, rtol=1e-3)
+    assert pd.read_csv(result.folder / "curves.csv")["loss"][0] == pytest.approx(0.125)
+    assert result.summary.loc[("class 1", "dice"), "mean"] == result.scores["dice_1"].mean()
+    assert not capsys.readouterr().out
+    assert train(**options).scores.equals(result.scores)
+    with pytest.raises(sl.DataError, match="the loss has changed"):
+        train(**options | {"loss": weighted(2)})
+    with pytest.raises(sl.DataError, match=r"with learning_rate=0\.25\. Give") as caught:
+        train(**options | {"learning_rate": 0.5})
+    assert "with --learning-rate 0.25. Give" in with_flags(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"folds": 1}, "folds must be"),
+        ({"folds": 9}, "Pass folds=4"),
+        ({"steps": 2, "minutes": 1}, "leave out minutes="),
+        ({"learning_rate": 0}, "learning_rate must be"),
+        ({"callbacks": [keras.callbacks.ReduceLROnPlateau()]}, "each step's rate"),
+        ({"loss": keras.losses.CategoricalCrossentropy(from_logits=True)}, "from_logits=False"),
+        ({"loss": lambda labels: 0}, "failed with TypeError"),
+    ],
+)
+def test_errors_name_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        train(**options)
+
+
+def test_tensorboard_draws_one_curve_across_folds_and_resumes(monkeypatch):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    monkeypatch.setattr(fold.FoldLength, "validations", 3)
+    monkeypatch.setattr(fold, "_STRETCH", (0, 0))  # the state is kept after every step
+
+    def kill(epoch, logs):
+        if epoch == 4:
+            raise KeyboardInterrupt
+
+    options = {"steps": 12, "folds": 2, "loss": "sparse_categorical_crossentropy"}
+    killer = keras.callbacks.LambdaCallback(on_epoch_end=kill)
+    with pytest.raises(KeyboardInterrupt):
+        train(**options, callbacks=[killer, keras.callbacks.TensorBoard("logs")])
+    train(**options, callbacks=[keras.callbacks.TensorBoard("logs")])
+    for run, tag in (("train", "epoch_loss"), ("validation", "epoch_dice")):
+        logged = events.EventAccumulator(f"logs/{run}").Reload().Tensors(tag)
+        assert sorted(event.step for event in logged) == list(range(6))
+
+
+def test_a_callback_may_end_a_fold_with_earlier_weights(monkeypatch):
+    seen, dices = [], iter([0.2, 0.9, 0.5])
+    monkeypatch.setattr(fold.FoldLength, "validations", 5)
+    monkeypatch.setattr(
+        fold.Fold, "_dice", lambda _, m: seen.append(m.get_weights()[0]) or next(dices)
+    )
+    stop = keras.callbacks.EarlyStopping("val_dice", mode="max", restore_best_weights=True)
+    result = train(steps=10, callbacks=[stop])
+    assert len(seen) == 3 and not np.array_equal(seen[1], seen[2])
+    np.testing.assert_array_equal(result.segmenter.models[0].get_weights()[0], seen[1])
