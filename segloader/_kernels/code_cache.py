@@ -1,5 +1,7 @@
 """Numba's disk cache of machine code, made safe against upgrades, damage and other CPUs.
 
+A wheel also brings code that was compiled when it was built. That has the same checks.
+
 Numba has no public way to do this. Without these classes, kernels are compiled in every run.
 """
 
@@ -16,6 +18,7 @@ import llvmlite
 import numba
 from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 import segloader
@@ -30,6 +33,21 @@ _SOURCES = {  # read now, since an upgrade may replace the files while this proc
 }
 _IMPORT = re.compile(r"^ *(?:from|import) (segloader[\w.]*)(?: import (\([^)]*|.*))?", re.MULTILINE)
 _DIGEST = 32  # bytes
+SHIPPED = _PACKAGE / "shipped"
+_V3 = "sse3 ssse3 sse4.1 sse4.2 popcnt cx16 sahf xsave avx avx2 bmi bmi2 f16c fma lzcnt movbe"
+_LEVELS = {"x86-64-v4": f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl", "x86-64-v3": _V3}
+
+
+def portable_cpu(name: str, features: str) -> tuple[str, str]:
+    """The name and features of the CPU that shipped code is for: the highest level that this meets.
+
+    Code for a lower level would run too, but more slowly than what can be compiled here.
+    """
+    present = set(features.split(","))
+    for level, needs in _LEVELS.items():
+        if present.issuperset(needed := [f"+{feature}" for feature in needs.split()]):
+            return level, ",".join(needed)
+    return name, features
 
 
 @functools.cache
@@ -65,7 +83,15 @@ class _Files:
         self._folder, self._kernel, self._module = Path(folder), kernel, module
 
     def load(self, key: Any) -> Any:
-        content = self._path(key).read_bytes()
+        types, (system, *cpu), *rest = key
+        portable = types, (system, *portable_cpu(*cpu)), *rest
+        return self._read(self._folder, key) or self._read(SHIPPED, portable)
+
+    def _read(self, folder: Path, key: Any) -> Any:
+        try:
+            content = (folder / self._name(key)).read_bytes()
+        except OSError:
+            return None
         if content[:_DIGEST] != self._digest(key, content[_DIGEST:]):
             return None
         saved, data = pickle.loads(content[_DIGEST:])
@@ -73,16 +99,15 @@ class _Files:
 
     def save(self, key: Any, data: Any) -> None:
         content = dumps((key, data))
-        with drafted(self._path(key)) as draft:
+        with drafted(self._folder / self._name(key)) as draft:
             draft.write_bytes(self._digest(key, content) + content)
 
     def flush(self) -> None:
         for path in self._folder.glob(f"{self._kernel}.*.nbc"):
             path.unlink(missing_ok=True)
 
-    def _path(self, key: Any) -> Path:
-        name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
-        return self._folder / f"{self._kernel}.{name}.nbc"
+    def _name(self, key: Any) -> str:
+        return f"{self._kernel}.{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.nbc"
 
     def _digest(self, key: Any, content: bytes) -> bytes:
         versions = segloader.__version__, numba.__version__, llvmlite.__version__
@@ -100,6 +125,10 @@ class CodeCache(FunctionCache):
         )
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
+        # Numba would first import all that it needs to compile, which takes half a second.
+        with contextlib.suppress(Exception):
+            rtsys.initialize(target_context)
+            return self._load_overload(sig, target_context)
         with contextlib.suppress(Exception):
             return super().load_overload(sig, target_context)
         return None

@@ -7,7 +7,6 @@ constant that it is given, and `min`, `max` and `int` are compiled as helpers to
 import builtins
 import copy
 import functools
-import gc
 import inspect
 import operator
 from collections.abc import Callable
@@ -22,6 +21,8 @@ from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.typed_passes import NopythonRewrites
 from numba.core.untyped_passes import InlineClosureLikes, IRProcessing
 from numba.extending import intrinsic
+
+from segloader._core.process import collector_paused
 
 
 def _extreme(beats: Callable[[Any, Any], bool]) -> Any:
@@ -119,9 +120,9 @@ class KernelCompiler(Compiler):
         super().__init__(*arguments)
         self._arguments = arguments
 
+    @collector_paused()
     def compile_extra(self, function: Any) -> Any:
-        state, collects = self.state, gc.isenabled()
-        gc.disable()  # a twentieth of the time; numba's lock lets one thread in here
+        state = self.state
         try:
             state.library = self.library(state.targetctx.codegen(), function.__qualname__)
             state.library.enable_object_caching()
@@ -129,9 +130,6 @@ class KernelCompiler(Compiler):
             return super().compile_extra(function)
         except (AttributeError, TypeError, ValueError):  # a later numba has other private names
             return Compiler(*self._arguments).compile_extra(function)
-        finally:
-            if collects:
-                gc.enable()
 
     def define_pipelines(self) -> list[Any]:
         (passes,) = super().define_pipelines()
