@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from segloader.augment.augmentation import Augmentation, augmented, moved_togeth
 from segloader.cache.store import Store
 from segloader.decoding.summary import Voxels
 from segloader.images.grid import Grid
-from segloader.inference.predict.stitching import Layout
 from segloader.sampling.order import Order
 from segloader.sampling.placement import Placement, holding_foreground, placed
 from segloader.sampling.plan import PatchPlan, changed, plan_on
@@ -25,6 +24,9 @@ from segloader.spec.lattice import Box, Lattice, lattice_for
 from segloader.spec.normalisers import Mask
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import channel_normalisers
+
+if TYPE_CHECKING:  # it brings SciPy, which training does without
+    from segloader.inference.predict.stitching import Layout
 
 T = TypeVar("T")
 _REMEMBERED = 2**16  # cases' placements, and lattices, of a kilobyte or two each
@@ -179,7 +181,7 @@ def remember(memory: dict[Any, T], key: object, value: T) -> T:
 class SlidingWindows:
     """The test loader's windows, numbered on from one case to the next."""
 
-    def __init__(self, store: Store, layouts: Sequence[Layout], ndim: int) -> None:
+    def __init__(self, store: Store, layouts: Sequence["Layout"], ndim: int) -> None:
         self._store, self._layouts, self._ndim = store, layouts, ndim
         self._firsts = [0, *accumulate(len(layout.windows) for layout in layouts)]
 

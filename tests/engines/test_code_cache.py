@@ -104,6 +104,25 @@ def test_another_cpu_has_a_file_of_its_own_and_its_code_is_never_run(fresh, tmp_
     assert fresh() == (1.5, 0)
 
 
+def test_shipped_code_serves_every_cpu_of_its_level_and_no_other(fresh, tmp_path, monkeypatch):
+    def on(name, features, cache):
+        monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path / cache))
+        monkeypatch.setattr(JITCPUCodegen, "magic_tuple", lambda self: ("linux", name, features))
+        return fresh()[1]
+
+    v4, v3 = (",".join(f"+{n}" for n in needs.split()) for needs in code_cache._LEVELS.values())
+    assert not on(*code_cache.portable_cpu("builder", f"+sha,{v3},-avx512f"), "built")
+    (path,) = (tmp_path / "built").rglob("*.nbc")
+    monkeypatch.setattr(code_cache, "SHIPPED", path.parent)
+    assert on("other", f"+adx,{v3},+avx512f", "a") and not on("newer", v4, "b")
+    assert not on("older", v3.replace("+avx2", "-avx2"), "c")
+    with monkeypatch.context() as patch:
+        patch.setattr("numba.__version__", "later")
+        assert not on("other", v3, "d")
+    path.write_bytes(DAMAGE["a bit"](path.read_bytes()))
+    assert not on("other", v3, "e")
+
+
 def test_a_full_disk_is_no_error(fresh, tmp_path, monkeypatch):
     def full(*arguments):
         raise OSError(28, "No space left on device")
