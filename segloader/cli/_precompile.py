@@ -26,8 +26,9 @@ from segloader.loaders.train import TrainLoader
 from segloader.spec.normalisers import CT, ZScore
 from segloader.spec.patch_spec import PatchSpec
 
-# The type, channels and dimensions of CT and MR, of resampled volumes, and of pictures.
-_KINDS = [("int16", 1, 3), ("uint8", 3, 2), ("float32", 1, 3), ("uint8", 1, 2), ("int16", 1, 2)]
+# Voxel type, channels and dimensions. Neighbours share few kernels, since they run side by side.
+_KINDS = [("int16", 1, 3), ("uint8", 3, 2), ("uint8", 1, 2), ("float32", 1, 3), ("uint16", 1, 3)]
+_KINDS += [("uint8", 1, 3), ("int16", 1, 2), ("float32", 1, 2)]
 _NORMALISERS = ZScore(), CT(low=9, high=99, mean=5, std=2)
 
 
@@ -56,7 +57,7 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as work:
         os.environ.update(NUMBA_CACHE_DIR=work, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
-        with ProcessPoolExecutor(min(usable_cores(), len(_KINDS)), get_context("spawn")) as pool:
+        with ProcessPoolExecutor(min(usable_cores(), 4), get_context("spawn")) as pool:
             list(pool.map(partial(make_patches, Path(work)), _KINDS))
         shutil.rmtree(SHIPPED, ignore_errors=True)
         SHIPPED.mkdir()
