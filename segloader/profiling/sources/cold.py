@@ -17,7 +17,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from segloader.cache.entry import BadEntry, Entry, map_file, read_entry
+from segloader.cache.entry import BadEntry, Entry, map_file, named_arrays, read_entry
 from segloader.cache.store import Store, current_batch
 from segloader.decoding.summary import Voxels
 from segloader.loaders.base import AnyLoader, Loader, reader_of, with_reader
@@ -123,11 +123,10 @@ def _is_in_memory(path: str) -> bool:
 
 def _page_out(voxels: Voxels) -> None:
     """The system keeps a file's pages while any map holds them. This changes no value."""
-    for array in (voxels.image, voxels.label, *voxels.locations.values()):
-        if isinstance(array, np.ndarray):
-            start = array.ctypes.data // mmap.PAGESIZE * mmap.PAGESIZE
-            size = ctypes.c_size_t(array.ctypes.data + array.nbytes - start)
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, _MADV_PAGEOUT)
+    for array in (*named_arrays(voxels).values(), *voxels.locations.values()):
+        start = array.ctypes.data // mmap.PAGESIZE * mmap.PAGESIZE
+        size = ctypes.c_size_t(array.ctypes.data + array.nbytes - start)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, _MADV_PAGEOUT)
 
 
 def _drop_pages(path: str, flush: bool) -> None:
