@@ -37,7 +37,7 @@ from segloader._kernels.simd import (
 )
 
 MOST_MEMBERS = 32
-_LARGE = 1 << 18  # floats
+_LARGE = 1 << 17  # floats
 _AHEAD = 512
 MOST_TONES = 4
 _TABLES, _PIECES = MOST_TONES * TABLE, MOST_TONES * PIECE
@@ -100,6 +100,8 @@ def _interleave(pieces: Any, channels: int, count: int, target: Any, streams: bo
     one, two = pointer_at(pieces[0], np.float32), pointer_at(pieces[1], np.float32)
     three, four = pointer_at(pieces[2], np.float32), pointer_at(pieces[3], np.float32)
     for i in range(0, count & -LANES, LANES):
+        for c in range(channels):
+            prefetch(pointer_at(pieces[c], np.float32), i + _AHEAD)
         a, b = whole(one, i), whole(two, i)
         if channels == 2:
             _put_all(target, 2 * i, interleaved((a, b)), streams)
@@ -138,9 +140,6 @@ def finish_channels(given: Any, _: Any) -> None:
                 into = shifted(toned, c * PIECE) if channels > 1 else out
                 apply_tone(tone, shifted(tables, c * TABLE), piece, into, count)
                 piece = into
-            else:
-                for i in range(0, PIECE, LANES):
-                    prefetch(piece, i + _AHEAD)
             pieces[c] = address_of(piece, 0)
         if channels > 1:
             _interleave(pieces, channels, count, out, streams)
