@@ -59,6 +59,7 @@ _LEAST, _FIRST_CHORD = 2.0**-_OCTAVES, (127 - _OCTAVES) * _CHORDS
 _NODES = _CHORDS + LANES
 TABLE = 2 * _CHORDS * _OCTAVES + LANES  # floats
 PIECE = 16 * LANES
+_LAG = 2 * LANES  # from finding a share to looking it up, so that the CPU overlaps the two
 
 
 class RescaleJob(NamedTuple):
@@ -193,17 +194,20 @@ def apply_tone(tone: Any, table: Any, source: Any, target: Any, count: int) -> N
             store(target, i, _along(load(source, i, count - i), line), count - i)
         return
     shares, inverse = scratch(np.float32, PIECE), np.float32(1) / span
-    for i in range(0, count, LANES):
-        prefetch(source, i + _AHEAD)
-        share = (fma(load(source, i, count - i), line[1], line[2]) - origin) * inverse
-        put(shares, i, minimum(maximum(share, _LEAST), 1))
-    for _ in range(int(tone[_SQUARINGS])):
-        for i in range(0, count, LANES):
-            put(shares, i, maximum(whole(shares, i) * whole(shares, i), _LEAST))
-    chords, into = shifted(table, -2 * _FIRST_CHORD), shares if count % QUAD else target
-    for i in range(0, count, QUAD):
-        chord_quad(chords, shifted(shares, i), shifted(into, i), span, origin)
-    for i in range(count if count % QUAD else 0):
+    chords, into = shifted(table, -2 * _FIRST_CHORD), shares if count % LANES else target
+    squarings = int(tone[_SQUARINGS])
+    for i in range(0, count + _LAG, LANES):
+        if i < count:
+            prefetch(source, i + _AHEAD)
+            share = (fma(load(source, i, count - i), line[1], line[2]) - origin) * inverse
+            share = minimum(maximum(share, _LEAST), 1)
+            for _ in range(squarings):
+                share = maximum(share * share, _LEAST)
+            put(shares, i, share)
+        if i >= _LAG:
+            for k in range(i - _LAG, i - _LAG + LANES, QUAD):
+                chord_quad(chords, shifted(shares, k), shifted(into, k), span, origin)
+    for i in range(count if count % LANES else 0):
         target[i] = shares[i]
 
 
