@@ -111,7 +111,7 @@ def byte_blender(channels: int) -> Routine:
             for c in range(channels):
                 prefetch(pointer_at(out + c * apart, np.float32), job.next_out)
             prefetch(label, job.next_out)
-            for i in range(0, min(job.width, LANES), QUAD):  # to a constant, it would be unrolled
+            for i in range(0, LANES, QUAD):
                 own, at, four = shifted(shares, k + i), out + 4 * i, shifted(corners, k + i)
                 lists = own, shifted(own, SPACING), shifted(own, 2 * SPACING)
                 targets = (at, at + apart, at + 2 * apart, at + 3 * apart)[:channels]
