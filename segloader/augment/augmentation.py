@@ -242,7 +242,8 @@ def record_array_steps(
                 recorder.add((step, own), ())
                 continue
             if isinstance(step, ColourStep):
-                step._run_together(planes, step.draw(own, shape), curves, backend)
+                parameters = step.draw(generator_for(step, own), shape)
+                step._run_together(planes, parameters, curves, backend)
                 continue
             for channel, chosen, parameters in step._draw_each(own, shape, len(planes)):
                 for _ in recorder.only(chosen):
