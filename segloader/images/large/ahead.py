@@ -35,7 +35,7 @@ class Ahead:
                 self._jobs[key] = (job := self._pool.submit(read)), size, time.monotonic()
                 self._size += size
                 # A failure is forgotten, so whoever needs the chunk later asks for it again.
-                job.add_done_callback(lambda job: job.exception() and self.drop(key))
+                job.add_done_callback(lambda job: self.drop(key) if job.exception() else None)
 
     def result(self, key: object) -> np.ndarray | None:
         """Wait for a chunk, if it was begun."""
