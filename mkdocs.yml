@@ -30,6 +30,7 @@ plugins:
 nav:
   - Start: [index.md, install.md, tutorial.md]
   - Your data: [lists.md, datasets.md, files.md, dicom.md, dicom-labels.md, names.md, preprocessing.md, cache.md]
+  - Data of any size: [large-data.md, remote.md]
   - Train and predict: [train.md, models.md, prediction.md, scores.md]
   - Your own training:
       [specs.md, loaders.md, augmentation.md, harder-data.md, cascade.md, training.md, distributed.md]
