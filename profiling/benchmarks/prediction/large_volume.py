@@ -66,10 +66,8 @@ def main():
 
     def model(images):
         seen.append(len(images))
-        scores = np.empty((*images.shape[:-1], 2), np.float32)
-        np.less(images[..., 0], 128, out=scores[..., 0])
-        np.greater_equal(images[..., 0], 128, out=scores[..., 1])
-        return scores
+        # Two channels, -x and x, as one complex number: several times faster than stacking them.
+        return ((images - 127.5) * np.complex64(-1 + 1j)).view(np.float32)
 
     model.version = 1
     with tempfile.TemporaryDirectory() as name:
