@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import SimpleITK as sitk
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,8 +30,7 @@ from tests.inference.scans import (
     voxels,
     write_case,
 )
-
-zarr = pytest.importorskip("zarr")
+from tests.large import write_svs, zarr
 
 SHAPE = 12, 21, 26
 TURNED = np.array([[0, 0, -1], [1, 0, 0], [0, -1, 0]])
@@ -268,3 +268,23 @@ def test_what_needs_the_whole_volume_is_refused(large, tmp_path):
     segmenter = sl.Segmenter(model, plain_spec(channel_names=["ct"]), largest_component=True)
     segmenter.predict(large.images[0], out, postprocess=False, **LARGE)
     assert names(out) == ["a.ome.zarr", "scores.csv"]
+
+
+@pytest.mark.parametrize("max_voxels", [3000, 10**6])
+def test_a_slide_is_read_at_a_coarse_level_and_written_at_the_finest(tmp_path, max_voxels):
+    mask = random_label((16, 20))
+    levels = [np.kron(mask[..., None], np.ones((n, n, 3), np.uint8)) for n in (4, 1)]
+    levels[0][...] = 0  # which must not be read
+    tifffile.imwrite(tmp_path / "mask.tif", mask)
+    case = Case("a", write_svs(tmp_path / "a.svs", levels, compression=None), tmp_path / "mask.tif")
+    loader = sl.TestLoader([case], plain_spec((8, 8), spacing=(2e-3, 2e-3)), max_voxels=max_voxels)
+    scores = loader.predict(oracle, tmp_path / "out", format="ome.zarr", tolerance=None)
+    image = sl.io.read_image(tmp_path / "out" / "a.ome.zarr")
+    found, true = voxels(image), mask.repeat(4, 0).repeat(4, 1)
+    np.testing.assert_allclose(image.GetSpacing(), 5e-4)
+    np.testing.assert_array_equal(found[1::4, 2::4], mask)
+    both, ours, theirs = (
+        ((a == 2) & (b == 2)).sum() for a, b in [(found, true), (found,) * 2, (true,) * 2]
+    )
+    assert scores["dice_2"].item() == pytest.approx(2 * both / (ours + theirs))
+    assert scores["label_volume_2"].item() == pytest.approx(theirs * 5e-4**2)
