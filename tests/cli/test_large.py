@@ -22,7 +22,7 @@ def test_training_predicting_and_scoring(tmp_path, monkeypatch, capsys):
         label[2:9, 4 + number : 22, 6:30] = 1
         image = (100 * label + rng.integers(0, 40, label.shape)).astype(np.uint8)
         for name, array in (("raw", image), ("cells", label)):
-            write_hdf5(f"data/{number}.h5", array, (4, 8, 8), name)
+            write_hdf5(tmp_path / "data" / f"{number}.h5", array, (4, 8, 8), name)
     files = "--images", "{id}.h5/raw", "--label", "{id}.h5/cells"
     small = "--shape", "4", "8", "8", "--steps", "4", "--model", "own.py:tiny"
     assert train(*files, *small, *LARGE) == 0

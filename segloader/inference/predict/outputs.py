@@ -155,7 +155,7 @@ class OutputFolder:
             if (self.skip_existing or not replace_whole) and self.has(case):
                 yield None
                 return
-            if name not in entry.files or file_digest(path) not in (None, UNFINISHED):
+            if (held := file_digest(path)) and (held != UNFINISHED or name not in entry.files):
                 _delete(path)
             entry.files[name], entry.scores = UNFINISHED, {}
             write_json(record_path(case, self.path), asdict(entry))
