@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from segloader.loaders.feeds.workers.pool import ProcessPool
 
 _LARGER = 16  # times max_voxels that a scan may have at the spec's spacing
+_IN_PLACE = 4096  # the same for an array that is read in place
 _ENLARGED = 1000  # times its own voxels that it may have, once that is over max_voxels / _LARGER
 _STRETCHED = 100  # the same for one axis
 
@@ -365,7 +366,8 @@ def _check_sizes(store: Store, spec: PatchSpec) -> None:
         enlarged = max(_ENLARGED * math.prod(summary.grid.shape), limit // _LARGER)
         if max(np.divide(shape, summary.grid.shape)) > _STRETCHED:
             enlarged = limit // _LARGER
-        if math.prod(shape) > (most := int(min(_LARGER * limit, enlarged))):
+        larger = _IN_PLACE if summary.in_place else _LARGER
+        if math.prod(shape) > (most := int(min(larger * limit, enlarged))):
             cause = (
                 f"{case.images[0]} has a spacing of {sizes(summary.grid.spacing)} mm, so at the "
                 f"spec's it would have {sizes(shape)} voxels, more than the limit of {most:,}. "

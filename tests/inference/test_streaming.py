@@ -119,6 +119,14 @@ def test_labels_equal_those_of_the_whole_volume(tmp_path, monkeypatch, direction
     pd.testing.assert_frame_equal(streamed, whole)
 
 
+@pytest.mark.parametrize("direction", [None, OBLIQUE])
+def test_a_single_slice_keeps_its_place(tmp_path, direction):
+    case = write_case(tmp_path, "a", random_label((1, 7, 8)), direction=direction)
+    scores = predict(case, tmp_path / "out", oracle, plain_spec((7, 8)), format="ome.zarr")
+    assert scores["dice_1"].item() == 1
+    assert_same_image(sl.io.read_image(tmp_path / "out" / "a.ome.zarr"), case.label)
+
+
 @given(st.data())
 def test_shards_and_sweeps_divide_the_blocks_and_keep_every_window(data):
     shape = data.draw(st.tuples(*[st.integers(1, 40)] * 3))

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,7 +80,7 @@ def _multiscale(source: Source, image: dict[str, Any], ours: dict[str, Any]) -> 
     if not set(names) <= set("tczyx"):
         raise source.error(f"has the axes {', '.join(names)}. Name those in space z, y and x.")
     units = {name: axis.get("unit") or "" for name, axis in zip(names, image["axes"], strict=True)}
-    levels = []
+    levels, is_solid = [], bool(ours) and "z" in names  # a scan's single slice keeps its place
     for level in image["datasets"]:
         array = _Array(source, _node(source, source.path / level["path"]), names)
         scale, shift = np.ones(len(names)), np.zeros(len(names))
@@ -94,7 +95,7 @@ def _multiscale(source: Source, image: dict[str, Any], ours: dict[str, Any]) -> 
         unit = np.array([millimetres(source, units.get(name, "")) for name in "zyx"])
         spacing = unit * array.axes.ordered(scale)[1:]
         origin = unit * array.axes.ordered(shift, 0)[1:]
-        if array.shape[1] == 1:  # a picture has no height
+        if array.shape[1] == 1 and not is_solid:  # a picture has no height
             spacing[0], origin[0] = 1, 0
         if not ((spacing > 1e-9) & (spacing < 1e9) & (abs(origin) < 1e12)).all():
             raise DamageError(f"its scale is {sizes(scale)} and its translation {sizes(shift)}")
@@ -106,6 +107,7 @@ def _multiscale(source: Source, image: dict[str, Any], ours: dict[str, Any]) -> 
         raise source.error("gives a unit for only some axes in space. Give each of them one.")
     facts = dict.fromkeys(("placed", "has_spacing"), True in measured)
     header = header_of(first, has_orientation="direction" in ours or first.shape[1] == 1, **facts)
+    header = replace(header, ndim=3) if is_solid else header
     return Pyramid(header, tuple(one for one in levels if len(one) == len(first)))
 
 

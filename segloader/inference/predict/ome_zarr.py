@@ -24,6 +24,7 @@ from segloader.inference.blocks import block_shape, blocks_of, slices_of, with_b
 from segloader.inference.prediction_files import GROUP, MARKS
 from segloader.spec.classes import looked_up
 
+_MICROSCOPIC = 0.1  # mm, below which lengths are in micrometres, as such scans' own mostly are
 _SMALLEST = 64  # voxels along the longest side of the last level, at most
 
 
@@ -100,13 +101,16 @@ class LabelPyramid:
     def _attributes(self) -> dict[str, Any]:
         """OME-Zarr 0.5 cannot state a direction, so that stands beside it."""
         grid, axes = self._summary.file_grid, slice(-self._ndim, None)
-        unit = {"unit": "millimeter"} if self._summary.has_spacing else {}
+        is_fine = self._summary.has_spacing and min(grid.spacing) < _MICROSCOPIC
+        name, factor = ("micrometer", 1000.0) if is_fine else ("millimeter", 1.0)
+        unit = {"unit": name} if self._summary.has_spacing else {}
+        spacing, origin = factor * np.array([grid.spacing, grid.origin])
         datasets = [
             {
                 "path": str(number),
                 "coordinateTransformations": [
-                    {"type": "scale", "scale": (step * grid.spacing).tolist()[axes]},
-                    {"type": "translation", "translation": grid.origin[axes]},
+                    {"type": "scale", "scale": (step * spacing).tolist()[axes]},
+                    {"type": "translation", "translation": origin.tolist()[axes]},
                 ],
             }
             for number, step in enumerate(self._steps)
