@@ -259,13 +259,13 @@ class TestLoader(Loader):
 
         given: Any = mirror, largest_component, min_volume, from_logits, self._options["overlap"]
         settings, shard = Settings(*given).checked(self.spec), checked_shard(shard)
-        groups, writer = self._by_loader(model), PredictionWriter(self.spec, format, probabilities)
+        groups, decoding = self._by_loader(model), self._reader.store.options
+        writer = PredictionWriter(self.spec, format, probabilities, decoding.max_voxels)
         prediction = prediction_of(self, groups, settings, batch_size, progress, framework)
         if out_dir is None:
             if probabilities or skip_existing or format is not None:
                 raise ValueError("format, probabilities and skip_existing need an out_dir")
             return prediction.scored(None, tolerance, shard)
-        decoding = self._reader.store.options
         deciding = settings.deciding(decoding.preprocess, decoding.reader)
         identity = ModelIdentity.of(
             [member.predictor for member in prediction.members],

@@ -275,7 +275,7 @@ class ScanPredictor:
         """The number of channels in a case's files, with one for each absent file."""
         held = len(details_of(case).absent)
         for source in (image_source(case, n, self.max_voxels) for n in range(len(case.images))):
-            pyramid = open_pyramid(source) if is_large(source.path) else None
+            pyramid = open_pyramid(source) if is_large(source.path, self.max_voxels) else None
             held += len((pyramid.header if pyramid else read_scan(source, self.reader)).voxels)
         return held
 

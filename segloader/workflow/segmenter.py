@@ -212,7 +212,8 @@ class Segmenter:
             return predictor.image(scans)
         if out is None:
             raise ValueError('give a folder for the predictions, as in predict(scans, "out")')
-        writer, shard = PredictionWriter(self.spec, format, probabilities), checked_shard(shard)
+        writer = PredictionWriter(self.spec, format, probabilities, max_voxels)
+        shard = checked_shard(shard)
         listed, paths = predictor.listed(scans, images, label)
         identity = predictor.identity()
         to = OutputFolder(user_path(out), identity, writer, skip_existing, overwrite, table=True)

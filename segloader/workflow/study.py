@@ -280,7 +280,8 @@ class _Study:
 
     def _split(self, store: Store, spec: PatchSpec) -> None:
         self.has_large_arrays = any(must_stream(one, store) for one in store.summaries)
-        options, self.writer = self.options, PredictionWriter(spec, None, False)
+        options = self.options
+        self.writer = PredictionWriter(spec, None, False, self.reading.max_voxels)
         self.cases = cases = sorted(store.cases, key=lambda case: case.id)
         self.writer.check_inputs(cases, self.folder.predictions)
         self.holds, name = proposals.classes_in(store, spec), classes_of(spec).name

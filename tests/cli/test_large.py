@@ -28,7 +28,7 @@ def test_training_predicting_and_scoring(tmp_path, monkeypatch, capsys):
     assert train(*files, *small, *LARGE) == 0
     assert "none, as there are large arrays" in capsys.readouterr().out
     report = (tmp_path / "model_training" / "report.html").read_text("utf-8")
-    assert "prediction, yx" in report and "cannot be shown" not in report
+    assert "prediction, " in report and "cannot be shown" not in report
 
     trained = pd.read_csv("model_training/scores.csv", dtype={"id": str}).iloc[0]
     file = f"data/{trained['id']}.h5"

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,7 +25,7 @@ from segloader.images.formats import DETACHED, nifti, nrrd, tiff
 from segloader.images.formats.dicom.files import is_dicom_file
 from segloader.images.grid import Grid
 from segloader.images.reading import voxel_files
-from segloader.images.scan import Source
+from segloader.images.scan import MAX_VOXELS, Source
 from segloader.images.writing import write_image
 from segloader.inference.prediction_files import (
     ENDINGS,
@@ -88,7 +88,7 @@ def inputs_of(cases: Iterable[Case]) -> dict[object, Path]:
 
 def must_stream(summary: Summary, store: Store) -> bool:
     """Whether a case's labels are too many to be held in memory."""
-    return summary.in_place and is_too_large(summary.file_grid, store.options)
+    return summary.in_place and is_too_large(summary.file_grid, store.options.max_voxels)
 
 
 def like_of(case: Case) -> Path | None:
@@ -149,11 +149,13 @@ def _is_sheared(grid: Grid) -> bool:
 class PredictionWriter:
     """Writes cases in `format`, or with None each in its scan's own, and perhaps probabilities."""
 
-    def __init__(self, spec: PatchSpec, format: str | None, probabilities: bool) -> None:
+    def __init__(
+        self, spec: PatchSpec, format: str | None, probabilities: bool, max_voxels: int = MAX_VOXELS
+    ) -> None:
         if format is not None:
             one_of("format", format, ENDINGS)
         self._format, self.probabilities = format, bool(probabilities)
-        self._is_large = cache(is_large)
+        self._is_large = cache(partial(is_large, max_voxels=max_voxels))
         values = class_values(spec)
         if format in ("seg.nrrd", *_DICOM) and (values[0] or min(values) < 0):
             values = list(range(len(values)))  # segments are positive, on a background of 0

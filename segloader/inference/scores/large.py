@@ -22,17 +22,17 @@ from segloader.images.scan import Scan, Source
 from segloader.inference.blocks import blocks_of, slices_of, with_bar
 
 
-def is_large(path: Path) -> bool:
+def is_large(path: Path, max_voxels: int = LARGE) -> bool:
     """Whether its header shows a large array. If that is damaged, reading the file will say so."""
     with suppress(DataError):
         pyramid = open_pyramid(Source(path))
-        return pyramid is not None and math.prod(pyramid.header.grid.shape) > LARGE
+        return pyramid is not None and is_too_large(pyramid.header.grid, max_voxels)
     return False
 
 
-def is_too_large(grid: Grid, options: DecodeOptions) -> bool:
+def is_too_large(grid: Grid, max_voxels: int) -> bool:
     """Whether a case that is read in place is never held whole. A small pyramid may be."""
-    return math.prod(grid.shape) > min(LARGE, options.max_voxels)
+    return math.prod(grid.shape) > min(LARGE, max_voxels)
 
 
 def finest(case: Case, options: DecodeOptions) -> InPlace | None:

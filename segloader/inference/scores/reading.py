@@ -72,7 +72,7 @@ def truth_in_place(case: Case, options: DecodeOptions) -> Truth | None:
     grid, ndim, own = opened.grid, opened.header.ndim, opened.label
     found: Any = (own.found, own.unresolved, own.shades) if own else ()
     truth = Truth(case, grid, ndim, Units(not opened.header.has_spacing, ndim == 2), None, *found)
-    if large.is_too_large(grid, options):
+    if large.is_too_large(grid, options.max_voxels):
         return truth._replace(in_files=opened)
     file, whole = opened.label_file, tuple(slice(0, size) for size in grid.shape)
     return truth._replace(label=Scan(large.values_of(file, whole)[None], grid) if file else None)
@@ -229,7 +229,9 @@ def read_truth(
     first = replace(details_of(case), absent=(), channels=(name,) if name else ())
     case = with_details(replace(case, images=(scan,)), first)
     has_scan = scan not in label_files(case) and (hdf5_file(scan) or scan).exists()
-    for own in [scan] if has_scan else [prediction, path] * large.is_large(path):
+    for own in (
+        [scan] if has_scan else [prediction, path] * large.is_large(path, options.max_voxels)
+    ):
         if truth := truth_in_place(replace(case, images=(own,)), options):
             return truth
     is_simple = case.label is not None and not (path.is_dir() or _is_dicom(prediction))
