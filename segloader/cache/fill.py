@@ -237,7 +237,7 @@ class Fetcher:
         entry = self._entry_of(index, stamps := {str(path): stamp(path) for path in files})
         if not entry and index not in self._opened:
             self._opened[index] = opened = in_place(self._cases[index], self.options)
-            entry = opened and self._entry_of(index, stamps)
+            entry = self._entry_of(index, stamps) if opened else None
         if entry and (opened := self._opened.get(index)):
             try:
                 locations = entry.open(copy=True, verify=True)[0].locations

@@ -42,7 +42,8 @@ def survey(
     sample = usable(opened.header.holding(sample), source, filler, 0, warn_if_constant=False).voxels
     if (image := _image(opened, stand_ins, absent)).is_smoothed:
         sample = _sample(image, present[0])
-    facts = facts_of(opened.header, label) | {"absent": absent, "filled": (*filler.used.items(),)}
+    facts = facts_of(opened.header, label)
+    facts |= {"absent": absent, "filled": tuple(filler.used.items())}
     facts |= dict.fromkeys(("modalities", "units"), ("",) * len(present))
     summary, _ = summarize(case, Decoded(sample, None, [], {}, grid=opened.grid, **facts), levels)
     summary, locations = replace(summary, in_place=True, stand_ins=stand_ins), {}

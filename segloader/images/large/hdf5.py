@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,10 @@ class _DataSet(Chunked):
         file = self._file.open("rb")
         root = h5py.File(file, "r", rdcc_nbytes=0)
         array = root[self._name]
-        weakref.finalize(array, lambda: (root.close(), file.close()))
+        handles = ExitStack()
+        handles.enter_context(file)
+        handles.enter_context(root)
+        weakref.finalize(array, handles.close)
         return array, file
 
     def _read(self, handle: tuple[h5py.Dataset, Any], box: Sequence[slice]) -> np.ndarray:

@@ -83,7 +83,7 @@ def _obstacle(source: Source, tiff: TiffFile, series: TiffPageSeries) -> str | N
 class _Level(Chunked):
     """Its channels are the samples of each plane along C in turn, without an alpha channel."""
 
-    def __init__(self, source: Source, series: TiffPageSeries, number: int) -> None:
+    def __init__(self, source: Source, series: Any, number: int) -> None:
         page, planes = series.keyframe, _planes(series)
         self._number, self._is_planar = number, page.shaped[0] > 1
         has_alpha = page.samplesperpixel in (2, 4) and page.extrasamples in ((1,), (2,))
@@ -106,7 +106,7 @@ class _Level(Chunked):
     def _open(self) -> Any:
         """A function that decodes a tile, and where each page's tiles lie. No file stays open."""
         with opened(self.path) as tiff:
-            series = tiff.series[0].levels[self._number]
+            series: Any = tiff.series[0].levels[self._number]
             return [
                 (page.keyframe.decode, page.jpegtables, page.keyframe.compression in JPEG, places)
                 for page in series

@@ -17,7 +17,6 @@ from zarr.storage import StorePath
 
 from segloader._core.checks import some
 from segloader._core.files import folders, settled_stamp, tree
-from segloader._core.urls import Url
 from segloader.images.geometry import is_length, millimetres, sizes
 from segloader.images.grid import IDENTITY, Grid
 from segloader.images.large import is_unlisted
@@ -27,7 +26,7 @@ from segloader.images.large.zarr_store import ChunkFiles
 from segloader.images.scan import DamageError, Source
 
 _WATCHED = 16  # chunks whose files show whether an image was written again
-_LISTED = 256  # chunks up to which all of a label's files are looked at
+_LISTED = 256  # chunks up to which all of an array's files are looked at
 _MOST_IN_A_SHARD = 2**22
 
 
@@ -93,8 +92,8 @@ def _multiscale(source: Source, image: dict[str, Any], ours: dict[str, Any]) -> 
             elif one["type"] != "identity":
                 shift = shift + one["translation"]
         unit = np.array([millimetres(source, units.get(name, "")) for name in "zyx"])
-        spacing = unit * array.axes.ordered(scale)[1:]
-        origin = unit * array.axes.ordered(shift, 0)[1:]
+        spacing = unit * np.array(array.axes.ordered(scale.tolist())[1:])
+        origin = unit * np.array(array.axes.ordered(shift.tolist(), 0)[1:])
         if array.shape[1] == 1 and not is_solid:  # a picture has no height
             spacing[0], origin[0] = 1, 0
         if not ((spacing > 1e-9) & (spacing < 1e9) & (abs(origin) < 1e12)).all():
@@ -163,8 +162,8 @@ class _Array(Chunked):
         spread = np.random.default_rng(0).integers(self.counts, size=(_WATCHED, 4))
         keys = sorted(set(map(self._file, spread)))
         watched: list[Any] = [self._folder / key for key in keys]
-        if not every or is_unlisted(self._folder):
+        if is_unlisted(self._folder) or (self.is_remote and not every):  # listing is slow there
             return watched
-        if isinstance(self._folder, Url) or math.prod(self.counts) <= _LISTED:
+        if self.is_remote or math.prod(self.counts) <= _LISTED:
             return [tree(self._folder)]
         return [*watched, folders(self._folder, keys[0].count("/"))]  # zarr replaces a chunk's file
