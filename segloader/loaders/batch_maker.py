@@ -5,6 +5,7 @@ next pass never depends on how far a feed has read ahead. Positions are numbers 
 """
 
 import contextlib
+import math
 import sys
 import threading
 import time
@@ -15,10 +16,12 @@ from typing import Any, Self
 
 from segloader._core.checks import entries, whole
 from segloader.engines.base import Array
+from segloader.loaders.block_reader import BlockReader
 from segloader.loaders.outputs import Slot
 from segloader.loaders.patch_reader import PatchReader
 
 Shard = tuple[int, int]
+_BURST_BYTES, _LONGEST_BURST = 2**25, 16
 _advancing = threading.Lock()  # not a position's own, which must pickle
 _live: "weakref.WeakSet[StreamState]" = weakref.WeakSet()
 
@@ -170,6 +173,22 @@ class BatchMaker:
     def end(self) -> int:
         """What every batch's first patch is below."""
         return len(self.patches) if isinstance(self.patches, range) else sys.maxsize
+
+    @property
+    def burst(self) -> int:
+        """How many batches to make at once. Python's share of a small one is too large."""
+        if not (self.position and isinstance(self.reader, BlockReader) and self.reader.is_compiled):
+            return 1
+        patch = sum(math.prod(slot.shape) * slot.dtype.itemsize for slot in self.slots)
+        return max(min(_BURST_BYTES // (patch * self.batch_size), _LONGEST_BURST, len(self)), 1)
+
+    def make_burst(self, firsts: range) -> list[list[Array]]:
+        """`make_from` for each of some batches that follow one another."""
+        size, count = self.batch_size, self.batch_size * len(firsts)
+        if len(firsts) == 1 or self.stride != size:
+            return list(map(self.make_from, firsts))
+        arrays = self.reader.read(range(firsts[0], firsts[0] + count), self.began, count)
+        return [[array[n : n + size] for array in arrays] for n in range(0, count, size)]
 
     def next_pass(self) -> range:
         """The first patch of each batch in a pass. An endless stream moves on."""

@@ -21,14 +21,13 @@ from segloader._kernels.compiling import address
 from segloader._kernels.job_table import Recorder, Scanned, Table
 from segloader.augment.augmentation import drawn, record_array_steps
 from segloader.augment.running import run_array_steps
-from segloader.augment.step import step_failure
+from segloader.augment.step import flattened, step_failure, takes_columns
 from segloader.cache.store import Store, current_batch
 from segloader.decoding.summary import Voxels
 from segloader.engines.base import Array, Labels
 from segloader.engines.numba_engine import NumbaEngine, is_huge
 from segloader.engines.sampler_jobs import queue_rows
-from segloader.loaders.feeds.batch_format import BatchFormat, Span
-from segloader.loaders.outputs import Outputs
+from segloader.loaders.outputs import Outputs, Span, spans_of
 from segloader.loaders.patch_reader import PatchReader
 from segloader.loaders.planners import RandomPatches, remember
 from segloader.sampling.plan import PatchPlan, affine_of, changed, swaps_of
@@ -99,6 +98,14 @@ class BlockReader(PatchReader):
         is_plain = isinstance(self.store, Store) and not self.store.decodes_again
         return is_plain and type(self.engine) is NumbaEngine and not self.outputs.needs_clean_image
 
+    @property
+    def is_compiled(self) -> bool:
+        """Whether no step of a batch runs in Python, and nothing else waits for one."""
+        recipe = self.planner.recipe
+        steps = flattened([*recipe.image, *recipe.array] if recipe else [])
+        is_alone = not (self.probe or self.reads_remotely)
+        return self._has_tables and is_alone and all(map(takes_columns, steps))
+
     def _read(self, numbers: Sequence[int], stride: int) -> list[Array]:
         """The first batch waits for no block, nor for kernels that only later ones need."""
         memory, arrays = self._memory, None
@@ -120,7 +127,7 @@ class BlockReader(PatchReader):
             if not any(store.open(self.planner.case(number)).in_memory for number in numbers):
                 return None
             block = self._plan_block(key, batches)
-        elif turn == batches * 3 // 4:  # or several threads would find it missing, and all plan it
+        elif turn == batches // 2:  # or several threads would find it missing, and all plan it
             self._plan_block(key._replace(first=key.first + batches * stride), batches)
         cases, is_left = block.cases[rows.start : rows.stop], block.is_left[rows.start : rows.stop]
         if block.table is None or all(is_left):
@@ -242,6 +249,5 @@ class BlockReader(PatchReader):
         made = self.outputs.labels(classes, engine)
         places = [list(map(id, recorder.arrays)).index(id(array)) for array in made]
         rest = recorder.arrays[given:]
-        form = BatchFormat((False,) * len(rest), tuple(array.dtype for array in rest))
-        spans = form.spans((count, *array.shape[1:]) for array in rest)
+        spans = spans_of(((count, *array.shape[1:]), array.dtype) for array in rest)
         return _Block(cases, recorder.is_left.tolist(), recorder.table(), plan, spans, places)

@@ -1,7 +1,8 @@
 """The arrays of a labelled batch: its labels, weights and further targets."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter, methodcaller
@@ -22,6 +23,8 @@ from segloader.spec.classes import classes_of
 from segloader.spec.patch_spec import PatchSpec, pyramid_of
 from segloader.spec.stores import check_is_fitted, curves_of
 
+_ALIGNMENT = 64  # TensorFlow and JAX copy an array that does not start on such a boundary
+
 
 class Slot(NamedTuple):
     """One array of a batch, without the batch axis.
@@ -32,6 +35,31 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     has_channels: bool = False
+
+
+class Span(NamedTuple):
+    """An array's place in a block of memory."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    start: int
+    stop: int
+
+    def within(self, block: np.ndarray) -> np.ndarray:
+        return np.ndarray(self.shape, self.dtype, block, self.start)
+
+
+def spans_of(layouts: Iterable[tuple[tuple[int, ...], np.dtype]]) -> list[Span]:
+    """One after another, for arrays of these shapes and types."""
+    spans, start = [], 0
+    for shape, dtype in layouts:
+        spans.append(Span(shape, dtype, start, start + math.prod(shape) * dtype.itemsize))
+        start = aligned(spans[-1].stop)
+    return spans
+
+
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 class RenderedBatch(NamedTuple):

@@ -177,3 +177,14 @@ def test_a_copy_takes_no_table_along(cases, one_by_one, copied):
     loader = train_loader(cases, raw_spec((8, 8)), MOVES)
     streamed(loader, one_by_one)
     assert reader_of(loader)._memory.blocks and not copied(reader_of(loader))._memory.blocks
+
+
+@pytest.mark.parametrize("method", ["batches", "dataset"])
+@pytest.mark.parametrize("shard", [(0, 1), (1, 3)])
+def test_batches_that_are_made_in_bursts_keep_their_order_and_number(cases, method, shard):
+    loader = train_loader(cases, raw_spec((7, 9)), MOVES, SHADES)
+    feed = getattr(loader, method)(3, steps=21, shard=shard, read_threads=2)
+    found = [tuple(map(np.asarray, batch)) for _ in range(2) for batch in feed]
+    firsts = range(3 * shard[0], 42 * 3 * shard[1], 3 * shard[1])
+    assert len(feed) == 21
+    assert same_bits(found, [reader_of(loader).read(range(n, n + 3)) for n in firsts])

@@ -1,28 +1,12 @@
 """How a batch's arrays lie in one block of memory, and the form that a framework takes."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from segloader._core.buffers import BufferPool
-from segloader.loaders.outputs import Slot
-
-_ALIGNMENT = 64  # TensorFlow and JAX copy an array that does not start on such a boundary
-
-
-class Span(NamedTuple):
-    """An array's place in a block."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    start: int
-    stop: int
-
-    def within(self, block: np.ndarray) -> np.ndarray:
-        return np.ndarray(self.shape, self.dtype, block, self.start)
+from segloader.loaders.outputs import Slot, Span, spans_of
 
 
 @dataclass(frozen=True)
@@ -59,13 +43,6 @@ class BatchFormat:
 
     def spans(self, shapes: Iterable[tuple[int, ...]]) -> list[Span]:
         """One after another, for arrays that have these shapes with their channels last."""
-        spans, start = [], 0
-        for shape, first, dtype in zip(shapes, self.channels_first, self.dtypes, strict=True):
-            shape = (shape[0], shape[-1], *shape[1:-1]) if first else shape
-            spans.append(Span(shape, dtype, start, start + math.prod(shape) * dtype.itemsize))
-            start = aligned(spans[-1].stop)
-        return spans
-
-
-def aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+        pairs = zip(shapes, self.channels_first, strict=True)
+        turned = [(shape[0], shape[-1], *shape[1:-1]) if first else shape for shape, first in pairs]
+        return spans_of(zip(turned, self.dtypes, strict=True))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _MOST_THREADS = 8  # more only wait for the GIL, and each holds a batch
 _SMALL = 2**23  # bytes up to which batches go to a process in pairs, to save messages
+_Job = tuple[Future[list[list[Array]]], int]  # a burst, and a batch's place in it
 
 
 class Workers(Protocol):
@@ -86,22 +87,27 @@ class ThreadWorkers:
     def __init__(self, maker: BatchMaker, form: "BatchFormat", count: int, on_device: bool) -> None:
         self._maker, self._form, self._on_device = maker, form, on_device
         self._threads, self._buffers = ThreadPoolExecutor(count, "segloader"), BufferPool()
-        self.burst, self.depth = 1, count + 1
+        self.burst, self.depth = maker.burst, count + 1
 
-    def begin(self, firsts: range) -> list[Future[list[Array]]]:
-        return [self._threads.submit(self._make, first) for first in firsts]
+    def begin(self, firsts: range) -> list[_Job]:
+        burst = self._threads.submit(self._make, firsts)
+        return [(burst, place) for place in range(len(firsts))]
 
-    def finish(self, job: Future[list[Array]]) -> list[Array]:
-        return job.result()
+    def finish(self, job: _Job) -> list[Array]:
+        return job[0].result()[job[1]]
 
-    def drop(self, job: Future[list[Array]]) -> None:
-        job.cancel()
+    def drop(self, job: _Job) -> None:
+        if job[1] == 0:  # so nobody waits for any of its burst
+            job[0].cancel()
 
     def close(self) -> None:
         self._threads.shutdown()
 
-    def _make(self, first: int) -> list[Array]:
-        arrays, form = self._maker.make_from(first), self._form
+    def _make(self, firsts: range) -> list[list[Array]]:
+        return list(map(self._formed, self._maker.make_burst(firsts)))
+
+    def _formed(self, arrays: list[Array]) -> list[Array]:
+        form = self._form
         if not self._on_device:
             return form.applied(map(self._maker.reader.engine.to_numpy, arrays), self._buffers)
         import torch

@@ -1,5 +1,6 @@
 """A batch maker as a tf.data pipeline: on the host, on a torch device, or shared among replicas."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -29,7 +30,8 @@ def dataset(
     """The maker's batches in order, made on that many of tf.data's threads, or by the pool."""
     read_threads = thread_count(read_threads)
     flat = [tf.TensorSpec((maker.fixed_size, *slot.shape), slot.dtype) for slot in maker.slots]
-    firsts, make, engine = _firsts(maker), maker.make_from, maker.reader.engine
+    burst, make, engine = 1 if pool else maker.burst, maker.make_from, maker.reader.engine
+    firsts = _firsts(maker, burst)
     if engine.device is not None:
         batches = _with_options(map_on_device(firsts, make, maker.pack(flat), engine.device), maker)
         return _marked(with_length(batches, len(maker)), maker, 0)
@@ -40,17 +42,30 @@ def dataset(
 
     def arrays(first: int) -> list[np.ndarray]:
         with calls:
-            return make(int(first)) if pool else list(map(engine.to_numpy, make(int(first))))
+            if pool:
+                return make(int(first))
+            made = maker.make_burst(range(int(first), first + burst * maker.stride, maker.stride))
+            return [engine.to_numpy(array) for batch in made for array in batch]
 
     @tf.autograph.experimental.do_not_convert
-    def batch(first: tf.Tensor) -> Any:
-        types = [spec.dtype for spec in flat]
+    def make_burst(first: tf.Tensor) -> Any:
+        types = [spec.dtype for spec in flat] * burst
         tensors = tf.nest.flatten(tf.numpy_function(arrays, [first], types, name="segloader"))
-        for tensor, spec in zip(tensors, flat, strict=True):
+        for tensor, spec in zip(tensors, flat * burst, strict=True):
             tensor.set_shape(spec.shape)
-        return maker.pack(tensors)
+        made = [maker.pack(tensors[n : n + len(flat)]) for n in range(0, len(tensors), len(flat))]
+        return tuple(made) if burst > 1 else made[0]
 
-    batches = firsts.map(batch, num_parallel_calls=read_threads, deterministic=True)
+    @tf.autograph.experimental.do_not_convert
+    def in_turn(*made: Any) -> tf.data.Dataset:
+        return functools.reduce(
+            tf.data.Dataset.concatenate, map(tf.data.Dataset.from_tensors, made)
+        )
+
+    batches = firsts.map(make_burst, num_parallel_calls=read_threads, deterministic=True)
+    if burst > 1:
+        batches = batches.flat_map(in_turn).take(len(maker))
+        batches = batches.apply(tf.data.experimental.assert_cardinality(len(maker)))
     return _marked(
         _with_options(batches.prefetch(_PREFETCH), maker), maker, pool.count if pool else 0
     )
@@ -113,8 +128,8 @@ def _marked(batches: Any, maker: BatchMaker, processes: int) -> Any:
     return batches
 
 
-def _firsts(maker: BatchMaker) -> tf.data.Dataset:
-    """The first patch of each batch, pass after pass."""
+def _firsts(maker: BatchMaker, burst: int) -> tf.data.Dataset:
+    """The first patch of each burst of batches, pass after pass."""
     if maker.position is None:
         fixed = maker.next_pass()
         return tf.data.Dataset.range(fixed.start, fixed.stop, fixed.step)
@@ -122,7 +137,7 @@ def _firsts(maker: BatchMaker) -> tf.data.Dataset:
     def next_pass() -> np.ndarray:
         with calls:
             firsts = maker.next_pass()
-        return np.array([firsts.start, firsts.stop, firsts.step], np.int64)
+        return np.array([firsts.start, firsts.stop, firsts.step * burst], np.int64)
 
     # Keras makes iterators that it never reads, so a pass counts once a batch is asked for.
     @tf.autograph.experimental.do_not_convert
@@ -131,7 +146,7 @@ def _firsts(maker: BatchMaker) -> tf.data.Dataset:
         return tf.data.Dataset.range(*tf.unstack(bounds))
 
     firsts = tf.data.Dataset.range(1).flat_map(one_pass)
-    return firsts.apply(tf.data.experimental.assert_cardinality(len(maker)))
+    return firsts.apply(tf.data.experimental.assert_cardinality(-(-len(maker) // burst)))
 
 
 def map_on_device(

@@ -29,10 +29,11 @@ from loky.backend import get_context
 
 from segloader._core.process import calls, run_child
 from segloader.loaders.batch_maker import BatchMaker
-from segloader.loaders.feeds.batch_format import BatchFormat, Span, aligned
+from segloader.loaders.feeds.batch_format import BatchFormat
 from segloader.loaders.feeds.workers import transport
 from segloader.loaders.feeds.workers.transport import SharedBlock, stow
 from segloader.loaders.feeds.workers.worker import FAILED, NO_ORDER, ORDER, serve
+from segloader.loaders.outputs import Span, aligned
 from segloader.loaders.patch_reader import PatchReader
 
 T = TypeVar("T")

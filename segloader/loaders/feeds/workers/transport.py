@@ -22,7 +22,7 @@ from typing import Any
 
 import cloudpickle
 
-from segloader.loaders.feeds.batch_format import aligned
+from segloader.loaders.outputs import aligned
 
 _SMALL = 4096  # bytes below which an array is simply copied
 _TRIES = 5
