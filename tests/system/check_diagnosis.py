@@ -27,7 +27,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -45,6 +45,7 @@ from segloader import augment, profiling
 from segloader.cache.store import Store
 from segloader.loaders import planners
 from segloader.loaders.base import reader_of
+from segloader.loaders.block_reader import BlockReader
 from segloader.profiling.meters import usage
 from segloader.profiling.report import baseline
 
@@ -165,7 +166,10 @@ def check_causes(folder):
     met = True
     for title, make, steps, limit, step in causes:
         slowed = mock.patch.object(Store, "open", slow_open)
-        with slowed if step == "open case" else nullcontext():
+        each_batch_opens = mock.patch.object(BlockReader, "_has_tables", False)
+        with ExitStack() as stack:
+            for patch in (slowed, each_batch_opens) if step == "open case" else ():
+                stack.enter_context(patch)
             met &= check_cause(title, make, 0.02, steps, limit, step)
 
     # So many cases that the plain `fit` meets each only once.
@@ -331,14 +335,14 @@ def slow_down(loader, share):
             reader_of(loader).read(range(first, first + BATCH))
 
     ratios = [cpu_seconds(patches) / cpu_seconds(lambda: sum(range(10**6))) for _ in range(8)]
-    count, augmented = round(share * median(ratios[1:]) / 24 * 10**6), planners.augmented
+    count, holding = round(share * median(ratios[1:]) / 24 * 10**6), planners.holding_foreground
 
     def slowed(plan, *more):
-        plan = augmented(plan, *more)
-        sum(range(count * (len(plan.shape) == 3)))
-        return plan
+        patches = len(plan.case) if more else 1  # a whole block is planned at once
+        sum(range(count * patches * (len(plan.shape) == 3)))
+        return holding(plan, *more)
 
-    planners.augmented = slowed
+    planners.holding_foreground = slowed
 
 
 def check_baseline(folder):
