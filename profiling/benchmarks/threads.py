@@ -27,9 +27,8 @@ ROWS = {**field_rows.ROWS, "pictures-64": SMALL}
 
 
 def seconds(feed) -> float:
-    """Of one pass, after its first batch."""
+    """Of one pass."""
     batches = iter(feed)
-    next(batches)
     start = time.perf_counter()
     for _ in batches:
         pass
@@ -50,7 +49,7 @@ def measure(loader, row: Row, method: str, rounds: int) -> tuple[float, float, f
         share = gil_share(
             partial(seconds, feed(read_threads=1, n_epochs=int(rounds / 2 / one) + 1))
         )
-    return one * 1e3 / (len(loader) - row.batch), gain, share
+    return one * 1e3 / len(loader), gain, share
 
 
 def main() -> None:
