@@ -18,6 +18,7 @@ from numba.core import ir
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.compiler_machinery import FunctionPass, register_pass
+from numba.core.errors import NumbaError
 from numba.core.typed_passes import NopythonRewrites
 from numba.core.untyped_passes import InlineClosureLikes, IRProcessing
 from numba.extending import intrinsic
@@ -93,15 +94,7 @@ def _remembering(typing: Any) -> Any:
     return own
 
 
-class _Library(JITCodeLibrary):
-    def _optimize_functions(self, module: Any) -> None:
-        """Numba builds its passes anew for each function, even for those that are only declared."""
-        defined = [function for function in module.functions if not function.is_declaration]
-        module.data_layout = self._codegen._data_layout
-        super()._optimize_functions(SimpleNamespace(functions=defined))
-
-
-class _HelperLibrary(_Library):
+class _HelperLibrary(JITCodeLibrary):
     """Its code is only linked into its callers, and optimised there."""
 
     codegen = SimpleNamespace(set_env=lambda name, environment: None)
@@ -114,7 +107,7 @@ class _HelperLibrary(_Library):
 
 
 class KernelCompiler(Compiler):
-    library: type = _Library
+    library: type = JITCodeLibrary
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -128,7 +121,9 @@ class KernelCompiler(Compiler):
             state.library.enable_object_caching()
             state.typingctx = _remembering(state.typingctx)
             return super().compile_extra(function)
-        except (AttributeError, TypeError, ValueError):  # a later numba has other private names
+        except NumbaError:
+            raise
+        except Exception:  # another numba has other private names
             return Compiler(*self._arguments).compile_extra(function)
 
     def define_pipelines(self) -> list[Any]:
