@@ -1,6 +1,6 @@
 """Time and peak memory of caching one CT whose label is a folder of masks, beside SimpleITK.
 
-    python profiling/benchmarks/mask_folder.py [--masks 117] [--shape 300 512 512]
+    python profiling/benchmarks/data/mask_folder.py [--masks 117] [--shape 300 512 512]
 
 The masks are balls, one to a .nii.gz file, as TotalSegmentator writes its organs. segloader fills
 an empty cache in a process of its own; SimpleITK only reads the same files.

@@ -1,6 +1,6 @@
 """Time filling the cache from CT-sized .nii.gz files, beside SimpleITK's plain read of them.
 
-    python profiling/benchmarks/cold_start.py [--cases 4] [--slices 160] [--list cases.csv]
+    python profiling/benchmarks/data/cold_start.py [--cases 4] [--slices 160] [--list cases.csv]
 
 Filling includes every check, reorienting, statistics, foreground locations, the checksum and
 writing the entry. The peer only calls sitk.ReadImage on the same images and labels. All files

@@ -1,6 +1,6 @@
 """Training on a Zarr volume of 30 GB of voxels, and on a slide of 50,000² pixels.
 
-    python profiling/benchmarks/large_arrays.py [volume] [slide] [--gigabytes 30] [--side 50000]
+    python profiling/benchmarks/data/large_arrays.py [volume] [slide] [--gigabytes N] [--side N]
 
 Each must train in under 2 GB of peak memory beyond the framework's own, which is that of the same
 model fitted to one batch in memory. The run includes `from_cases` and the scan of the label. Once
