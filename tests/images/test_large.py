@@ -1,6 +1,7 @@
 """Zarr, HDF5 and tiled TIFF are read as their own libraries wrote them, or refused."""
 
 import json
+import os
 import pickle
 import shutil
 import sys
@@ -243,3 +244,19 @@ def test_chunks_and_open_files_are_kept_within_bounds(tmp_path, monkeypatch):
         np.testing.assert_array_equal(array[:][0], VOLUME)
     assert sum(array._handle is not None for array in arrays) == 2
     assert sum(chunk.nbytes for chunk in chunked._recent._chunks.values()) < 3000
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_does_not_move_its_parents_position_in_a_file(tmp_path):
+    volume = np.random.default_rng(0).integers(1, 999, (8, 99, 99)).astype(np.uint16)
+    array = levels_of(write_hdf5(tmp_path / "a.h5", volume, (1, 99, 99)))[0]
+    array.read_chunk((0, 0, 0, 0))
+    position = array._opened()[1].raw.tell()
+    if not (child := os.fork()):
+        try:
+            os._exit(not np.array_equal(array[:, 5:6][0], volume[5:6]))
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert array._opened()[1].raw.tell() == position

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import secrets
 import threading
 import time
@@ -65,7 +66,8 @@ class Chunked:
         self.dtype = np.dtype({"bool": "uint8", "float16": "float32"}.get(dtype.name, dtype.name))
         self.fill, self.grid = self.dtype.type(fill or 0), Grid(self.shape[1:])
         self._watched, self._stamp = watched, source.companions[str(watched)]
-        self._key, self._checked, self._handle = secrets.token_hex(8), time.time(), None
+        self._key, self._checked = secrets.token_hex(8), time.time()
+        self._handle: tuple[int, Any] | None = None  # after the id of the process that opened it
         self.is_remote, self._chunk_bytes = isinstance(watched, Url), size + 500
         # How many threads are worth setting to read it.
         self.readers = max(min(ROOM // 4 // size, REQUESTS) * self.is_remote, 4)
@@ -176,15 +178,16 @@ class Chunked:
         return np.ascontiguousarray(voxels, self.dtype)
 
     def _opened(self) -> Any:
-        if (handle := self._handle) is not None:
-            return handle
+        """A fork opens its own, or it would share its position in the file with other processes."""
+        if (held := self._handle) and held[0] == os.getpid():
+            return held[1]
         with _turns[hash(self._key) % len(_turns)]:
-            if (handle := self._handle) is None:
-                handle = self._handle = self._open()
+            if not (held := self._handle) or held[0] != os.getpid():
+                held = self._handle = os.getpid(), self._open()
                 _with_handles.append(weakref.ref(self))
                 if len(_with_handles) > _MOST_OPEN and (oldest := _with_handles.popleft()()):
                     oldest._handle = None
-        return handle
+        return held[1]
 
     def _check(self, since: float) -> None:
         """Refuse a changed file. A server is not asked again if it was after the time `since`."""
