@@ -260,3 +260,9 @@ def test_a_fork_does_not_move_its_parents_position_in_a_file(tmp_path):
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
     assert array._opened()[1].raw.tell() == position
+
+
+def test_a_volumes_level_of_one_slice_keeps_its_height(tmp_path):
+    path = write_ome(tmp_path / "a.zarr", [VOLUME, VOLUME[:1, ::3, ::2]], scale=(5, 1, 1))
+    grid = levels_of(path)[1].grid
+    assert (grid.spacing, grid.origin) == ((45, 3, 2), (20, 1, 0.5))

@@ -94,12 +94,12 @@ def _multiscale(source: Source, image: dict[str, Any], ours: dict[str, Any]) -> 
         unit = np.array([millimetres(source, units.get(name, "")) for name in "zyx"])
         spacing = unit * np.array(array.axes.ordered(scale.tolist())[1:])
         origin = unit * np.array(array.axes.ordered(shift.tolist(), 0)[1:])
-        if array.shape[1] == 1 and not is_solid:  # a picture has no height
+        levels.append(array)
+        if levels[0].shape[1] == 1 and not is_solid:  # a picture has no height
             spacing[0], origin[0] = 1, 0
         if not ((spacing > 1e-9) & (spacing < 1e9) & (abs(origin) < 1e12)).all():
             raise DamageError(f"its scale is {sizes(scale)} and its translation {sizes(shift)}")
         array.grid = Grid(array.shape[1:], spacing, origin, ours.get("direction", IDENTITY))
-        levels.append(array)
     first = levels[0]
     measured = {is_length(units[a]) for a, n in zip("zyx", first.shape[1:], strict=True) if n > 1}
     if len(measured) > 1:
