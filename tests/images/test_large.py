@@ -54,7 +54,12 @@ def test_regions_and_the_whole_hold_what_was_written(tmp_path, kind):
 
 
 @pytest.mark.parametrize(
-    ("names", "order"), [(None, "zyxc"), (None, "czyx"), ("xcyz", "xcyz"), (None, "tczyx")]
+    ("names", "order"),
+    [
+        *((None, order) for order in ("zyxc", "czyx", "tczyx", "tzyxc")),
+        ("xcyz", "xcyz"),
+        (("X", "Y", "Z", "channel"), "xyzc"),
+    ],
 )
 def test_channels_are_found_by_name_or_by_shape(tmp_path, names, order):
     both = np.stack([VOLUME, VOLUME // 2], axis=-1)

@@ -9,12 +9,14 @@ from segloader.images.grid import Grid
 from segloader.images.large.chunked import Chunked, Pyramid, header_of
 from segloader.images.scan import Source
 
+_LETTERS = {"time": "t", **dict.fromkeys(("ch", "channel", "channels", "band"), "c")}
+
 
 class Axes:
     """An array's axes: as it names them, if that is with t, c, z, y and x, or else by its shape."""
 
     def __init__(self, source: Source, shape: Sequence[int], names: Sequence[Any] | None) -> None:
-        stated = [str(name).lower() for name in names or ()]
+        stated = [_LETTERS.get(name := str(one).lower(), name) for one in names or ()]
         is_named = len(set(stated)) == len(shape) and set("yx") <= set(stated) <= set("tczyx")
         self.letters = "".join(stated) if is_named else _usual(shape)
         if not self.letters:
@@ -44,7 +46,9 @@ def _usual(shape: Sequence[int]) -> str:
         return "yxc"
     if len(shape) == 4:
         return "czyx" if shape[3] > max(shape[0], 8) else "zyxc"
-    return {2: "yx", 3: "zyx", 5: "tczyx"}.get(len(shape), "")
+    if len(shape) == 5:
+        return "t" + _usual(shape[1:])
+    return {2: "yx", 3: "zyx"}.get(len(shape), "")
 
 
 def plain_pyramid(source: Source, array: Chunked, attributes: Mapping[str, Any]) -> Pyramid:
