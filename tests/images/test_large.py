@@ -271,3 +271,9 @@ def test_a_volumes_level_of_one_slice_keeps_its_height(tmp_path):
     path = write_ome(tmp_path / "a.zarr", [VOLUME, VOLUME[:1, ::3, ::2]], scale=(5, 1, 1))
     grid = levels_of(path)[1].grid
     assert (grid.spacing, grid.origin) == ((45, 3, 2), (20, 1, 0.5))
+
+
+def test_an_hdf5_filter_that_is_lacking_is_not_called_damage(tmp_path):
+    how = {"compression": 40_000, "allow_unknown_filter": True}
+    with pytest.raises(sl.DataError, match=r"filter 40000, which is not installed.*PLUGIN_PATH"):
+        read_image(write_hdf5(tmp_path / "a.h5", VOLUME, CHUNKS, **how))

@@ -32,6 +32,13 @@ def open_array(source: Source) -> Pyramid:
             found = root[_only_array(source, path, root, found)]
         if found.is_virtual or found.external or found.file != root:  # HDF5 hides their loss
             raise source.error("keeps its voxels in other files. List those, or save it as one.")
+        plan = found.id.get_create_plist()
+        filters = (plan.get_filter(n)[0] for n in range(plan.get_nfilters()))
+        if lacking := [number for number in filters if not h5py.h5z.filter_avail(number)]:
+            raise source.error(
+                f"is compressed with HDF5's filter {lacking[0]}, which is not installed. Set "
+                "HDF5_PLUGIN_PATH to its folder, such as hdf5plugin.PLUGIN_PATH, or use gzip."
+            )
         return plain_pyramid(source, _DataSet(source, path, found), found.attrs)
 
 
