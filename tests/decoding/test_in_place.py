@@ -277,3 +277,16 @@ def test_folders_and_patterns_take_each_as_one_scan(tmp_path):
     cases = sl.read_cases(tmp_path, images="{id}.h5/volumes/raw", label="z/labels/{id}.zarr")
     assert [case.images for case in cases] == [(tmp_path / f"{n}.h5/volumes/raw",) for n in "ab"]
     np.testing.assert_array_equal(sl.load_case(cases[1]).label, LABEL)
+
+
+@pytest.mark.parametrize("kind", ["ome without units", "element_size_um"])
+def test_a_cropped_label_is_not_taken_for_a_coarse_one(tmp_path, kind):
+    def written(name, array, step, shift=0):
+        if kind != "element_size_um":
+            return write_ome(tmp_path / name, [array], "zyx", (step,) * 3, shift, None, 44)
+        return write_zarr(tmp_path / name, array, SHAPE, attributes={kind: [step] * 3})
+
+    image, half, spec = written("a.zarr", IMAGE, 1), LABEL[::2, ::2, ::2], raw_spec((4, 4, 4))
+    train_loader(sl.Case("a", image, written("coarse.zarr", half, 2)), spec, max_voxels=10_000)
+    with pytest.raises(sl.DataError, match="does not cover the same box"):
+        train_loader(sl.Case("a", image, written("crop.zarr", half, 1, 5)), spec, max_voxels=10_000)

@@ -17,7 +17,7 @@ from segloader.decoding.options import DecodeOptions, naming_for
 from segloader.errors import DataError
 from segloader.images.geometry import NEARLY, oriented, sizes
 from segloader.images.grid import Grid
-from segloader.images.large import open_pyramid
+from segloader.images.large import is_container, open_pyramid
 from segloader.images.large.chunked import LARGE, Chunked, Pyramid
 from segloader.images.scan import Scan, Source
 
@@ -182,6 +182,9 @@ def _laid_on(first: Scan, other: Scan, source: Source, *, any_size: bool) -> Gri
         grid, factor = covering(other.grid.shape, first.grid), max(shape[1:]) / max(own[1:])
         is_scaled = abs(own * factor - shape) <= 2 * max(factor, 1)
         is_scaled[0] = own[0] == shape[0] or (is_scaled[0] and min(own[0], shape[0]) > 1)
+        is_stated = other.has_spacing == first.has_spacing and other.grid != Grid(own)
+        if is_stated and is_container(source.path):  # then its voxel size tells a crop from a copy
+            is_scaled &= (shape == 1) | np.isclose(other.grid.spacing, grid.spacing, 0.25, 0)
         fits = any_size or (own == shape).all() or (is_scaled.all() and abs(np.log2(factor)) > 0.9)
     if not fits:
         raise _Unsuited(
@@ -193,5 +196,5 @@ def _laid_on(first: Scan, other: Scan, source: Source, *, any_size: bool) -> Gri
 
 def _extent(scan: Scan) -> str:
     grid = scan.grid
-    place = f" of {sizes(grid.spacing)} mm from {sizes(grid.origin)}" if scan.placed else ""
-    return f"{sizes(grid.shape)} voxels{place}"
+    place = f" of {sizes(grid.spacing)}{' mm' * scan.has_spacing} from {sizes(grid.origin)}"
+    return f"{sizes(grid.shape)} voxels{place * (scan.placed or grid != Grid(grid.shape))}"
