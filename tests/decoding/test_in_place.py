@@ -290,3 +290,15 @@ def test_a_cropped_label_is_not_taken_for_a_coarse_one(tmp_path, kind):
     train_loader(sl.Case("a", image, written("coarse.zarr", half, 2)), spec, max_voxels=10_000)
     with pytest.raises(sl.DataError, match="does not cover the same box"):
         train_loader(sl.Case("a", image, written("crop.zarr", half, 1, 5)), spec, max_voxels=10_000)
+
+
+@pytest.mark.parametrize("options", [{}, {"format": "seg.nrrd"}, {"probabilities": True}])
+def test_a_small_hdf5_array_is_predicted_and_scored(tmp_path, options):
+    paths = (write_hdf5(tmp_path / "a.h5", LABEL, CHUNKS, name) for name in ("raw", "labels"))
+    cases, out = [sl.Case("a", *paths)], tmp_path / "out"
+    loader = sl.TestLoader(cases, raw_spec(SHAPE))
+    scores = loader.predict(lambda x: np.float32(x == np.arange(3)), out, tolerance=None, **options)
+    for table in (scores, sl.inference.score_folder(cases, 3, out, tolerance=None)):
+        assert table[["dice_1", "dice_2"]].eq(1).all(axis=None)
+    with pytest.raises(sl.DataError, match="was not read as DICOM"):
+        sl.TestLoader([zarr_case(tmp_path)], loader.spec).predict(np.cos, out, format="dicom-seg")

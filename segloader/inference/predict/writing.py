@@ -24,6 +24,7 @@ from segloader.errors import DataError
 from segloader.images.formats import DETACHED, nifti, nrrd, tiff
 from segloader.images.formats.dicom.files import is_dicom_file
 from segloader.images.grid import Grid
+from segloader.images.large import is_container
 from segloader.images.reading import voxel_files
 from segloader.images.scan import MAX_VOXELS, Source
 from segloader.images.writing import write_image
@@ -92,8 +93,8 @@ def must_stream(summary: Summary, store: Store) -> bool:
 
 
 def like_of(case: Case) -> Path | None:
-    """The file whose header states the case's grid."""
-    return None if is_by_reader(case) else case.images[0]
+    """The file whose header states the case's grid, and may be copied."""
+    return None if is_by_reader(case) or is_container(case.images[0]) else case.images[0]
 
 
 def is_dicom(case: Case) -> bool:
