@@ -302,3 +302,10 @@ def test_a_small_hdf5_array_is_predicted_and_scored(tmp_path, options):
         assert table[["dice_1", "dice_2"]].eq(1).all(axis=None)
     with pytest.raises(sl.DataError, match="was not read as DICOM"):
         sl.TestLoader([zarr_case(tmp_path)], loader.spec).predict(np.cos, out, format="dicom-seg")
+
+
+def test_a_zarr_of_instances_in_a_mask_column_is_one_class(tmp_path):
+    zarr_case(tmp_path)
+    (tmp_path / "list.csv").write_text("id,image,label_cell\na,a.zarr,a_seg.zarr")
+    store = reader_of(sl.TrainLoader(tmp_path / "list.csv", raw_spec((4, 4, 4), 2))).store
+    np.testing.assert_array_equal(store.open(0).label[...], LABEL > 0)

@@ -167,7 +167,8 @@ def _merged(masks: Masks, naming: Naming, source: Source, read: Callable[[Path],
         if not (inside := mask.voxels[0] != 0).any():
             found[n] = found[n]._replace(is_empty=True)
             continue
-        if len(masks) == 1 and source.path.is_dir() and np.ptp(mask.voxels[0][inside]):
+        is_in_folder = len(masks) == 1 and source.path.is_dir() and not is_container(source.path)
+        if is_in_folder and np.ptp(mask.voxels[0][inside]):
             raise source.error(
                 f"holds one mask, {path.name}, with several values. If they are classes, list "
                 "that file as the label; if they are one class, list it in a column label_NAME."
