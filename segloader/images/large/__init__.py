@@ -20,8 +20,10 @@ def is_zarr(path: Path) -> bool:
     """Whether it is named as a Zarr or a part of one, or holds a Zarr's metadata."""
     if ending_of(path.name):
         return bool(ending_of(path.name, ZARR.endings))
-    is_part = any(ending_of(name, ZARR.endings) for name in path.parts)
-    return is_part or any((path / name).exists() for name in ("zarr.json", ".zarray", ".zgroup"))
+    if any(ending_of(name, ZARR.endings) for name in path.parts):
+        return True
+    held = [(path / name).exists() for name in ("zarr.json", ".zarray", ".zgroup")]
+    return any(held) and not all(held)  # a server's script answers for any path below its own
 
 
 def is_container(path: Path) -> bool:
