@@ -36,11 +36,13 @@ _URL = re.compile(
     re.DOTALL,
 )
 # The fields by which S3, Google and Azure sign a link. They differ between links to one file.
+# Any other may choose the file, even a `token`, and so may Azure's short names without its `sig`.
 _SIGNING = re.compile(
     r"(x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
-    r"|sig|s[eprtv]|spr|sk\w+|(access_)?token)=",
+    r"|sig|access_token)=",
     re.IGNORECASE,
 )
+_AZURE = re.compile(r"s([eiprstv]|pr|rt|ip|dd|k\w+)=")
 _VERSIONS = "ETag", "etag", "Last-Modified", "LastModified", "mtime", "updated", "created"
 _THIS_RUN = secrets.token_hex(8)  # the version of a file whose server states none
 _share = contextvars.ContextVar("share", default=REQUESTS)  # of them, for a nested call
@@ -118,7 +120,8 @@ class Url:
         assert parts is not None
         root = f"{parts['scheme'].lower()}://{parts['host']}"
         path, query = parts.group("path", "query")
-        fields = "&".join(one for one in query.split("&") if not _SIGNING.match(one))
+        signing = (_SIGNING, _AZURE) if "&sig=" in f"&{query}" else (_SIGNING,)
+        fields = "&".join(f for f in query.split("&") if not any(s.match(f) for s in signing))
         choice = fields and xxhash.xxh3_64_hexdigest(fields.encode())
         url = cls(root, PurePosixPath("/"), choice, parts["login"] or "", query)
         if url.is_http:

@@ -98,7 +98,7 @@ class Keys:
 def key_files(case: Case) -> list[Path]:
     """The files whose stamps name an entry. A Zarr's own folder may hold all of its chunks."""
     return [
-        path / ".zarray" if ".zarr/" in f"{path.as_posix()}/" and is_container(path) else path
+        path / ".zarray" if ".zarr/" in "/".join((*path.parts, "")) and is_container(path) else path
         for path in files_of(case)
     ]
 

@@ -73,6 +73,9 @@ def assert_same_batches(remote, local, **options):
 def test_patches_equal_those_of_the_local_file(kind, web, tmp_path, monkeypatch):
     names = written(kind, tmp_path)
     web.fault = lambda request: not request.path.endswith(f"?token={SECRET}") and 403
+    monkeypatch.setattr(
+        web.RequestHandlerClass.func, "list_directory", lambda self, _: self.send_error(403)
+    )
     remote = loader_of(names, web.url, f"?token={SECRET}")
     forget_chunks(monkeypatch)
     assert_same_batches(remote, loader_of(names, tmp_path))

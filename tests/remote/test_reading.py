@@ -138,7 +138,8 @@ def test_presigned_links_share_an_entry_and_leave_no_signature(bucket, tmp_path)
         assert [b"X-Amz" in path.read_bytes() for path in entries()] == [False]
 
 
-def test_urls_that_differ_only_in_their_query_are_different_files(web, tmp_path):
+@pytest.mark.parametrize("field", ["file", "token", "se", "sku"])
+def test_urls_that_differ_only_in_their_query_are_different_files(field, web, tmp_path):
     for number in range(2):  # of one size and time
         os.utime(save(noise(seed=number), tmp_path / f"{number}.nii"), (1, 1))
 
@@ -147,7 +148,7 @@ def test_urls_that_differ_only_in_their_query_are_different_files(web, tmp_path)
 
     web.fault = choose
     for number in range(2):
-        store = Store([sl.Case("a", f"{web.url}/get?file={number}")], require_labels=False)
+        store = Store([sl.Case("a", f"{web.url}/get?{field}={number}")], require_labels=False)
         np.testing.assert_array_equal(store.open(0).image[0], noise(seed=number))
 
 
@@ -213,7 +214,7 @@ def test_a_file_is_read_by_ranges(has_ranges, web, tmp_path, monkeypatch):
 
 @given(st.text("abc/:+%=-", min_size=1), st.sampled_from(["s3", "https"]))
 def test_no_password_or_query_shows(text, scheme):
-    whole = f"{scheme}://me:{SECRET}{text}@host/a/b.nii?sig={SECRET}{text}0"
+    whole = f"{scheme}://me:{SECRET}{text}@host/a/b.nii?sv=1&se=2&sig={SECRET}{text}0"
     name = f"{scheme}://host/a/b.nii"
     assert str(user_path(whole)) == name and user_path(whole) == user_path(name)
     assert str(sl.DataError(f"{whole} is bad")) == f"{name} is bad"
