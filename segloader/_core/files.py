@@ -35,8 +35,8 @@ _TOUCH, _LAPSE = 60, 3600  # seconds
 _TREE = os.sep + "**"
 _UNIX_EPOCH = 116_444_736 * 10**9  # in Windows' steps of 100 ns since 1601
 _crowded: dict[Path, float] = {}  # until when `drafted` does not list these folders again
-# The latest URL that was stamped under each name and on each server, since names lack credentials.
-_stamped: dict[str, Url] = {}
+# The latest URL that was stamped at or below each place, since names lack credentials.
+_stamped: dict[Url, Url] = {}
 url_stamps: dict[str, str] = {}  # the latest stamp of each
 
 
@@ -133,12 +133,11 @@ def _look(path: StrPath) -> tuple[str, int]:
 def _url_stamp(path: StrPath) -> str:
     name = str(path).removesuffix(_TREE)
     if isinstance(path, Url):
-        _stamped[name] = _stamped[path.root] = url = path
-    elif name in _stamped:
-        url = _stamped[name]
+        _stamped.update(dict.fromkeys((url := path, *path.parents), path))
     else:
-        url = Url.parse(name)
-        url = _stamped.get(url.root, url).at(url.path)
+        url = Url.named(name)
+        near = next((_stamped[one] for one in (url, *url.parents) if one in _stamped), url)
+        url = near if near == url else near.at(url.path)
     url_stamps[str(path)] = text = url.stamp(deep=name != str(path))
     return text
 

@@ -128,6 +128,12 @@ class Url:
             return replace(url.at(unquote(path := path.partition("#")[0])), spelt=_quoted(path))
         return url.at(path)
 
+    @classmethod
+    def named(cls, name: str) -> "Url":
+        """One that prints as this name."""
+        place, *choice = re.split(r"#([0-9a-f]{16})$", name)
+        return replace(cls.parse(place), choice="".join(choice))
+
     def at(self, path: object) -> "Url":
         """Another path on the same server."""
         normal = posixpath.normpath(f"/{str(path).lstrip('/')}")

@@ -118,6 +118,20 @@ def test_a_warm_start_downloads_no_scan_and_a_changed_one_replaces_its_entry(web
     assert len(entries()) == 1 and entries() != before
 
 
+@pytest.mark.parametrize("field", ["sig", "token"])
+def test_a_later_run_asks_with_each_folders_own_credentials(field, web, tmp_path, monkeypatch):
+    for name, voxels in ("a", noise()), ("b", classes()):
+        (tmp_path / name).mkdir()
+        save(voxels, tmp_path / name / "c.mhd")
+    web.fault = lambda request: not request.path.endswith(f"={request.path[1]}") and 403
+    case = sl.Case("c", *(f"{web.url}/{name}/c.mhd?{field}={name}" for name in "ab"))
+    for _ in range(2):
+        monkeypatch.setattr("segloader._core.files._stamped", {})
+        web.requests = []
+        np.testing.assert_array_equal(Store([case]).open(0).label, classes())
+    assert web.downloads() == []
+
+
 def test_entries_stay_while_their_server_is_away(web, table, tmp_path):
     Store(f"{web.url}/train.csv")
     before = entries()
