@@ -164,3 +164,14 @@ def test_an_array_that_changes_gives_no_further_patch(kind, web, tmp_path, monke
         os.utime(tmp_path / "image.h5", (1, 1))
     with pytest.raises(sl.DataError, match="has changed"):
         loader[0]
+
+
+@pytest.mark.parametrize("kind", ["zarr 2", "shards"])
+def test_a_zarr_that_is_uploaded_again_with_the_same_metadata(kind, bucket, tmp_path, monkeypatch):
+    loader = loader_of(names := written(kind, tmp_path), bucket.publish(tmp_path))
+    zarr.open_array(tmp_path / names[0], mode="r+")[:] = IMAGE + 1
+    bucket.publish(tmp_path)
+    forget_chunks(monkeypatch)
+    monkeypatch.setattr(zarr_store, "REMOTE_CHECK", 0)
+    with pytest.raises(sl.DataError, match=r"image\.zarr/.* has changed"):
+        loader[0]

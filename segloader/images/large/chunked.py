@@ -31,7 +31,7 @@ _MOST_BYTES = 2**28  # in a chunk
 _MOST_CHUNKS, _MOST_CHANNELS, _LONGEST = 2**27, 2**12, 2**24
 _KEPT_BYTES = 2**28  # of decoded chunks, in each process
 _MOST_OPEN = 128
-_REMOTE_CHECK = 5.0  # seconds between asking a server whether a file has changed
+REMOTE_CHECK = 5.0  # seconds between asking a server whether a file has changed
 
 
 class Chunked:
@@ -125,7 +125,7 @@ class Chunked:
             for axis, chosen in enumerate(within):
                 part = part[(slice(None),) * axis + (chosen,)]
             out[target] = part
-        self._check(time.time() - _REMOTE_CHECK)
+        self._check(time.time() - REMOTE_CHECK)
         return out
 
     def chunk(self, index: Index) -> np.ndarray:

@@ -22,7 +22,7 @@ from segloader.images.grid import IDENTITY, Grid
 from segloader.images.large import is_unlisted
 from segloader.images.large.axes import Axes, plain_pyramid
 from segloader.images.large.chunked import MISSING, Chunked, Index, Pyramid, header_of
-from segloader.images.large.zarr_store import ChunkFiles
+from segloader.images.large.zarr_store import ChunkFiles, Seen
 from segloader.images.scan import DamageError, Source
 
 _WATCHED = 16  # chunks whose files show whether an image was written again
@@ -114,8 +114,7 @@ class _Array(Chunked):
     """Of a sharded array, the chunks are those within the shards."""
 
     def __init__(self, source: Source, node: _Node, names: Sequence[str] | None) -> None:
-        self._folder, self._since = node.file.parent, time.time()
-        self._missed = [0.0]
+        self._folder, self._since, self._seen = node.file.parent, time.time(), Seen()
         self._metadata = {**node.metadata, "attributes": {}}
         if "pickle" in json.dumps(self._metadata):
             raise source.error("has a pickle codec, which could run code. Save it without that.")
@@ -132,7 +131,7 @@ class _Array(Chunked):
     def _open(self) -> Any:
         last = self._metadata.get("compressor") or self._metadata.get("codecs", [{}])[-1]
         is_blosc = str(last.get("id") or last.get("name")).endswith("blosc")
-        store = ChunkFiles(self._folder, self._since, self._missed, is_blosc=is_blosc)
+        store = ChunkFiles(self._folder, self._since, self._seen, is_blosc=is_blosc)
         return zarr.Array.from_dict(StorePath(store), self._metadata)
 
     def _read(self, handle: Any, box: Sequence[slice]) -> np.ndarray:
@@ -140,7 +139,7 @@ class _Array(Chunked):
 
     def _doubtful_since(self) -> float:
         """A chunk's own file is whole. But one that is missing may have gone with its array."""
-        return self._missed[0]
+        return self._seen.missed
 
     def _file(self, index: Any) -> str:
         numbers = self.axes.own((index // self._in_a_file).tolist())
