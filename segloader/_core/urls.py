@@ -44,7 +44,7 @@ _SIGNING = re.compile(
 )
 _AZURE = re.compile(r"s([eiprstv]|pr|rt|ip|dd|k\w+)=")
 _VERSIONS = "ETag", "etag", "Last-Modified", "LastModified", "mtime", "updated", "created"
-_THIS_RUN = secrets.token_hex(8)  # the version of a file whose server states none
+_THIS_RUN = f"run:{secrets.token_hex(8)}"  # the version of a file whose server states none
 _share = contextvars.ContextVar("share", default=REQUESTS)  # of them, for a nested call
 _systems: dict[tuple[int, str], Any] = {}
 
@@ -62,6 +62,11 @@ def is_url(path: object) -> bool:
     if isinstance(path, str):
         return "://" in path and _URL.match(path) is not None
     return isinstance(path, Url)
+
+
+def is_changed(old: str, new: str) -> bool:
+    """Whether two stamps from one run differ, whichever of its processes took them."""
+    return old.partition(" run:")[0] != new.partition(" run:")[0]
 
 
 def concurrently(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:

@@ -175,3 +175,9 @@ def test_a_zarr_that_is_uploaded_again_with_the_same_metadata(kind, bucket, tmp_
     monkeypatch.setattr(zarr_store, "REMOTE_CHECK", 0)
     with pytest.raises(sl.DataError, match=r"image\.zarr/.* has changed"):
         loader[0]
+
+
+def test_workers_read_from_a_server_that_states_no_version(web, tmp_path, monkeypatch):
+    monkeypatch.setattr(web.RequestHandlerClass.func, "date_time_string", lambda *_: "")
+    names = written("tiff", tmp_path)
+    assert_same_batches(loader_of(names, web.url), loader_of(names, tmp_path), processes=1)

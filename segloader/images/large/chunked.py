@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segloader._core.files import stamp
-from segloader._core.urls import REQUESTS, Url
+from segloader._core.urls import REQUESTS, Url, is_changed
 from segloader.errors import DataError
 from segloader.images.geometry import sizes
 from segloader.images.grid import Grid
@@ -194,7 +194,7 @@ class Chunked:
         if self.is_remote and since < self._checked:
             return
         now = time.time()
-        if stamp(self._watched) != self._stamp:
+        if is_changed(self._stamp, stamp(self._watched)):
             raise DataError(f"{self.path} {CHANGED}")
         self._checked = now
 

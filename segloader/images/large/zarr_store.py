@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
 
-from segloader._core.urls import Url
+from segloader._core.urls import Url, is_changed
 from segloader.errors import DataError
 from segloader.images.large.ahead import ahead
 from segloader.images.large.chunked import CHANGED, REMOTE_CHECK, Recent, read_range
@@ -35,7 +35,7 @@ class Seen:
         self.looked = time.time()
         if self.first is None:
             self.first = path, path.stamp()
-        elif self.first[0].stamp() != self.first[1]:
+        elif is_changed(self.first[1], self.first[0].stamp()):
             self.looked = 0
             raise DataError(f"{self.first[0]} {CHANGED}")
 
