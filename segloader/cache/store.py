@@ -229,13 +229,14 @@ class Store:
         The entry is checked, unless the thread's `BatchScope` says that this has been done. One
         that is damaged or gone is restored from the case's files.
         """
-        if (batch := _thread.batch) is None:
-            return self._open(index, math.inf)
-        if (voxels := batch.opened.get((self, index))) is None:
-            voxels = batch.opened[self, index] = self._open(index, batch.since)
+        opened = _thread.batch.opened if _thread.batch else {}
+        if (voxels := opened.get((self, index))) is None:
+            voxels = opened[self, index] = self.at_hand(index) or self._fetcher.restore(index)
         return voxels
 
-    def _open(self, index: int, since: float) -> Voxels:
+    def at_hand(self, index: int) -> Voxels | None:
+        """The same, or None if the case would have to be restored."""
+        since = _thread.batch.since if _thread.batch else math.inf
         mapped = self._maps.get(index)
         if mapped is not None and (mapped.checked > since or mapped.check()):
             try:  # noqa: SIM105 (suppress would double the cost of a hit)
@@ -245,8 +246,8 @@ class Store:
             return mapped.voxels
         self._maps.pop(index, None)
         fetcher = self._fetcher
-        at_hand = self._copies.get(index) or fetcher.held.get(index) or fetcher.in_place.get(index)
-        return at_hand or self._map(index) or fetcher.restore(index)
+        kept = self._copies.get(index) or fetcher.held.get(index) or fetcher.in_place.get(index)
+        return kept or self._map(index)
 
     def _map(self, index: int) -> Voxels | None:
         if (entry := self._fetcher.entries.get(index)) is None:

@@ -175,14 +175,17 @@ class BlockReader(PatchReader):
         numbers = np.add.outer(firsts, np.arange(count)).ravel()
         if probe:
             probe.lap(PLAN, "choose case")
-        opened = {case: self.store.open(case) for case in distinct.tolist()}
+        opened = {case: one for case in distinct.tolist() if (one := self.store.at_hand(case))}
         if probe:
             probe.lap(LOAD, "open case")
-        facts = [_addresses(voxels) + self._facts(case) for case, voxels in opened.items()]
-        with np.errstate(all="ignore"):  # what goes wrong for a patch is raised when it is made
-            planned = self.planner.plan_together(numbers, opened, index, probe)
-            block = self._recorded(cases, count, *planned, columns_of(facts, index))
-        block = block._replace(opened=list(opened.values()))
+        if len(opened) < len(distinct):  # restored all at once, they might fill the memory
+            block = _Block(cases, [True] * len(cases))
+        else:
+            facts = [_addresses(voxels) + self._facts(case) for case, voxels in opened.items()]
+            with np.errstate(all="ignore"):  # what goes wrong for a patch is raised when it is made
+                planned = self.planner.plan_together(numbers, opened, index, probe)
+                block = self._recorded(cases, count, *planned, columns_of(facts, index))
+            block = block._replace(opened=list(opened.values()))
         if probe:
             probe.lap(PLAN, "list jobs")
         self._memory.blocks = dict([*list(self._memory.blocks.items())[1 - _KEPT :], (key, block)])

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -188,3 +189,16 @@ def test_batches_that_are_made_in_bursts_keep_their_order_and_number(cases, meth
     firsts = range(3 * shard[0], 42 * 3 * shard[1], 3 * shard[1])
     assert len(feed) == 21
     assert same_bits(found, [reader_of(loader).read(range(n, n + 3)) for n in firsts])
+
+
+def test_a_block_restores_no_case_ahead_of_its_patch(tmp_path):
+    cases = [noise_case(tmp_path, str(n), (2, 8, 8), seed=n) for n in range(6)]
+    loader = train_loader(cases, raw_spec((8, 8)), cache=tmp_path / "cache", samples_per_volume=1)
+    reader = reader_of(loader)
+    expected = [reader.read([n]) for n in range(2)]
+    paths = list(map(Path, reader.store.paths().values()))
+    for path in paths:
+        path.unlink()
+    maker = loader._endless_maker(1, 1, None, 2, (0, 1))
+    assert same_bits(list(map(maker.make_from, maker.next_pass())), expected)
+    assert sum(map(Path.exists, paths)) == 2
