@@ -36,6 +36,7 @@ from segloader.spec.normalisers import Curve
 
 _MOST_PATCHES, _MOST_VOXELS = 1024, 2**28  # of a block
 _KEPT = 4  # blocks
+_MOST_TABLES = 16  # of classes, which differ between partly labelled cases; each has its own jobs
 _LAST = 2**62  # patch numbers must fit a column
 
 
@@ -203,9 +204,9 @@ class BlockReader(PatchReader):
             or is_huge(math.prod(extent))
             or extent[2] == 1
         )
-        like = (
-            case if is_left else self._memory.tables.setdefault(self._table(case).tobytes(), case)
-        )
+        tables, table = self._memory.tables, b"" if is_left else self._table(case).tobytes()
+        is_left = is_left or (table not in tables and len(tables) >= _MOST_TABLES)
+        like = case if is_left else tables.setdefault(table, case)
         numbers = chain(extent, summary.label_box, *(curve[:5] for curve in curves))
         return remember(self._memory.facts, case, (is_left, summary.dtype.char, like, *numbers))
 

@@ -202,3 +202,14 @@ def test_a_block_restores_no_case_ahead_of_its_patch(tmp_path):
     maker = loader._endless_maker(1, 1, None, 2, (0, 1))
     assert same_bits(list(map(maker.make_from, maker.next_pass())), expected)
     assert sum(map(Path.exists, paths)) == 2
+
+
+@pytest.mark.filterwarnings("ignore::segloader.DataWarning")
+def test_only_so_many_sets_of_labelled_classes_get_jobs(cases, one_by_one, monkeypatch):
+    monkeypatch.setattr(block_reader, "_MOST_TABLES", 1)
+    loader = train_loader(cases, raw_spec((8, 8)), MOVES, labelled="has")
+    streamed(loader, one_by_one)
+    is_left = [
+        left for block in reader_of(loader)._memory.blocks.values() for left in block.is_left
+    ]
+    assert 0.2 < np.mean(is_left) < 0.45
