@@ -201,6 +201,8 @@ class Store:
         self.summaries = [record.summary for record in records]
         self.decode_seconds = [record.decode_seconds for record in records]
         self.settings: dict[str, Any] = {"cache": cache, "compress": compress, "quantiles": levels}
+        by_boxes = any(one.brick_words or one.summary.in_place for one in records)
+        self.is_plain = not by_boxes and all(one.in_memory for one in fetcher.held.values())
         self.decodes_again = bool(fetcher.trouble)  # some cases, whenever they are opened
         self._is_long = len(self.cases) > MAX_MAPS  # then no map lasts an epoch
         self.__setstate__({})

@@ -99,13 +99,18 @@ class BlockReader(PatchReader):
         is_plain = isinstance(self.store, Store) and not self.store.decodes_again
         return is_plain and type(self.engine) is NumbaEngine and not self.outputs.needs_clean_image
 
-    @property
+    @cached_property
     def is_compiled(self) -> bool:
-        """Whether no step of a batch runs in Python, and nothing else waits for one."""
-        recipe = self.planner.recipe
+        """Whether no step of a batch runs in Python, and no patch needs a copy of its box.
+
+        A batch holds all such copies at once, and each may be far larger than its patch.
+        """
+        if self.probe or not (self._has_tables and self.store.is_plain):
+            return False
+        recipe, sizes = self.planner.recipe, (one.grid.shape for one in self.store.summaries)
         steps = flattened([*recipe.image, *recipe.array] if recipe else [])
-        is_alone = not (self.probe or self.reads_remotely)
-        return self._has_tables and is_alone and all(map(takes_columns, steps))
+        copies = is_huge(max(map(math.prod, sizes))) or any(one.knots for one in self._curves(0))
+        return not copies and all(map(takes_columns, steps))
 
     def _read(self, numbers: Sequence[int], stride: int) -> list[Array]:
         """The first batch waits for no block, nor for kernels that only later ones need."""

@@ -13,7 +13,7 @@ from segloader import augment as a
 from segloader.loaders import block_reader
 from segloader.loaders.base import reader_of
 from segloader.loaders.patch_reader import PatchReader
-from tests.scans import noise_case, raw_spec, same_bits, train_loader
+from tests.scans import noise_case, raw_spec, same_bits, train_loader, write_case
 
 MOVES = [
     a.Rotate(25, p=0.3),
@@ -213,3 +213,14 @@ def test_only_so_many_sets_of_labelled_classes_get_jobs(cases, one_by_one, monke
         left for block in reader_of(loader)._memory.blocks.values() for left in block.is_left
     ]
     assert 0.2 < np.mean(is_left) < 0.45
+
+
+@pytest.mark.parametrize(
+    ("normalize", "compress", "bursts"),
+    [(None, False, True), (None, True, False), (sl.normalize.HistogramMatch(), False, False)],
+)
+def test_patches_that_copy_their_boxes_come_in_no_bursts(tmp_path, normalize, compress, bursts):
+    case = write_case(tmp_path, "a", *[np.tri(64, dtype=np.uint8)[None].repeat(32, 0)] * 2)
+    spec = raw_spec((8, 8), normalize=normalize).fit([case], cache=False)
+    loader = train_loader(case, spec, compress=compress)
+    assert (loader._endless_maker(2, 1, None, 9, (0, 1)).burst > 1) == bursts
