@@ -214,7 +214,7 @@ class QuarterTurn(ImageStep):
 
     def apply(self, plan: PatchPlan, turns: int) -> PatchPlan:
         a, b = axis_numbers(self.axes, plan.ndim)
-        odd = turns % 2
+        turns, odd = turns % 4, turns % 2
         cos, sin = (1 - turns) * (1 - odd), (2 - turns) * odd
         rows: list[list[float]] = np.eye(plan.ndim).tolist()
         rows[a][a], rows[a][b], rows[b][a], rows[b][b] = cos, sin, -sin, cos

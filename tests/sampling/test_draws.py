@@ -72,3 +72,8 @@ def test_choices_and_positions_are_as_likely_as_documented(plans):
     assert min(stats.chisquare(found).pvalue for found in (turns, flips, *corners)) > LEVEL
     noisy = counts([sum(2**n for n, _ in p.array_steps[1].parameters) for p in plans])
     assert stats.chisquare(noisy, np.array([49, 21, 21, 9]) * len(plans) / 100).pvalue > LEVEL
+
+
+def test_a_quarter_turn_back_is_three_forward(plans):
+    back, forward = (a.QuarterTurn().apply(plans[0], turns) for turns in (-1, 3))
+    assert back.matrix == forward.matrix
