@@ -14,6 +14,7 @@ import numpy as np
 from segloader._kernels.compiling import kernel
 
 _EDGE = 0.5 + 1e-4  # how far a grid reaches past its outer voxels' centres, with room for rounding
+_FAINT = 0.05  # a probability below which a voxel is left out, or a large background would add up
 
 
 @partial(kernel, fastmath={"contract"})
@@ -81,6 +82,23 @@ def decide_rows(pool: np.ndarray, rows: np.ndarray, paint: np.ndarray, winners: 
         scores = pool[row]
         for x in range(len(scores)):
             winners[row, x] = _decide(scores, x, paint)
+
+
+@kernel
+def tally_rows(pool: np.ndarray, rows: np.ndarray, x0: int, x1: int, tally: np.ndarray) -> None:
+    """Add the two sides of the expected Dice of the last channels to `tally`, (2, channels).
+
+    Scores that are no probabilities make it NaN.
+    """
+    first = pool.shape[2] - tally.shape[1]
+    for row in rows:
+        scores = pool[row]
+        for x in range(x0, x1):
+            for n in range(tally.shape[1]):
+                score = scores[x, first + n]
+                if abs(score) > _FAINT:
+                    tally[0, n] += 2 * score * (score > 0.5)
+                    tally[1, n] += score + (score > 0.5) if 0 < score < 1.01 else np.nan
 
 
 @numba.njit(nogil=True, inline="always")

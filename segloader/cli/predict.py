@@ -12,6 +12,7 @@ from segloader.errors import DataError
 from segloader.images.large import hdf5_file
 
 _FORMATS = ("nifti", "seg.nrrd", "ome.zarr", "dicom-seg", "rtstruct")
+_LISTED = 5
 _PASSED_ON = (
     *("format", "shard", "probabilities", "skip_existing", "overwrite", "allow_unusual"),
     *("batch_size", "images", "label", "resample", "missing_channels", "postprocess"),
@@ -68,6 +69,9 @@ def run(args: argparse.Namespace) -> int:
         scores, skipped = error.scores, error
     if len(scores):
         print(summary_text(scores, model.spec), end="\n\n")
+        if len(least := scores["confidence"].dropna().nsmallest(_LISTED)) > 1:
+            print("The least certain predictions, by their confidence, are to be checked first:")
+            print(*(f"  {value:.2f}  {name}" for name, value in least.items()), "", sep="\n")
         count = f"{len(scores):,} prediction{'s are' if len(scores) != 1 else ' is'}"
         print(f"{count} in {args.output}, with the table scores.csv", flush=True)
     elif not skipped:

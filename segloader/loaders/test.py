@@ -185,7 +185,7 @@ class TestLoader(Loader):
                 f"{self.cases[number].id} has {count} windows, but outputs holds "
                 f"{'more' if given > count else given}. Pass one for each window of that case."
             )
-        _, classes, voxels = blocks[0]
+        _, classes, voxels, _ = blocks[0]
         if voxels is None:
             voxels = file_values(classes, self.spec)
         return layout.summary.file_grid.to_image(voxels, layout.summary.file_ndim)
@@ -246,7 +246,8 @@ class TestLoader(Loader):
             `dice_k`, `hd95_k` (mm), `nsd_k` (surface Dice), `volume_k` and `label_volume_k` (ml),
             `precision_k`, `recall_k`, `assd_k` (mean surface distance, mm), `lesions_found_k`,
             `lesions_missed_k`, `lesions_false_k` and `lesion_f1_k`.
-            A case without a label has `volume_k` alone. The columns `in_pixels` and `in_2d` mark
+            `confidence`, from 0 to 1, is the mean Dice that the probabilities expect. A case
+            without a label has that and `volume_k` alone. The columns `in_pixels` and `in_2d` mark
             any cases whose files state no spacing, or no thickness.
 
         Raises:

@@ -111,3 +111,10 @@ def test_functions_are_found_by_module_or_file(tmp_path, monkeypatch):
     ]:
         with pytest.raises(argparse.ArgumentTypeError, match=message):
             named_function(text)
+
+
+def test_the_least_certain_predictions_come_first(study, capsys):
+    assert main(["predict", "model", "scans", "out"]) == 0
+    confidence = pd.read_csv("out/scores.csv", index_col="id")["confidence"].sort_values()
+    lines = [f"  {value:.2f}  {name}\n" for name, value in confidence.items()]
+    assert len(lines) == 2 and "first:\n" + "".join(lines) in capsys.readouterr().out

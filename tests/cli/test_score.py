@@ -166,6 +166,7 @@ def test_dicom_labels_score_as_in_predict(shared, tmp_path, name, format):
         return np.eye(spec.num_classes, dtype=np.float32)[(images[..., 0] > 0.5).astype(int)]
 
     expected = TestLoader(cases, spec, cache=False).predict(model, "ours", format=format)
+    expected = expected.drop(columns="confidence")
     pd.testing.assert_frame_equal(scored(cases, "ours", "--spec", "spec.json"), expected)
     if format == "nifti":  # its grid stands in for the scan's
         case = read_cases(cases)[0]

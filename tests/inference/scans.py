@@ -54,3 +54,8 @@ def assert_same_image(actual, expected):
 def names(folder):
     """Without the folder's hidden record."""
     return sorted(path.name for path in folder.glob("[!.]*"))
+
+
+def measured(scores):
+    """The part of `predict`'s table that the files alone give too."""
+    return scores.drop(columns="confidence")

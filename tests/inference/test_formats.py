@@ -19,6 +19,7 @@ from tests.files import as_image, save, write_series
 from tests.inference.scans import (
     OBLIQUE,
     assert_same_image,
+    measured,
     names,
     oracle,
     plain_spec,
@@ -69,7 +70,7 @@ def test_each_format_is_written_skipped_and_scored(tmp_path, format, name, value
     assert scores.loc["a", ["dice_1", "dice_2"]].tolist() == [1, 1]
     assert loader.predict(oracle, out, format=format, skip_existing=True).equals(scores)
     assert (out / name).stat().st_ino == before
-    assert score_folder([case], loader.spec, out).equals(scores)
+    assert score_folder([case], loader.spec, out).equals(measured(scores))
     if "class_names" in options and format == "dicom-seg":
         written = pydicom.dcmread(out / name).SegmentSequence
         assert [segment.SegmentLabel for segment in written] == ["liver", "tumour"]
@@ -90,7 +91,7 @@ def test_a_format_that_a_scan_cannot_have_is_refused_before_any_work(tmp_path):
     for format, listed in (("seg.nrrd", cases), ("dicom-seg", cases[:1]), (None, cases)):
         out = tmp_path / str(format)
         scores = TestLoader(listed, loader.spec).predict(oracle, out, format=format)
-        assert score_folder(listed, 3, out).equals(scores)
+        assert score_folder(listed, 3, out).equals(measured(scores))
 
 
 def test_a_format_neither_overwrites_an_input_nor_is_mistaken_for_one(tmp_path):
@@ -99,7 +100,7 @@ def test_a_format_neither_overwrites_an_input_nor_is_mistaken_for_one(tmp_path):
     with pytest.raises(DataError, match="would overwrite"):
         loader.predict(never, tmp_path, format="nifti")
     scores = loader.predict(lambda x: oracle(x / 100), tmp_path, format="seg.nrrd")
-    assert score_folder([case], 3, tmp_path).equals(scores)
+    assert score_folder([case], 3, tmp_path).equals(measured(scores))
     save(BLOCKS, tmp_path / "a.nrrd")
     with pytest.raises(DataError, match="could each be its prediction"):
         score_folder([case], 3, tmp_path)
@@ -116,7 +117,7 @@ def test_a_tilted_series_and_its_prediction_coincide_in_itk(tmp_path, degrees):
     for path in (tmp_path / "a.nii.gz", tmp_path / "probabilities/a.nii.gz"):
         assert_lies_on(path, scan)
         assert nibabel.load(path).affine @ [0, 0, 4, 1] == pytest.approx([-11, 20, 39, 1], abs=1e-4)
-    assert score_folder([case], 3, tmp_path).equals(scores)
+    assert score_folder([case], 3, tmp_path).equals(measured(scores))
 
 
 @pytest.mark.filterwarnings("ignore", category=DataWarning)
@@ -170,7 +171,7 @@ def test_a_picture_gives_a_file_that_holds_its_values(tmp_path, scan, value, mad
     scores = loader.predict(oracle, out)
     np.testing.assert_array_equal(voxels(out / made), np.array([0, 1, value])[BLOCKS[0]])
     assert loader.predict(oracle, out, skip_existing=True).equals(scores)
-    assert score_folder(cases, loader.spec, out).equals(scores)
+    assert score_folder(cases, loader.spec, out).equals(measured(scores))
 
 
 @pytest.mark.parametrize("ending", [".npy", ".mgz", ".tif"])
@@ -190,7 +191,7 @@ def test_arrays_freesurfer_files_and_calibrated_stacks(tmp_path, ending):
     scores = TestLoader(cases, plain_spec()).predict(oracle, out)
     (made,) = out.glob("a.*")
     assert_same_image(read_image(made), read_image(path))
-    assert score_folder(cases, 3, out).equals(scores)
+    assert score_folder(cases, 3, out).equals(measured(scores))
     if ending == ".tif":
         assert_lies_on(made, sitk.ReadImage(path))
     elif ending == ".mgz":

@@ -13,6 +13,7 @@ from segloader.io import read_image
 from tests.inference.scans import (
     OBLIQUE,
     assert_same_image,
+    measured,
     oracle,
     plain_spec,
     random_label,
@@ -93,7 +94,7 @@ def test_prediction_has_its_scans_format(tmp_path, ending, shape):
     case = write_case(tmp_path, "a.b", random_label(shape), ending=ending, direction=direction)
     scores = TestLoader([case], plain_spec((6, 6))).predict(oracle, tmp_path / "out")
     assert_same_image(tmp_path / "out" / f"a.b{ending}", case.label)
-    assert score_folder([case], 3, tmp_path / "out").equals(scores)
+    assert score_folder([case], 3, tmp_path / "out").equals(measured(scores))
 
 
 def test_jpeg_gives_png_with_the_label_files_values(tmp_path):

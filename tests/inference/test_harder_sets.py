@@ -69,8 +69,8 @@ def test_scores_are_nan_for_a_class_that_a_case_lacks(case, tmp_path):
         lambda x: np.concatenate([x > 0.5, x > 1.5], -1) * 1.0, tmp_path / "out"
     )
     again = score_folder([case], spec, tmp_path / "out", labelled="has")
-    pd.testing.assert_frame_equal(scores, again)
-    known = {name for name, value in scores.iloc[0].items() if not np.isnan(value)}
+    pd.testing.assert_frame_equal(scores.drop(columns="confidence"), again)
+    known = {name for name, value in again.iloc[0].items() if not np.isnan(value)}
     measures = ("dice", "hd95", "nsd", "volume", "label_volume", "precision", "recall", "assd")
     measures += ("lesions_found", "lesions_missed", "lesions_false", "lesion_f1")
     assert known == {"volume_1", "volume_1+2", *(f"{measure}_2" for measure in measures)}

@@ -12,6 +12,7 @@ from segloader.inference import score_folder
 from segloader.inference.predict import writing as files
 from tests.inference.scans import (
     assert_same_image,
+    measured,
     names,
     oracle,
     plain_spec,
@@ -39,11 +40,11 @@ def test_table_has_a_row_for_each_case_and_volumes_alone_without_a_label(cases, 
     assert (scores.index.name, list(scores.index)) == ("id", ["a", "b", "c"])
     assert scores.loc["a", ["dice_1", "hd95_1", "nsd_1"]].tolist() == [1, 0, 1]
     assert scores["dice_3"].isna().all()
-    assert list(scores.loc["b"].dropna().index) == ["volume_1", "volume_2", "volume_3"]
+    assert list(scores.loc["b"].dropna().index) == [*(f"volume_{n}" for n in "123"), "confidence"]
     millilitres = (random_label(seed=1) == 2).sum() * 0.7 * 1.3 * 2.5 / 1000
     assert scores.loc["b", "volume_2"] == pytest.approx(millilitres)
     assert names(out) == ["a.nii.gz", "b.nii.gz", "c.nii.gz"]
-    assert score_folder(cases, 4, out).equals(scores)
+    assert score_folder(cases, 4, out).equals(measured(scores))
 
 
 def test_ignored_voxels_are_left_out_of_the_scores(tmp_path, out):
@@ -55,7 +56,7 @@ def test_ignored_voxels_are_left_out_of_the_scores(tmp_path, out):
     )
     scores = TestLoader([case], spec).predict(oracle, out)
     assert scores.loc["a", ["dice_1", "dice_2"]].tolist() == [1, 1]
-    assert score_folder([case], spec, out).equals(scores)
+    assert score_folder([case], spec, out).equals(measured(scores))
 
 
 @pytest.mark.parametrize(
@@ -186,7 +187,7 @@ def test_no_id_leaves_the_folder(cases, tmp_path, out):
     assert (names(tmp_path), names(out.parent)) == (["deep", "images", "labels"], ["out"])
     assert len(names(out)) == 5
     assert "%2E.%2Fx.nii.gz" in names(out)
-    assert score_folder(renamed, 3, out).equals(scores)
+    assert score_folder(renamed, 3, out).equals(measured(scores))
 
 
 def test_ids_that_share_a_file_name_are_refused(cases, out):
@@ -252,7 +253,7 @@ def test_any_id_suits_a_scan_with_a_detached_header(tmp_path, out, ending):
     ids = ["site/7", "50%", "a%d", " x", "=x", "LIST 1", "LISTER", "LOCAL", "ü 7"]
     renamed = [Case(name, case.images, case.label) for name in ids]
     scores = TestLoader(renamed, WHOLE).predict(oracle, out)
-    assert score_folder(renamed, 3, out).equals(scores)
+    assert score_folder(renamed, 3, out).equals(measured(scores))
     for each in renamed:
         assert_same_image(files.label_path(each, out), case.label)
     assert f"ü 7{ending}" in names(out)

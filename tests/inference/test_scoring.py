@@ -8,7 +8,7 @@ from segloader import Case, DataError, DataWarning, TestLoader
 from segloader.inference import score_folder
 from segloader.inference.predict.postprocessing import cleaned
 from tests.files import save
-from tests.inference.scans import oracle, plain_spec, random_label, write_case
+from tests.inference.scans import measured, oracle, plain_spec, random_label, write_case
 
 pytestmark = pytest.mark.filterwarnings("ignore", category=DataWarning)
 VOXEL = 0.7 * 0.9 * 2 / 1000
@@ -16,7 +16,7 @@ VOXEL = 0.7 * 0.9 * 2 / 1000
 
 def scored(tmp_path, case, spec):
     scores = TestLoader([case], spec, resample=True).predict(oracle, tmp_path / "out")
-    assert score_folder([case], spec, tmp_path / "out", resample=True).equals(scores)
+    assert score_folder([case], spec, tmp_path / "out", resample=True).equals(measured(scores))
     return scores.loc["a"]
 
 
@@ -82,7 +82,7 @@ def test_a_class_without_a_value_in_the_labels_survives_its_file(tmp_path, optio
     loader = TestLoader([case], spec)
     scores = loader.predict(model, tmp_path)
     assert (scores.loc["a", ["volume_1", "volume_2"]] > 0).all()
-    assert score_folder([case], spec, tmp_path).equals(scores)
+    assert score_folder([case], spec, tmp_path).equals(measured(scores))
     assert loader.predict(model, tmp_path, skip_existing=True).equals(scores)
 
 
@@ -112,6 +112,6 @@ def test_names_and_colours_decide_the_classes_that_are_scored(shared, tmp_path, 
     cases, spec = shared / "field_files" / name / "cases.csv", plain_spec((32, 32), **options)
     loader = TestLoader(cases, spec)
     scores = loader.predict(lambda x: oracle(x.astype(int) % 3), tmp_path, tolerance=None)
-    assert score_folder(cases, spec, tmp_path, tolerance=None).equals(scores)
+    assert score_folder(cases, spec, tmp_path, tolerance=None).equals(measured(scores))
     with pytest.raises(DataError, match=r"p02 .* as 2, but p01"):
         score_folder(cases, 3, tmp_path, tolerance=None)

@@ -23,6 +23,7 @@ from segloader.spec.lattice import Lattice
 from tests.inference.scans import (
     OBLIQUE,
     assert_same_image,
+    measured,
     names,
     oracle,
     plain_spec,
@@ -116,7 +117,8 @@ def test_labels_equal_those_of_the_whole_volume(tmp_path, monkeypatch, direction
     assert len(np.unique(voxels(expected))) > 1
     np.testing.assert_array_equal(level(path), voxels(expected))
     assert_same_image(sl.io.read_image(path), expected)
-    pd.testing.assert_frame_equal(streamed, whole)
+    pd.testing.assert_frame_equal(measured(streamed), measured(whole))
+    assert streamed["confidence"].item() == pytest.approx(whole["confidence"].item(), abs=0.005)
 
 
 @pytest.mark.parametrize("direction", [None, OBLIQUE])
@@ -253,7 +255,9 @@ def test_scores_stream_and_equal_those_of_nifti(case, large, tmp_path, capsys):
         score_folder([large], spec, tmp_path / "whole", tolerance=None, max_voxels=6552),
         score_folder([case], spec, tmp_path / "out", tolerance=None),
     ):
-        pd.testing.assert_frame_equal(scores, expected)
+        pd.testing.assert_frame_equal(
+            scores, expected if "confidence" in scores else measured(expected)
+        )
     (tmp_path / "list.csv").write_text(f"id,image,label\na,{large.images[0]},{large.label}\n")
     given = tmp_path / "list.csv", tmp_path / "out", "-o", tmp_path / "s.csv", "--max-voxels", 5000
     assert main(["score", *map(str, given), "--quick"]) == 0

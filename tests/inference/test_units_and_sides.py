@@ -10,7 +10,7 @@ from segloader.inference import score_folder, summary
 from segloader.inference.predict.models import mirror_axes
 from segloader.inference.scores.metrics import score_arrays
 from segloader.inference.scores.summary import summary_text
-from tests.inference.scans import oracle, plain_spec, write_case
+from tests.inference.scans import measured, oracle, plain_spec, write_case
 
 SQUARE = np.pad(np.ones((4, 4), np.uint8), 5)
 SPEC = plain_spec(SQUARE.shape, 2)
@@ -32,7 +32,7 @@ def test_pictures_are_measured_in_what_they_state(
     case, out = square(tmp_path, ending), tmp_path / "out"
     scores = TestLoader([case], SPEC).predict(lambda x: oracle(x, 2), out, format=format)
     assert scores.iloc[0][["hd95_1", "volume_1"]].tolist() == pytest.approx([distance, area])
-    pd.testing.assert_frame_equal(score_folder([case], SPEC, out), scores)
+    pd.testing.assert_frame_equal(score_folder([case], SPEC, out), measured(scores))
     assert summary(scores, 2).loc[("class 1", "hd95"), "unit"] == length
     assert ("mean mm²" if length == "mm" else "mean pixels") in summary_text(
         scores.filter(regex="^volume|^in_"), SPEC
@@ -86,4 +86,4 @@ def test_a_lists_spacing_column_gives_pictures_their_millimetres(tmp_path, monke
     assert scores.loc["a", ["hd95_1", "volume_1"]].tolist() == [1, 4] and "in_pixels" not in scores
     for listed in ("list.csv", "labels.csv"):
         assert main(["score", listed, "out", "-o", "again.csv"]) == 0
-        pd.testing.assert_frame_equal(pd.read_csv("again.csv", index_col="id"), scores)
+        pd.testing.assert_frame_equal(pd.read_csv("again.csv", index_col="id"), measured(scores))

@@ -1,11 +1,12 @@
 """Writing a label as an OME-Zarr 0.5 pyramid, block by block and from several processes.
 
-A block is one chunk. Once it is written, an empty file in the folder `MARKS` names it and the
-digest of its voxels. The group's own metadata comes last, so no reader opens an unfinished one.
+A block is one chunk. Once it is written, a file in the folder `MARKS` names it and its voxels'
+digest, and holds its tally. The group's metadata comes last, so no reader opens an unfinished one.
 """
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from zarr.codecs import BytesCodec, ZstdCodec
 
 from segloader._core import files
 from segloader._core.palette import completed
+from segloader._core.urls import for_each
 from segloader._core.zarr_store import zarr_store
 from segloader.decoding.summary import Summary
 from segloader.images.grid import Grid
@@ -46,6 +48,7 @@ class LabelPyramid:
     ) -> None:
         self._path, self._summary, self._table, self._segments = path, summary, table, segments
         self._seed, self._ndim = xxhash.xxh3_64_intdigest(owner.encode()), summary.file_ndim
+        self.tallies: dict[str, np.ndarray] = {}  # of the blocks that were written or checked
         self._steps = _steps(summary.file_grid)
         self._shapes = [(-(-np.array(summary.file_grid.shape) // s)).tolist() for s in self._steps]
         self._levels = [
@@ -69,21 +72,33 @@ class LabelPyramid:
         written = {mark.partition("-")[0] for mark in self._marks}
         return boxes[np.array([_name(box) not in written for box in boxes], bool)]
 
-    def write(self, box: np.ndarray, classes: np.ndarray) -> None:
+    def write(self, box: np.ndarray, classes: np.ndarray, tally: np.ndarray) -> None:
         values = looked_up(classes, self._table)
         self._levels[0][slices_of(box)[-self._ndim :]] = values if self._ndim == 3 else values[0]
         (self._path / MARKS).mkdir(exist_ok=True)
-        (self._path / MARKS / self._mark(box, values)).write_bytes(b"")
+        (self._path / MARKS / self._mark(box, values)).write_text(json.dumps(tally.tolist()))
+        self.tallies[_name(box)] = tally
 
     def damaged(self, boxes: np.ndarray, progress: bool) -> np.ndarray:
         """Those that do not hold what `missing` found marked, as after a power cut."""
+
+        @files.downloading()
+        def read(mark: str) -> np.ndarray | None:
+            with suppress(OSError, ValueError):
+                return np.array(json.loads((self._path / MARKS / mark).read_bytes()))
+            return None
+
+        marks = [*self._marks]
+        tallies = dict(zip(marks, for_each(read, marks, [self._path]), strict=True))
 
         def is_damaged(box: np.ndarray) -> bool:
             try:
                 values = self._levels[0][slices_of(box)[-self._ndim :]]
             except (RuntimeError, ValueError):  # the codecs' words for it
                 return True
-            return self._mark(box, values) not in self._marks
+            if (tally := tallies.get(self._mark(box, values))) is not None:
+                self.tallies[_name(box)] = tally
+            return tally is None
 
         return boxes[[is_damaged(box) for box in with_bar(boxes, "Checking", progress)]]
 

@@ -7,6 +7,7 @@ Runs change the folder under one lock, so shards can share it. An OME-Zarr is wr
 has the digest `UNFINISHED` until it is whole.
 """
 
+import math
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -49,7 +50,7 @@ from segloader.inference.prediction_files import (
     zarr_digest,
 )
 from segloader.inference.scores.large import is_large
-from segloader.inference.scores.metrics import score_table
+from segloader.inference.scores.metrics import CONFIDENCE, score_table
 
 _WAY_OUT = "Choose another output folder, or pass overwrite=True (--overwrite)."
 
@@ -124,8 +125,13 @@ class OutputFolder:
             entry.files.get(self._name(p), "") == file_digest(p) != UNFINISHED for p in paths
         )
 
+    def confidence(self, case: Case) -> float:
+        """That of the case's recorded prediction. Earlier versions recorded none."""
+        entry = read_record(record_path(case, self.path))
+        return entry.scores.get(CONFIDENCE, math.nan) if entry else math.nan
+
     @contextmanager
-    def draft(self, case: Case) -> Iterator[Path]:
+    def draft(self, case: Case, confidence: float) -> Iterator[Path]:
         """A folder for the case's files, which move into place if the block succeeds."""
         self._source(case)  # which is slow, so not under the lock
         files.clear_abandoned(self.path)
@@ -137,7 +143,7 @@ class OutputFolder:
             with self._joined():
                 entry = self._entry(case, [*moves.values()])
                 entry.replaced = [d for n in digests if (d := file_digest(self.path / n))]
-                entry.files, entry.scores = entry.files | digests, {}
+                entry.files, entry.scores = entry.files | digests, {CONFIDENCE: confidence}
                 write_json(record_path(case, self.path), asdict(entry))
                 for old, to in moves.items():
                     to.parent.mkdir(exist_ok=True)
@@ -161,12 +167,13 @@ class OutputFolder:
             write_json(record_path(case, self.path), asdict(entry))
             yield ascii([self._about()["model"], source])
 
-    def finish(self, case: Case) -> None:
+    def finish(self, case: Case, confidence: float) -> None:
         """Record that the case's OME-Zarr is whole."""
         digest = zarr_digest(path := self.writer.paths(case, self.path)[0])
         with self._joined():
             if entry := read_record(record := record_path(case, self.path)):
                 entry.files[self._name(path)], entry.replaced = digest, [UNFINISHED]
+                entry.scores = {CONFIDENCE: confidence}
                 write_json(record, asdict(entry))
             _delete(path / MARKS)
 

@@ -35,12 +35,13 @@ from segloader.inference.predict.stitching import (
     Sweep,
     add_to_mean,
     checked_overlap,
+    confidence_of,
     decide,
 )
 from segloader.inference.predict.sweeps import share_of, sweeps_of
 from segloader.inference.predict.writing import PredictionWriter, array_on_disk, must_stream
 from segloader.inference.scores.large import finest
-from segloader.inference.scores.metrics import score_table
+from segloader.inference.scores.metrics import CONFIDENCE, judged_structures, mask_of, score_table
 from segloader.inference.scores.reading import Truth
 from segloader.inference.scores.scoring import Scorer
 from segloader.spec.patch_spec import PatchSpec
@@ -131,8 +132,8 @@ class Member(NamedTuple):
     predictor: Predictor
 
 
-Finish = Callable[[int, np.ndarray, np.ndarray | None], None]
-"""Takes a case's number, its classes on its file's grid, and any probabilities."""
+Finish = Callable[[int, np.ndarray, Block], None]
+"""Takes a case's number, its classes on its file's grid, and the block that they came from."""
 
 
 @dataclass(frozen=True)
@@ -163,18 +164,19 @@ class Prediction:
         whole = sorted({*own} - {*streamed})
         scorer, rows, allocate = Scorer(self.spec, tolerance), {}, None
 
-        def record(number: int, row: dict[str, float]) -> None:
-            rows[number] = row
+        def record(number: int, row: dict[str, float], confidence: float) -> None:
+            rows[number] = row = row | {CONFIDENCE: confidence}
             if to:  # the folder's table has one tolerance, the default
                 kept = {key: row[key] for key in row if tolerance == 1 or "nsd" not in key}
                 to.record(store.cases[number], kept)
 
-        def finish(number: int, classes: np.ndarray, probabilities: np.ndarray | None) -> None:
+        def finish(number: int, classes: np.ndarray, block: Block) -> None:
+            confidence = confidence_of(block.tally)
             if to:
-                with span(PREDICT, "writing"), to.draft(store.cases[number]) as draft:
-                    to.writer.write(store, number, classes, probabilities, draft)
+                with span(PREDICT, "writing"), to.draft(store.cases[number], confidence) as draft:
+                    to.writer.write(store, number, classes, block.probabilities, draft)
             with span(PREDICT, "scoring"):
-                record(number, self.scoring(number, scorer)(classes))
+                record(number, self.scoring(number, scorer)(classes), confidence)
 
         if large and self.settings.removes_parts:
             problems = [(store.cases[n].id, f"{store.cases[n].images[0]} {_WHOLE}") for n in large]
@@ -188,13 +190,15 @@ class Prediction:
             if to.skip_existing:
                 for n in tqdm(whole, "Scoring", delay=1, leave=False, disable=not self.progress):
                     if classes := self._existing(n, to, scorer):
-                        record(n, self.scoring(n, scorer)(classes.voxels[0]))
+                        row = self.scoring(n, scorer)(classes.voxels[0])
+                        record(n, row, to.confidence(store.cases[n]))
         self.run([number for number in whole if number not in rows], finish, allocate)
         for number in streamed:
             with nullcontext(to) if to else self._scratch() as out:
                 if path := self._stream(number, out, shard if number in shared else (0, 1)):
                     with span(PREDICT, "scoring"):
-                        record(number, self._row_of(number, path, scorer))
+                        row = self._row_of(number, path, scorer)
+                        record(number, row, out.confidence(store.cases[number]))
         return score_table({store.cases[number].id: rows[number] for number in sorted(rows)})
 
     def scoring(self, number: int, scorer: Scorer) -> Callable[[np.ndarray], dict[str, float]]:
@@ -217,7 +221,11 @@ class Prediction:
         """Predict and post-process. `allocate` makes room for probabilities, if they are needed."""
 
         def clean(case: int, block: Block) -> None:
-            finish(case, self.cleaned(case, block.classes, self.settings), block.probabilities)
+            classes = self.cleaned(case, block.classes, self.settings)
+            if self.settings.min_volume:  # which may leave nothing of a class
+                structures = judged_structures(self.spec.num_classes, self.spec.regions)
+                block.tally[0] *= [mask_of(classes, each).any() for each in structures]
+            finish(case, classes, block)
 
         self._sweep([(case, None) for case in cases], clean, allocate)
 
@@ -236,12 +244,12 @@ class Prediction:
         def write(_: int, block: Block) -> None:
             with span(PREDICT, "writing"):
                 to.check_owner()
-                pyramid.write(block.box, block.classes)
+                pyramid.write(block.box, block.classes, block.tally)
 
         def predict(wanted: np.ndarray) -> None:
-            def cut(_: int, classes: np.ndarray, __: object) -> None:
+            def cut(_: int, classes: np.ndarray, whole: Block) -> None:
                 for box in wanted:
-                    write(number, Block(box, classes[slices_of(box)], None))
+                    write(number, Block(box, classes[slices_of(box)], None, whole.tally))
 
             if len(wanted) and self.settings.removes_parts:
                 self.run([number], cut)
@@ -254,7 +262,7 @@ class Prediction:
         predict(pyramid.damaged(boxes, self.progress))
         with span(PREDICT, "writing"):
             pyramid.complete(self.progress)
-            to.finish(case)
+            to.finish(case, confidence_of(sum(pyramid.tallies.values(), np.zeros(1))))
         return path
 
     def _sweep(
@@ -298,7 +306,7 @@ class Prediction:
             means[key] = add_to_mean(means.get(key), block.probabilities, share)
             if member is not members[-1]:
                 return None
-            decide(block.classes, means[key], member.predictor.decoder.paint)
+            decide(block, means[key], member.predictor.decoder.paint)
             return block._replace(probabilities=means.pop(key))
 
         total, quiet = sum(len(sweep.windows) for *_, sweep in sweeps), not self.progress

@@ -89,11 +89,23 @@ _ROUNDING = 0.01  # by which a half-precision model's probabilities may pass 0 o
 
 
 class Block(NamedTuple):
-    """A finished box of the output. A box is an array (2, 3): its start and its stop, (z, y, x)."""
+    """A finished box of the output. A box is an array (2, 3): its start and its stop, (z, y, x).
+
+    `tally` has the numerator and denominator of each class's or region's expected Dice, (2, n).
+    """
 
     box: np.ndarray
     classes: np.ndarray
     probabilities: np.ndarray | None
+    tally: np.ndarray
+
+
+def confidence_of(tally: np.ndarray) -> float:
+    """The mean Dice that the probabilities expect of the prediction, were they calibrated.
+
+    What is not predicted at all counts as 0, as a model is often sure of what it misses.
+    """
+    return round(float(np.mean(tally[0] / tally[1].clip(1))), 4) if tally.size else math.nan
 
 
 def reach_of(boxes: np.ndarray, matrix: np.ndarray, size: Sequence[int]) -> np.ndarray:
@@ -142,6 +154,11 @@ class Stitcher:
         self._added = 0
 
         self._boxes, self._reach = boxes, reach_of(boxes, matrix, windows.size)
+        # Each voxel of the lattice is tallied for the box in which its centre lies.
+        centre = (boxes.mean(axis=1) - 0.5) @ matrix[:3, :3].T + matrix[:3, 3]
+        half = np.ptp(boxes, axis=1) / 2 @ abs(matrix[:3, :3].T)
+        own = np.ceil(np.stack([centre - half, centre + half], axis=1) - 1e-4).astype(np.int64)
+        self._own = own.clip(self._reach[:, :1], self._reach[:, 1:])
         self._open: dict[int, Block] = {}
         # The kernel gets the axes in the lattice's order, so that it runs along the pool's rows.
         self._order = np.argsort(np.abs(matrix[:3, :3]).argmax(axis=0), kind="stable").tolist()
@@ -192,7 +209,10 @@ class Stitcher:
         low, high, order = self._reach[:, 0, :2], self._reach[:, 1, :2], self._order
         met = np.flatnonzero(((low < (z1, y1)) & (high > (z0, y0))).all(axis=1))
         for number in met.tolist():
-            box, classes, probabilities = self._open.get(number) or self._begin(number)
+            box, classes, probabilities, tally = self._open.get(number) or self._begin(number)
+            (za, ya, xa), (zb, yb, xb) = self._own[number].tolist()
+            own = self._slots[max(z0, za) : min(z1, zb), max(y0, ya) : min(y1, yb)]
+            kernels.tally_rows(self._pool, own.flatten(), xa, xb, tally)
             if probabilities is None:
                 probabilities = np.empty((0, 0, 0, 0), np.float32)
             start, matrix = box[0, order], self._matrix.copy()
@@ -217,7 +237,8 @@ class Stitcher:
             probabilities = self._allocate((*classes.shape, self._channels))
             if not len(self._paint):
                 probabilities[..., 0] = 1
-        return self._open.setdefault(number, Block(box, classes, probabilities))
+        tally = np.zeros((2, self._channels - (not len(self._paint))))
+        return self._open.setdefault(number, Block(box, classes, probabilities, tally))
 
     def _check(self, rows: np.ndarray) -> None:
         is_bounded = len(self._paint) or self._allocate is not None
@@ -339,9 +360,11 @@ def add_to_mean(total: np.ndarray | None, own: np.ndarray, share: float) -> np.n
     return own if total is None else np.add(total, own, out=total)
 
 
-def decide(classes: np.ndarray, mean: np.ndarray, paint: Sequence[tuple[int, int]]) -> None:
-    """Fill `classes` from an ensemble's mean probabilities."""
-    for plane, scores in zip(classes, mean, strict=True):
+def decide(block: Block, mean: np.ndarray, paint: Sequence[tuple[int, int]]) -> None:
+    """Fill the block's classes and tally from an ensemble's mean probabilities."""
+    block.tally[...], (_, height, width, _) = 0, mean.shape
+    for plane, scores in zip(block.classes, mean, strict=True):
+        kernels.tally_rows(np.ascontiguousarray(scores), np.arange(height), 0, width, block.tally)
         plane[...] = 0 if paint else scores.argmax(axis=-1)
         for channel, number in paint:
             plane[scores[..., channel] > 0.5] = number

@@ -20,6 +20,7 @@ MEASURES = (
     *("precision", "recall", "assd"),
     *("lesions_found", "lesions_missed", "lesions_false", "lesion_f1"),
 )
+CONFIDENCE = "confidence"  # of a whole case, from its prediction alone
 
 Box = tuple[slice, ...]
 
@@ -142,9 +143,10 @@ def score_table(rows: Mapping[str, Mapping[str, float]]) -> pd.DataFrame:
     """Join the cases' scores into a table with the index `id`, a measure's columns together."""
     table = pd.DataFrame(list(rows.values()), index=pd.Index(list(rows), name="id"), dtype=float)
     flags = [name for name in Units._fields if name in table]
-    measures = table.columns.drop(flags)
+    others = [*[CONFIDENCE] * (CONFIDENCE in table), *flags]
+    measures = table.columns.drop(others)
     ordered = sorted(measures, key=lambda name: MEASURES.index(name.rpartition("_")[0]))
-    return table[[*ordered, *flags]].fillna(dict.fromkeys(flags, 0.0))
+    return table[[*ordered, *others]].fillna(dict.fromkeys(flags, 0.0))
 
 
 def mask_of(array: np.ndarray, classes: Iterable[int]) -> np.ndarray:
