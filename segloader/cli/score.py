@@ -4,12 +4,14 @@ import argparse
 import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segloader._core.checks import Finding, counted, headline, listing, warn
 from segloader._core.files import user_path, writable
 from segloader._core.tables import write_csv
-from segloader.cases.case import CaseList
+from segloader.cases.case import Case, CaseList
+from segloader.cases.splits import patients_of
 from segloader.cli import _arguments, with_flags
 from segloader.decoding.options import DecodeOptions
 from segloader.errors import DataError
@@ -33,27 +35,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tolerance", type=length, default=1.0, metavar="MM", help="the NSD's (default: 1)")
     add("--quick", action="store_true", help="leave out surface distances and lesions")
     add("--labelled", metavar="COLUMN", help="the column that lists each label's classes")
+    add("--within", metavar="COLUMN", help="a column of masks, outside which nothing counts")
+    add("--against", type=user_path, metavar="OTHER", help="other predictions to compare with")
+    add("--patient", metavar="COLUMN", help="for --against: the column that says whose a case is")
     _arguments.add_data_arguments(parser)
 
 
 @_arguments.plain_warnings()
 def run(args: argparse.Namespace) -> int:
-    from segloader.inference.scores.pairing import labels_in  # slow, and not for --help
+    from segloader.inference.scores.comparison import comparison_text, paired  # slow for --help
+    from segloader.inference.scores.pairing import labels_in
     from segloader.inference.scores.summary import summary, summary_text
 
     listed = labels_in(args.labels, args.images, args.label, any_format=bool(args.reader))
     for warning in listed.warnings:
         warn(warning)
-    spec, scores, problems = _scored(args, listed)
+    patients, told = patients_of(listed.cases, args.patient) if args.against else (None, "")
+    spec, (scores, *others), problems = _scored(args, listed)
     total = len(listed.cases) + len(listed.bad_rows)
     if len(scores):
+        table, figures = scores, paired(scores, others[0], spec, patients) if others else None
+        for other in others:
+            table = table.join(
+                [
+                    other.add_prefix("other_"),
+                    (scores - other)[scores.columns].add_prefix("difference_"),
+                ]
+            )
         # First, as whoever reads the summary may not wait for its end.
         if args.output:
-            write_csv(scores, args.output)
+            write_csv(table, args.output)
         if args.summary:
-            write_csv(summary(scores, spec), args.summary)
+            write_csv(summary(scores, spec) if figures is None else figures, args.summary)
         print(f"Scored {len(scores):,} of {counted(total, 'case')}.\n")
         print(summary_text(scores, spec), flush=True)
+        if figures is not None:
+            print(f"\nAgainst {args.against}, {told.replace('told', 'with patients told', 1)}:\n")
+            print(comparison_text(figures), flush=True)
     if problems:
         text = with_flags(listing(problems, None, most=None))
         if not args.spec and ("label_map" in text or "num_classes" in text):
@@ -65,33 +83,47 @@ def run(args: argparse.Namespace) -> int:
 
 def _scored(
     args: argparse.Namespace, listed: CaseList
-) -> tuple[PatchSpec, "pd.DataFrame", list[Finding]]:
-    """The spec, the table of the cases that can be scored, and what is wrong with the others."""
+) -> tuple[PatchSpec, list["pd.DataFrame"], list[Finding]]:
+    """The spec, each folder's table of the cases that can be scored in all, and others' faults."""
+    import pandas as pd
+
     from segloader.inference.scores.pairing import found_spec, predictions_for, without_gaps
-    from segloader.inference.scores.reading import read_truth
+    from segloader.inference.scores.reading import Truth, read_truth
     from segloader.inference.scores.scoring import score_cases
 
     names, spec = _arguments.class_names_from(args), args.spec and _arguments.spec_in(args.spec)
-    paths, missing = predictions_for(listed.cases, args.predictions, any_format=bool(args.reader))
+    places = filter(None, [args.predictions, args.against])
+    found = [predictions_for(listed.cases, one, any_format=bool(args.reader)) for one in places]
     _check_outputs(args, listed)
-    cases = [case for case in listed.cases if case.id in paths]
+    cases = [case for case in listed.cases if all(case.id in paths for paths, _ in found)]
     given = _arguments.reading_from(args)
     decoding = DecodeOptions(None, None, given.resample, given.max_voxels, given.reader)
-    spec = spec or found_spec(cases, paths, decoding, names)
+    spec = spec or found_spec(cases, found[0][0], decoding, names)
     decoding = replace(replace(decoding, **decoding_of(spec)), smoothing=None)
-    scores, problems = score_cases(
-        cases,
-        spec,
-        decoding,
-        lambda case: (read_truth(case, path := paths[case.id], decoding, spec.channel_names), path),
-        tolerance=None if args.quick else args.tolerance,
-        labelled=args.labelled,
-        progress=sys.stderr.isatty(),
-        preprocess=given.preprocess,
-    )
-    if not args.spec and not names and len(scores):
-        scores = without_gaps(scores, spec)
-    return spec, scores, [*listed.bad_rows, *missing, *problems]
+
+    def read(paths: dict[str, Path], case: Case) -> tuple[Truth, Path]:
+        return read_truth(case, path := paths[case.id], decoding, spec.channel_names), path
+
+    tables, problems = [], [*listed.bad_rows]
+    for paths, missing in found:
+        scores, faults = score_cases(
+            cases,
+            spec,
+            decoding,
+            partial(read, paths),
+            tolerance=None if args.quick else args.tolerance,
+            labelled=args.labelled,
+            progress=sys.stderr.isatty(),
+            within=args.within,
+            preprocess=given.preprocess,
+        )
+        cases = [case for case in cases if case.id in scores.index]
+        tables.append(scores)
+        problems += [*missing, *faults]
+    columns = (joined := pd.concat(tables)).columns
+    if not args.spec and not names and cases:
+        columns = without_gaps(joined, spec).columns
+    return spec, [table.reindex(tables[-1].index, columns=columns) for table in tables], problems
 
 
 def _check_outputs(args: argparse.Namespace, listed: CaseList) -> None:
@@ -100,7 +132,9 @@ def _check_outputs(args: argparse.Namespace, listed: CaseList) -> None:
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise DataError(f"{args.output} cannot hold both tables. Give --summary another name.")
     for path in outputs:
-        _arguments.check_output(path, listed.cases, [args.labels, args.predictions, args.spec])
+        _arguments.check_output(
+            path, listed.cases, [args.labels, args.predictions, args.against, args.spec]
+        )
         if ending_of(path.name) or path.suffix.lower() == ".json":
             raise DataError(f"{path} would be a table. End its name with .csv.")
         writable(path)

@@ -6,10 +6,11 @@ import pandas as pd
 import pytest
 import SimpleITK as sitk
 from PIL import Image
+from scipy.stats import ttest_rel
 
 from segloader import PatchSpec, TestLoader, read_cases
 from segloader.cli import main
-from segloader.inference import score_folder
+from segloader.inference import compare, score_folder
 from tests.files import save
 
 
@@ -240,3 +241,46 @@ def test_labels_are_scored_as_preprocess_numbers_them(tmp_path):
     )
     scores = scored("list.csv", "out", "--preprocess", "own_steps.py:merge", "--no-cache")
     assert scores.loc["a", ["recall_1", "dice_2"]].tolist() == [0.375, 0]
+
+
+def test_folders_are_compared_by_patient(tmp_path, capsys):
+    pd.read_csv("list.csv").assign(patient=["p", "p", "q"]).to_csv("list.csv", index=False)
+    (tmp_path / "old").mkdir()
+    for name, shift in zip("abc", (2, 3, 1), strict=True):
+        save(label_of(shift), tmp_path / f"old/{name}.nii.gz")
+    table = scored("list.csv", "out", "--against", "old", "--summary", "both.csv")
+    assert table["difference_dice_1"].tolist() == [0.25, 0.5, 0]
+    interval = ttest_rel([0.75, 0.75], [0.375, 0.75]).confidence_interval()
+    expected = pytest.approx([0.75, 0.5625, 0.1875, *interval, 3, 2, 1, 0])
+    assert pd.read_csv("both.csv", index_col=[0, 1]).iloc[0].tolist() == expected
+    assert "0.188" in capsys.readouterr().out
+    tables = [score_folder("list.csv", 3, folder) for folder in ("out", "old")]
+    assert compare(tables[0], tables[1][::-1], 3, "list.csv").iloc[0].tolist() == expected
+
+    shutil.rmtree("set/images")
+    (tmp_path / "old/a.nii.gz").write_bytes(b"")
+    for labels in ("list.csv", "set/labels"):
+        assert list(scored(labels, "out", "--against", "old", status=1).index) == ["b", "c"]
+
+
+def test_a_spurious_class_loses_against_a_rightly_empty_one():
+    ids = pd.Index(["a", "b", "c"], name="id")
+    ours = pd.DataFrame({"dice_1": [0.8, 0, np.nan], "label_volume_1": [1, 0, 0]}, ids)
+    row = compare(ours, ours.assign(dice_1=[0.8, np.nan, np.nan]), 2).iloc[0]
+    assert row[["difference", "cases"]].tolist() == [-0.5, 2]
+
+
+def test_only_what_lies_within_a_mask_counts(tmp_path, capsys):
+    mask = np.zeros_like(label_of())
+    mask[..., 2:5] = 255
+    save(mask, tmp_path / "mask.nii.gz")
+    save(mask[:3], tmp_path / "short.nii.gz")
+    listed = pd.read_csv("list.csv").assign(box="mask.nii.gz", bad=["", "short.nii.gz", "no.nii"])
+    listed.to_csv("list.csv", index=False)
+    table, whole = scored("list.csv", "out", "--within", "box"), scored("list.csv", "out")
+    same = score_folder("list.csv", 3, "out", within="box")
+    pd.testing.assert_frame_equal(table, same[table.columns])
+    assert table.loc["a", ["dice_1", "hd95_1"]].tolist() == [1, 0] and "dice_2" not in table
+    assert table["volume_1"].tolist() == pytest.approx((0.75 * whole["volume_1"]).tolist())
+    assert main(["score", "list.csv", "out", "--within", "bad"]) == 1
+    assert "3 of 3" in capsys.readouterr().err

@@ -13,7 +13,10 @@ from segloader._core.checks import warn
 from segloader.cache.store import Store
 from segloader.cases.case import (
     Case,
+    CaseList,
+    Details,
     as_read,
+    cell_of,
     channel_of,
     details_of,
     label_files,
@@ -24,7 +27,7 @@ from segloader.decoding.alignment import beside, box_round, corners_of, fitted, 
 from segloader.decoding.decode import decode
 from segloader.decoding.labels.reading import Label, masks_of, read_label
 from segloader.decoding.large.in_place import InPlace
-from segloader.decoding.names import LabelSegment, Target, names_to_pass, plain
+from segloader.decoding.names import LabelSegment, Naming, Target, names_to_pass, plain
 from segloader.decoding.options import DecodeOptions
 from segloader.errors import DataError
 from segloader.images.formats import DICOM, HDF5, READ, ending_of
@@ -126,11 +129,7 @@ def read_prediction(path: Path, truth: Truth, spec: PatchSpec, options: DecodeOp
 
     It must not number a name otherwise than the label does.
     """
-    case, grid, ending = truth.case, truth.grid, ending_of(path.name)
-    scan = Scan(_NO_VOXELS, grid, truth.ndim)
-    has_scan = case.images[0] not in (path, *label_files(case))  # or one of those stands in
-    if has_scan and ending and READ[ending] is DICOM:  # it refers to the scan's slices
-        scan = first_image(case, options).holding(_NO_VOXELS)
+    case, grid, scan = truth.case, truth.grid, _scan_for(path, truth, options)
     file = Case(case.id, case.images, path, columns=case.columns)
     options = for_prediction(path, options)
     # A spec without names has its predictions' segments called "class 1" and so on.
@@ -158,6 +157,29 @@ def read_prediction(path: Path, truth: Truth, spec: PatchSpec, options: DecodeOp
     if placed.grid != grid and not (options.resample and overlap(placed.grid, grid)):
         fitted(label.scan, label.source, scan, case.images[0], resample=options.resample)  # refuses
     return placed
+
+
+def read_mask(case: Case, column: str, truth: Truth, options: DecodeOptions) -> Scan:
+    """The mask that the case has in that column of its list, on `truth`'s grid."""
+    if not (text := cell_of(case, column)):
+        raise DataError(f"has nothing in the column {column!r}. Fill it in.")
+    path = CaseList(folder=details_of(case).folder or Path.cwd()).path(text)
+    file = Case(case.id, truth.case.images, path if path.is_dir() else None, columns=case.columns)
+    file = file if path.is_dir() else with_details(file, Details(masks=(("mask", path),)))
+    own, scan = replace(options, naming=Naming(), surveying=True), _scan_for(path, truth, options)
+    mask = read_label(file, own, scan, truth.case.images[0]).scan
+    if not mask.voxels.any():
+        raise DataError(f"{path} is empty, so nothing lies within it. Correct that mask.")
+    return mask
+
+
+def _scan_for(path: Path, truth: Truth, options: DecodeOptions) -> Scan:
+    """What that file is laid on, without voxels."""
+    case, ending = truth.case, ending_of(path.name)
+    has_scan = case.images[0] not in (path, *label_files(case))  # or one of those stands in
+    if has_scan and ending and READ[ending] is DICOM:  # it refers to the scan's slices
+        return first_image(case, options).holding(_NO_VOXELS)
+    return Scan(_NO_VOXELS, truth.grid, truth.ndim)
 
 
 def on_one_grid(prediction: Scan, truth: Scan, name: object) -> tuple[Scan, Scan]:

@@ -43,6 +43,7 @@ def score_folder(
     max_voxels: int = MAX_VOXELS,
     progress: bool = True,
     labelled: str | None = None,
+    within: str | None = None,
 ) -> pd.DataFrame:
     """Score a folder of label files named `<id>.<ending>`, as `TestLoader.predict` scores its own.
 
@@ -60,9 +61,10 @@ def score_folder(
         max_voxels: Refuse a file that claims more voxels than this.
         progress: Whether to show a progress bar.
         labelled: As for a loader. A case's scores are NaN for the classes that it lacks.
+        within: A column of masks. Only the voxels inside each case's mask are scored.
 
     Returns:
-        The table that `TestLoader.predict` gives.
+        The table that `TestLoader.predict` gives, without `confidence`.
 
     Raises:
         DataError: One for all the cases with a file that is missing, damaged or off its grid.
@@ -87,9 +89,8 @@ def score_folder(
         truth = reading.truth_on_scan(case, options)
         return truth, find_prediction(truth.case, folder)
 
-    scores, faults = score_cases(
-        listed.cases, spec, options, read, tolerance=tolerance, labelled=labelled, progress=progress
-    )
+    how: Any = {"tolerance": tolerance, "labelled": labelled, "within": within}
+    scores, faults = score_cases(listed.cases, spec, options, read, progress=progress, **how)
     if problems := problems + faults:
         raise listed.error(problems)
     return scores
@@ -104,6 +105,7 @@ def score_cases(
     tolerance: float | None,
     labelled: str | None,
     progress: bool,
+    within: str | None = None,
     preprocess: Preprocess = None,
 ) -> tuple[pd.DataFrame, list[Finding]]:
     """The table of the cases that can be scored, and what is wrong with the others.
@@ -111,7 +113,8 @@ def score_cases(
     `read` gives a case's label, and the path of its prediction. With `preprocess`, the label is
     the one that a loader makes.
     """
-    scorer, known = Scorer(spec, tolerance), labelled_classes(spec, cases, labelled)
+    scorer = Scorer(spec, tolerance, has_masks=bool(within))
+    known = labelled_classes(spec, cases, labelled)
     rows, problems, own = {}, [], []
     seen: dict[int, Any] = {}  # of a case's summary, comparing needs only the segments
     bar = tqdm(cases, "Scoring", unit="case", delay=1, disable=not progress)
@@ -122,6 +125,8 @@ def score_cases(
                 own.append((case.id, f"{path} is its label, and no prediction. Predict that case."))
             seen[index] = truth._replace(label=None, in_files=None)
             has = None if known is None else known[index]
+            if truth.in_files and within:
+                raise DataError(f"{path} is a large array, which cannot be scored within a mask.")
             if truth.in_files and not preprocess:
                 rows[case.id] = scorer.score_large(path, truth, options, has, progress)
                 continue
@@ -132,6 +137,10 @@ def score_cases(
                 theirs = scorer.truth(store, 0, anchors(store)[0])
             else:
                 theirs = truth.label and scorer.classes(truth.label, label_files(case)[0])
+            if within:
+                mask = reading.read_mask(case, within, truth, options)
+                ours = _masked(ours, mask, 0)
+                theirs = theirs and _masked(theirs, mask, spec.num_classes)
             rows[case.id] = scorer.score(ours, truth._replace(label=theirs), has, path)
         except DataError as error:
             problems.append((case.id, str(error)))
@@ -148,9 +157,13 @@ def score_cases(
 
 
 class Scorer:
-    """Reads labels and predictions as class numbers under a spec, and compares them."""
+    """Reads labels and predictions as class numbers under a spec, and compares them.
 
-    def __init__(self, spec: PatchSpec, tolerance: float | None) -> None:
+    With `has_masks` or an `ignore_label`, a label's number after the last class means unknown.
+    """
+
+    def __init__(self, spec: PatchSpec, tolerance: float | None, has_masks: bool = False) -> None:
+        self._ignores = has_masks or spec.ignore_label is not None
         self._spec, self._classes = spec, classes_of(spec)
         self._predicted = {value: number for number, value in enumerate(class_values(spec))}
         self._tolerance = None if tolerance is None else real("tolerance", tolerance, 0)
@@ -198,7 +211,7 @@ class Scorer:
         self, prediction: Scan, truth: Scan | None, units: Units, counts: np.ndarray | None = None
     ) -> dict[str, float]:
         true = None if truth is None else truth.voxels[0]
-        ignores = true is not None and self._spec.ignore_label is not None
+        ignores = true is not None and self._ignores
         return metrics.score_arrays(
             prediction.voxels[0],
             true,
@@ -283,6 +296,12 @@ class Scorer:
         values, classes = given[0][both], made[both]
         became = ((value, classes[values == value]) for value in pd.unique(values).tolist())
         return any((own != self._classes.of(v)).sum() > 0.9 * len(own) + 2 for v, own in became)
+
+
+def _masked(classes: Scan, mask: Scan, outside: int) -> Scan:
+    inside = mask.voxels if mask.grid == classes.grid else onto_grid(mask, classes.grid, label=True)
+    value = np.array(outside, np.min_scalar_type(outside))
+    return classes.holding(np.where(False if inside is None else inside, classes.voxels, value))
 
 
 def _values(label: np.ndarray) -> np.ndarray:

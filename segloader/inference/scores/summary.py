@@ -24,7 +24,7 @@ _LEGEND = {
 }
 
 
-class _Whole(pd.DataFrame):
+class Whole(pd.DataFrame):
     """Prints every row and column, where pandas would hide the intervals and most classes.
 
     What is made from it is a plain DataFrame again.
@@ -70,7 +70,7 @@ def summary(scores: pd.DataFrame, spec: PatchSpec | int) -> pd.DataFrame:
     codes, levels = zip(*(pd.factorize(whole[key]) for key in ("class", "measure")), strict=True)
     whole.index = pd.MultiIndex(levels, codes, names=["class", "measure"])
     whole = whole.astype({"missed": "Int64", "spurious": "Int64"})
-    return _Whole(whole[[*_FIGURES, *["unit"] * any(units)]])
+    return Whole(whole[[*_FIGURES, *["unit"] * any(units)]])
 
 
 def by_class(scores: pd.DataFrame, spec: PatchSpec) -> list[tuple[str, pd.DataFrame]]:
