@@ -59,6 +59,7 @@ def test_every_library_that_the_code_imports_is_declared():
     extras = "torch", "large", "s3", "nnunet", "profiling"
     declared = {canonicalize_name(each.name) for each in requirements(*extras)}
     declared.add("triton")  # torch brings the one that fits it
+    declared.add("aiohttp")  # by fsspec[http]
     declared.add("monai")  # only to profile a MONAI pipeline
     owners = packages_distributions()
     undeclared = {

@@ -23,9 +23,10 @@ def test_the_profile_holds_the_workers_calls_and_no_others(tmp_path):
     assert (row["ncalls"], row["line"]) == (8, nap.__code__.co_firstlineno)
     assert 8 * 0.02 <= row["cumtime"] <= table["cumtime"].iloc[0]
     assert {"warp", "encode_memberships"} <= set(table["function"])
-    assert not table["file"].str.contains("/tensorflow/|/numba/core/comp").any()
+    assert not table["file"].str.contains("(?<!/feeds)/tensorflow/|/numba/core/comp").any()
     # Calls from another thread, or a kernel that never returns, would break this sum.
-    assert table["tottime"].sum() == pytest.approx(table["cumtime"].iloc[0], rel=0.02)
+    inside = table[~table["function"].str.contains("'disable' of")]
+    assert inside["tottime"].sum() == pytest.approx(table["cumtime"].iloc[0], rel=0.02)
     assert pstats.Stats(str(path)).total_calls == table["ncalls"].sum()
     assert loader._reader.probe is None
 

@@ -91,5 +91,5 @@ def test_snakeviz_shows_our_functions_in_a_browser(tmp_path):
             time.sleep(0.1)
         table = text_of("#pstats-table td")
     assert re.search(r"helpers\.py:\d+\(nap\)", chart)
-    assert re.search(r"patch_reader\.py:\d+\(_read\)", chart)
+    assert re.search(r"block_reader\.py:\d+\(_read\)", chart)
     assert re.search(r"warp\.py:\d+\(warp\)", table)
