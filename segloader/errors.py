@@ -6,6 +6,11 @@ LOGIN = r"[^/?:\s]*(?::(?!\d+/)[^@\s]*)?@"  # of a URL. A password may hold slas
 _SECRETS = re.compile(rf"(?<=\w://)(?:{LOGIN})?([^\s?]*)(?:\?[^\s'\"]*[^\s'\".,:])?")
 
 
+def without_secrets(text: str) -> str:
+    """The text, without the password and query of any URL in it."""
+    return _SECRETS.sub(r"\1", text)
+
+
 class DataError(ValueError):
     """A file or list cannot be used. The message names it, the cause and the way out.
 
@@ -17,8 +22,7 @@ class DataError(ValueError):
     findings: tuple[tuple[str, str], ...] = ()
 
     def __init__(self, *args: object) -> None:
-        """Whatever quotes a URL, its password and query are left out."""
-        super().__init__(*(_SECRETS.sub(r"\1", one) if type(one) is str else one for one in args))
+        super().__init__(*(without_secrets(one) if type(one) is str else one for one in args))
 
 
 class DataWarning(UserWarning):

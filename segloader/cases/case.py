@@ -13,7 +13,7 @@ from pathlib import Path
 from segloader._core.checks import Finding, refusal, shortened, some
 from segloader._core.files import StrPath, exists, user_path
 from segloader._core.urls import Url, is_url
-from segloader.errors import DataError
+from segloader.errors import DataError, without_secrets
 from segloader.images.formats import ending_of
 
 _NOBODY = re.compile(r"(anon(ym(ous|i[sz]ed)?)?|unknown|removed|deidentified)?(patient)?(id)?")
@@ -96,6 +96,10 @@ class Case:
             columns={str(k): str(v) for k, v in columns.items()} if columns else {},
             _details=_details,
         )
+
+    def __repr__(self) -> str:
+        columns = {name: without_secrets(text) for name, text in self.columns.items()}
+        return f"Case(id={self.id!r}, images={self.images}, label={self.label!r}, {columns=})"
 
 
 def details_of(case: Case) -> Details:

@@ -232,6 +232,7 @@ def test_no_password_or_query_shows(text, scheme):
     name = f"{scheme}://host/a/b.nii"
     assert str(user_path(whole)) == name and user_path(whole) == user_path(name)
     assert str(sl.DataError(f"{whole} is bad")) == f"{name} is bad"
+    assert SECRET not in repr(sl.Case("a", whole, columns={"roi": whole}))
 
 
 def test_the_cache_must_be_local(table):
