@@ -117,6 +117,7 @@ def resample_block(
     paint: np.ndarray,
     block: tuple[int, int, int, int],
     matrix: np.ndarray,
+    overhang: np.ndarray,
     box: np.ndarray,
     classes: np.ndarray,
     probabilities: np.ndarray,
@@ -126,9 +127,13 @@ def resample_block(
     A voxel belongs to the block of rows (z from, z to, y from, y to) that holds its upper
     neighbour. Where its eight neighbours have one class, any blend of them has that class too, so
     unless `probabilities` has room for them only the voxels at a boundary are interpolated.
+    The lattice's outer voxels are repeated by `overhang`, (2, 3), before and after each axis.
     """
     depth, height = slots.shape
     width, channels = pool.shape[1:]
+    low_z, low_y, low_x = -_EDGE - overhang[0, 0], -_EDGE - overhang[0, 1], -_EDGE - overhang[0, 2]
+    high_z, high_y = depth - 1 + _EDGE + overhang[1, 0], height - 1 + _EDGE + overhang[1, 1]
+    high_x = width - 1 + _EDGE + overhang[1, 2]
     keep = probabilities.size > 0
     blend = np.empty((1, channels), np.float32)
     one = np.float32(1)
@@ -144,14 +149,14 @@ def resample_block(
                     z0, z1, fz = _between(z, depth)
                     y0, y1, fy = _between(y, height)
                     ours = block[0] <= z1 < block[1] and block[2] <= y1 < block[3]
-                    ours &= -_EDGE <= z <= depth - 1 + _EDGE and -_EDGE <= y <= height - 1 + _EDGE
+                    ours &= low_z <= z <= high_z and low_y <= y <= high_y
                     a, b, c, d = slots[z0, y0], slots[z0, y1], slots[z1, y0], slots[z1, y1]
                 if not ours:
                     if turned:
                         continue
                     break
                 x = row_x + matrix[2, 2] * k
-                if not -_EDGE <= x <= width - 1 + _EDGE:
+                if not low_x <= x <= high_x:
                     continue
                 x0, x1, fx = _between(x, width)
                 winner = winners[a, x0]

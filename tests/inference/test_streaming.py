@@ -300,3 +300,21 @@ def test_a_slide_is_read_at_a_coarse_level_and_written_at_the_finest(tmp_path, m
     )
     assert scores["dice_2"].item() == pytest.approx(2 * both / (ours + theirs))
     assert scores["label_volume_2"].item() == pytest.approx(theirs * 5e-4**2)
+
+
+@pytest.mark.parametrize("orientation", ["LPS", "RIA"])
+def test_a_coarse_level_that_stops_short_leaves_no_empty_border(tmp_path, monkeypatch, orientation):
+    """Most writers round a level's size down, and state no translation."""
+    monkeypatch.setattr(sweeps, "MEMORY", 1000)
+    image = random_label((15, 23, 27))
+    group = zarr.open_group(path := as_zarr(tmp_path / "a.zarr", image))
+    group.create_array("1", data=image[:12:4, :20:4, :24:4])
+    ome, spacing = group.attrs["ome"], np.float32([10, 5.2, 2.8]).tolist()
+    sets = ome["multiscales"][0]["datasets"]
+    moves = [{"type": "scale", "scale": spacing}, sets[0]["coordinateTransformations"][1]]
+    sets.append({"path": "1", "coordinateTransformations": moves})
+    group.attrs["ome"] = ome
+    spacing = spacing if orientation == "LPS" else [spacing[1], spacing[0], spacing[2]]
+    spec = plain_spec((2, 2, 4), spacing=spacing, orientation=orientation)
+    predict(Case("a", path), tmp_path / "out", lambda x: np.float32([0, 1, 0]) + 0 * x, spec)
+    assert level(tmp_path / "out" / "a.ome.zarr").all()

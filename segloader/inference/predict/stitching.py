@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from segloader._core.checks import real
 from segloader._kernels import stitching as kernels
@@ -131,6 +132,7 @@ class Stitcher:
         boxes: The parts of the output, (boxes, 2, 3). Voxels outside the lattice are background.
         paint: For sigmoid channels, (channel, class) in the order in which they are painted.
         allocate: Gives zeros for a box's probabilities, (z, y, x, channels), if they are wanted.
+        overhang: How many voxels further the lattice counts before and after each axis, (2, 3).
     """
 
     def __init__(
@@ -141,7 +143,9 @@ class Stitcher:
         boxes: np.ndarray,
         paint: Sequence[tuple[int, int]] = (),
         allocate: Allocate | None = None,
+        overhang: ArrayLike = 0,
     ) -> None:
+        self._overhang = np.full((2, 3), overhang, np.int64)
         self._windows, self._channels, self._allocate = windows, channels, allocate
         self._paint = np.array(paint, np.int64).reshape(-1, 2)
         self._weights = [windows.weights(axis) for axis in range(3)]
@@ -203,7 +207,8 @@ class Stitcher:
             return []
         self._check(rows)
         kernels.decide_rows(self._pool, rows, self._paint, self._winners)
-        reach = itertools.product((z0 - 1, z1), (y0 - 1, y1), (-1, self._windows.size[2]), (1,))
+        ends = np.array([(z0 - 1, y0 - 1, -1), (z1, y1, self._windows.size[2])])
+        reach = itertools.product(*(ends + self._overhang * [[-1], [1]]).T, (1,))
         corners = np.array(list(reach)) @ self._inverse[:3].T
         touched = np.array([np.floor(corners.min(axis=0)), np.ceil(corners.max(axis=0)) + 1])
         low, high, order = self._reach[:, 0, :2], self._reach[:, 1, :2], self._order
@@ -224,6 +229,7 @@ class Stitcher:
                 self._paint,
                 (z0, z1, y0, y1),
                 matrix,
+                self._overhang,
                 np.clip(touched - start, 0, box[1, order] - start).astype(np.int64),
                 classes.transpose(order),
                 probabilities.transpose([*order, 3]),
@@ -297,6 +303,7 @@ class Sweep:
     matrix: np.ndarray
     first: tuple[int, ...]
     counts: tuple[int, ...]
+    overhang: np.ndarray
 
     def numbers(self, start: int, stop: int) -> list[int]:
         """What these of its windows are numbered among all the lattice's."""
@@ -307,7 +314,9 @@ class Sweep:
     def stitcher(self, decoder: Decoder, allocate: Allocate | None) -> Stitcher:
         """For scores like those that `decoder` has seen."""
         channels, paint = decoder.channels, decoder.paint
-        return Stitcher(self.windows, channels, self.matrix, self.boxes, paint, allocate)
+        return Stitcher(
+            self.windows, channels, self.matrix, self.boxes, paint, allocate, self.overhang
+        )
 
 
 @dataclass(frozen=True)
@@ -329,6 +338,13 @@ class Layout:
         # Without the rounding of a product of affines, equal grids are copied exactly.
         return np.where(np.abs(matrix - matrix.round()) < 1e-9, matrix.round(), matrix)
 
+    @cached_property
+    def overhang(self) -> np.ndarray:
+        """The `Stitcher`'s. A pyramid's level may stop short of the finest, by under two voxels."""
+        start, grid = np.array(self.lattice.start), self.summary.grid
+        stop = start + np.multiply(self.lattice.shape, self.lattice.step)
+        return 2 * self.summary.in_place * np.array([start < 1e-6, stop + 1e-6 > grid.shape])
+
     def sweep(self, boxes: np.ndarray | None = None) -> Sweep:
         """For these boxes; or for the whole file as one box, with every window.
 
@@ -337,7 +353,7 @@ class Layout:
         windows, matrix = self.windows, self.matrix.copy()
         if boxes is None:
             whole = np.array([[(0, 0, 0), self.summary.file_grid.shape]])
-            return Sweep(whole, windows, matrix, (0, 0, 0), windows.counts)
+            return Sweep(whole, windows, matrix, (0, 0, 0), windows.counts, self.overhang)
         reach = reach_of(boxes, matrix, windows.size)
         low, high = reach[:, 0].min(axis=0).tolist(), reach[:, 1].max(axis=0).tolist()
         first, starts = [], []
@@ -346,7 +362,7 @@ class Layout:
             starts.append(tuple(start - a for start in own[first[-1] : bisect_left(own, b)]))
         matrix[:3, 3] -= low
         part = Windows(tuple(np.subtract(high, low).tolist()), windows.shape, tuple(starts))
-        return Sweep(boxes, part, matrix, tuple(first), windows.counts)
+        return Sweep(boxes, part, matrix, tuple(first), windows.counts, self.overhang)
 
 
 def add_to_mean(total: np.ndarray | None, own: np.ndarray, share: float) -> np.ndarray:
