@@ -5,7 +5,6 @@ arrays. The file is *sealed* by giving it a modification time that the header re
 and time match, nothing has written to it, so its voxels need not be read to be trusted.
 """
 
-import contextlib
 import ctypes
 import json
 import math
@@ -93,8 +92,10 @@ class Entry:
 
     def touch(self, used: int | None = None) -> None:
         """Seal the file, and mark it as just used, or as used at that time."""
-        with contextlib.suppress(OSError):
+        try:  # noqa: SIM105 (suppress would cost as much as the call)
             os.utime(self.path, ns=(used or time.time_ns(), self.seal))
+        except OSError:
+            pass
 
     def map(self) -> Voxels:
         """The arrays, if the file is still this very entry."""

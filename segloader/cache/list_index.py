@@ -10,6 +10,7 @@ import os
 import pickle
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ LONG_LIST = 500  # cases
 _FOLDER = "segloader-lists"
 _KEPT = 32  # the latest indexes
 _DIGEST = 16  # bytes
+_SHARED = {"grid", "file_grid", "label_values", "modalities", "units"}  # equal ones are stored once
 _CLASSES = {(c.__module__, c.__name__): c for c in (Record, Summary, Grid, LabelSegment, np.dtype)}
 
 
@@ -46,8 +48,7 @@ def read_index(cache: Path, name: str) -> dict[int, Entry]:
         rows = _Unpickler(io.BytesIO(data[_DIGEST:])).load()
     except (OSError, KeyError):
         return {}
-    entries = {number: Entry(*fields) for number, fields in rows.items()}
-    return {number: entry for number, entry in entries.items() if _is_current(entry)}
+    return {number: entry for number, row in rows.items() if _is_current(entry := Entry(*row))}
 
 
 def _is_current(entry: Entry) -> bool:
@@ -64,7 +65,12 @@ def _is_current(entry: Entry) -> bool:
 
 def write_index(cache: Path, name: str, entries: Mapping[int, Entry]) -> None:
     """If it cannot be written, the next start reads the entries' own headers."""
-    rows = {n: (e.record, e.path, e.size, e.seal, e.prefix, e.start) for n, e in entries.items()}
+    rows, seen = {}, dict[object, Any]()
+    for number, e in entries.items():
+        summary = e.record.summary
+        shared = {k: seen.setdefault(v, v) for k, v in vars(summary).items() if k in _SHARED}
+        record = replace(e.record, summary=replace(summary, **shared))
+        rows[number] = record, e.path, e.size, e.seal, e.prefix, e.start
     data, folder = pickle.dumps(rows, protocol=5), cache / _FOLDER
     with contextlib.suppress(OSError):
         with drafted(folder / name) as draft:

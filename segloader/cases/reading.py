@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from segloader._core.checks import one_of, some
 from segloader._core.files import StrPath, downloading, exists, user_path
+from segloader._core.process import collector_paused
 from segloader._core.urls import is_url
 from segloader.cases.case import Case, CaseList, details_of, label_files
 from segloader.cases.folders.bids import tree_of
@@ -133,6 +134,7 @@ def _read_path(path: Path, listed: CaseList, images: Texts, label: Texts) -> Non
         raise DataError(f"{error}\n{advice}".rstrip()) from None
 
 
+@collector_paused()
 def _read_file(path: Path, listed: CaseList, images: list[str], label: str | None) -> None:
     if ending_of(path.name):
         raise DataError(f"{path} is an image. Pass its folder, a CSV list or a Case.")

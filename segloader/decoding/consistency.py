@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from operator import mul
 from statistics import median_high, median_low
 from typing import NamedTuple
@@ -40,14 +41,15 @@ def compared(
     modalities = {
         index: [kind * (kind in ("CT", "MR", "PT", "NM", "US")) for kind in summary.modalities]
         for index, summary in summaries.items()
-        if "modality" not in map(plain, cases[index].columns)
+        if any(summary.modalities) and "modality" not in map(plain, cases[index].columns)
     }
     advice = "Give each its own image column; or to mix them, add a column named modality."
     yield from _mixed(cases, modalities, "is", advice)
     if options.surveying:
         return
     advice = "Give the spec suv=True if all can become SUV; or export them in one unit."
-    yield from _mixed(cases, {n: s.units for n, s in summaries.items()}, "has the units", advice)
+    units = {index: summary.units for index, summary in summaries.items() if any(summary.units)}
+    yield from _mixed(cases, units, "has the units", advice)
     yield from (Remark(n, s.unresolved, True) for n, s in summaries.items() if s.unresolved)
     resolved = {n: summary for n, summary in summaries.items() if not summary.unresolved}
     yield from disagreements(cases, resolved)
@@ -124,17 +126,15 @@ def unlisted(summaries: Mapping[int, Summary]) -> Iterator[Remark]:
 
 
 def _scales(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator[Remark]:
-    steps = {
-        index: [step for step, n in zip(s.grid.spacing, s.grid.shape, strict=True) if n > 1]
-        for index, s in summaries.items()
-        if s.has_spacing and max(s.grid.shape) > 1
-    }
+    finest, coarsest, lengths, measured = {}, {}, {}, cache(_measured)
+    for index, summary in summaries.items():
+        if summary.has_spacing and (own := measured(summary.grid.shape, summary.grid.spacing)):
+            finest[index], coarsest[index], length = own
+            if length:
+                lengths[index] = length / 200
     # The unit may be wrong along one axis alone.
-    odd = _far({n: min(own) for n, own in steps.items()}, OTHER_UNIT)
-    odd |= _far({n: max(own) for n, own in steps.items()}, OTHER_UNIT)
-    grids = {n: summaries[n].grid for n, own in steps.items() if len(own) == 3}
-    lengths = {n: max(map(mul, grid.shape, grid.spacing)) / 200 for n, grid in grids.items()}
-    coarse = _far({n: min(steps[n]) for n in grids}, _CENTIMETRES)
+    odd = _far(finest, OTHER_UNIT) | _far(coarsest, OTHER_UNIT)
+    coarse = _far({n: finest[n] for n in lengths}, _CENTIMETRES)
     odd |= {n: coarse[n] for n in _far(lengths, _CENTIMETRES) if n in coarse}
     for index, usual in sorted(odd.items()):
         yield Remark(
@@ -144,6 +144,13 @@ def _scales(cases: Sequence[Case], summaries: Mapping[int, Summary]) -> Iterator
             "correct the spacing there, or in a preprocess function.",
             is_error=True,
         )
+
+
+def _measured(shape: Sequence[int], spacing: Sequence[float]) -> tuple[float, ...]:
+    """The least and the greatest step, and a volume's length or else 0. Empty for one voxel."""
+    steps = [step for step, n in zip(spacing, shape, strict=True) if n > 1]
+    length = max(map(mul, shape, spacing)) if len(steps) == 3 else 0
+    return (min(steps), max(steps), length) if steps else ()
 
 
 def _far(values: Mapping[int, float], factor: float) -> dict[int, float]:

@@ -153,7 +153,10 @@ def labelled_classes(
     names = {name: target.number for name, target in classes.naming().names.items()}
     labelled = np.ones((len(cases), classes.count), bool)
     problems: list[Finding] = []
-    for case, row in zip(cases, labelled, strict=True):
+    for index, case in enumerate(cases):
+        if column is None and case.label is not None and not details_of(case).masks:
+            continue
+        row = labelled[index]
         if not label_files(case):
             row[:] = False
             continue

@@ -170,13 +170,15 @@ def list_problems(
 ) -> dict[int, str]:
     """By position, the cases whose channels or spacing the spec cannot treat like the others'."""
     found = {}
-    for n, summary in summaries.items():
+    names, each = spec.channel_names, spec.normalize
+    listed = len(each) if isinstance(each, Sequence) else None
+    for n, summary in summaries.items() if names or listed is not None else ():
         has = f"{cases[n].images[0]} has {counted(summary.channels, 'channel')}, but"
-        if (names := spec.channel_names) and len(names) != summary.channels:
+        if names and len(names) != summary.channels:
             advice = f"List an image column for each, such as image_{names[0]}."
             found[n] = f"{has} the spec has {len(names)}: {', '.join(names)}. {advice}"
-        elif isinstance(spec.normalize, Sequence) and len(spec.normalize) != summary.channels:
-            found[n] = f"{has} normalize lists {len(spec.normalize)} normalisers. Give one each."
+        elif listed not in (None, summary.channels):
+            found[n] = f"{has} normalize lists {listed} normalisers. Give one each."
         elif misplaced := _misplaced(cases[n], names or ()):
             found[n] = misplaced
     if found or len(counts := {summary.channels for summary in summaries.values()}) != 1:

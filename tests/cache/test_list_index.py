@@ -55,6 +55,14 @@ def test_a_second_start_reads_no_header_and_marks_the_entries_as_used(cases, sta
     assert os.name == "nt" or not written.st_mode & 0o077
 
 
+def test_only_equal_grids_become_one_object(cases, start, tmp_path):
+    cases.append(noise_case(tmp_path, "d", (4, 4, 5), seed=3))
+    start(cases)
+    store, looked_up = start(cases)
+    first, second, _, other = (summary.grid for summary in store.summaries)
+    assert looked_up == [] and first is second and other.shape != first.shape
+
+
 def test_a_changed_or_missing_source_is_noticed(cases, start, tmp_path):
     held = start(cases)
     noise_case(tmp_path, "b", (3, 4, 5), seed=9)

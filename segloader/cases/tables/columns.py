@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import islice
 
 from segloader._core.files import exists
@@ -81,12 +81,13 @@ def cases_of(
     channels, masks, key = table.channel_names(images), {} if labels else table.masks(), table.id()
     others = [i for i in table.free if not re.fullmatch(r"(unnamed:_\d+)?", table.names[i])]
     of_files, found = [*images, *labels, *masks], []
-    shared_details = cache(partial(Details, channels=channels, folder=listed.folder))
+    shared_details = cache(lambda own, absent: Details(own, channels, None, absent, listed.folder))
     for where, cells in rows:
         name = where if key is None else cells[key]
         files = {i: listed.path(cells[i]) for i in of_files if not is_blank(cells[i])}
-        absent = tuple(n for n, i in enumerate(images) if i not in files)
         scans = [files[i] for i in images if i in files]
+        is_whole = len(scans) == len(images)
+        absent = () if is_whole else tuple(n for n, i in enumerate(images) if i not in files)
         if not scans and _FOOTER.fullmatch(cells[0]):
             continue
         if not scans or (absent and not listed.takes_absent):
@@ -96,10 +97,10 @@ def cases_of(
         elif not name:
             listed.bad_rows.append(("?", f"{where} has no id. Fill it in or remove it."))
         else:
-            of_classes = tuple((organ, files.get(i)) for i, organ in masks.items())
+            of_classes = tuple((organ, files.get(i)) for i, organ in masks.items()) if masks else ()
             own = files.get(labels[0]) if labels else None
             columns = {header[i]: cells[i] for i in others}
-            found.append((name, scans, own, columns, shared_details(of_classes, absent=absent)))
+            found.append((name, scans, own, columns, shared_details(of_classes, absent)))
     ids = ids_from_paths([row[1][0] for row in found]) if key is None else [row[0] for row in found]
     for name, (_, scans, own, columns, details) in zip(ids, found, strict=True):
         listed.cases.append(Case(name, scans, own, columns=columns, _details=details))

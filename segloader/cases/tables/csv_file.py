@@ -54,8 +54,8 @@ def read_table(text: str, listed: CaseList, images: list[str]) -> tuple[list[str
             if reader.line_num > done + 1 and _runs_on(lines[done : reader.line_num], separator):
                 raise csv.Error("a quote opens and runs on over the rows below")
             cells = list(map(_clean, raw))
-            is_header = list(map(str.casefold, cells)) == folded
-            if any(cells) and not is_header and (any(cells[1:]) or not cells[0].startswith("#")):
+            is_data = any(cells) and (not cells[0].startswith("#") or any(cells[1:]))
+            if is_data and list(map(str.casefold, cells)) != folded:
                 rows.append((f"line {done + 1}", cells))
             done = reader.line_num
     except csv.Error as error:
@@ -64,12 +64,17 @@ def read_table(text: str, listed: CaseList, images: list[str]) -> tuple[list[str
     row_names = [cells[0] for _, cells in rows if len(cells) == width + 1 and cells[-1]]
     if len(rows) > 1 and row_names == [str(n + 1) for n in range(len(rows))]:  # as R writes them
         rows = [(where, cells[1:]) for where, cells in rows]
+    fitting = []
     for where, cells in rows:
-        if any(cells[width:]):
+        if len(cells) == width:
+            fitting.append((where, cells))
+        elif not any(cells[width:]):
+            fitting.append((where, (cells + [""] * width)[:width]))
+        else:
             cause = f"has {len(cells)} fields, but the header has {width}"
             advice = f"Put quotes around a value that contains {separator!r}"
             listed.bad_rows.append((where, f"{cause}. {advice}."))
-    return header, [(at, (row + [""] * width)[:width]) for at, row in rows if not any(row[width:])]
+    return header, fitting
 
 
 def _runs_on(lines: list[str], separator: str) -> bool:

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
 
 from segloader.images.grid import Grid
 from segloader.images.outlines import Layers
@@ -115,6 +114,8 @@ def _masks(source: Source, shapes: list[dict[str, Any]], size: Any) -> dict[str,
 
 
 def _pixels(source: Source, shape: dict[str, Any], size: Any) -> np.ndarray:
+    from PIL import Image, ImageDraw  # `foreign_labels` sees every list, and does without
+
     kind, points = shape.get("shape_type") or "polygon", np.array(shape["points"], float)
     if points.shape[1:] != (2,) or not np.abs(points).max() < _FARTHEST:
         raise DamageError(f"a shape of {shape['label']!r} has impossible points")
