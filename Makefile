@@ -53,7 +53,7 @@ $(BIN)/python:
 # nnU-Net brings torchvision, which no test needs. Beside a CPU build of torch it may not load, and
 # then Lightning does not either.
 .venv/.full: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -e ".[torch,large,s3,nnunet,profiling,dev,bench,docs]"
+	$(INSTALL) -e ".[torch,large,s3,onnx,nnunet,profiling,dev,bench,docs]"
 	$(BIN)/python -c "import torchvision" 2>/dev/null || $(BIN)/python -m pip uninstall -qy torchvision
 	touch $@ .venv/.base
 

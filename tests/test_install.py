@@ -56,7 +56,7 @@ def test_every_requirement_is_pinned_to_a_version_that_it_allows(file, extras):
 
 
 def test_every_library_that_the_code_imports_is_declared():
-    extras = "torch", "large", "s3", "nnunet", "profiling"
+    extras = "torch", "large", "s3", "onnx", "nnunet", "profiling"
     declared = {canonicalize_name(each.name) for each in requirements(*extras)}
     declared.add("triton")  # torch brings the one that fits it
     declared.add("aiohttp")  # by fsspec[http]

@@ -13,7 +13,7 @@ from typing import TextIO
 from segloader import __version__
 from segloader.errors import DataError
 
-_COMMANDS = ("train", "predict", "score", "check", "preview", "profile", "cache", "demo")
+_COMMANDS = ("train", "predict", "score", "export", "check", "preview", "profile", "cache", "demo")
 _FLAGS = {
     "resample=True": "--resample",
     "raise max_voxels": "raise --max-voxels",

@@ -56,12 +56,8 @@ def run(args: argparse.Namespace) -> int:
     if len(scores):
         table, figures = scores, paired(scores, others[0], spec, patients) if others else None
         for other in others:
-            table = table.join(
-                [
-                    other.add_prefix("other_"),
-                    (scores - other)[scores.columns].add_prefix("difference_"),
-                ]
-            )
+            change = (scores - other).add_prefix("difference_")
+            table = table.join([other.add_prefix("other_"), change])
         # First, as whoever reads the summary may not wait for its end.
         if args.output:
             write_csv(table, args.output)

@@ -1,16 +1,21 @@
-"""A spec and a recipe in words, for the training's report."""
+"""A spec and a recipe in words, for the training's report and an exported model's README."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from segloader._core.checks import counted, some
 from segloader.augment import Augmentation, Flip, OneOf, Rotate
 from segloader.augment.step import name_of
-from segloader.spec.classes import classes_of
+from segloader.inference.predict.models import painting_order
+from segloader.spec.classes import class_values, classes_of
 from segloader.spec.normalisers import CT, HistogramMatch, Mask, Quantiles, Window, ZScore
 from segloader.spec.patch_spec import PatchSpec, pyramid_of
+from segloader.spec.stores import smoothing_of
+
+if TYPE_CHECKING:
+    from segloader.workflow.model_folder import Description
 
 
 def spec_sentences(spec: PatchSpec) -> list[str]:
@@ -30,6 +35,77 @@ def spec_sentences(spec: PatchSpec) -> list[str]:
     else:
         scaling = _normaliser(each) + (f" ({some(names, 20)})" if names else "")
     return [f"Classes: {classes}.", f"Intensities: {scaling}.", f"Patches: {patch}."]
+
+
+def readme(model: "Description") -> str:
+    """How to predict with an exported model, for someone without segloader."""
+    spec, name = model.spec, classes_of(model.spec).name
+    steps = filter(None, [*_steps_before(model), *_steps_after(model)])
+    lines = [
+        "# A segmentation model in ONNX\n",
+        "With `segloader[onnx]`, run `segloader predict THIS_FOLDER SCANS OUT`. Without it:\n",
+        *(f"{number}. {step}" for number, step in enumerate(steps, 1)),
+        "\n| Class | Name | Value in label files |\n|---|---|---|",
+        *(f"| {k} | {name(k)} | {value} |" for k, value in enumerate(class_values(spec))),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _steps_before(model: "Description") -> list[object]:
+    """From a scan to the networks' input. A step that is not needed is false."""
+    spec, axes = model.spec, ", ".join("zyx"[-model.spec.ndim :])
+    each = spec.normalize if isinstance(spec.normalize, Sequence) else [spec.normalize]
+    names, needs = model.channel_names, [*filter(None, [model.reader]), *model.preprocess]
+    scaling = "".join(
+        f"\n   - Channel {n}{f' ({names[n]})' if names else ''}: {_formula(each[n % len(each)])}."
+        for n in range(model.channels)
+    )
+    fit = "keeping its proportions in mm" if spec.resize == "pad" else "stretching it"
+    spacing = ", ".join(f"{mm:g}" if mm else "its own" for mm in spec.spacing or ())
+    return [
+        needs and f"Apply the author's functions {some(needs, 20)}, which are not in this folder.",
+        spec.suv and "Convert PET to SUV by body weight.",
+        spec.orientation and f"Swap and flip axes until x, y and z point to {spec.orientation}.",
+        f"Normalise each channel of the whole scan:{scaling}",
+        smoothing_of(spec) and "Smooth an axis that shrinks by f, with σ = √(f² − 1) / 2 voxels.",
+        spacing and f"Resample it ({spec.interpolation}) to ({axes}) = ({spacing}) mm.",
+        spec.resize and f"Resize it ({spec.interpolation}) to one window, {fit}.",
+        f"Cut windows of ({axes}) = {spec.shape} that overlap by {model.settings.overlap:.0%}. "
+        "Centre a smaller scan, and pad it with 0.",
+        spec.context and f"Replace each channel by its slices −{spec.context} to +{spec.context}.",
+    ]
+
+
+def _steps_after(model: "Description") -> list[object]:
+    own, axes = model.settings, ", ".join("zyx"[-model.spec.ndim :])
+    painted = [f"channel {n} as class {k}" for n, k in painting_order(model.spec.regions or ())]
+    return [
+        f"Run each `network_*.onnx` on float32 (batch, channels, {axes}). It gives "
+        f"{'logits' if own.from_logits else 'probabilities'} in that layout. Average them.",
+        own.mirror and f"Also average over the windows mirrored along {some(own.mirror)}.",
+        "Blend the windows with Gaussian weights, whose σ is an eighth of the window.",
+        "Resample the probabilities linearly onto the scan's grid.",
+        painted and f"Where the probability exceeds 0.5, paint in turn {', '.join(painted)}.",
+        not painted and "The highest channel is the class. A lone channel is class 1 above 0.5.",
+        *(f"Remove the parts of class {k} under {ml:g} ml." for k, ml in own.min_volume.items()),
+        *(f"Keep only the largest part of class {k}." for k in own.largest_component),
+    ]
+
+
+def _formula(one: Any) -> str:
+    match one:
+        case CT(low=low, high=high, mean=mean, std=std):
+            return f"clip from {low:g} to {high:g}, subtract {mean:g} and divide by {std:g}"
+        case Window(low=low, high=high):
+            return f"clip from {low:g} to {high:g}, and map those to 0 and 1"
+        case Quantiles(low=low, high=high):
+            return f"clip to its quantiles {low:g} and {high:g}, and map those to 0 and 1"
+        case ZScore(nonzero=nonzero):
+            zeros = ". Leave zeros out of both, and keep them 0" * nonzero
+            return f"subtract its mean and divide by its standard deviation{zeros}"
+        case HistogramMatch(levels=levels, landmarks=landmarks):
+            return f"map its quantiles {levels} to {landmarks}, linearly between and clipped beyond"
+    return "keep its values" + ", and resample it by nearest voxel" * isinstance(one, Mask)
 
 
 def _normaliser(one: Any) -> str:

@@ -10,8 +10,11 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from segloader import __version__
 from segloader._core.checks import entries, whole
@@ -28,15 +31,17 @@ from segloader._core.files import (
 )
 from segloader._core.urls import is_url
 from segloader.errors import DataError
-from segloader.inference.predict.models import mirror_axes
+from segloader.inference.predict.models import Decoder, mirror_axes
+from segloader.inference.predict.onnx_network import OnnxNetwork
 from segloader.inference.predict.pipeline import Settings
 from segloader.spec.patch_spec import PatchSpec
 from segloader.workflow import network_files
+from segloader.workflow.choices import readme
 from segloader.workflow.seen_ranges import SeenRanges
 
-FORMAT, VERSION = "segloader.Segmenter", 1
-MANIFEST, SPEC = "model.json", "spec.json"
-_OURS = re.compile(r"model\.json|spec\.json|network_\d+\.(json|weights\.h5)")
+FORMAT, VERSION = "segloader.Segmenter", 2  # 2 adds ONNX, and a folder of Keras networks stays 1
+MANIFEST, SPEC, README = "model.json", "spec.json", "README.md"
+_OURS = re.compile(r"model\.json|spec\.json|network_\d+\.(json|weights\.h5|onnx)")
 _LITTER = re.compile(r"\.DS_Store|Thumbs\.db|\.writing-\w+")
 _AGAIN = "Copy the model's folder again."
 
@@ -66,6 +71,15 @@ def is_model_folder(folder: Path) -> bool:
     return isinstance(manifest, dict) and manifest.get("format") == FORMAT
 
 
+def _is_ours(path: Path) -> bool:
+    """A README that someone wrote or edited is theirs."""
+    if path.name == README:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            written = json.loads((path.parent / MANIFEST).read_bytes())["files"]
+            return bool(written[README] == digest(path))
+    return bool(_OURS.fullmatch(path.name)) and path.is_file()
+
+
 def check_replaceable(folder: StrPath) -> None:
     """Raise a DataError unless the folder can be made, is empty, or holds just an earlier model."""
     folder = user_path(folder)
@@ -79,7 +93,7 @@ def check_replaceable(folder: StrPath) -> None:
         raise DataError(f"{folder} cannot be written, as {nearest} is closed to you. {advice}")
     held = sorted(path for path in target.glob("*") if not _LITTER.fullmatch(path.name))
     if is_model_folder(target):
-        held = [path for path in held if not (_OURS.fullmatch(path.name) and path.is_file())]
+        held = [path for path in held if not _is_ours(path)]
     if held:
         more = f" and {len(held) - 1:,} more" * (len(held) > 1)
         raise DataError(
@@ -115,6 +129,22 @@ def write(
         ) from error
 
 
+def export(folder: StrPath, description: Description, models: Sequence[Any]) -> None:
+    """Write the folder with its networks as ONNX."""
+    check_replaceable(folder)
+    if exists(_network_files(user_path(folder), 0)[1]):
+        raise DataError(
+            f"{folder} holds a Keras model, which would be lost. Choose another folder."
+        )
+    spec = description.spec
+    shape = (*spec.shape, description.channels * (2 * spec.context + 1))
+    with network_files.tracing_in_silence():
+        networks = [
+            m if isinstance(m, OnnxNetwork) else OnnxNetwork.converted(m, shape) for m in models
+        ]
+    write(folder, description, networks)
+
+
 def read(folder: StrPath) -> tuple[Description, list[Callable[[Mapping[str, Any]], Any]]]:
     """The description, and for each network a function of the custom objects that loads it.
 
@@ -133,6 +163,10 @@ def read(folder: StrPath) -> tuple[Description, list[Callable[[Mapping[str, Any]
         loaders: list[Callable[[Mapping[str, Any]], Any]] = []
         _check_file(folder / SPEC, manifest["files"])
         for number in range(whole("networks", manifest["networks"])):
+            if manifest.get("runtime") == "onnx":
+                _check_file(file := folder / f"network_{number}.onnx", manifest["files"])
+                loaders.append(partial(_onnx_network, file))
+                continue
             for file in (files := _network_files(folder, number)):
                 _check_file(file, manifest["files"])
             if part := network_files.refused_part(config := json.loads(files[0].read_bytes())):
@@ -163,18 +197,27 @@ def _network_files(folder: Path, number: int) -> tuple[Path, Path]:
     return folder / f"network_{number}.json", folder / f"network_{number}.weights.h5"
 
 
-def _fill(draft: Path, description: Description, models: Sequence[Any]) -> None:
-    import keras
+def _onnx_network(path: Path, _: object) -> OnnxNetwork:
+    return OnnxNetwork(path.read_bytes(), path)
 
-    spec = description.spec
+
+def _fill(draft: Path, description: Description, models: Sequence[Any]) -> None:
+    spec, is_onnx = description.spec, all(isinstance(model, OnnxNetwork) for model in models)
     spec.save(draft / SPEC)
     for number, model in enumerate(models):
-        network_files.save(model, spec, description.channels, *_network_files(draft, number))
+        if is_onnx:
+            shape = (1, *spec.shape, description.channels * (2 * spec.context + 1))
+            Decoder(spec, False).scores(model(np.zeros(shape)), shape[:-1])  # or it does not fit
+            (draft / f"network_{number}.onnx").write_bytes(model.content)
+        else:
+            network_files.save(model, spec, description.channels, *_network_files(draft, number))
+    if is_onnx:
+        (draft / README).write_bytes(readme(description).encode())
     volumes = {str(number): ml for number, ml in description.settings.min_volume.items()}
     manifest = {
         "format": FORMAT,
-        "version": VERSION,
-        "written_by": {"segloader": __version__, "keras": keras.version()},
+        **({"version": VERSION, "runtime": "onnx"} if is_onnx else {"version": 1}),
+        "written_by": {"segloader": __version__} | ({} if is_onnx else {"keras": version("keras")}),
         "networks": len(models),
         "channels": description.channels,
         "channel_names": description.channel_names,
@@ -209,20 +252,20 @@ def _swap(draft: Path, target: Path) -> None:
 def _move_files(draft: Path, target: Path) -> None:
     """The manifest goes first, so that it refuses any mixture of two models."""
     names = sorted(os.listdir(draft), key=lambda name: name != MANIFEST)
+    stale = [path for path in target.glob("*") if path.name not in names and _is_ours(path)]
     for name in names:
         rename(draft / name, target / name)
-    for path in target.iterdir():
-        if _OURS.fullmatch(path.name) and path.name not in names:
-            with contextlib.suppress(OSError):
-                path.unlink()
+    for path in stale:
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 def _manifest(path: Path) -> dict[str, Any]:
     manifest: dict[str, Any] = json.loads(path.read_bytes())
     if manifest.get("format") != FORMAT:
         raise ValueError("it is not segloader's")
-    if (version := manifest["version"]) > VERSION:
-        raise DataError(f"{path} has format version {version}, which is newer. Upgrade segloader.")
+    if (stated := manifest["version"]) > VERSION:
+        raise DataError(f"{path} has format version {stated}, which is newer. Upgrade segloader.")
     if manifest.pop("checksum", None) not in (None, checksum(manifest)):
         raise DataError(
             f"{path} has changed since it was saved. Copy it again or, if you edited its settings "
@@ -258,7 +301,7 @@ def _description(manifest: Mapping[str, Any], spec: PatchSpec) -> Description:
 @downloading()
 def digest(path: Path) -> dict[str, Any]:
     """Text counts with Unix line ends, as git on Windows changes them."""
-    if path.suffix == ".json":
+    if path.suffix in (".json", ".md"):
         text = path.read_bytes().replace(b"\r\n", b"\n")
         return {"bytes": len(text), "sha256": hashlib.sha256(text).hexdigest()}
     with open(path, "rb") as file:

@@ -1,5 +1,6 @@
 """A trained model with all that it needs to predict."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from segloader.decoding.preprocess import Preprocess, name_of, steps_of
 from segloader.errors import DataError
 from segloader.images.reading import check_reader
 from segloader.images.scan import MAX_VOXELS, Reader
+from segloader.inference.predict.onnx_network import OnnxNetwork
 from segloader.inference.predict.outputs import OutputFolder
 from segloader.inference.predict.pipeline import Settings
 from segloader.inference.predict.writing import PredictionWriter
@@ -31,7 +33,8 @@ class Segmenter:
     """A trained model with its spec and settings, which is saved as a folder and predicts scans.
 
     Args:
-        models: A Keras model, or a list of them to average, such as a cross-validation's folds.
+        models: A Keras model, or the path of an ONNX file with its channels first; or a list of
+            them to average, such as a cross-validation's folds.
         spec: The spec that they were trained with.
         trained_on: A loader of the training cases. Only the range of their spacings and
             intensities is kept, to notice scans far from it. Its `preprocess` and `reader` count
@@ -64,11 +67,12 @@ class Segmenter:
         missing_channels: Literal["zero"] | None = None,
         resample: bool = False,
     ) -> None:
-        self._models = tuple(models) if isinstance(models, list | tuple) else (models,)
+        listed = models if isinstance(models, list | tuple) else [models]
+        self._models = tuple(map(_network, listed))
         if not self._models or not all(map(callable, self._models)):
             raise TypeError(
-                f"models must be a Keras model or a list of them, not {models!r}. For a model's "
-                "folder, call Segmenter.load."
+                f"models must be a Keras model, an ONNX file or a list of them, not {models!r}. "
+                "For a model's folder, call Segmenter.load."
             )
         if not isinstance(spec, PatchSpec):
             raise TypeError(f"Segmenter's second argument is a PatchSpec, not {spec!r}")
@@ -92,7 +96,7 @@ class Segmenter:
 
     @property
     def models(self) -> tuple[Any, ...]:
-        """The Keras models."""
+        """The Keras models. An ONNX file's is a function of batches with their channels last."""
         return self._models
 
     @property
@@ -110,6 +114,15 @@ class Segmenter:
         """
         model_folder.write(folder, self._description, self._models)
 
+    def export(self, folder: StrPath) -> None:
+        """`save`, with the networks as ONNX and a README, for use without TensorFlow.
+
+        Raises:
+            DataError: A network cannot be converted, or then gives other scores. Or the folder
+                holds anything but an earlier export.
+        """
+        model_folder.export(folder, self._description, self._models)
+
     @classmethod
     @downloading()
     def load(
@@ -123,7 +136,7 @@ class Segmenter:
         """Read a model's folder, on any Keras backend. No code from the folder is run.
 
         Args:
-            folder: What `save` or `segloader train` wrote.
+            folder: What `save`, `export` or `segloader train` wrote.
             preprocess, reader: The functions that the model was trained with, if any.
             custom_objects: By name, the model's own layers, unless they are registered with Keras.
 
@@ -220,6 +233,11 @@ class Segmenter:
         return predictor.files(listed, paths, to, shard)
 
 
+def _network(model: Any) -> Any:
+    is_file = isinstance(model, str | os.PathLike) and str(model).lower().endswith(".onnx")
+    return OnnxNetwork.read(user_path(model)) if is_file else model
+
+
 def _check_given(folder: StrPath, role: str, needed: Sequence[str], given: Sequence[Any]) -> None:
     if needed and (names := list(map(name_of, given))) != list(needed):
         raise DataError(
@@ -242,6 +260,13 @@ def _channel_count(models: Sequence[Any], spec: PatchSpec, store: Store | None) 
         shape = getattr(model, "input_shape", None)
         if shape is None and hasattr(model, "get_build_config"):
             shape = (model.get_build_config() or {}).get("input_shape")
+        if isinstance(model, OnnxNetwork):
+            pairs = zip(sides := model.input_shape[1:-1], spec.shape, strict=False)
+            if len(sides) != spec.ndim or any(a not in (None, b) for a, b in pairs):
+                raise ValueError(
+                    f"model {number} takes windows of {sides}, but the spec's are {spec.shape}. An "
+                    "ONNX file's input must be (batch, channels, *window)."
+                )
         if isinstance(shape, list | tuple) and shape and isinstance(shape[-1], int):
             counts[f"the input of model {number}"] = shape[-1] / (2 * spec.context + 1)
     if not counts:

@@ -125,8 +125,8 @@ def test_a_damaged_file_is_named_before_keras_is_needed(folder, name, fault, wit
 
 
 def test_a_newer_folder_asks_for_an_upgrade(folder, without_keras):
-    edit(folder, lambda manifest: manifest.update(version=2))
-    with pytest.raises(DataError, match=r"model\.json has format version 2.*Upgrade"):
+    edit(folder, lambda manifest: manifest.update(version=3))
+    with pytest.raises(DataError, match=r"model\.json has format version 3.*Upgrade"):
         Segmenter.load(folder)
 
 

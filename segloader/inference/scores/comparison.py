@@ -70,9 +70,8 @@ def paired(
             pairs = pd.DataFrame({"a": table[measure], "b": others[name][measure]})
             if measure in ("dice", "nsd", "lesion_f1") and "label_volume" in table:
                 is_absent = (table["label_volume"] == 0) & (others[name]["label_volume"] == 0)
-                pairs = pairs.mask(
-                    pairs.isna() & (is_absent & pairs.notna().any(axis=1)).to_numpy()[:, None], 1.0
-                )
+                is_spurious = is_absent & pairs.notna().any(axis=1)
+                pairs[is_spurious] = pairs[is_spurious].fillna(1.0)
             pairs = pairs.set_axis(whose)[np.isfinite(pairs).all(axis=1).to_numpy()]
             each = pairs.groupby(level=0).mean()
             change, count = each["a"] - each["b"], len(each)
