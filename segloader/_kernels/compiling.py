@@ -14,7 +14,7 @@ try:
     from segloader._kernels.pipeline import HelperCompiler, KernelCompiler
 except ImportError:  # they build on classes that numba does not promise to keep
     keep_on_disk = kept_callback = None  # type: ignore[assignment]
-    HelperCompiler = KernelCompiler = Compiler  # type: ignore[misc]
+    HelperCompiler = KernelCompiler = Compiler  # type: ignore[misc, assignment]
     warnings.warn(
         f"segloader cannot keep compiled code on disk with numba {numba.__version__}, so every run "
         "compiles its kernels again. Upgrade segloader, or install an earlier numba.",

@@ -201,8 +201,9 @@ class Table:
         self._works = [(entry.work, entry.owner) for entry in entries]
         self._acts = np.array([entry.acts for entry in entries])
         self._room, self._zeros, self._alive = room, zeros, alive
-        count, packed, ints, pauses = self._acts.shape[1], [], [], []
-        columns, offsets = [np.zeros(count, np.int64)], []
+        count, pauses = self._acts.shape[1], []
+        packed, ints, offsets = list[bytes](), list[bool](), list[int]()
+        columns = [np.zeros(count, np.int64)]
         for job, (entry, acts) in enumerate(zip(entries, self._acts, strict=True)):
             if not isinstance(entry.work, Routine):
                 pauses += (np.flatnonzero(acts) * len(entries) + job).tolist()

@@ -128,7 +128,7 @@ class KernelCompiler(Compiler):
 
     def define_pipelines(self) -> list[Any]:
         (passes,) = super().define_pipelines()
-        unneeded = {NopythonRewrites}  # it fuses expressions of whole arrays
+        unneeded: set[type] = {NopythonRewrites}  # it fuses expressions of whole arrays
         if not any(map(inspect.iscode, self.state.func_id.code.co_consts)):
             unneeded.add(InlineClosureLikes)
         passes.passes = [entry for entry in passes.passes if entry[0] not in unneeded]

@@ -118,7 +118,7 @@ class Bricks(ArrayProxy):
         """The rows of bricks that a region touches, as `unpack` takes them, for each channel."""
         needed, (channels, _, ny, nx) = region.touches(self._brick), self._counts
         corner = np.array([side.start for side in region.box])
-        z, y = needed.any(axis=2).nonzero()
+        z, y = np.nonzero(needed.any(axis=2))
         rows = needed[z, y]
         x = rows.argmax(axis=1)
         places = np.column_stack([z, y, x]) + corner // self._brick

@@ -151,7 +151,7 @@ def _restored(restore: Callable[[], Voxels], name: str) -> Any:
 
 def named_arrays(voxels: Voxels) -> dict[str, np.ndarray]:
     """Image and label as an entry holds them."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, volume in (("image", voxels.image), ("label", voxels.label)):
         if isinstance(volume, Bricks):
             arrays |= {f"{name}_starts": volume.starts, f"{name}_words": volume.words}
@@ -256,10 +256,10 @@ def read_entry(path: str) -> Entry:
 
 def _layout(record: Record) -> _Layout:
     """The arrays in file order. With the widest type first, each is aligned without padding."""
-    summary, shape = record.summary, record.summary.grid.shape
+    summary, size = record.summary, math.prod(record.summary.grid.shape)
     arrays: _Layout = []
     if counts := record.location_counts:
-        arrays.append(("locations", location_type(math.prod(shape)), (sum(counts),)))
+        arrays.append(("locations", location_type(size), (sum(counts),)))
     for name, dtype, shape in _volumes(summary):
         if words := record.brick_words.get(name):
             count = math.prod(brick_counts(shape, dtype)) + 1

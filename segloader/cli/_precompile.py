@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Literal
 
 import nibabel
 import numpy as np
@@ -30,6 +31,7 @@ from segloader.spec.patch_spec import PatchSpec
 _KINDS = [("int16", 1, 3), ("uint8", 3, 2), ("uint8", 1, 2), ("float32", 1, 3), ("uint16", 1, 3)]
 _KINDS += [("uint8", 1, 3), ("int16", 1, 2), ("float32", 1, 2)]
 _NORMALISERS = ZScore(), CT(low=9, high=99, mean=5, std=2)
+_LABELS: tuple[Literal["one_hot", "sparse"], ...] = "one_hot", "sparse"
 
 
 def make_patches(folder: Path, kind: tuple[str, int, int]) -> None:
@@ -42,7 +44,7 @@ def make_patches(folder: Path, kind: tuple[str, int, int]) -> None:
         voxels = rng.integers(0, 200 if n else 3, size).astype(dtype if n else np.uint8)
         nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), path)
     cases = [Case("a", paths[1:], paths[0])]
-    options = itertools.product((None, (1.5,) * ndim), _NORMALISERS, ("one_hot", "sparse"))
+    options = itertools.product((None, (1.5,) * ndim), _NORMALISERS, _LABELS)
     for spacing, normaliser, labels in options:
         spec = PatchSpec((32,) * ndim, 3, spacing=spacing, normalize=normaliser, labels=labels)
         for recipe in (None, augment.nnunet(spec)):

@@ -45,7 +45,7 @@ class _Key(NamedTuple):
 
     first: int
     stride: int
-    count: int
+    batch_size: int
     since: float
 
 
@@ -79,7 +79,7 @@ class _Memory:
 
 def _addresses(voxels: Voxels) -> tuple[int, int]:
     """Of the image and the label, if both are in memory."""
-    if voxels.in_memory and voxels.label is not None:
+    if isinstance(voxels.image, np.ndarray) and isinstance(voxels.label, np.ndarray):
         return address(voxels.image), address(voxels.label)
     return 0, 0
 
@@ -141,6 +141,7 @@ class BlockReader(PatchReader):
         if probe:
             probe.lap(PLAN, "choose case")
         engine = self.engine.for_one_batch(probe)
+        assert isinstance(engine, NumbaEngine)
         images, classes = self._allocate(engine, count, self.spec.shape)
         arrays = [*images.arrays, classes]
         if probe:

@@ -164,6 +164,7 @@ def pages_of(
         reach = (_NEIGHBOURS + mapping.reach()).tolist()
     if plan.ndim == 2:
         centre[0], reach[0] = round(plan.centre[0]), spec.context + margin
+    assert isinstance(voxels.image, np.ndarray) and isinstance(voxels.label, np.ndarray | None)
     arrays = [*voxels.image, *([] if voxels.label is None else [voxels.label])]
     volumes = np.array([(array.ctypes.data, array.itemsize) for array in arrays], np.int64)
     where = tuple(map(float, centre)), np.ascontiguousarray(edges), tuple(map(float, reach))

@@ -218,7 +218,7 @@ def tried_loss(loss: Any, spec: PatchSpec, from_logits: bool) -> str:
     count, rng = len(spec.regions or ()) or spec.num_classes, np.random.default_rng(0)
     shape = (2, *(min(side, 32) for side in spec.shape))
     scores = rng.dirichlet([0.5] * max(count, 2), shape)[..., :count].astype(np.float32)
-    labels = rng.integers(count, size=shape) * (rng.random(shape) < 0.3)
+    labels: np.ndarray = rng.integers(count, size=shape) * (rng.random(shape) < 0.3)
     if labels_for(loss, spec).labels != "sparse":
         labels = np.eye(count, dtype=np.float32)[labels]
     value = _called(name, function, *map(keras.ops.convert_to_tensor, (labels, scores)))

@@ -229,6 +229,7 @@ def _volumes(spec: PatchSpec, store: Store, number: int, folder: Path) -> tuple[
             drawn_as[list(spec.regions[channel])] = channel + 1
     scorer, path, grid = Scorer(spec, None), find_prediction(truth.case, folder), facts.grid
     box: Any = (slice(None),) * 3
+    moved: np.ndarray | None
     if facts.in_place:
         box, grid = _round_foreground(facts, voxels)
         values = values_of(prediction_file(path, truth.case, store.options), box)

@@ -173,7 +173,8 @@ def test_the_search_for_old_voxels_is_no_use_of_an_entry(cases, cache):
 
 def test_a_loader_that_was_dropped_keeps_no_old_voxels(cases, cache):
     def first_patch():
-        return next(iter(TrainLoader(cases[:1], PatchSpec((4, 4), 3), cache=cache).batches(1)))
+        with TrainLoader(cases[:1], PatchSpec((4, 4), 3), cache=cache).batches(1) as batches:
+            return next(iter(batches))  # and the threads that read ahead have ended
 
     first_patch()
     (old,) = entries(cache)

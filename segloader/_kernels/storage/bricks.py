@@ -118,7 +118,7 @@ def _pack_brick(values: Any, bits: int, tables: Any, spare: Any, brick: Any) -> 
         code = difference + halves[width]
         put(streams, at, whole(streams, at) | ((code & masks[bits - used]) << used))
         put(streams, at + LANES, (code >> ((bits - used) & 31)) & masks[used])
-        at, used = at + LANES * (used + width >= bits), (used + width) & (bits - 1)
+        at, used = at + LANES * (used + width >= bits), (used + width) & (bits - 1)  # type: ignore[operator]
     size = _STREAMS + at + LANES * (used > 0)
     return _as_runs(_as(values, np.uint8), brick, size) if bits == 8 else size
 
@@ -195,7 +195,7 @@ def _unpack_brick(brick: Any, bits: int, tables: Any, places: Any, target: Any) 
         low, high = whole(streams, at) >> used, whole(streams, at + LANES) << (left & 31)
         row += ((high ^ ((low ^ high) & masks[left])) & masks[width]) - halves[width]
         put(target, places[r], row)
-        at, used = at + LANES * (width >= left), (used + width) & (bits - 1)
+        at, used = at + LANES * (width >= left), (used + width) & (bits - 1)  # type: ignore[assignment]
     for r in range(ROWS if brick[_KIND] == _WHOLE_FLOATS else 0):
         put(_as(target, np.float32), places[r], floats(whole(target, places[r])))
 

@@ -93,7 +93,7 @@ class LabelPyramid:
 
         def is_damaged(box: np.ndarray) -> bool:
             try:
-                values = self._levels[0][slices_of(box)[-self._ndim :]]
+                values = np.asarray(self._levels[0][slices_of(box)[-self._ndim :]])
             except (RuntimeError, ValueError):  # the codecs' words for it
                 return True
             if (tally := tallies.get(self._mark(box, values))) is not None:

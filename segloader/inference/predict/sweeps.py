@@ -37,7 +37,7 @@ def sweeps_of(boxes: np.ndarray, layouts: Sequence[Layout], channels: int) -> It
 
     windows, size = cost(boxes)
     cuts = []
-    for axis in np.flatnonzero(np.ptp(boxes[:, 0], axis=0)):
+    for axis in np.flatnonzero(np.ptp(boxes[:, 0], axis=0)).tolist():
         more, less = cost(*(halves := _cut(boxes, axis, 1, 2)))
         if size > MEMORY or more < windows:  # a second try may have only scattered boxes left
             cuts.append(((more - windows + 1) / max(size - less, 1), axis, halves))

@@ -251,10 +251,9 @@ def read_truth(
     first = replace(details_of(case), absent=(), channels=(name,) if name else ())
     case = with_details(replace(case, images=(scan,)), first)
     has_scan = scan not in label_files(case) and (hdf5_file(scan) or scan).exists()
-    for own in (
-        [scan] if has_scan else [prediction, path] * large.is_large(path, options.max_voxels)
-    ):
-        if truth := truth_in_place(replace(case, images=(own,)), options):
+    grids = [scan] if has_scan else [prediction, path] * large.is_large(path, options.max_voxels)
+    for file in grids:
+        if truth := truth_in_place(replace(case, images=(file,)), options):
             return truth
     is_simple = case.label is not None and not (path.is_dir() or _is_dicom(prediction))
     label = _alone(case, options) if is_simple or not has_scan else None

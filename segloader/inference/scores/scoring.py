@@ -279,7 +279,7 @@ class Scorer:
             assert in_file is not None
             own = Scan(in_file[None], grid)
         moved = replace(own, grid=carried(own.grid, grid, anchor))
-        made = looked_up(label, self._classes.table(summary))
+        made = looked_up(label[...], self._classes.table(summary))
         if self._was_renumbered(onto_grid(moved, summary.grid, label=True), made):
             raise DataError(
                 f"{path} has other values than preprocess makes of it. As its grid changes too, "
