@@ -136,6 +136,15 @@ def opencv(row: Row, _):
 PEERS = {"Albumentations": albumentations, "OpenCV": opencv}
 
 
+def cpu_once_idle() -> float:
+    """The process's CPU time when it has stopped reading ahead, which the next round gains from."""
+    while True:
+        before = time.process_time()
+        time.sleep(0.2)
+        if time.process_time() - before < 0.001:
+            return before
+
+
 def serve(who: str, folder: Path) -> None:
     """Answer each line, a row's name, with the CPU milliseconds of a patch."""
     contender = cache(lambda name: PEERS.get(who, ours)(ROWS[name], folder / name))
@@ -144,7 +153,7 @@ def serve(who: str, folder: Path) -> None:
         start = time.process_time()
         for (images, labels), _ in zip(batches(), made, strict=False):  # noqa: B007
             pass
-        taken = (time.process_time() - start) * 1e3 / (next(made) * row.batch)
+        taken = (cpu_once_idle() - start) * 1e3 / (next(made) * row.batch)
         assert (
             images.shape == (row.batch, *row.patch, row.channels) == (*labels.shape, row.channels)
         )
