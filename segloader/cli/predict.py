@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         raise DataError(f"{args.output} is a file. End the command with a folder for predictions.")
 
     from segloader.inference.scores.summary import summary_text
-    from segloader.workflow.predicting import SkippedScans
+    from segloader.workflow.new_scans.predicting import SkippedScans
     from segloader.workflow.segmenter import Segmenter
 
     max_voxels = _arguments.reading_from(args).max_voxels

@@ -5,26 +5,17 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-import numpy as np
-
-from segloader._core.checks import one_of, real, warn_of_cases, whole
+from segloader._core.checks import one_of, real, whole
 from segloader._core.files import StrPath
 from segloader.augment.augmentation import (
     Augmentation,
     check_fits_channels,
-    fitted_to,
-    swaps_classes,
 )
 from segloader.augment.colour import check_colours
-from segloader.augment.spatial import ImageStep
-from segloader.augment.step import flattened, name_of
-from segloader.cache.store import Store
-from segloader.cases.case import label_title
 from segloader.cases.reading import Cases
 from segloader.decoding.preprocess import Preprocess
-from segloader.errors import DataError
 from segloader.images.scan import MAX_VOXELS, Reader
 from segloader.loaders.base import (
     AUTOTUNE,
@@ -52,13 +43,19 @@ from segloader.loaders.feeds.batches import (
 from segloader.loaders.feeds.lookahead import process_pool
 from segloader.loaders.outputs import Outputs
 from segloader.loaders.planners import RandomPatches
-from segloader.loaders.targets import Column, Map, Target
+from segloader.loaders.sampling_options import (
+    Sampling,
+    check_labelled,
+    check_masks_have_no_sides,
+    checked_recipe,
+    checked_weights,
+    weights_of_cases,
+)
+from segloader.loaders.targets import Target
 from segloader.sampling.order import Order, WeightedOrder
 from segloader.sampling.plan import PatchPlan
-from segloader.spec.classes import classes_of
-from segloader.spec.normalisers import Mask
 from segloader.spec.patch_spec import PatchSpec
-from segloader.spec.stores import Reading, channel_normalisers
+from segloader.spec.stores import Reading
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -68,19 +65,6 @@ _REPEATS = (
     "a DataLoader over any wrapper does, gives the same patches each time. To train, loop over "
     'loader.batches(batch_size), with framework="torch" for tensors.'
 )
-
-
-class Sampling(NamedTuple):
-    """The arguments that say which labelled patches are drawn, and what comes with each."""
-
-    samples_per_volume: int
-    foreground_fraction: float
-    seed: int
-    class_weights: Mapping[int, float] | None
-    targets: Mapping[str, Target] | None
-    augment: Augmentation | None = None
-    case_weights: str | None = None
-    missing_labels: str | None = None
 
 
 class PatchLoader(Loader):
@@ -100,8 +84,8 @@ class PatchLoader(Loader):
         share = real("foreground_fraction", sampling.foreground_fraction, 0, 1)
         seed = whole("seed", sampling.seed, None)
         check_spec(spec)
-        weights = _checked_weights(sampling.class_weights, spec.num_classes)
-        recipe = _checked_recipe(sampling, spec)
+        weights = checked_weights(sampling.class_weights, spec.num_classes)
+        recipe = checked_recipe(sampling, spec)
         if unlabelled := sampling.missing_labels is not None:
             one_of("missing_labels", sampling.missing_labels, ("ignore",))
         store, engine, boxes, known = open_cases(
@@ -110,11 +94,11 @@ class PatchLoader(Loader):
         if recipe is not None:
             check_fits_channels(recipe, store.summaries[0].channels)
             check_colours(recipe.array, spec, store)
-            _check_masks_have_no_sides(recipe, spec, store)
+            check_masks_have_no_sides(recipe, spec, store)
         self._order = Order(len(store.cases), samples, share, seed)
         if (column := sampling.case_weights) is not None:
-            self._order = WeightedOrder(_case_weights(store, column), samples, share, seed)
-        _check_labelled(store, spec, known)
+            self._order = WeightedOrder(weights_of_cases(store, column), samples, share, seed)
+        check_labelled(store, spec, known)
         shape = image_shape(spec, store)
         self._outputs = Outputs(
             spec, shape, store, sampling.targets, labelled=known, unlabelled_cases=unlabelled
@@ -148,74 +132,6 @@ class PatchLoader(Loader):
         if number < -len(self) or (number >= len(self) and not self._endless):
             raise IndexError(f"there is no patch {number}: an epoch has {len(self)}")
         return number + len(self) if number < 0 else number
-
-
-def _checked_weights(weights: Any, num_classes: int) -> dict[int, float]:
-    if weights is None:
-        return {}
-    if not isinstance(weights, Mapping) or not all(
-        1 <= whole("a class in class_weights", number, 0) < num_classes for number in weights
-    ):
-        raise ValueError(
-            f"class_weights must be a dict from the classes 1 to {num_classes - 1} to weights, not "
-            f"{weights!r}. The background's share is set by foreground_fraction."
-        )
-    return {int(number): real("a class weight", weight, 0) for number, weight in weights.items()}
-
-
-def _case_weights(store: Store, column: str) -> list[float]:
-    if not isinstance(column, str):
-        raise TypeError(f"case_weights takes the name of a column, not {column!r}")
-    weights = Column(column)._values(store.cases, False)[:, 0].astype(float).tolist()
-    if min(weights) < 0 or not any(weights):
-        case = store.cases[weights.index(min(weights))]
-        raise DataError(
-            f"case {case.id} has {min(weights):g} for {column}. Weights must be 0 or more, and "
-            "not all 0."
-        )
-    return weights
-
-
-def _checked_recipe(sampling: Sampling, spec: PatchSpec) -> Augmentation | None:
-    if sampling.augment is None:
-        return None
-    if not isinstance(sampling.augment, Augmentation):
-        raise TypeError(
-            f"augment takes an Augmentation(image=[...], array=[...]), not {sampling.augment!r}"
-        )
-    recipe = fitted_to(sampling.augment, spec)
-    functions = [step for step in flattened(recipe.image) if not isinstance(step, ImageStep)]
-    listed = sampling.targets.values() if isinstance(sampling.targets, Mapping) else ()
-    if functions and any(isinstance(target, Map) for target in listed):
-        raise ValueError(
-            f"a Map cannot follow the SimpleITK step {name_of(functions[0])}, which may move "
-            "voxels. Use built-in image steps such as Elastic, or make it an array step."
-        )
-    return recipe
-
-
-def _check_masks_have_no_sides(recipe: Augmentation, spec: PatchSpec, store: Store) -> None:
-    for channel, normaliser in enumerate(channel_normalisers(spec, store)):
-        several = any(summary.maximum[channel] > 1 for summary in store.summaries)
-        if isinstance(normaliser, Mask) and several and swaps_classes(recipe):
-            raise ValueError(
-                "Flip swaps classes in the label, but cannot know which values to swap in the "
-                f"Mask of channel {channel}. Give a mask of 0 and 1, or do not mirror left and "
-                "right."
-            )
-
-
-def _check_labelled(store: Store, spec: PatchSpec, labelled: np.ndarray | None) -> None:
-    if labelled is None:
-        return
-    classes, findings = classes_of(spec), []
-    for case, summary, row in zip(store.cases, store.summaries, labelled, strict=True):
-        present = {classes.of(value) for value in summary.label_values}
-        if stray := [classes.name(n) for n in np.flatnonzero(~row).tolist() if n in present]:
-            text = f"holds {', '.join(stray)}, which it is said to lack, so that is left out."
-            findings.append((case.id, f"{label_title(case)} {text}"))
-    if findings:
-        warn_of_cases(findings, len(store.cases))
 
 
 class TrainLoader(PatchLoader):

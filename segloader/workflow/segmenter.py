@@ -25,7 +25,7 @@ from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import check_is_fitted
 from segloader.workflow import model_folder
 from segloader.workflow.model_folder import Description
-from segloader.workflow.predicting import ScanPredictor, is_in_memory
+from segloader.workflow.new_scans.predicting import ScanPredictor, is_in_memory
 from segloader.workflow.seen_ranges import SeenRanges
 
 

@@ -11,7 +11,7 @@ import SimpleITK as sitk
 
 import segloader as sl
 from segloader import DataError, DataWarning, Segmenter
-from segloader.workflow.predicting import ScanPredictor
+from segloader.workflow.new_scans.predicting import ScanPredictor
 
 pytestmark = pytest.mark.usefixtures("no_unexpected_warnings")
 

@@ -44,9 +44,9 @@ from segloader.inference.scores.reading import image_source
 from segloader.loaders.base import reader_of
 from segloader.loaders.test import TestLoader, prediction_of
 from segloader.spec.classes import file_values
-from segloader.workflow.channel_files import arranged, miscount, takes
 from segloader.workflow.model_folder import Description, is_model_folder
 from segloader.workflow.network_files import tracing_in_silence
+from segloader.workflow.new_scans.channel_files import arranged, miscount, takes
 
 Rows = dict[Any, dict[Any, Any]]  # scores, by the case's id
 

@@ -1,0 +1,1 @@
+"""The way of a new scan through a `Segmenter`."""
