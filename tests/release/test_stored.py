@@ -44,6 +44,12 @@ def test_a_profile_opens(recorded, read):
     assert table.tottime.sum() == pytest.approx(seconds)
 
 
+def skip_if_saved_by_a_newer_keras(path):
+    with zipfile.ZipFile(path) as archive:
+        saved = json.loads(archive.read("metadata.json"))["keras_version"]
+    pytest.importorskip("keras", saved, "Keras does not read its own layers from later versions")
+
+
 def load_model(path, classes):
     """Also checks that `classes` are where the file says, which Keras's registry would hide."""
     import keras
@@ -63,6 +69,7 @@ def load_model(path, classes):
 
 def test_a_model_with_our_loss_and_metric_scores_the_same_and_trains_on(recorded, read):
     classes = [sl.training.DiceCrossEntropy, sl.training.Dice]
+    skip_if_saved_by_a_newer_keras(recorded / "segmenter.keras")
     model = load_model(recorded / "segmenter.keras", classes)
     scores = model.evaluate(stored.PATCHES, stored.CLASSES, verbose=0, return_dict=True)
     assert scores == pytest.approx(read("results.json")["segmenter"], abs=1e-4)
@@ -95,6 +102,7 @@ def test_the_second_releases_unet_predicts_the_same(second):
     import keras
 
     assert sl.training.unet  # which registers its layers
+    skip_if_saved_by_a_newer_keras(second / "unet.keras")
     model = keras.saving.load_model(second / "unet.keras")
     found = model.predict(np.tile(stored.PATCHES, (1, 2, 2, 2, 1)), verbose=0)
     np.testing.assert_allclose(found[:, 3, 3], np.load(second / "unet.npy"), atol=1e-4)
