@@ -130,7 +130,10 @@ class BlockReader(PatchReader):
         scope, rows = current_batch(), range(turn * count, (turn + 1) * count)
         key = _Key(numbers[0] - turn * stride, stride, count, scope.since if scope else math.inf)
         if (block := self._memory.blocks.get(key)) is None:
-            if not any(store.open(self.planner.case(number)).in_memory for number in numbers):
+            in_memory = any(store.open(self.planner.case(number)).in_memory for number in numbers)
+            if probe:
+                probe.lap(LOAD, "open case")
+            if not in_memory:
                 return None
             block = self._plan_block(key, batches)
         elif turn == batches // 2:  # or several threads would find it missing, and all plan it

@@ -43,14 +43,16 @@ def test_each_step_has_its_own_cpu_time_gil_time_and_waiting():
 
 
 def test_a_slow_look_at_a_file_is_the_disks(train, monkeypatch):
-    opened = Store.open
-    monkeypatch.setattr(Store, "open", lambda *given: (time.sleep(0.01), opened(*given))[1])
+    opened = Store.at_hand  # a block of patches opens each case once
+    monkeypatch.setattr(Store, "at_hand", lambda *given: (time.sleep(0.1), opened(*given))[1])
     steps = profiling.time_steps(train, batch_size=2, batches=3).droplevel([0, 1])
     assert steps.index[0] == ("load file", "open case")
     assert Cost.of(steps).limit(0.02) == "disk"
 
 
-def test_a_cache_on_disk_is_read_in_every_pass_and_charged_to_loading(tmp_path):
+def test_a_cache_on_disk_is_read_in_every_pass_and_charged_to_loading(tmp_path, monkeypatch):
+    # Brief laps that never wait skip the system's counters, and a quick disk gives such laps.
+    monkeypatch.setattr(usage, "_LONG", 0)
     cases, shape = [], (32, 128, 128)
     for name in "ab":
         cases.append(sl.Case(name, [tmp_path / f"{name}.mha"]))
@@ -65,13 +67,12 @@ def test_a_cache_on_disk_is_read_in_every_pass_and_charged_to_loading(tmp_path):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     if cold.as_found(loader) is loader:
         pytest.skip("this file system keeps its files in memory")
-    # A batch has 2 MiB. One of the four may find its case still mapped by a batch made ahead.
-    assert profiling.time_loaders(loader, **options)["read MiB"].item() > 1.4
+    assert profiling.time_loaders(loader, **options)["read MiB"].item() > 1.9
 
     expected = next(iter(loader.dataset(1, case="b")))
     assert np.array_equal(next(iter(cold.as_found(loader, True).dataset(1, case="b"))), expected)
     steps = profiling.time_steps(loader, cold=True, **options).droplevel([0, 1])
-    assert steps.loc[("load file", "read from disk"), "batches"] >= 3
+    assert steps.loc[("load file", "read from disk"), "batches"] == 4
     assert steps.index[steps["disk"] > 0].tolist() == [("load file", "read from disk")]
     with pytest.raises(ValueError, match="cache on disk"):
         profiling.time_loaders(train_loader(cache=False), batch_size=1, cold=True)

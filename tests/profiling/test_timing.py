@@ -75,8 +75,9 @@ def test_a_sleep_is_charged_to_its_stage():
         slept.append(time.perf_counter() - start)  # a busy machine oversleeps
         return image, label
 
-    table = profiling.time_loaders(train_loader(timed_nap), batch_size=2, read_threads=1)
-    assert table["augment np"].item() == pytest.approx(2 * np.mean(slept[-8:]), rel=0.15)
+    options = {"batch_size": 2, "read_threads": 1, "batches": 24}  # among which planning is shared
+    table = profiling.time_loaders(train_loader(timed_nap), **options)
+    assert table["augment np"].item() == pytest.approx(2 * np.mean(slept[-48:]), rel=0.15)
 
 
 def test_steps_are_exact_on_a_known_clock(clock):
