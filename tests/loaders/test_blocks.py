@@ -10,7 +10,7 @@ import pytest
 
 import segloader as sl
 from segloader import augment as a
-from segloader.loaders import block_reader
+from segloader.loaders import block_reader, patch_reader
 from segloader.loaders.base import reader_of
 from segloader.loaders.patch_reader import PatchReader
 from tests.scans import noise_case, raw_spec, same_bits, train_loader, write_case
@@ -75,6 +75,12 @@ def cases(tmp_path_factory):
         noise_case(folder, str(n), shape, dtype, 2, n, spacing=spacing, has=has, age=str(n))
         for n, (shape, dtype, spacing, has) in enumerate(scans)
     ]
+
+
+@pytest.fixture(autouse=True)
+def no_disk(monkeypatch):
+    """Any read from disk, even of a kernel, would take the next batches out of their table."""
+    monkeypatch.setattr(patch_reader, "_reading", lambda: (0, 0))
 
 
 @pytest.fixture
