@@ -24,6 +24,7 @@ def clock(monkeypatch):
     monkeypatch.setattr(usage, "perf_counter", lambda: now[0])
     monkeypatch.setattr(stopwatch, "perf_counter", lambda: now[0])
     monkeypatch.setattr(usage, "_reading", lambda process: (0, 0, 0.0))
+    monkeypatch.setattr("segloader.loaders.patch_reader._reading", lambda: (0, 0))
     return now
 
 
