@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
@@ -26,6 +27,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 from field_rows import ROWS, make_loader, write_cases
 from workloads import time_loader
 
+HERE = Path(__file__).parents[2]
 CUBIC = ("totalsegmentator", "acdc")
 
 
@@ -52,6 +54,28 @@ def serve(who: str, folder: Path) -> None:
             step = int(turn) * row.batches[0]
             taken = time_loader(source, row.batch, len(source), start_step=step)[0]
         print("ms", taken, flush=True)
+
+
+@contextmanager
+def contenders(script: str, roots: dict[str, Path | None], folder: Path | None = None):
+    """For each name that has a checkout, a process that runs `script --serve`. All share a core."""
+    if hasattr(os, "sched_setaffinity"):  # a virtual machine's cores need not be equally fast
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    with tempfile.TemporaryDirectory() as temporary:
+        workers = {
+            who: subprocess.Popen(
+                [sys.executable, script, "--serve", who, folder or temporary],
+                env={**os.environ, "PYTHONPATH": str(root.resolve())},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            for who, root in roots.items()
+            if root
+        }
+        yield workers
+        for worker in workers.values():
+            worker.communicate()
 
 
 def ask(worker, *words) -> float:
@@ -95,25 +119,9 @@ def main() -> None:
     args = parser.parse_args()
     if args.other and not (args.other / "segloader").is_dir():
         parser.error(f"{args.other} has no folder segloader")
-    if hasattr(os, "sched_setaffinity"):  # a virtual machine's cores need not be equally fast
-        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    here = Path(__file__).parents[2]
-    roots = {"here": here, "other": args.other, "nnU-Net": None if args.no_nnunet else here}
-    with tempfile.TemporaryDirectory() as temporary:
-        workers = {
-            who: subprocess.Popen(
-                [sys.executable, __file__, "--serve", who, args.folder or temporary],
-                env={**os.environ, "PYTHONPATH": str(root.resolve())},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-            for who, root in roots.items()
-            if root
-        }
+    roots = {"here": HERE, "other": args.other, "nnU-Net": None if args.no_nnunet else HERE}
+    with contenders(__file__, roots, args.folder) as workers:
         compare(workers, args.only, args.rounds)
-        for worker in workers.values():
-            worker.communicate()
 
 
 if __name__ == "__main__":

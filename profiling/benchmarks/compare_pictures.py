@@ -18,9 +18,7 @@ import argparse
 import math
 import os
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from functools import cache
 from itertools import count, cycle
@@ -31,7 +29,7 @@ for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 import numpy as np
-from compare_field import ask, ratio
+from compare_field import HERE, ask, contenders, ratio
 from field_rows import Row, make_scan, write_cases
 
 import segloader as sl
@@ -183,25 +181,9 @@ def main() -> None:
     args = parser.parse_args()
     if args.other and not (args.other / "segloader").is_dir():
         parser.error(f"{args.other} has no folder segloader")
-    if hasattr(os, "sched_setaffinity"):  # a virtual machine's cores need not be equally fast
-        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    here = Path(__file__).parents[2]
-    roots = {"here": here, "other": args.other, **dict.fromkeys(PEERS, here)}
-    with tempfile.TemporaryDirectory() as folder:
-        workers = {
-            who: subprocess.Popen(
-                [sys.executable, __file__, "--serve", who, folder],
-                env={**os.environ, "PYTHONPATH": str(root.resolve())},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-            for who, root in roots.items()
-            if root
-        }
+    roots = {"here": HERE, "other": args.other, **dict.fromkeys(PEERS, HERE)}
+    with contenders(__file__, roots) as workers:
         compare(workers, args.only, args.rounds)
-        for worker in workers.values():
-            worker.communicate()
 
 
 if __name__ == "__main__":
