@@ -13,6 +13,7 @@ from segloader.images.geometry import NEARLY, ROUNDING, flattened, nearest_turn,
 from segloader.images.grid import Grid
 from segloader.images.scan import Scan, Source
 
+OFF_GRID = "is not on the grid of"
 _MOST_CLASSES = 256  # that are searched for lost parts; more are likely to be intensities
 
 
@@ -62,7 +63,7 @@ def fitted(
         if not (scan.placed and onto.placed):
             grids = Grid(scan.grid.shape), Grid(target.shape)
         raise source.error(
-            f"is not on the grid of {name}: {_difference(*grids)}. Check that they "
+            f"{OFF_GRID} {name}: {_difference(*grids)}. Check that they "
             "belong together; if both headers are right, pass resample=True."
         )
     from segloader.images.resampling import onto_grid

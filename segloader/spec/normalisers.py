@@ -16,7 +16,7 @@ from segloader.decoding.summary import Summary
 from segloader.errors import DataError
 from segloader.spec.classes import Classes
 
-__all__ = ["CT", "HistogramMatch", "Mask", "Quantiles", "Window", "ZScore"]
+__all__ = ["CT", "PET", "HistogramMatch", "Mask", "Quantiles", "Window", "ZScore"]
 
 AIR = -900  # Hounsfield units that only a CT reaches
 DENSEST = 800  # above the mean of any CT that shows air
@@ -228,6 +228,18 @@ class CT(Normaliser):
         assert self.low is not None and self.high is not None
         assert self.mean is not None and self.std is not None
         return Curve(self.mean, 1 / self.std, self.low, self.high)
+
+
+@dataclass(frozen=True)
+class PET(Normaliser):
+    """For PET in SUV: a scale that is the same in all scans, on which each doubling adds 0.5.
+
+    The SUVs 0, ¼, ½, 1 and so on up to 32 become −1, −0.5, 0, 0.5 and so on up to 3, linearly in
+    between. So a faint lesion stands out from its surroundings as much as a bright one.
+    """
+
+    def _curve(self, store: Store, case: int, channel: int) -> Curve:
+        return Curve(knots=(np.array([0, *2.0 ** np.arange(-2, 6)]), np.arange(-2, 7) / 2))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,11 +31,13 @@ from segloader.images.geometry import sizes
 from segloader.images.grid import Grid
 from segloader.images.scan import Reader
 from segloader.spec.classes import Classes, classes_of
-from segloader.spec.normalisers import CT, Curve, Mask, Normaliser, Window, ZScore, unlike_ct
+from segloader.spec.normalisers import CT, PET, Curve, Mask, Normaliser, Window, ZScore, unlike_ct
 from segloader.spec.sides import sided_classes
 
 if TYPE_CHECKING:
     from segloader.spec.patch_spec import PatchSpec
+
+_NO_SUV = 100  # a mean that no PET in SUV reaches
 
 
 class Reading(NamedTuple):
@@ -186,6 +188,12 @@ def list_problems(
     if spec.spacing:
         found = {n: text for n, text, _ in print_sizes(cases, summaries) if n is not None}
     for channel, one in enumerate(_for_channels(spec, counts.pop())):
+        for n, summary in summaries.items() if isinstance(one, PET) else ():
+            if summary.nonzero_mean[channel] > _NO_SUV:
+                found[n] = (
+                    f"{cases[n].images[0]} has a mean of {summary.nonzero_mean[channel]:.4g} in "
+                    f"channel {channel}, which PET() cannot take for SUV. Convert it to SUV."
+                )
         for n in unlike_ct(cases, summaries, channel) if isinstance(one, CT | Window) else ():
             found[n] = (
                 f"{cases[n].images[0]} is not in Hounsfield units in channel {channel}, but other "

@@ -191,6 +191,8 @@ def _unfold(
     """Every voxel predicts a block of voxels. What lies beyond `shape` is cut off."""
     sides, n = x.shape[1:-1], len(block)
     x = (dense := layers.Dense(channels * math.prod(block)))(x)
+    # A block's voxels start alike. Otherwise early predictions show a checkerboard.
+    dense.kernel.assign(ops.tile(dense.kernel[:, :channels], (1, math.prod(block))))
     if bias:
         dense.bias.assign(np.tile(np.array(bias, np.float32), math.prod(block)))
     whole_sides = [side * step for side, step in zip(sides, block, strict=True)]

@@ -10,7 +10,7 @@ from segloader.augment import Augmentation, Flip, OneOf, Rotate
 from segloader.augment.step import name_of
 from segloader.inference.predict.models import painting_order
 from segloader.spec.classes import class_values, classes_of
-from segloader.spec.normalisers import CT, HistogramMatch, Mask, Quantiles, Window, ZScore
+from segloader.spec.normalisers import CT, PET, HistogramMatch, Mask, Quantiles, Window, ZScore
 from segloader.spec.patch_spec import PatchSpec, pyramid_of
 from segloader.spec.stores import smoothing_of
 
@@ -103,6 +103,8 @@ def _formula(one: Any) -> str:
         case ZScore(nonzero=nonzero):
             zeros = ". Leave zeros out of both, and keep them 0" * nonzero
             return f"subtract its mean and divide by its standard deviation{zeros}"
+        case PET():
+            return "map the SUVs 0, ¼, ½, 1, 2 … 32 to −1, −0.5, 0 … 3, linearly and clipped beyond"
         case HistogramMatch(levels=levels, landmarks=landmarks):
             return f"map its quantiles {levels} to {landmarks}, linearly between and clipped beyond"
     return "keep its values" + ", and resample it by nearest voxel" * isinstance(one, Mask)
@@ -118,6 +120,8 @@ def _normaliser(one: Any) -> str:
             return f"scaled between each scan's percentiles {100 * low:g} and {100 * high:g}"
         case ZScore(nonzero=nonzero):
             return "standardised scan by scan" + ", leaving zeros out" * nonzero
+        case PET():
+            return "on a logarithmic scale of SUV, alike in all scans"
         case HistogramMatch():
             return "matched to the training scans' histogram"
     return "kept as a mask" if isinstance(one, Mask) else "kept as in the files"

@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+import warnings
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
@@ -15,26 +16,50 @@ from segloader.augment import Augmentation
 from segloader.augment.augmentation import fitted_to
 from segloader.augment.step import flattened
 from segloader.cache.store import Store
-from segloader.cases.case import CaseList
+from segloader.cases.case import CaseList, channel_of, details_of, with_details
+from segloader.decoding.alignment import OFF_GRID
+from segloader.decoding.decode import load_case
 from segloader.decoding.preprocess import name_of
-from segloader.errors import DataError
+from segloader.errors import DataError, DataWarning
+from segloader.images.formats.dicom.folders import modality_in
 from segloader.inference.predict.models import mirror_axes
 from segloader.spec.classes import classes_of
-from segloader.spec.lattice import Lattice
+from segloader.spec.lattice import lattice_for
 from segloader.spec.patch_spec import PatchSpec, pyramid_of
 from segloader.spec.proposal import proposed_spec
 from segloader.spec.sides import left_right_axis, sided_classes
-from segloader.spec.stores import Reading
+from segloader.spec.stores import Reading, smoothing_of
 from segloader.training.network import levels_of
+from segloader.workflow.resolution import coarser, median_scan
 from segloader.workflow.resume_check import digest
 from segloader.workflow.segmenter import Segmenter
 
 _PATCH = {"small": {2: 256**2, 3: 64**3}, "large": {2: 512**2, 3: 128**3}}  # voxels at most
 _BATCH = {"small": {2: 2 * 256**2, 3: 2 * 32**3}, "large": {2: 12 * 512**2, 3: 2 * 128**3}}
-_SMALL_SCAN = {2: 1024**2, 3: 200**3}  # the most voxels of a scan that a CPU predicts quickly
+_SCARCE = 200**3  # voxels, of which a short training sees each some fifty times
 _SUPERVISED = 3  # lower levels
 _CASES = 50  # that are searched for sided classes
 _MOSTLY = 0.8  # of those cases
+_TRIED = 3  # cases whose grids are compared
+
+
+def pet_has_own_grid(listed: CaseList, reading: Reading) -> bool:
+    """Whether that is the list's habit, and so no mistake: its first cases are all like that."""
+    for case in sorted(listed.cases, key=lambda case: case.id)[:_TRIED]:
+        names = [channel_of(case, n) or "" for n in range(len(case.images))]
+        if len(names) < 2 or "PT" not in map(modality_in, names):
+            return False
+        try:
+            with warnings.catch_warnings(action="ignore", category=DataWarning):
+                images = with_details(
+                    replace(case, label=None), replace(details_of(case), masks=())
+                )
+                load_case(images, reader=reading.reader, max_voxels=reading.max_voxels)
+            return False
+        except DataError as error:
+            if OFF_GRID not in str(error):
+                return False
+    return bool(listed.cases)
 
 
 def proposed_patches(
@@ -47,16 +72,14 @@ def proposed_patches(
         return proposed_spec(PatchSpec, listed, reading, given | more, ndim, _PATCH[size][ndim])
 
     spec, store, reasons = proposal(3)
-    changes = {"spacing": coarser} if size == "small" and (coarser := _coarser(spec, store)) else {}
+    changes, why = coarser(spec, store, has_shape=bool(shape)) if size == "small" else ({}, "")
     if changes or (spec.ndim == 2 and not shape):
         turned = [why for why in reasons if why.startswith("orientation")]
         spec, store, reasons = proposal(spec.ndim, orientation=spec.orientation, **changes)
-        reasons += turned + [
-            "spacing: coarser than the files', so that a small patch shows enough and a CPU "
-            "predicts a scan in seconds; the large network keeps the files'"
-        ] * bool(changes)
-    if size == "small" and not shape:  # sides stay multiples of 8, which users' models may need
-        sides = zip(spec.shape, _median_scan(spec, store), strict=True)
+        reasons += turned + [why] * bool(changes)
+    # Sides stay multiples of 8, which users' models may need.
+    if size == "small" and not (shape or spec.resize):
+        sides = zip(spec.shape, median_scan(spec, store), strict=True)
         inner = tuple(int(scan) // 8 * 8 if side > scan >= 16 else side for side, scan in sides)
         if inner != spec.shape:
             spec = replace(spec, shape=inner)
@@ -75,41 +98,34 @@ def batch_size_for(spec: PatchSpec, size: str, devices: int) -> int:
     return min(max(_BATCH[size][spec.ndim] // math.prod(spec.shape), 2), 16) * max(devices, 1)
 
 
-def _median_scan(spec: PatchSpec, store: Store) -> np.ndarray:
-    sizes = [Lattice.of(s.grid, spec.spacing).shape[-spec.ndim :] for s in store.summaries]
-    return np.median(sizes, axis=0)
+def is_scarce(spec: PatchSpec, store: Store, ids: Collection[str]) -> bool:
+    """Whether those cases have so few voxels that a network would learn them by heart."""
+    pairs = zip(store.cases, store.summaries, strict=True)
+    sizes = (lattice_for(spec, one.grid).shape for case, one in pairs if case.id in ids)
+    return sum(map(math.prod, sizes)) < _SCARCE
 
 
-def _coarser(spec: PatchSpec, store: Store) -> tuple[float, ...] | None:
-    """The spacing at which the median scan is small enough, with its finest axes raised first."""
-    if spec.spacing is None:
-        return None
-    spacing = np.array(spec.spacing, float)
-    extent, least = _median_scan(spec, store) * spacing, spacing.min()
-    while np.prod(extent / np.maximum(spacing, least)) > _SMALL_SCAN[spec.ndim]:
-        least *= 1.02
-    if least < 1.1 * spacing.min():  # not worth the interpolation
-        return None
-    return tuple(float(f"{least:.3g}") if mm < least else float(mm) for mm in spacing)
-
-
-def proposed_recipe(spec: PatchSpec, size: str, sided: str) -> augment.Augmentation:
+def proposed_recipe(spec: PatchSpec, size: str, sided: str, scarce: bool) -> augment.Augmentation:
     """nnU-Net's for the large network. The small one has too few steps to learn so much.
 
-    No flip or turn reverses one of the `sided` axes. The small network mirrors only sideways.
+    No flip or turn reverses one of the `sided` axes. The small network mirrors only sideways,
+    unless data is `scarce`. It turns and zooms more often where scans are interpolated anyway.
     """
     free = [axis for axis in "zyx"[-spec.ndim :] if axis not in sided]
-    axes = "".join(a for a in free if size == "large" or a == left_right_axis(spec.orientation))
+    sideways = left_right_axis(spec.orientation)
+    axes = "".join(axis for axis in free if size == "large" or scarce or axis == sideways)
     flip = [augment.Flip(axes=axes, swap=())] if axes else []
     if size == "large":
         recipe = augment.nnunet(spec, sided=len(free) < spec.ndim)
         kept = [step for step in recipe.image if not isinstance(step, augment.Flip)]
         return replace(recipe, image=[*kept, *flip])
     in_plane = spec.ndim == 3 and levels_of(spec, 0)[0].kernel[0] == 1
+    often = scarce and smoothing_of(spec)
+    degrees, zoom, p = (25, (0.75, 1.25), 0.6) if often else (15, (0.85, 1.15), 0.3)
     return augment.Augmentation(
         image=[
-            augment.Rotate(z=15, p=0.3) if in_plane else augment.Rotate(15, p=0.3),
-            augment.Scale((0.85, 1.15), z=1 if in_plane else None, p=0.3),
+            augment.Rotate(z=degrees, p=p) if in_plane else augment.Rotate(degrees, p=p),
+            augment.Scale(zoom, z=1 if in_plane else None, p=p),
             *flip,
         ],
         array=[

@@ -10,7 +10,7 @@ from segloader._core.checks import warn
 from segloader._core.proxy import sample_of
 from segloader.cache.store import Store
 from segloader.errors import DataError
-from segloader.spec.normalisers import CT, Mask, Normaliser, Window, ZScore
+from segloader.spec.normalisers import CT, PET, Mask, Normaliser, Window, ZScore
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import channel_normalisers
 
@@ -18,6 +18,7 @@ Range = tuple[float, float]
 
 _CASES, _VOXELS = 200, 10_000  # from which intensities are estimated
 _SPACING = 2  # times finer or coarser than any training scan, beyond which a scan is far
+_LARGER = 4  # times the longest training scan, beyond which a scan may be a whole slide
 _AIR, _PADDING, _BONE = -500, -3100, 200  # Hounsfield units
 _MASKED = 0.25  # the share of zeros from which a scan counts as masked
 
@@ -48,11 +49,13 @@ class SeenRanges:
     """Least and greatest values over the training cases, to three digits.
 
     `spacing` is for z, y and x. `intensities` has for each channel the range of each field of
-    `Intensities`, or nothing if no case had that channel.
+    `Intensities`, or nothing if no case had that channel. `longest` is the most voxels along any
+    side, or 0 if that is unknown.
     """
 
     spacing: tuple[Range, ...]
     intensities: tuple[dict[str, Range], ...]
+    longest: int = 0
 
     @classmethod
     def of(cls, store: Store) -> "SeenRanges":
@@ -65,13 +68,15 @@ class SeenRanges:
                     channels[channel].append(Intensities.of(voxels))
         ranges = (map(_range, zip(*found, strict=True)) for found in channels)
         named = (dict(zip(Intensities._fields, each, strict=False)) for each in ranges)
-        return cls(tuple(map(_range, spacings)), tuple(named))
+        longest = max(max(summary.grid.shape) for summary in summaries)
+        return cls(tuple(map(_range, spacings)), tuple(named), longest)
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "SeenRanges":
         z, y, x = map(_range, saved["spacing"])
         fields, channels = Intensities._fields, saved["intensities"]
-        return cls((z, y, x), tuple({n: _range(one[n]) for n in fields if one} for one in channels))
+        intensities = tuple({n: _range(one[n]) for n in fields if one} for one in channels)
+        return cls((z, y, x), intensities, int(saved.get("longest", 0)))
 
     def check(self, store: Store, spec: PatchSpec, title: str, allow_unusual: bool) -> None:
         """Refuse the store's only case, `title`, if it is surely of another kind or in other units.
@@ -80,6 +85,12 @@ class SeenRanges:
         """
         summary, image = store.summaries[0], sample_of(store.open(0).image)
         grid = summary.grid
+        if spec.resize and 0 < self.longest * _LARGER < max(grid.shape) and not allow_unusual:
+            raise DataError(
+                f"{title} is {max(grid.shape):,} voxels long, and the training scans at most "
+                f"{self.longest:,}. The model shrinks each scan into one patch. If it shows more "
+                "than they do, cut it into tiles; if it is only finer, pass allow_unusual=True."
+            )
         for axis in range(spec.ndim == 2 and not spec.context, 3):
             own, (low, high) = grid.spacing[axis], self.spacing[axis]
             is_near = low / _SPACING <= own <= high * _SPACING
@@ -124,7 +135,7 @@ def _differences(
         yield text, own.dark > _PADDING
     if normaliser == ZScore(nonzero=True) and zeros[0] > _MASKED and own.zeros < zeros[0] / 10:
         yield "has few zeros. If the training scans were skull-stripped, mask it too.", False
-    if normaliser is not None and not isinstance(normaliser, CT | Window):
+    if normaliser is not None and not isinstance(normaliser, CT | PET | Window):
         return  # it evens out each scan's level and spread
     if not spread[0] / 8 <= own.spread <= spread[1] * 8:
         text = (

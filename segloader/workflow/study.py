@@ -181,6 +181,9 @@ def train(
     callbacks = checked_callbacks(callbacks)
     listed = case_list(data, images=images, label=label, missing_channels=missing_channels)
     reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
+    if not resample and proposals.pet_has_own_grid(listed, reading):
+        log("The PET has a grid of its own, so all files are resampled onto the first image's.")
+        reading = reading._replace(resample=True)
     model_folder.check_replaceable(output)
     if init and real_path(init) == real_path(output):
         raise DataError(f"{init} would be lost. Choose another folder for the new model.")
@@ -238,8 +241,10 @@ class _Study:
         if options.augment:
             self.recipe = proposals.tried_recipe(options.augment, spec)
         else:
-            sided = proposals.sided_axes(spec, store, {case.id for case in known})
-            self.recipe = proposals.proposed_recipe(spec, size, sided)
+            ids = {case.id for case in known}
+            sided = proposals.sided_axes(spec, store, ids)
+            scarce = not init and proposals.is_scarce(spec, store, ids)
+            self.recipe = proposals.proposed_recipe(spec, size, sided, scarce)
         self.all = TrainLoader(
             listed, spec, augment=self.recipe, labelled=options.labelled, **reading._asdict()
         )

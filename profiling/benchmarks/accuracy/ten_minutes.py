@@ -7,6 +7,9 @@ starts after its first step, and both use all cores. nnU-Net trains on all of tr
 default plan (3d_fullres, or 2d for pictures), and its learning rate falls with the clock. Both get
 later channels on the grid of the first. The figure is the mean over classes of the test cases'
 mean Dice. Choose rules by the held-out Dice, which is printed beside it.
+
+On two cores, nnU-Net takes hours to predict large scans with its mirroring. The contender
+nnunet-unmirrored leaves that out.
 """
 
 import argparse
@@ -15,6 +18,7 @@ import multiprocessing
 import os
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -49,8 +53,7 @@ def mean_dice(test, predictions):
 def segloader(folder, minutes, work):
     import segloader as sl
 
-    options = {"minutes": minutes, "resample": True, "log": print}
-    result = sl.train(folder / "train.csv", work / "model", **options)
+    result = sl.train(folder / "train.csv", work / "model", minutes=minutes, log=print)
     result.segmenter.predict(folder / "test.csv", work / "predictions")
     steps = pd.read_csv(result.folder / "curves.csv")["step"].max()
     held_out = result.summary.xs("dice", level="measure")["mean"].mean()
@@ -81,7 +84,7 @@ def write_for_nnunet(folder, raw):
     return description, "2d" if grid.GetDimension() == 2 else "3d_fullres"
 
 
-def nnunet(folder, minutes, work):
+def nnunet(folder, minutes, work, mirror=True):
     os.environ.update({f"nnUNet_{n}": str(work / n) for n in ("raw", "preprocessed", "results")})
     cores = len(os.sched_getaffinity(0))
     os.environ.update(nnUNet_n_proc_DA=str(cores - 1), nnUNet_def_n_proc=str(cores))
@@ -107,7 +110,8 @@ def nnunet(folder, minutes, work):
         trainer.train_step(next(trainer.dataloader_train))
         steps += 1
     trainer.on_train_end()
-    predictor = nnUNetPredictor(perform_everything_on_device=False, device=cpu, allow_tqdm=False)
+    on_cpu = {"perform_everything_on_device": False, "device": cpu, "allow_tqdm": False}
+    predictor = nnUNetPredictor(use_mirroring=mirror, **on_cpu)
     predictor.initialize_from_trained_model_folder(trainer.output_folder_base, ["all"])
     (work / "predictions").mkdir()
     predictor.predict_from_files_sequential(str(raw / "imagesTs"), str(work / "predictions"))
@@ -118,13 +122,17 @@ def run(contender, folder, minutes, work):
     (work / "facts.txt").write_text(CONTENDERS[contender](folder, minutes, work))
 
 
-CONTENDERS = {"segloader": segloader, "nnunet": nnunet}
+CONTENDERS = {
+    "segloader": segloader,
+    "nnunet": nnunet,
+    "nnunet-unmirrored": partial(nnunet, mirror=False),
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folders", type=Path, nargs="+", metavar="FOLDER")
-    parser.add_argument("--contender", choices=CONTENDERS, nargs="+", default=list(CONTENDERS))
+    parser.add_argument("--contender", choices=CONTENDERS, nargs="+", default=list(CONTENDERS)[:2])
     parser.add_argument("--minutes", type=float, default=10)
     arguments, lines = parser.parse_args(), []
     for folder in (one.absolute() for one in arguments.folders):

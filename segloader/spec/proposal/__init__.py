@@ -19,8 +19,9 @@ from segloader.cases.reading import Cases, case_list
 from segloader.decoding.decode import BQ_PER_ML, SUV
 from segloader.decoding.names import distinct, plain
 from segloader.decoding.summary import Summary
+from segloader.images.formats.dicom.folders import modality_in
 from segloader.spec.lattice import Lattice
-from segloader.spec.normalisers import AIR, CT, DENSEST, Normaliser, ZScore, unlike_ct
+from segloader.spec.normalisers import AIR, CT, DENSEST, PET, Normaliser, ZScore, unlike_ct
 from segloader.spec.proposal.classes import holds_id, proposed_classes
 from segloader.spec.sides import sided_classes
 from segloader.spec.stores import Reading, in_order, open_store
@@ -32,6 +33,7 @@ _ANISOTROPY = 3  # nnU-Net's threshold for "much coarser"
 _SLICED = 2  # times the spacing in plane, from which an axis counts as the one across the slices
 _LOWEST = -3100  # below this lies a CT's padding, or else signed MR
 _MASKED = 0.25  # the share of zeros from which a scan counts as masked
+_SUV = 10  # a body's mean SUV is about 1; in Bq/ml, counts or grey levels it is above this
 _LOOKED_AT = 5  # cases
 _NOT_CT = re.compile(r"zscore|nonorm|.*to01|(mr|t1|t2|flair|adc|dwi|swi|pet|suv).*")
 
@@ -100,7 +102,8 @@ def _arguments(
         reasons.append(f"spacing: {why}")
     if "normalize" not in given:
         channels = range(summaries[0].channels)
-        picks, whys = zip(*(_normaliser(store, c, declared) for c in channels), strict=True)
+        pairs = (_for_pet(store, c, chosen) or _normaliser(store, c, declared) for c in channels)
+        picks, whys = zip(*pairs, strict=True)
         chosen["normalize"] = picks[0] if len(set(picks)) == 1 else picks
         reasons += [f"normalize, channel {channel}: {why}" for channel, why in enumerate(whys)]
     if "shape" not in given:
@@ -179,6 +182,19 @@ def _multiples(levels: Any, ndim: int) -> list[int]:
 def _stride(size: float, multiple: int) -> int:
     """What a side must be a multiple of: longer sides are pooled more often."""
     return math.lcm(16 if size > 64 else 8 if size > 16 else 4 if size > 4 else 1, multiple)
+
+
+def _for_pet(store: Store, channel: int, spec: Mapping[str, Any]) -> tuple[PET, str] | None:
+    """If DICOM or else the channel's name says PET, and all its scans are in SUV."""
+    names = spec.get("channel_names") or ()
+    is_named = channel < len(names) and modality_in(names[channel]) == "PT"
+    for one in (one for one in store.summaries if channel not in one.absent):
+        unit = one.units[channel] if len(one.units) == one.channels else ""
+        is_converted = unit == BQ_PER_ML and spec.get("suv")
+        is_suv = (unit == SUV or (is_named and not unit)) and one.nonzero_mean[channel] < _SUV
+        if not (is_converted or is_suv):
+            return None
+    return PET(), "it is PET in SUV, which means the same in every scan"
 
 
 def _normaliser(store: Store, channel: int, declared: Declared) -> tuple[Normaliser, str]:

@@ -132,7 +132,7 @@ def _wish(source: Source) -> str:
     return source.series or source.channel or ""
 
 
-def _modality(name: str) -> str | None:
+def modality_in(name: str) -> str | None:
     """The modality that a name such as "PET" or "ct_venous" stands for, if it names just one."""
     words = set(re.split(r"[\W\d_]+", name.casefold()))
     found = [modality for modality, names in _MODALITIES.items() if words & set(names.split())]
@@ -141,14 +141,14 @@ def _modality(name: str) -> str | None:
 
 def _choose(source: Source, found: list[_Group]) -> tuple[_Group, bool]:
     """The series to read, and whether the user chose it."""
-    wish, own = _wish(source), _modality(source.channel or "")
+    wish, own = _wish(source), modality_in(source.channel or "")
     others = _MODALITIES.keys() - {own} if own else set()
     fitting = [one for one in found if one.series.modality not in others]
     scans = _without_scouts(fitting)
     matches = _matching(scans, source) or (_matching(fitting, source) if source.series else [])
     if len(scans) == 1:  # a list's `series` column may be meant for other folders or channels
         modality, is_alone = scans[0].series.modality, len(_without_scouts(found)) == 1
-        fits = own or modality not in _MODALITIES or _modality(wish) in (None, modality)
+        fits = own or modality not in _MODALITIES or modality_in(wish) in (None, modality)
         if (fits or matches) and (is_alone or not source.series or _matching(found, source)):
             return scans[0], len(fitting) < len(found)
     if len(matches) == 1:
@@ -184,7 +184,7 @@ def _matching(found: list[_Group], source: Source) -> list[_Group]:
         if (words and one.series.description.casefold().replace("_", " ").split() == words)
         or (number is not None and _number(one.number) == number)
     ]
-    modality = _modality(wish) if len(words) == 1 or not source.series else None
+    modality = modality_in(wish) if len(words) == 1 or not source.series else None
     alike = [one for one in found if one.series.modality == modality]
     return [one for one in found if wish and one.series.uid == wish] or named or alike
 
