@@ -49,11 +49,9 @@ def pet_has_own_grid(listed: CaseList, reading: Reading) -> bool:
         names = [channel_of(case, n) or "" for n in range(len(case.images))]
         if len(names) < 2 or "PT" not in map(modality_in, names):
             return False
+        images = with_details(replace(case, label=None), replace(details_of(case), masks=()))
         try:
             with warnings.catch_warnings(action="ignore", category=DataWarning):
-                images = with_details(
-                    replace(case, label=None), replace(details_of(case), masks=())
-                )
                 load_case(images, reader=reading.reader, max_voxels=reading.max_voxels)
             return False
         except DataError as error:

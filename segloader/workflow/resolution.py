@@ -20,7 +20,7 @@ _LEAST_SCAN = {2: 208**2, 3: 48**3}  # below which a scan is not shrunk
 _THICK = {
     2: 32,
     3: 12,
-}  # voxels across, from which finer ones add next to nothing to a class's Dice
+}  # voxels across, from which finer ones add little to a class's Dice
 _THIN = 3  # voxels across, below which a class begins to get lost
 _WHOLE_PICTURE = 384**2  # pixels of a patch that holds one
 _CASES, _VOXELS = 24, 2**21  # that are measured, and that are looked at along each axis of one

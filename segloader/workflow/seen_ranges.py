@@ -89,7 +89,8 @@ class SeenRanges:
             raise DataError(
                 f"{title} is {max(grid.shape):,} voxels long, and the training scans at most "
                 f"{self.longest:,}. The model shrinks each scan into one patch. If it shows more "
-                "than they do, cut it into tiles; if it is only finer, pass allow_unusual=True."
+                "than they do, cut it into tiles; if it is only finer, pass allow_unusual=True "
+                "(--allow-unusual)."
             )
         for axis in range(spec.ndim == 2 and not spec.context, 3):
             own, (low, high) = grid.spacing[axis], self.spacing[axis]
