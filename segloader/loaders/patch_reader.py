@@ -209,8 +209,17 @@ class PatchReader:
             arrays = (
                 probe.batch(self._read, numbers, stride) if probe else self._read(numbers, stride)
             )
-        self.pager.after_batch(before)
+        if self._is_worth_paging:
+            self.pager.after_batch(before)
         return arrays
+
+    @cached_property
+    def _is_worth_paging(self) -> bool:
+        """Otherwise a read from disk is of something else, such as a kernel."""
+        sizes = (
+            math.prod(s.grid.shape) * s.channels * s.dtype.itemsize for s in self.store.summaries
+        )
+        return self.store.settings["cache"] is not False and max(sizes) > _SMALL
 
     def _read(self, numbers: Sequence[int], stride: int) -> list[Array]:
         engine = self.engine.for_one_batch(self.probe)

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import ndimage
 
@@ -107,3 +108,26 @@ def test_a_constant_scan_gives_finite_patches(tmp_path, normaliser):
     for value in (0.0, 7.0):
         case = write_case(tmp_path, str(value), np.full(SHAPE, value), np.ones(SHAPE, np.uint8))
         assert np.isfinite(train_loader(case, raw_spec(SHAPE, normalize=normaliser))[0][0]).all()
+
+
+def pet_list(folder, gain, column="image_pet"):
+    suv = np.resize(np.float32([0, 0.25, 0.5, 1, 1.5, 2, 4, 8, 0, 0, 0, 40]), SHAPE)
+    case = write_case(folder, "a", suv * gain, (suv > 2).astype(np.uint8))
+    return pd.DataFrame({"id": ["a"], column: case.images, "label": [case.label]})
+
+
+def test_pet_in_suv_gets_one_scale_on_which_a_doubling_adds_a_half(tmp_path):
+    spec = sl.PatchSpec.from_cases(listed := pet_list(tmp_path, 1), shape=SHAPE)
+    assert spec.normalize == normalize.PET()
+    spec.save(tmp_path / "spec.json")
+    image = sl.TrainLoader(listed, sl.PatchSpec.load(tmp_path / "spec.json"))[0][0]
+    wanted = [-1, -0.5, 0, 0.5, 0.75, 1, 1.5, 2, -1, -1, -1, 3]
+    np.testing.assert_allclose(image.ravel()[:12], wanted, atol=1e-6)
+
+
+def test_other_units_and_other_scans_are_not_taken_for_suv(tmp_path):
+    other = sl.PatchSpec.from_cases(pet_list(tmp_path, 1, "image_t1"))
+    in_becquerels = sl.PatchSpec.from_cases(listed := pet_list(tmp_path, 3000))
+    assert normalize.PET() not in (other.normalize, in_becquerels.normalize)
+    with pytest.raises(sl.DataError, match="cannot take for SUV"):
+        sl.TrainLoader(listed, sl.PatchSpec(SHAPE, 2, normalize=normalize.PET()))
