@@ -126,7 +126,7 @@ def warp(given: Any, numbers: Any) -> None:
     lead = min(1 if job.planar else _AHEAD, depth)
     onward = _move(job, numbers, lead, 0, 0)
     background = pointer_at(job.table, np.int32)[0] if job.table else 0
-    columns, rows = _PICTURE_SHEET if job.at_once else (COLUMNS, _MOST_ROWS)
+    columns, rows = _PICTURE_SHEET if job.planar else (COLUMNS, _MOST_ROWS)
     group, across = _SLICES if job.planar else depth, (width + columns - 1) // columns
     strides, labels = (job.slice_stride, job.row_stride, job.origin), address_of(nearest, 0)
     scan = width, job.nz, job.ny, job.nx, *strides, job.bend, job.weights, job.points
