@@ -9,6 +9,7 @@ import io
 import os
 import pickle
 import shutil
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +28,7 @@ from segloader.images.grid import Grid
 LONG_LIST = 500  # cases
 _FOLDER = "segloader-lists"
 _KEPT = 32  # the latest indexes
+_LATELY = 3600  # seconds within which a use is not marked again, as that is a write to the disk
 _DIGEST = 16  # bytes
 _SHARED = {"grid", "file_grid", "label_values", "modalities", "units"}  # equal ones are stored once
 _CLASSES = {(c.__module__, c.__name__): c for c in (Record, Summary, Grid, LabelSegment, np.dtype)}
@@ -40,7 +42,7 @@ class _Unpickler(pickle.Unpickler):
 
 @collector_paused()
 def read_index(cache: Path, name: str) -> dict[int, Entry]:
-    """The entries that are still sound, by their case's number. They are marked as just used."""
+    """The entries that are still sound, by their case's number. They are marked as used."""
     try:
         data = (cache / _FOLDER / name).read_bytes()
         if data[:_DIGEST] != xxhash.xxh3_128_digest(name.encode() + data[_DIGEST:]):
@@ -56,10 +58,11 @@ def _is_current(entry: Entry) -> bool:
         if stamp(path) != seen:
             return False
     try:
-        if is_sealed := entry.is_sealed(os.stat(entry.path)):
-            entry.touch()
+        status = os.stat(entry.path)
     except OSError:
         return False
+    if (is_sealed := entry.is_sealed(status)) and status.st_atime < time.time() - _LATELY:
+        entry.touch()
     return is_sealed
 
 

@@ -1,4 +1,4 @@
-"""A stream's batches, planned a block of several hundred patches at a time.
+"""A stream's batches, planned a block of many patches at a time.
 
 The code that plans one patch and queues its jobs runs once for a block, on columns of numbers, and
 is recorded as a table. A batch is then one call without the GIL. Its patches are the same, bit for
@@ -34,7 +34,7 @@ from segloader.sampling.plan import PatchPlan, affine_of, changed, swaps_of
 from segloader.sampling.seeding import Uniforms
 from segloader.spec.normalisers import Curve
 
-_MOST_PATCHES, _MOST_VOXELS = 1024, 2**28  # of a block
+_MOST_PATCHES, _MOST_VOXELS = 2048, 2**29  # of a block
 _KEPT = 4  # blocks
 _MOST_TABLES = 16  # of classes, which differ between partly labelled cases; each has its own jobs
 _LAST = 2**62  # patch numbers must fit a column
