@@ -5,6 +5,7 @@ import numbers
 import operator
 import os
 import re
+import shlex
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Sequence
@@ -123,6 +124,11 @@ def some(things: Iterable[object], most: int = 3) -> str:
     if len(texts) > most:
         texts[most:] = [f"{len(texts) - most:,} more"]
     return " and ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
+
+
+def quoted(text: str) -> str:
+    """In double quotes, which Windows takes too, unless a shell would act on something in it."""
+    return shlex.quote(text) if re.search(r'[$`"\\!%]', text) else f'"{text}"'
 
 
 def counted(number: int, noun: str) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import os
 import re
 import select
@@ -11,20 +12,25 @@ from importlib import import_module
 from typing import TextIO
 
 from segloader import __version__
+from segloader._core.checks import quoted
 from segloader.errors import DataError
 
 _COMMANDS = ("train", "predict", "score", "export", "check", "preview", "profile", "cache", "demo")
 _FLAGS = {
     "resample=True": "--resample",
     "raise max_voxels": "raise --max-voxels",
+    "reader=SimpleITK.ReadImage": "--reader SimpleITK:ReadImage",
+    "images= and label=": "--images and --label",
     'missing_channels="zero"': "--missing-channels zero",
     ", so that names decide": " (or --structures with all but the first), so that names decide",
 }
-_OPTION = re.compile(  # of `train`
+_OPTION = re.compile(  # of `train` and `predict`
     r"\b(with|without|another|[Pp]ass|leave out) (folds|steps|minutes|seed|patient|size|batch_size"
-    r"|shape|spec|structures|labelled|reader|preprocess|model|augment|init|loss|learning_rate)"
-    r'=(?:"(\w+)"|(\w*))'
+    r"|shape|spec|structures|labelled|reader|preprocess|model|augment|init|loss|learning_rate"
+    r'|images|format)=(?:"([\w.-]+)"|(\w*))'
 )
+_TEXT = r'"(?:[^"\\\n]|\\.)*"'
+_CALL = re.compile(rf'read_cases\(\.\.\., ((?:{_TEXT}|[^")])*)\)')
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -53,7 +59,12 @@ def with_flags(message: object) -> str:
     def flag(found: re.Match[str]) -> str:
         return f"{found[1]} --{found[2].replace('_', '-')} {found[3] or found[4]}".rstrip()
 
-    return _OPTION.sub(flag, re.sub("|".join(_FLAGS), lambda one: _FLAGS[one[0]], str(message)))
+    def flags(call: re.Match[str]) -> str:
+        parts = re.findall(rf"(\w+)=|({_TEXT})", call[1])
+        return " ".join(f"--{name}" if name else quoted(json.loads(text)) for name, text in parts)
+
+    text = re.sub("|".join(_FLAGS), lambda one: _FLAGS.get(one[0], one[0]), str(message))
+    return _CALL.sub(flags, _OPTION.sub(flag, text))
 
 
 def _has_no_reader(stream: TextIO) -> bool:

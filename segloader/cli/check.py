@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
         try:
             lists.append(_arguments.list_from(args, name))
         except DataError as error:
-            print(f"Error: {error}\n")
+            print(f"Error: {with_flags(error)}\n")
             errors += 1
     if args.write_list and lists:
         _write_list(lists[0], args.write_list)
@@ -105,13 +105,13 @@ def run(args: argparse.Namespace) -> int:
         if listed.cases:
             print(listed.files_text())
         for warning in listed.warnings:
-            print(f"Warning: {warning}")
+            print(f"Warning: {with_flags(warning)}")
         for kind in ("errors", "warnings", "outliers"):
             if findings := [(row.id, text) for row in own for text in getattr(row, kind)]:
                 print(f"{kind.capitalize()}\n{with_flags(listing(findings, listed.folder, None))}")
         is_sound = not any(row.errors for row in own) and any(map(label_files, listed.cases))
         if listed.advice and not is_sound:
-            print(listed.advice)
+            print(with_flags(listed.advice))
         print()
     if sound:
         _describe(sound, options.orientation, spec)

@@ -6,6 +6,7 @@ from segloader import Case, DataError
 from segloader.cases.case import details_of, series_of, spacing_of
 from segloader.cases.reading import case_list
 from segloader.cases.tables.csv_file import write_list
+from segloader.cli import with_flags
 from segloader.io import read_cases
 from tests.cases.test_folders import described, each, lay_out
 
@@ -79,8 +80,8 @@ def test_a_field_that_only_some_patterns_have_must_agree_too(tmp_path):
 
 def test_no_other_scan_or_its_label_is_offered_as_the_label(tmp_path):
     lay_out(tmp_path, each("#L.jpg #L_1st.png #R.jpg #R_1st.png"))
-    offers = [line for line in case_list(tmp_path).advice.splitlines() if "--images" in line]
-    assert offers == ['  --images "{id}.jpg" --label "{id}_1st.png"']
+    offers = [line for line in case_list(tmp_path).advice.splitlines() if "images=" in line]
+    assert offers == ['  read_cases(..., images="{id}.jpg", label="{id}_1st.png")']
 
 
 def test_a_missing_channel_or_label_can_be_allowed(tmp_path):
@@ -166,7 +167,8 @@ def test_the_guess_allows_missing_channels_too(tmp_path, files, absent, channels
 def test_a_refusal_offers_patterns_that_work(tmp_path, files, offer):
     with pytest.raises(DataError) as refusal:
         read_cases(lay_out(tmp_path, files))
-    assert f"\n  {offer}\n" in f"{refusal.value}\n"
+    assert f"\n  {offer}\n" in f"{with_flags(refusal.value)}\n"
+    assert "--images" not in str(refusal.value) and "images=" not in with_flags(refusal.value)
     _, *images, _, label = shlex.split(offer)
     assert len(read_cases(tmp_path, images=images, label=label)) > 1
 

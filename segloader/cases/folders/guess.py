@@ -337,7 +337,7 @@ def _with_same_channels(scans: list[Match], chosen: Sequence[str], listed: CaseL
         if strange and len(wanted) > 1 and not chosen:
             one.fault = (
                 f"{some(strange)} may be a channel or a label. Name the channels to take, among "
-                f"{some(wanted, 8)}, with --images or read_cases(..., images=[...])."
+                f"{some(wanted, 8)}, with read_cases(..., images=[...])."
             )
     return left_out
 

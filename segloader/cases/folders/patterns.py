@@ -2,16 +2,16 @@
 
 import contextlib
 import glob
+import json
 import os
 import posixpath
 import re
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from segloader._core.checks import some
+from segloader._core.checks import quoted, some
 from segloader._core.files import user_path
 from segloader._core.urls import Url, is_url
 from segloader.cases.case import Case, CaseList, Details, squashed
@@ -168,14 +168,21 @@ def offered_patterns(top: Path, *, or_list: bool = False) -> str:
         tree = names.Tree(top, takes_all=True).search()
         tried = [found for by_last in (False, True) if (found := _offers(tree, by_last))]
         lines = min(tried, key=lambda found: min(found.values()), default={})
-    offers = "\n  ".join(lines) or '--images "images/{id}.nii.gz" --label "labels/{id}.nii.gz"'
-    advice = "Say which files pair with patterns (in Python, images= and label= of read_cases)"
-    command = f"segloader check {_quoted(str(top))} --write-list cases.csv"
-    return f"{advice}, such as\n  {offers}" + f"\nOr write a list to edit: {command}" * or_list
+    offers = "\n  ".join(lines) or _call(["images/{id}.nii.gz"], ["labels/{id}.nii.gz"])
+    advice = f"Say which files pair with patterns, such as\n  {offers}"
+    command = f"segloader check {quoted(str(top))} --write-list cases.csv"
+    return advice + f"\nOr write a list to edit: {command}" * or_list
+
+
+def _call(images: list[str], label: list[str]) -> str:
+    """The command shows this as flags."""
+    given = {name: t if t[1:] else t[0] for name, t in (("images", images), ("label", label)) if t}
+    words = (f"{name}={json.dumps(texts, ensure_ascii=False)}" for name, texts in given.items())
+    return f"read_cases(..., {', '.join(words)})"
 
 
 def _offers(tree: names.Tree, by_last: bool) -> dict[str, int]:
-    """The flags that find cases, each with the number of bad rows that it leaves."""
+    """The calls that find cases, each with the number of bad rows that it leaves."""
     images, labels = _roles(_templates(tree, by_last))
     lines, count = dict[str, int](), len(images)
     for label in labels or [""] * (len(images) > 1):
@@ -193,8 +200,7 @@ def _offers(tree: names.Tree, by_last: bool) -> dict[str, int]:
                 if len(wider.cases) > len(trial.cases) and not wider.bad_rows:  # other sites too
                     texts, trial = wide, wider
             if trial.cases and len(lines) < _MOST_OFFERS:
-                words = ["--images", *map(_quoted, texts[:count]), "--label", _quoted(texts[-1])]
-                lines[" ".join(words if label else words[:-2])] = len(trial.bad_rows)
+                lines[_call(texts[:count], texts[count:])] = len(trial.bad_rows)
     return lines
 
 
@@ -275,8 +281,3 @@ def _by_numbers(group: list[list[str]], by_last: bool) -> list[str]:
     fields[varying[-1] if by_last else ids] = "{id}"
     marks = [fields.get(column) for column in columns]
     return sorted({"".join(m or t for m, t in zip(marks, row, strict=True)) for row in group})
-
-
-def _quoted(text: str) -> str:
-    """In double quotes, which Windows takes too, unless a shell would act on something in it."""
-    return shlex.quote(text) if re.search(r'[$`"\\!%]', text) else f'"{text}"'

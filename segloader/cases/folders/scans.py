@@ -75,7 +75,7 @@ def read_scans(paths: Sequence[Path], expected: Expected) -> Scans:
     if not any(one.images for one in found):
         if folder := next(filter(_is_folder, paths), None):
             held = f", only {some(path.name for path in listed.others)}" if listed.others else ""
-            advice = "Pass the scans' folder, or a pattern for them with --images"
+            advice = "Pass the scans' folder, or a pattern for them with images="
             raise DataError(f"{folder} has no scans in it{held}. {advice}.")
         # Files that were given are scans, whatever their names say.
         found = [Match("", [("", Candidate(path, ()))], name=name_of(path)) for path in paths]
@@ -207,6 +207,6 @@ def _add(one: Match, expected: Expected, listed: Scans, *, is_ordered: bool) -> 
     elif 1 < len(one.images) <= expected.count and not has_order:
         one.fault = (
             f"{one.first.path} has the channels {some(one.channels, 8)}, but the model's have no "
-            "names. Give their order with --images or images=."
+            "names. Give their order with images=."
         )
     listed.add(one.case(), one.problem)

@@ -85,7 +85,7 @@ def _say_nothing(own: tuple[str, ...], wanted: tuple[str, ...], is_typed: bool) 
 
 def miscount(scan: str, count: int, model: Description, files: int) -> DataError:
     """The error for a scan that has `count` channels in all."""
-    advice = "Choose among them with images= or --image."
+    advice = "Choose among them with images=."
     if count < model.channels:
         ending = model.channel_names[0] if model.channel_names else "0000"
         advice = f"Give a file for each, with a name that ends like _{ending}."

@@ -163,7 +163,7 @@ def _choose(source: Source, found: list[_Group]) -> tuple[_Group, bool]:
     raise source.error(
         f"holds {cause}. Put the description, number or UID of the one to read in a {column} of "
         "the list, or list a folder that holds it alone. In a pattern, name the channel after the "
-        'series\' modality or description, as in --images "ct={id}" "pet={id}".'
+        'series\' modality or description, as in read_cases(..., images=["ct={id}", "pet={id}"]).'
     )
 
 
