@@ -16,7 +16,7 @@ from segloader.decoding.alignment import fitted, with_listed_spacing
 from segloader.decoding.labels.reading import read_label
 from segloader.decoding.labels.values import Label
 from segloader.decoding.names import LabelSegment
-from segloader.decoding.options import DecodeOptions, smoothed
+from segloader.decoding.options import AMONG_CHANNELS, DecodeOptions, smoothed
 from segloader.decoding.preprocess import Preprocess, preprocessed, steps_of
 from segloader.errors import DataError, DataWarning
 from segloader.images.geometry import contiguous, oriented
@@ -286,6 +286,8 @@ def _read_all(
             read = [(n, one.as_viewed(one) if one.as_viewed else one, s) for n, one, s in read]
             first = read[0][1]
         if label_files(case):
+            if options.resample == AMONG_CHANNELS and not problems:
+                _check_on_a_channel(case, options, read)
             label = read_label(case, options, first, name, allocate=allocate)
     except DataError as error:
         problems.append(error)
@@ -316,6 +318,19 @@ def _read_all(
         "lacks_suv": any(one and one.units == BQ_PER_ML and not one.suv_factor for one in series),
     }
     return scans, label, facts_of(scans[0], label) | facts
+
+
+def _check_on_a_channel(
+    case: Case, options: DecodeOptions, read: list[tuple[int, Scan, Source]]
+) -> None:
+    errors = []
+    for _, scan, source in read:
+        try:
+            read_label(case, replace(options, resample=False), scan, source.title)
+            return
+        except DataError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _in_suv(scan: Scan, source: Source) -> Scan:

@@ -1,7 +1,7 @@
 """The options that decide how a case's files become its arrays."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from segloader.images.reading import check_reader
 from segloader.images.scan import MAX_VOXELS, Reader
 
 NO_NAMING = Naming()
+# As `resample`, it is True for a case whose label lies on one of its channels, and refuses others.
+AMONG_CHANNELS: Any = "among channels"
 _NAMELESS = {"NIfTI", "MetaImage"}  # formats that neither name nor colour their segments
 
 

@@ -21,6 +21,7 @@ from segloader.cases.folders.patterns import Texts
 from segloader.cases.reading import Cases, case_list
 from segloader.cases.splits import split
 from segloader.decoding.names import background_name
+from segloader.decoding.options import AMONG_CHANNELS
 from segloader.decoding.preprocess import Preprocess, name_of, steps_of
 from segloader.errors import DataError, DataWarning
 from segloader.images.scan import MAX_VOXELS, Reader
@@ -53,6 +54,7 @@ _LEAST = {"folds": 2, "steps": 1, "seed": 0, "batch_size": 1}
 _VALIDATION_PATCHES = {"small": 48, "large": 192}
 _FOREGROUND = 0.5
 _TRIAL_CASES = 8  # training cases on which post-processing is tried, at least
+_RESAMPLED = "The PET has a grid of its own, so all files are resampled onto the first image's."
 
 T = TypeVar("T")
 
@@ -182,8 +184,7 @@ def train(
     listed = case_list(data, images=images, label=label, missing_channels=missing_channels)
     reading = Reading(cache, reader, preprocess, resample, max_voxels, missing_channels)
     if not resample and proposals.pet_has_own_grid(listed, reading):
-        log("The PET has a grid of its own, so all files are resampled onto the first image's.")
-        reading = reading._replace(resample=True)
+        reading = reading._replace(resample=AMONG_CHANNELS)
     model_folder.check_replaceable(output)
     if init and real_path(init) == real_path(output):
         raise DataError(f"{init} would be lost. Choose another folder for the new model.")
@@ -372,6 +373,7 @@ class _Study:
         time = f"{length.steps:,} steps" if length.steps else f"{length.seconds / 60:.3g} minutes"
         return [
             self.files,
+            *[_RESAMPLED] * (self.reading.resample == AMONG_CHANNELS),
             *spec_sentences(self.spec),
             *(f"  {reason}" for reason in self.plan.reasons),
             recipe_sentence(self.recipe),
@@ -454,7 +456,7 @@ class _Study:
             trained_on=self.all,
             from_logits=self.from_logits,
             missing_channels="zero" if self.reading.missing_channels else None,
-            resample=self.reading.resample,
+            resample=bool(self.reading.resample),
             **postprocessing.options,
         )
         model_folder.write(self.folder.model, segmenter._description, models, self.folder.adopt)

@@ -8,6 +8,7 @@ import pytest
 import segloader as sl
 from segloader.cli import with_flags
 from segloader.workflow import fold
+from tests.inference.scans import write_case
 from tests.workflow.trainings import write_data
 
 pytestmark = pytest.mark.usefixtures("data")
@@ -93,3 +94,15 @@ def test_a_callback_may_end_a_fold_with_earlier_weights(monkeypatch):
     result = train(steps=10, callbacks=[stop])
     assert len(seen) == 3 and not np.array_equal(seen[1], seen[2])
     np.testing.assert_array_equal(result.segmenter.models[0].get_weights()[0], seen[1])
+
+
+def test_a_pet_on_its_own_grid_excuses_no_label_that_is_on_neither(tmp_path):
+    label, rows = np.pad(np.ones((4, 4, 4), np.uint8), 2), []
+    grids = {"a": (1, 1, 1), "b": (2, 2, 2), "c": (1.5, 1.5, 1.5)}
+    files = {n: write_case(tmp_path, n, label, spacing=mm) for n, mm in grids.items()}
+    for name, case in files.items():
+        images = {"image_ct": files["a"].images[0], "image_pet": files["b"].images[0]}
+        rows.append({"id": name, **images, "label": case.label})
+    with pytest.raises(sl.DataError, match=r"not on the grid.*resample=True") as caught:
+        sl.train(pd.DataFrame(rows), "model", steps=1)
+    assert [name for name, _ in caught.value.findings] == ["c"]
