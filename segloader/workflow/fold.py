@@ -1,6 +1,7 @@
 """Training one fold, in stretches after each of which its state is saved."""
 
 import contextlib
+import inspect
 import math
 import random
 import sys
@@ -15,12 +16,13 @@ from keras.callbacks import CallbackList, LambdaCallback
 from tqdm import tqdm
 
 from segloader._core.checks import entries
+from segloader.decoding.preprocess import name_of
 from segloader.errors import DataError
 from segloader.inference.predict.models import main_output
 from segloader.inference.scores.metrics import judged_structures, structure_name
 from segloader.loaders.train import TrainLoader, ValidationLoader
 from segloader.profiling.diagnosis.keras_training import WaitLogger
-from segloader.spec.patch_spec import pyramid_of
+from segloader.spec.patch_spec import PatchSpec, pyramid_of
 from segloader.training import Dice, DiceCrossEntropy
 from segloader.workflow.hardware import Hardware
 from segloader.workflow.training_folder import FoldState
@@ -231,6 +233,33 @@ def checked_callbacks(callbacks: Any) -> tuple[keras.callbacks.Callback, ...]:
         if isinstance(one, kinds.BackupAndRestore):
             raise ValueError("train resumes by itself, so leave out BackupAndRestore.")
     return tuple(callbacks)
+
+
+def check_loss(loss: Any, spec: PatchSpec, *, from_logits: bool, is_partial: bool) -> None:
+    """Refuse a loss that would misread the scores, or learn from what nobody labelled."""
+    function = keras.losses.get(loss)
+    name, is_keras = f"the loss {name_of(function)}", function.__module__.startswith("keras.")
+    option = inspect.signature(function).parameters.get("from_logits")
+    takes_logits = getattr(function, "from_logits", option.default if option else not is_keras)
+    if from_logits and not takes_logits:
+        raise DataError(
+            f"{name} takes probabilities, but the network gives logits. End the network with its "
+            "softmax or sigmoid, or choose a loss that has from_logits=True."
+        )
+    is_object = isinstance(function, keras.Loss)
+    if is_object and type(function).__call__ is not keras.Loss.__call__:  # it reads the weights
+        return
+    if is_partial:
+        raise DataError(f"{name} cannot leave out a class that a case lacks, so leave out loss=.")
+    if spec.ignore_label is not None:
+        shape = (1, *[4] * spec.ndim)
+        scores = keras.ops.ones((*shape, len(spec.regions or ()) or spec.num_classes))
+        labels = keras.ops.zeros(shape, "int32") if spec.labels == "sparse" else scores
+        if tuple((function.call if is_object else function)(labels, scores).shape) != shape:
+            raise DataError(
+                f"{name} would learn from the voxels of the ignore label. Choose a loss that "
+                "returns a value for each voxel, or leave out loss=."
+            )
 
 
 @contextlib.contextmanager

@@ -32,14 +32,14 @@ from segloader.inference.predict.pipeline import Settings
 from segloader.inference.predict.writing import PredictionWriter, must_stream
 from segloader.loaders.test import TestLoader, prediction_of
 from segloader.loaders.train import TrainLoader, ValidationLoader
-from segloader.spec.classes import classes_of
+from segloader.spec.classes import classes_of, labelled_classes
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.stores import Reading, open_store
 from segloader.training import unet
 from segloader.workflow import model_folder, network_files, proposals, resume_check
 from segloader.workflow.choices import recipe_sentence, spec_sentences
 from segloader.workflow.fine_tuning import Builder, InitialModel
-from segloader.workflow.fold import Fold, FoldLength, checked_callbacks, set_variables
+from segloader.workflow.fold import Fold, FoldLength, check_loss, checked_callbacks, set_variables
 from segloader.workflow.hardware import Hardware
 from segloader.workflow.postprocessing import Postprocessing, Trials, choose_postprocessing
 from segloader.workflow.report import write_report
@@ -261,6 +261,10 @@ class _Study:
         batch_size = options.batch_size or proposals.batch_size_for(spec, size, len(hardware.gpus))
         digests = resume_check.case_digests(store, spec, options.labelled)
         self.plan = TrainingPlan(flags, digests, self._pieces(), size, batch_size, reasons)
+        if options.loss:
+            has = labelled_classes(spec, self.cases, options.labelled)
+            is_partial, labels = has is not None, proposals.labels_for(options.loss, spec)
+            check_loss(options.loss, labels, from_logits=self.from_logits, is_partial=is_partial)
         if begun is None:
             folder.begin(self.plan, spec)
         elif change := begun[0].change(self.plan):

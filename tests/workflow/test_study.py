@@ -1,5 +1,8 @@
 """`segloader.train`: its arguments, a loss of one's own, and callbacks."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import keras
 import numpy as np
 import pandas as pd
@@ -57,6 +60,7 @@ def test_a_loss_and_a_rate_count_and_cannot_change(capsys):
         ({"learning_rate": 0}, "learning_rate must be"),
         ({"callbacks": [keras.callbacks.ReduceLROnPlateau()]}, "each step's rate"),
         ({"loss": keras.losses.CategoricalCrossentropy(from_logits=True)}, "from_logits=False"),
+        ({"loss": "dice", "spec": sl.PatchSpec((16, 16), 2, ignore_label=9)}, "ignore label"),
         ({"loss": lambda labels: 0}, "failed with TypeError"),
     ],
 )
@@ -106,3 +110,22 @@ def test_a_pet_on_its_own_grid_excuses_no_label_that_is_on_neither(tmp_path):
     with pytest.raises(sl.DataError, match=r"not on the grid.*resample=True") as caught:
         sl.train(pd.DataFrame(rows), "model", steps=1)
     assert [name for name, _ in caught.value.findings] == ["c"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "logits", "is_partial", "message"),
+    [
+        ("categorical_crossentropy", True, False, "takes probabilities"),
+        (keras.losses.Tversky(), True, False, "takes probabilities"),
+        (keras.losses.Tversky(), False, False, "ignore label"),
+        (lambda labels, scores: keras.ops.mean(scores), True, False, "ignore label"),
+        ("categorical_crossentropy", False, True, "that a case lacks"),
+        (keras.losses.CategoricalCrossentropy(from_logits=True), True, False, None),
+        (partial(keras.losses.categorical_crossentropy, from_logits=True), True, False, None),
+        (sl.training.DiceCrossEntropy(), False, True, None),
+    ],
+)
+def test_a_loss_must_suit_the_scores_and_the_labels(loss, logits, is_partial, message):
+    spec = sl.PatchSpec((8, 8), 2, ignore_label=9)
+    with pytest.raises(sl.DataError, match=message) if message else nullcontext():
+        fold.check_loss(loss, spec, from_logits=logits, is_partial=is_partial)
