@@ -14,12 +14,13 @@ from segloader.cache.store import Store
 from segloader.cases.case import Case, CaseList
 from segloader.cases.splits import Split, patients_of
 from segloader.decoding.names import plain
+from segloader.decoding.preprocess import name_of, steps_of
 from segloader.errors import DataError
 from segloader.spec.classes import classes_of
 from segloader.spec.normalisers import CT
 from segloader.spec.patch_spec import PatchSpec
 from segloader.spec.proposal import proposed_spec
-from segloader.spec.stores import Reading, channel_normalisers
+from segloader.spec.stores import Reading, channel_normalisers, smoothing_of
 from segloader.training.network import SIZES, unet
 from segloader.workflow import model_folder, network_files, resume_check
 from segloader.workflow.training_folder import TrainingFolder
@@ -74,6 +75,11 @@ class InitialModel:
     ) -> tuple[PatchSpec, list[str]]:
         """The old spec with the classes and channels of these cases, and the reasons."""
         old = self.old.spec
+        try:
+            replace(old, shape=given.get("shape", old.shape))
+        except ValueError as error:
+            cause = f"the spec of {self.folder} takes no such patches ({error})"
+            raise DataError(f"{cause}. To take its own, leave out shape=.") from None
         kept = {name: getattr(old, name) for name in (*_KEPT, "deep_supervision")}
         kept |= {"suv": True} if old.suv else {}
         new, store, reasons = proposed_spec(PatchSpec, listed, reading, kept | given, 3, None)
@@ -166,7 +172,9 @@ class InitialModel:
         A fold takes the network that has seen the fewest of them, or else the one of its number.
         """
         count, folds = len(self.networks), range(len(split.folds))
-        if not self.trained_on:
+        # A scan is known by its values, which smoothing and preprocessing change.
+        reading = store.options.smoothing, tuple(map(name_of, steps_of(store.options.preprocess)))
+        if not self.trained_on or reading != (smoothing_of(self.old.spec), self.old.preprocess):
             text = f" If {self.folder.name} was trained on any of those, the scores are too high."
             return split._replace(text=split.text + text), [fold % count for fold in folds]
         scans, patients = resume_check.scan_digests(store), patients_of(store.cases, column)[0]

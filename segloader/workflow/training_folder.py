@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from segloader._core.files import downloading, drafted, lock, lock_file
+from segloader._core.files import downloading, drafted, lock, lock_file, real
 from segloader._core.urls import is_url
 from segloader.errors import DataError
 from segloader.inference.predict.pipeline import Background
@@ -85,6 +85,8 @@ class TrainingFolder:
     def claimed(self) -> Iterator[None]:
         """Keep other trainings out. If this one leaves nothing in the folder, it is removed."""
         advice = "Choose another folder for the model."
+        if outer := next(filter(model_folder.is_model_folder, real(self.path).parents), None):
+            raise DataError(f"{self.path} would put patients' data in the model {outer}. {advice}")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             held = [path.name for path in self.path.glob("[!.]*")]

@@ -65,6 +65,8 @@ def test_the_spec_is_the_old_one_as_far_as_it_suits(tmp_path):
     assert (new.num_classes, new.spacing, new.normalize) == (3, (2, 2), ZScore(nonzero=True))
     with pytest.raises(sl.DataError, match="fixed to other classes"):
         init.weights_for(new, 1)
+    with pytest.raises(sl.DataError, match="leave out shape="):
+        init.spec_for(case_list([]), READING, {"shape": (8, 8, 8)})
 
 
 def test_no_case_is_scored_by_a_network_that_has_seen_it(tmp_path, monkeypatch):
@@ -85,12 +87,16 @@ def test_no_case_is_scored_by_a_network_that_has_seen_it(tmp_path, monkeypatch):
     assert [case.id for case in split.folds[0][1]] == [held] and len(split.folds[0][0]) == 3
     with pytest.warns(sl.DataWarning, match="further was trained on 3 held-out cases"):
         assert not init.starts(Split([([], split.folds[0][0])], True, ""), store, "id")[0].held_out
+    smooth = open_store(replace(further.segmenter.spec, resize="pad"), renamed, READING)
+    assert "If further was" in init.starts(split, smooth, "id")[0].text
 
     shutil.rmtree("old_training")
     sl.train(cases, "blind", steps=1, init="old", log=said.append)
     assert "If old was trained on any of those" in said[0]
     with pytest.raises(sl.DataError, match="would be lost"):
         sl.train(cases, "old", init="old")
+    with pytest.raises(sl.DataError, match="patients' data in the model"):
+        sl.train(cases, "old/tuned", init="old")
     further.segmenter.save("old")
     with pytest.raises(sl.DataError, match="model that it starts from has changed"):
         sl.train(cases, "blind", steps=1, init="old")
