@@ -63,11 +63,14 @@ def _steps_before(model: "Description") -> list[object]:
     fit = "keeping its proportions in mm" if spec.resize == "pad" else "stretching it"
     spacing = ", ".join(f"{mm:g}" if mm else "its own" for mm in spec.spacing or ())
     return [
-        needs and f"Apply the author's functions {some(needs, 20)}, which are not in this folder.",
+        model.channels == 3 and not names and "Read a colour picture as red, green and blue.",
         spec.suv and "Convert PET to SUV by body weight.",
+        model.settings.resample and "Resample any channel from another grid onto the first's.",
+        needs and f"Apply the author's functions {some(needs, 20)}, which are not in this folder.",
         spec.orientation and f"Swap and flip axes until x, y and z point to {spec.orientation}.",
+        smoothing_of(spec)
+        and "Smooth each axis that will shrink by f, by a Gaussian of σ = √(f² − 1) / 2 voxels.",
         f"Normalise each channel of the whole scan:{scaling}",
-        smoothing_of(spec) and "Smooth an axis that shrinks by f, with σ = √(f² − 1) / 2 voxels.",
         spacing and f"Resample it ({spec.interpolation}) to ({axes}) = ({spacing}) mm.",
         spec.resize and f"Resize it ({spec.interpolation}) to one window, {fit}.",
         f"Cut windows of ({axes}) = {spec.shape} that overlap by {model.settings.overlap:.0%}. "
@@ -79,13 +82,16 @@ def _steps_before(model: "Description") -> list[object]:
 def _steps_after(model: "Description") -> list[object]:
     own, axes = model.settings, ", ".join("zyx"[-model.spec.ndim :])
     painted = [f"channel {n} as class {k}" for n, k in painting_order(model.spec.regions or ())]
+    activation = "a sigmoid" if painted else "a softmax, or a sigmoid for a lone channel"
     return [
         f"Run each `network_*.onnx` on float32 (batch, channels, {axes}). It gives "
-        f"{'logits' if own.from_logits else 'probabilities'} in that layout. Average them.",
-        own.mirror and f"Also average over the windows mirrored along {some(own.mirror)}.",
+        f"{'logits' if own.from_logits else 'scores'} in that layout.",
+        own.from_logits and f"Turn those into scores by {activation}.",
+        "Average the networks' scores.",
+        own.mirror and f"Also average over every way to mirror along {some(own.mirror)}.",
         "Blend the windows with Gaussian weights, whose σ is an eighth of the window.",
-        "Resample the probabilities linearly onto the scan's grid.",
-        painted and f"Where the probability exceeds 0.5, paint in turn {', '.join(painted)}.",
+        "Resample the scores linearly onto the scan's grid.",
+        painted and f"Where the score exceeds 0.5, paint in turn {', '.join(painted)}.",
         not painted and "The highest channel is the class. A lone channel is class 1 above 0.5.",
         *(f"Remove the parts of class {k} under {ml:g} ml." for k, ml in own.min_volume.items()),
         *(f"Keep only the largest part of class {k}." for k in own.largest_component),

@@ -47,7 +47,12 @@ def test_an_export_predicts_the_same_without_tensorflow(case, tmp_path, capsys):
     label = keras.layers.Softmax()(keras.layers.Conv2D(3, 3, padding="same")(image))
     network = keras.Model(image, {"depth": keras.layers.Dense(1)(image), "label": label})
     spec = sl.PatchSpec(
-        (6, 8), 3, context=1, spacing=(1.5, 0.5), normalize=sl.normalize.Window(0, 2)
+        (6, 8),
+        3,
+        context=1,
+        spacing=(1.5, 0.5),
+        normalize=sl.normalize.Window(0, 2),
+        antialias=True,
     )
     sl.Segmenter(network, spec, mirror="x").save("model")
     assert main(["export", "model", "-o", "onnx"]) == 0
@@ -58,6 +63,7 @@ def test_an_export_predicts_the_same_without_tensorflow(case, tmp_path, capsys):
     assert_same_image("second/a.nii.gz", "first/a.nii.gz")
     readme = (tmp_path / "onnx/README.md").read_text("utf-8")
     assert all(part in readme for part in ("(1.5, 0.5) mm", "(6, 8)", "from 0 to 2", "class 2"))
+    assert readme.index("Smooth") < readme.index("Normalise") < readme.index("Resample it")
     assert main(["export", "model", "-o", "model"]) == 1
     assert "would be lost" in capsys.readouterr().err
 
@@ -81,6 +87,7 @@ def test_an_onnx_file_is_handed_on_as_a_folder(case, tmp_path, shape):
         model.save("model")
     sl.Segmenter.load("model").predict([case], "out")
     assert_same_image("out/a.nii.gz", case.label)
+    assert "by a softmax" in (tmp_path / "model/README.md").read_text("utf-8")
 
     (tmp_path / "model/README.md").write_text("My notes")
     with pytest.raises(sl.DataError, match="would be lost"):

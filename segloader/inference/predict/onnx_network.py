@@ -64,6 +64,11 @@ class OnnxNetwork:
             scores = [self._session.run([self._output], {self._input: one})[0] for one in parts]
         except Exception as error:
             raise ScoreError(f"The network fails on windows of {planes.shape}: {error}") from error
+        if scores[0].shape[2:] != planes.shape[2:]:
+            raise ScoreError(
+                f"The network gives {scores[0].shape} for {parts[0].shape}. Export it with an "
+                "output of (batch, classes, *window)."
+            )
         return np.ascontiguousarray(np.moveaxis(np.concatenate(scores), 1, -1))
 
     @classmethod
