@@ -94,7 +94,7 @@ def _scored(
     cases = [case for case in listed.cases if all(case.id in paths for paths, _ in found)]
     given = _arguments.reading_from(args)
     decoding = DecodeOptions(None, None, given.resample, given.max_voxels, given.reader)
-    spec = spec or found_spec(cases, found[0][0], decoding, names)
+    spec = spec or found_spec(cases, [paths for paths, _ in found], decoding, names)
     decoding = replace(replace(decoding, **decoding_of(spec)), smoothing=None)
 
     def read(paths: dict[str, Path], case: Case) -> tuple[Truth, Path]:

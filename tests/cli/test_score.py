@@ -263,6 +263,13 @@ def test_folders_are_compared_by_patient(tmp_path, capsys):
         assert list(scored(labels, "out", "--against", "old", status=1).index) == ["b", "c"]
 
 
+def test_a_class_that_only_the_other_folder_has_drops_no_case(tmp_path):
+    shutil.copytree("out", "old")
+    save(label_of() * 3, tmp_path / "old/a.nii.gz")
+    table = scored("list.csv", "out", "--against", "old")
+    assert table.loc["a", ["other_dice_1", "other_dice_3"]].tolist() == [0, 0]
+
+
 def test_a_spurious_class_loses_against_a_rightly_empty_one():
     ids = pd.Index(["a", "b", "c"], name="id")
     ours = pd.DataFrame({"dice_1": [0.8, 0, np.nan], "label_volume_1": [1, 0, 0]}, ids)

@@ -188,7 +188,7 @@ class _Survey:
 
 def found_spec(
     cases: Sequence[Case],
-    predictions: Mapping[str, Path],
+    predictions: Sequence[Mapping[str, Path]],
     options: DecodeOptions,
     names: Sequence[str] | None,
 ) -> PatchSpec:
@@ -196,7 +196,8 @@ def found_spec(
 
     Values keep their numbers where they can. Files that cannot be read are passed over.
     """
-    read, labels, predicted = _surveyed(cases, predictions, replace(options, surveying=True))
+    surveys = [_surveyed(cases, one, replace(options, surveying=True)) for one in predictions]
+    (read, labels, _), predicted = surveys[0], [one for *_, own in surveys for one in own]
     declared = (read and details_of(read[0]).declared) or Declared()
     given: dict[str, Any] = {"class_names": names} if names else {}
     count = len(names) if names else 2
