@@ -169,5 +169,6 @@ def sample_of(volume: Volume, places: np.ndarray | None = None) -> np.ndarray:
     if (size := math.prod(extent)) <= LARGE:
         return volume[...]
     rng, side = np.random.default_rng(0), round(_SAMPLED_VOXELS ** (1 / (2 + (extent[0] > 1))))
-    chosen = rng.choice(size if places is None else places, _SAMPLED_BOXES, replace=False)
+    count = _SAMPLED_BOXES if places is None else min(len(places), _SAMPLED_BOXES)
+    chosen = rng.choice(size if places is None else places, count, replace=False)
     return np.concatenate(read_round(volume, chosen, [min(n, side) for n in extent]), axis=-3)

@@ -209,3 +209,9 @@ def test_statistics_of_large_cases_come_from_boxes(tmp_path, monkeypatch):
     fitted = replace(spec, normalize=normalize.CT()).fit([case], cache=False).normalize
     assert (fitted.mean, fitted.std) == pytest.approx((100, 20), abs=2)
     assert 0 < sum(needed.size for needed in log if needed is not None) < image.size / 10
+
+
+def test_a_large_label_with_few_voxels_is_sampled_round_each(monkeypatch):
+    monkeypatch.setattr(proxy, "LARGE", 8)
+    label = np.eye(4, dtype=np.uint8)[None]
+    assert proxy.sample_of(label, np.flatnonzero(label)).shape == (4, 4, 4)
