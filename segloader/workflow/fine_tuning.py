@@ -56,6 +56,7 @@ class InitialModel:
         def stored_network(spec: PatchSpec, channels: int) -> keras.Model:
             return loaders[0](custom)
 
+        stored_network.__name__ = f"that of {folder.name}"  # as the report calls it
         outline = resume_check.outline(self.networks[0])
         stock = {size: partial(unet, size=cast(Any, size)) for size in SIZES if not own}
         fitting = (s for s in stock if resume_check.outline(stock[s](*arguments)) == outline)

@@ -92,7 +92,7 @@ def test_no_case_is_scored_by_a_network_that_has_seen_it(tmp_path, monkeypatch):
 
     shutil.rmtree("old_training")
     sl.train(cases, "blind", steps=1, init="old", log=said.append)
-    assert "If old was trained on any of those" in said[0]
+    assert "If old was trained on any of those" in said[0] and "Network: that of old," in said[0]
     with pytest.raises(sl.DataError, match="would be lost"):
         sl.train(cases, "old", init="old")
     with pytest.raises(sl.DataError, match="patients' data in the model"):
