@@ -37,7 +37,7 @@ from segloader.spec.sides import sided_classes
 if TYPE_CHECKING:
     from segloader.spec.patch_spec import PatchSpec
 
-_NO_SUV = 100  # a mean that no PET in SUV reaches
+_NO_SUV = 32  # a mean that no PET in SUV reaches, and where the scale of PET() ends
 
 
 class Reading(NamedTuple):

@@ -75,10 +75,11 @@ def choose_postprocessing(
     def choose(ids: list[str]) -> Postprocessing:
         choice, before = Postprocessing(), scores("")[""].loc[ids]
         if axes:
-            gain, is_real = gain_of(before, scores(axes)[""].loc[ids], dice_columns(before, spec))
-            verdict = "kept" if is_real else "left out"
+            gain = gain_of(before, scores(axes)[""].loc[ids], dice_columns(before, spec))[0]
+            # Averaging seldom harms, and gains less on cases that were trained on than on new ones.
+            verdict = "kept" if gain >= _LEAST_GAIN else "left out"
             choice.reasons.append(f"Mirroring {axes} in prediction: {verdict} (Dice {gain:+.4f}).")
-            choice.mirror = axes * is_real
+            choice.mirror = axes * (gain >= _LEAST_GAIN)
         tables = {rule: table.loc[ids] for rule, table in scores(choice.mirror).items()}
         _choose_removal(choice, spec, tables, rules)
         return choice

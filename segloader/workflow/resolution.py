@@ -43,7 +43,7 @@ def coarser(spec: PatchSpec, store: Store, *, has_shape: bool) -> tuple[dict[str
     ample = 0 if has_shape else min(size_for(_LEAST_SCAN[ndim]), min(widths) / _THICK[ndim])
     why = f"as the thinnest class is {min(widths):.3g} {'mm' if spec.spacing else 'pixels'} across"
     if spec.spacing is None:
-        if ample < 1.1 or scan.prod() / ample**2 > _WHOLE_PICTURE:
+        if ample < 1.1 or scan.prod() / ample**ndim > _WHOLE_PICTURE:
             return {}, ""
         shape = tuple(max(round(side / ample / 16), 1) * 16 for side in scan)
         return {"resize": "pad", "shape": shape}, f"shape: a patch holds a whole picture, {why}"

@@ -110,9 +110,9 @@ def test_a_constant_scan_gives_finite_patches(tmp_path, normaliser):
         assert np.isfinite(train_loader(case, raw_spec(SHAPE, normalize=normaliser))[0][0]).all()
 
 
-def pet_list(folder, gain, column="image_pet"):
+def pet_list(folder, gain, column="image_pet", centred=False):
     suv = np.resize(np.float32([0, 0.25, 0.5, 1, 1.5, 2, 4, 8, 0, 0, 0, 40]), SHAPE)
-    case = write_case(folder, "a", suv * gain, (suv > 2).astype(np.uint8))
+    case = write_case(folder, "a", suv * gain - centred * suv.mean(), (suv > 2).astype(np.uint8))
     return pd.DataFrame({"id": ["a"], column: case.images, "label": [case.label]})
 
 
@@ -127,7 +127,8 @@ def test_pet_in_suv_gets_one_scale_on_which_a_doubling_adds_a_half(tmp_path):
 
 def test_other_units_and_other_scans_are_not_taken_for_suv(tmp_path):
     other = sl.PatchSpec.from_cases(pet_list(tmp_path, 1, "image_t1"))
+    centred = sl.PatchSpec.from_cases(pet_list(tmp_path, 1, centred=True))
     in_becquerels = sl.PatchSpec.from_cases(listed := pet_list(tmp_path, 3000))
-    assert normalize.PET() not in (other.normalize, in_becquerels.normalize)
+    assert normalize.PET() not in (other.normalize, centred.normalize, in_becquerels.normalize)
     with pytest.raises(sl.DataError, match="cannot take for SUV"):
         sl.TrainLoader(listed, sl.PatchSpec(SHAPE, 2, normalize=normalize.PET()))

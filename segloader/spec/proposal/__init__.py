@@ -191,7 +191,9 @@ def _for_pet(store: Store, channel: int, spec: Mapping[str, Any]) -> tuple[PET, 
     for one in (one for one in store.summaries if channel not in one.absent):
         unit = one.units[channel] if len(one.units) == one.channels else ""
         is_converted = unit == BQ_PER_ML and spec.get("suv")
-        is_suv = (unit == SUV or (is_named and not unit)) and one.nonzero_mean[channel] < _SUV
+        is_positive = one.mean[channel] >= 0.01 * one.std[channel]  # unlike a standardised scan
+        may_be = unit == SUV or (is_named and not unit)
+        is_suv = may_be and is_positive and one.nonzero_mean[channel] < _SUV
         if not (is_converted or is_suv):
             return None
     return PET(), "it is PET in SUV, which means the same in every scan"
