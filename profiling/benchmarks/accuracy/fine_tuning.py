@@ -44,7 +44,9 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--change", choices=["scanner", "sequence"], default="scanner")
     parser.add_argument("--minutes", type=float, default=1, help="of the fine-tuning")
-    parser.add_argument("--first", type=Path, help="keep the first model here, for further runs")
+    parser.add_argument(
+        "--first", type=Path, help="keep the first model here, or take it from here"
+    )
     arguments, rng = parser.parse_args(), np.random.default_rng(0)
     cases, test = (sl.read_cases(arguments.folder / name) for name in ("train.csv", "test.csv"))
     with tempfile.TemporaryDirectory() as scratch:
@@ -54,15 +56,17 @@ def main():
             for part in (cases[-CASES:], test)
         )
         first = arguments.first or work / "first"
-        results = {
-            "the first model": sl.train(cases[:-CASES], first, minutes=5 * minutes),
-            "fine-tuned": sl.train(new, work / "tuned", minutes=minutes, init=first),
-            "from nothing": sl.train(new, work / "anew", minutes=5 * minutes),
+        if not first.exists():
+            sl.train(cases[:-CASES], first, minutes=5 * minutes)
+        models = {
+            "the first model": sl.Segmenter.load(first),
+            "fine-tuned": sl.train(new, work / "tuned", minutes=minutes, init=first).segmenter,
+            "from nothing": sl.train(new, work / "anew", minutes=5 * minutes).segmenter,
         }
         dice = {}
-        for name, result in results.items():
-            scores = result.segmenter.predict(test, work / name, allow_unusual=True)
-            means = sl.inference.summary(scores, result.segmenter.spec)["mean"]
+        for name, model in models.items():
+            scores = model.predict(test, work / name, allow_unusual=True)
+            means = sl.inference.summary(scores, model.spec)["mean"]
             dice[name] = means.xs("dice", level="measure").mean()
             print(f"RESULT {arguments.change}, {name}: test Dice {dice[name]:.4f}")
     gain = dice["fine-tuned"] - dice["from nothing"]

@@ -16,6 +16,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import shutil
 import tempfile
 import time
 from functools import partial
@@ -134,6 +135,7 @@ def main():
     parser.add_argument("folders", type=Path, nargs="+", metavar="FOLDER")
     parser.add_argument("--contender", choices=CONTENDERS, nargs="+", default=list(CONTENDERS)[:2])
     parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--keep", type=Path, help="a folder for segloader's models and reports")
     arguments, lines = parser.parse_args(), []
     for folder in (one.absolute() for one in arguments.folders):
         for contender in arguments.contender:
@@ -152,6 +154,8 @@ def main():
                     f"(target {TARGETS.get(folder.name, 'none')})"
                 )
                 print(lines[-1], flush=True)
+                if arguments.keep and contender == "segloader":
+                    shutil.copytree(work, arguments.keep / folder.name)
     print("", *lines, sep="\n")
 
 
