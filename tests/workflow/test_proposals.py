@@ -110,7 +110,7 @@ def test_a_thick_class_is_seen_whole_and_a_thin_one_keeps_every_voxel(tmp_path):
 def test_a_picture_is_shrunk_into_one_patch_unless_its_classes_are_thin(tmp_path):
     label = ball((540, 800), 150, (1, 1))
     head = [write_case(tmp_path, "head", label, ending=".png")]
-    assert (proposal(head).resize, proposal(head).shape) == ("pad", (176, 256))
+    assert (proposal(head).resize, proposal(head).shape) == ("pad", (160, 256))
     assert not proposal(head, "large").resize and not proposal(head, shape=(64, 64)).resize
     label[::8] = label[:, ::8] = 0
     vessels = proposal([write_case(tmp_path, "vessels", label, ending=".png")])
