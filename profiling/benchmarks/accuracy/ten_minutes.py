@@ -8,8 +8,8 @@ default plan (3d_fullres, or 2d for pictures), and its learning rate falls with 
 later channels on the grid of the first. The figure is the mean over classes of the test cases'
 mean Dice. Choose rules by the held-out Dice, which is printed beside it.
 
-On two cores, nnU-Net takes hours to predict large scans with its mirroring. The contender
-nnunet-unmirrored leaves that out.
+Mirroring makes nnU-Net's prediction up to eight times as long. The contender nnunet-unmirrored
+leaves that out.
 """
 
 import argparse
