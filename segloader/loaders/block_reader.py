@@ -34,7 +34,7 @@ from segloader.sampling.plan import PatchPlan, affine_of, changed, swaps_of
 from segloader.sampling.seeding import Uniforms
 from segloader.spec.normalisers import Curve
 
-_MOST_PATCHES, _MOST_VOXELS = 2048, 2**29  # of a block
+_MOST_PATCHES, _MOST_VOXELS = 1024, 2**29  # of a block; with more, two threads gain less
 _KEPT = 4  # blocks
 _MOST_TABLES = 16  # of classes, which differ between partly labelled cases; each has its own jobs
 _LAST = 2**62  # patch numbers must fit a column

@@ -25,7 +25,7 @@ def test_a_passing_allocation_is_charged_to_its_stage():
     assert 64 <= table.loc["augment np", "allocated"] < 68
     one_hot = 2 * 32 * 64 * 64 * 3 * 4 / 2**20
     assert one_hot <= table.loc["conv. img.", "allocated"] < one_hot + 1
-    assert table.loc["get sample", "allocated"] < 2  # the plans and jobs of one block
+    assert table.loc["get sample", "allocated"] < 1
     assert table.loc["augment np", "resident"] > table.loc["get sample", "resident"] + 32
     assert not tracemalloc.is_tracing()
 
