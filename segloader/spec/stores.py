@@ -265,6 +265,15 @@ def fitted_normalisers(spec: PatchSpec, store: Store) -> Any:
     return fitted if len(fitted) > 1 else fitted[0]
 
 
+def classes_in(store: Store, spec: PatchSpec) -> dict[str, set[int]]:
+    """By each case's id, the classes above 0 that its label holds."""
+    classes, wanted = classes_of(spec), set(range(1, spec.num_classes))
+    return {
+        case.id: {classes.of(value) or 0 for value in summary.label_values} & wanted
+        for case, summary in zip(store.cases, store.summaries, strict=True)
+    }
+
+
 def curves_of(spec: PatchSpec, store: Store, case: int) -> tuple[Curve, ...]:
     absent = store.summaries[case].absent
     return tuple(

@@ -77,9 +77,9 @@ def choose_postprocessing(
         if axes:
             gain = gain_of(before, scores(axes)[""].loc[ids], dice_columns(before, spec))[0]
             # Averaging seldom harms, and gains less on cases that were trained on than on new ones.
-            verdict = "kept" if gain >= _LEAST_GAIN else "left out"
-            choice.reasons.append(f"Mirroring {axes} in prediction: {verdict} (Dice {gain:+.4f}).")
             choice.mirror = axes * (gain >= _LEAST_GAIN)
+            verdict = "kept" if choice.mirror else "left out"
+            choice.reasons.append(f"Mirroring {axes} in prediction: {verdict} (Dice {gain:+.4f}).")
         tables = {rule: table.loc[ids] for rule, table in scores(choice.mirror).items()}
         _choose_removal(choice, spec, tables, rules)
         return choice

@@ -246,12 +246,3 @@ def _called(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
     except Exception as error:
         raise DataError(f"{name} failed with {type(error).__name__}: {error}") from error
-
-
-def classes_in(store: Store, spec: PatchSpec) -> dict[str, set[int]]:
-    """By each case's id, the classes above 0 that its label holds."""
-    classes, wanted = classes_of(spec), set(range(1, spec.num_classes))
-    return {
-        case.id: {classes.of(value) or 0 for value in summary.label_values} & wanted
-        for case, summary in zip(store.cases, store.summaries, strict=True)
-    }

@@ -14,13 +14,11 @@ from segloader.cache.store import Store
 from segloader.spec.classes import classes_of
 from segloader.spec.lattice import Lattice
 from segloader.spec.patch_spec import PatchSpec
+from segloader.spec.stores import classes_in
 
 _QUICK_SCAN = {2: 1024**2, 3: 200**3}  # the most voxels of a scan that a CPU predicts in seconds
 _LEAST_SCAN = {2: 208**2, 3: 48**3}  # below which a scan is not shrunk
-_THICK = {
-    2: 32,
-    3: 12,
-}  # voxels across, from which finer ones add little to a class's Dice
+_THICK = {2: 32, 3: 12}  # voxels across, from which finer ones add little to a class's Dice
 _THIN = 3  # voxels across, below which a class begins to get lost
 _WHOLE_PICTURE = 384**2  # pixels of a patch that holds one
 _CASES, _VOXELS = 24, 2**21  # that are measured, and that are looked at along each axis of one
@@ -70,16 +68,12 @@ def thicknesses(spec: PatchSpec, store: Store) -> list[float]:
     That is two thirds of a ball's diameter. It is in mm, or in pixels if the spec has no spacing.
     """
     classes, found = classes_of(spec), defaultdict(list)
-    by_id = sorted(range(len(store.cases)), key=lambda case: store.cases[case].id)
-    holders = defaultdict(list)
-    for case in by_id:
-        for number in {classes.of(value) or 0 for value in store.summaries[case].label_values}:
-            if 0 < number < classes.count:
-                holders[number].append(case)
-    spread = by_id[:: -(-len(by_id) // _CASES)]
-    for case in {*spread, *(cases[0] for cases in holders.values())}:
-        summary, voxels = store.summaries[case], store.open(case)
-        held = [number for number, cases in holders.items() if case in cases]
+    holds, numbers = classes_in(store, spec), {case.id: n for n, case in enumerate(store.cases)}
+    ids = sorted(holds)
+    first_holders = {number: name for name in reversed(ids) for number in holds[name]}
+    for name in sorted({*ids[:: -(-len(ids) // _CASES)], *first_holders.values()}):
+        summary, voxels = store.summaries[numbers[name]], store.open(numbers[name])
+        held = holds[name]
         if not held or voxels.label is None:
             continue
         places = [at for value, at in voxels.locations.items() if classes.of(value) in held]

@@ -34,7 +34,7 @@ from segloader.loaders.test import TestLoader, prediction_of
 from segloader.loaders.train import TrainLoader, ValidationLoader
 from segloader.spec.classes import classes_of, labelled_classes
 from segloader.spec.patch_spec import PatchSpec
-from segloader.spec.stores import Reading, open_store
+from segloader.spec.stores import Reading, classes_in, open_store
 from segloader.training import unet
 from segloader.workflow import model_folder, network_files, proposals, resume_check
 from segloader.workflow.choices import recipe_sentence, spec_sentences
@@ -294,7 +294,7 @@ class _Study:
         self.writer = PredictionWriter(spec, None, False, self.reading.max_voxels)
         self.cases = cases = sorted(store.cases, key=lambda case: case.id)
         self.writer.check_inputs(cases, self.folder.predictions)
-        self.holds, name = proposals.classes_in(store, spec), classes_of(spec).name
+        self.holds, name = classes_in(store, spec), classes_of(spec).name
         named = {case: set(map(name, numbers)) for case, numbers in self.holds.items()}
         self.split = split(cases, named, options.folds, options.patient, self.seed)
         if options.steps and options.steps < len(self.split.folds):
